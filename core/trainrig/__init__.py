@@ -1,0 +1,44 @@
+"""Turns a config file and the installed plugins into a checked, resumable Lightning run.
+
+Importing this package imports neither torch nor Lightning.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from trainrig._errors import ConfigError, Interrupted, RunFailed
+from trainrig._registry.component import Component, Options
+from trainrig._registry.contracts import Device, Job, RunInfo, Stage, StageChanges, Trial
+from trainrig._registry.hooks import hookimpl
+
+if TYPE_CHECKING:
+    from trainrig._engine import Engine
+    from trainrig._reporting.images import log_image
+    from trainrig._run import Run
+
+__all__ = [
+    "Component",
+    "ConfigError",
+    "Device",
+    "Engine",
+    "Interrupted",
+    "Job",
+    "Options",
+    "Run",
+    "RunFailed",
+    "RunInfo",
+    "Stage",
+    "StageChanges",
+    "Trial",
+    "hookimpl",
+    "log_image",
+]
+
+_ON_FIRST_USE = {"Engine": "_engine", "Run": "_run", "log_image": "_reporting.images"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'trainrig' has no attribute {name!r}")
+        return getattr(import_module(f"trainrig.{_ON_FIRST_USE[name]}"), name)

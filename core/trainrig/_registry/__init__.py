@@ -1,0 +1,1 @@
+"""Finds the plugins and the components they give. Imports no torch."""

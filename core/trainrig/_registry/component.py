@@ -1,0 +1,73 @@
+"""The light records that hooks return."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+
+class Options(BaseModel):
+    """A component's typed arguments. Unknown keys are errors; descriptions feed `engine describe`."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _flags_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields.get(info.field_name or "")
+        if isinstance(value, bool) and field and not _takes_flag(field.annotation):
+            raise ValueError("should not be true or false")
+        return value
+
+
+def _takes_flag(annotation: Any) -> bool:
+    if annotation in (bool, Any, object) or isinstance(annotation, bool):
+        return True
+    return any(map(_takes_flag, get_args(annotation)))
+
+
+@dataclass(frozen=True)
+class Component:
+    """Names an implementation by import path, so that listing it imports nothing heavy."""
+
+    name: str
+    target: str
+    """`package.module:Thing`: a class or factory that returns the torch or Lightning type of its kind."""
+    options: type[Options] | None = None
+    """Without it, arguments are checked against the target's signature."""
+    summary: str = ""
+    _: KW_ONLY
+    requires: Sequence[str] = ()
+    """Modules without which the component is unavailable."""
+    default: bool = False
+    """Used when the config names none of its kind."""
+    order: int = 0
+    """Callbacks run from low to high, and in the config's order where equal."""
+    interval: Literal["step", "epoch"] = "epoch"
+    """A scheduler's default interval."""
+    prepare: str | None = None
+    """A callback's `function(stage, options) -> StageChanges | None`, called before a stage is assembled."""
+    device: str | None = None
+    """A strategy's `Device` subclass. Without it, the strategy runs on cpu, cuda and mps."""
+    launcher: str | None = None
+    """A strategy's `function(job)`, which starts or joins its processes."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w-]*", self.name):
+            raise ValueError(f"A component's name has only letters, digits, _ and -, unlike {self.name!r}")
+        for field in ("target", "prepare", "device", "launcher"):
+            path = getattr(self, field)
+            if (path is not None or field == "target") and not (isinstance(path, str) and ":" in path):
+                raise TypeError(f"{self.name}: {field} must be a string like 'package.module:Thing'")
+        if self.options is not None and not (
+            isinstance(self.options, type) and issubclass(self.options, Options)
+        ):
+            raise TypeError(f"{self.name}: options must be a subclass of trainrig.Options")
+        if isinstance(self.requires, str):
+            raise TypeError(f"{self.name}: requires must be a list of module names")
+        if self.interval not in ("step", "epoch"):
+            raise ValueError(f"{self.name}: interval must be 'step' or 'epoch'")

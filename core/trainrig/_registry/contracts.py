@@ -1,0 +1,176 @@
+"""What the engine hands to plugins, and what they hand back."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from lightning.pytorch.accelerators import Accelerator
+    from lightning.pytorch.plugins import Precision
+    from torch import Tensor
+
+    from trainrig._registry.component import Options
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunInfo:
+    """The value that the engine supplies as `run`."""
+
+    folder: Path
+    name: str
+    version: str
+    id: str
+    """Stays the same when the run is resumed or moved."""
+    seed: int
+    device: Device
+    resumed_step: int = 0
+    """The step that the run continues from. Whatever was logged for later steps is void."""
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """The resolved config, without keys and tokens."""
+    monitor: str | None = None
+    """The metric that picks the best checkpoint."""
+
+
+class Device(ABC):
+    """One kind of hardware. Its module must be light: import torch inside the methods."""
+
+    name: str
+    """The torch device type, and the value of `accelerator` that selects it."""
+
+    @abstractmethod
+    def unavailable(self) -> str | None:
+        """Why this hardware cannot be used here, or None if it can."""
+
+    @abstractmethod
+    def count(self) -> int:
+        """How many devices this machine has."""
+
+    @abstractmethod
+    def memory_in_use(self, index: int) -> int:
+        """Bytes that this process holds now."""
+
+    @abstractmethod
+    def peak_memory(self, index: int) -> int:
+        """The most bytes that this process has held."""
+
+    @abstractmethod
+    def free_memory(self, index: int) -> int:
+        """Bytes that a new process could have."""
+
+    def accelerator(self) -> str | Accelerator:
+        """The Trainer's `accelerator` argument."""
+        return self.name
+
+    def precision_plugin(self, precision: str, index: int) -> Precision | None:
+        """A plugin for a precision such as `bf16-mixed`, or None where Lightning's own choice is right."""
+        return None
+
+    def has_native_bf16(self, index: int) -> bool:
+        return False
+
+    def rng_state(self, index: int) -> Tensor | None:
+        """The state of the device's own generator, if it has one."""
+        return None
+
+    def set_rng_state(self, state: Tensor, index: int) -> None:
+        raise NotImplementedError(f"{type(self).__name__} gives an RNG state, so it must also set one")
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        import torch
+
+        spellings = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
+        return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+            isinstance(error, RuntimeError | OSError) and any(s in str(error).lower() for s in spellings)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """What a few steps of a stage showed."""
+
+    batch_size: int | None
+    """None where a batch sampler or a custom loader fixes it."""
+    largest_batch_size: int | None
+    """The number of samples that each process has, or None for a stream."""
+    samples_per_second: float
+    gradient_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageChanges:
+    """What `prepare` may change. It is recorded with the run, and reused on resume."""
+
+    batch_size: int | None = None
+    accumulate: int | None = None
+    lr_scale: float = 1.0
+
+
+class Stage(Protocol):
+    """A stage that is about to be assembled. It can be pickled (with cloudpickle, for live objects)."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def accumulate(self) -> int: ...
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def device_index(self) -> int: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def world_size(self) -> int: ...
+
+    @property
+    def local_processes(self) -> int: ...
+
+    def trial(
+        self,
+        batch_size: int | None,
+        steps: int,
+        on_start: Callable[[int | None, int | None], None] | None = None,
+    ) -> Trial:
+        """Train and validate a fresh model for `steps` steps, alone, with no loggers, checkpoints or callbacks.
+
+        A `batch_size` of None tries the configured one. Before the first batch is loaded, `on_start`
+        gets the batch size and the largest one that the data allow.
+        """
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. All ranks must call it, in the process that `prepare` was called in."""
+
+
+class Job(Protocol):
+    """Work for a launcher. It can be pickled (with cloudpickle, for live objects)."""
+
+    @property
+    def processes(self) -> int:
+        """How many ranks run on each node."""
+
+    @property
+    def nodes(self) -> int: ...
+
+    @property
+    def rank(self) -> int | None:
+        """This process's rank if torchrun, SLURM or the launcher started it; otherwise None."""
+
+    @property
+    def device_type(self) -> str: ...
+
+    @property
+    def options(self) -> Options | None:
+        """The strategy's options, or None if the strategy was named by import path."""
+
+    def run(self) -> None:
+        """Do one rank's part, once torch's default process group is up. A second call resumes the run."""

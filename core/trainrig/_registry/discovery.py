@@ -1,0 +1,117 @@
+"""Loads each plugin apart from the others, so that a bad one harms only itself."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import pluggy
+from importlib_metadata import entry_points, version
+
+from trainrig._errors import suggest
+from trainrig._imports import load_file
+from trainrig._registry import hooks
+from trainrig._registry.component import Component
+from trainrig._terminal import notice
+
+DISABLE = "TRAINRIG_DISABLE_PLUGINS"
+
+Status = Literal["ok", "disabled", "unavailable", "incompatible", "broken"]
+
+
+@dataclass
+class Plugin:
+    name: str
+    distribution: str | None
+    version: str | None
+    status: Status = "ok"
+    detail: str = ""
+    components: list[tuple[str, Component]] = field(default_factory=list)
+
+
+class _Incompatible(Exception):
+    pass
+
+
+def discover(local_files: Sequence[Path] = ()) -> list[Plugin]:
+    """The core, then the installed plugins by name, then the config's own."""
+    disabled = {name.strip() for name in os.environ.get(DISABLE, "").split(",")} - {""}
+    plugins = []
+    for plugin, load in _candidates(local_files):
+        plugins.append(plugin)
+        if disabled & {plugin.name, plugin.distribution}:
+            plugin.status, plugin.detail = "disabled", f"named in {DISABLE}"
+        else:
+            _load(plugin, load)
+    known = {name for plugin in plugins for name in (plugin.name, plugin.distribution) if name}
+    for name in sorted(disabled - known):
+        notice(f"{DISABLE} names {name!r}, which is not installed. {suggest(name, known)}")
+    return plugins
+
+
+def missing_modules(component: Component) -> list[str]:
+    # Only the top-level name is looked up: finding a submodule would import its parent.
+    tops = [name.partition(".")[0] for name in component.requires]
+    return [top for top in tops if sys.modules.get(top) is None and find_spec(top) is None]
+
+
+def _candidates(local_files: Sequence[Path]) -> Iterator[tuple[Plugin, Callable[[], object]]]:
+    yield Plugin("core", "trainrig", version("trainrig")), partial(import_module, "trainrig._components")
+    found = [(point, point.dist) for point in entry_points(group="trainrig")]
+    for point, dist in sorted(found, key=lambda pair: (pair[0].name, pair[1].name if pair[1] else "")):
+        yield Plugin(point.name, dist.name if dist else None, dist.version if dist else None), point.load
+    for file in local_files:
+        yield Plugin(file.stem, None, None), partial(load_file, file)
+
+
+def _load(plugin: Plugin, load: Callable[[], object]) -> None:
+    try:
+        with redirect_stdout(sys.stderr):  # A plugin that prints must not spoil JSON output.
+            plugin.components = _components(load())
+        missing = sorted({name for _, each in plugin.components for name in missing_modules(each)})
+    except _Incompatible as error:
+        plugin.status, plugin.detail = "incompatible", str(error)
+    except SystemExit as error:
+        plugin.status, plugin.detail = "broken", f"it called sys.exit({error.code!r}) while loading"
+    except Exception as error:
+        plugin.status, plugin.detail = "broken", f"{type(error).__name__}: {error}"
+    else:
+        if missing:
+            plugin.status, plugin.detail = "unavailable", f"needs {', '.join(missing)}: install it with pip"
+
+
+def _components(module: object) -> list[tuple[str, Component]]:
+    wanted = getattr(module, "API_VERSION", hooks.API_VERSION)
+    if wanted != hooks.API_VERSION:
+        raise _Incompatible(f"it has API_VERSION {wanted!r}, and this trainrig has {hooks.API_VERSION}")
+    manager = pluggy.PluginManager("trainrig")
+    manager.add_hookspecs(hooks)
+    try:
+        manager.register(module)
+    except pluggy.PluginValidationError as error:
+        raise _Incompatible("hooks take no arguments. " + " ".join(str(error).split())) from error
+    for caller in manager.get_hookcallers(module) or []:
+        if not caller.has_spec() and not all(each.optionalhook for each in caller.get_hookimpls()):
+            hint = suggest(caller.name, hooks.HOOKS.values())
+            raise _Incompatible(f"there is no hook called {caller.name!r}. {hint}")
+
+    found: dict[tuple[str, str], Component] = {}
+    for kind, hook in hooks.HOOKS.items():
+        caller = getattr(manager.hook, hook)
+        if hasattr(module, hook) and not caller.get_hookimpls():
+            raise TypeError(f"{hook} lacks the @hookimpl decorator")
+        for result in caller():
+            for component in [result] if isinstance(result, Component) else result:
+                if not isinstance(component, Component):
+                    raise TypeError(f"{hook} must return Components, not {component!r}")
+                if found.setdefault((kind, component.name), component) is not component:
+                    raise ValueError(f"{hook} gives {component.name!r} twice")
+    if not manager.get_hookcallers(module):
+        raise TypeError(f"it has no function marked @hookimpl. The hooks: {', '.join(hooks.HOOKS.values())}")
+    return [(kind, component) for (kind, _), component in found.items()]
