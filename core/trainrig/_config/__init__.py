@@ -1,0 +1,1 @@
+"""Reads, merges and types configs, and remembers where each value came from. Imports no torch."""

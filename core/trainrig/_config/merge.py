@@ -1,0 +1,98 @@
+"""Mappings merge, lists replace, and a slot that changes its name drops the old arguments."""
+
+from dataclasses import replace
+
+from trainrig._config.read import Patch
+from trainrig._config.tree import KeyPath, Live, Node, slot_kind
+from trainrig._errors import listed
+
+_LIGHTNING_CLI = {"class_path": "name", "init_args": "args", "dict_kwargs": "args"}
+
+
+def merge(base: Node | None, over: Node, path: KeyPath = ()) -> Node:
+    """Lay `over` on `base`. Every slot in the result has the long form, `{name, args}`."""
+    if path[-1:] == ("data",) and len(path) in (1, 3) and _LIGHTNING_CLI.keys() & over.children().keys():
+        over = _with_data_module(over)
+    if slot_kind(path) and over.value is not None:
+        over = _long_form(over)
+        if base is not None and _target(over) is not None and not _same_target(base, over):
+            base = None
+    if isinstance(over.value, Patch) and base is not None and isinstance(base.value, list):
+        return _patch_list(base, over, path)
+    if isinstance(over.value, list):
+        return replace(over, value=[merge(None, item, (*path, i)) for i, item in enumerate(over.value)])
+    if not isinstance(over.value, dict):
+        return over
+    if base is None or not isinstance(base.value, dict):
+        base = Node({}, over.origin)
+    merged = dict(base.value)
+    for key, child in over.value.items():
+        merged[key] = merge(merged.get(key), child, (*path, key))
+    return Node(merged, base.origin)
+
+
+def stage_trees(tree: Node) -> list[Node]:
+    """Each stage laid over the top level. A config without stages has one."""
+    top = Node({key: node for key, node in tree.value.items() if key not in ("stages", "name")}, tree.origin)
+    listing = tree.get("stages")
+    stages = (
+        [stage for stage in listing.children().values() if isinstance(stage.value, dict)] if listing else []
+    )
+    merged = []
+    for index, stage in enumerate(stages):
+        not_inherited = {"start_from"} if index else set()
+        if stage.get("max_epochs") or stage.get("max_steps"):
+            not_inherited |= {"max_epochs", "max_steps"}
+        inherited = {key: node for key, node in top.value.items() if key not in not_inherited}
+        merged.append(merge(Node(inherited, stage.origin), stage))
+    return merged or [top]
+
+
+def _long_form(slot: Node) -> Node:
+    if isinstance(slot.value, str | Live):
+        return Node({"name": slot}, slot.origin)
+    if not isinstance(slot.value, dict):
+        return slot
+    keys: dict[str, Node] = {}
+    for written, child in slot.value.items():
+        key = _LIGHTNING_CLI.get(written, written)
+        if key in keys and (key == "name" or keys[key].children().keys() & child.children().keys()):
+            raise child.origin.error(f"this repeats {keys[key].origin.key}. Keep one.")
+        keys[key] = merge(keys.get(key), child, ("args",)) if key == "args" else child
+    return Node(keys, slot.origin)
+
+
+def _with_data_module(data: Node) -> Node:
+    """LightningCLI's `data` section is itself the DataModule's slot."""
+    module = {key: node for key, node in data.value.items() if key in _LIGHTNING_CLI}
+    if "module" in data.value:
+        raise data.origin.error("this names a DataModule twice: by class_path and by module. Keep one.")
+    rest = {key: node for key, node in data.value.items() if key not in module}
+    return Node({**rest, "module": Node(module, data.origin)}, data.origin)
+
+
+def _target(slot: Node) -> Node | None:
+    return slot.get("name") or slot.get("ref")
+
+
+def _same_target(base: Node, over: Node) -> bool:
+    old, new = _target(base), _target(over)
+    if old is None or new is None:
+        return True
+    if not isinstance(old.value, str) or not isinstance(new.value, str):
+        return old.plain() is new.plain()
+    if ".py:" in old.value:
+        return (old.origin.folder / old.value).resolve() == (new.origin.folder / new.value).resolve()
+    return bool(old.value.replace(":", ".") == new.value.replace(":", "."))
+
+
+def _patch_list(base: Node, patch: Node, path: KeyPath) -> Node:
+    items = list(base.value)
+    names = [name.value if (name := item.get("name")) else None for item in items]
+    for key, child in patch.value.items():
+        index = int(key) if key.isdecimal() else names.index(key) if names.count(key) == 1 else len(items)
+        if index >= len(items):
+            choices = listed([*range(len(items)), *filter(None, names)]) or "none"
+            raise child.origin.error(f"{base.origin.key} has no item {key!r}. Its items: {choices}.")
+        items[index] = merge(items[index], child, (*path, index))
+    return replace(base, value=items)

@@ -1,0 +1,172 @@
+"""Reads one file, mapping or override into a tree."""
+
+import codecs
+import datetime
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainrig._config.tree import MAX_BYTES, KeyPath, Live, Node, Origin, dotted, slot_kind
+from trainrig._config.yaml_reader import read_yaml
+from trainrig._errors import ConfigError
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[][{},:\n]|[^][{},:\s"]+')
+_TOML_KEY = r"""(?:[\w-]+|"[^"]*"|'[^']*')"""
+_TOML_LINE = re.compile(rf"\s*(\[{{0,2}})\s*({_TOML_KEY}(?:\s*\.\s*{_TOML_KEY})*)\s*[]=]")
+OVERRIDE = re.compile(r"([\w-]+(?:\.[^.=\[\]]+|\[\d+\])*)=(.*)", re.DOTALL)
+
+
+class Patch(dict[Any, Node]):
+    """A level of an override's key path. Unlike other mappings, it can address the items of a list."""
+
+
+def read_file(path: Path) -> Node:
+    origin = Origin(str(path), path.resolve().parent)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise origin.error(f"cannot read this config: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise origin.error(f"a config may be at most {MAX_BYTES // 1024} KiB. Keep data in files of its own.")
+    reader = {".yaml": read_yaml, ".yml": read_yaml, ".toml": _read_toml, ".json": _read_json}
+    if path.suffix.lower() not in reader:
+        raise origin.error("a config's name ends in .yaml, .yml, .toml or .json.")
+    tree = reader[path.suffix.lower()](_decode(data, origin), origin)
+    if tree.value is None:
+        return Node({}, origin)
+    if not isinstance(tree.value, dict):
+        raise origin.error("a config is a mapping of keys to values, such as 'max_epochs: 10'.")
+    return tree
+
+
+def read_override(text: str) -> Node:
+    match = OVERRIDE.fullmatch(text)
+    if not match:
+        raise ConfigError(f"{text!r} is no override. Write key.path=value, such as optimizer.args.lr=1e-3.")
+    origin = Origin("override", Path.cwd(), key=match[1])
+    node = read_yaml(match[2], origin, lines=False)
+    if not match[2].lstrip().startswith(("{", "[", '"', "'")) and node.text != match[2].strip():
+        node = Node(match[2], origin)  # A shell word has no comments or block syntax: `name=a #1` is text.
+    keys = re.findall(r"[^.\[\]]+", match[1])
+    origin.check_depth(len(keys))
+    while keys:
+        key = keys.pop()
+        node = Node(Patch({key: node}), replace(origin, key=dotted(keys)))
+    return node
+
+
+def read_mapping(mapping: Mapping[str, Any]) -> Node:
+    return _from_python(mapping, Origin("mapping", Path.cwd()), (), {})
+
+
+def _decode(data: bytes, origin: Origin) -> str:
+    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+    except UnicodeDecodeError as error:
+        here = replace(origin, line=data.count(b"\n", 0, error.start) + 1)
+        raise here.error("this is neither UTF-8 nor UTF-16 text. Save the file as UTF-8.") from None
+
+
+def _from_python(value: Any, origin: Origin, path: KeyPath, lines: Mapping[KeyPath, int]) -> Node:
+    origin.check_depth(len(path))
+
+    def child(key: Any, item: Any, index: bool) -> Node:
+        place = origin.child(key, lines.get((*path, key)), index=index)
+        return _from_python(item, place, (*path, key), lines)
+
+    if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0:
+        value = value.item()
+    if isinstance(value, os.PathLike | datetime.date | datetime.time):
+        value = str(value)
+    if value is None or type(value) in (str, int, float, bool):
+        return Node(value, origin)
+    if isinstance(value, Mapping):
+        return Node({key: child(key, item, False) for key, item in value.items()}, origin)
+    is_samples = origin.source == "mapping" and slot_kind(path) == "dataset"
+    if type(value) in (list, tuple) and not is_samples:
+        return Node([child(index, item, True) for index, item in enumerate(value)], origin)
+    return Node(Live(value), origin)
+
+
+def _read_json(text: str, origin: Origin) -> Node:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise replace(origin, line=error.lineno).error(f"this is not valid JSON: {error.msg}.") from None
+    except (RecursionError, ValueError):
+        raise origin.error("this JSON nests too deep, or has too long a number.") from None
+    return _from_python(value, origin, (), _json_lines(text, origin))
+
+
+def _json_lines(text: str, origin: Origin) -> dict[KeyPath, int]:
+    """Where each key and item of valid JSON starts. The json module keeps no places, and hides duplicates."""
+    lines: dict[KeyPath, int] = {}
+    path: list[Any] = []
+    line, previous = 1, ""
+    for token in _JSON_TOKEN.findall(text):
+        if token == "\n":
+            line += 1
+            continue
+        if token in "]}":
+            path.pop()
+        elif previous in ("{", "[", ","):
+            path[-1] = path[-1] + 1 if isinstance(path[-1], int) else json.loads(token)
+            if (key := tuple(path)) in lines:
+                here = replace(origin, line=line, key=dotted(key))
+                raise here.error(f"duplicate key (first on line {lines[key]}). Keep one.")
+            lines[key] = line
+        if token in "[{":
+            path.append(-1 if token == "[" else "")
+            replace(origin, line=line).check_depth(len(path))
+        previous = token
+    return lines
+
+
+def _read_toml(text: str, origin: Origin) -> Node:
+    try:
+        value = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        line = re.search(r"at line (\d+)", str(error))
+        here = replace(origin, line=int(line[1]) if line else text.count("\n") + 1)
+        raise here.error(f"this is not valid TOML: {error}.") from None
+    except (RecursionError, ValueError):
+        raise origin.error("this TOML nests too deep, or has too long a number.") from None
+    return _from_python(value, origin, (), _toml_lines(text))
+
+
+def _toml_lines(text: str) -> dict[KeyPath, int]:
+    """Where each table and key of valid TOML starts. Values inside an inline table get its line."""
+    lines: dict[KeyPath, int] = {}
+    arrays: dict[KeyPath, int] = {}
+    table: KeyPath = ()
+    for number, line in enumerate(text.split("\n"), 1):
+        if not (match := _TOML_LINE.match(line)):
+            continue
+        path = () if match[1] else table
+        keys = [key.strip("\"'") for key in re.findall(_TOML_KEY, match[2])]
+        for position, key in enumerate(keys, 1):
+            path = (*path, key)
+            lines.setdefault(path, number)
+            if match[1] == "[[" and position == len(keys):
+                arrays[path] = arrays.get(path, -1) + 1
+            if path in arrays:
+                path = (*path, arrays[path])
+                lines.setdefault(path, number)
+        if match[1]:
+            table = path
+    return lines

@@ -1,0 +1,73 @@
+"""The config as it is shown and stored: plain data, with no keys, tokens or live objects."""
+
+import io
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from trainrig._config.resolve import VARIABLE
+from trainrig._config.tree import KeyPath, Live, Node, dotted
+
+LIVE = "live_object"
+
+# A tokenizer's pad_token and our own target_key are no secrets, so a bare suffix is not enough.
+_SECRET_KEY = re.compile(
+    r"(.*_)?((api|access|private|secret|license)_?key(_id)?|(api|access|auth|hf|hub|bearer|session)_?token"
+    r"|secret|passw(or)?d|credentials?|authorization)|token",
+    re.IGNORECASE,
+)
+_SECRET_VARIABLE = re.compile(r"(^|_)(API)?(KEY|TOKEN|SECRET|PASSW(OR)?D|CREDENTIALS?)(_|$)", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"(?<=://)([^/@:\s]*):[^/@\s]+@")
+
+
+def is_secret(key: object, value: object) -> bool:
+    if not isinstance(value, str):
+        return False
+    return bool(_SECRET_KEY.fullmatch(str(key).replace("-", "_")) or _URL_PASSWORD.search(value))
+
+
+def recorded(node: Node, path: KeyPath = ()) -> Any:
+    """Plain data in which each secret has become an `${env:NAME}` that can supply it again."""
+    if isinstance(node.value, dict):
+        return {key: recorded(child, (*path, key)) for key, child in node.value.items()}
+    if isinstance(node.value, list):
+        return [recorded(child, (*path, index)) for index, child in enumerate(node.value)]
+    if isinstance(node.value, Live):
+        thing = node.value.value
+        return {LIVE: getattr(thing, "__qualname__", type(thing).__qualname__)}
+    if not isinstance(node.value, str):
+        return node.value
+    key = next((key for key in reversed(path) if isinstance(key, str)), "")
+    variables = [name for name in VARIABLE.findall(node.text or "") if name]
+    hidden = is_secret(key, node.value) or (key == "key" and path[0] == "loggers")
+    if variables and (hidden or any(map(_SECRET_VARIABLE.search, variables))):
+        return (node.text or "").replace("${config_dir}", str(node.origin.folder))
+    return "${env:" + re.sub(r"\W", "_", key).upper() + "}" if hidden else node.value
+
+
+def live_keys(tree: Node) -> list[str]:
+    return [dotted(path).removesuffix(".name") for path, node in tree.walk() if isinstance(node.value, Live)]
+
+
+def flattened(value: Any, path: KeyPath = ()) -> dict[str, Any]:
+    """Each leaf under its dotted key."""
+    if isinstance(value, Mapping) and value:
+        items = list(value.items())
+    elif isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+        items = list(enumerate(value))
+    else:
+        return {dotted(path): value}
+    return {key: leaf for name, item in items for key, leaf in flattened(item, (*path, name)).items()}
+
+
+def as_yaml(data: Any) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style, yaml.allow_unicode, yaml.width = False, True, 4096
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.representer.ignore_aliases = lambda data: True
+    yaml.indent(sequence=4, offset=2)
+    text = io.StringIO()
+    yaml.dump(data, text)
+    return text.getvalue()

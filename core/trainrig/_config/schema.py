@@ -1,0 +1,159 @@
+"""The keys of a config, with their types, defaults and meaning."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from trainrig._registry.component import Options
+
+PRECISIONS = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64": "64-true"}
+PRECISIONS |= {name: name for name in (*PRECISIONS.values(), "16-true", "bf16-true", "auto")}
+PRECISIONS |= {name: name for name in ("transformer-engine", "transformer-engine-float16")}
+
+
+def _folder_name(name: str) -> str:
+    if not name.strip(". ") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode()) > 200:
+        raise ValueError("names a file or folder, so it should be short, with no slash or control character")
+    return name
+
+
+def _precision(value: object) -> str:
+    if str(value) not in PRECISIONS:
+        raise ValueError(f"should be one of {', '.join(PRECISIONS)}")
+    return PRECISIONS[str(value)]
+
+
+def _devices(value: object) -> object:
+    if isinstance(value, str) and re.fullmatch(r"-1|\d+", value):
+        value = int(value)
+    if isinstance(value, list):
+        if value and all(type(i) is int and i >= 0 for i in value) and len(set(value)) == len(value):
+            return value
+    elif value == "auto" or (type(value) is int and value >= -1):
+        return value
+    raise ValueError("should be auto, a count, -1 for all, or a list of distinct indices such as [0, 1]")
+
+
+def _top_k(value: int) -> int:
+    if value < 1 and value != -1:
+        raise ValueError("should be at least 1, or -1 to keep all")
+    return value
+
+
+FolderName = Annotated[str, AfterValidator(_folder_name)]
+
+
+class SlotKeys(Options):
+    name: Any = Field(None, description="A registered name, package.module:Thing or file.py:Thing")
+    args: dict[str, Any] = Field({}, description="Its arguments")
+    ref: str | None = Field(None, description="Instead of name: an object to use as it is, uncalled")
+
+
+class SchedulerKeys(SlotKeys):
+    interval: Literal["step", "epoch"] | None = Field(None, description="The default is the scheduler's own")
+    frequency: PositiveInt = Field(1, description="Step it every so many intervals")
+    monitor: str | None = Field(None, description="The metric that a plateau scheduler watches")
+    begin: NonNegativeInt = Field(0, description="The interval within the stage at which it starts")
+    end: PositiveInt | None = Field(None, description="The interval from which it holds its last value")
+
+
+class GroupKeys(Options):
+    match: str = Field(description="A pattern for parameter names, such as backbone.* or *.bias")
+    lr_mult: NonNegativeFloat = Field(1.0, description="Multiplies the learning rate")
+    weight_decay_mult: NonNegativeFloat = Field(1.0, description="Multiplies the weight decay")
+
+
+class OptimizerKeys(SlotKeys):
+    groups: list[GroupKeys] = Field([], description="Where several match a parameter, their factors multiply")
+
+
+class DataKeys(Options):
+    train: SlotKeys | None = Field(None, description="A Dataset or a DataLoader")
+    val: SlotKeys | None = Field(None, description="Likewise. val_ANYTHING adds a further validation set")
+    test: SlotKeys | None = Field(None, description="For engine test")
+    predict: SlotKeys | None = Field(None, description="For engine predict")
+    module: SlotKeys | None = Field(None, description="A LightningDataModule, instead of the splits")
+    batch_size: PositiveInt | None = Field(None, description="For each process. Default: the loader's, or 32")
+    eval_batch_size: PositiveInt | None = Field(None, description="Default: batch_size")
+    num_workers: NonNegativeInt | None = Field(None, description="Default: the loader's, or 0")
+    collate: SlotKeys | None = Field(None, description="A function from a list of samples to a batch")
+    drop_last: bool | None = Field(None, description="Drop the last training batch if it is short")
+    shuffle: bool | None = Field(None, description="Shuffle the training set. Default: the loader's, or true")
+    target_key: str | None = Field(
+        None, description="The target in a mapping batch. Default: the first of target, labels, label, y"
+    )
+
+
+class CheckpointKeys(Options):
+    monitor: str | None = Field(None, description="The metric that picks best.ckpt and the top k")
+    mode: Literal["min", "max"] | None = Field(
+        None, description="Default: max for names such as accuracy, f1 or auroc, and otherwise min"
+    )
+    top_k: Annotated[int, AfterValidator(_top_k)] = Field(
+        1, description="How many each stage keeps: the best, or without monitor the newest. -1 keeps all"
+    )
+    every_steps: NonNegativeInt = Field(0, description="0 turns it off")
+    every_epochs: NonNegativeInt = Field(1, description="0 turns it off")
+    every_seconds: NonNegativeFloat = Field(600, description="0 turns it off")
+    background: bool = Field(True, description="Write while training goes on, from a copy held in memory")
+
+
+class WeightsKeys(Options):
+    path: str = Field(description="A checkpoint, a state dict or a safetensors file")
+    strict: bool = Field(True, description="False loads the keys that fit, and reports the others")
+    into: str = Field("", description="The submodule that takes the weights, such as backbone")
+    unsafe: bool = Field(False, description="Unpickle anything. The file can then run code")
+
+
+class _SharedKeys(Options):
+    """The keys that a stage may set for itself."""
+
+    loss: SlotKeys | None = Field(None, description="Plain modules only. Its parameters are trained too")
+    metrics: dict[str, SlotKeys | None] = Field(
+        {}, description="Plain modules only. Logged as val/NAME and test/NAME"
+    )
+    data: DataKeys = Field(default_factory=DataKeys, description="Absent: the LightningModule's own loaders")
+    sampler: SlotKeys | None = Field(None, description="A sampler or batch sampler for the training set")
+    optimizer: OptimizerKeys | None = Field(
+        None, description="Absent: the LightningModule's configure_optimizers, or else adamw"
+    )
+    schedulers: list[SchedulerKeys] = Field([], description="Their effects on the learning rate multiply")
+    callbacks: list[SlotKeys] = Field([], description="Absent: the installed defaults")
+    max_epochs: PositiveInt | None = Field(None, description="With max_steps too, the first reached counts")
+    max_steps: PositiveInt | None = Field(None, description="A step is one accumulation window")
+    accumulate: PositiveInt = Field(1, description="Batches in one step")
+    freeze: list[str] = Field([], description="Patterns for the parameters that are not trained")
+    start_from: str | WeightsKeys | None = Field(
+        None, description="A file of weights, or the previous stage's last (the default) or best"
+    )
+    checkpoint: CheckpointKeys = Field(default_factory=CheckpointKeys, description="What is saved, and when")
+    trainer: dict[str, Any] = Field({}, description="Any other argument of Lightning's Trainer")
+
+
+class StageKeys(_SharedKeys):
+    name: FolderName | None = Field(None, description="Default: stage1, stage2, ...")
+    keep_optimizer: bool = Field(False, description="Carry the optimizer's state over, by parameter name")
+
+
+class ConfigKeys(_SharedKeys):
+    name: FolderName = Field("run", description="Default: the first config's file name")
+    work_dir: str = Field("runs", description="Runs go into work_dir/name/version")
+    version: FolderName | None = Field(None, description="Default: the next free v0, v1, ...")
+    seed: int = Field(-1, ge=-1, lt=2**32, description="-1 draws one, which is recorded")
+    plugins: list[str] = Field([], description="Python files to load as plugins")
+    python_path: list[str] = Field([], description="Folders to import from, besides the config's own")
+    model: SlotKeys = Field(description="A LightningModule or a plain nn.Module")
+    accelerator: str = Field("auto", description="auto, cpu, gpu, cuda, mps, or a plugin's, such as xpu")
+    devices: Annotated[int | list[int] | Literal["auto"], BeforeValidator(_devices)] = Field(
+        "auto", description="N, a list, or -1 for all. On cpu it counts processes. 0 means cpu"
+    )
+    num_nodes: PositiveInt | None = Field(None, description="Default: what torchrun or SLURM started, or 1")
+    strategy: SlotKeys | None = Field(None, description="Default: auto, which follows from the devices")
+    precision: Annotated[str | int, BeforeValidator(_precision)] = Field(
+        "32-true", description="Lightning's values, or auto: bf16-mixed where the hardware has it natively"
+    )
+    channels_last: bool = Field(False, description="Lay images and convolution weights out as NHWC")
+    compile: bool | dict[str, Any] = Field(False, description="True, or arguments for torch.compile")
+    loggers: list[SlotKeys] = Field([], description="Absent: the installed defaults")
+    stages: list[StageKeys] = Field([], description="Each merges over the top level")

@@ -1,0 +1,125 @@
+"""A config as a tree whose every value knows its file, line and key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trainrig._errors import ConfigError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 50_000
+
+KeyPath = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    source: str
+    folder: Path
+    """Where relative paths start."""
+    line: int | None = None
+    key: str = ""
+
+    def child(self, key: object, line: int | None = None, *, index: bool = False) -> Origin:
+        label = f"{self.key}[{key}]" if index else f"{self.key}.{key}".removeprefix(".")
+        return replace(self, key=label, line=line or self.line)
+
+    def problem(self, message: str) -> str:
+        place = self.source if self.line is None else f"{self.source}:{self.line}"
+        return f"{place}: {self.key}: {message}" if self.key else f"{place}: {message}"
+
+    def error(self, message: str) -> ConfigError:
+        return ConfigError(self.problem(message))
+
+    def check_depth(self, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise replace(self, key="").error(f"a config may nest at most {MAX_DEPTH} levels deep.")
+
+
+@dataclass(frozen=True)
+class Live:
+    """A Python object that was put in a config as it is."""
+
+    value: Any
+
+
+@dataclass
+class Node:
+    value: Any
+    """A dict or list of nodes, a scalar, or a `Live` object."""
+    origin: Origin
+    text: str | None = None
+    """The scalar as it was written, where that differs from its value: `1.10`, or `${env:NAME}`."""
+
+    def children(self) -> dict[Any, Node]:
+        if isinstance(self.value, list):
+            return dict(enumerate(self.value))
+        return self.value if isinstance(self.value, dict) else {}
+
+    def get(self, *path: Any) -> Node | None:
+        """The node at a path, or None if it is absent or null."""
+        node = self
+        for key in path:
+            child = node.children().get(key)
+            if child is None or child.value is None:
+                return None
+            node = child
+        return node
+
+    def nearest(self, *path: Any) -> Node:
+        """The deepest node along a path, for placing an error."""
+        child = self.children().get(path[0]) if path else None
+        return self if child is None else child.nearest(*path[1:])
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: child.plain() for key, child in self.value.items()}
+        if isinstance(self.value, list):
+            return [child.plain() for child in self.value]
+        return self.value.value if isinstance(self.value, Live) else self.value
+
+    def copy(self) -> Node:
+        if isinstance(self.value, dict):
+            return replace(self, value={key: child.copy() for key, child in self.value.items()})
+        if isinstance(self.value, list):
+            return replace(self, value=[child.copy() for child in self.value])
+        return replace(self)
+
+    def walk(self, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
+        yield path, self
+        for key, child in self.children().items():
+            yield from child.walk((*path, key))
+
+    def anchor_path(self) -> Path:
+        """Make this value an absolute path, starting from the folder of the config that names it."""
+        path = (self.origin.folder / Path(self.value).expanduser()).resolve()
+        self.value = str(path)
+        return path
+
+
+def dotted(path: Sequence[Any]) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
+
+
+def slot_kind(path: KeyPath) -> str | None:
+    """What the slot at a key path holds, or None if there is no slot."""
+    if path[:1] == ("stages",):
+        path = path[2:]
+    match path:
+        case ("model" | "loss" | "sampler" | "optimizer" | "strategy" as kind,):
+            return kind
+        case ("schedulers" | "loggers" | "callbacks" | "metrics" as section, _):
+            return str(section).removesuffix("s")
+        case ("data", "module" | "collate" as kind):
+            return kind
+        case ("data", str(split)) if is_split(split):
+            return "dataset"
+    return None
+
+
+def is_split(key: str) -> bool:
+    return key in ("train", "val", "test", "predict") or key.startswith("val_")

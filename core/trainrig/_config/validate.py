@@ -1,0 +1,110 @@
+"""Validates a tree against a pydantic model, and words each error for the person who wrote the config."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from trainrig._config.record import is_secret
+from trainrig._config.schema import ConfigKeys, SlotKeys, StageKeys
+from trainrig._config.tree import KeyPath, Node, is_split
+from trainrig._errors import ConfigError, suggest
+
+Model = TypeVar("Model", bound=BaseModel)
+
+# What other tools call our keys.
+_SYNONYMS = {
+    "seed_everything": "seed",
+    "lr_scheduler": "schedulers",
+    "epochs": "max_epochs",
+    "criterion": "loss",
+    "learning_rate": "lr",
+    "accumulate_grad_batches": "accumulate",
+    "ckpt_path": "start_from",
+    "validation": "val",
+}
+
+
+def validate(model: type[Model], node: Node, value: Any) -> Model:
+    """Validate `value`, which was taken from `node`."""
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise ConfigError(*_problems(model, node, error)) from None
+
+
+def settings_of(node: Node, path: KeyPath = ()) -> Any:
+    """Plain data for the config's own models, in which null means the default."""
+    if isinstance(node.value, list):
+        return [settings_of(child, (*path, index)) for index, child in enumerate(node.value)]
+    if not isinstance(node.value, dict) or path[-1:] in (("args",), ("trainer",)):
+        return node.plain()
+    return {
+        key: settings_of(child, (*path, key))
+        for key, child in node.value.items()
+        if child.value is not None and not (path[-1:] == ("data",) and key != "val" and _is_val(key))
+    }
+
+
+def _is_val(key: object) -> bool:
+    return isinstance(key, str) and key.startswith("val") and is_split(key)
+
+
+def _problems(model: type[BaseModel], root: Node, error: ValidationError) -> Iterator[str]:
+    details = error.errors()
+    nodes = [_locate(root, detail["loc"]) for detail in details]
+    wrong_types: dict[int, tuple[Node, list[str]]] = {}
+    for detail, node in zip(details, nodes, strict=True):
+        key = detail["loc"][-1] if detail["loc"] else ""
+        if detail["type"] == "extra_forbidden":
+            yield node.origin.problem(_unknown_key(str(key), _model_at(model, detail["loc"][:-1])))
+        elif detail["type"] == "missing":
+            yield node.origin.problem(f"{key!r} is required. Add it.")
+        elif not any(other is not node and any(other is n for _, n in node.walk()) for other in nodes):
+            # A union reports once for each branch; the branch that got furthest is the one meant.
+            message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            if detail["type"] in ("model_type", "dict_type"):
+                message = (
+                    "should be a mapping, or a name" if _is_slot(model, detail) else "should be a mapping"
+                )
+            wrong_types.setdefault(id(node), (node, []))[1].append(message.partition(", unable to")[0])
+    for node, messages in wrong_types.values():
+        value = node.plain()
+        shown = "" if is_secret(node.origin.key.rpartition(".")[2], value) else f" It is {value!r:.80}."
+        yield node.origin.problem(", or ".join(dict.fromkeys(messages)).rstrip(".") + "." + shown)
+
+
+def _is_slot(model: type[BaseModel], detail: Any) -> bool:
+    return issubclass(_model_at(model, detail["loc"]), SlotKeys) and detail["loc"][-1:] != ("args",)
+
+
+def _locate(node: Node, location: KeyPath) -> Node:
+    for key in location:  # Names of union branches stand between the keys.
+        node = node.children().get(key, node)
+    return node
+
+
+def _unknown_key(key: str, model: type[BaseModel]) -> str:
+    known = [field.alias or name for name, field in model.model_fields.items()]
+    if model is StageKeys and key in ConfigKeys.model_fields:
+        return "this holds for the whole run. Move it to the top level."
+    if _SYNONYMS.get(key) in known:
+        return f"unknown key. Did you mean {_SYNONYMS[key]!r}?"
+    hint = suggest(key, known)
+    if issubclass(model, SlotKeys):
+        hint = f"Arguments go under 'args'. {hint}"
+    return f"unknown key. {hint}"
+
+
+def _model_at(model: type[BaseModel], location: KeyPath) -> type[BaseModel]:
+    for key in location:
+        if key in model.model_fields:
+            model = next(_models_in(model.model_fields[key].annotation), model)
+    return model
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)

@@ -1,0 +1,68 @@
+"""A JSON Schema for editors, with the installed components in it."""
+
+from typing import Any
+
+from trainrig._config.schema import ConfigKeys
+from trainrig._registry.hooks import HOOKS
+from trainrig._registry.registry import Registry
+
+_IMPORT_PATH = {"type": "string", "pattern": "[.:]"}
+_SLOT_MODELS = ("#/$defs/SlotKeys", "#/$defs/SchedulerKeys", "#/$defs/OptimizerKeys")
+
+
+def json_schema(registry: Registry) -> dict[str, Any]:
+    schema = ConfigKeys.model_json_schema()
+    models = schema["$defs"]
+    for holder in (schema, models["StageKeys"], models["DataKeys"]):
+        for key, described in holder["properties"].items():
+            kind = key.removesuffix("s") if key.removesuffix("s") in HOOKS else key
+            holder["properties"][key] = _with_slots(described, kind if kind in HOOKS else "object")
+    for kind in (*HOOKS, "object"):
+        models[f"{kind} slot"] = _slot(kind, models, registry)
+    for model in (schema, *models.values()):
+        for key, described in model.get("properties", {}).items():
+            about = {"description": described["description"]} if "description" in described else {}
+            model["properties"][key] = {"anyOf": [described, {"type": "null"}], **about}
+    models["DataKeys"]["patternProperties"] = {
+        "^val_": {"$ref": "#/$defs/object%20slot"},
+        "^(class_path|init_args|dict_kwargs)$": {},
+    }
+    del schema["required"]  # A file may be one of several that merge.
+    return schema | {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "trainrig config",
+        "patternProperties": {r"^(x-|\$schema$)": {}},
+    }
+
+
+def _with_slots(described: Any, kind: str) -> Any:
+    if isinstance(described, list):
+        return [_with_slots(item, kind) for item in described]
+    if not isinstance(described, dict):
+        return described
+    if described.get("$ref") in _SLOT_MODELS:
+        return described | {"$ref": f"#/$defs/{kind}%20slot"}
+    return {key: _with_slots(item, kind) for key, item in described.items()}
+
+
+def _slot(kind: str, models: dict[str, Any], registry: Registry) -> dict[str, Any]:
+    entries = {registry.unique_name(entry): entry for entry in registry.entries(kind)}
+    names = [*entries, *(f"{e.plugin.name}/{e.component.name}" for e in entries.values())]
+    names += ["auto"] if kind == "strategy" else []
+    name = {"anyOf": [{"enum": list(dict.fromkeys(names))}, _IMPORT_PATH]} if names else _IMPORT_PATH
+    base = models.get(f"{kind.title()}Keys", models["SlotKeys"])
+    cli = {"class_path": _IMPORT_PATH, "init_args": {"type": "object"}, "dict_kwargs": {"type": "object"}}
+    long_form = base | {"properties": base["properties"] | cli | {"name": name}}
+    for label, entry in entries.items():
+        if entry.component.options is not None:
+            prefix = f"{kind}.{label.replace('/', '.')}."
+            options = entry.component.options.model_json_schema(ref_template=f"#/$defs/{prefix}{{model}}")
+            models.update({prefix + key: value for key, value in options.pop("$defs", {}).items()})
+            options.pop("required", None)  # A stage may inherit them.
+            long_form.setdefault("allOf", []).append(
+                {
+                    "if": {"properties": {"name": {"const": label}}, "required": ["name"]},
+                    "then": {"properties": {"args": options}},
+                }
+            )
+    return {"anyOf": [name, long_form]}

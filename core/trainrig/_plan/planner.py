@@ -1,0 +1,140 @@
+"""Checks structure, names and options, and reports every problem at once."""
+
+from pathlib import Path
+
+from trainrig._config.merge import stage_trees
+from trainrig._config.record import LIVE
+from trainrig._config.resolve import references, resolve
+from trainrig._config.schema import ConfigKeys, SlotKeys, StageKeys
+from trainrig._config.tree import Node, dotted, is_split, slot_kind
+from trainrig._config.validate import settings_of, validate
+from trainrig._errors import ConfigError, Problems
+from trainrig._imports import file_of, import_root, project
+from trainrig._plan.conflicts import conflicts
+from trainrig._plan.plan import Plan, StagePlan
+from trainrig._plan.slots import Slot, check_nested, component_slot, read_slot
+from trainrig._registry.registry import Registry
+
+
+def make_plan(tree: Node) -> Plan:
+    tree, problems = tree.copy(), Problems()
+    resolve(tree, problems)
+    _require_live_objects(tree)
+    if (strategy := tree.get("strategy")) and strategy.plain() == {"name": "auto"}:
+        del tree.value["strategy"]
+    with problems.gathering():
+        keys = validate(ConfigKeys, tree, settings_of(tree))
+
+    plugins = _existing(_items(tree, "plugins"), problems)
+    files = _existing([node for node in references(tree) if file_of(node.value)], problems)
+    folders = [Path(node.value) for node in _items(tree, "python_path") if isinstance(node.value, str)]
+    roots = tuple(dict.fromkeys([*map(import_root, files + plugins), *folders]))
+    with project(roots):
+        registry = Registry(plugins)
+    for plugin in registry.plugins:
+        if plugin.distribution is None and plugin.status in ("broken", "incompatible"):
+            place = tree.nearest("plugins").origin
+            problems.add(place.problem(f"{plugin.name} is {plugin.status}: {plugin.detail}"))
+    for _, node in tree.walk():
+        if "class_path" in node.children():
+            with problems.gathering():
+                check_nested(node)
+
+    top = _Slots(tree, registry, problems)
+    model, strategy_slot, loggers = top.one("model"), top.one("strategy"), top.several("loggers")
+    stages = [_Slots(stage, registry, problems) for stage in stage_trees(tree)]
+    for stage in stages:
+        stage.check_all()
+    for problem in conflicts(tree, [stage.tree for stage in stages], registry):
+        problems.add(problem)
+    problems.raise_any()
+
+    assert model is not None
+    plans = tuple(stage.stage_plan(index, alone=not keys.stages) for index, stage in enumerate(stages))
+    return Plan(keys, tree, registry, roots, model, strategy_slot, loggers, plans)
+
+
+def _items(tree: Node, key: str) -> list[Node]:
+    listing = tree.get(key)
+    return listing.value if listing and isinstance(listing.value, list) else []
+
+
+def _existing(nodes: list[Node], problems: Problems) -> list[Path]:
+    files = []
+    for node in nodes:
+        if isinstance(node.value, str):
+            file = file_of(node.value) or Path(node.value)
+            if file.is_file():
+                files.append(file)
+            else:
+                problems.add(
+                    node.origin.problem(f"there is no file {file}. Paths start at the config's folder.")
+                )
+    return files
+
+
+def _require_live_objects(tree: Node) -> None:
+    if needed := [path for path, node in tree.walk() if LIVE in node.children()]:
+        keys = ", ".join(dotted(path).removesuffix(".name") for path in needed)
+        raise ConfigError(
+            f"this run was built from live Python objects, and needs them again: {keys}. "
+            "Pass them as a mapping, as in Run.open(folder).test({'model': model})."
+        )
+
+
+class _Slots:
+    """Reads the slots of one stage, or of the top level."""
+
+    def __init__(self, tree: Node, registry: Registry, problems: Problems) -> None:
+        self.tree, self._registry, self._problems = tree, registry, problems
+
+    def one(self, *path: str | int) -> Slot | None:
+        node, kind = self.tree.get(*path), slot_kind(path)
+        if node is not None and kind is not None:
+            with self._problems.gathering():
+                if path[0] == "data" and str(path[1]).startswith("val_"):
+                    validate(SlotKeys, node, settings_of(node))
+                return read_slot(kind, node, self._registry)
+        return None
+
+    def several(self, section: str) -> tuple[Slot, ...]:
+        if self.tree.get(section) is None:
+            return self.defaults(section.removesuffix("s"))
+        return tuple(filter(None, (self.one(section, i) for i in range(len(_items(self.tree, section))))))
+
+    def defaults(self, kind: str) -> tuple[Slot, ...]:
+        found = []
+        for entry in self._registry.usable(kind):
+            if entry.component.default:
+                with self._problems.gathering():
+                    found.append(component_slot(entry, self.tree.origin.child(f"the default {kind}")))
+        return tuple(found)
+
+    def check_all(self) -> None:
+        for path, _ in self.tree.walk():
+            if path[:1] not in (("model",), ("strategy",), ("loggers",)):
+                self.one(*path)
+
+    def stage_plan(self, index: int, alone: bool) -> StagePlan:
+        own = {key: value for key, value in settings_of(self.tree).items() if key in StageKeys.model_fields}
+        keys = validate(StageKeys, self.tree, own)
+        data = self.tree.get("data")
+        splits = {key: self.one("data", key) for key in (data.children() if data else ()) if is_split(key)}
+        metrics = {name: self.one("metrics", name) for name in keys.metrics}
+        has_order = keys.sampler or keys.data.shuffle is not None
+        callbacks = sorted(self.several("callbacks"), key=lambda s: s.component.order if s.component else 0)
+        return StagePlan(
+            name=keys.name or ("main" if alone else f"stage{index + 1}"),
+            index=index,
+            keys=keys,
+            tree=self.tree,
+            loss=self.one("loss"),
+            metrics={name: slot for name, slot in metrics.items() if slot},
+            splits={name: slot for name, slot in splits.items() if slot},
+            data_module=self.one("data", "module"),
+            collate=self.one("data", "collate"),
+            sampler=self.one("sampler") if has_order else next(iter(self.defaults("sampler")), None),
+            optimizer=self.one("optimizer"),
+            schedulers=self.several("schedulers"),
+            callbacks=tuple(callbacks),
+        )
