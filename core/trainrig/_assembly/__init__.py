@@ -1,0 +1,1 @@
+"""Builds the objects of one stage, and the Trainer that runs them."""

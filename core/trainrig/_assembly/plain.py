@@ -1,0 +1,204 @@
+"""The LightningModule around a plain nn.Module, its loss and its metrics."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.data import extract_batch_size
+from torchmetrics import Metric, MetricCollection
+
+from trainrig._assembly.ranks import MetricPool, metrics_in
+from trainrig._errors import ConfigError
+from trainrig._hardware.world import World
+from trainrig._lightning import set_quickly
+
+_TARGET_KEYS = ("target", "labels", "label", "y")
+
+
+class PlainModule(LightningModule):
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        loss: Callable[..., Any] | None,
+        metrics: Mapping[str, Any],
+        *,
+        set_names: Sequence[str],
+        target_key: str | None,
+        channels_last: bool,
+        world: World,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.loss = loss
+        self._metrics, self._set_names, self._target_key = dict(metrics), set_names, target_key
+        self._channels_last, self._world = channels_last, world
+        self._tallies: list[_Tally] = []
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not set_quickly(self, name, value):
+            super().__setattr__(name, value)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        return self._step(batch)[0]
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        loss, output, target = self._step(batch)
+        if isinstance(output, torch.Tensor) and output.dtype in (torch.float16, torch.bfloat16):
+            output = output.float()
+        samples = extract_batch_size(target if isinstance(target, torch.Tensor) else batch)
+        with torch.autocast(self.device.type, enabled=False):
+            self._tallies[dataloader_idx].add(loss, output, target, samples)
+        return {"loss": loss, "output": output, "target": target}
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        if isinstance(batch, Mapping):
+            key = self._key_of_target(batch)
+            return _logits(self._call(**{name: value for name, value in batch.items() if name != key}))
+        inputs = (batch[:-1] or batch) if isinstance(batch, list | tuple) else [batch]
+        return _logits(self._call(*inputs))
+
+    def on_validation_start(self) -> None:
+        names = self._set_names or _numbered("val", len(self.trainer.num_val_batches))
+        self._tallies = [_Tally(name, self._metrics, self.device) for name in names]
+
+    def on_test_start(self) -> None:
+        names = _numbered("test", len(self.trainer.num_test_batches))
+        self._tallies = [_Tally(name, self._metrics, self.device) for name in names]
+
+    def on_validation_epoch_end(self) -> None:
+        for tally in self._tallies:
+            self.log_dict(tally.results(self._world), prog_bar=True)
+
+    def on_test_epoch_end(self) -> None:
+        self.on_validation_epoch_end()
+
+    def _step(self, batch: Any) -> tuple[torch.Tensor, Any, Any]:
+        has_loss = self.loss is not None
+        if isinstance(batch, list | tuple) and (len(batch) > 1 or not has_loss):
+            target = batch[-1]
+            output = self._call(*(batch[:-1] if has_loss else batch))
+        elif isinstance(batch, Mapping):
+            key = self._key_of_target(batch)
+            if key not in batch and (has_loss or self._metrics or key):
+                raise ConfigError(
+                    f"data.target_key: the batch has no {key or 'target'!r}. Its keys: {list(batch)}."
+                )
+            target = batch.get(key)
+            output = self._call(
+                **{name: value for name, value in batch.items() if name != key or not has_loss}
+            )
+        elif has_loss:
+            raise ConfigError("loss: it needs a target, so a sample should be (input, target) or a mapping.")
+        else:
+            target, output = None, self._call(batch)
+
+        if self.loss is not None:
+            loss = self.loss(_logits(output), target)
+        else:
+            loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+            fix = (
+                "Give it a reduction."
+                if has_loss
+                else "Name a loss in the config, or have the model return it."
+            )
+            raise ConfigError(f"loss: it should be one number, and is {found}. {fix}")
+        return loss, _logits(output), target
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        if self._channels_last:
+            args = tuple(map(_as_channels_last, args))
+            kwargs = {name: _as_channels_last(value) for name, value in kwargs.items()}
+        try:
+            return self.model(*args, **kwargs)
+        except TypeError as error:
+            if self.loss is None and len(args) > 1 and "positional argument" in str(error):
+                raise ConfigError(
+                    f"loss: none is named, so the model gets the whole batch, and refuses it: {error}. "
+                    "Add a loss, such as 'loss: torch.nn:CrossEntropyLoss'."
+                ) from error
+            raise
+
+    def _key_of_target(self, batch: Mapping[str, Any]) -> Any:
+        return self._target_key or next((key for key in _TARGET_KEYS if key in batch), None)
+
+
+class _Tally:
+    """The loss and metrics of one data set over one evaluation. Nothing leaves the device before its end."""
+
+    def __init__(self, name: str, metrics: Mapping[str, Any], device: torch.device) -> None:
+        self._name = name
+        self._metrics = {key: _fresh(metric, device) for key, metric in metrics.items()}
+        self._means: dict[str, list[torch.Tensor]] = {}
+        self._samples: list[int] = []
+
+    def add(self, loss: torch.Tensor, output: Any, target: Any, samples: int) -> None:
+        self._samples.append(samples)
+        self._means.setdefault("loss", []).append(loss.detach().reshape(()))
+        for name, metric in self._metrics.items():
+            if isinstance(metric, Metric | MetricCollection):
+                metric.update(output, target)
+            else:
+                self._means.setdefault(name, []).append(
+                    torch.as_tensor(metric(output, target)).float().mean()
+                )
+
+    def results(self, world: World) -> dict[str, float]:
+        weights = torch.tensor(self._samples, dtype=torch.float64)
+        own = {
+            name: float(torch.stack(means).cpu().double() @ weights) for name, means in self._means.items()
+        }
+        ranks = world.gather((own, sum(self._samples)))
+        total = sum(samples for _, samples in ranks)
+        names = dict.fromkeys(name for sums, _ in ranks for name in sums)
+        values: dict[str, Any] = {
+            name: sum(sums.get(name, 0.0) for sums, _ in ranks) / total for name in names
+        }
+        stateful = {
+            name: each for name, each in self._metrics.items() if isinstance(each, Metric | MetricCollection)
+        }
+        MetricPool(metrics_in(stateful.values()) if world.size > 1 else (), world).open()
+        values |= {name: metric.compute() for name, metric in stateful.items()}
+        return _scalars(self._name, values)
+
+
+def _fresh(metric: Any, device: torch.device) -> Any:
+    if isinstance(metric, torch.nn.Module):
+        metric = copy.deepcopy(metric).to(device)
+    if isinstance(metric, Metric | MetricCollection):
+        metric.reset()
+    return metric
+
+
+def _scalars(name: str, value: Any) -> dict[str, float]:
+    """A metric that gives a mapping or one value for each class is logged as NAME/KEY."""
+    if isinstance(value, torch.Tensor):
+        value = value.item() if value.numel() == 1 else value.tolist()
+    if not isinstance(value, Mapping | list | tuple):
+        return {name: float(value)}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {label: number for key, item in items for label, number in _scalars(f"{name}/{key}", item).items()}
+
+
+def _logits(output: Any) -> Any:
+    if isinstance(output, torch.Tensor):
+        return output
+    return output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+
+
+def _numbered(name: str, count: int) -> list[str]:
+    return [f"{name}_{index}" if index else name for index in range(count)]
+
+
+def _as_channels_last(value: Any) -> Any:
+    is_images = isinstance(value, torch.Tensor) and value.dim() == 4
+    return value.to(memory_format=torch.channels_last) if is_images else value

@@ -1,0 +1,141 @@
+"""Evaluation on several ranks whose shares differ in length, or are empty."""
+
+import os
+import socket
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.utilities import move_data_to_device
+from torch.nn.parallel import DistributedDataParallel
+from torchmetrics import Metric
+
+from trainrig._hardware.world import World
+
+
+class KnownRanks(ClusterEnvironment):
+    """Tells Lightning where this process stands, so that it neither guesses nor launches."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    @property
+    def main_address(self) -> str:
+        return os.environ.get("MASTER_ADDR", "127.0.0.1")
+
+    @property
+    def main_port(self) -> int:
+        with socket.create_server(("127.0.0.1", 0)) as free:  # Asked for only when a lone rank makes a group.
+            return int(free.getsockname()[1])
+
+    @staticmethod
+    def detect() -> bool:
+        return False
+
+    def world_size(self) -> int:
+        return self._world.size
+
+    def global_rank(self) -> int:
+        return self._world.rank
+
+    def local_rank(self) -> int:
+        return self._world.local_rank
+
+    def node_rank(self) -> int:
+        return self._world.rank // self._world.local_size
+
+    def set_world_size(self, size: int) -> None:
+        """It is fixed."""
+
+    def set_global_rank(self, rank: int) -> None:
+        """It is fixed."""
+
+
+@contextmanager
+def without_wrapper(trainer: Trainer) -> Iterator[None]:
+    """Sync the buffers once, where DDP's forward would broadcast them at every batch."""
+    wrapper = trainer.strategy.model
+    if not isinstance(wrapper, DistributedDataParallel):
+        yield
+        return
+    ignored = wrapper.parameters_to_ignore
+    for name, buffer in wrapper.module.named_buffers():
+        if name not in ignored and wrapper.broadcast_buffers is not False:
+            torch.distributed.broadcast(buffer, src=0)
+    trainer.strategy.model = wrapper.module
+    try:
+        yield
+    finally:
+        trainer.strategy.model = wrapper
+
+
+def metrics_in(holders: Iterable[object]) -> list[Metric]:
+    """The torchmetrics objects in modules, and among the attributes of callbacks."""
+    things = [each for holder in holders for each in (holder, *vars(holder).values())]
+    modules = [module for thing in things if isinstance(thing, torch.nn.Module) for module in thing.modules()]
+    return list({id(module): module for module in modules if isinstance(module, Metric)}.values())
+
+
+def metric_state(metric: Metric) -> dict[str, Any]:
+    states = {
+        name: list(each) if isinstance(each, list) else each.clone()
+        for name, each in metric.metric_state.items()
+    }
+    return {"updates": metric.update_count, "states": move_data_to_device(states, "cpu")}
+
+
+def set_metric_state(metric: Metric, saved: dict[str, Any]) -> None:
+    for name, state in move_data_to_device(saved["states"], metric.device).items():
+        setattr(metric, name, list(state) if isinstance(state, list) else state.clone())
+    metric._update_count, metric._computed = saved["updates"], None
+
+
+class MetricPool:
+    """Replaces torchmetrics' sync, which hangs when the ranks' list states differ in length.
+
+    Until `open` is called the metrics do not sync at all, so that `compute()` within a batch is safe.
+    """
+
+    def __init__(self, metrics: Iterable[Metric], world: World) -> None:
+        self.world, self.is_open = world, False
+        self._metrics = [each for each in metrics if type(each)._sync_dist is Metric._sync_dist]
+        for metric in self._metrics:
+            vars(metric)["_sync_dist"] = _PooledSync(metric, self)
+
+    def open(self) -> None:
+        self.is_open = True
+        for metric in self._metrics:
+            metric._computed = None
+
+    def close(self) -> None:
+        for metric in self._metrics:
+            vars(metric).pop("_sync_dist", None)
+
+
+class _PooledSync:
+    def __init__(self, metric: Metric, pool: MetricPool) -> None:
+        self._metric, self._pool = metric, pool
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        if not self._pool.is_open:
+            return
+        metric = self._metric
+        own = move_data_to_device(metric.metric_state, "cpu") if metric.update_called else None
+        states = [
+            move_data_to_device(s, metric.device) for s in self._pool.world.gather(own) if s is not None
+        ]
+        for name, reduce in metric._reductions.items() if states else ():
+            parts = [state[name] for state in states]
+            joined: Any = (
+                [item for part in parts for item in part]
+                if isinstance(parts[0], list)
+                else torch.stack(parts)
+            )
+            setattr(metric, name, reduce(joined) if callable(reduce) and len(joined) else joined)

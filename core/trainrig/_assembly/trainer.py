@@ -1,0 +1,90 @@
+"""The Trainer's arguments."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.profilers import PassThroughProfiler
+
+from trainrig._assembly.construct import blamed_on, build, keywords
+from trainrig._assembly.ranks import KnownRanks
+from trainrig._hardware.resolve import Hardware
+from trainrig._lightning import ObservedTrainer, Observer
+from trainrig._plan.plan import Plan, StagePlan
+from trainrig._registry.contracts import RunInfo
+
+
+class _NoProfiler(PassThroughProfiler):
+    """Lightning enters some thirty profiler contexts at each step, and its own idle one is a generator."""
+
+    _NOTHING = nullcontext("")
+
+    def profile(self, action_name: str) -> Any:
+        return self._NOTHING
+
+
+def precision_of(plan: Plan, hardware: Hardware) -> str:
+    if plan.keys.precision != "auto":
+        return str(plan.keys.precision)
+    return "bf16-mixed" if hardware.device.has_native_bf16(hardware.index) else "32-true"
+
+
+def make_trainer(
+    observer: Observer,
+    plan: Plan,
+    stage: StagePlan,
+    hardware: Hardware,
+    run: RunInfo,
+    *,
+    accumulate: int,
+    callbacks: Sequence[Callback],
+    loggers: Sequence[Logger],
+    forced: dict[str, Any],
+) -> ObservedTrainer:
+    section = stage.tree.nearest("trainer")
+    with blamed_on(section.origin, plan.roots, "the Trainer"):
+        users = keywords(Trainer, section) if stage.keys.trainer else {}
+    users = {
+        key: value for key, value in users.items() if value is not None or key == "check_val_every_n_epoch"
+    }
+    plugins = users.pop("plugins", [])
+    plugins = [*(plugins if isinstance(plugins, list) else [plugins]), KnownRanks(hardware.world)]
+
+    device, precision = hardware.device, precision_of(plan, hardware)
+    if any(isinstance(plugin, Precision) for plugin in plugins):
+        if plan.tree.get("precision") and precision != "32-true":
+            raise plan.error("trainer.plugins has a precision plugin already. Remove one.", "precision")
+    elif (plugin := device.precision_plugin(precision, hardware.index)) is not None:
+        plugins.append(plugin)
+    place = torch.device("cpu") if device.name == "cpu" else torch.device(device.name, hardware.index)
+    strategy = build(hardware.strategy, plan.roots, run=lambda: run, device=lambda: place)
+
+    defaults = {
+        "enable_model_summary": any(isinstance(each, ModelSummary) for each in callbacks),
+        "enable_autolog_hparams": False,
+        "profiler": _NoProfiler(),
+    }
+    ours = {
+        "accelerator": device.accelerator(),
+        "devices": len(hardware.indices) if device.name == "cpu" else list(hardware.indices),
+        "num_nodes": hardware.nodes,
+        "strategy": strategy,
+        "plugins": plugins,
+        "precision": None if any(isinstance(each, Precision) for each in plugins) else precision,
+        "max_epochs": stage.max_epochs or -1,
+        "max_steps": stage.keys.max_steps or -1,
+        "accumulate_grad_batches": accumulate,
+        "callbacks": list(callbacks),
+        "logger": list(loggers),
+        "default_root_dir": run.folder,
+        "enable_checkpointing": any(isinstance(each, Checkpoint) for each in callbacks),
+        "enable_progress_bar": any(isinstance(each, ProgressBar) for each in callbacks),
+        "use_distributed_sampler": False,
+    }
+    with blamed_on(section.origin, plan.roots, "the Trainer"):
+        return ObservedTrainer(observer, **defaults | users | ours | forced)

@@ -1,0 +1,87 @@
+"""What the stages of a run share: the plan, the hardware, the model and the data sets."""
+
+import copy
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+from torch.utils.data import Dataset, IterableDataset
+
+from trainrig._assembly.construct import build, is_old_lightning
+from trainrig._assembly.loaders import as_loader
+from trainrig._assembly.plain import PlainModule
+from trainrig._config.tree import Live
+from trainrig._data.randomness import derive, seed_everything, seeded
+from trainrig._hardware.resolve import Hardware
+from trainrig._plan.plan import Plan, StagePlan
+from trainrig._plan.slots import Slot
+
+
+def _build_model(plan: Plan, seed: int, *, throwaway: bool = False) -> torch.nn.Module:
+    seed_everything(seed)
+    model: torch.nn.Module = build(plan.model, plan.roots)
+    if is_old_lightning(type(model)):
+        raise plan.model.origin.error(
+            "import LightningModule from lightning.pytorch, not from pytorch_lightning."
+        )
+    is_users_own = isinstance(plan.model.target, Live) and plan.model.target.value is model
+    return copy.deepcopy(model) if throwaway and is_users_own else model
+
+
+class Workshop:
+    def __init__(self, plan: Plan, hardware: Hardware, seed: int, *, throwaway: bool = False) -> None:
+        self.plan, self.hardware, self.seed = plan, hardware, seed
+        self.model = _build_model(plan, seed, throwaway=throwaway)
+        self._datasets: dict[str, Any] = {}
+
+    def spare(self) -> "Workshop":
+        """The same data sets with a model of its own."""
+        spare = copy.copy(self)
+        spare.model = _build_model(self.plan, self.seed, throwaway=True)
+        return spare
+
+    def module(self, stage: StagePlan) -> LightningModule:
+        if isinstance(self.model, LightningModule):
+            for key in ("loss", "metrics"):
+                if getattr(stage, key):
+                    raise stage.error(f"a LightningModule computes its own {key}. Remove this.", key)
+            if stage.keys.data.target_key:
+                raise stage.error(
+                    "a LightningModule reads its own batches. Remove this.", "data", "target_key"
+                )
+            return self.model
+        with seeded(derive(self.seed, "loss", stage.index)):
+            return PlainModule(
+                self.model,
+                build(stage.loss, self.plan.roots) if stage.loss else None,
+                {name: build(slot, self.plan.roots) for name, slot in stage.metrics.items()},
+                set_names=stage.validation_sets,
+                target_key=stage.keys.data.target_key,
+                channels_last=self.plan.keys.channels_last,
+                world=self.hardware.world,
+            )
+
+    def data_module(self, stage: StagePlan) -> LightningDataModule | None:
+        with seeded(self.seed):
+            return build(stage.data_module, self.plan.roots) if stage.data_module else None
+
+    def loader(self, stage: StagePlan, split: str) -> Any:
+        slot = stage.splits[split]
+        found = self._datasets.get(_identity(slot))
+        if found is None:
+            with seeded(self.seed):  # The same for every split, so that two `random_split`s agree.
+                found = build(slot, self.plan.roots)
+            # A loader or a stream carries state from one stage into the next, which a resumed run would lack.
+            if isinstance(found, Dataset) and not isinstance(found, IterableDataset):
+                self._datasets[_identity(slot)] = found
+        return as_loader(found, stage, split)
+
+    def release_data(self, keep: StagePlan) -> None:
+        """Free the data sets that a stage does not use."""
+        wanted = set(map(_identity, keep.splits.values()))
+        self._datasets = {key: dataset for key, dataset in self._datasets.items() if key in wanted}
+
+
+def _identity(slot: Slot) -> str:
+    leaves = [(path, node.value) for path, node in slot.args.walk() if not node.children()]
+    return repr([(at, id(x.value) if isinstance(x, Live) else x) for at, x in [((), slot.target), *leaves]])

@@ -1,0 +1,1 @@
+"""Writes, ranks and reads checkpoints."""

@@ -1,0 +1,106 @@
+"""Seeds, and the state of Python's, NumPy's and torch's generators."""
+
+import hashlib
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainrig._registry.contracts import Device
+
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+def derive(*parts: object) -> int:
+    """A 32-bit seed that stands for these values."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
+
+
+def seed_everything(seed: int) -> None:
+    """Seed the host and every device."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Run with the host's generators seeded, then put them back as they were."""
+    before = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+    if seed is not None:
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        torch.default_generator.set_state(before[2])
+
+
+@contextmanager
+def undisturbed(device: Device, index: int) -> Iterator[None]:
+    """Leave the generators of the host and the device as they were found."""
+    state = device.rng_state(index)
+    try:
+        with seeded(None):
+            yield
+    finally:
+        if state is not None:
+            device.set_rng_state(state, index)
+
+
+def rng_state(device: Device, index: int) -> dict[str, Any]:
+    """Every generator's state, in types that load with `weights_only=True`."""
+    version, words, gauss = random.getstate()
+    legacy: Any = np.random.get_state()
+    return {
+        "python": (version, np.array(words, dtype="<u4").tobytes().hex(), gauss),
+        "numpy": (legacy[0], legacy[1].astype("<u4").tobytes().hex(), *legacy[2:]),
+        "torch": torch.default_generator.get_state().numpy().tobytes().hex(),
+        device.name: device.rng_state(index),
+    }
+
+
+def set_rng_state(state: Mapping[str, Any], device: Device, index: int) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(np.frombuffer(bytes.fromhex(words), "<u4").tolist()), gauss))
+    name, keys, position, has_gauss, cached = state["numpy"]
+    np.random.set_state((name, np.frombuffer(bytes.fromhex(keys), "<u4"), position, has_gauss, cached))
+    torch.default_generator.set_state(torch.frombuffer(bytearray.fromhex(state["torch"]), dtype=torch.uint8))
+    if state.get(device.name) is not None:
+        device.set_rng_state(state[device.name], index)
+
+
+def own_generators(*holders: object) -> list[Any]:
+    """The generators that a data set or its transforms keep for themselves."""
+    found, seen = [], set()
+    level = list(holders)
+    for _ in range(8):
+        deeper: list[object] = []
+        for thing in level:
+            if id(thing) in seen or isinstance(thing, type | type(random) | torch.Tensor):
+                continue
+            seen.add(id(thing))
+            if isinstance(thing, _GENERATORS):
+                found.append(thing)
+            elif isinstance(thing, list | tuple | dict):
+                if len(thing) <= 64:  # Longer ones hold samples, not transforms.
+                    deeper += thing.values() if isinstance(thing, dict) else thing
+            elif type(thing).__module__.partition(".")[0] not in ("lightning", "logging"):
+                deeper += getattr(thing, "__dict__", {}).values()
+        level = deeper
+    return [each for each in found if not isinstance(each, random.SystemRandom)]
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)

@@ -1,0 +1,222 @@
+"""The feed for iterable data sets, and for loaders that the engine cannot see into."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from trainrig._data import workers
+from trainrig._data.feed import Feed
+from trainrig._data.order import length_of
+from trainrig._data.randomness import derive, seeded
+from trainrig._hardware.world import World
+from trainrig._terminal import notice
+
+_END = object()
+
+
+def is_stateful(thing: Any) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+class StreamFeed(Feed):
+    """Reads `source`, which is the loader itself or a stateful loader over its `Batches`."""
+
+    def __init__(
+        self,
+        loader: Any,
+        training: bool,
+        source: Any,
+        length: int | None,
+        seed: int,
+        world: World,
+        shard: bool,
+    ) -> None:
+        super().__init__(loader, training)
+        self._source, self._length, self._seed, self._world = source, length, seed, world
+        batches = getattr(source, "dataset", None)
+        self._own = batches if isinstance(batches, Batches) else None
+        self._keeper = self._own.dataset if self._own else source
+        self._deals: bool | None = None if shard and world.size > 1 else False
+        self._pass = self._given = self._taken = 0
+        self._resume: Mapping[str, Any] | None = None
+        self._before_last: dict[str, Any] = {}
+        if self._own:
+            self.batch_size = self._own.batch_size
+
+    @property
+    def length(self) -> int | None:
+        return self._length if self._world.size == 1 else None  # A rank's share shows only while reading.
+
+    def seek(self, epoch: int, position: int, passes: int | None, state: Mapping[str, Any] | None) -> None:
+        self._epoch, self._pass, self._given = epoch, -1, position
+        if state is None:
+            return
+        name = type(self._keeper).__name__
+        if getattr(self._source, "persistent_workers", False):
+            notice(
+                f"This resume may not be bit-exact: the persistent workers of {name} have state of their own."
+            )
+        elif not is_stateful(self._keeper) and not state.get("iterator_is_stateful"):
+            notice(
+                f"{name} has no state_dict() and load_state_dict(), so the epoch's first batches are read again "
+                "and dropped. The resume is bit-exact only if they come in the same order."
+            )
+        self._deals = state["deals"] if state["ranks"] == self._world.size else self._deals
+        if position:
+            self._resume, self._pass = state, state["pass"] - 1
+        elif state.get("kept") is not None:
+            self._keeper.load_state_dict(state["kept"])
+
+    def state(self, position: int) -> dict[str, Any]:
+        if position == 0:
+            # A loader's state after its last batch would end the next epoch at once, unlike a data set's.
+            kept = self._keeper.state_dict() if self._own and is_stateful(self._keeper) else None
+            return self._facts() | {"kept": copy.deepcopy(kept)}
+        # For data without a length, Lightning reads one batch ahead.
+        return self._snapshot() if position >= self._given else self._before_last
+
+    def _facts(self) -> dict[str, Any]:
+        own = self._own is not None and self._own.iterator_is_stateful
+        return {"deals": self._deals, "ranks": self._world.size, "iterator_is_stateful": own}
+
+    def _snapshot(self) -> dict[str, Any]:
+        source = copy.deepcopy(self._source.state_dict()) if is_stateful(self._source) else None
+        workers = getattr(self._source, "num_workers", 0)
+        return self._facts() | {
+            "pass": self._pass,
+            "taken": self._taken,
+            "source": source,
+            "workers": workers,
+        }
+
+    def _batches(self) -> Iterator[Any]:
+        self._pass = self._pass + 1 if self.training else 0
+        items = self._open()
+        while True:
+            if self.training and self.length is None:
+                self._before_last = self._snapshot()
+            if (batch := self._next_own(items)) is _END:
+                return
+            self._given += 1
+            yield batch
+
+    def _open(self) -> Iterator[Any]:
+        resume, self._resume, self._taken = self._resume, None, 0
+        seed = derive(self._seed, self._epoch, self._pass)
+        if self._own:
+            self._own.seed[0] = seed
+        is_loadable = (
+            resume and resume["source"] and resume["workers"] == getattr(self._source, "num_workers", 0)
+        )
+        if resume and is_loadable:
+            self._source.load_state_dict(resume["source"])
+            self._taken = resume["taken"]
+        elif resume and resume["source"]:
+            notice(
+                "This resume is not bit-exact: a stream's order depends on num_workers, which has changed."
+            )
+        if not getattr(self._source, "persistent_workers", False):
+            self.close()
+        with seeded(seed):
+            items = workers.start(self._source) if self._own else iter(self._source)
+        self._running = items if self._own else None
+        while resume and self._taken < resume["taken"]:
+            self._take(items)
+        return items
+
+    def _take(self, items: Iterator[Any]) -> Any:
+        self._taken += 1
+        with seeded(derive(self._seed, self._epoch, self._pass, self._taken)):
+            return next(items, _END)
+
+    def _next_own(self, items: Iterator[Any]) -> Any:
+        batch = self._take(items)
+        if self._deals is None:  # Ranks that start with the same batch have not been sharded by the user.
+            self._deals = len(set(self._world.gather(_digest(batch)))) == 1
+        if self._deals:
+            round_ = [batch, *(self._take(items) for _ in range(self._world.size - 1))]
+            return _END if self.training and round_[-1] is _END else round_[self._world.rank]
+        if self.training and self._world.largest(batch is _END)[0]:
+            return _END  # Every rank must take the same number of steps.
+        return batch
+
+
+class Batches(IterableDataset[Any]):
+    """Collates an iterable data set into batches, each read under a seed of its own."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batch_size: int | None, drop_last: bool):
+        self.dataset, self.collate, self.batch_size, self.drop_last = dataset, collate, batch_size, drop_last
+        self.seed = torch.zeros(1, dtype=torch.int64).share_memory_()  # Persistent workers see it change.
+        self.iterator_is_stateful = False
+
+    def __iter__(self) -> Iterator[Any]:
+        return _BatchIterator(self)
+
+    def length(self) -> int | None:
+        if (samples := length_of(self.dataset)) is None:
+            return None
+        whole, rest = divmod(samples, self.batch_size or 1)
+        return whole + bool(rest and not self.drop_last)
+
+
+class _BatchIterator:
+    """Implements torchdata's stateful protocol, and passes it on to the data set and its iterator."""
+
+    def __init__(self, batches: Batches) -> None:
+        worker = get_worker_info()
+        self._of, self._count = batches, 0
+        self._seed = derive(int(batches.seed), worker.id if worker else 0)
+        self._items: Any = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        size, items = self._of.batch_size, self._started()
+        self._count += 1
+        with seeded(derive(self._seed, self._count)):
+            samples = list(islice(items, size or 1))
+            if not samples or (size and self._of.drop_last and len(samples) < size):
+                raise StopIteration
+            return self._of.collate(samples if size else samples[0])
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"dataset": self._of.dataset, "items": self._started()}
+        return {"count": self._count} | {
+            key: part.state_dict() for key, part in parts.items() if is_stateful(part)
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._items = None
+        if "dataset" in state:
+            self._of.dataset.load_state_dict(state["dataset"])
+        if "items" in state:
+            self._started().load_state_dict(state["items"])
+        if not {"dataset", "items"} & state.keys():
+            for _ in range(state["count"]):
+                next(self, None)
+        self._count = state["count"]
+
+    def _started(self) -> Any:
+        if self._items is None:
+            with seeded(self._seed):
+                self._items = iter(self._of.dataset)
+            self._of.iterator_is_stateful = is_stateful(self._items)
+        return self._items
+
+
+def _digest(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return tuple(_digest(item) for item in value.values())
+    if isinstance(value, list | tuple):
+        return tuple(map(_digest, value))
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    if hasattr(value, "tobytes"):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    return _digest(vars(value)) if hasattr(value, "__dict__") else None if value is _END else repr(value)

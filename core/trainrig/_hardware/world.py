@@ -1,0 +1,110 @@
+"""This process's place among the ranks, and the few collectives that the engine itself needs."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
+
+from trainrig._errors import ConfigError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    group: Any = field(default=None, compare=False)
+    """A gloo group, so that agreeing on a flag never waits for a GPU. None is the default group."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return World, (self.rank, self.size, self.local_rank, self.local_size)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process writes and speaks for the run."""
+        return self.rank == 0
+
+    def connected(self) -> "World":
+        if self.size == 1:
+            return self
+        import torch.distributed as dist
+
+        return self if dist.get_backend() == "gloo" else replace(self, group=dist.new_group(backend="gloo"))
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def share(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        if self.size == 1:
+            return value
+        import torch.distributed as dist
+
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self.group)
+        return value if self.leads else box[0]
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Do something on rank 0 alone, and give every rank its result, or its complaint."""
+        outcome: T | ConfigError | None = None
+        if self.leads:
+            try:
+                outcome = work()
+            except ConfigError as error:
+                outcome = error
+        outcome = self.share(outcome)
+        if isinstance(outcome, ConfigError):
+            raise outcome
+        return cast(T, outcome)
+
+    @contextmanager
+    def leaders_first(self) -> Iterator[None]:
+        """The first rank of each node goes through before the others."""
+        if self.local_rank != 0:
+            self.barrier()
+        try:
+            yield
+        finally:
+            if self.local_rank == 0:
+                self.barrier()
+
+    def largest(self, *numbers: int) -> list[int]:
+        """The largest of each number over all ranks."""
+        if self.size == 1:
+            return list(numbers)
+        import torch
+        import torch.distributed as dist
+
+        tensor = torch.tensor(numbers, dtype=torch.int64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
+        return tensor.tolist()
+
+    def barrier(self) -> None:
+        self.largest(0)
+
+
+def existing_world() -> World | None:
+    """The ranks that torchrun, SLURM or a launcher has started, if this process is one of them."""
+    env = os.environ
+    if {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= env.keys():
+        size = int(env["WORLD_SIZE"])
+        return World(int(env["RANK"]), size, int(env["LOCAL_RANK"]), int(env.get("LOCAL_WORLD_SIZE", size)))
+    # A batch script or an interactive shell has SLURM's variables too, but is no task of an srun.
+    is_shell = env.get("SLURM_JOB_NAME") in ("bash", "interactive") or (
+        env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env
+    )
+    size = int(env.get("SLURM_NTASKS", 1))
+    if size == 1 or is_shell or "SLURM_PROCID" not in env:
+        return None
+    nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES") or 1)
+    return World(int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), size // nodes)

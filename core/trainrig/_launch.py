@@ -1,0 +1,65 @@
+"""Runs work in this process, or hands it to the launcher of a strategy."""
+
+import pickle
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trainrig._config.tree import Node
+from trainrig._hardware.resolve import resolve_hardware
+from trainrig._imports import load, project
+from trainrig._plan.plan import Plan
+from trainrig._plan.planner import make_plan
+from trainrig._registry.component import Options
+from trainrig._registry.contracts import Job
+
+
+def launch(plan: Plan, work: str, scratch: Path, **arguments: Any) -> Any:
+    """Call `work(plan, hardware, **arguments)` on every rank, and return what rank 0 returned.
+
+    The work is named by import path, so that a process which only supervises never imports Lightning.
+    """
+    with project(plan.roots):
+        hardware = resolve_hardware(plan)
+        if hardware.launcher is None:
+            return load(work)(plan, hardware, **arguments)
+        job: Job = _RankJob(
+            processes=len(hardware.indices),
+            nodes=hardware.nodes,
+            rank=hardware.world.rank if hardware.is_joined else None,
+            device_type=hardware.device.name,
+            _tree=plan.tree,
+            _work=work,
+            _arguments=arguments,
+            _result=scratch / "result",
+        )
+        load(hardware.launcher)(job)
+        return pickle.loads((scratch / "result").read_bytes())
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RankJob:
+    processes: int
+    nodes: int
+    rank: int | None
+    device_type: str
+    _tree: Node
+    _work: str
+    _arguments: dict[str, Any]
+    _result: Path
+
+    @property
+    def options(self) -> Options | None:
+        plan = make_plan(self._tree)
+        return resolve_hardware(plan).strategy.options
+
+    def run(self) -> None:
+        plan = make_plan(self._tree)
+        with project(plan.roots):
+            hardware = resolve_hardware(plan)
+            hardware = replace(hardware, world=hardware.world.connected())
+            result = load(self._work)(plan, hardware, **self._arguments)
+        if (
+            self.rank is not None or hardware.world.leads
+        ):  # Ranks that were joined each have their own caller.
+            self._result.write_bytes(pickle.dumps(result))

@@ -1,0 +1,1 @@
+"""Tells people and loggers how a run is going."""

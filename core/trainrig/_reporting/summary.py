@@ -1,0 +1,27 @@
+"""The closing lines of a run."""
+
+from datetime import timedelta
+from pathlib import Path
+
+from trainrig._reporting.progress import described
+from trainrig._runs.record import RunRecord
+from trainrig._terminal import say
+
+
+def summarise(record: RunRecord, folder: Path | None, seconds: float) -> None:
+    """`folder` is None after a check, which keeps nothing."""
+    if folder is None:
+        say(
+            f"The check passed: {len(record.stages)} stage(s) ran a few batches. Nothing was kept.",
+            style="bold",
+        )
+        return
+    early = [stage.name for stage in record.stages if stage.ended_by == "early stop"]
+    how = f" (stopped early: {', '.join(early)})" if early else ""
+    say(f"Finished at step {record.step} after {timedelta(seconds=round(seconds))}{how}", style="bold")
+    say(f"  last:    {described(record.metrics, most=12)}")
+    if best := record.best:
+        say(
+            f"  best:    {best.monitor} {best.value:.4g} ({best.mode}) at step {best.step}, in checkpoints/best.ckpt"
+        )
+    say(f"  results: {folder}")

@@ -1,0 +1,99 @@
+"""source/: the user's files that the config names, and the modules beside them that those import."""
+
+import ast
+import filecmp
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from trainrig._config.resolve import references
+from trainrig._config.tree import Node
+from trainrig._imports import file_of, import_root, is_users_file
+from trainrig._plan.plan import Plan
+
+
+class Source:
+    """The live files behind a plan."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.files = _reachable(plan)
+        folders = [root for root in plan.roots if any(file.is_relative_to(root) for file in self.files)]
+        self.root = Path(os.path.commonpath(folders)) if folders else None
+
+    def copy_to(self, copy: Path) -> None:
+        copy.mkdir(exist_ok=True)
+        for name, file in self._by_name().items():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy / name)
+
+    def differences(self, copy: Path) -> list[str]:
+        """The files that were edited, added or removed since the copy was made."""
+        live = self._by_name()
+        names = {*live, *(file.relative_to(copy) for file in copy.rglob("*.py"))}
+        return sorted(str(name) for name in names if name not in live or not _same(live[name], copy / name))
+
+    def _by_name(self) -> dict[Path, Path]:
+        return {file.relative_to(self.root): file for file in self.files} if self.root else {}
+
+
+def point_at_copy(tree: Node, root: Path, copy: Path) -> None:
+    """Make a recorded config import from source/.
+
+    Where every live file still equals its copy, the live ones are used: the code is the same, and it
+    finds the data files that lie beside it.
+    """
+    copies = list(copy.rglob("*.py"))
+    if all(_same(file, root / file.relative_to(copy)) for file in copies):
+        return
+    listings = [listing for key in ("plugins", "python_path") if (listing := tree.get(key))]
+    for node in (*references(tree), *(item for listing in listings for item in listing.children().values())):
+        if Path(node.value).is_relative_to(root):
+            node.value = str(copy / Path(node.value).relative_to(root))
+
+
+def _same(one: Path, other: Path) -> bool:
+    filecmp.clear_cache()
+    return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
+
+
+def _reachable(plan: Plan) -> list[Path]:
+    waiting = [Path(file) for file in plan.keys.plugins]
+    targets = [slot.target for slot in plan.slots() if slot.component]
+    for reference in (*targets, *(node.value for node in references(plan.tree))):
+        file = file_of(reference)
+        waiting += [file] if file else _module_files(re.split(r"[.:]", reference), plan.roots)
+    found: set[Path] = set()
+    while waiting:
+        file = waiting.pop()
+        if file not in found and is_users_file(str(file), plan.roots):
+            found.add(file)
+            root = import_root(file)
+            waiting += _module_files(file.relative_to(root).with_suffix("").parts, [root])
+            waiting += _imported_by(file, plan.roots)
+    return sorted(found)
+
+
+def _imported_by(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
+    try:
+        statements = list(ast.walk(ast.parse(file.read_bytes())))
+    except SyntaxError:  # Python reports it if the file is ever imported.
+        return
+    for statement in statements:
+        if isinstance(statement, ast.Import):
+            for alias in statement.names:
+                yield from _module_files(alias.name.split("."), roots)
+        elif isinstance(statement, ast.ImportFrom):
+            starts = file.parents[statement.level - 1 : statement.level] if statement.level else roots
+            package = statement.module.split(".") if statement.module else []
+            for alias in statement.names:
+                yield from _module_files([*package, alias.name], starts)
+
+
+def _module_files(parts: Sequence[str], roots: Sequence[Path]) -> Iterator[Path]:
+    """The files that importing a dotted name would run."""
+    for root in roots:
+        for length in range(1, len(parts) + 1):
+            place = root.joinpath(*parts[:length])
+            yield from (file for file in (place / "__init__.py", Path(f"{place}.py")) if file.is_file())

@@ -1,0 +1,1 @@
+"""Runs a plan on this process: training stage by stage, testing and predicting."""
