@@ -1,0 +1,3 @@
+from trainrig._cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `engine` command. Only it turns errors into exit statuses."""

@@ -1,0 +1,183 @@
+"""The commands. Each imports what it needs, so that help and listings start quickly."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainrig._errors import ConfigError, Interrupted, RunFailed
+from trainrig._terminal import say, show_table
+
+app = typer.Typer(
+    name="engine",
+    help="Train models from a config and the installed plugins.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Sources = Annotated[list[str], typer.Argument(metavar="CONFIG... [KEY=VALUE...]", help="Later ones win.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE...]")]
+RunFolder = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A run's folder, or that of its name for the newest.")
+]
+Checkpoint = Annotated[str | None, typer.Option(help="best, last or a path. Default: best if there is one.")]
+Kind = Annotated[
+    str | None, typer.Option(help="strategy, logger, sampler, scheduler, callback or optimizer.")
+]
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a starter config.yaml and model.py that train as they are."""
+    from trainrig._cli.scaffold import write_starter
+
+    write_starter(folder)
+
+
+@app.command()
+def train(
+    sources: Sources,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the newest run, if there is one.")
+    ] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Run a few batches of every stage. Keep nothing.")
+    ] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Show where a step's time goes.")] = False,
+) -> None:
+    """Train a model."""
+    from trainrig._engine import Engine
+
+    if check and (resume or profile):
+        raise ConfigError(
+            "--check starts afresh and keeps nothing, so it goes with neither --resume nor --profile."
+        )
+    engine = Engine.from_config(*sources)
+    if check:
+        engine.check()
+    else:
+        engine.train(resume, profile=profile)
+
+
+@app.command()
+def config(
+    sources: Annotated[list[str] | None, typer.Argument(metavar="CONFIG... [KEY=VALUE...]")] = None,
+    schema: Annotated[
+        bool, typer.Option("--schema", help="Print a JSON Schema for editors instead.")
+    ] = False,
+) -> None:
+    """Validate a config, and print it resolved."""
+    from trainrig._cli.inspection import show_config
+
+    show_config(sources or [], schema)
+
+
+@app.command()
+def test(run: RunFolder, overrides: Overrides = None, checkpoint: Checkpoint = None) -> None:
+    """Measure a run's weights on the test set."""
+    from trainrig._run import Run
+
+    metrics = Run.open(run).test(*overrides or (), checkpoint=checkpoint)
+    if _leads():
+        show_table(("metric", "value"), [(name, f"{value:.6g}") for name, value in metrics.items()])
+
+
+@app.command()
+def predict(
+    run: RunFolder,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="A .pt, .npy, .csv, .json or .jsonl file.")],
+    overrides: Overrides = None,
+    checkpoint: Checkpoint = None,
+) -> None:
+    """Write a run's predictions, one for each sample."""
+    from trainrig._cli.predictions import check_output, write_predictions
+    from trainrig._run import Run
+
+    check_output(output)
+    predictions = Run.open(run).predict(*overrides or (), checkpoint=checkpoint)
+    if _leads():
+        write_predictions(predictions, output)
+
+
+@app.command()
+def runs(work_dir: Annotated[Path, typer.Argument()] = Path("runs")) -> None:
+    """List the runs in a folder."""
+    from trainrig._cli.runs import show_runs
+
+    show_runs(work_dir)
+
+
+@app.command("list-plugins")
+def list_plugins(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    kind: Kind = None,
+    check: Annotated[bool, typer.Option("--check", help="Import every target too.")] = False,
+) -> None:
+    """List the plugins, with their status and components."""
+    from trainrig._cli.listing import plugin_rows, show_plugins
+
+    rows = plugin_rows(kind, check)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        show_plugins(rows)
+    if check and any(row["status"] in ("broken", "incompatible") for row in rows):
+        raise typer.Exit(1)
+
+
+@app.command()
+def describe(name: str, kind: Kind = None) -> None:
+    """Show a component's options, their defaults, and how to name it in a config."""
+    from trainrig._cli.inspection import describe_component
+
+    describe_component(name, kind)
+
+
+@app.command("new-plugin")
+def new_plugin(name: str, kind: Annotated[str, typer.Option(help="The kind of its component.")]) -> None:
+    """Write the folder NAME: an installable plugin with a working component and its tests."""
+    from trainrig._cli.scaffold import write_plugin
+
+    write_plugin(name, kind)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    # Training puts its own handlers over these, and calls this one on a second Ctrl-C.
+    signal.signal(signal.SIGINT, _exit_at_once)
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        app(prog_name="engine")
+    except ConfigError as error:
+        _exit(2, str(error))
+    except RunFailed as error:
+        _exit(1, "\n".join([f"The run failed: {error}", *getattr(error, "__notes__", ())]))
+    except Interrupted as error:
+        _exit(128 + error.signum, str(error))
+
+
+def _exit(status: int, message: str) -> None:
+    if status == 1 or _leads():  # The ranks share any other reason to stop.
+        say(message, stderr=True)
+    sys.exit(status)
+
+
+def _exit_at_once(number: int, frame: object) -> None:
+    if os.isatty(1):
+        os.write(1, b"\x1b[?25h\n")  # The progress bar hides the cursor.
+    os._exit(128 + number)
+
+
+def _leads() -> bool:
+    from trainrig._hardware.world import existing_world
+
+    world = existing_world()
+    return world is None or world.leads

@@ -1,0 +1,70 @@
+"""Lightning's TensorBoardLogger, made to survive a resume."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import loggers
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from trainrig import RunInfo
+
+
+class TensorBoardLogger(loggers.TensorBoardLogger):
+    def __init__(self, run: RunInfo, log_graph: bool = False) -> None:
+        super().__init__(
+            run.folder, name="tensorboard", version="", log_graph=log_graph, default_hp_metric=False
+        )
+        self._run = run
+        self._writer: SummaryWriter | None = None
+
+    @property
+    def log_dir(self) -> str:
+        return str(self._run.folder / "tensorboard")  # Lightning's would expand a $ in the path.
+
+    @property
+    def experiment(self) -> SummaryWriter:
+        if self._writer is None:
+            _wait_to_sort_last(Path(self.log_dir))
+            # Hides what a killed process logged after its last checkpoint. A new run writes the marker too,
+            # because TensorBoard's server ignores the first one in a folder.
+            self._writer = SummaryWriter(self.log_dir, purge_step=self._run.resumed_step + 1)
+        return self._writer
+
+    def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
+        """Name the monitored metric, so that the HPARAMS tab reads its real curve. No placeholder is logged."""
+        self.hparams = {**self.hparams, **(params if isinstance(params, dict) else vars(params))}
+        values = {
+            key: each if isinstance(each, int | float) else str(each) for key, each in self.hparams.items()
+        }
+        names = metrics or dict.fromkeys(
+            [self._run.monitor] if self._run.monitor else ["val/loss", "train/loss"], 0
+        )
+        writer = self.experiment.file_writer
+        assert writer is not None
+        for summary in hparams(values, names)[:2]:
+            writer.add_summary(summary)
+        if metrics:
+            self.log_metrics(metrics, step)
+
+    def log_image(self, key: str, images: list[Any], step: int | None = None) -> None:
+        for index, image in enumerate(images):
+            name = f"{key}/{index}" if len(images) > 1 else key
+            self.experiment.add_image(name, np.asarray(image), step, dataformats="HWC")
+
+    def save(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def finalize(self, status: str) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+def _wait_to_sort_last(folder: Path) -> None:
+    """Event files are read in the order of their names, which start with the time in whole seconds."""
+    stamps = [file.name.split(".")[3] for file in folder.glob("events.out.tfevents.*")]
+    newest = max((int(stamp) for stamp in stamps if stamp.isdecimal()), default=0)
+    time.sleep(min(max(newest + 1 - time.time(), 0), 1))
