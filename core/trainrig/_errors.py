@@ -1,6 +1,7 @@
 """The exceptions that the library raises, and the wording they share."""
 
 import difflib
+import re
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -27,11 +28,13 @@ class Interrupted(BaseException):
     Like KeyboardInterrupt it is no Exception, so that a sweep's `except Exception` does not carry on.
     """
 
-    def __init__(self, signum: int, folder: str, step: int) -> None:
+    def __init__(self, signum: int, folder: str | None = None, step: int = 0) -> None:
         super().__init__(signum, folder, step)
         self.signum, self.folder, self.step = signum, folder, step
 
     def __str__(self) -> str:
+        if self.folder is None:
+            return f"Stopped by {signal.Signals(self.signum).name}."
         return (
             f"Stopped by {signal.Signals(self.signum).name} at step {self.step} of {self.folder}. "
             "Nothing is lost: to continue, run the same command with --resume."
@@ -56,7 +59,12 @@ class Problems:
 
     def raise_any(self) -> None:
         if self._found:
-            raise ConfigError(*self._found)
+            raise ConfigError(*sorted(self._found, key=_place))
+
+
+def _place(problem: str) -> tuple[str, int]:
+    match = re.match(r"(.*?):(\d+): ", problem)
+    return (match[1], int(match[2])) if match else ("", 0)
 
 
 def suggest(wrong: object, choices: Iterable[str]) -> str:

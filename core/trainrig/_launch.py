@@ -1,5 +1,6 @@
 """Runs work in this process, or hands it to the launcher of a strategy."""
 
+import gc
 import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +23,7 @@ def launch(plan: Plan, work: str, scratch: Path, **arguments: Any) -> Any:
     with project(plan.roots):
         hardware = resolve_hardware(plan)
         if hardware.launcher is None:
-            return load(work)(plan, hardware, **arguments)
+            return _imported(work)(plan, hardware, **arguments)
         job: Job = _RankJob(
             processes=len(hardware.indices),
             nodes=hardware.nodes,
@@ -35,6 +36,17 @@ def launch(plan: Plan, work: str, scratch: Path, **arguments: Any) -> Any:
         )
         load(hardware.launcher)(job)
         return pickle.loads((scratch / "result").read_bytes())
+
+
+def _imported(work: str) -> Any:
+    """Lightning's import makes a million objects that all stay, and collecting meanwhile adds seconds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return load(work)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +70,7 @@ class _RankJob:
         with project(plan.roots):
             hardware = resolve_hardware(plan)
             hardware = replace(hardware, world=hardware.world.connected())
-            result = load(self._work)(plan, hardware, **self._arguments)
+            result = _imported(self._work)(plan, hardware, **self._arguments)
         if (
             self.rank is not None or hardware.world.leads
         ):  # Ranks that were joined each have their own caller.

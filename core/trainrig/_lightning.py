@@ -11,12 +11,13 @@ from dataclasses import fields
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.loops.optimization.automatic import _AutomaticOptimization
 from lightning.pytorch.loops.optimization.manual import _ManualOptimization
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, _DataLoaderSource
@@ -101,6 +102,13 @@ class Observer:
 
 
 class ObservedTrainer(Trainer):
+    # The Trainer's connectors set these.
+    callbacks: list[Callback]
+    profiler: Profiler
+    log_every_n_steps: int
+    reload_dataloaders_every_n_epochs: int
+    _val_check_time_interval: float | None
+
     def __init__(self, observer: Observer, **arguments: Any) -> None:
         self.observer = observer
         super().__init__(**arguments)
@@ -182,11 +190,8 @@ class ObservedTrainer(Trainer):
 
 def step_in_progress(trainer: Trainer) -> int:
     """The stage's step that a batch, or the validation or epoch end after it, belongs to. The first is 1."""
-    loop = trainer.fit_loop.epoch_loop
-    is_in_epoch = (
-        trainer.fit_loop.epoch_progress.current.processed < trainer.fit_loop.epoch_progress.current.ready
-    )
-    return loop._batches_that_stepped + is_in_epoch
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    return trainer.fit_loop.epoch_loop._batches_that_stepped + int(epochs.processed < epochs.ready)
 
 
 def closes_step(trainer: Trainer) -> bool:

@@ -6,6 +6,7 @@ import enum
 import inspect
 import re
 import types
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -34,10 +35,9 @@ class Signature:
             found = inspect.signature(target)
         except (TypeError, ValueError):  # Written in C.
             return cls({}, takes_any=True)
-        try:
+        # Annotations that exist only for type checkers are read as text.
+        with suppress(NameError, AttributeError, TypeError, SyntaxError):
             found = inspect.signature(target, eval_str=True)
-        except (NameError, AttributeError, TypeError, SyntaxError):
-            pass  # Annotations that exist only for type checkers are read as text.
         kinds = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
         named = {name: each for name, each in found.parameters.items() if each.kind in kinds}
         return cls(named, any(each.kind is Parameter.VAR_KEYWORD for each in found.parameters.values()))
@@ -85,7 +85,8 @@ def fitted(value: Any, node: Node, parameter: Parameter | None) -> Any:
         return int(value)
     if isinstance(value, list) and tuple in kinds and list not in kinds:
         return tuple(value)
-    if isinstance(value, dict) and len(kinds) == 1 and dataclasses.is_dataclass(kind := next(iter(kinds))):
+    kind = next(iter(kinds)) if len(kinds) == 1 else None
+    if isinstance(value, dict) and isinstance(kind, type) and dataclasses.is_dataclass(kind):
         signature = Signature.of(kind)
         if problems := signature.unknown(node.children(), kind.__name__):
             raise ConfigError(*problems)

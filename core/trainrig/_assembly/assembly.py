@@ -129,6 +129,10 @@ class Assembly(Observer):
                 yield
             except MisconfigurationException as error:
                 raise ConfigError(f"stage {self.stage.name}: {error}") from error
+            except ValueError as error:
+                if not str(error).startswith(" `val_check_interval`"):
+                    raise
+                raise self.stage.error(str(error).strip(), "trainer", "val_check_interval") from error
 
     def load_weights(self) -> None:
         """Called once the model has all its layers."""

@@ -1,6 +1,7 @@
 """Checks and builds the object that a slot names."""
 
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -102,7 +103,7 @@ def blamed_on(origin: Origin, roots: Sequence[Path], label: str) -> Iterator[Non
 
 
 def _is_interactive(file: str) -> bool:
-    return file in ("<stdin>", getattr(__import__("__main__"), "__file__", None)) or "ipykernel_" in file
+    return file in ("<stdin>", getattr(sys.modules["__main__"], "__file__", None)) or "ipykernel_" in file
 
 
 def _load_at(reference: str, origin: Origin) -> Any:
@@ -143,7 +144,7 @@ def _check_call(
 def _check_value(node: Node, parameter: Parameter | None) -> None:
     if path := node.get("class_path"):
         target = _load_at(path.value, path.origin)
-        given = None if wants_factory(parameter, target) else []
+        given: list[str] | None = None if wants_factory(parameter, target) else []
         _check_call(target, path.value, _nested_arguments(node), path.origin, given)
     elif _names_object(node):
         _value(node, None)

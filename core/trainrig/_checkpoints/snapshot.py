@@ -45,7 +45,7 @@ class Snapshots:
         if kind in _ATOMS:
             return value
         if kind in (dict, OrderedDict, Counter):
-            copied = kind()
+            copied: Any = kind()
             for key, item in value.items():
                 label = key if type(key) in _ATOMS else self._copy(key, path)
                 copied[label] = item if type(item) in _ATOMS else self._copy(item, (*path, key))

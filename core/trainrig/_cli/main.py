@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs, so that help and listings start quickly."""
 
+import atexit
+import gc
 import json
 import os
 import signal
@@ -151,6 +153,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    atexit.register(gc.freeze)  # Python would spend a second looking for garbage in torch as it exits.
     # Training puts its own handlers over these, and calls this one on a second Ctrl-C.
     signal.signal(signal.SIGINT, _exit_at_once)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -51,8 +51,8 @@ def show_runs(work_dir: Path) -> None:
         show_table(("run", "status", "progress", "best", "curve", "settings that differ"), rows)
     elif not unreadable:
         say(f"There are no runs in {work_dir}.")
-    for error in unreadable:
-        say(error, stderr=True)
+    for problem in unreadable:
+        say(problem, stderr=True)
 
 
 def _headline(record: RunRecord, history: list[dict[str, Any]]) -> str:

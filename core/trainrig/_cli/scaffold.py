@@ -77,7 +77,7 @@ def write_plugin(place: str, kind: str) -> None:
         "option": option,
         "extra": ',\n            interval="step"' if kind == "scheduler" else "",
         "snippet": f'{kind}s: ["{name}"]' if is_list else f'{kind}: "{name}"',
-        "setting": f'{kind}s=["{name}"]' if is_list else f'{kind}="{name}"',
+        "setting": f'{{"{kind}s": ["{name}"]}}' if is_list else f'{{"{kind}": "{name}"}}',
     }
     templates = {
         "pyproject.toml": "pyproject.toml",
@@ -90,6 +90,8 @@ def write_plugin(place: str, kind: str) -> None:
         file: Template((_TEMPLATES / "plugin" / f"{template}.in").read_text()).substitute(words)
         for file, template in templates.items()
     }
+    if (own_test := _TEMPLATES / "plugin" / f"test_{kind}.py.in").is_file():
+        files[f"tests/test_{package}.py"] += Template(own_test.read_text()).substitute(words)
     _write(folder, files | {f"{package}/py.typed": ""})
     path = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
     say(

@@ -7,6 +7,7 @@ from trainrig._registry.hooks import hookimpl
 
 _HERE = "trainrig._components"
 _TORCH = "torch.optim.lr_scheduler"
+_Row = tuple[str, str, type[o.Options], str]
 
 
 @hookimpl
@@ -59,7 +60,7 @@ def trainrig_optimizers() -> list[Component]:
 @hookimpl
 def trainrig_schedulers() -> list[Component]:
     own = f"{_HERE}.schedulers"
-    by_epoch = [
+    by_epoch: list[_Row] = [
         ("step", f"{_TORCH}:StepLR", o.Step, "Multiplies by gamma every step_size intervals"),
         ("multi_step", f"{_TORCH}:MultiStepLR", o.MultiStep, "Multiplies by gamma at each milestone"),
         ("exponential", f"{_TORCH}:ExponentialLR", o.Exponential, "Multiplies by gamma at every interval"),
@@ -84,7 +85,7 @@ def trainrig_schedulers() -> list[Component]:
             "Lowers the rate when a metric stops improving",
         ),
     ]
-    by_step = [
+    by_step: list[_Row] = [
         ("cosine_annealing", f"{own}:cosine_annealing", o.Cosine, "Half a cosine, down to eta_min"),
         ("cyclic", f"{own}:cyclic", o.Cyclic, "Up and down between two rates"),
         ("one_cycle", f"{own}:one_cycle", o.OneCycle, "Up to max_lr, then down to nearly nothing"),

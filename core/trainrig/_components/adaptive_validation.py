@@ -30,7 +30,7 @@ class AdaptiveValidation(Callback):
             return
         trainer.check_val_every_n_epoch = interval
         notice(f"An epoch has only {steps} step(s), so validation runs every {interval} epochs.")
-        for callback in trainer.callbacks:
+        for callback in vars(trainer)["callbacks"]:
             if isinstance(callback, EarlyStopping) and not callback.monitor.startswith("train"):
                 _shorten(callback, interval)
             for scheduler in callback.validation_plateaus if isinstance(callback, Schedules) else ():

@@ -15,8 +15,8 @@ class Timer(Callback):
     """The figures are means since the step that was logged last. Validation does not count."""
 
     def __init__(self) -> None:
-        self._since = 0.0
-        self._restart()
+        self._since = self._waiting = self._total = 0.0
+        self._samples = self._steps = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._since = time.perf_counter()
@@ -44,10 +44,7 @@ class Timer(Callback):
             if self._samples:
                 figures["time/samples_per_second"] = self._samples / self._total
             pl_module.log_dict(figures, on_step=True, on_epoch=False)
-            self._restart()
-
-    def _restart(self) -> None:
-        self._waiting, self._total, self._samples, self._steps = 0.0, 0.0, 0, 0
+            self._waiting, self._total, self._samples, self._steps = 0.0, 0.0, 0, 0
 
 
 def _samples(batch: Any) -> int:

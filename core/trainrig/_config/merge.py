@@ -55,7 +55,7 @@ def _long_form(slot: Node) -> Node:
         return slot
     keys: dict[str, Node] = {}
     for written, child in slot.value.items():
-        key = _LIGHTNING_CLI.get(written, written)
+        key = _LIGHTNING_CLI.get(written) or written
         if key in keys and (key == "name" or keys[key].children().keys() & child.children().keys()):
             raise child.origin.error(f"this repeats {keys[key].origin.key}. Keep one.")
         keys[key] = merge(keys.get(key), child, ("args",)) if key == "args" else child

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._config.tree import MAX_BYTES, KeyPath, Live, Node, Origin, dotted, slot_kind
-from trainrig._config.yaml_reader import read_yaml
+from trainrig._config.yaml_reader import read_yaml, scalar
 from trainrig._errors import ConfigError
 
 _BOMS = (
@@ -56,9 +56,11 @@ def read_override(text: str) -> Node:
     if not match:
         raise ConfigError(f"{text!r} is no override. Write key.path=value, such as optimizer.args.lr=1e-3.")
     origin = Origin("override", Path.cwd(), key=match[1])
-    node = read_yaml(match[2], origin, lines=False)
-    if not match[2].lstrip().startswith(("{", "[", '"', "'")) and node.text != match[2].strip():
-        node = Node(match[2], origin)  # A shell word has no comments or block syntax: `name=a #1` is text.
+    word = match[2].strip()
+    if word[:1] in ("{", '"', "'") or (word[:1] == "[" and (word[-1] == "]" or "]" not in word)):
+        node = read_yaml(word, origin, lines=False)
+    else:  # A shell word has no comments, anchors or block syntax: `name=a #1` is text.
+        node = Node(scalar(match[2]), origin, match[2])
     keys = re.findall(r"[^.\[\]]+", match[1])
     origin.check_depth(len(keys))
     while keys:

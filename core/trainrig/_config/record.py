@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.representer import SafeRepresenter
 
 from trainrig._config.resolve import VARIABLE
 from trainrig._config.tree import KeyPath, Live, Node, dotted
+from trainrig._config.yaml_reader import scalar
 
 LIVE = "live_object"
 
@@ -35,8 +37,7 @@ def recorded(node: Node, path: KeyPath = ()) -> Any:
     if isinstance(node.value, list):
         return [recorded(child, (*path, index)) for index, child in enumerate(node.value)]
     if isinstance(node.value, Live):
-        thing = node.value.value
-        return {LIVE: getattr(thing, "__qualname__", type(thing).__qualname__)}
+        return {LIVE: node.value.label}
     if not isinstance(node.value, str):
         return node.value
     key = next((key for key in reversed(path) if isinstance(key, str)), "")
@@ -62,11 +63,23 @@ def flattened(value: Any, path: KeyPath = ()) -> dict[str, Any]:
     return {key: leaf for name, item in items for key, leaf in flattened(item, (*path, name)).items()}
 
 
+class _Representer(SafeRepresenter):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> Any:
+        is_plain = data.isprintable() and isinstance(scalar(data), str)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_plain else '"')
+
+
+_Representer.add_representer(str, _Representer.represent_str)
+
+
 def as_yaml(data: Any) -> str:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
     yaml.default_flow_style, yaml.allow_unicode, yaml.width = False, True, 4096
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.representer.ignore_aliases = lambda data: True
     yaml.indent(sequence=4, offset=2)
     text = io.StringIO()
     yaml.dump(data, text)

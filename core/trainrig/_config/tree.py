@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,6 +46,13 @@ class Live:
     """A Python object that was put in a config as it is."""
 
     value: Any
+
+    @property
+    def label(self) -> str:
+        named = (
+            self.value if isinstance(self.value, type) or inspect.isroutine(self.value) else type(self.value)
+        )
+        return str(named.__name__)
 
 
 @dataclass
@@ -111,11 +119,11 @@ def slot_kind(path: KeyPath) -> str | None:
         path = path[2:]
     match path:
         case ("model" | "loss" | "sampler" | "optimizer" | "strategy" as kind,):
-            return kind
+            return str(kind)
         case ("schedulers" | "loggers" | "callbacks" | "metrics" as section, _):
             return str(section).removesuffix("s")
         case ("data", "module" | "collate" as kind):
-            return kind
+            return str(kind)
         case ("data", str(split)) if is_split(split):
             return "dataset"
     return None

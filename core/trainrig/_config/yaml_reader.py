@@ -41,7 +41,8 @@ def read_yaml(text: str, origin: Origin, *, lines: bool = True) -> Node:
         ) from None
 
 
-def _scalar(text: str) -> Any:
+def scalar(text: str) -> Any:
+    """The value of unquoted text."""
     if text in _WORDS:
         return _WORDS[text]
     if len(text) > _LONGEST_NUMBER:
@@ -69,7 +70,7 @@ class _Reader:
                 if root.value is not None and node.value is not None:
                     here = replace(origin, line=self._line(event))
                     raise here.error("a second YAML document starts here. Give it a file of its own.")
-                root = root if node.value is None else node
+                root = node if root.value is None else root
         return root
 
     def _line(self, event: Any) -> int | None:
@@ -93,7 +94,7 @@ class _Reader:
             raise origin.error(f"the tag {tag!r} is not read. Build objects with class_path and init_args.")
         if isinstance(event, events.ScalarEvent):
             is_text = tag == "str" or (not tag and event.style)
-            node = Node(event.value if is_text else _scalar(event.value), origin, event.value)
+            node = Node(event.value if is_text else scalar(event.value), origin, event.value)
         elif isinstance(event, events.SequenceStartEvent):
             node = Node([], origin)
             while not isinstance(item := next(self._stream), events.SequenceEndEvent):

@@ -125,7 +125,8 @@ class Order:
         for part in self._parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(number)
-        return iter(self.sampler)
+        items: Iterator[Any] = iter(self.sampler)
+        return items
 
     def _draw(self, number: int) -> list[Any]:
         with seeded(derive(self._seed, number)):

@@ -169,7 +169,7 @@ class _BatchIterator:
 
     def __init__(self, batches: Batches) -> None:
         worker = get_worker_info()
-        self._of, self._count = batches, 0
+        self._of, self._count, self._has_ended = batches, 0, False
         self._seed = derive(int(batches.seed), worker.id if worker else 0)
         self._items: Any = None
 
@@ -180,14 +180,15 @@ class _BatchIterator:
         size, items = self._of.batch_size, self._started()
         self._count += 1
         with seeded(derive(self._seed, self._count)):
-            samples = list(islice(items, size or 1))
+            samples = [] if self._has_ended else list(islice(items, size or 1))
+            self._has_ended = len(samples) < (size or 1)  # The data set may have rewound itself by now.
             if not samples or (size and self._of.drop_last and len(samples) < size):
                 raise StopIteration
             return self._of.collate(samples if size else samples[0])
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"dataset": self._of.dataset, "items": self._started()}
-        return {"count": self._count} | {
+        return {"count": self._count, "has_ended": self._has_ended} | {
             key: part.state_dict() for key, part in parts.items() if is_stateful(part)
         }
 
@@ -200,7 +201,7 @@ class _BatchIterator:
         if not {"dataset", "items"} & state.keys():
             for _ in range(state["count"]):
                 next(self, None)
-        self._count = state["count"]
+        self._count, self._has_ended = state["count"], state["has_ended"]
 
     def _started(self) -> Any:
         if self._items is None:

@@ -1,7 +1,7 @@
 """Loader workers that outlive a signal to the whole process group, and not the run."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +39,7 @@ class WorkerSettings:
         }
 
 
-def start(loader: Any) -> Iterator[Any]:
+def start(loader: Iterable[Any]) -> Iterator[Any]:
     """Start iterating. New workers inherit blocked signals, which covers the time until they ignore them."""
     if not hasattr(signal, "pthread_sigmask"):
         return iter(loader)

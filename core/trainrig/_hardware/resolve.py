@@ -62,6 +62,11 @@ def resolve_hardware(plan: Plan) -> Hardware:
             f"the strategy {strategy.name} runs one process, not {size}. Use one device, or strategy: auto."
         )
         raise plan.error(message, "devices")
+    for key in ("process_group_backend", "timeout", "start_method"):
+        if node := strategy.args.get(key):
+            raise node.origin.error(
+                "the engine starts the ranks and their group. Use the options of strategy: ddp."
+            )
     if launcher is None:
         known = next((plugin for plugin in plan.registry.plugins if plugin.name == "ddp"), None)
         fix = f"which is {known.status}: {known.detail}" if known else f"from: {install_command('ddp')}"

@@ -40,9 +40,7 @@ def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
     if (target := name or ref) is None:
         raise node.origin.error(f"this {kind} has no name. Write {{name: NAME, args: {{...}}}}.")
     if isinstance(target.value, Live):
-        thing = target.value.value
-        label = getattr(thing, "__name__", type(thing).__name__)
-        return Slot(kind, label, target.value, args, target.origin)
+        return Slot(kind, target.value.label, target.value, args, target.origin)
     if not isinstance(target.value, str):
         raise target.origin.error(f"should be a name or an import path. It is {target.plain()!r:.80}.")
     if re.search(r"[.:]", target.value):

@@ -100,6 +100,8 @@ class Trial:
     """The number of samples that each process has, or None for a stream."""
     samples_per_second: float
     gradient_bytes: int
+    checkpoint_bytes: int
+    """The host memory that the real run will hold besides, for writing checkpoints in the background."""
 
 
 @dataclass(frozen=True, kw_only=True)

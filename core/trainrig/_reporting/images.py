@@ -1,14 +1,13 @@
 """One way to log an image or a figure, whichever loggers are active."""
 
+from __future__ import annotations
+
 import io
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-from lightning.pytorch import Trainer
-from PIL import Image
-
-from trainrig._reporting.journal import Journal
+if TYPE_CHECKING:  # This module stays light, because plugins may import all of trainrig's public names.
+    from lightning.pytorch import Trainer
+    from PIL import Image
 
 
 def log_image(trainer: Trainer, name: str, image: Any) -> None:
@@ -18,13 +17,19 @@ def log_image(trainer: Trainer, name: str, image: Any) -> None:
     0 to 1). If no logger takes images, it is saved in the run's images/ folder. Nothing is logged on other
     ranks than 0, in the sanity check, or outside training.
     """
-    picture = as_picture(image)
+    from trainrig._reporting.journal import Journal
+
+    picture = _as_picture(image)
     for logger in trainer.loggers:
         if isinstance(logger, Journal) and trainer.is_global_zero and not trainer.sanity_checking:
             logger.log_image(name, picture)
 
 
-def as_picture(image: Any) -> Image.Image:
+def _as_picture(image: Any) -> Image.Image:
+    import numpy as np
+    import torch
+    from PIL import Image
+
     if hasattr(image, "savefig"):
         buffer = io.BytesIO()
         image.savefig(buffer, format="png")

@@ -47,7 +47,7 @@ def train(plan: Plan, hardware: Hardware, *, memo: Path, resume: bool, check: bo
             world.lead(lambda: _report_finished(start))
             return start.folder
 
-        shop = Workshop(plan, hardware, start.record.seed)
+        shop = Workshop(plan, hardware, start.record.seed, throwaway=check)
         run = RunInfo(
             folder=parent,
             name=plan.keys.name,

@@ -55,7 +55,7 @@ def find_start(plan: Plan, hardware: Hardware, folder: Path | None, held: ExitSt
     record, checkpoint = read_record(folder), newest_sound(folder / "checkpoints")
     if checkpoint is None and record.saved_step:
         raise ConfigError(f"{folder} has lost its checkpoints, so it cannot be resumed. Start a new run.")
-    saved = (
+    saved: dict[str, Any] = (
         read_own(checkpoint, verify=False)[SECTION] if checkpoint else {"stage": -1, "step": 0, "stages": []}
     )
     if plan.keys.seed >= 0 and checkpoint is None:

@@ -81,7 +81,7 @@ class OwnSchedules:
     """A LightningModule's own schedulers, whose saved state would silently undo a change of the stage's length."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._fresh = [
+        self._fresh: list[tuple[Any, dict[str, Any], list[dict[str, Any]]]] = [
             (
                 config.scheduler,
                 copy.deepcopy(config.scheduler.state_dict()),

@@ -123,7 +123,11 @@ class _Trial(Assembly):
         # The first batch pays for warming up, so it is timed only if it is the only one.
         marks = self._marks[1:] if len(self._marks) > 2 else self._marks
         trained = [each for each in self.module.parameters() if each.requires_grad]
+        states = [state for optimizer in self.trainer.optimizers for state in optimizer.state.values()]
+        saved = [*self.module.state_dict().values(), *(value for state in states for value in state.values())]
+        saved = saved if self.stage.keys.checkpoint.background else []
         return Trial(
+            checkpoint_bytes=sum(each.nbytes for each in saved if isinstance(each, torch.Tensor)),
             batch_size=self.data.batch_size,
             largest_batch_size=self._largest(),
             samples_per_second=sum(samples for _, samples in marks[1:]) / (marks[-1][0] - marks[0][0]),

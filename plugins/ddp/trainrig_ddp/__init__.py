@@ -1,0 +1,36 @@
+"""Distributed data-parallel training. It is chosen whenever a run has more than one process."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
+from trainrig import Component, Options, hookimpl
+
+API_VERSION = 1
+
+
+class DdpOptions(Options):
+    find_unused_parameters: bool | None = Field(
+        None, description="Allow parameters that get no gradient. Default: only with manual optimization"
+    )
+    timeout: PositiveFloat = Field(1800, description="Seconds that a rank waits for the others")
+    backend: Literal["gloo", "nccl"] | None = Field(None, description="Default: nccl on CUDA, else gloo")
+    static_graph: bool = Field(False, description="Promise that every step uses the same parameters")
+    sync_batchnorm: bool = Field(False, description="BatchNorm statistics over all ranks. GPUs only")
+    compression: Literal["fp16", "bf16"] | None = Field(None, description="Send gradients at half precision")
+    max_restarts: NonNegativeInt = Field(0, description="How often a failed group resumes by itself")
+
+
+@hookimpl
+def trainrig_strategies() -> list[Component]:
+    return [
+        Component(
+            "ddp",
+            "trainrig_ddp.strategy:DdpStrategy",
+            DdpOptions,
+            "One process for each device, with gradients averaged",
+            requires=["cloudpickle"],
+            default=True,
+            launcher="trainrig_ddp.launcher:launch",
+        )
+    ]

@@ -1,0 +1,148 @@
+"""Starts the ranks and watches over them, or joins those that torchrun or SLURM has started."""
+
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import cloudpickle
+
+from trainrig import ConfigError, Interrupted, Job, RunFailed
+from trainrig_ddp import DdpOptions
+from trainrig_ddp.rank import join, usable_cores
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_GRACE_SECONDS = 5
+"""After one rank fails, how long the others get to report and to finish a checkpoint."""
+
+
+def launch(job: Job) -> None:
+    options = found if isinstance(found := job.options, DdpOptions) else DdpOptions()
+    if options.backend == "nccl" and job.device_type != "cuda":
+        raise ConfigError(
+            f"strategy.args.backend: nccl needs CUDA, and this run is on {job.device_type}. Use gloo."
+        )
+    if job.rank is not None:
+        if options.max_restarts:
+            raise ConfigError(
+                "strategy.args.max_restarts: only whoever starts the ranks can restart them. "
+                "Remove it, and use torchrun --max-restarts or SLURM's requeue, with --resume."
+            )
+        join(job, options, None)
+        return job.run()
+
+    try:
+        orders = pickle.dumps((sys.path, cloudpickle.dumps((job, options))))
+    except (TypeError, pickle.PicklingError) as error:
+        raise ConfigError(f"the config's live objects cannot be sent to other processes: {error}.") from error
+    for restarts in range(options.max_restarts + 1):
+        try:
+            return _Group(job.processes).run(orders)
+        except RunFailed as failure:
+            if restarts == options.max_restarts:
+                raise
+            message = "%s\nRestarting from the last checkpoint (%d of %d)."
+            logging.getLogger("trainrig").warning(message, failure, restarts + 1, options.max_restarts)
+
+
+class _Group:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._ranks: list[subprocess.Popen[bytes]] = []
+        self._signal = 0
+
+    def run(self, orders: bytes) -> None:
+        with tempfile.TemporaryDirectory(prefix="trainrig-ddp-") as name, self._forwarding_signals():
+            folder = Path(name)
+            (folder / "orders").write_bytes(orders)
+            try:
+                for rank in range(self._size):
+                    self._ranks.append(self._start(rank, folder))
+                if self._signal:
+                    raise Interrupted(self._signal)
+                statuses = self._wait()
+            finally:
+                self._kill()
+            if any(status != 0 for status in statuses):
+                raise self._first_cause(statuses, folder)
+
+    def _start(self, rank: int, folder: Path) -> subprocess.Popen[bytes]:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        defaults = {"OMP_NUM_THREADS": max(usable_cores() // self._size, 1), "GLOO_SOCKET_IFNAME": loopback}
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self._size, "LOCAL_WORLD_SIZE": self._size}
+        # Its own session keeps the terminal's Ctrl-C from arriving twice. It exits when its stdin closes.
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "trainrig_ddp.rank", str(folder)],
+            env={name: str(value) for name, value in (defaults | dict(os.environ) | place).items()},
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+    def _wait(self) -> list[int | None]:
+        """The ranks' exit statuses. None for those that outlived a failure."""
+        deadline = float("inf")
+        while True:
+            statuses = [rank.poll() for rank in self._ranks]
+            if None not in statuses or time.monotonic() > deadline:
+                return statuses
+            if any(statuses):
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            time.sleep(0.02)
+
+    def _kill(self) -> None:
+        for rank in self._ranks:
+            with suppress(ProcessLookupError, PermissionError):  # It has gone, with its loader workers.
+                os.killpg(rank.pid, signal.SIGKILL)
+            rank.wait()
+            if rank.stdin:
+                rank.stdin.close()
+
+    def _first_cause(self, statuses: list[int | None], folder: Path) -> BaseException:
+        """The other ranks' errors are only about the connection that the first one broke."""
+        reports = {int(file.stem): pickle.loads(file.read_bytes()) for file in folder.glob("*.error")}
+        for rank, status in enumerate(statuses):
+            if status and rank not in reports:
+                if -status in _STOP_SIGNALS:  # It came before training, when there was nothing to save.
+                    return Interrupted(-status)
+                how = (
+                    f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+                )
+                return Interrupted(self._signal) if self._signal else RunFailed(f"rank {rank} {how}.")
+        first: BaseException = min(reports.values(), key=lambda report: report[0])[1]
+        return first
+
+    @contextmanager
+    def _forwarding_signals(self) -> Iterator[None]:
+        def forward(number: int, frame: FrameType | None) -> None:
+            if number == self._signal == signal.SIGINT:
+                for rank in self._ranks:
+                    with suppress(ProcessLookupError):
+                        os.killpg(rank.pid, signal.SIGKILL)
+                earlier = before[signal.SIGINT]
+                (earlier if callable(earlier) else signal.default_int_handler)(number, frame)
+            elif not self._signal:
+                self._signal = number
+                if number == signal.SIGINT:
+                    os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to exit at once.\n")
+                for rank in self._ranks:
+                    rank.send_signal(number)
+
+        is_main = threading.current_thread() is threading.main_thread()
+        before: dict[Any, Any] = {
+            number: signal.signal(number, forward) for number in _STOP_SIGNALS if is_main
+        }
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,92 @@
+"""One rank: joins the process group, does its part, and reports a failure to the launcher."""
+
+import atexit
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+
+from trainrig import ConfigError, Interrupted, Job, RunFailed
+from trainrig_ddp import DdpOptions
+
+
+def usable_cores() -> int:
+    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
+
+
+def join(job: Job, options: DdpOptions, meeting: Path | None) -> None:
+    """Bring torch's default group up. It stays up until the process ends, for a later job to use too."""
+    import torch
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        return
+    rank, method = job.rank, "env://"
+    if meeting is not None:
+        rank, method = int(os.environ["RANK"]), f"file://{meeting}"
+    elif "RANK" not in os.environ:
+        from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+        slurm = SLURMEnvironment(auto_requeue=False)
+        method = f"tcp://{slurm.main_address}:{slurm.main_port}"
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(
+                int(os.environ.get("SLURM_CPUS_PER_TASK", max(usable_cores() // job.processes, 1)))
+            )
+    assert rank is not None
+    dist.init_process_group(
+        options.backend or ("nccl" if job.device_type == "cuda" else "gloo"),
+        init_method=method,
+        timeout=timedelta(seconds=options.timeout),
+        world_size=job.processes * job.nodes,
+        rank=rank,
+    )
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def _main(folder: Path) -> None:
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    rank = int(os.environ["RANK"])
+    try:
+        sys.path[:], orders = pickle.loads((folder / "orders").read_bytes())
+        job, options = pickle.loads(orders)
+        join(job, options, folder / "meeting")
+        job.run()
+    except BaseException as error:
+        draft = folder / f"{rank}.draft"
+        draft.write_bytes(pickle.dumps((time.monotonic(), _as_report(error, rank))))
+        draft.rename(folder / f"{rank}.error")
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # Closing a broken group in the usual way can block.
+
+
+def _as_report(error: BaseException, rank: int) -> BaseException:
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted(signal.SIGINT)
+    if isinstance(error, ConfigError):
+        return ConfigError(*error.problems)  # A plugin's subclass may not unpickle in the launcher.
+    if isinstance(error, Interrupted):
+        return error
+    if isinstance(error, RunFailed):
+        return RunFailed(f"rank {rank}: {error}")
+    return RunFailed(f"rank {rank} raised:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def _end_with_launcher() -> None:
+    """The launcher holds the other end of stdin, so it closes even if the launcher is killed."""
+    while os.read(0, 1):
+        pass
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

@@ -1,0 +1,71 @@
+import json
+import os
+import signal
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
+
+
+@pytest.fixture
+def engine(monkeypatch, capsys):
+    """Runs the command line in this process, which saves importing Lightning again."""
+    from trainrig._cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["engine", *map(str, arguments)])
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        capsys.readouterr()
+        try:
+            with pytest.raises(SystemExit) as stop:
+                main()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    from support import PLAIN
+
+    file = tmp_path / "plain.json"
+    file.write_text(json.dumps(PLAIN, indent=1))
+    return file
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Puts a plugin where Python finds it, with the files that pip would write."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    modules = []
+
+    def install(name, code):
+        modules.append(f"plugin_{name}")
+        (site / f"plugin_{name}.py").write_text(f"from trainrig import *\n{code}")
+        info = site / f"plugin_{name}-1.2.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: plugin-{name}\nVersion: 1.2\n")
+        (info / "entry_points.txt").write_text(f"[trainrig]\n{name} = plugin_{name}\n")
+        return site
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)
