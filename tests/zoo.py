@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -254,3 +255,11 @@ class Hungry(Net):
             os.kill(os.getpid(), signal.SIGKILL)
         ballast = torch.ones(len(x), 10**14 if len(x) > self.refused_above else 500_000)
         return super().forward(x) * ballast[:, :1]
+
+
+class Stuck(pl.Callback):
+    """A step that never ends."""
+
+    def on_train_batch_end(self, *_):
+        Path("stuck").touch()
+        time.sleep(600)

@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.fit_loop import _FitLoop
-from lightning.pytorch.loops.optimization.automatic import _AutomaticOptimization
+from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
 from lightning.pytorch.loops.optimization.manual import _ManualOptimization
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.profilers import Profiler
@@ -29,7 +29,8 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _Sync,
 )
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
-from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
 
 from trainrig._hardware.world import World
 
@@ -134,6 +135,15 @@ class ObservedTrainer(Trainer):
             each._data_source = _Source(each._data_source.name, self)
 
     @property
+    def training(self) -> bool:
+        return self.state.stage is RunningStage.TRAINING  # Asked many times a step; `==` compares text.
+
+    @training.setter
+    def training(self, value: bool) -> None:
+        if value or self.training:
+            self.state.stage = RunningStage.TRAINING if value else None
+
+    @property
     def _epochs(self) -> "_Epoch":
         loop: Any = self.fit_loop.epoch_loop
         return loop  # type: ignore[no-any-return]
@@ -203,20 +213,37 @@ def is_logged_step(trainer: Trainer) -> bool:
     return closes_step(trainer) and trainer._logger_connector.should_update_logs
 
 
-def set_quickly(module: LightningModule, name: str, value: object) -> bool:
-    """Lightning sets one attribute twice for each hook, and nn.Module's way of doing it is slow."""
-    if name == "_current_fx_name":
-        module.__dict__[name] = value
-        return True
-    return False
+class LeanModule(LightningModule):
+    """For a module of our own, which is known to have no batch-transfer hooks."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":  # Set twice for each hook, and nn.Module's way of doing it is slow.
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        if self.trainer.datamodule is None:
+            return batch
+        return super()._on_before_batch_transfer(batch, dataloader_idx)
+
+    def _apply_batch_transfer_handler(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
+        if self.trainer.datamodule is not None:
+            return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+        device = device or self.device
+        if type(batch) is list and all(
+            type(each) is torch.Tensor and each.device == device for each in batch
+        ):
+            return batch
+        return move_data_to_device(batch, device)
 
 
-def containers_copied(value: Any) -> Any:
+def _containers_copied(value: Any) -> Any:
     if not isinstance(value, dict | list):
         return value
     copied = value.copy()
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        copied[key] = containers_copied(item)
+        copied[key] = _containers_copied(item)
     if hasattr(value, "_metadata"):
         copied._metadata = value._metadata  # type: ignore[union-attr]
     return copied
@@ -322,6 +349,10 @@ class _Epoch(_TrainingEpochLoop):
             self._takes_batch_idx = "batch_idx" in super()._build_kwargs(kwargs, batch, batch_idx)
         return {"batch": batch, "batch_idx": batch_idx} if self._takes_batch_idx else {"batch": batch}
 
+    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
+        if self.trainer.strategy.lr_scheduler_configs:
+            super().update_lr_schedulers(interval, update_plateau_schedulers)
+
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         return self._validates
 
@@ -348,8 +379,17 @@ class _Epoch(_TrainingEpochLoop):
             observer.step_done()
 
 
+class _StepResult(ClosureResult):
+    @classmethod
+    def from_training_step_output(cls, training_step_output: Any, normalize: int = 1) -> ClosureResult:
+        if normalize == 1 and type(training_step_output) is torch.Tensor:
+            return cls(training_step_output)  # Dividing by 1 would add a node to the graph.
+        return super().from_training_step_output(training_step_output, normalize)
+
+
 class _Automatic(_AutomaticOptimization):
     trainer: ObservedTrainer
+    output_result_cls = _StepResult
 
     def run(self, optimizer: Any, batch_idx: int, kwargs: Any) -> Any:
         output = super().run(optimizer, batch_idx, kwargs)
@@ -436,6 +476,16 @@ class _Logging(_LoggerConnector):
             self._logged_metrics.update(metrics)
             self.trainer.observer.log(metrics)
 
+    def on_batch_end(self) -> None:
+        if results := self.trainer._results:
+            super().on_batch_end()
+        elif results is not None:
+            results.batch = None
+
+    def update_train_step_metrics(self) -> None:
+        if self.trainer._epochs._results:
+            super().update_train_step_metrics()
+
     def epoch_end_reached(self) -> None:
         super().epoch_end_reached()
         self._pool()
@@ -514,9 +564,14 @@ class _Checkpoints(_CheckpointConnector):
     def _hpc_resume_path(self) -> None:
         return None  # Under SLURM, Lightning would load any hpc_ckpt_* file it finds.
 
+    def _get_loops_state_dict(self) -> dict[str, Any]:
+        # The other loops never run in a Trainer that fits, and their zeros would be a third of what is pickled.
+        idle: dict[str, Any] = {name: {} for name in ("validate_loop", "test_loop", "predict_loop")}
+        return {"fit_loop": self.trainer.fit_loop.state_dict()} | idle
+
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         super().resume_start(checkpoint_path, weights_only)
-        self.kept = containers_copied(self._loaded_checkpoint)  # Hooks may take things out of the original.
+        self.kept = _containers_copied(self._loaded_checkpoint)  # Hooks may take things out of the original.
 
     def _restore_modules_and_callbacks(
         self, checkpoint_path: Any = None, weights_only: bool | None = None

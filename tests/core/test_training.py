@@ -61,6 +61,13 @@ def test_a_lightning_module_trains_as_under_the_stock_trainer():
     module = models.Lit(schedule="one_cycle")
     pl.Trainer(max_epochs=2, accelerator="cpu", logger=False, enable_checkpointing=False).fit(module, loader)
     assert_identical(weights(run), module.state_dict())
+    stock = pl.Trainer(accelerator="cpu", logger=False)
+    assert (
+        stock.test(models.Lit(), loader, ckpt_path=run.folder / "checkpoints" / "last.ckpt")[0][
+            "test/accuracy"
+        ]
+        > 0.5
+    )
     loaded = models.Lit.load_from_checkpoint(run.folder / "checkpoints" / "last.ckpt")
     assert_identical(loaded.state_dict(), module.state_dict())
 

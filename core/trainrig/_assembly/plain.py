@@ -5,19 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric, MetricCollection
 
 from trainrig._assembly.ranks import MetricPool, metrics_in
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World
-from trainrig._lightning import set_quickly
+from trainrig._lightning import LeanModule
 
 _TARGET_KEYS = ("target", "labels", "label", "y")
 
 
-class PlainModule(LightningModule):
+class PlainModule(LeanModule):
     def __init__(
         self,
         model: torch.nn.Module,
@@ -36,15 +35,26 @@ class PlainModule(LightningModule):
         self._channels_last, self._world = channels_last, world
         self._tallies: list[_Tally] = []
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not set_quickly(self, name, value):
-            super().__setattr__(name, value)
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
     def training_step(self, batch: Any) -> torch.Tensor:
         return self._step(batch)[0]
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
+        if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad or "zero_grad" in vars(optimizer):
+            return optimizer.zero_grad()
+        for (
+            group
+        ) in optimizer.param_groups:  # What torch's own does, without its profiler and compiler guards.
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def configure_gradient_clipping(
+        self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any
+    ) -> None:
+        if self.trainer.gradient_clip_val:
+            super().configure_gradient_clipping(optimizer, *args, **kwargs)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
         loss, output, target = self._step(batch)

@@ -1,1 +1,1 @@
-"""Writes, ranks and reads checkpoints."""
+"""Writes and reads checkpoint files."""

@@ -1,8 +1,10 @@
 """The feed for map-style data."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
@@ -13,6 +15,7 @@ from trainrig._data.randomness import derive, own_generators, reseed, seeded
 from trainrig._terminal import notice
 
 Task = tuple[int, Any]
+_GATHERED_BYTES = 2**20
 
 
 class IndexedFeed(Feed):
@@ -91,7 +94,7 @@ class IndexedFeed(Feed):
             batches = iter(self._evaluation_order)
 
         if self._fetch.is_whole_batch:
-            yield from map(self._fetch.whole_batch, batches)
+            yield from self._fetch.whole_batches(batches)
             return
         tasks = ((derive(self._seed, number, i), batch) for i, batch in enumerate(batches, skip))
         if self._pool is None:
@@ -116,12 +119,23 @@ class Fetch(Dataset[Any]):
 
     @property
     def is_whole_batch(self) -> bool:
-        """Plain tensors are indexed once for each batch, and have no randomness to seed."""
+        """Plain tensors are indexed a batch at a time, and have no randomness to seed."""
         return bool(self._tensors)
 
-    def whole_batch(self, indices: list[int]) -> list[torch.Tensor]:
-        rows = torch.tensor(indices) if self._rows is None else self._rows[indices]
-        return [tensor[rows] for tensor in self._tensors]
+    def whole_batches(self, batches: Iterator[list[int]]) -> Iterator[list[torch.Tensor]]:
+        """Small batches are gathered many at a time, because each call into torch costs more than its copying."""
+        row_bytes = sum(tensor[:1].nbytes for tensor in self._tensors)
+        for first in batches:
+            group = [first, *islice(batches, min(_GATHERED_BYTES // max(row_bytes * len(first), 1), 64))]
+            rows = torch.from_numpy(np.fromiter(chain.from_iterable(group), np.int64))
+            rows = rows if self._rows is None else self._rows[rows]
+            sizes = [len(batch) for batch in group]
+            # Unlike `split`, this gives each batch memory of its own, so that one may be changed or kept.
+            parts = [
+                torch.split_with_sizes_copy(tensor[rows], sizes) if len(group) > 1 else [tensor[rows]]
+                for tensor in self._tensors
+            ]
+            yield from map(list, zip(*parts, strict=True))
 
     def __getitem__(self, task: Task) -> Any:
         seed, indices = task

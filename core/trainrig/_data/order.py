@@ -103,7 +103,7 @@ class Order:
             )
         else:
             chunks = islice(self._lazy_chunks(number), skip, None)
-        pieces = (piece for chunk in chunks if (piece := self._piece(chunk)))
+        pieces = chunks if self.world.size == 1 else filter(None, map(self._piece, chunks))
         return pieces if self.batch_size else (piece[0] for piece in pieces)
 
     @property
@@ -114,7 +114,9 @@ class Order:
         if not self._training:
             return items - items % (self.batch_size or 1) if self._drop_last else items
         rest = items % self._stride
-        return items - rest if self._drop_last or rest < self.world.size else items
+        # Splitting must not leave a rank with no sample, nor with one, which BatchNorm cannot train on.
+        least = self.world.size * (2 if self.world.size > 1 and items > rest else 1)
+        return items - rest if self._drop_last or rest < least else items
 
     def _piece(self, chunk: list[Any]) -> list[Any]:
         size, extra = divmod(len(chunk), self.world.size)
@@ -130,6 +132,12 @@ class Order:
 
     def _draw(self, number: int) -> list[Any]:
         with seeded(derive(self._seed, number)):
+            sampler = self.sampler
+            is_shuffle = self._is_stock and type(sampler) is data.RandomSampler and not sampler.replacement
+            if is_shuffle and self._items == len(sampler.data_source):
+                return torch.randperm(
+                    len(sampler)
+                ).tolist()  # The sampler would draw two, and yield one by one.
             items = self._begin(number)
             return list(items) if self._is_stock else [_plain(item) for item in items]
 

@@ -7,7 +7,6 @@ import torch
 
 from trainrig._assembly.assembly import Assembly
 from trainrig._assembly.weights import load_own, start_from_file
-from trainrig._checkpoints.ranking import Ranking
 from trainrig._checkpoints.reading import SECTION, read_own
 from trainrig._checkpoints.snapshot import Snapshots
 from trainrig._checkpoints.writer import Writer
@@ -17,6 +16,7 @@ from trainrig._plan.plan import StagePlan
 from trainrig._registry.contracts import StageChanges
 from trainrig._runs.record import FORMAT, Best
 from trainrig._training.losses import Losses
+from trainrig._training.ranking import Ranking
 from trainrig._training.session import Session
 from trainrig._training.state import (
     OwnSchedules,

@@ -33,10 +33,7 @@ def join(job: Job, options: DdpOptions, meeting: Path | None) -> None:
     if meeting is not None:
         rank, method = int(os.environ["RANK"]), f"file://{meeting}"
     elif "RANK" not in os.environ:
-        from lightning.pytorch.plugins.environments import SLURMEnvironment
-
-        slurm = SLURMEnvironment(auto_requeue=False)
-        method = f"tcp://{slurm.main_address}:{slurm.main_port}"
+        method = _slurm_meeting_place()
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(
                 int(os.environ.get("SLURM_CPUS_PER_TASK", max(usable_cores() // job.processes, 1)))
@@ -50,6 +47,16 @@ def join(job: Job, options: DdpOptions, meeting: Path | None) -> None:
         rank=rank,
     )
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def _slurm_meeting_place() -> str:
+    """The step's first node, at a port that follows from the job's number."""
+    from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+    env = os.environ
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST") or "127.0.0.1"
+    address = env.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(nodes)
+    return f"tcp://{address}:{env.get('MASTER_PORT') or 15000 + int(env.get('SLURM_JOB_ID', 0)) % 10000}"
 
 
 def _main(folder: Path) -> None:

@@ -1,11 +1,13 @@
 """Lightning's TensorBoardLogger, made to survive a resume."""
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import loggers
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
@@ -48,6 +50,14 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
             writer.add_summary(summary)
         if metrics:
             self.log_metrics(metrics, step)
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        writer = self.experiment.file_writer
+        if writer is None or not all(isinstance(value, int | float) for value in metrics.values()):
+            super().log_metrics(metrics, step)
+        else:  # One event for the whole row: each costs a checksum and a hand-over to the writing thread.
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+            writer.add_summary(Summary(value=values), step)
 
     def log_image(self, key: str, images: list[Any], step: int | None = None) -> None:
         for index, image in enumerate(images):

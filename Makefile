@@ -1,0 +1,65 @@
+VENV ?= .venv
+PYTHON ?= $(VENV)/bin/python
+DIST ?= dist
+FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
+PLUGINS := $(wildcard plugins/*)
+READY := $(VENV)/.installed
+# The benchmarks' peers and transformers stay out of the environment: with them, Lightning imports slowly.
+PEERS := $(VENV)/peers
+
+.PHONY: demo test lint soak bench bench-fashion test-hub test-ipex docs dist dist-only
+
+$(READY): requirements-dev.txt constraints.txt pyproject.toml $(PLUGINS:=/pyproject.toml)
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet --upgrade pip
+	$(PYTHON) -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+demo: $(READY)
+	test -d demo || $(PYTHON) -m trainrig init demo
+	$(PYTHON) -m trainrig train demo/config.yaml
+	@echo "See the curves with: $(VENV)/bin/tensorboard --logdir runs"
+
+test: lint
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 4
+
+lint: $(READY)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/lint-imports --no-cache
+	$(VENV)/bin/mypy
+
+soak: $(READY)
+	$(PYTHON) tests/e2e/soak.py 50
+
+$(PEERS): tests/benchmarks/requirements.txt | $(READY)
+	rm -rf $@
+	$(PYTHON) -m venv $@
+	$(PYTHON) -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> $$($@/bin/python -c "import site; print(site.getsitepackages()[0])")/base.pth
+	$@/bin/python -m pip install --quiet -c constraints.txt -r $<
+	$@/bin/python -m pip install --quiet --no-deps open-metric-learning==4.0.0
+
+bench: $(PEERS)
+	$(PEERS)/bin/python tests/benchmarks/run.py $(ONLY)
+
+bench-fashion: $(PEERS)
+	FASHION_MNIST=$(FASHION_MNIST) $(PEERS)/bin/python tests/benchmarks/run.py fashion
+
+test-hub: $(PEERS)
+	$(PEERS)/bin/python -m pytest -q tests/e2e/test_examples.py -k hugging_face
+
+test-ipex:
+	python3 -m venv .venv-ipex
+	.venv-ipex/bin/python -m pip install --quiet "torch==2.8.*" -e ".[examples,testing]" \
+		-e "plugins/xpu_single[ipex]" $(addprefix -e ,$(filter-out plugins/xpu_single,$(PLUGINS))) \
+		hypothesis jsonschema matplotlib pytest-xdist
+	.venv-ipex/bin/python -m pytest -q -n auto --maxprocesses 4 tests/core tests/plugins/test_xpu_single.py
+
+docs: $(READY)
+	$(PYTHON) docs/generate.py
+
+dist: $(READY) dist-only
+
+dist-only:
+	for project in . $(PLUGINS); do $(PYTHON) -m build --no-isolation --outdir $(DIST) $$project || exit 1; done

@@ -1,0 +1,97 @@
+"""The fork server. It pays for the imports once, touches no device, and forks a process for each trial."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trainrig import ConfigError, Stage
+
+
+def _serve(channel: Connection) -> None:
+    sys.path[:], libraries, stage = channel.recv()
+    _preload(libraries)
+    channel.send(("ready",))
+    while True:
+        request, resident = channel.recv(), psutil.Process().memory_info().rss
+        if (child := os.fork()) == 0:
+            try:
+                _try(channel, stage, resident, *request)
+            finally:
+                os._exit(0)
+        channel.send(("ended", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+
+
+def _preload(libraries: list[str]) -> None:
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The user has seen them.
+        for name in libraries:
+            with suppress(Exception):  # A trial that needs it imports it again, and reports the error.
+                import_module(name)
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
+        sys.exit("a library touched the device")  # A fork could not use it then.
+
+
+def _try(
+    channel: Connection, pickled: bytes, resident: int, size: int | None, steps: int, most: int | None
+) -> None:
+    os.setpgid(0, 0)  # So that it can be killed together with its loader workers.
+    # A fork starts without the pages of shared libraries that an ordinary process holds.
+    unmapped = max(resident - psutil.Process().memory_info().rss, 0)
+    channel.send(("forked", os.getpid(), unmapped))
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    with suppress(OSError):  # Linux only: if the host runs short after all, this process goes first.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+    def on_start(configured: int | None, largest: int | None) -> None:
+        channel.send(("started", configured, largest))
+        if configured is None or any(limit is not None and configured > limit for limit in (largest, most)):
+            os._exit(0)
+
+    stage: Stage | None = None
+    message: tuple[Any, ...]
+    try:
+        stage = pickle.loads(pickled)
+        assert stage is not None
+        message = ("done", stage.trial(size, steps, on_start), stage.device.peak_memory(stage.device_index))
+    except ConfigError as error:
+        message = ("refused", error.problems)
+    except BaseException as error:
+        chain = filter(None, (error, error.__cause__, error.__context__))
+        is_too_large = stage is not None and any(map(stage.device.is_out_of_memory, chain))
+        if is_too_large or ("DataLoader worker" in str(error) and "signal: Killed" in str(error)):
+            message = ("out of memory",)
+        else:
+            message = ("raised", "".join(traceback.format_exception(error)).rstrip())
+    channel.send(message)
+
+
+def _end_with(server: int) -> None:
+    while os.getppid() == server:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _end_with_stdin() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_stdin, daemon=True).start()
+    warnings.filterwarnings("ignore", ".*is multi-threaded, use of fork")  # That thread holds no lock.
+    with suppress(EOFError):
+        _serve(Connection(int(sys.argv[1])))

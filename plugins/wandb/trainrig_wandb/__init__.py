@@ -1,0 +1,49 @@
+"""Weights & Biases logging."""
+
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from trainrig import Component, Options, hookimpl
+
+API_VERSION = 1
+
+NOT_IN_PROJECT = "/\\#?%:"
+_NOT_IN_ID = ":;,#?/'"
+
+
+class WandbOptions(Options):
+    project: str | None = Field(None, max_length=128, description="Default: WANDB_PROJECT, or the run's name")
+    entity: str | None = Field(None, description="The team or user that owns the project")
+    name: str | None = Field(None, description="Default: the run's version")
+    id: str | None = Field(None, min_length=1, description="Default: the run's own, which a resume keeps")
+    group: str | None = Field(None, description="A group of runs")
+    tags: list[str] = Field([], description="Tags")
+    mode: Literal["online", "offline", "disabled"] | None = Field(
+        None, description="Default: wandb's own setting"
+    )
+    upload_best: bool = Field(False, description="Upload best.ckpt as an artifact when the run finishes")
+
+    @field_validator("project")
+    @classmethod
+    def _project(cls, project: str | None) -> str | None:
+        return _without(NOT_IN_PROJECT, project)
+
+    @field_validator("id")
+    @classmethod
+    def _id(cls, given: str | None) -> str | None:
+        return _without(_NOT_IN_ID, given)
+
+
+def _without(characters: str, text: str | None) -> str | None:
+    if set(text or "") & set(characters):
+        raise ValueError(f"should have none of {' '.join(characters)}, which wandb refuses")
+    return text
+
+
+@hookimpl
+def trainrig_loggers() -> list[Component]:
+    summary = "One Weights & Biases run, across stages and resumes"
+    return [
+        Component("wandb", "trainrig_wandb.logger:WandbLogger", WandbOptions, summary, requires=["wandb"])
+    ]

@@ -1,0 +1,294 @@
+"""python run.py [SECTION...]. docs/performance.md has the method and the figures."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import sysconfig
+import time
+import tracemalloc
+import types
+from functools import partial
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
+
+import lightning as L
+import peers
+import torch
+from harness import alternate, table, timed
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO
+from torch.utils.data import DataLoader
+
+from trainrig import Engine
+
+HERE = Path(__file__).resolve().parent
+EPOCHS, STEPS = 200, 200 * 29
+STOCK = "stock Lightning"
+
+
+def steps():
+    data = peers.digits()
+    others = {
+        "plain loop": peers.plain_loop,
+        "Ignite": peers.ignite,
+        "Accelerate": peers.accelerate,
+        STOCK: peers.lightning,
+    }
+    for title, tuned in (
+        ("MLP on digits, each with its defaults", False),
+        ("The same, with every peer tuned by hand", True),
+    ):
+        work = {name: partial(each, data, EPOCHS, tuned) for name, each in others.items()}
+        work["trainrig"] = partial(peers.trainrig, data, EPOCHS)
+        seconds = alternate({name: timed(each) for name, each in work.items()}, rounds=5)
+        table(title, seconds, "µs a step", 1e6 / STEPS, ["plain loop", STOCK])
+
+
+def module():
+    data = peers.Rows(peers.digits())
+    work = {STOCK: peers.lightning, "trainrig": peers.trainrig_module}
+    seconds = alternate(
+        {name: timed(partial(each, data, EPOCHS // 2)) for name, each in work.items()}, rounds=5
+    )
+    table("An unchanged LightningModule with its own DataLoader", seconds, "µs a step", 2e6 / STEPS, [STOCK])
+
+
+class Heavy(L.LightningModule):
+    """Has 1 GB of weights. Each step takes as long as a write, so that a save never waits for the one before."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.randn(25_000_000) for _ in range(10)).requires_grad_(
+            False
+        )
+        self.trained, self.marks = torch.nn.Parameter(torch.zeros(1)), []
+
+    def training_step(self, batch):
+        start = time.perf_counter()
+        time.sleep(8)
+        self.marks.append((start, time.perf_counter()))
+        return self.trained.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([self.trained])
+
+    def train_dataloader(self):
+        return DataLoader([0.0])
+
+    def pause(self):
+        return statistics.median([after[0] - before[1] for before, after in pairwise(self.marks)][1:])
+
+
+def checkpoint():
+    def stock(**arguments):
+        L.Trainer(max_epochs=4, accelerator="cpu", **arguments).fit(heavy := Heavy())
+        return heavy.pause()
+
+    def ours():
+        Engine.from_config({"model": (heavy := Heavy()), "max_epochs": 4, "accelerator": "cpu"}).train()
+        return heavy.pause()
+
+    contenders = {
+        STOCK: stock,
+        "with AsyncCheckpointIO": lambda: stock(plugins=[AsyncCheckpointIO()]),
+        "trainrig": ours,
+    }
+    table(
+        "Pause for a 1 GB checkpoint, from the second on", alternate(contenders, 3, False), "ms", 1e3, [STOCK]
+    )
+
+
+def job(*arguments):
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "MASTER_ADDR": "127.0.0.1",
+    }
+    subprocess.run([sys.executable, HERE / "jobs.py", *map(str, arguments)], check=True, env=environment)
+    return json.loads(Path("result.json").read_text())
+
+
+def ranks():
+    def a_step(name):
+        result = job(name)
+        return result["seconds"] / result["steps"]
+
+    contenders = {
+        "Lightning's DDP": partial(a_step, "lightning_ddp"),
+        "trainrig": partial(a_step, "trainrig_ddp"),
+    }
+    table("Two CPU ranks", alternate(contenders, 3, False), "µs a step", 1e6, ["Lightning's DDP"])
+
+
+def startup():
+    # torchmetrics imports transformers wherever it finds it, which is no cost of LightningCLI's.
+    cli = (
+        "import sys; sys.modules['transformers'] = None\n"
+        "from lightning.pytorch.cli import LightningCLI\nfrom lightning.pytorch.demos import BoringModel\n"
+        "LightningCLI(BoringModel, args=['--help'])"
+    )
+    commands = {"LightningCLI --help": ["-c", cli], "engine list-plugins": ["-m", "trainrig", "list-plugins"]}
+    work = {
+        name: timed(partial(subprocess.run, [sys.executable, *each], check=True))
+        for name, each in commands.items()
+    }
+    table("Start-up", alternate(work, 5), "s", 1, ["LightningCLI --help"])
+
+
+def scaling():
+    memory = {}
+
+    def measure(name, copies, epochs):
+        result = job("scaled", copies, epochs)
+        memory.setdefault(name, []).append(result["memory"])
+        return result["seconds"]
+
+    sizes = {"base": (1, 100), "ten times the steps": (1, 1000), "ten times the data": (10, 100)}
+    seconds = alternate({name: partial(measure, name, *size) for name, size in sizes.items()}, 3, False)
+    table("Scaling: time", seconds, "s", 1, ["base"])
+    table("Scaling: memory at the end", memory, "MB", 1e-6, ["base"])
+
+
+def samplers():
+    from trainrig_samplers import balance, categories, classes, mini_epoch
+
+    def makers(items):
+        labels = [index % (items // 10) for index in range(items)]
+        by_label, names = {label: label // 100 for label in range(items // 10)}, range(items // 10)
+        return labels, {
+            "balance": lambda: balance.BalanceSampler(labels, 32, 4),
+            "category_balance": lambda: categories.CategoryBalanceSampler(labels, by_label, 2, 16, 4),
+            "distinct_category_balance": lambda: categories.DistinctCategoryBalanceSampler(
+                labels, by_label, 2, 16, 4, items // 320
+            ),
+            "class_balance": lambda: classes.ClassBalanceSampler(labels),
+            "class_incremental": lambda: classes.ClassIncrementalSampler(
+                labels, 128, names[items // 50 :], names[: items // 50]
+            ),
+            "mini_epoch": lambda: mini_epoch.MiniEpochSampler(labels, items // 10),
+        }
+
+    def peak(make):
+        tracemalloc.start()
+        list(make())
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    (_, small), (labels, large) = makers(100_000), makers(1_000_000)
+    print("\n### Samplers: building one and drawing an epoch\n")
+    print(
+        "| | ms for 100,000 | ms for 1,000,000 | ratio | MB for 100,000 | MB for 1,000,000 | ratio |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for name in small:
+        pair = {
+            size: timed(lambda make=make: list(make()))
+            for size, make in enumerate((small[name], large[name]))
+        }
+        times, peaks = (
+            [statistics.median(each) for each in alternate(pair, 5).values()],
+            [peak(small[name]), peak(large[name])],
+        )
+        figures = [
+            times[0] * 1e3,
+            times[1] * 1e3,
+            times[1] / times[0],
+            peaks[0] / 1e6,
+            peaks[1] / 1e6,
+            peaks[1] / peaks[0],
+        ]
+        print(
+            f"| {name} | "
+            + " | ".join(f"{each:.3g}" if each < 1000 else f"{each:.0f}" for each in figures)
+            + " |"
+        )
+
+    if (spec := find_spec("oml")) is None:
+        return print("\nOpen Metric Learning is not installed, so it is left out.")
+    for name in (
+        "oml",
+        "oml.samplers",
+        "oml.interfaces",
+        "oml.utils",
+    ):  # Their __init__ files need torchvision.
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__path__ = [str(Path(spec.origin).parent.joinpath(*name.split(".")[1:]))]
+    from oml.samplers.balance import BalanceSampler
+
+    built = {
+        "Open Metric Learning": BalanceSampler(labels, n_labels=32, n_instances=4),
+        "trainrig": large["balance"](),
+    }
+    seconds = alternate({name: timed(partial(list, each)) for name, each in built.items()}, 3, False)
+    table("An epoch of balance: 1,000,000 items, 100,000 labels", seconds, "s", 1, ["Open Metric Learning"])
+
+
+def fashion():
+    example = HERE.parents[1] / "docs" / "examples" / "fashion_mnist"
+    sys.path.insert(0, str(example))
+    from model import ConvNet, fashion_mnist
+
+    accuracy, folder = {}, Path(os.environ["FASHION_MNIST"])
+
+    class Classifier(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = ConvNet()
+
+        def training_step(self, batch):
+            loss = torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+            self.log("train_loss", loss)
+            return loss
+
+        def validation_step(self, batch):
+            self.log("accuracy", (self.net(batch[0]).argmax(1) == batch[1]).float().mean())
+
+        test_step = validation_step
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), 3e-3)
+            cycle = torch.optim.lr_scheduler.OneCycleLR(
+                optimizer, 3e-3, self.trainer.estimated_stepping_batches
+            )
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cycle, "interval": "step"}}
+
+    def stock():
+        L.seed_everything(0)
+        loaders = [
+            DataLoader(fashion_mnist(folder, split), 128, split == "train")
+            for split in ("train", "val", "test")
+        ]
+        best = ModelCheckpoint(monitor="accuracy", mode="max")
+        trainer = L.Trainer(max_epochs=5, accelerator="cpu", callbacks=[best])
+        trainer.fit(Classifier(), *loaders[:2])
+        accuracy[STOCK] = trainer.test(dataloaders=loaders[2], ckpt_path="best")[0]["accuracy"]
+
+    def ours():
+        run = Engine.from_config(example / "config.yaml", "accelerator=cpu").train()
+        accuracy["trainrig"] = run.test()["test/accuracy"]
+
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    table(
+        "Fashion-MNIST, five epochs",
+        alternate({STOCK: timed(stock), "trainrig": timed(ours)}, 2, False),
+        "s",
+        1,
+        [STOCK],
+    )
+    print(f"\nTest accuracy: {accuracy}")
+
+
+SECTIONS = [steps, module, checkpoint, ranks, startup, scaling, samplers]
+
+if __name__ == "__main__":
+    print(
+        f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores"
+    )
+    for section in [globals()[name] for name in sys.argv[1:]] or SECTIONS:
+        torch.set_num_threads(1)
+        section()

@@ -1,0 +1,32 @@
+"""What only a real process can show."""
+
+import json
+import signal
+import subprocess
+
+from e2e.soak import soak
+from support import ENGINE, PLAIN, wait_until, zoo
+from trainrig import Run
+
+
+def test_runs_that_are_killed_at_random_end_bit_identical(tmp_path):
+    assert soak(tmp_path, kills=3, seed=1).startswith("3 kills")
+
+
+def test_a_lock_keeps_a_second_process_out_and_a_second_ctrl_c_exits_at_once(tmp_path, engine):
+    (tmp_path / "c.json").write_text(
+        json.dumps(PLAIN | {"callbacks": [zoo("Stuck")], "data": PLAIN["data"] | {"num_workers": 1}})
+    )
+    with subprocess.Popen([*ENGINE, "train", "c.json"], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until((tmp_path / "stuck").exists)
+            second = engine("train", "c.json", "--resume")
+            assert (second.status, "another process is training" in second.err) == (2, True)
+            assert Run.open("runs/t").status == "running"
+            process.send_signal(signal.SIGINT)
+            assert any("Ctrl-C again" in line for line in process.stderr)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130
+        finally:
+            process.kill()
+    assert Run.open("runs/t").status == "interrupted", "a loader worker must not hold on to the lock"

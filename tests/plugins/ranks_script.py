@@ -1,0 +1,149 @@
+"""Started once for each number of processes, by torchrun: many runs, for the price of one start."""
+
+import json
+import os
+import random
+import sys
+from pathlib import Path
+
+import lightning.pytorch as pl
+import torch
+import torchmetrics
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import zoo as models
+from support import LIT, PLAIN, train, weights, zoo
+from trainrig import Interrupted
+
+RANK = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
+SIZE = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
+STILL = {"optimizer": {"name": "sgd", "args": {"lr": 0}}, "max_steps": 1}
+
+
+class Careless(models.Lit):
+    """Logs in every way that Lightning gets wrong on uneven shards."""
+
+    def __init__(self):
+        super().__init__()
+        self.ranking = torchmetrics.retrieval.RetrievalMAP()  # Its list states are not concatenated.
+        self.by_hand = torchmetrics.MeanAbsoluteError()
+
+    def evaluate(self, batch, prefix):
+        super().evaluate(batch, prefix)
+        logits, y = self(batch[0]), batch[1]
+        self.log(f"{prefix}/mean", y.float().mean(), on_step=True, on_epoch=True, sync_dist=True)
+        self.log(f"{prefix}/count", float(len(y)), reduce_fx="sum")
+        self.log(f"{prefix}/max", batch[0].max(), reduce_fx="max")
+        self.ranking.update(logits[:, 0].sigmoid(), y == 0, indexes=torch.zeros_like(y))
+        self.log(f"{prefix}/ranking", self.ranking)
+        self.by_hand.update(logits[:, 0], y)
+        self.by_hand.compute()
+
+    def on_validation_epoch_end(self):
+        self.log("test/error" if self.trainer.testing else "val/error", self.by_hand.compute())
+        self.by_hand.reset()
+
+    on_test_epoch_end = on_validation_epoch_end
+
+
+def metrics():
+    found = {}
+    for samples in (1, 7, 101):
+        data = {"module": None, "train": zoo("points"), "batch_size": 8}
+        data |= dict.fromkeys(("val", "val_again", "test", "predict"), zoo("points", n=samples, seed=4))
+        for kind, base in (("plain", [PLAIN]), ("lightning", [LIT, {"model": Careless}])):
+            run = train(*base, STILL, {"data": data if kind == "plain" else data | {"val_again": None}})
+            found[f"{kind} {samples}"] = {**run.metrics, **run.test(), "predictions": run.predict().tolist()}
+    data = {"val": zoo("Stream", n=21), "val_few": zoo("points", n=1), "train": zoo("points"), "module": None}
+    found["several"] = train(LIT, STILL, {"data": data | {"batch_size": 4}}).metrics
+    return found
+
+
+def parity():
+    """141 samples: the last global batch has 13, which no number of ranks divides."""
+    data = {"train": zoo("points", n=141), "batch_size": 64 // SIZE}
+    return {key: value.tolist() for key, value in weights(train(PLAIN, {"data": data})).items()}
+
+
+class Unseeded(torch.utils.data.Sampler):
+    def __len__(self):
+        return 7
+
+    def __iter__(self):
+        groups = [list(range(start, start + 4)) for start in range(0, 28, 4)]
+        return iter(random.Random().sample(groups, 7))
+
+
+class Rows(IterableDataset):
+    def __init__(self, rows, own_share):
+        self.rows, self.own_share = rows, own_share
+
+    def __iter__(self):
+        return (self.rows[i] for i in (range(RANK, 29, SIZE) if self.own_share else range(29)))
+
+
+def shards():
+    rows = TensorDataset(torch.arange(30.0)[:, None].repeat(1, 6), torch.arange(30) % 3)
+    distributed = DistributedSampler(rows, SIZE, RANK, shuffle=False)
+    loaders = {
+        "ours": rows,
+        "the user's batch sampler": DataLoader(rows, batch_sampler=Unseeded()),
+        "a distributed sampler": DataLoader(rows, 4, sampler=distributed),
+        "a subset by hand": DataLoader(Subset(rows, range(RANK, 30, SIZE)), 4),
+        "a stream": DataLoader(Rows(rows, False), 4),
+        "a stream by hand": DataLoader(Rows(rows, True), 1),
+    }
+    found = {}
+    for name, loader in loaders.items():
+        seen = models.Recorder()
+        train(
+            PLAIN,
+            {"callbacks": [seen], "data": {"train": loader, "batch_size": 4 if loader is rows else None}},
+        )
+        found[name] = [x[:, 0].int().tolist() for x, _ in seen.batches]
+    return found
+
+
+class StopsAlone(pl.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_rank == SIZE - 1 and trainer.global_step == 2
+
+
+def agreement():
+    scripted = models.Scripted([3, 2, 1, 0] if RANK else [0, 5, 5, 5])
+    callbacks = [scripted, {"name": "early_stopping", "args": {"monitor": "val/scripted", "patience": 1}}]
+    stopped = train(PLAIN, {"callbacks": callbacks, "max_epochs": 9})
+    alone = train(PLAIN, {"callbacks": [StopsAlone]})
+    gan = train(
+        LIT,
+        {"model": models.Gan(), "data": None, "strategy": {"name": "ddp", "args": {"compression": "fp16"}}},
+    )
+    return {"epochs": stopped.history[-1]["epoch"] + 1, "alone": alone.history[-1]["step"], "gan": gan.status}
+
+
+def resumed():
+    fuse = Path("fuse").absolute()
+    settings = {
+        "model": zoo("Lit", noisy=True),
+        "data": {"batch_size": 4},
+        "stages": [{"freeze": ["net.backbone"]}, {"start_from": "best"}],
+        "checkpoint": {"monitor": "val/loss"},
+        "callbacks": [zoo("Fault", fuse=str(fuse))],
+    }
+    whole, same = train(LIT, settings), []
+    for batch in (2, 6, 13):
+        if RANK == SIZE - 1:
+            models.arm(fuse, batch, "SIGTERM", rank=RANK)
+        try:
+            train(LIT, settings)
+        except Interrupted as stop:
+            run = train(LIT, settings, resume=True)
+            is_same = all(map(torch.equal, weights(run).values(), weights(whole).values()))
+            same.append([stop.step, is_same, run.history == whole.history])
+    return same
+
+
+if __name__ == "__main__":
+    parts = [metrics, parity, shards, agreement, resumed] if SIZE > 1 else [metrics, parity]
+    Path(f"rank{RANK}.json").write_text(json.dumps({part.__name__: part() for part in parts}))

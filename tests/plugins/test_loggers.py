@@ -1,0 +1,129 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
+from tensorboard.plugins.hparams import metadata
+
+import zoo as models
+from support import PLAIN, record, series, train, zoo
+from trainrig import ConfigError, Engine, testing
+
+
+def events(folder):
+    return event_accumulator.EventAccumulator(str(folder / "tensorboard")).Reload()
+
+
+def tensorboard_steps(folder):
+    steps = [event.step for event in events(folder).Scalars("train/loss")]
+    served = plugin_event_accumulator.EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [event.step for event in served.Tensors("train/loss")] == steps, "the server's reader agrees"
+    return steps
+
+
+def csv_steps(folder):
+    with (folder / "metrics.csv").open() as file:
+        return [int(row["step"]) for row in csv.DictReader(file)]
+
+
+def wandb_records(folder, kind):
+    found = []
+    for file in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime_ns):
+        command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(file)]
+        lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+        found += [row[kind] for row in map(json.loads, lines) if kind in row]
+    return found
+
+
+def wandb_history(folder):
+    return [row["item"] for row in wandb_records(folder, "history")]
+
+
+def wandb_steps(folder):
+    """wandb cannot take a value back, so the steps that a resume repeats are there twice."""
+    return sorted({row["trainer/global_step"] for row in wandb_history(folder) if "train/loss" in row})
+
+
+@pytest.mark.parametrize(
+    ("name", "read"), [("tensorboard", tensorboard_steps), ("csv", csv_steps), ("wandb", wandb_steps)]
+)
+def test_the_logger_holds_each_step_after_a_crash_and_a_resume(name, read):
+    testing.check_logger(name, read)
+
+
+def test_tensorboard_is_the_default_and_shows_hyperparameters_against_the_monitor():
+    settings = {
+        "loggers": None,
+        "name": "$HOME",
+        "checkpoint": {"monitor": "val/accuracy"},
+        "stages": [{}, {}],
+    }
+    run = train(PLAIN, settings, "callbacks=[confusion_matrix]")
+    read = events(run.folder)
+    assert [event.value for event in read.Scalars("val/accuracy")] == pytest.approx(
+        series(run, "val/accuracy")
+    )
+    assert [event.step for event in read.Scalars("lr")] == list(range(1, 21))
+    assert [event.step for event in read.Images("val/confusion_matrix")] == [5, 10, 15, 20]
+    content = read.PluginTagToContent("hparams")
+    experiment = metadata.parse_experiment_plugin_data(content[metadata.EXPERIMENT_TAG])
+    session = metadata.parse_session_start_info_plugin_data(content[metadata.SESSION_START_INFO_TAG])
+    assert [metric.name.tag for metric in experiment.metric_infos] == ["val/accuracy"]
+    assert session.hparams["optimizer.args.lr"].number_value == 0.1
+    assert "hp_metric" not in read.Tags()["scalars"]
+
+
+def net_with_key(hub_token):
+    assert hub_token == "t0ps3cret"
+    return models.Net()
+
+
+def test_wandb_continues_one_run_across_stages_and_a_resume_beside_tensorboard(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "f00d" * 10)
+    monkeypatch.setattr(sys, "argv", ["engine", "model.args.hub_token=t0ps3cret"])
+    settings = {
+        "name": "a:b",
+        "model": {"name": net_with_key, "args": {"hub_token": "t0ps3cret"}},
+        "loggers": [{"name": "wandb", "args": {"tags": ["x"], "upload_best": True}}, "tensorboard"],
+        "checkpoint": {"monitor": "val/loss"},
+        "callbacks": ["confusion_matrix", zoo("Fault", fuse="fuse")],
+        "stages": [{}, {}],
+    }
+    models.arm(tmp_path / "fuse", 13, "raise")
+    with pytest.raises(ArithmeticError):
+        train(PLAIN, settings)
+    run = train(PLAIN, settings, resume=True)
+
+    started = wandb_records(run.folder, "run")
+    assert {(r["run_id"], r["project"], r["display_name"], *r["tags"]) for r in started} == {
+        (record(run)["id"], "a-b", "v0", "x")
+    }
+    history = wandb_history(run.folder)
+    losses = {row["trainer/global_step"]: row["train/loss"] for row in history if "train/loss" in row}
+    assert losses == dict(enumerate(series(run, "train/loss"), 1))
+    assert [row["trainer/global_step"] for row in history if "confusion" in str(row)] == [5, 10, 15, 20]
+    assert "optimizer.args.lr" in str(wandb_records(run.folder, "config"))
+    assert [artifact["type"] for artifact in wandb_records(run.folder, "artifact")] == ["model"]
+    assert tensorboard_steps(run.folder) == list(range(1, 21))
+    for file in filter(lambda file: file.is_file(), run.folder.rglob("*")):
+        assert b"t0ps3cret" not in file.read_bytes(), file
+        assert b"f00d" * 10 not in file.read_bytes(), file
+
+
+def test_an_explicit_wandb_id_is_used_and_stays_with_the_run():
+    train(PLAIN, "loggers=[{name: wandb, args: {id: mine}}]")
+    run = train(PLAIN, "loggers=[wandb]", "max_epochs=3", resume=True)
+    assert [started["run_id"] for started in wandb_records(run.folder, "run")] == ["mine", "mine"]
+    with pytest.raises(ConfigError, match="which wandb refuses"):
+        Engine.from_config(PLAIN, "loggers=[{name: wandb, args: {id: a/b}}]")
+
+
+def test_wandb_without_a_key_or_a_terminal_fails_before_training(tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "absent"))
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    with pytest.raises(ConfigError, match=r"no API key.*offline mode"):
+        train(PLAIN, "loggers=[{name: wandb, args: {mode: online}}]")
+    assert not (tmp_path / "runs").exists()
