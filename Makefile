@@ -4,9 +4,11 @@ DIST ?= dist
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 PLUGINS := $(wildcard plugins/*)
 READY := $(VENV)/.installed
-# The benchmarks' peers and transformers stay out of the environment: with them, Lightning imports slowly.
 PEERS := $(VENV)/peers
+# Wherever transformers is installed, Lightning takes seconds longer to import.
+HUB := $(VENV)/hub
 
+.DELETE_ON_ERROR:
 .PHONY: demo test lint soak bench bench-fashion test-hub test-ipex docs dist dist-only
 
 $(READY): requirements-dev.txt constraints.txt pyproject.toml $(PLUGINS:=/pyproject.toml)
@@ -32,13 +34,22 @@ lint: $(READY)
 soak: $(READY)
 	$(PYTHON) tests/e2e/soak.py 50
 
-$(PEERS): tests/benchmarks/requirements.txt | $(READY)
+# An environment that sees the main one's packages, and adds its own.
+define layered
 	rm -rf $@
 	$(PYTHON) -m venv $@
 	$(PYTHON) -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
-		> $$($@/bin/python -c "import site; print(site.getsitepackages()[0])")/base.pth
+		> $$($@/bin/python -c "import site; print(site.getsitepackages()[0])")/main.pth
+endef
+
+$(PEERS): tests/benchmarks/requirements.txt | $(READY)
+	$(layered)
 	$@/bin/python -m pip install --quiet -c constraints.txt -r $<
 	$@/bin/python -m pip install --quiet --no-deps open-metric-learning==4.0.0
+
+$(HUB): | $(READY)
+	$(layered)
+	$@/bin/python -m pip install --quiet -c constraints.txt transformers
 
 bench: $(PEERS)
 	$(PEERS)/bin/python tests/benchmarks/run.py $(ONLY)
@@ -46,8 +57,8 @@ bench: $(PEERS)
 bench-fashion: $(PEERS)
 	FASHION_MNIST=$(FASHION_MNIST) $(PEERS)/bin/python tests/benchmarks/run.py fashion
 
-test-hub: $(PEERS)
-	$(PEERS)/bin/python -m pytest -q tests/e2e/test_examples.py -k hugging_face
+test-hub: $(HUB)
+	$(HUB)/bin/python -m pytest -q tests/e2e/test_examples.py -k hugging_face
 
 test-ipex:
 	python3 -m venv .venv-ipex

@@ -21,9 +21,7 @@ _COMMON["trainer"] = {"log_every_n_steps": 1}
 PLAIN = _COMMON | {
     "model": zoo("Net"),
     "loss": "torch.nn:CrossEntropyLoss",
-    "metrics": {
-        "accuracy": {"name": "torchmetrics:Accuracy", "args": {"task": "multiclass", "num_classes": 3}}
-    },
+    "metrics": {"accuracy": {"name": "torchmetrics:Accuracy", "args": {"task": "multiclass", "num_classes": 3}}},
     "data": {
         "train": zoo("points"),
         "val": zoo("points", n=13, seed=1),

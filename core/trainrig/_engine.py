@@ -46,9 +46,7 @@ class Engine:
         with tempfile.TemporaryDirectory(prefix="trainrig-") as scratch:
             memo = Path(scratch) / "folder"
             try:
-                folder: Path = launch(
-                    self._plan, "trainrig._training.experiment:train", memo.parent, memo=memo, **how
-                )
+                folder: Path = launch(self._plan, "trainrig._training.experiment:train", memo.parent, memo=memo, **how)
             except Exception as error:
                 if memo.is_file() and not isinstance(error, ConfigError):
                     mark_failed(Path(memo.read_text()), error)  # Rank 0 may have died before it could.

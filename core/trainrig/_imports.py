@@ -125,9 +125,7 @@ def _alias(file: Path) -> str:
 
 def _belongs(name: str, file: Path, roots: Sequence[Path]) -> bool:
     top = name.partition(".")[0]
-    return name == _alias(file) or any(
-        file == root / f"{top}.py" or file.is_relative_to(root / top) for root in roots
-    )
+    return name == _alias(file) or any(file == root / f"{top}.py" or file.is_relative_to(root / top) for root in roots)
 
 
 def _location(module: object) -> Path | None:

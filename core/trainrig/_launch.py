@@ -71,7 +71,5 @@ class _RankJob:
             hardware = resolve_hardware(plan)
             hardware = replace(hardware, world=hardware.world.connected())
             result = _imported(self._work)(plan, hardware, **self._arguments)
-        if (
-            self.rank is not None or hardware.world.leads
-        ):  # Ranks that were joined each have their own caller.
+        if self.rank is not None or hardware.world.leads:  # Ranks that were joined each have their own caller.
             self._result.write_bytes(pickle.dumps(result))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from trainrig._config.merge import merge
 from trainrig._config.read import read_file, read_mapping, read_override
 from trainrig._config.record import LIVE
+from trainrig._config.schema import StageKeys
 from trainrig._config.tree import Live, Node
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World, existing_world
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 Override = str | Mapping[str, Any]
 CheckpointName = str | os.PathLike[str] | None
 
+_OF_A_STAGE = StageKeys.model_fields.keys() - {"name"}
 # Evaluation has no use for these, so their files, plugins and secrets need not be there any more.
 _TRAINING_ONLY = (
     "loggers",
@@ -110,9 +112,7 @@ class Run:
     def _checkpoint(self, name: CheckpointName) -> Path:
         has_best = read_record(self.folder).best is not None
         if name == "best" and not has_best:
-            raise ConfigError(
-                f"{self.folder} has no best checkpoint: that needs checkpoint.monitor. Use last."
-            )
+            raise ConfigError(f"{self.folder} has no best checkpoint: that needs checkpoint.monitor. Use last.")
         name = name or ("best" if has_best else "last")
         inside = self.folder / "checkpoints" / (f"{name}.ckpt" if name in ("best", "last") else name)
         for file in (inside,) if name in ("best", "last") else (Path(name), inside):
@@ -135,11 +135,14 @@ class Run:
             for key in (*_TRAINING_ONLY, *unused):
                 stage.value.pop(key, None)
             if data := stage.get("data"):
-                data.value = {
-                    key: node for key, node in data.value.items() if not key.startswith(("train", "val"))
-                }
+                data.value = {key: node for key, node in data.value.items() if not key.startswith(("train", "val"))}
         if root := read_record(self.folder).source_root:
             point_at_copy(tree, Path(root), self.folder / "source")
         for layer in given:
+            if stages:  # The stage that wrote the checkpoint must not keep its own value.
+                own = {key: layer.value.pop(key) for key in list(layer.value) if key in _OF_A_STAGE}
+                for index, stage in enumerate(stages.value):
+                    stages.value[index] = merge(stage, Node(own, layer.origin).copy())
             tree = merge(tree, layer)
+            stages = tree.get("stages")
         return make_plan(tree)

@@ -60,7 +60,5 @@ def table(title, seconds, unit, scale, against):
     print("|---" * (3 + len(against)) + "|")
     for name, values in seconds.items():
         low, middle, high = (f"{pick(values) * scale:.4g}" for pick in (min, statistics.median, max))
-        ratios = [
-            statistics.median(a / b for a, b in zip(values, seconds[other], strict=True)) for other in against
-        ]
+        ratios = [statistics.median(a / b for a, b in zip(values, seconds[other], strict=True)) for other in against]
         print(f"| {name} | {middle} | {low} to {high} |" + "".join(f" {r:.3g} |" for r in ratios), flush=True)

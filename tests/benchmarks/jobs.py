@@ -19,9 +19,7 @@ class Stopwatch(L.Callback):
     def on_train_end(self, trainer, module):
         result = {"seconds": time.perf_counter() - self.start, "steps": trainer.global_step}
         if trainer.is_global_zero:
-            Path("result.json").write_text(
-                json.dumps(result | {"memory": psutil.Process().memory_info().rss})
-            )
+            Path("result.json").write_text(json.dumps(result | {"memory": psutil.Process().memory_info().rss}))
 
 
 def lightning_ddp():

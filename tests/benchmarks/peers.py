@@ -93,9 +93,7 @@ class Module(L.LightningModule):
 
 
 def lightning(data, epochs, tuned=False, **arguments):
-    L.Trainer(max_epochs=epochs, accelerator="cpu", enable_progress_bar=not tuned, **arguments).fit(
-        Module(data, tuned)
-    )
+    L.Trainer(max_epochs=epochs, accelerator="cpu", enable_progress_bar=not tuned, **arguments).fit(Module(data, tuned))
 
 
 def trainrig(data, epochs, *overrides):

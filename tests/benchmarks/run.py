@@ -50,9 +50,7 @@ def steps():
 def module():
     data = peers.Rows(peers.digits())
     work = {STOCK: peers.lightning, "trainrig": peers.trainrig_module}
-    seconds = alternate(
-        {name: timed(partial(each, data, EPOCHS // 2)) for name, each in work.items()}, rounds=5
-    )
+    seconds = alternate({name: timed(partial(each, data, EPOCHS // 2)) for name, each in work.items()}, rounds=5)
     table("An unchanged LightningModule with its own DataLoader", seconds, "µs a step", 2e6 / STEPS, [STOCK])
 
 
@@ -61,9 +59,7 @@ class Heavy(L.LightningModule):
 
     def __init__(self):
         super().__init__()
-        self.weights = torch.nn.ParameterList(torch.randn(25_000_000) for _ in range(10)).requires_grad_(
-            False
-        )
+        self.weights = torch.nn.ParameterList(torch.randn(25_000_000) for _ in range(10)).requires_grad_(False)
         self.trained, self.marks = torch.nn.Parameter(torch.zeros(1)), []
 
     def training_step(self, batch):
@@ -96,9 +92,7 @@ def checkpoint():
         "with AsyncCheckpointIO": lambda: stock(plugins=[AsyncCheckpointIO()]),
         "trainrig": ours,
     }
-    table(
-        "Pause for a 1 GB checkpoint, from the second on", alternate(contenders, 3, False), "ms", 1e3, [STOCK]
-    )
+    table("Pause for a 1 GB checkpoint, from the second on", alternate(contenders, 3, False), "ms", 1e3, [STOCK])
 
 
 def job(*arguments):
@@ -124,16 +118,13 @@ def ranks():
 
 
 def startup():
-    # torchmetrics imports transformers wherever it finds it, which is no cost of LightningCLI's.
     cli = (
-        "import sys; sys.modules['transformers'] = None\n"
         "from lightning.pytorch.cli import LightningCLI\nfrom lightning.pytorch.demos import BoringModel\n"
         "LightningCLI(BoringModel, args=['--help'])"
     )
     commands = {"LightningCLI --help": ["-c", cli], "engine list-plugins": ["-m", "trainrig", "list-plugins"]}
     work = {
-        name: timed(partial(subprocess.run, [sys.executable, *each], check=True))
-        for name, each in commands.items()
+        name: timed(partial(subprocess.run, [sys.executable, *each], check=True)) for name, each in commands.items()
     }
     table("Start-up", alternate(work, 5), "s", 1, ["LightningCLI --help"])
 
@@ -186,10 +177,7 @@ def samplers():
         + "|"
     )
     for name in small:
-        pair = {
-            size: timed(lambda make=make: list(make()))
-            for size, make in enumerate((small[name], large[name]))
-        }
+        pair = {size: timed(lambda make=make: list(make())) for size, make in enumerate((small[name], large[name]))}
         times, peaks = (
             [statistics.median(each) for each in alternate(pair, 5).values()],
             [peak(small[name]), peak(large[name])],
@@ -202,11 +190,7 @@ def samplers():
             peaks[1] / 1e6,
             peaks[1] / peaks[0],
         ]
-        print(
-            f"| {name} | "
-            + " | ".join(f"{each:.3g}" if each < 1000 else f"{each:.0f}" for each in figures)
-            + " |"
-        )
+        print(f"| {name} | " + " | ".join(f"{each:.3g}" if each < 1000 else f"{each:.0f}" for each in figures) + " |")
 
     if (spec := find_spec("oml")) is None:
         return print("\nOpen Metric Learning is not installed, so it is left out.")
@@ -252,16 +236,13 @@ def fashion():
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), 3e-3)
-            cycle = torch.optim.lr_scheduler.OneCycleLR(
-                optimizer, 3e-3, self.trainer.estimated_stepping_batches
-            )
+            cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, self.trainer.estimated_stepping_batches)
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cycle, "interval": "step"}}
 
     def stock():
         L.seed_everything(0)
         loaders = [
-            DataLoader(fashion_mnist(folder, split), 128, split == "train")
-            for split in ("train", "val", "test")
+            DataLoader(fashion_mnist(folder, split), 128, split == "train") for split in ("train", "val", "test")
         ]
         best = ModelCheckpoint(monitor="accuracy", mode="max")
         trainer = L.Trainer(max_epochs=5, accelerator="cpu", callbacks=[best])
@@ -286,9 +267,7 @@ def fashion():
 SECTIONS = [steps, module, checkpoint, ranks, startup, scaling, samplers]
 
 if __name__ == "__main__":
-    print(
-        f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores"
-    )
+    print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")
     for section in [globals()[name] for name in sys.argv[1:]] or SECTIONS:
         torch.set_num_threads(1)
         section()

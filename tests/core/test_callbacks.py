@@ -32,9 +32,7 @@ def test_early_stopping_ends_its_own_stage_only():
 
 
 def test_early_stopping_can_watch_a_training_metric_without_validation():
-    run = train(
-        PLAIN, "max_epochs=9", "data.val=null", {"callbacks": [stopping(monitor="train/loss", min_delta=9)]}
-    )
+    run = train(PLAIN, "max_epochs=9", "data.val=null", {"callbacks": [stopping(monitor="train/loss", min_delta=9)]})
     assert record(run)["stages"][0]["epochs"] == 3
 
 
@@ -46,9 +44,7 @@ def test_adaptive_validation_validates_less_and_scales_patience():
     run = train(PLAIN, "max_epochs=30", {"callbacks": [*callbacks, adaptive], "schedulers": [plateau]})
     assert seen.validations == [2, 5, 8]
     assert (
-        torch.load(run.folder / "checkpoints/last.ckpt")["trainrig"]["schedules"]["links"][0]["scheduler"][
-            "patience"
-        ]
+        torch.load(run.folder / "checkpoints/last.ckpt")["trainrig"]["schedules"]["links"][0]["scheduler"]["patience"]
         == 1
     )
 
@@ -77,9 +73,7 @@ def test_ema_equals_torchs_averaged_model_and_is_what_gets_validated():
     run = train(PLAIN, {"callbacks": [{"name": "ema", "args": {"decay": 0.8}}, reference]})
     torch.testing.assert_close(run.load_model().state_dict(), reference.model.module.state_dict())
     x, y = models.points(13, 1).tensors
-    assert run.metrics["val/loss"] == pytest.approx(
-        torch.nn.functional.cross_entropy(reference.model(x), y).item()
-    )
+    assert run.metrics["val/loss"] == pytest.approx(torch.nn.functional.cross_entropy(reference.model(x), y).item())
     assert series(run, "train/loss") == series(train(PLAIN), "train/loss")
 
 

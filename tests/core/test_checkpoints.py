@@ -15,9 +15,7 @@ from trainrig._checkpoints.snapshot import Snapshots
 
 
 def steps_by_file(run):
-    return {
-        file.stem: torch.load(file)["trainrig"]["step"] for file in (run.folder / "checkpoints").iterdir()
-    }
+    return {file.stem: torch.load(file)["trainrig"]["step"] for file in (run.folder / "checkpoints").iterdir()}
 
 
 def test_last_is_the_newest_and_best_and_top_k_follow_the_monitor():
@@ -33,9 +31,7 @@ def test_last_is_the_newest_and_best_and_top_k_follow_the_monitor():
         "main-step10": 10,
         "main-step20": 20,
     }
-    assert_identical(
-        {f"model.{k}": v for k, v in run.load_model().state_dict().items()}, weights(run, "best")
-    )
+    assert_identical({f"model.{k}": v for k, v in run.load_model().state_dict().items()}, weights(run, "best"))
 
 
 def test_without_a_monitor_top_k_keeps_the_newest_and_there_is_no_best():
@@ -146,9 +142,7 @@ class WithObjects(models.Lit):
 
 @pytest.mark.filterwarnings("ignore:Attribute 'net'")
 def test_unsafe_and_secret_hyperparameters_are_left_out_with_one_notice(caplog):
-    run = train(
-        LIT, {"model": {"name": WithObjects, "args": {"net": {"class_path": "zoo.Net"}, "api_key": "s3cr3t"}}}
-    )
+    run = train(LIT, {"model": {"name": WithObjects, "args": {"net": {"class_path": "zoo.Net"}, "api_key": "s3cr3t"}}})
     kept = checkpoint(run)["hyper_parameters"]
     assert (kept["width"], "net" in kept) == (3, False)
     assert caplog.text.count("leave out the hyperparameters") == 1

@@ -61,16 +61,14 @@ def test_configs_as_people_save_them_read_like_clean_ones(load, saved):
 
 
 def test_toml_and_json_read_like_yaml(load):
-    toml = 'model = "torch.nn:Identity"\nname = "été"\nmax_steps = 1_000\n[optimizer]\nname = "sgd"\nargs = {lr = 1e-3, nesterov = true}\n'
+    toml = 'model = "torch.nn:Identity"\nname = "été"\nmax_steps = 1_000\n'
+    toml += '[optimizer]\nname = "sgd"\nargs = {lr = 1e-3, nesterov = true}\n'
     as_json = json.dumps(YAML(typ="safe").load(CLEAN), indent="\t")
     assert load(toml, name="c.toml").config == load(as_json, name="c.json").config == load(CLEAN).config
 
 
 def test_every_error_is_reported_at_once_with_its_place_and_a_suggestion(problems):
-    text = (
-        MODEL
-        + "max_epoch: 3\ndata:\n  batch_size: many\nstages:\n  - {}\n  - schedulers:\n      - name: cosin\n"
-    )
+    text = MODEL + "max_epoch: 3\ndata:\n  batch_size: many\nstages:\n  - {}\n  - schedulers:\n      - name: cosin\n"
     assert problems(text + "optimizer: {name: adamw, args: {lrr: 1}}\n") == [
         "c.yaml:2: max_epoch: unknown key. Did you mean 'max_epochs'?",
         "c.yaml:4: data.batch_size: should be a valid integer. It is 'many'.",
@@ -165,11 +163,14 @@ def test_mappings_merge_lists_replace_and_a_new_name_drops_the_old_args(load, tm
 
 
 def test_each_stage_merges_over_the_top_level_and_not_over_the_one_before(load):
-    engine = load(
-        CLEAN + "stages: [{optimizer: {args: {lr: 5}}, max_epochs: 2}, {}]\n", "stages[1].accumulate=4"
-    )
+    engine = load(CLEAN + "stages: [{optimizer: {args: {lr: 5}}, max_epochs: 2}, {}]\n", "stages[1].accumulate=4")
     found = [(s.optimizer.options.lr, s.keys.max_steps, s.keys.accumulate) for s in engine._plan.stages]
     assert found == [(5, None, 1), (0.001, 1000, 4)]
+
+
+def test_an_override_that_every_stage_shadows_is_refused(load, problems):
+    assert "every stage sets this" in problems(MODEL + "stages: [{max_epochs: 1}]", "max_epochs=5")[0]
+    assert load(MODEL + "stages: [{max_epochs: 1}, {}]", "max_epochs=5").config["max_epochs"] == 5
 
 
 def test_paths_start_at_the_config_that_names_them(load, tmp_path, monkeypatch):
@@ -213,9 +214,7 @@ TRICKY = st.sampled_from(
 )
 
 
-@given(
-    st.dictionaries(st.text(min_size=1), st.recursive(SCALARS | TRICKY, st.lists, max_leaves=6), min_size=1)
-)
+@given(st.dictionaries(st.text(min_size=1), st.recursive(SCALARS | TRICKY, st.lists, max_leaves=6), min_size=1))
 def test_the_recorded_config_reads_back_as_it_was(data):
     assert read_yaml(as_yaml(data), Origin("c", REPO)).plain() == data
 

@@ -10,9 +10,7 @@ from trainrig import ConfigError, Engine
 
 
 def giving(name, hook="trainrig_callbacks", extra=""):
-    return (
-        f"@hookimpl\ndef {hook}():\n    return [Component({name!r}, 'lightning.pytorch:Callback'{extra})]\n"
-    )
+    return f"@hookimpl\ndef {hook}():\n    return [Component({name!r}, 'lightning.pytorch:Callback'{extra})]\n"
 
 
 BAD = {
@@ -113,11 +111,9 @@ def test_a_local_plugin_gets_supplied_values_and_paths(tmp_path):
         "class Where(Options):\n    file: Path\n"
         "def make(run, file):\n"
         "    import lightning\n    file.write_text(f'{run.version} {run.seed}')\n    return lightning.Callback()\n"
-        "@hookimpl\ndef trainrig_callbacks():\n    return [Component('note', 'mine:make', Where)]\n"
+        "@hookimpl\ndef trainrig_callbacks():\n    return [Component('note', 'mine.py:make', Where)]\n"
     )
-    (tmp_path / "sub" / "c.yaml").write_text(
-        "plugins: [mine.py]\ncallbacks: [{name: note, args: {file: note.txt}}]\n"
-    )
+    (tmp_path / "sub" / "c.yaml").write_text("plugins: [mine.py]\ncallbacks: [{name: note, args: {file: note.txt}}]\n")
     run = train(PLAIN, "sub/c.yaml")
     assert (tmp_path / "sub" / "note.txt").read_text() == "v0 3"
     assert list(run.folder.glob("source/**/mine.py"))
@@ -137,6 +133,4 @@ def test_the_catalogue_of_install_hints_matches_the_plugins(engine):
     from trainrig._registry.catalogue import PROVIDERS
 
     rows = [row for row in json.loads(engine("list-plugins", "--json").out) if row["name"] != "core"]
-    assert {
-        (each["kind"], each["name"]): row["name"] for row in rows for each in row["components"]
-    } == PROVIDERS
+    assert {(each["kind"], each["name"]): row["name"] for row in rows for each in row["components"]} == PROVIDERS

@@ -92,9 +92,7 @@ def loader_with(seed):
 
 class TwoLoaders(models.Lit):
     def training_step(self, batch, batch_idx):
-        return super().training_step(
-            [torch.cat(pair) for pair in zip(*batch.values(), strict=True)], batch_idx
-        )
+        return super().training_step([torch.cat(pair) for pair in zip(*batch.values(), strict=True)], batch_idx)
 
     def train_dataloader(self):
         return {

@@ -55,9 +55,7 @@ def test_a_schedulers_trace_equals_torchs(name, args, interval, make):
 
 
 def test_linear_warmup_follows_its_closed_form():
-    assert rates({"name": "linear_warmup", "args": {"steps": 4}}) == pytest.approx(
-        [0.025, 0.05, 0.075] + [0.1] * 9
-    )
+    assert rates({"name": "linear_warmup", "args": {"steps": 4}}) == pytest.approx([0.025, 0.05, 0.075] + [0.1] * 9)
     found = rates({"name": "linear_warmup", "args": {"start_factor": 0}, "end": 5})
     assert found == pytest.approx([0.1 * min(step / 5, 1) for step in range(12)])
 
@@ -74,9 +72,7 @@ def test_a_late_one_cycle_leaves_the_rate_alone_until_it_begins():
 
 
 def test_interval_frequency_and_end():
-    found = rates(
-        {"name": "exponential", "args": {"gamma": 0.5}, "interval": "step", "frequency": 2, "end": 6}
-    )
+    found = rates({"name": "exponential", "args": {"gamma": 0.5}, "interval": "step", "frequency": 2, "end": 6})
     assert found == pytest.approx([0.1 * 0.5 ** min(step // 2, 3) for step in range(12)])
 
 
@@ -112,9 +108,7 @@ def test_absolute_rates_keep_the_groups_multipliers():
 
 
 def test_the_configs_schedulers_drive_a_lightning_modules_own_optimizer():
-    assert series(train(LIT, "schedulers=[polynomial]"), "lr") == pytest.approx(
-        [0.05 - 0.005 * i for i in range(10)]
-    )
+    assert series(train(LIT, "schedulers=[polynomial]"), "lr") == pytest.approx([0.05 - 0.005 * i for i in range(10)])
 
 
 def test_a_scheduler_that_needs_a_length_says_so_for_a_stream():

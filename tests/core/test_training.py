@@ -63,10 +63,7 @@ def test_a_lightning_module_trains_as_under_the_stock_trainer():
     assert_identical(weights(run), module.state_dict())
     stock = pl.Trainer(accelerator="cpu", logger=False)
     assert (
-        stock.test(models.Lit(), loader, ckpt_path=run.folder / "checkpoints" / "last.ckpt")[0][
-            "test/accuracy"
-        ]
-        > 0.5
+        stock.test(models.Lit(), loader, ckpt_path=run.folder / "checkpoints" / "last.ckpt")[0]["test/accuracy"] > 0.5
     )
     loaded = models.Lit.load_from_checkpoint(run.folder / "checkpoints" / "last.ckpt")
     assert_identical(loaded.state_dict(), module.state_dict())
@@ -130,9 +127,7 @@ class ReturnsItsLoss(nn.Linear):
 @pytest.mark.parametrize("loss", [None, "torch.nn.functional:cross_entropy"])
 def test_mapping_batches_and_models_that_carry_their_loss(loss):
     rows = [{"features": x, "labels": y} for x, y in models.points()]
-    run = train(
-        PLAIN, {"model": ReturnsItsLoss, "loss": loss, "data": dict.fromkeys(("train", "val", "test"), rows)}
-    )
+    run = train(PLAIN, {"model": ReturnsItsLoss, "loss": loss, "data": dict.fromkeys(("train", "val", "test"), rows)})
     assert run.metrics["val/accuracy"] == pytest.approx(
         accuracy_score([r["labels"] for r in rows], run.predict().argmax(1))
     )
@@ -141,10 +136,7 @@ def test_mapping_batches_and_models_that_carry_their_loss(loss):
 def test_parameter_groups_multiply_rate_and_decay():
     groups = [{"match": "backbone", "lr_mult": 0.1}, {"match": "*.bias", "weight_decay_mult": 0}]
     run = train(PLAIN, {"optimizer": {"args": {"weight_decay": 0.5}, "groups": groups}})
-    found = {
-        g["name"]: (g["lr"], g["weight_decay"])
-        for g in checkpoint(run)["optimizer_states"][0]["param_groups"]
-    }
+    found = {g["name"]: (g["lr"], g["weight_decay"]) for g in checkpoint(run)["optimizer_states"][0]["param_groups"]}
     assert found == {
         "default": (0.1, 0.5),
         "backbone": (0.1 * 0.1, 0.5),
@@ -205,18 +197,14 @@ def test_an_exception_reaches_callbacks_and_loggers_and_marks_the_run(tmp_path):
     seen, logger = models.Recorder(), Logger()
     models.arm(tmp_path / "fuse", 13, "raise")
     with pytest.raises(ArithmeticError):
-        train(
-            PLAIN, {"callbacks": [seen, zoo("Fault", fuse="fuse")], "loggers": [logger], "stages": [{}, {}]}
-        )
+        train(PLAIN, {"callbacks": [seen, zoo("Fault", fuse="fuse")], "loggers": [logger], "stages": [{}, {}]})
     assert [type(error) for error in seen.errors] == [ArithmeticError]
     assert logger.statuses == ("failed",)
     assert record(Run.open("runs/t"))["error"] == "ArithmeticError: the planned fault"
     assert Run.open("runs/t").status == "failed"
 
 
-@pytest.mark.parametrize(
-    ("poisoned", "complaint"), [("loss", "loss is NaN at step 7"), ("gradient", "NaN at step 7")]
-)
+@pytest.mark.parametrize(("poisoned", "complaint"), [("loss", "loss is NaN at step 7"), ("gradient", "NaN at step 7")])
 def test_nan_stops_the_run_and_replaces_no_checkpoint(poisoned, complaint):
     class Poison(pl.Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
@@ -345,9 +333,7 @@ def test_a_run_leaves_no_global_state_and_no_noise(caplog):
     before = state()
     with warnings.catch_warnings(record=True) as caught, caplog.at_level(logging.INFO):
         warnings.simplefilter("always")
-        train(
-            PLAIN, "trainer={deterministic: true, log_every_n_steps: 50}", "stages=[{freeze: [backbone]}, {}]"
-        )
+        train(PLAIN, "trainer={deterministic: true, log_every_n_steps: 50}", "stages=[{freeze: [backbone]}, {}]")
     assert state() == before
     assert [str(each.message) for each in caught] == []
     assert caplog.messages == []
@@ -391,9 +377,7 @@ def test_a_moved_run_works_from_its_copy_of_the_source(tmp_path):
 def test_two_projects_may_each_have_a_model_py(tmp_path):
     for width in (3, 4):
         (tmp_path / f"p{width}").mkdir()
-        (tmp_path / f"p{width}/model.py").write_text(
-            f"import torch\ndef net(): return torch.nn.Linear(6, {width})\n"
-        )
+        (tmp_path / f"p{width}/model.py").write_text(f"import torch\ndef net(): return torch.nn.Linear(6, {width})\n")
         assert train(PLAIN, f"model=p{width}/model.py:net", "metrics=null").load_model().out_features == width
 
 
@@ -435,9 +419,7 @@ def test_lightnings_own_callbacks_loggers_and_strategies_work_by_import_path(tmp
     settings = {
         "strategy": "lightning.pytorch.strategies:SingleDeviceStrategy",
         "loggers": [{"name": "lightning.pytorch.loggers:CSVLogger", "args": {"save_dir": "logs"}}],
-        "callbacks": [
-            f"lightning.pytorch.callbacks:{name}" for name in ("ModelCheckpoint", "LearningRateMonitor")
-        ],
+        "callbacks": [f"lightning.pytorch.callbacks:{name}" for name in ("ModelCheckpoint", "LearningRateMonitor")],
         "stages": [{"name": "a"}, {"name": "b"}],
     }
     run = train(PLAIN, settings)
@@ -449,25 +431,19 @@ def test_lightnings_own_callbacks_loggers_and_strategies_work_by_import_path(tmp
 
 def test_data_settings_apply_to_a_data_modules_loaders():
     module = models.Data()
-    run = train(
-        LIT, {"data": {"module": module, "batch_size": 12, "drop_last": True}, "sampler": "sequential"}
-    )
+    run = train(LIT, {"data": {"module": module, "batch_size": 12, "drop_last": True}, "sampler": "sequential"})
     assert (record(run)["step"], module.batch_size) == (6, 8)
 
 
 def convolutional():
-    return nn.Sequential(
-        nn.Unflatten(1, (2, 3, 1)), nn.Conv2d(2, 4, 2, padding=1), nn.Flatten(), nn.Linear(32, 3)
-    )
+    return nn.Sequential(nn.Unflatten(1, (2, 3, 1)), nn.Conv2d(2, 4, 2, padding=1), nn.Flatten(), nn.Linear(32, 3))
 
 
 @pytest.mark.parametrize("setting", ["channels_last=true", "compile={backend: eager}", "precision=auto"])
 def test_the_speed_settings_keep_checkpoint_keys_and_results(setting):
     sources = [PLAIN, {"model": convolutional, "optimizer": "adam"}]
     tolerance = 0.02 if "precision" in setting else 1e-6
-    torch.testing.assert_close(
-        weights(train(*sources, setting)), weights(train(*sources)), atol=tolerance, rtol=0
-    )
+    torch.testing.assert_close(weights(train(*sources, setting)), weights(train(*sources)), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(("is_native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
@@ -477,3 +453,26 @@ def test_precision_auto_is_bf16_only_where_it_is_native(monkeypatch, is_native, 
     model.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
     train(PLAIN, {"model": model, "optimizer": "adamw"}, "precision=auto", "trainer.gradient_clip_val=1")
     assert seen == {dtype}
+
+
+def test_an_override_in_a_test_wins_over_the_stages_own_setting():
+    run = train(PLAIN, {"stages": [{"data": {"test": {"args": {"n": 5}}}}]})
+    assert (len(run.predict()), len(run.predict("data.test.args.n=3", "devices=1"))) == (5, 3)
+
+
+def test_overfit_batches_repeats_the_same_batches():
+    seen = models.Recorder()
+    train(PLAIN, {"callbacks": [seen]}, "trainer.overfit_batches=1")
+    assert len(seen.batches) == 2
+    assert torch.equal(seen.batches[0][0], seen.batches[1][0])
+
+
+def test_a_loader_factory_runs_once():
+    calls = []
+
+    def loader():
+        calls.append(1)
+        return DataLoader(models.points(), 8)
+
+    train(PLAIN, {"data": {"train": loader}})
+    assert calls == [1]

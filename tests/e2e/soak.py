@@ -37,9 +37,7 @@ CONFIG = PLAIN | {
 def start(folder, version):
     command = [*ENGINE, "train", "c.json", f"version={version}", "--resume"]
     with (folder / "log").open("a") as log:
-        return subprocess.Popen(
-            command, cwd=folder, stdout=subprocess.PIPE, stderr=log, start_new_session=True
-        )
+        return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=log, start_new_session=True)
 
 
 def strike(process, run, rng):
@@ -47,9 +45,7 @@ def strike(process, run, rng):
     process.stdout.readline()  # The imports are over, and the folder is open.
     moment = rng.choice(["at random", "at random", "during a save"])
     deadline = time.monotonic() + rng.uniform(0, 0.8)
-    while time.monotonic() < deadline or (
-        moment == "during a save" and not list(run.glob("checkpoints/.*.partial"))
-    ):
+    while time.monotonic() < deadline or (moment == "during a save" and not list(run.glob("checkpoints/.*.partial"))):
         if process.poll() is not None:
             return None
         time.sleep(0.0005)
@@ -60,9 +56,7 @@ def strike(process, run, rng):
     status = process.wait(60)
     if was_finished or status == 0:
         return None
-    assert status in ((-9,) if number == signal.SIGKILL else (143, -15)), (
-        f"{number.name} gave status {status}"
-    )
+    assert status in ((-9,) if number == signal.SIGKILL else (143, -15)), f"{number.name} gave status {status}"
     return f"{number.name} {moment}"
 
 

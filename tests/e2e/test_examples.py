@@ -20,9 +20,7 @@ def test_fashion_mnist_reads_idx_files_and_learns(tmp_path, monkeypatch):
         images = (torch.arange(28)[None, :, None] // 2 == labels[:, None, None]).expand(-1, -1, 28) * 255
         for name, array in (("images-idx3", images), ("labels-idx1", labels)):
             header = struct.pack(f">HBB{array.dim()}I", 0, 8, array.dim(), *array.shape)
-            (tmp_path / f"{prefix}-{name}-ubyte{suffix}").write_bytes(
-                pack(header + array.byte().numpy().tobytes())
-            )
+            (tmp_path / f"{prefix}-{name}-ubyte{suffix}").write_bytes(pack(header + array.byte().numpy().tobytes()))
     monkeypatch.setenv("FASHION_MNIST", str(tmp_path))
     run = train(
         EXAMPLES / "fashion_mnist/config.yaml",

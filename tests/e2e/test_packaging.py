@@ -41,17 +41,13 @@ class Environment:
         self.run("python", "-m", "pip", "install", "--no-index", "--no-build-isolation", *things)
 
     def plugins(self):
-        return {
-            row["name"]: row["status"] for row in json.loads(self.run("engine", "list-plugins", "--json"))
-        }
+        return {row["name"]: row["status"] for row in json.loads(self.run("engine", "list-plugins", "--json"))}
 
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    subprocess.run(
-        ["make", "-C", REPO, "dist-only", f"DIST={folder}", f"PYTHON={sys.executable}"], check=True
-    )
+    subprocess.run(["make", "-C", REPO, "dist-only", f"DIST={folder}", f"PYTHON={sys.executable}"], check=True)
     return folder
 
 
@@ -79,9 +75,7 @@ def test_there_is_a_typed_wheel_and_an_sdist_for_all_seven(dist):
     for name in ("trainrig", *(f"trainrig_{plugin}" for plugin in PLUGINS)):
         with zipfile.ZipFile(next(dist.glob(f"{name}-*.whl"))) as wheel:
             assert f"{name}/py.typed" in wheel.namelist()
-            metadata = wheel.read(
-                next(file for file in wheel.namelist() if file.endswith("METADATA"))
-            ).decode()
+            metadata = wheel.read(next(file for file in wheel.namelist() if file.endswith("METADATA"))).decode()
         assert name == "trainrig" or "Requires-Dist: trainrig<1,>=0.1" in metadata
         with tarfile.open(next(dist.glob(f"{name}-*.tar.gz"))) as sdist:
             assert any(file.endswith(f"{name}/py.typed") for file in sdist.getnames())
@@ -92,9 +86,7 @@ def test_the_core_trains_alone_and_each_plugin_appears_works_and_can_go(environm
     run, folder = environment.run, environment.folder
     assert environment.plugins() == {"core": "ok"}
     run("engine", "init", ".")
-    assert "trainrig_tensorboard-" in run("engine", "train", "config.yaml", "max_epochs=1"), (
-        "how to get TensorBoard"
-    )
+    assert "trainrig_tensorboard-" in run("engine", "train", "config.yaml", "max_epochs=1"), "how to get TensorBoard"
 
     for index, plugin in enumerate(PLUGINS):
         wheel = next(dist.glob(f"trainrig_{plugin}-*.whl"))
@@ -109,9 +101,7 @@ def test_the_core_trains_alone_and_each_plugin_appears_works_and_can_go(environm
     ]
     out = run("engine", "train", "config.yaml", "max_epochs=1", "accelerator=cpu", "version=all", *everything)
     assert ("2 processes" in out, "Chosen: batch size 64" in out) == (True, True)
-    assert all(
-        list((folder / "runs/digits/all").glob(files)) for files in ("tensorboard/events*", "wandb/offline-*")
-    )
+    assert all(list((folder / "runs/digits/all").glob(files)) for files in ("tensorboard/events*", "wandb/offline-*"))
     assert "does not run on cpu" in run(
         "engine", "train", "config.yaml", "strategy=xpu_single", "accelerator=cpu", status=2
     )

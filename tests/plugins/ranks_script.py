@@ -132,7 +132,7 @@ def resumed():
         "callbacks": [zoo("Fault", fuse=str(fuse))],
     }
     whole, same = train(LIT, settings), []
-    for batch in (2, 6, 13):
+    for batch in (2, 6, 11):
         if RANK == SIZE - 1:
             models.arm(fuse, batch, "SIGTERM", rank=RANK)
         try:

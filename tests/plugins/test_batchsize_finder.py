@@ -85,9 +85,7 @@ def test_a_batch_sampler_that_fixes_the_size_is_refused(tmp_path):
 
 
 def test_a_killed_trial_and_a_failed_allocation_both_mean_too_large(capsys):
-    run = train(
-        PLAIN, {"model": zoo("Hungry", killed_above=20, refused_above=3)}, "data.batch_size=32", finder()
-    )
+    run = train(PLAIN, {"model": zoo("Hungry", killed_above=20, refused_above=3)}, "data.batch_size=32", finder())
     assert record(run)["stages"][0]["batch_size"] == 3
     assert re.search(r"(?s)32 +killed.*8 +out of memory", capsys.readouterr().out)
 
@@ -98,11 +96,7 @@ def test_the_search_extrapolates_to_within_a_tenth_in_few_trials(largest, start,
 
     def attempt(size):
         memory = int(budget * (fixed_share + (1 - fixed_share) * size / (largest + 0.5)))
-        return (
-            Outcome(size, memory)
-            if size <= largest
-            else Outcome(size, None if is_killed else memory, failure="no")
-        )
+        return Outcome(size, memory) if size <= largest else Outcome(size, None if is_killed else memory, failure="no")
 
     search = Search(attempt, budget, cap=50_000)
     search.fits(start)

@@ -31,9 +31,7 @@ def free_port():
 
 
 def all_succeed(commands, **options):
-    processes = [
-        subprocess.Popen(command, env=os.environ | LOOPBACK | env, **options) for command, env in commands
-    ]
+    processes = [subprocess.Popen(command, env=os.environ | LOOPBACK | env, **options) for command, env in commands]
     try:
         assert [process.wait(400) for process in processes] == [0] * len(processes)
     finally:
@@ -43,7 +41,7 @@ def all_succeed(commands, **options):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    """Each rank's findings: alone, as two nodes under two torchrun agents, and as three tasks under SLURM's variables."""
+    """Each rank's findings: alone, as two nodes under torchrun, and as three tasks under SLURM's variables."""
     script, port = str(Path(__file__).with_name("ranks_script.py")), str(free_port())
     agent = [
         *TORCHRUN,
@@ -61,10 +59,7 @@ def results(tmp_path_factory):
     starts = {
         1: [([sys.executable, script], {})],
         2: [([*agent, f"--node-rank={node}", script], {}) for node in range(2)],
-        3: [
-            ([sys.executable, script], slurm | {"SLURM_PROCID": str(i), "SLURM_LOCALID": str(i)})
-            for i in range(3)
-        ],
+        3: [([sys.executable, script], slurm | {"SLURM_PROCID": str(i), "SLURM_LOCALID": str(i)}) for i in range(3)],
     }
     found = {}
     for size, commands in starts.items():
@@ -77,9 +72,7 @@ def results(tmp_path_factory):
 @shared
 @pytest.mark.parametrize("kind", ["plain", "lightning"])
 @pytest.mark.parametrize("samples", [1, 7, 101])
-def test_metrics_and_predictions_are_the_same_on_any_number_of_ranks_and_equal_scikit_learns(
-    results, kind, samples
-):
+def test_metrics_and_predictions_are_the_same_on_any_number_of_ranks_and_equal_scikit_learns(results, kind, samples):
     x, y = models.points(samples, seed=4).tensors
     torch.manual_seed(3)
     logits = models.Net()(x).detach()
@@ -93,7 +86,7 @@ def test_metrics_and_predictions_are_the_same_on_any_number_of_ranks_and_equal_s
         expected |= {
             "mean_epoch": y.numpy().mean(),
             "count": samples,
-            "max": x.max(),
+            "max": x.max().item(),
             "ranking": ranking,
             "error": error,
         }
@@ -131,8 +124,7 @@ def test_every_loader_gives_the_ranks_disjoint_parts_in_equal_numbers(results, s
         assert len({len(shard) for shard in shards}) == 1, name
         half = len(shards[0]) // 2
         epochs = [
-            [i for shard in shards for batch in shard[start : start + half] for i in batch]
-            for start in (0, half)
+            [i for shard in shards for batch in shard[start : start + half] for i in batch] for start in (0, half)
         ]
         assert all(24 <= len(epoch) == len(set(epoch)) for epoch in epochs), name
     own = results[size][1]["shards"]
@@ -144,15 +136,13 @@ def test_every_loader_gives_the_ranks_disjoint_parts_in_equal_numbers(results, s
 @shared
 @pytest.mark.parametrize("size", [2, 3])
 def test_the_ranks_agree_on_stopping(results, size):
-    assert [rank["agreement"] for rank in results[size]] == [
-        {"epochs": 2, "alone": 2, "gan": "finished"}
-    ] * size
+    assert [rank["agreement"] for rank in results[size]] == [{"epochs": 2, "alone": 2, "gan": "finished"}] * size
 
 
 @shared
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_signal_to_one_rank_stops_all_at_one_step_and_they_resume_exactly(results, size):
-    assert [rank["resumed"] for rank in results[size]] == [[[step, True, True] for step in (2, 6, 13)]] * size
+    assert [rank["resumed"] for rank in results[size]] == [[[step, True, True] for step in (2, 6, 11)]] * size
 
 
 TWO_STAGES = PLAIN | {

@@ -62,9 +62,7 @@ def test_tensorboard_is_the_default_and_shows_hyperparameters_against_the_monito
     }
     run = train(PLAIN, settings, "callbacks=[confusion_matrix]")
     read = events(run.folder)
-    assert [event.value for event in read.Scalars("val/accuracy")] == pytest.approx(
-        series(run, "val/accuracy")
-    )
+    assert [event.value for event in read.Scalars("val/accuracy")] == pytest.approx(series(run, "val/accuracy"))
     assert [event.step for event in read.Scalars("lr")] == list(range(1, 21))
     assert [event.step for event in read.Images("val/confusion_matrix")] == [5, 10, 15, 20]
     content = read.PluginTagToContent("hparams")

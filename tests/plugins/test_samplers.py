@@ -45,9 +45,7 @@ def epoch_of(make, batched=True, epoch=3):
     assert drawn == list(again) == list(sampler)
     assert len(drawn) == len(sampler)
     for size in (2, 3):
-        orders = [
-            Order(make(), None if batched else 3, False, True, 0, OneOfMany(r, size)) for r in range(size)
-        ]
+        orders = [Order(make(), None if batched else 3, False, True, 0, OneOfMany(r, size)) for r in range(size)]
         shards = [list(order.indices(epoch, 0)) for order in orders]
         assert {len(shard) for shard in shards} == {order.batches() for order in orders} == {len(shards[0])}
         dealt = [batch for step in zip(*shards, strict=True) for batch in step]
@@ -130,9 +128,7 @@ def test_distinct_category_balance(labels, count, n_categories, n_labels, size, 
     unused = {}
     for batch in batches:
         if sum(map(bool, unused.values())) < n_categories:
-            unused = {
-                c: {label for label in categories if categories[label] == c} for c in categories.values()
-            }
+            unused = {c: {label for label in categories if categories[label] == c} for c in categories.values()}
         found = labels_by_category(batch, labels, categories, 3)
         assert len(found) == n_categories
         for category, its in found.items():
@@ -147,9 +143,7 @@ def test_class_balance(labels, mode, seed):
     count = {"downsampling": min(sizes.values()), "upsampling": max(sizes.values())}.get(mode, mode)
     drawn = epoch_of(lambda: ClassBalanceSampler(labels, mode, seed=seed), batched=False)
     assert Counter(labels[index] for index in drawn) == dict.fromkeys(sizes, count)
-    assert Counter(labels[index] for index in set(drawn)) == {
-        label: min(count, n) for label, n in sizes.items()
-    }
+    assert Counter(labels[index] for index in set(drawn)) == {label: min(count, n) for label, n in sizes.items()}
 
 
 @given(labelled(), st.integers(1, 3), st.integers(10, 20), SEEDS)

@@ -69,9 +69,7 @@ FUNCTIONS = [name for name in vars(StandIn) if not name.startswith("_")]
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_stand_in_has_the_real_modules_signatures(name):
     def shape(function):
-        return [
-            (each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()
-        ]
+        return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
 
     assert shape(getattr(StandIn(), name)) == shape(getattr(torch.xpu, name))
 
@@ -83,9 +81,7 @@ def xpu(monkeypatch):
         monkeypatch.setattr(torch.xpu, name, getattr(stand_in, name))
     monkeypatch.setattr(torch.xpu, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(
-        SingleXpuStrategy, "model_to_device", lambda self: stand_in.placed.append(self._root_device)
-    )
+    monkeypatch.setattr(SingleXpuStrategy, "model_to_device", lambda self: stand_in.placed.append(self._root_device))
     monkeypatch.setattr(SingleXpuStrategy, "root_device", torch.device("cpu"))
     stand_in.placed = []
     return stand_in
@@ -204,9 +200,7 @@ def assert_schedules_and_resumes(tmp_path, settings):
         settings,
     ]
     whole = train(*sources)
-    assert series(whole, "lr") == pytest.approx(
-        [series(whole, "lr")[0] * (1 - step / 10) for step in range(10)]
-    )
+    assert series(whole, "lr") == pytest.approx([series(whole, "lr")[0] * (1 - step / 10) for step in range(10)])
     models.arm(tmp_path / "fuse", 7, "SIGTERM")
     with pytest.raises(Interrupted):
         train(*sources)

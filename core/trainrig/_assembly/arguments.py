@@ -60,12 +60,8 @@ def wants_factory(parameter: Parameter | None, target: Any) -> bool:
         return False
     if not isinstance(target, type):
         return True
-    returned = [
-        _base(each) for member in callables if get_args(member) for each in _split(get_args(member)[-1])
-    ]
-    is_product = any(
-        isinstance(each, type) and each is not Any and each in target.__mro__ for each in returned
-    )
+    returned = [_base(each) for member in callables if get_args(member) for each in _split(get_args(member)[-1])]
+    is_product = any(isinstance(each, type) and each is not Any and each in target.__mro__ for each in returned)
     return is_product or not any("__call__" in vars(base) for base in target.__mro__)
 
 
@@ -100,9 +96,7 @@ def _from_text(text: str, node: Node, kinds: set[Any], is_guess: bool) -> Any:
     if bool in kinds and text.lower() in _FLAGS:
         return _FLAGS[text.lower()]
     for number in (int, float):
-        if kinds & {number, float} and re.fullmatch(
-            r"[-+]?[\d_]+" if number is int else r"[-+.\deE_]+", text
-        ):
+        if kinds & {number, float} and re.fullmatch(r"[-+]?[\d_]+" if number is int else r"[-+.\deE_]+", text):
             try:
                 return number(text)
             except ValueError:
@@ -126,9 +120,7 @@ def _from_text(text: str, node: Node, kinds: set[Any], is_guess: bool) -> Any:
 
 
 def _members(parameter: Parameter | None) -> list[Any]:
-    return (
-        [] if parameter is None or parameter.annotation is Parameter.empty else _split(parameter.annotation)
-    )
+    return [] if parameter is None or parameter.annotation is Parameter.empty else _split(parameter.annotation)
 
 
 def _split(annotation: Any) -> list[Any]:

@@ -28,7 +28,8 @@ from trainrig._assembly.weights import users_model
 from trainrig._assembly.workshop import Workshop
 from trainrig._data.randomness import derive, seed_everything, undisturbed
 from trainrig._errors import ConfigError
-from trainrig._lightning import Observer, keyboard_interrupt_kept
+from trainrig._lightning.observer import Observer
+from trainrig._lightning.trainer import keyboard_interrupt_kept
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot, component_slot
 from trainrig._registry.contracts import RunInfo, StageChanges
@@ -44,22 +45,16 @@ def optimizer_slot(plan: Plan, stage: StagePlan, module: LightningModule) -> Slo
     if stage.optimizer or is_overridden("configure_optimizers", module):
         return stage.optimizer
     defaults = [entry for entry in plan.registry.usable("optimizer") if entry.component.default]
-    return component_slot(
-        defaults[-1], stage.tree.origin.child("optimizer")
-    )  # A plugin's wins over the core's.
+    return component_slot(defaults[-1], stage.tree.origin.child("optimizer"))  # A plugin's wins over the core's.
 
 
-def stage_length(
-    stage: StagePlan, batches: float, accumulate: int, done: tuple[int, int, int] = (0, 0, 0)
-) -> Length:
+def stage_length(stage: StagePlan, batches: float, accumulate: int, done: tuple[int, int, int] = (0, 0, 0)) -> Length:
     """`done` is the steps, the whole epochs and the batches of this epoch that a resumed stage has behind it."""
     steps, epochs = stage.keys.max_steps, stage.max_epochs
     if math.isinf(batches):
         return Length(steps, epochs, None)
     per_epoch = math.ceil(batches / accumulate)
-    surplus = (
-        done[0] - done[1] * per_epoch - done[2] // accumulate
-    )  # Not 0 if the number of ranks has changed.
+    surplus = done[0] - done[1] * per_epoch - done[2] // accumulate  # Not 0 if the number of ranks has changed.
     if epochs:
         steps = min(epochs * per_epoch + surplus, steps or epochs * per_epoch + surplus)
     return Length(steps, math.ceil((steps - surplus) / per_epoch) if steps else None, per_epoch)
@@ -145,9 +140,7 @@ class Assembly(Observer):
         ours = (self.run.folder / "checkpoints").resolve()
         for callback in self.trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
-                callback.dirpath = callback.dirpath or str(
-                    self.run.folder / "model_checkpoints" / self.stage.name
-                )
+                callback.dirpath = callback.dirpath or str(self.run.folder / "model_checkpoints" / self.stage.name)
                 if Path(callback.dirpath).resolve() == ours:
                     raise self.stage.error("a ModelCheckpoint needs a dirpath of its own.", "callbacks")
 
@@ -155,9 +148,7 @@ class Assembly(Observer):
         self.load_weights()
         if self.trainer.training:
             if isinstance(self.module, PlainModule) or all(each.training for each in self.module.modules()):
-                warnings.filterwarnings(
-                    "ignore", r"Found \d+ module\(s\) in eval mode"
-                )  # They are our doing.
+                warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # They are our doing.
             self._undo.enter_context(training_modes(self.stage, self.module))
         model, keys = users_model(self.module), self.plan.keys
         if keys.channels_last:
@@ -168,9 +159,7 @@ class Assembly(Observer):
             # In place, so that checkpoints keep their keys. A LightningModule's steps may never call `forward`.
             for part in model.children() if model is self.module else [model]:
                 if next(part.parameters(), None) is not None:
-                    self._undo.enter_context(
-                        _compiled(part, keys.compile if isinstance(keys.compile, dict) else {})
-                    )
+                    self._undo.enter_context(_compiled(part, keys.compile if isinstance(keys.compile, dict) else {}))
 
     def optimizers_ready(self) -> None:
         vars(self.module).pop("configure_optimizers", None)
@@ -184,9 +173,7 @@ class Assembly(Observer):
         if self.schedules:
             if len(optimizers) != 1 or own_schedulers:
                 found = "its own schedulers" if own_schedulers else f"{len(optimizers)} optimizers"
-                raise self.stage.error(
-                    f"the LightningModule configures {found}. Schedule them there.", "schedulers"
-                )
+                raise self.stage.error(f"the LightningModule configures {found}. Schedule them there.", "schedulers")
             self._base_rates = [group["lr"] for group in optimizers[0].param_groups]
 
     def loaders(self, split: str, request: Callable[[], CombinedLoader], epoch: int) -> CombinedLoader:
@@ -200,9 +187,7 @@ class Assembly(Observer):
         if self.schedules:
             self.schedules.attach(self.trainer.optimizers[0], self._base_rates, self.length)
         is_first = self.stage.index == self.world.rank == 0
-        seed_everything(
-            self.run.seed if is_first else derive(self.run.seed, self.stage.index, self.world.rank)
-        )
+        seed_everything(self.run.seed if is_first else derive(self.run.seed, self.stage.index, self.world.rank))
 
     def before_batches(self, position: int, cycles: bool) -> None:
         self.data.seek(self.first_epoch + self.trainer.current_epoch, position, cycles, None)
@@ -255,9 +240,7 @@ class Assembly(Observer):
 def _compiled(module: torch.nn.Module, arguments: dict[str, Any]) -> Iterator[None]:
     before = dict(vars(module))
     module.compile(**arguments)
-    added = [
-        name for name, value in vars(module).items() if before.get(name) is not value and callable(value)
-    ]
+    added = [name for name, value in vars(module).items() if before.get(name) is not value and callable(value)]
     try:
         yield
     finally:

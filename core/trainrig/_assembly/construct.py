@@ -125,9 +125,7 @@ def _stays_function(slot: Slot, target: Any) -> bool:
     return inspect.isbuiltin(target) or bool(set(Signature.of(target).required()) - slot.args.value.keys())
 
 
-def _check_call(
-    target: Any, label: str, nodes: dict[str, Node], origin: Origin, given: list[str] | None
-) -> None:
+def _check_call(target: Any, label: str, nodes: dict[str, Node], origin: Origin, given: list[str] | None) -> None:
     """`given` names the arguments that come from elsewhere. None means that the caller adds any that lack."""
     signature, problems = Signature.of(target), Problems()
     for problem in signature.unknown(nodes, label):
@@ -187,9 +185,7 @@ def _check_product(slot: Slot, product: Any) -> None:
     elif slot.kind in PRODUCTS:
         fits = isinstance(product, PRODUCTS[slot.kind])
     else:
-        fits = not isinstance(product, str) and (
-            hasattr(product, "__iter__") or hasattr(product, "__getitem__")
-        )
+        fits = not isinstance(product, str) and (hasattr(product, "__iter__") or hasattr(product, "__getitem__"))
     if not fits:
         raise _wrong_product(slot, type(product))
 

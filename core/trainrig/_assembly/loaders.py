@@ -77,9 +77,7 @@ class StageData:
     @contextmanager
     def batch_size_set_on(self, holder: Any) -> Iterator[None]:
         """Let a DataModule or LightningModule that has a `batch_size` see the one in use."""
-        places = [
-            each for each in (vars(holder), holder.hparams) if self._batch_size and "batch_size" in each
-        ]
+        places = [each for each in (vars(holder), holder.hparams) if self._batch_size and "batch_size" in each]
         before = [place["batch_size"] for place in places]
         for place in places:
             place["batch_size"] = self._batch_size
@@ -98,9 +96,7 @@ class StageData:
         self._feeds[split] = loaders.flattened = feeds
         return loaders
 
-    def seek(
-        self, epoch: int, position: int, cycles: bool, states: Sequence[Mapping[str, Any]] | None
-    ) -> None:
+    def seek(self, epoch: int, position: int, cycles: bool, states: Sequence[Mapping[str, Any]] | None) -> None:
         lengths = [feed.length for feed in self.training_feeds]
         for index, (feed, length) in enumerate(zip(self.training_feeds, lengths, strict=True)):
             passes = None
@@ -134,9 +130,7 @@ class StageData:
                 raise self._stage.error("an iterable data set decides its own order. Remove this.", *key)
             size = loader.batch_size and (wanted or loader.batch_size)
             self.batch_size = size if training else self.batch_size
-            batches = Batches(
-                loader.dataset, collate, size, loader.drop_last if drop_last is None else drop_last
-            )
+            batches = Batches(loader.dataset, collate, size, loader.drop_last if drop_last is None else drop_last)
             source = StatefulDataLoader(batches, **settings.loader_arguments(loader, seed))
             return StreamFeed(loader, training, source, batches.length(), seed, self._world, self._shards)
 
@@ -167,6 +161,8 @@ class StageData:
         elif training and self._keys.shuffle is not None and size:
             sampler = (data.RandomSampler if self._keys.shuffle else data.SequentialSampler)(dataset)
         elif split == "predict" and type(sampler) is data.RandomSampler:
+            sampler = data.SequentialSampler(dataset)
+        if size and self._stage.keys.trainer.get("overfit_batches"):  # The same batches in every epoch.
             sampler = data.SequentialSampler(dataset)
         if training and size is None:
             self._mention_unused(sampler, wanted, drop_last)
@@ -213,9 +209,7 @@ class StageData:
             if value is not None:
                 raise self._stage.error(f"{name} makes the batches itself. Remove {key}.", "data", key)
         if wanted and wanted not in (self.batch_size, getattr(sampler, "batch_size", None)):
-            notice(
-                f"{name} sets the size of the training batches, so data.batch_size is for evaluation only."
-            )
+            notice(f"{name} sets the size of the training batches, so data.batch_size is for evaluation only.")
 
     def _opaque(self, loader: Any, split: str, seed: int) -> Feed:
         if not hasattr(loader, "__iter__"):
@@ -230,12 +224,8 @@ class StageData:
         if self._batch_size and getattr(loader, "batch_size", None) != self._batch_size:
             unusable.append(("data", "batch_size"))
         for key in [("sampler",)] if split == "train" and self._stage.keys.sampler else unusable:
-            raise self._stage.error(
-                f"this cannot be applied to a {type(loader).__name__}. Set it there.", *key
-            )
-        return StreamFeed(
-            loader, split == "train", loader, length_of(loader), seed, self._world, self._shards
-        )
+            raise self._stage.error(f"this cannot be applied to a {type(loader).__name__}. Set it there.", *key)
+        return StreamFeed(loader, split == "train", loader, length_of(loader), seed, self._world, self._shards)
 
 
 def _is_transparent(loader: Any) -> bool:

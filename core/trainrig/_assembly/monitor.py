@@ -48,15 +48,9 @@ def check_after_sanity(stage: StagePlan, logged: Collection[str]) -> None:
     """Some modules log less in the sanity check, so only a near miss is taken for a mistake already."""
     for name, origin in watched(stage):
         if name.startswith("val") and name not in logged:
-            if difflib.get_close_matches(name, logged, cutoff=0.85) or any(
-                x.startswith(name) for x in logged
-            ):
+            if difflib.get_close_matches(name, logged, cutoff=0.85) or any(x.startswith(name) for x in logged):
                 raise origin.error(never_logged(name, logged))
-            notice(
-                origin.problem(
-                    f"the sanity check did not log {name!r}. If validation does not, the run stops."
-                )
-            )
+            notice(origin.problem(f"the sanity check did not log {name!r}. If validation does not, the run stops."))
 
 
 class Monitor:

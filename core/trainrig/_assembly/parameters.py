@@ -76,9 +76,7 @@ def build_optimizer(
     members: dict[tuple[int, ...], list[nn.Parameter]] = {(): []}
     for name, parameter in parameters.items():
         if parameter not in frozen:
-            members.setdefault(tuple(i for i, names in enumerate(matches) if name in names), []).append(
-                parameter
-            )
+            members.setdefault(tuple(i for i, names in enumerate(matches) if name in names), []).append(parameter)
     members = {key: group for key, group in members.items() if group}
     if not members:
         raise stage.error("this model has no parameters to train.", "model")
@@ -125,7 +123,5 @@ def _matching(pattern: str, parameters: dict[str, nn.Parameter], stage: StagePla
     """A pattern that names a submodule covers everything in it."""
     found = {name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
     if not found:
-        raise stage.error(
-            f"no parameter matches {pattern!r}. The parameters: {listed(parameters, 12)}.", *key
-        )
+        raise stage.error(f"no parameter matches {pattern!r}. The parameters: {listed(parameters, 12)}.", *key)
     return found

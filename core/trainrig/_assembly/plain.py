@@ -11,7 +11,7 @@ from torchmetrics import Metric, MetricCollection
 from trainrig._assembly.ranks import MetricPool, metrics_in
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World
-from trainrig._lightning import LeanModule
+from trainrig._lightning.steps import LeanModule
 
 _TARGET_KEYS = ("target", "labels", "label", "y")
 
@@ -44,15 +44,11 @@ class PlainModule(LeanModule):
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
         if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad or "zero_grad" in vars(optimizer):
             return optimizer.zero_grad()
-        for (
-            group
-        ) in optimizer.param_groups:  # What torch's own does, without its profiler and compiler guards.
+        for group in optimizer.param_groups:  # What torch's own does, without its profiler and compiler guards.
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def configure_gradient_clipping(
-        self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any
-    ) -> None:
+    def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
         if self.trainer.gradient_clip_val:
             super().configure_gradient_clipping(optimizer, *args, **kwargs)
 
@@ -98,13 +94,9 @@ class PlainModule(LeanModule):
         elif isinstance(batch, Mapping):
             key = self._key_of_target(batch)
             if key not in batch and (has_loss or self._metrics or key):
-                raise ConfigError(
-                    f"data.target_key: the batch has no {key or 'target'!r}. Its keys: {list(batch)}."
-                )
+                raise ConfigError(f"data.target_key: the batch has no {key or 'target'!r}. Its keys: {list(batch)}.")
             target = batch.get(key)
-            output = self._call(
-                **{name: value for name, value in batch.items() if name != key or not has_loss}
-            )
+            output = self._call(**{name: value for name, value in batch.items() if name != key or not has_loss})
         elif has_loss:
             raise ConfigError("loss: it needs a target, so a sample should be (input, target) or a mapping.")
         else:
@@ -116,11 +108,7 @@ class PlainModule(LeanModule):
             loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-            fix = (
-                "Give it a reduction."
-                if has_loss
-                else "Name a loss in the config, or have the model return it."
-            )
+            fix = "Give it a reduction." if has_loss else "Name a loss in the config, or have the model return it."
             raise ConfigError(f"loss: it should be one number, and is {found}. {fix}")
         return loss, _logits(output), target
 
@@ -158,24 +146,16 @@ class _Tally:
             if isinstance(metric, Metric | MetricCollection):
                 metric.update(output, target)
             else:
-                self._means.setdefault(name, []).append(
-                    torch.as_tensor(metric(output, target)).float().mean()
-                )
+                self._means.setdefault(name, []).append(torch.as_tensor(metric(output, target)).float().mean())
 
     def results(self, world: World) -> dict[str, float]:
         weights = torch.tensor(self._samples, dtype=torch.float64)
-        own = {
-            name: float(torch.stack(means).cpu().double() @ weights) for name, means in self._means.items()
-        }
+        own = {name: float(torch.stack(means).cpu().double() @ weights) for name, means in self._means.items()}
         ranks = world.gather((own, sum(self._samples)))
         total = sum(samples for _, samples in ranks)
         names = dict.fromkeys(name for sums, _ in ranks for name in sums)
-        values: dict[str, Any] = {
-            name: sum(sums.get(name, 0.0) for sums, _ in ranks) / total for name in names
-        }
-        stateful = {
-            name: each for name, each in self._metrics.items() if isinstance(each, Metric | MetricCollection)
-        }
+        values: dict[str, Any] = {name: sum(sums.get(name, 0.0) for sums, _ in ranks) / total for name in names}
+        stateful = {name: each for name, each in self._metrics.items() if isinstance(each, Metric | MetricCollection)}
         MetricPool(metrics_in(stateful.values()) if world.size > 1 else (), world).open()
         values |= {name: metric.compute() for name, metric in stateful.items()}
         return _scalars(self._name, values)

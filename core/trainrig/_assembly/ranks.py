@@ -85,8 +85,7 @@ def metrics_in(holders: Iterable[object]) -> list[Metric]:
 
 def metric_state(metric: Metric) -> dict[str, Any]:
     states = {
-        name: list(each) if isinstance(each, list) else each.clone()
-        for name, each in metric.metric_state.items()
+        name: list(each) if isinstance(each, list) else each.clone() for name, each in metric.metric_state.items()
     }
     return {"updates": metric.update_count, "states": move_data_to_device(states, "cpu")}
 
@@ -128,14 +127,10 @@ class _PooledSync:
             return
         metric = self._metric
         own = move_data_to_device(metric.metric_state, "cpu") if metric.update_called else None
-        states = [
-            move_data_to_device(s, metric.device) for s in self._pool.world.gather(own) if s is not None
-        ]
+        states = [move_data_to_device(s, metric.device) for s in self._pool.world.gather(own) if s is not None]
         for name, reduce in metric._reductions.items() if states else ():
             parts = [state[name] for state in states]
             joined: Any = (
-                [item for part in parts for item in part]
-                if isinstance(parts[0], list)
-                else torch.stack(parts)
+                [item for part in parts for item in part] if isinstance(parts[0], list) else torch.stack(parts)
             )
             setattr(metric, name, reduce(joined) if callable(reduce) and len(joined) else joined)

@@ -88,9 +88,7 @@ class Schedules(Callback):
         self._advance("epoch")
 
     def end_validation(self, trainer: Trainer) -> None:
-        self._watch(
-            [link.monitor.after_validation(trainer) if link.monitor else None for link in self._links]
-        )
+        self._watch([link.monitor.after_validation(trainer) if link.monitor else None for link in self._links])
 
     def state(self) -> dict[str, Any]:
         links = [
@@ -112,9 +110,7 @@ class Schedules(Callback):
             if link.monitor:
                 link.monitor.per_epoch = saved["per_epoch"]
         if any(link.total != saved["total"] for link, saved in pairs):
-            notice(
-                "The stage's length has changed, so the schedulers go on as if it had always been the new one."
-            )
+            notice("The stage's length has changed, so the schedulers go on as if it had always been the new one.")
             return self._replay(state)
         self._counts, self._events = dict(state["counts"]), list(state["events"])
         for link, saved in pairs:
@@ -131,9 +127,7 @@ class Schedules(Callback):
                     self._events.append((step, -1, None))
                     self._advance("epoch")
                 else:
-                    self._watch(
-                        [value if position == index else None for position in range(len(self._links))]
-                    )
+                    self._watch([value if position == index else None for position in range(len(self._links))])
 
     def _build(self, link: _Link, slot: Slot, length: Length) -> None:
         keys, index = link.keys, len(self._links)

@@ -14,7 +14,8 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from trainrig._assembly.construct import blamed_on, build, keywords
 from trainrig._assembly.ranks import KnownRanks
 from trainrig._hardware.resolve import Hardware
-from trainrig._lightning import ObservedTrainer, Observer
+from trainrig._lightning.observer import Observer
+from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._registry.contracts import RunInfo
 
@@ -49,9 +50,7 @@ def make_trainer(
     section = stage.tree.nearest("trainer")
     with blamed_on(section.origin, plan.roots, "the Trainer"):
         users = keywords(Trainer, section) if stage.keys.trainer else {}
-    users = {
-        key: value for key, value in users.items() if value is not None or key == "check_val_every_n_epoch"
-    }
+    users = {key: value for key, value in users.items() if value is not None or key == "check_val_every_n_epoch"}
     plugins = users.pop("plugins", [])
     plugins = [*(plugins if isinstance(plugins, list) else [plugins]), KnownRanks(hardware.world)]
 

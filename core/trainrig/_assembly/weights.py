@@ -68,11 +68,7 @@ def fit_keys(state: Mapping[str, Any], model: torch.nn.Module) -> tuple[dict[str
     }
     # safetensors stores tied weights once.
     loaded = {own[key].data_ptr() for key in found if _has_shape(own.get(key)) and own[key].numel()}
-    missing = [
-        key
-        for key in own
-        if key not in found and not (_has_shape(own[key]) and own[key].data_ptr() in loaded)
-    ]
+    missing = [key for key in own if key not in found and not (_has_shape(own[key]) and own[key].data_ptr() in loaded)]
     parts = {
         "Missing": missing,
         "Unexpected": [key for key in found if key not in own],

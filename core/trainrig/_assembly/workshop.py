@@ -21,9 +21,7 @@ def _build_model(plan: Plan, seed: int, *, throwaway: bool = False) -> torch.nn.
     seed_everything(seed)
     model: torch.nn.Module = build(plan.model, plan.roots)
     if is_old_lightning(type(model)):
-        raise plan.model.origin.error(
-            "import LightningModule from lightning.pytorch, not from pytorch_lightning."
-        )
+        raise plan.model.origin.error("import LightningModule from lightning.pytorch, not from pytorch_lightning.")
     is_users_own = isinstance(plan.model.target, Live) and plan.model.target.value is model
     return copy.deepcopy(model) if throwaway and is_users_own else model
 
@@ -33,6 +31,7 @@ class Workshop:
         self.plan, self.hardware, self.seed = plan, hardware, seed
         self.model = _build_model(plan, seed, throwaway=throwaway)
         self._datasets: dict[str, Any] = {}
+        self._unused: dict[tuple[int, str], Any] = {}
 
     def spare(self) -> "Workshop":
         """The same data sets with a model of its own."""
@@ -46,9 +45,7 @@ class Workshop:
                 if getattr(stage, key):
                     raise stage.error(f"a LightningModule computes its own {key}. Remove this.", key)
             if stage.keys.data.target_key:
-                raise stage.error(
-                    "a LightningModule reads its own batches. Remove this.", "data", "target_key"
-                )
+                raise stage.error("a LightningModule reads its own batches. Remove this.", "data", "target_key")
             return self.model
         with seeded(derive(self.seed, "loss", stage.index)):
             return PlainModule(
@@ -65,7 +62,15 @@ class Workshop:
         with seeded(self.seed):
             return build(stage.data_module, self.plan.roots) if stage.data_module else None
 
-    def loader(self, stage: StagePlan, split: str) -> Any:
+    def loader(self, stage: StagePlan, split: str, *, only_looking: bool = False) -> Any:
+        """One that was only looked at is kept for the next call, so that it is not built twice."""
+        loader = self._unused.pop((stage.index, split), None)
+        loader = self._new_loader(stage, split) if loader is None else loader
+        if only_looking:
+            self._unused[stage.index, split] = loader
+        return loader
+
+    def _new_loader(self, stage: StagePlan, split: str) -> Any:
         slot = stage.splits[split]
         found = self._datasets.get(_identity(slot))
         if found is None:

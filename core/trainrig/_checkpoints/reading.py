@@ -29,9 +29,7 @@ def read_file(path: Path, *, unsafe: bool = False) -> Any:
                 f"{path} holds a {found[1]}, and unpickling that could run code. If you trust the file, "
                 "start from it with start_from: {path: ..., unsafe: true}."
             ) from None
-        reason = (
-            error.strerror if isinstance(error, OSError) else str(error).partition(". ")[0] or "it is empty"
-        )
+        reason = error.strerror if isinstance(error, OSError) else str(error).partition(". ")[0] or "it is empty"
         raise ConfigError(f"{path} is damaged, or is no checkpoint: {reason}.") from None
 
 
@@ -72,9 +70,7 @@ def read_own(path: Path, *, verify: bool = True) -> dict[str, Any]:
 
 def newest_sound(folder: Path) -> Path | None:
     """The newest checkpoint that a run can resume from, or None if it has written none."""
-    numbered = [
-        (int(m[1]), file) for file in folder.glob("*.ckpt") if (m := re.search(r"-step(\d+)$", file.stem))
-    ]
+    numbered = [(int(m[1]), file) for file in folder.glob("*.ckpt") if (m := re.search(r"-step(\d+)$", file.stem))]
     candidates = [folder / LAST, folder / PREVIOUS, *(file for _, file in sorted(numbered, reverse=True))]
     damaged = []
     for file in (file for file in [*candidates, folder / BEST] if file.is_file()):
@@ -85,9 +81,7 @@ def newest_sound(folder: Path) -> Path | None:
                 notice(f"{damaged[0]} Falling back on {file.name}.")
             return file
     if damaged:
-        raise ConfigError(
-            *damaged, "No checkpoint is left to resume from. Start a new run, without --resume."
-        )
+        raise ConfigError(*damaged, "No checkpoint is left to resume from. Start a new run, without --resume.")
     return None
 
 

@@ -87,9 +87,7 @@ def _drop_unsafe_hyperparameters(checkpoint: dict[str, Any]) -> None:
     dropped = []
     for section in _HYPERPARAMETERS:
         if isinstance(values := checkpoint.get(section), Mapping):
-            unsafe = [
-                key for key, value in values.items() if _holds_secret(key, value) or not _is_safe(value)
-            ]
+            unsafe = [key for key, value in values.items() if _holds_secret(key, value) or not _is_safe(value)]
             checkpoint[section] = {key: value for key, value in values.items() if key not in unsafe}
             dropped += unsafe
     checkpoint.pop("hparams_type", None)

@@ -29,11 +29,7 @@ class Option(NamedTuple):
 
 def show_config(sources: Sequence[str], schema: bool) -> None:
     if schema:
-        print(
-            json.dumps(
-                json_schema(make_plan(read_sources(sources)).registry if sources else Registry()), indent=2
-            )
-        )
+        print(json.dumps(json_schema(make_plan(read_sources(sources)).registry if sources else Registry()), indent=2))
         return
     plan = make_plan(read_sources(sources))
     print(as_yaml(plan.document()), end="")
@@ -61,17 +57,12 @@ def describe_component(name: str, kind: str | None) -> None:
         say(f"Target: {component.target}\n")
         if options:
             show_table(Option._fields, options)
-        arguments = [
-            f"{each.name}: {'...' if each.default == 'required' else each.default}" for each in options
-        ]
+        arguments = [f"{each.name}: {'...' if each.default == 'required' else each.default}" for each in options]
         required = [text for text in arguments if text.endswith("...")] or arguments[:1]
         slot = registry.unique_name(entry)
         slot = f"{{name: {slot}, args: {{{', '.join(required)}}}}}" if required else slot
         is_list = entry.kind in ("logger", "scheduler", "callback")
-        say(
-            "\nIn a config:\n"
-            + (f"  {entry.kind}s:\n    - {slot}\n" if is_list else f"  {entry.kind}: {slot}\n")
-        )
+        say("\nIn a config:\n" + (f"  {entry.kind}s:\n    - {slot}\n" if is_list else f"  {entry.kind}: {slot}\n"))
 
 
 def options_of(entry: Entry) -> list[Option]:

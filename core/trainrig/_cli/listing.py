@@ -55,9 +55,7 @@ def show_plugins(rows: list[dict[str, Any]]) -> None:
         heading = f"{row['name']} ({row['distribution']} {row['version']}): {row['status']}"
         say(heading, style="bold" if row["status"] == "ok" else "bold yellow")
         lines = [f"! {row['detail']}"] if row["detail"] else []
-        lines += [
-            f"{each['kind']:<10} {each['name']:<{width}}  {each['summary']}" for each in row["components"]
-        ]
+        lines += [f"{each['kind']:<10} {each['name']:<{width}}  {each['summary']}" for each in row["components"]]
         say("".join(f"  {line}\n" for line in lines))
 
 

@@ -25,13 +25,9 @@ app = typer.Typer(
 
 Sources = Annotated[list[str], typer.Argument(metavar="CONFIG... [KEY=VALUE...]", help="Later ones win.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE...]")]
-RunFolder = Annotated[
-    Path, typer.Argument(metavar="RUN", help="A run's folder, or that of its name for the newest.")
-]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or that of its name for the newest.")]
 Checkpoint = Annotated[str | None, typer.Option(help="best, last or a path. Default: best if there is one.")]
-Kind = Annotated[
-    str | None, typer.Option(help="strategy, logger, sampler, scheduler, callback or optimizer.")
-]
+Kind = Annotated[str | None, typer.Option(help="strategy, logger, sampler, scheduler, callback or optimizer.")]
 
 
 @app.command()
@@ -45,21 +41,15 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 @app.command()
 def train(
     sources: Sources,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Continue the newest run, if there is one.")
-    ] = False,
-    check: Annotated[
-        bool, typer.Option("--check", help="Run a few batches of every stage. Keep nothing.")
-    ] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the newest run, if there is one.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Run a few batches of every stage. Keep nothing.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Show where a step's time goes.")] = False,
 ) -> None:
     """Train a model."""
     from trainrig._engine import Engine
 
     if check and (resume or profile):
-        raise ConfigError(
-            "--check starts afresh and keeps nothing, so it goes with neither --resume nor --profile."
-        )
+        raise ConfigError("--check starts afresh and keeps nothing, so it goes with neither --resume nor --profile.")
     engine = Engine.from_config(*sources)
     if check:
         engine.check()
@@ -70,9 +60,7 @@ def train(
 @app.command()
 def config(
     sources: Annotated[list[str] | None, typer.Argument(metavar="CONFIG... [KEY=VALUE...]")] = None,
-    schema: Annotated[
-        bool, typer.Option("--schema", help="Print a JSON Schema for editors instead.")
-    ] = False,
+    schema: Annotated[bool, typer.Option("--schema", help="Print a JSON Schema for editors instead.")] = False,
 ) -> None:
     """Validate a config, and print it resolved."""
     from trainrig._cli.inspection import show_config

@@ -34,9 +34,7 @@ def write_predictions(predictions: Any, file: Path) -> None:
     except (TypeError, ValueError) as error:
         kept = file.with_name(f"{file.name}.pt")
         torch.save(predictions, kept)
-        raise ConfigError(
-            f"--output: the predictions do not fit {file.suffix}: {error}. They are in {kept}."
-        ) from None
+        raise ConfigError(f"--output: the predictions do not fit {file.suffix}: {error}. They are in {kept}.") from None
     say(f"Wrote the predictions to {file}")
 
 
@@ -53,9 +51,7 @@ def _write(predictions: Any, suffix: str, stream: BinaryIO) -> None:
     elif suffix == ".json":
         stream.write(json.dumps(_samples(predictions), ensure_ascii=False).encode())
     elif suffix == ".jsonl":
-        stream.writelines(
-            json.dumps(each, ensure_ascii=False).encode() + b"\n" for each in _samples(predictions)
-        )
+        stream.writelines(json.dumps(each, ensure_ascii=False).encode() + b"\n" for each in _samples(predictions))
     else:
         rows = [dict(_cells(sample, "")) for sample in _samples(predictions)]
         text = io.StringIO(newline="")

@@ -64,9 +64,7 @@ def _progress(record: RunRecord, history: list[dict[str, Any]]) -> str:
     step = max(record.step, history[-1]["step"] if history else 0)
     if record.status == "finished" or not record.stages:
         return f"{step} steps"
-    index = next(
-        (i for i, stage in enumerate(record.stages) if stage.ended_by is None), len(record.stages) - 1
-    )
+    index = next((i for i, stage in enumerate(record.stages) if stage.ended_by is None), len(record.stages) - 1)
     stage, before = record.stages[index], sum(each.steps for each in record.stages[:index])
     label = f"{stage.name}: " if len(record.stages) > 1 else ""
     return f"{label}{step - before}" + (f"/{stage.total_steps}" if stage.total_steps else "") + " steps"
@@ -76,9 +74,7 @@ def _sparkline(values: list[float]) -> str:
     if len(values) > _WIDTH:
         values = [values[round(i * (len(values) - 1) / (_WIDTH - 1))] for i in range(_WIDTH)]
     low, high = min(values, default=0), max(values, default=0)
-    return "".join(
-        _BARS[math.floor((value - low) / ((high - low) or 1) * (len(_BARS) - 1))] for value in values
-    )
+    return "".join(_BARS[math.floor((value - low) / ((high - low) or 1) * (len(_BARS) - 1))] for value in values)
 
 
 def _differing(settings: dict[str, Any], siblings: list[dict[str, Any]]) -> str:

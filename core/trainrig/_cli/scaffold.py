@@ -44,9 +44,7 @@ _EXAMPLES = {
 
 
 def write_starter(folder: Path) -> None:
-    _write(
-        folder, {name: (_TEMPLATES / "starter" / name).read_text() for name in ("config.yaml", "model.py")}
-    )
+    _write(folder, {name: (_TEMPLATES / "starter" / name).read_text() for name in ("config.yaml", "model.py")})
     say(f"Wrote config.yaml and model.py in {folder}. Train them with:")
     if find_spec("sklearn") is None:
         say("  pip install scikit-learn")
@@ -57,9 +55,7 @@ def write_plugin(place: str, kind: str) -> None:
     folder, kind = Path(place), known_kind(kind)
     name = folder.name
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([_-][A-Za-z0-9]+)*", name):
-        raise ConfigError(
-            f"{name!r} cannot name a plugin. Use letters, digits, _ and -, starting with a letter."
-        )
+        raise ConfigError(f"{name!r} cannot name a plugin. Use letters, digits, _ and -, starting with a letter.")
     registry = Registry()
     if registry.matching(kind, name) or any(plugin.name == name for plugin in registry.plugins):
         raise ConfigError(f"an installed plugin or {kind} is called {name!r} already. Choose another name.")
@@ -94,9 +90,7 @@ def write_plugin(place: str, kind: str) -> None:
         files[f"tests/test_{package}.py"] += Template(own_test.read_text()).substitute(words)
     _write(folder, files | {f"{package}/py.typed": ""})
     path = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
-    say(
-        f"Wrote the plugin {name}. Install it and run its tests with:\n  pip install -e {path} pytest\n  pytest {path}"
-    )
+    say(f"Wrote the plugin {name}. Install it and run its tests with:\n  pip install -e {path} pytest\n  pytest {path}")
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:

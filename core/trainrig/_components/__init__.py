@@ -25,9 +25,7 @@ def trainrig_loggers() -> list[Component]:
 def trainrig_samplers() -> list[Component]:
     return [
         Component("random", f"{_HERE}.samplers:random", o.Random, "A new order in every epoch"),
-        Component(
-            "sequential", "torch.utils.data:SequentialSampler", o.NoOptions, "The data set's own order"
-        ),
+        Component("sequential", "torch.utils.data:SequentialSampler", o.NoOptions, "The data set's own order"),
     ]
 
 
@@ -50,10 +48,7 @@ def trainrig_optimizers() -> list[Component]:
         Component("adamw", "torch.optim:AdamW", o.AdamW, "torch's AdamW", default=True),
         Component("adam", "torch.optim:Adam", o.Adam, "torch's Adam"),
         Component("sgd", "torch.optim:SGD", o.Sgd, "torch's SGD"),
-        *(
-            Component(name, f"torch.optim:{kind}", summary=f"torch's {kind}")
-            for name, kind in by_signature.items()
-        ),
+        *(Component(name, f"torch.optim:{kind}", summary=f"torch's {kind}") for name, kind in by_signature.items()),
     ]
 
 
@@ -105,13 +100,9 @@ def trainrig_callbacks() -> list[Component]:
 
     return [
         callback("timer", "Timer", o.NoOptions, "Logs data time, step time and samples a second", -30),
-        callback(
-            "adaptive_validation", "AdaptiveValidation", o.Adaptive, "Validates less in short epochs", -20
-        ),
+        callback("adaptive_validation", "AdaptiveValidation", o.Adaptive, "Validates less in short epochs", -20),
         callback("ema", "Ema", o.Ema, "Validates and saves a moving average of the weights", -10),
-        callback(
-            "confusion_matrix", "ConfusionMatrix", o.Confusion, "Logs an image after each validation", 10
-        ),
+        callback("confusion_matrix", "ConfusionMatrix", o.Confusion, "Logs an image after each validation", 10),
         callback("device_memory", "DeviceMemory", o.NoOptions, "Logs the memory in use, and its peak", 20),
         callback("early_stopping", "EarlyStopping", o.Stopping, "Ends the stage when a metric stalls", 30),
     ]

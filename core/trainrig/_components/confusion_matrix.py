@@ -48,9 +48,7 @@ class ConfusionMatrix(Callback):
         pairs: Counter[tuple[int, int]] = sum(ranks, Counter())
         classes = max(map(max, pairs), default=0) + 1
         if self._names and classes > len(self._names):
-            raise ConfigError(
-                f"confusion_matrix: class_names has {len(self._names)} names for {classes} classes."
-            )
+            raise ConfigError(f"confusion_matrix: class_names has {len(self._names)} names for {classes} classes.")
         names = self._names or [str(number) for number in range(classes)]
         self.counts = torch.zeros(len(names), len(names), dtype=torch.int64)
         """Rows are the true classes, columns the predicted ones."""
@@ -59,20 +57,14 @@ class ConfusionMatrix(Callback):
         log_image(trainer, "val/confusion_matrix", _drawn(self.counts, names, self._normalize))
 
 
-def _output_and_target(
-    trainer: Trainer, module: LightningModule, outputs: Any, batch: Any
-) -> tuple[Any, Any]:
+def _output_and_target(trainer: Trainer, module: LightningModule, outputs: Any, batch: Any) -> tuple[Any, Any]:
     if isinstance(outputs, Mapping):
         output, target = (
             next((outputs[k] for k in keys if k in outputs), None) for keys in (_OUTPUT_KEYS, _TARGET_KEYS)
         )
         if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
             return output, target
-    if (
-        isinstance(batch, list | tuple)
-        and len(batch) == 2
-        and type(module).forward is not LightningModule.forward
-    ):
+    if isinstance(batch, list | tuple) and len(batch) == 2 and type(module).forward is not LightningModule.forward:
         with trainer.precision_plugin.val_step_context():
             return module(batch[0]), batch[1]
     raise ConfigError("confusion_matrix needs validation_step to return {'output': ..., 'target': ...}.")

@@ -57,9 +57,7 @@ class CsvLogger(Logger):
         """For a new column, a step that has a row already, and to drop the steps that a resume repeats."""
         text = self._file.read_bytes().decode(errors="replace") if self._file.is_file() else ""
         reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
-        kept: dict[int, dict[str, Any]] = {
-            int(row["step"]): row for row in reader if int(row["step"]) <= self._written
-        }
+        kept: dict[int, dict[str, Any]] = {int(row["step"]): row for row in reader if int(row["step"]) <= self._written}
         for row in rows:
             kept.setdefault(row["step"], {}).update(row)
         self._columns = list(dict.fromkeys(["step", "epoch", *(reader.fieldnames or ()), *names]))
@@ -71,7 +69,6 @@ class CsvLogger(Logger):
         if header:
             writer.writeheader()
         writer.writerows(
-            {key: value.item() if hasattr(value, "item") else value for key, value in row.items()}
-            for row in rows
+            {key: value.item() if hasattr(value, "item") else value for key, value in row.items()} for row in rows
         )
         return text.getvalue()

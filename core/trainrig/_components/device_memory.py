@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from trainrig._lightning import is_logged_step
+from trainrig._lightning.steps import is_logged_step
 from trainrig._registry.contracts import RunInfo
 
 _MIB = 2**20

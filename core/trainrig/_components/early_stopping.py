@@ -5,7 +5,7 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer, callbacks
 
 from trainrig._assembly.monitor import Monitor, mode_for
-from trainrig._lightning import step_in_progress
+from trainrig._lightning.steps import step_in_progress
 
 
 class EarlyStopping(callbacks.EarlyStopping):
@@ -36,8 +36,6 @@ class EarlyStopping(callbacks.EarlyStopping):
         self._watch.per_epoch = state_dict["per_epoch"]
 
     def _check(self, trainer: Trainer, module: LightningModule, value: float | None) -> None:
-        is_warm = (
-            trainer.current_epoch >= self._warmup_epochs and step_in_progress(trainer) > self._warmup_steps
-        )
+        is_warm = trainer.current_epoch >= self._warmup_epochs and step_in_progress(trainer) > self._warmup_steps
         if value is not None and is_warm:
             super().on_validation_end(trainer, module)

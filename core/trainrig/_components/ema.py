@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from trainrig._lightning import closes_step
+from trainrig._lightning.steps import closes_step
 
 
 class Ema(Callback):
@@ -24,9 +24,7 @@ class Ema(Callback):
         self._is_swapped = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._weights = {
-            name: each.data for name, each in pl_module.named_parameters() if each.is_floating_point()
-        }
+        self._weights = {name: each.data for name, each in pl_module.named_parameters() if each.is_floating_point()}
         self._other = {name: each.clone() for name, each in self._weights.items()}
 
     def on_train_batch_end(
@@ -34,9 +32,7 @@ class Ema(Callback):
     ) -> None:
         if closes_step(trainer):
             self._updates += 1
-            decay = (
-                min(self._decay, (1 + self._updates) / (10 + self._updates)) if self._warmup else self._decay
-            )
+            decay = min(self._decay, (1 + self._updates) / (10 + self._updates)) if self._warmup else self._decay
             # As in torch's AveragedModel, the average starts at the weights after the first step.
             share = 1.0 if self._updates == 1 else 1 - decay
             torch._foreach_lerp_(list(self._other.values()), list(self._weights.values()), share)
@@ -49,9 +45,7 @@ class Ema(Callback):
         if self._is_swapped:
             self._swap()
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._updates:
             averages = {self._weights[name].data_ptr(): average for name, average in self._other.items()}
             state = checkpoint["state_dict"]

@@ -26,9 +26,7 @@ class _Optimizer(Options):
     weight_decay: NonNegativeFloat = Field(0.0, description="Weight decay")
     maximize: bool = Field(False, description="Maximise the loss")
     foreach: bool | None = Field(None, description="Use torch's multi-tensor implementation")
-    fused: bool | None = Field(
-        None, description="Use the fused kernel. Default for Adam and AdamW: where it works"
-    )
+    fused: bool | None = Field(None, description="Use the fused kernel. Default for Adam and AdamW: where it works")
 
 
 class Sgd(_Optimizer):
@@ -73,21 +71,15 @@ class Restarts(Options):
 
 
 class _Momentum(Options):
-    cycle_momentum: bool | None = Field(
-        None, description="Move momentum against the rate. Default: if there is one"
-    )
+    cycle_momentum: bool | None = Field(None, description="Move momentum against the rate. Default: if there is one")
 
 
 class Cyclic(_Momentum):
     base_lr: NonNegativeFloat | None = Field(None, description="The low rate. Default: a tenth of max_lr")
     max_lr: PositiveFloat | None = Field(None, description="The high rate. Default: the optimizer's")
     step_size_up: PositiveInt = Field(2000, description="Intervals of the rise")
-    step_size_down: PositiveInt | None = Field(
-        None, description="Intervals of the fall. Default: as the rise"
-    )
-    mode: Literal["triangular", "triangular2", "exp_range"] = Field(
-        "triangular", description="How peaks shrink"
-    )
+    step_size_down: PositiveInt | None = Field(None, description="Intervals of the fall. Default: as the rise")
+    mode: Literal["triangular", "triangular2", "exp_range"] = Field("triangular", description="How peaks shrink")
     gamma: PositiveFloat = Field(1.0, description="For exp_range")
     base_momentum: Fraction = Field(0.8, description="The low momentum")
     max_momentum: Fraction = Field(0.9, description="The high momentum")
@@ -116,16 +108,12 @@ class Polynomial(Options):
 
 class Constant(Options):
     factor: float = Field(1.0, gt=0, le=1, description="Multiplies the base rate")
-    total_iters: PositiveInt | None = Field(
-        None, description=f"Intervals until the base rate returns. {_SPAN}"
-    )
+    total_iters: PositiveInt | None = Field(None, description=f"Intervals until the base rate returns. {_SPAN}")
 
 
 class Warmup(Options):
     steps: PositiveInt | None = Field(None, description=f"Intervals of the rise. {_SPAN}")
-    start_factor: Fraction | None = Field(
-        None, description="The first rate over the base. Default: 1 / steps"
-    )
+    start_factor: Fraction | None = Field(None, description="The first rate over the base. Default: 1 / steps")
 
 
 class Plateau(Options):
@@ -142,9 +130,7 @@ class Plateau(Options):
 class Stopping(Options):
     monitor: str = Field("val/loss", description="The metric to watch")
     mode: Literal["min", "max"] | None = Field(None, description=_MODE)
-    patience: NonNegativeInt = Field(
-        3, description="Validations in a row without improvement that end the stage"
-    )
+    patience: NonNegativeInt = Field(3, description="Validations in a row without improvement that end the stage")
     min_delta: NonNegativeFloat = Field(0.0, description="The least change that counts as improvement")
     warmup_epochs: NonNegativeInt = Field(0, description="Epochs of the stage whose results are not counted")
     warmup_steps: NonNegativeInt = Field(0, description="Likewise, in steps")

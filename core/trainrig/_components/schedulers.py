@@ -40,11 +40,7 @@ def linear_warmup(
     def factor(count: int) -> float:
         if count >= length:
             return 1.0
-        return (
-            (count + 1) / length
-            if start_factor is None
-            else start_factor + (1 - start_factor) * count / length
-        )
+        return (count + 1) / length if start_factor is None else start_factor + (1 - start_factor) * count / length
 
     return lr_scheduler.LambdaLR(optimizer, factor)
 
@@ -76,9 +72,7 @@ def cyclic(
     low = [rate / 10 for rate in high] if base_lr is None else _rates(optimizer, base_lr)
     if any(one > other for one, other in zip(low, high, strict=True)):
         raise ConfigError("base_lr is above max_lr, which by default is the optimizer's rate.")
-    return lr_scheduler.CyclicLR(
-        optimizer, low, high, cycle_momentum=_cycles(optimizer, cycle_momentum), **shape
-    )
+    return lr_scheduler.CyclicLR(optimizer, low, high, cycle_momentum=_cycles(optimizer, cycle_momentum), **shape)
 
 
 def by_function(optimizer: Optimizer, lr_lambda: Any) -> lr_scheduler.LRScheduler:
@@ -101,9 +95,7 @@ def _length(given: int | None, total_steps: int | None) -> int:
 
 def _rates(optimizer: Optimizer, rate: float | None) -> list[float]:
     """One rate for each group, with the group's multiplier."""
-    return [
-        group["lr"] if rate is None else rate * group.get("lr_mult", 1.0) for group in optimizer.param_groups
-    ]
+    return [group["lr"] if rate is None else rate * group.get("lr_mult", 1.0) for group in optimizer.param_groups]
 
 
 def _cycles(optimizer: Optimizer, given: bool | None) -> bool:

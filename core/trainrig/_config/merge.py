@@ -35,9 +35,7 @@ def stage_trees(tree: Node) -> list[Node]:
     """Each stage laid over the top level. A config without stages has one."""
     top = Node({key: node for key, node in tree.value.items() if key not in ("stages", "name")}, tree.origin)
     listing = tree.get("stages")
-    stages = (
-        [stage for stage in listing.children().values() if isinstance(stage.value, dict)] if listing else []
-    )
+    stages = [stage for stage in listing.children().values() if isinstance(stage.value, dict)] if listing else []
     merged = []
     for index, stage in enumerate(stages):
         not_inherited = {"start_from"} if index else set()

@@ -61,9 +61,7 @@ def resolve(tree: Node, problems: Problems) -> None:
     folders = []
     for node in references(tree):
         if file := file_of(node.value):
-            node.value = (
-                f"{(node.origin.folder / file.expanduser()).resolve()}:{node.value.rpartition(':')[2]}"
-            )
+            node.value = f"{(node.origin.folder / file.expanduser()).resolve()}:{node.value.rpartition(':')[2]}"
         top = re.split(r"[.:]", node.value)[0]
         if file or (top and any((node.origin.folder / name).exists() for name in (top, f"{top}.py"))):
             folders.append(node.origin.folder)
@@ -71,9 +69,7 @@ def resolve(tree: Node, problems: Problems) -> None:
     if isinstance(listing.value, list):
         known = [item.value for item in listing.value]
         recorded = [folder for folder in dict.fromkeys(folders) if not (folder / "run.json").is_file()]
-        listing.value += [
-            Node(str(folder), listing.origin) for folder in recorded if str(folder) not in known
-        ]
+        listing.value += [Node(str(folder), listing.origin) for folder in recorded if str(folder) not in known]
         tree.value["python_path"] = listing
 
 
@@ -108,9 +104,7 @@ def _interpolate(node: Node) -> None:
         if match[1] is None:
             return str(node.origin.folder)
         if match[1] not in os.environ:
-            raise node.origin.error(
-                f"the environment variable {match[1]} is not set. Set it, or give a value."
-            )
+            raise node.origin.error(f"the environment variable {match[1]} is not set. Set it, or give a value.")
         return os.environ[match[1]]
 
     node.text = node.value

@@ -110,9 +110,7 @@ class _SharedKeys(Options):
     """The keys that a stage may set for itself."""
 
     loss: SlotKeys | None = Field(None, description="Plain modules only. Its parameters are trained too")
-    metrics: dict[str, SlotKeys | None] = Field(
-        {}, description="Plain modules only. Logged as val/NAME and test/NAME"
-    )
+    metrics: dict[str, SlotKeys | None] = Field({}, description="Plain modules only. Logged as val/NAME and test/NAME")
     data: DataKeys = Field(default_factory=DataKeys, description="Absent: the LightningModule's own loaders")
     sampler: SlotKeys | None = Field(None, description="A sampler or batch sampler for the training set")
     optimizer: OptimizerKeys | None = Field(

@@ -49,9 +49,7 @@ class Live:
 
     @property
     def label(self) -> str:
-        named = (
-            self.value if isinstance(self.value, type) or inspect.isroutine(self.value) else type(self.value)
-        )
+        named = self.value if isinstance(self.value, type) or inspect.isroutine(self.value) else type(self.value)
         return str(named.__name__)
 
 

@@ -64,9 +64,7 @@ def _problems(model: type[BaseModel], root: Node, error: ValidationError) -> Ite
             # A union reports once for each branch; the branch that got furthest is the one meant.
             message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
             if detail["type"] in ("model_type", "dict_type"):
-                message = (
-                    "should be a mapping, or a name" if _is_slot(model, detail) else "should be a mapping"
-                )
+                message = "should be a mapping, or a name" if _is_slot(model, detail) else "should be a mapping"
             wrong_types.setdefault(id(node), (node, []))[1].append(message.partition(", unable to")[0])
     for node, messages in wrong_types.values():
         value = node.plain()

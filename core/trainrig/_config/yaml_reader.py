@@ -36,9 +36,7 @@ def read_yaml(text: str, origin: Origin, *, lines: bool = True) -> Node:
     except YAMLError as error:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         problem = str(error).splitlines()[0]
-        raise replace(origin, line=line if lines else None).error(
-            f"this is not valid YAML: {problem}"
-        ) from None
+        raise replace(origin, line=line if lines else None).error(f"this is not valid YAML: {problem}") from None
 
 
 def scalar(text: str) -> Any:

@@ -30,7 +30,8 @@ class IndexedFeed(Feed):
     ) -> None:
         super().__init__(loader, training)
         self.order, self._fetch, self._seed = order, fetch, seed
-        self.batch_size = order.batch_size
+        if order.batch_size:  # The config may have replaced the loader's own.
+            self.batch_size, self.sampler = order.batch_size, order.sampler
         self._tasks = _Tasks()
         self._pool = None
         if settings.count and not fetch.is_whole_batch:
@@ -112,9 +113,7 @@ class Fetch(Dataset[Any]):
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
         self.dataset, self._collate, self._batched = dataset, collate, batched
-        self._tensors, self._rows = (
-            _as_tensors(dataset) if batched and collate is default_collate else ((), None)
-        )
+        self._tensors, self._rows = _as_tensors(dataset) if batched and collate is default_collate else ((), None)
         self._generators = own_generators(dataset, collate)
 
     @property
@@ -130,18 +129,14 @@ class Fetch(Dataset[Any]):
             rows = torch.from_numpy(np.fromiter(chain.from_iterable(group), np.int64))
             rows = rows if self._rows is None else self._rows[rows]
             sizes = [len(batch) for batch in group]
-            # Unlike `split`, this gives each batch memory of its own, so that one may be changed or kept.
-            parts = [
-                torch.split_with_sizes_copy(tensor[rows], sizes) if len(group) > 1 else [tensor[rows]]
-                for tensor in self._tensors
-            ]
+            parts = [_split(tensor[rows], sizes) for tensor in self._tensors]
             yield from map(list, zip(*parts, strict=True))
 
     def __getitem__(self, task: Task) -> Any:
         seed, indices = task
-        for position, generator in enumerate(self._generators):
-            reseed(generator, derive(seed, position))
         with seeded(seed):
+            for position, generator in enumerate(self._generators):
+                reseed(generator, derive(seed, position))
             if not self._batched:
                 return self._collate(self.dataset[indices])
             if several := getattr(self.dataset, "__getitems__", None):
@@ -157,6 +152,11 @@ class _Tasks:
         return self.waiting
 
 
+def _split(rows: torch.Tensor, sizes: list[int]) -> Any:
+    """Unlike `Tensor.split`, this gives each batch memory of its own, so that one may be changed or kept."""
+    return torch.ops.aten.split_with_sizes_copy(rows, sizes) if len(sizes) > 1 else [rows]
+
+
 def _as_tensors(dataset: Any) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None]:
     """The tensors behind a TensorDataset, and the rows that Subsets pick from them."""
     if type(dataset) is Subset:
@@ -169,8 +169,4 @@ def _as_tensors(dataset: Any) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | 
         type(tensor) is torch.Tensor and tensor.layout == torch.strided for tensor in dataset.tensors
     )
     # Indexing keeps a tensor's memory layout, where stacking samples would make it contiguous.
-    return (
-        (dataset.tensors, None)
-        if is_plain and all(t.is_contiguous() for t in dataset.tensors)
-        else ((), None)
-    )
+    return (dataset.tensors, None) if is_plain and all(t.is_contiguous() for t in dataset.tensors) else ((), None)

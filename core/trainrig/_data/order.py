@@ -50,17 +50,14 @@ class Order:
 
     @property
     def depends_on_earlier_passes(self) -> bool:
-        return (
-            self._is_listed and not self._is_stock and not any(hasattr(p, "set_epoch") for p in self._parts)
-        )
+        return self._is_listed and not self._is_stock and not any(hasattr(p, "set_epoch") for p in self._parts)
 
     def leave_alone_if_sharded(self, dataset: Any) -> None:
         """Stop sharding if the user has done it: by a distributed sampler, or by giving the ranks disjoint parts."""
         if self.world.size == 1:
             return
         is_sharded = any(
-            hasattr(part, "rank")
-            and self.world.size in (vars(part).get("num_replicas"), vars(part).get("world_size"))
+            hasattr(part, "rank") and self.world.size in (vars(part).get("num_replicas"), vars(part).get("world_size"))
             for part in self._parts
         )
         is_subset = isinstance(dataset, data.Subset)
@@ -68,9 +65,7 @@ class Order:
             drawn = self._draw(0)
             drawn = [index for item in drawn for index in (item if isinstance(item, list) else [item])]
             if all(isinstance(index, int) for index in drawn):
-                parts = self.world.gather(
-                    {int(dataset.indices[i]) for i in drawn} if is_subset else set(drawn)
-                )
+                parts = self.world.gather({int(dataset.indices[i]) for i in drawn} if is_subset else set(drawn))
                 is_sharded = sum(map(len, parts)) == len(set().union(*parts)) > 0
         if is_sharded or len(set(self.world.gather(length_of(dataset)))) > 1:
             self.world = World()
@@ -98,9 +93,7 @@ class Order:
         if self._is_listed:
             items = self._draw_agreed(number)
             items = items[: self._usable(len(items))]
-            chunks: Iterator[list[Any]] = (
-                items[i : i + stride] for i in range(skip * stride, len(items), stride)
-            )
+            chunks: Iterator[list[Any]] = (items[i : i + stride] for i in range(skip * stride, len(items), stride))
         else:
             chunks = islice(self._lazy_chunks(number), skip, None)
         pieces = chunks if self.world.size == 1 else filter(None, map(self._piece, chunks))
@@ -135,9 +128,7 @@ class Order:
             sampler = self.sampler
             is_shuffle = self._is_stock and type(sampler) is data.RandomSampler and not sampler.replacement
             if is_shuffle and self._items == len(sampler.data_source):
-                return torch.randperm(
-                    len(sampler)
-                ).tolist()  # The sampler would draw two, and yield one by one.
+                return torch.randperm(len(sampler)).tolist()  # The sampler would draw two, and yield one by one.
             items = self._begin(number)
             return list(items) if self._is_stock else [_plain(item) for item in items]
 

@@ -91,7 +91,7 @@ def own_generators(*holders: object) -> list[Any]:
             elif isinstance(thing, list | tuple | dict):
                 if len(thing) <= 64:  # Longer ones hold samples, not transforms.
                     deeper += thing.values() if isinstance(thing, dict) else thing
-            elif type(thing).__module__.partition(".")[0] not in ("lightning", "logging"):
+            elif not type(thing).__module__.startswith(("lightning.", "logging", "trainrig._")):
                 deeper += getattr(thing, "__dict__", {}).values()
         level = deeper
     return [each for each in found if not isinstance(each, random.SystemRandom)]

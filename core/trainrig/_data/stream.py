@@ -58,9 +58,7 @@ class StreamFeed(Feed):
             return
         name = type(self._keeper).__name__
         if getattr(self._source, "persistent_workers", False):
-            notice(
-                f"This resume may not be bit-exact: the persistent workers of {name} have state of their own."
-            )
+            notice(f"This resume may not be bit-exact: the persistent workers of {name} have state of their own.")
         elif not is_stateful(self._keeper) and not state.get("iterator_is_stateful"):
             notice(
                 f"{name} has no state_dict() and load_state_dict(), so the epoch's first batches are read again "
@@ -110,16 +108,12 @@ class StreamFeed(Feed):
         seed = derive(self._seed, self._epoch, self._pass)
         if self._own:
             self._own.seed[0] = seed
-        is_loadable = (
-            resume and resume["source"] and resume["workers"] == getattr(self._source, "num_workers", 0)
-        )
+        is_loadable = resume and resume["source"] and resume["workers"] == getattr(self._source, "num_workers", 0)
         if resume and is_loadable:
             self._source.load_state_dict(resume["source"])
             self._taken = resume["taken"]
         elif resume and resume["source"]:
-            notice(
-                "This resume is not bit-exact: a stream's order depends on num_workers, which has changed."
-            )
+            notice("This resume is not bit-exact: a stream's order depends on num_workers, which has changed.")
         if not getattr(self._source, "persistent_workers", False):
             self.close()
         with seeded(seed):

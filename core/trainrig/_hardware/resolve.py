@@ -58,30 +58,22 @@ def resolve_hardware(plan: Plan) -> Hardware:
     if size == 1 or own_launcher:
         return Hardware(device, indices, nodes, strategy, own_launcher, world or World(), world is not None)
     if (plan.strategy or owner) and not _is_parallel(strategy):
-        message = (
-            f"the strategy {strategy.name} runs one process, not {size}. Use one device, or strategy: auto."
-        )
+        message = f"the strategy {strategy.name} runs one process, not {size}. Use one device, or strategy: auto."
         raise plan.error(message, "devices")
     for key in ("process_group_backend", "timeout", "start_method"):
         if node := strategy.args.get(key):
-            raise node.origin.error(
-                "the engine starts the ranks and their group. Use the options of strategy: ddp."
-            )
+            raise node.origin.error("the engine starts the ranks and their group. Use the options of strategy: ddp.")
     if launcher is None:
         known = next((plugin for plugin in plan.registry.plugins if plugin.name == "ddp"), None)
         fix = f"which is {known.status}: {known.detail}" if known else f"from: {install_command('ddp')}"
         raise plan.error(f"{size} processes need the plugin trainrig-ddp, {fix}", "devices")
-    return Hardware(
-        device, indices, nodes, strategy, launcher.component.launcher, world or World(), world is not None
-    )
+    return Hardware(device, indices, nodes, strategy, launcher.component.launcher, world or World(), world is not None)
 
 
 def alone(plan: Plan, hardware: Hardware) -> Hardware:
     """This rank's device, with no other ranks."""
     strategy = _default_strategy(plan, None) if hardware.launcher else hardware.strategy
-    return replace(
-        hardware, indices=(hardware.index,), nodes=1, strategy=strategy, launcher=None, world=World()
-    )
+    return replace(hardware, indices=(hardware.index,), nodes=1, strategy=strategy, launcher=None, world=World())
 
 
 def one_cpu(plan: Plan) -> Hardware:

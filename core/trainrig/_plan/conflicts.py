@@ -34,9 +34,12 @@ _INSTEAD = {key: f"the top-level key {key!r}" for key in _OWN_KEYS} | {
 
 def conflicts(tree: Node, stages: list[Node], registry: Registry) -> Iterator[str]:
     yield from _hardware(tree, registry)
-    names = [
-        name.plain() if (name := stage.get("name")) else f"stage{i + 1}" for i, stage in enumerate(stages)
-    ]
+    in_use = {id(node) for stage in stages for _, node in stage.walk()}
+    for path, node in tree.walk():
+        is_setting = node.value is not None and not node.children() and path[:1] not in (("stages",), ("name",))
+        if is_setting and node.origin.source == "override" and id(node) not in in_use and node.value not in ([], {}):
+            yield node.origin.problem(f"every stage sets this for itself. Write stages.0.{node.origin.key}=...")
+    names = [name.plain() if (name := stage.get("name")) else f"stage{i + 1}" for i, stage in enumerate(stages)]
     for index, stage in enumerate(stages):
         if names.count(names[index]) > 1:
             yield stage.nearest("name").origin.problem(f"two stages are called {names[index]!r}. Rename one.")
@@ -60,15 +63,15 @@ def _hardware(tree: Node, registry: Registry) -> Iterator[str]:
 
 def _within(stage: Node) -> Iterator[str]:
     data = stage.get("data")
-    splits = [
-        key for key in (data.children() if data else ()) if is_split(str(key)) and stage.get("data", key)
-    ]
+    splits = [key for key in (data.children() if data else ()) if is_split(str(key)) and stage.get("data", key)]
     if splits and (module := stage.get("data", "module")):
         yield module.origin.problem(f"a DataModule cannot stand beside data.{splits[0]}. Set one to null.")
     if stage.get("sampler") and (shuffle := stage.get("data", "shuffle")):
         yield shuffle.origin.problem("the sampler decides the order. Remove shuffle, or the sampler.")
     if (mode := stage.get("checkpoint", "mode")) and not stage.get("checkpoint", "monitor"):
         yield mode.origin.problem("this has no effect without checkpoint.monitor. Name a metric there.")
+    if (overfit := stage.get("trainer", "overfit_batches")) and overfit.value and stage.get("sampler"):
+        yield overfit.origin.problem("this repeats the first batches, so the sampler cannot act. Remove one.")
     if loss_metric := stage.get("metrics", "loss"):
         yield loss_metric.origin.problem("val/loss is the loss itself. Give this metric another name.")
     trainer, schedulers = stage.get("trainer"), stage.get("schedulers")
@@ -92,15 +95,8 @@ def _handover(before: Node | None, stage: Node) -> Iterator[str]:
     elif start and is_file and isinstance(start.value, str) and not Path(start.value).is_file():
         yield start.origin.problem(f"there is no file {start.value}.")
     if keep and str(keep.value).lower() in ("true", "yes", "on"):
-        names = [
-            name.value if each and (name := each.get("optimizer", "name")) else None
-            for each in (before, stage)
-        ]
+        names = [name.value if each and (name := each.get("optimizer", "name")) else None for each in (before, stage)]
         if before is None or is_file:
-            yield keep.origin.problem(
-                "only a stage that starts from the one before it can keep the optimizer."
-            )
+            yield keep.origin.problem("only a stage that starts from the one before it can keep the optimizer.")
         elif names[0] != names[1]:
-            yield keep.origin.problem(
-                "the stage before has another optimizer, whose state does not fit this one."
-            )
+            yield keep.origin.problem("the stage before has another optimizer, whose state does not fit this one.")

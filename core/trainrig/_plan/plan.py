@@ -50,9 +50,7 @@ class StagePlan:
 
     @property
     def validation_sets(self) -> list[str]:
-        return sorted(
-            (name for name in self.splits if name.startswith("val")), key=lambda name: name != "val"
-        )
+        return sorted((name for name in self.splits if name.startswith("val")), key=lambda name: name != "val")
 
     @property
     def prepares(self) -> bool:

@@ -67,9 +67,7 @@ def _existing(nodes: list[Node], problems: Problems) -> list[Path]:
             if file.is_file():
                 files.append(file)
             else:
-                problems.add(
-                    node.origin.problem(f"there is no file {file}. Paths start at the config's folder.")
-                )
+                problems.add(node.origin.problem(f"there is no file {file}. Paths start at the config's folder."))
     return files
 
 

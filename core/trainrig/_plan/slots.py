@@ -64,9 +64,7 @@ def component_slot(entry: Entry, origin: Origin, args: Node | None = None) -> Sl
             for node in paths:
                 node.anchor_path()
             options = validate(component.options, args, args.plain())
-    return Slot(
-        entry.kind, component.name, component.target, args, origin, component=component, options=options
-    )
+    return Slot(entry.kind, component.name, component.target, args, origin, component=component, options=options)
 
 
 def check_nested(node: Node) -> None:

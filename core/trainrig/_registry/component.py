@@ -63,9 +63,7 @@ class Component:
             path = getattr(self, field)
             if (path is not None or field == "target") and not (isinstance(path, str) and ":" in path):
                 raise TypeError(f"{self.name}: {field} must be a string like 'package.module:Thing'")
-        if self.options is not None and not (
-            isinstance(self.options, type) and issubclass(self.options, Options)
-        ):
+        if self.options is not None and not (isinstance(self.options, type) and issubclass(self.options, Options)):
             raise TypeError(f"{self.name}: options must be a subclass of trainrig.Options")
         if isinstance(self.requires, str):
             raise TypeError(f"{self.name}: requires must be a list of module names")

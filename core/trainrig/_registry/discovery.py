@@ -4,18 +4,18 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import pluggy
 from importlib_metadata import entry_points, version
 
 from trainrig._errors import suggest
-from trainrig._imports import load_file
+from trainrig._imports import file_of, load_file
 from trainrig._registry import hooks
 from trainrig._registry.component import Component
 from trainrig._terminal import notice
@@ -49,6 +49,8 @@ def discover(local_files: Sequence[Path] = ()) -> list[Plugin]:
             plugin.status, plugin.detail = "disabled", f"named in {DISABLE}"
         else:
             _load(plugin, load)
+    for plugin, file in zip(plugins[len(plugins) - len(local_files) :], local_files, strict=True):
+        plugin.components = [(kind, _beside(file, each)) for kind, each in plugin.components]
     known = {name for plugin in plugins for name in (plugin.name, plugin.distribution) if name}
     for name in sorted(disabled - known):
         notice(f"{DISABLE} names {name!r}, which is not installed. {suggest(name, known)}")
@@ -68,6 +70,13 @@ def _candidates(local_files: Sequence[Path]) -> Iterator[tuple[Plugin, Callable[
         yield Plugin(point.name, dist.name if dist else None, dist.version if dist else None), point.load
     for file in local_files:
         yield Plugin(file.stem, None, None), partial(load_file, file)
+
+
+def _beside(file: Path, component: Component) -> Component:
+    """A local plugin's `file.py:Thing` starts from the plugin's own folder."""
+    paths = {name: getattr(component, name) for name in ("target", "prepare", "device", "launcher")}
+    anchored: dict[str, Any] = {name: str(file.parent / path) for name, path in paths.items() if file_of(path)}
+    return replace(component, **anchored)
 
 
 def _load(plugin: Plugin, load: Callable[[], object]) -> None:

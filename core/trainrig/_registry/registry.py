@@ -19,9 +19,7 @@ class Entry:
 class Registry:
     def __init__(self, local_files: Sequence[Path] = ()) -> None:
         self.plugins = discover(local_files)
-        self._entries = [
-            Entry(kind, each, plugin) for plugin in self.plugins for kind, each in plugin.components
-        ]
+        self._entries = [Entry(kind, each, plugin) for plugin in self.plugins for kind, each in plugin.components]
 
     def entries(self, kind: str | None = None) -> list[Entry]:
         return [entry for entry in self._entries if kind in (None, entry.kind)]
@@ -60,9 +58,7 @@ class Registry:
         from trainrig._registry.catalogue import PROVIDERS, install_command
 
         owner, _, bare = name.rpartition("/")
-        provider = next(
-            (by for (of, what), by in PROVIDERS.items() if what == bare and kind in (None, of)), None
-        )
+        provider = next((by for (of, what), by in PROVIDERS.items() if what == bare and kind in (None, of)), None)
         opening = f"no {kind or 'component'} is called {name!r}."
         unloaded = [plugin for plugin in self.plugins if plugin.status != "ok" and not plugin.components]
         for plugin in unloaded:
@@ -74,7 +70,5 @@ class Registry:
             return f"{opening}\nThere is a {others[0].kind} of that name: move it to its own section."
         hint = suggest(bare, (entry.component.name for entry in self.entries(kind)))
         lines = [opening, f"{hint} See: engine list-plugins" + (f" --kind {kind}" if kind else "")]
-        lines += [
-            f"The plugin {each.name} may give it, but is {each.status}: {each.detail}" for each in unloaded
-        ]
+        lines += [f"The plugin {each.name} may give it, but is {each.status}: {each.detail}" for each in unloaded]
         return "\n".join(lines)

@@ -42,9 +42,7 @@ def _as_picture(image: Any) -> Image.Image:
     if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] not in (1, 3, 4):
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 2 and not (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4)):
-        raise ValueError(
-            f"An image has the shape HW, CHW or HWC, with 1, 3 or 4 channels, not {pixels.shape}."
-        )
+        raise ValueError(f"An image has the shape HW, CHW or HWC, with 1, 3 or 4 channels, not {pixels.shape}.")
     if pixels.dtype.kind in "fb":
         pixels = np.rint(np.nan_to_num(pixels.astype(np.float32)) * 255)
     pixels = pixels.clip(0, 255).astype(np.uint8)

@@ -73,9 +73,7 @@ class Journal(Logger):
         try:
             self._file.write(history.as_line(stage, epoch, step, row).encode())
         except OSError as error:
-            raise RunFailed(
-                f"cannot write {self._file.name}: {error.strerror}. Mend that, then resume."
-            ) from error
+            raise RunFailed(f"cannot write {self._file.name}: {error.strerror}. Mend that, then resume.") from error
         for logger, log_metrics in self._originals if metrics else ():
             self._guarded(logger, log_metrics, metrics | {"epoch": epoch}, step)
         if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
@@ -93,9 +91,7 @@ class Journal(Logger):
         if not self._writes:
             yield
             return
-        hyperparameters = flattened(
-            {k: v for k, v in self.run.config.items() if k not in _NOT_HYPERPARAMETERS}
-        )
+        hyperparameters = flattened({k: v for k, v in self.run.config.items() if k not in _NOT_HYPERPARAMETERS})
         status = "failed"
         with (Path(self.run.folder) / history.FILE).open("ab", buffering=0) as self._file:
             try:
@@ -115,9 +111,7 @@ class Journal(Logger):
         self._originals.append((logger, log_metrics))
 
         def log_in_run_steps(metrics: Any, step: int | None = None) -> None:
-            self._guarded(
-                logger, log_metrics, metrics, self.step if step is None else step + self.stage_start
-            )
+            self._guarded(logger, log_metrics, metrics, self.step if step is None else step + self.stage_start)
 
         vars(logger).update(
             log_metrics=log_in_run_steps,

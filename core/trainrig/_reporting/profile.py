@@ -56,10 +56,7 @@ class StepProfiler(Profiler):
             parts["logging"] = max(parts["logging"] - seconds, 0.0)
         say(f"Where the time of stage {stage} went, over {steps} steps:")
         ranked = sorted(parts.items(), key=lambda item: -item[1])
-        rows = [
-            (name, f"{seconds / max(steps, 1) * 1e3:.3f}", f"{seconds / total:.1%}")
-            for name, seconds in ranked
-        ]
+        rows = [(name, f"{seconds / max(steps, 1) * 1e3:.3f}", f"{seconds / total:.1%}") for name, seconds in ranked]
         show_table(("part", "ms a step", "share"), rows)
         if ranked[0][0] == "data":
             say("Loading data takes longest. Raise data.num_workers, or do less for each sample.")

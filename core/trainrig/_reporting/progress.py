@@ -14,16 +14,12 @@ _SECONDS_BETWEEN_VALIDATION_LINES = 2
 
 
 def described(metrics: Mapping[str, float], most: int = 6) -> str:
-    shown = [
-        (name, value) for name, value in metrics.items() if not name.startswith(("lr/", "time/", "memory/"))
-    ]
+    shown = [(name, value) for name, value in metrics.items() if not name.startswith(("lr/", "time/", "memory/"))]
     return "  ".join(f"{name} {value:.4g}" for name, value in shown[:most])
 
 
 class Progress:
-    def __init__(
-        self, stage: str, total: int | None, done: int, status: Callable[[], str], shown: bool
-    ) -> None:
+    def __init__(self, stage: str, total: int | None, done: int, status: Callable[[], str], shown: bool) -> None:
         self._stage, self._total, self._first, self._status = printable(stage), total, done, status
         self._start = self._drawn = time.monotonic()
         self._shown, self._drawn_step = shown, done
@@ -60,9 +56,7 @@ class Progress:
         if self._bar:
             self._bar.update(self._task, completed=step, status=printable(self._status()), refresh=True)
             return
-        line = (
-            f"{self._stage}: step {step}" + (f"/{self._total}" if self._total else "") + f"  {self._status()}"
-        )
+        line = f"{self._stage}: step {step}" + (f"/{self._total}" if self._total else "") + f"  {self._status()}"
         if self._total and self._first < step < self._total:
             left = (self._drawn - self._start) / (step - self._first) * (self._total - step)
             line += f"  {timedelta(seconds=round(left))} left"

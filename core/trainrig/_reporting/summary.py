@@ -21,7 +21,5 @@ def summarise(record: RunRecord, folder: Path | None, seconds: float) -> None:
     say(f"Finished at step {record.step} after {timedelta(seconds=round(seconds))}{how}", style="bold")
     say(f"  last:    {described(record.metrics, most=12)}")
     if best := record.best:
-        say(
-            f"  best:    {best.monitor} {best.value:.4g} ({best.mode}) at step {best.step}, in checkpoints/best.ckpt"
-        )
+        say(f"  best:    {best.monitor} {best.value:.4g} ({best.mode}) at step {best.step}, in checkpoints/best.ckpt")
     say(f"  results: {folder}")

@@ -20,9 +20,7 @@ _FREE = re.compile(
     r"|trainer\.(log_every_n_steps|enable_progress_bar|enable_model_summary|num_sanity_val_steps|profiler"
     r"|max_time|limit_test_batches|limit_predict_batches))([.\[].*)?"
 )
-_WHOLE_RUN = re.compile(
-    r"(seed|model|precision|channels_last|loggers|accelerator|devices|strategy)([.\[].*)?"
-)
+_WHOLE_RUN = re.compile(r"(seed|model|precision|channels_last|loggers|accelerator|devices|strategy)([.\[].*)?")
 _LENGTH = ("max_epochs", "max_steps")
 
 

@@ -27,9 +27,7 @@ def newest(parent: Path) -> Path | None:
 
 def refuse_existing(folder: Path) -> None:
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
-        raise ConfigError(
-            f"{folder} exists, and a run is never overwritten. Add --resume, or choose another version."
-        )
+        raise ConfigError(f"{folder} exists, and a run is never overwritten. Add --resume, or choose another version.")
 
 
 def create(parent: Path, version: str | None, fill: Callable[[Path], None]) -> Path:
@@ -42,9 +40,7 @@ def create(parent: Path, version: str | None, fill: Callable[[Path], None]) -> P
     try:
         fill(draft)
         while True:
-            taken = [
-                int(entry.name[1:]) for entry in parent.iterdir() if re.fullmatch(r"v[0-9]+", entry.name)
-            ]
+            taken = [int(entry.name[1:]) for entry in parent.iterdir() if re.fullmatch(r"v[0-9]+", entry.name)]
             folder = parent / (version or f"v{max(taken, default=-1) + 1}")
             try:
                 return draft.rename(folder)

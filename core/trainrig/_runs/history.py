@@ -21,9 +21,7 @@ def as_line(stage: str, epoch: int, step: int, metrics: Mapping[str, float]) -> 
 
 
 def metrics_of(row: Mapping[str, Any]) -> dict[str, float]:
-    return {
-        name: math.nan if value is None else value for name, value in row.items() if name not in _OWN_KEYS
-    }
+    return {name: math.nan if value is None else value for name, value in row.items() if name not in _OWN_KEYS}
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:

@@ -81,14 +81,10 @@ def read_record(folder: Path) -> RunRecord:
         check_format(_Format.model_validate_json(data).format, file)
         return RunRecord.model_validate_json(data)
     except OSError as error:
-        raise ConfigError(
-            f"{folder} is no run folder: run.json: {error.strerror}. See: engine runs"
-        ) from None
+        raise ConfigError(f"{folder} is no run folder: run.json: {error.strerror}. See: engine runs") from None
     except ValidationError as error:
         detail = error.errors()[0]
-        raise ConfigError(
-            f"{file} is damaged: {' '.join(map(str, detail['loc']))} {detail['msg']}."
-        ) from None
+        raise ConfigError(f"{file} is damaged: {' '.join(map(str, detail['loc']))} {detail['msg']}.") from None
 
 
 def check_format(number: int, file: Path) -> None:

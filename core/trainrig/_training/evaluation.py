@@ -42,9 +42,7 @@ def predict(plan: Plan, hardware: Hardware, *, folder: Path, file: Path) -> Any:
         joined = []
         for ranks in zip(*hardware.world.gather(own), strict=True):
             # The ranks' nth batches, in the order of the ranks, are consecutive in the data set.
-            joined.append(
-                _joined([each for step in zip_longest(*ranks) for each in step if each is not None])
-            )
+            joined.append(_joined([each for step in zip_longest(*ranks) for each in step if each is not None]))
         return joined[0] if count == 1 else joined
 
 
@@ -89,9 +87,7 @@ def _evaluation(plan: Plan, hardware: Hardware, folder: Path, file: Path) -> Ite
             stage,
             run,
             StageChanges(**_changes(checkpoint, stage)),
-            callbacks=[
-                each for each in build_callbacks(plan, stage, run) if not isinstance(each, Checkpoint)
-            ],
+            callbacks=[each for each in build_callbacks(plan, stage, run) if not isinstance(each, Checkpoint)],
             forced={"default_root_dir": scratch},
         )
         evaluation.checkpoint = checkpoint
@@ -133,9 +129,7 @@ class _Evaluation(Assembly):
                 return self.shop.loader(self.stage, name)
             if name == split and is_overridden(f"{split}_dataloader", holder):
                 return None
-        raise self.stage.error(
-            f"there are no data to {split}. Give data.{split}, as an override if need be.", "data"
-        )
+        raise self.stage.error(f"there are no data to {split}. Give data.{split}, as an override if need be.", "data")
 
     def load_weights(self) -> None:
         load_own(self.checkpoint, self.module, with_loss=True)

@@ -61,9 +61,7 @@ def train(plan: Plan, hardware: Hardware, *, memo: Path, resume: bool, check: bo
         )
         preflight(shop, plan.stages[start.stage :], run)
         if check and world.leads:
-            parent = (
-                Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainrig-"))) / "check" / "check"
-            )
+            parent = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainrig-"))) / "check" / "check"
         is_new = start.folder is None
         start = world.lead(lambda: _open_folder(plan, hardware, start, parent, None if check else memo, held))
         assert start.folder is not None
@@ -112,11 +110,7 @@ def _report_finished(start: opening.Start) -> None:
         for row in rewind_history(start.folder, start.record.step):
             start.record.metrics.update(metrics_of(row))
         start.record.write(start.folder)
-    how = (
-        "It stopped early."
-        if start.record.stages[-1].ended_by == "early stop"
-        else "To go on, raise its length."
-    )
+    how = "It stopped early." if start.record.stages[-1].ended_by == "early stop" else "To go on, raise its length."
     say(f"{start.folder} has already finished, at step {start.record.step}. Nothing was changed. {how}")
 
 
@@ -146,7 +140,7 @@ def _session(
 ) -> Iterator[Session]:
     """Holds the loggers and the signal handlers, and records how the run ends."""
     plan, world, record = shop.plan, shop.hardware.world, start.record
-    signals, session = StopSignals(), None
+    signals, session = StopSignals(alone=world.size == 1), None
 
     @functools.cache
     def commit() -> None:
@@ -169,7 +163,7 @@ def _session(
                     raise
                 notice(f"run.json could not be updated: {trouble.strerror}.")  # The first error matters more.
 
-    with signals.installed(stop_now, speaks=world.size == 1):
+    with signals.installed(stop_now):
         try:
             loggers = _loggers(plan, run) if world.leads else []
             journal = Journal(run, [] if check else loggers, writes=world.leads)

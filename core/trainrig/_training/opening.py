@@ -70,9 +70,7 @@ def find_start(plan: Plan, hardware: Hardware, folder: Path | None, held: ExitSt
 
     begun = [StageRecord(**each) for each in saved["stages"]]
     prepared = {} if found else {each.name: each.changes for each in record.stages}
-    ahead = [
-        StageRecord(name=stage.name, changes=prepared.get(stage.name)) for stage in plan.stages[len(begun) :]
-    ]
+    ahead = [StageRecord(name=stage.name, changes=prepared.get(stage.name)) for stage in plan.stages[len(begun) :]]
     record.stages, record.step, record.saved_step = begun + ahead, saved["step"], saved["step"]
     record.best = _best_in(checkpoint)
     first = saved["stage"] + (not begun or not _has_work_left(plan.stages[saved["stage"]], begun[-1], saved))
@@ -101,13 +99,9 @@ def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path
     record.source_root = str(source.root) if source.root else None
     record.live_objects = live_keys(plan.tree)
     record.hardware = hardware_facts(hardware)
-    record.versions = {
-        name: version(name) for name in ("trainrig", "torch", "lightning", "torchmetrics", "numpy")
-    }
+    record.versions = {name: version(name) for name in ("trainrig", "torch", "lightning", "torchmetrics", "numpy")}
     record.versions["python"] = platform.python_version()
-    record.plugins = {
-        plugin.name: plugin.version for plugin in plan.registry.plugins if plugin.status == "ok"
-    }
+    record.plugins = {plugin.name: plugin.version for plugin in plan.registry.plugins if plugin.status == "ok"}
     record.git_commit = _git_commit(plan.roots[0] if plan.roots else Path.cwd())
 
 
@@ -142,17 +136,13 @@ def _has_work_left(stage: StagePlan, record: StageRecord, saved: Mapping[str, An
     }
     for key, (limit, taken) in limits.items():
         if limit and taken > limit:
-            raise stage.error(
-                f"the stage has taken {taken} already, so it cannot be shortened to {limit}.", key
-            )
+            raise stage.error(f"the stage has taken {taken} already, so it cannot be shortened to {limit}.", key)
     if record.ended_by not in limits:
         return record.ended_by is None
     return stage.keys.max_steps != record.steps and stage.max_epochs != saved["epoch"]
 
 
-def _remarks(
-    plan: Plan, hardware: Hardware, folder: Path, found: list[Change], saved: Mapping[str, Any]
-) -> list[str]:
+def _remarks(plan: Plan, hardware: Hardware, folder: Path, found: list[Change], saved: Mapping[str, Any]) -> list[str]:
     remarks = [f"The config has changed, and the change is applied: {change}" for change in found]
     if edited := Source(plan).differences(folder / "source"):
         remarks.append(
@@ -167,18 +157,14 @@ def _remarks(
     if reasons:
         remarks.append(f"This resume is not bit-exact: {'; '.join(reasons)}.")
     elif saved["step"] and hardware.device.name != "cpu" and not plan.keys.trainer.get("deterministic"):
-        remarks.append(
-            "This resume is bit-exact only if the device's kernels are: set trainer.deterministic."
-        )
+        remarks.append("This resume is bit-exact only if the device's kernels are: set trainer.deterministic.")
     return remarks
 
 
 def _git_commit(folder: Path) -> str | None:
     if shutil.which("git") is None:
         return None
-    answer = subprocess.run(
-        ["git", "rev-parse", "HEAD"], cwd=folder, capture_output=True, text=True, check=False
-    )
+    answer = subprocess.run(["git", "rev-parse", "HEAD"], cwd=folder, capture_output=True, text=True, check=False)
     return answer.stdout.strip() if answer.returncode == 0 else None
 
 

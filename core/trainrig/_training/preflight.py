@@ -61,20 +61,16 @@ def _check_stage(shop: Workshop, stage: StagePlan, run: RunInfo) -> None:
     if not is_overridden("training_step", module):
         raise shop.plan.error("this LightningModule has no training_step.", "model")
     if stage.validation_sets and not is_overridden("validation_step", module):
-        raise stage.error(
-            "the LightningModule has no validation_step for this.", "data", stage.validation_sets[0]
-        )
+        raise stage.error("the LightningModule has no validation_step for this.", "data", stage.validation_sets[0])
     if stage.keys.accumulate > 1 and not module.automatic_optimization:
-        raise stage.error(
-            "a module with manual optimization accumulates by itself. Remove this.", "accumulate"
-        )
+        raise stage.error("a module with manual optimization accumulates by itself. Remove this.", "accumulate")
     if not isinstance(shop.model, LightningModule):
         _check_monitors_of_plain_module(stage)
     data = StageData(stage, run, shop.plan.roots, shop.hardware, None)
     for split in ("train", *stage.validation_sets):
         if split in stage.splits:
             with shop.hardware.world.leaders_first():  # It may be downloaded.
-                loader = shop.loader(stage, split)
+                loader = shop.loader(stage, split, only_looking=True)
             # Drawing from a user's sampler would move it on, and the batch size may yet be changed.
             if stage.sampler and split == "train" and stage.sampler.component and not stage.prepares:
                 with seeded(run.seed):
@@ -92,11 +88,7 @@ def _check_monitors_of_plain_module(stage: StagePlan) -> None:
         *(f"{name}/" for name in names),
         *(["val_"] if stage.data_module else []),
     )
-    found = [
-        (name, origin)
-        for name, origin in watched(stage)
-        if name not in names and not name.startswith(open_ended)
-    ]
+    found = [(name, origin) for name, origin in watched(stage) if name not in names and not name.startswith(open_ended)]
     if found:
         raise ConfigError(*(origin.problem(never_logged(name, names)) for name, origin in found))
 

@@ -42,9 +42,7 @@ class Ranking:
         is_best = False
         if self.monitor and (self.best is None or self._order(score) < self._order(self.best.value)):
             is_best = True
-            self.best = Best(
-                monitor=self.monitor.name, mode=self._mode, value=score, stage=self._stage, step=step
-            )
+            self.best = Best(monitor=self.monitor.name, mode=self._mode, value=score, stage=self._stage, step=step)
         obsolete = [file for file, _ in ranked[len(self._kept) :]]
         return Destination(
             step=step, last=last, ranked=name, is_scored=bool(self.monitor), best=is_best, obsolete=obsolete

@@ -30,9 +30,7 @@ from trainrig._training.state import (
 class SavedStage(Assembly):
     """docs/resume.md describes the section that this adds to Lightning's checkpoint."""
 
-    def __init__(
-        self, session: Session, stage: StagePlan, changes: StageChanges, last: Path | None, **parts: Any
-    ):
+    def __init__(self, session: Session, stage: StagePlan, changes: StageChanges, last: Path | None, **parts: Any):
         """`last` is the run's newest checkpoint: one of this stage, or the final one of the stage before."""
         self.session, self.record = session, session.record.stages[stage.index]
         self._last = last
@@ -74,9 +72,7 @@ class SavedStage(Assembly):
             file = self._last
             if self.stage.keys.start_from == "best":
                 if not (kept := self._before["ranking"]["kept"]):
-                    raise self.stage.error(
-                        "the stage before has no best checkpoint: its metric was NaN.", "start_from"
-                    )
+                    raise self.stage.error("the stage before has no best checkpoint: its metric was NaN.", "start_from")
                 file = file.with_name(kept[0][0])
             checkpoint = read_own(file, verify=file != self._last)
             before = self.plan.stages[self.stage.index - 1]
@@ -85,9 +81,7 @@ class SavedStage(Assembly):
 
     def optimizers_ready(self) -> None:
         if checkpoint := self._handed_over:
-            carry_optimizer_state(
-                self.trainer, checkpoint["optimizer_states"], checkpoint[SECTION]["optimized"]
-            )
+            carry_optimizer_state(self.trainer, checkpoint["optimizer_states"], checkpoint[SECTION]["optimized"])
         self._handed_over = {}
         super().optimizers_ready()
         self._own_schedules = OwnSchedules(self.trainer)
@@ -99,9 +93,7 @@ class SavedStage(Assembly):
         if self._saved:
             self._take_up()
         Snapshots(copies=False).take(self.trainer.checkpoint() | {"data": self._place()["rank"]["feeds"]})
-        self.record.batch_size = self.data.batch_size or getattr(
-            self.data.training_feeds[0], "batch_size", None
-        )
+        self.record.batch_size = self.data.batch_size or getattr(self.data.training_feeds[0], "batch_size", None)
         self.record.accumulate, self.record.total_steps, self.record.ended_by = (
             self.accumulate,
             self.length.steps,
@@ -174,9 +166,7 @@ class SavedStage(Assembly):
         position: int | None = self._saved.get("position")
         if position is None or len(self._saved["ranks"]) == self.world.size:
             return position
-        scaled = min(
-            position * len(self._saved["ranks"]) // self.world.size, self.trainer.num_training_batches - 1
-        )
+        scaled = min(position * len(self._saved["ranks"]) // self.world.size, self.trainer.num_training_batches - 1)
         return int(scaled) // self.accumulate * self.accumulate
 
     def _take_up(self) -> None:
@@ -184,9 +174,7 @@ class SavedStage(Assembly):
         is_own = len(saved["ranks"]) == self.world.size
         rank = saved["ranks"][self.world.rank if is_own else 0]
         trainer.should_stop = saved["should_stop"]
-        trainer.callback_metrics.update(
-            {name: torch.tensor(value) for name, value in saved["metrics"].items()}
-        )
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in saved["metrics"].items()})
         self._feed_states, self._epoch_rng = rank["feeds"], rank["epoch_rng"]
         position = self._position()
         if position is not None and not trainer.is_over:

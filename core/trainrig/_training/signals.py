@@ -12,13 +12,13 @@ from trainrig._data.workers import STOP_SIGNALS
 
 
 class StopSignals:
-    def __init__(self) -> None:
-        self.received = 0
+    def __init__(self, alone: bool) -> None:
+        self.received, self._alone = 0, alone
         self.deferred = False
-        """True while there are steps that no checkpoint has. At other times a signal stops the run at once."""
+        """True while there are steps that no checkpoint has. At other times a lone process stops at once."""
 
     @contextmanager
-    def installed(self, stop_now: Callable[[int], None], speaks: bool) -> Iterator[None]:
+    def installed(self, stop_now: Callable[[int], None]) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield  # Python gives signals to the main thread only.
             return
@@ -35,9 +35,9 @@ class StopSignals:
                 (earlier if callable(earlier) else signal.default_int_handler)(number, frame)
             elif not self.received:
                 self.received = number
-                if not self.deferred:
+                if self._alone and not self.deferred:
                     stop_now(number)
-                if speaks and number == signal.SIGINT:
+                if self._alone and number == signal.SIGINT:
                     os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to exit at once.\n")
 
         before: dict[int, Any] = {number: signal.signal(number, handle) for number in STOP_SIGNALS}

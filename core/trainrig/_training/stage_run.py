@@ -37,9 +37,7 @@ class StageRun(SavedStage):
         self._profiler = None
         if session.profiles:
             if stage.keys.trainer.get("profiler"):
-                raise stage.error(
-                    "--profile takes the place of this profiler. Use one.", "trainer", "profiler"
-                )
+                raise stage.error("--profile takes the place of this profiler. Use one.", "trainer", "profiler")
             self._profiler = forced["profiler"] = StepProfiler(shop.hardware.device.name != "cpu")
         # Where no real logger runs, code that reaches for `self.logger.experiment` must still work.
         stand_in = [DummyLogger()] if session.is_check or not shop.hardware.world.leads else []
@@ -83,9 +81,7 @@ class StageRun(SavedStage):
             "off",
         )
         shown = shown and not any(isinstance(each, ProgressBar) for each in self.trainer.callbacks)
-        self._progress = Progress(
-            self.stage.name, self.length.steps, self.step - self.first_step, self._status, shown
-        )
+        self._progress = Progress(self.stage.name, self.length.steps, self.step - self.first_step, self._status, shown)
         if self._profiler:
             self._profiler.begin()
 
@@ -96,10 +92,8 @@ class StageRun(SavedStage):
     def batch_trained(self, loss: torch.Tensor | None) -> None:
         self.session.has_trained = True
         if loss is not None:
-            self.losses.add(loss, self.step + 1)
-        self._rates = [
-            group["lr"] for optimizer in self.trainer.optimizers for group in optimizer.param_groups
-        ]
+            self.losses.add(loss, self.step + 1, self.trainer.accumulate_grad_batches)
+        self._rates = [group["lr"] for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
 
     def batch_done(self, stepped: bool, logs: bool) -> None:
         self.step += stepped
@@ -136,9 +130,7 @@ class StageRun(SavedStage):
     def epoch_done(self, whole: bool) -> None:
         trainer = self.trainer
         if trainer.position == 0:
-            raise self.stage.error(
-                f"the training data gave no batch in epoch {trainer.current_epoch - 1}.", "data"
-            )
+            raise self.stage.error(f"the training data gave no batch in epoch {trainer.current_epoch - 1}.", "data")
         if self.schedules and whole:
             self.schedules.end_epoch(trainer)
         if self.ranking.monitor and (score := self.ranking.monitor.after_epoch(trainer)) is not None:
@@ -158,9 +150,7 @@ class StageRun(SavedStage):
         self.session.recorder(force=True)()
         self._agree()  # The other ranks read the checkpoint next.
         if self._profiler and self.world.leads:
-            spent = {
-                name: now - self._logger_seconds.get(name, 0.0) for name, now in self._journal.seconds.items()
-            }
+            spent = {name: now - self._logger_seconds.get(name, 0.0) for name, now in self._journal.seconds.items()}
             self._profiler.report(self.stage.name, self.step - self._resumed_at, spent)
 
     def log(self, metrics: Any) -> None:
@@ -212,8 +202,7 @@ class StageRun(SavedStage):
         metrics = {"lr": float(self._rates[0])} if self._rates else {}
         if len(self._rates) > 1:
             labels = [
-                (f"optimizer{number}/" if len(optimizers) > 1 else "")
-                + str(group.get("name", f"group{index}"))
+                (f"optimizer{number}/" if len(optimizers) > 1 else "") + str(group.get("name", f"group{index}"))
                 for number, optimizer in enumerate(optimizers)
                 for index, group in enumerate(optimizer.param_groups)
             ]

@@ -21,17 +21,11 @@ def module_state(module: LightningModule) -> dict[str, Any]:
     """One rank's state that a state dict leaves out."""
     modules, parameters = dict(module.named_modules()), dict(module.named_parameters())
     # With manual optimization, gradients may be on their way to a later step.
-    pending = (
-        {}
-        if module.automatic_optimization
-        else {k: p.grad for k, p in parameters.items() if p.grad is not None}
-    )
+    pending = {} if module.automatic_optimization else {k: p.grad for k, p in parameters.items() if p.grad is not None}
     return {
         "in_eval_mode": [name for name, each in modules.items() if not each.training],
         "frozen": [name for name, each in parameters.items() if not each.requires_grad],
-        "metrics": {
-            name: metric_state(m) for name, m in modules.items() if isinstance(m, Metric) and m.update_called
-        },
+        "metrics": {name: metric_state(m) for name, m in modules.items() if isinstance(m, Metric) and m.update_called},
         "gradients": move_data_to_device(pending, "cpu") if pending else {},
     }
 
@@ -52,17 +46,13 @@ def restore_module_state(module: LightningModule, state: Mapping[str, Any], *, o
 def optimized_names(trainer: Trainer) -> list[list[str | None]]:
     """For each optimizer, the name of the parameter at each index of its state."""
     names = {parameter: name for name, parameter in named_parameters(trainer.lightning_module).items()}
-    return [
-        [names.get(p) for group in each.param_groups for p in group["params"]] for each in trainer.optimizers
-    ]
+    return [[names.get(p) for group in each.param_groups for p in group["params"]] for each in trainer.optimizers]
 
 
 def carry_optimizer_state(trainer: Trainer, states: list[Any], names: list[list[str | None]]) -> None:
     """Give each parameter the state that it had in the stage before. The settings are this stage's."""
     parameters = named_parameters(trainer.lightning_module)
-    for optimizer, now, saved, before in zip(
-        trainer.optimizers, optimized_names(trainer), states, names, strict=False
-    ):
+    for optimizer, now, saved, before in zip(trainer.optimizers, optimized_names(trainer), states, names, strict=False):
         by_name = {before[index]: state for index, state in saved["state"].items()}
         kept = {
             index: copy.deepcopy(by_name[name])
@@ -102,9 +92,7 @@ class OwnSchedules:
             if new is None or old == new:
                 continue
             if new <= taken:
-                notice(
-                    f"{type(scheduler).__name__} keeps its {key} of {old}: it has passed the new one, {new}."
-                )
+                notice(f"{type(scheduler).__name__} keeps its {key} of {old}: it has passed the new one, {new}.")
                 continue
             notice(f"{type(scheduler).__name__} is stretched from a {key} of {old} to {new}.")
             scheduler.load_state_dict(fresh)

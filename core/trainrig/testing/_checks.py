@@ -46,14 +46,10 @@ print(*(name for name in ("torch", "lightning", "numpy") if name in sys.modules)
 
 def check_light(module: str | Path) -> None:
     """A plugin's entry module, by name or as a file, imports neither torch, Lightning nor NumPy."""
-    done = subprocess.run(
-        [sys.executable, "-c", _LIGHT, str(module)], capture_output=True, text=True, check=False
-    )
+    done = subprocess.run([sys.executable, "-c", _LIGHT, str(module)], capture_output=True, text=True, check=False)
     _require(done.returncode == 0, f"{module} does not import:\n{done.stderr}")
     heavy = done.stderr.rpartition("\n")[2]
-    _require(
-        not heavy, f"{module} imports {heavy}, which slows every command. Move that to the target's module."
-    )
+    _require(not heavy, f"{module} imports {heavy}, which slows every command. Move that to the target's module.")
 
 
 def check_options(kind: str, name: str, config: Config = None) -> None:
@@ -117,9 +113,7 @@ def check_sampler(slot: Slot, config: Config = None) -> None:
         order = Order(feed.order.sampler, feed.order.batch_size, False, True, 0, world)
         drawn = [list(order.indices(epoch, 0)) for epoch in range(2)]
         for batches in drawn:
-            _require(
-                len(batches) == order.batches(), "The sampler's __len__ is not the number of items it gives."
-            )
+            _require(len(batches) == order.batches(), "The sampler's __len__ is not the number of items it gives.")
         return drawn
 
     with project(plan.roots), torch.random.fork_rng(devices=[]):
@@ -128,9 +122,7 @@ def check_sampler(slot: Slot, config: Config = None) -> None:
         advice = "Draw from the supplied generator, or from the global ones."
         _require(alone == epochs(World()), f"The sampler gives another order for the same seed. {advice}")
         indices = Counter(index for batch in alone[0] for index in batch)
-        _require(
-            set(indices) <= set(range(len(loader.dataset))), "The sampler gives indices outside the data set."
-        )
+        _require(set(indices) <= set(range(len(loader.dataset))), "The sampler gives indices outside the data set.")
         shards = [epochs(replace(_Unconnected(size=2), rank=rank))[0] for rank in range(2)]
         _require(len(shards[0]) == len(shards[1]) > 0, "An epoch does not give two ranks a batch each.")
         shared = Counter(index for shard in shards for batch in shard for index in batch)

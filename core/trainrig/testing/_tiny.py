@@ -40,9 +40,7 @@ class Crash(Callback):
     def __init__(self, fuse: str) -> None:
         self._fuse = Path(fuse)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         is_due = trainer.current_epoch == 1 and (trainer.is_last_batch or trainer.global_step % 2 == 0)
         if is_due and trainer.is_global_zero and self._fuse.exists():
             self._fuse.unlink()

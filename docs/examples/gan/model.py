@@ -24,9 +24,7 @@ class Gan(L.LightningModule):
         with self.toggled_optimizer(for_generator):
             self.learn(for_generator, "generator", softplus(-self.critic(self(len(real)))))
         with self.toggled_optimizer(for_critic):
-            self.learn(
-                for_critic, "critic", softplus(self.critic(self(len(real)))) + softplus(-self.critic(real))
-            )
+            self.learn(for_critic, "critic", softplus(self.critic(self(len(real)))) + softplus(-self.critic(real)))
 
     def learn(self, optimizer: torch.optim.Optimizer, name: str, losses: torch.Tensor) -> None:
         self.manual_backward(losses.mean())

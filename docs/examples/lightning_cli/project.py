@@ -18,9 +18,7 @@ class Mlp(nn.Sequential):
 
 
 class Classifier(L.LightningModule):
-    def __init__(
-        self, backbone: nn.Module, optimizer: OptimizerCallable, scheduler: LRSchedulerCallable
-    ) -> None:
+    def __init__(self, backbone: nn.Module, optimizer: OptimizerCallable, scheduler: LRSchedulerCallable) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["backbone"])
         self.backbone, self.optimizer, self.scheduler = backbone, optimizer, scheduler

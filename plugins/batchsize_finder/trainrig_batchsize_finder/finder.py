@@ -72,9 +72,7 @@ class _Finder:
         limits += [configured * accumulate] if options.keep_effective_batch else []
         cap = min(filter(None, limits), default=max(_STREAM_CAP, configured))
 
-        search = Search(
-            lambda size: self._outcome(size, self._stage.gather(self._run(size))), self.budget, cap
-        )
+        search = Search(lambda size: self._outcome(size, self._stage.gather(self._run(size))), self.budget, cap)
         if configured <= cap:
             search.outcomes[configured] = self._outcome(configured, reports)
         start = min(configured, cap)
@@ -108,13 +106,9 @@ class _Finder:
     def _outcome(self, size: int, reports: list[Report]) -> Outcome:
         trials = [report.trial for report in reports if report.trial and not report.failure]
         if len(trials) < len(reports):
-            outcome = Outcome(
-                size, None, failure=next((each.failure for each in reports if each.failure), "failed")
-            )
+            outcome = Outcome(size, None, failure=next((each.failure for each in reports if each.failure), "failed"))
         else:
-            buckets = (
-                trials[0].gradient_bytes if self._stage.world_size > 1 else 0
-            )  # DDP's copy of the gradients.
+            buckets = trials[0].gradient_bytes if self._stage.world_size > 1 else 0  # DDP's copy of the gradients.
             memory = max(report.memory for report in reports) + buckets
             speed = min(trial.samples_per_second for trial in trials)
             outcome = Outcome(size, memory, speed, "over the budget" if memory > self.budget else "")

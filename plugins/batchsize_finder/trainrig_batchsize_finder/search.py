@@ -33,9 +33,7 @@ class Search:
         """The largest size that fits, to within a few percent. None if not even 1 does."""
         while True:
             high = min([self._cap + 1, *(size for size, each in self.outcomes.items() if each.failure)])
-            low = max(
-                (size for size, each in self.outcomes.items() if not each.failure and size < high), default=0
-            )
+            low = max((size for size, each in self.outcomes.items() if not each.failure and size < high), default=0)
             if high <= max(low + 1, low * _CLOSE_ENOUGH) and (low == self._cap or high <= self._cap):
                 return low or None
             if (size := self._next(low, high)) is None:
@@ -78,9 +76,7 @@ class Search:
         """Where a straight line through the measured memory meets the budget."""
         measured = {size: each.memory for size, each in self.outcomes.items() if each.memory is not None}
         above = [size for size in measured if size > low]
-        apart = [
-            size for size in measured if size <= low / 2
-        ]  # Closer sizes differ by little more than noise.
+        apart = [size for size in measured if size <= low / 2]  # Closer sizes differ by little more than noise.
         other = min(above) if above else max(apart) if apart else min(measured)
         rise = measured[other] - measured[low]
         if other == low or abs(rise) < 0.01 * self._budget or rise / (other - low) <= 0:

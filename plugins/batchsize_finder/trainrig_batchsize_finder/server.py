@@ -45,9 +45,7 @@ def _preload(libraries: list[str]) -> None:
         sys.exit("a library touched the device")  # A fork could not use it then.
 
 
-def _try(
-    channel: Connection, pickled: bytes, resident: int, size: int | None, steps: int, most: int | None
-) -> None:
+def _try(channel: Connection, pickled: bytes, resident: int, size: int | None, steps: int, most: int | None) -> None:
     os.setpgid(0, 0)  # So that it can be killed together with its loader workers.
     # A fork starts without the pages of shared libraries that an ordinary process holds.
     unmapped = max(resident - psutil.Process().memory_info().rss, 0)

@@ -93,9 +93,7 @@ class Trials:
                 case ("refused", problems):
                     error = ConfigError(*problems)
                 case ("raised", trace):
-                    what = (
-                        f"batch size {size or report.size}" if size or report.size else "the configured size"
-                    )
+                    what = f"batch size {size or report.size}" if size or report.size else "the configured size"
                     error = RunFailed(f"the trial of {what} failed, and not for lack of memory:\n{trace}")
                 case ("ended", status):
                     break
@@ -137,9 +135,7 @@ class _Watch:
 
 def _libraries_in_use() -> list[str]:
     """The installed modules of this process. With them, a trial starts quickly and is as large as the real run."""
-    files = {
-        name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())
-    }
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return [
         name
         for name, file in files.items()

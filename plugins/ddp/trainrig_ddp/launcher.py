@@ -29,9 +29,7 @@ _GRACE_SECONDS = 5
 def launch(job: Job) -> None:
     options = found if isinstance(found := job.options, DdpOptions) else DdpOptions()
     if options.backend == "nccl" and job.device_type != "cuda":
-        raise ConfigError(
-            f"strategy.args.backend: nccl needs CUDA, and this run is on {job.device_type}. Use gloo."
-        )
+        raise ConfigError(f"strategy.args.backend: nccl needs CUDA, and this run is on {job.device_type}. Use gloo.")
     if job.rank is not None:
         if options.max_restarts:
             raise ConfigError(
@@ -114,9 +112,7 @@ class _Group:
             if status and rank not in reports:
                 if -status in _STOP_SIGNALS:  # It came before training, when there was nothing to save.
                     return Interrupted(-status)
-                how = (
-                    f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-                )
+                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
                 return Interrupted(self._signal) if self._signal else RunFailed(f"rank {rank} {how}.")
         first: BaseException = min(reports.values(), key=lambda report: report[0])[1]
         return first
@@ -138,9 +134,7 @@ class _Group:
                     rank.send_signal(number)
 
         is_main = threading.current_thread() is threading.main_thread()
-        before: dict[Any, Any] = {
-            number: signal.signal(number, forward) for number in _STOP_SIGNALS if is_main
-        }
+        before: dict[Any, Any] = {number: signal.signal(number, forward) for number in _STOP_SIGNALS if is_main}
         try:
             yield
         finally:

@@ -35,9 +35,7 @@ def join(job: Job, options: DdpOptions, meeting: Path | None) -> None:
     elif "RANK" not in os.environ:
         method = _slurm_meeting_place()
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(
-                int(os.environ.get("SLURM_CPUS_PER_TASK", max(usable_cores() // job.processes, 1)))
-            )
+            torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", max(usable_cores() // job.processes, 1))))
     assert rank is not None
     dist.init_process_group(
         options.backend or ("nccl" if job.device_type == "cuda" else "gloo"),

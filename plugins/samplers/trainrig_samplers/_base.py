@@ -61,13 +61,9 @@ class Groups:
         values: Any = keys.tolist() if hasattr(keys, "tolist") else [plain(key) for key in keys]
         numbers: dict[Hashable, int] = {}
         try:
-            self.codes: Indices = np.array(
-                [numbers.setdefault(key, len(numbers)) for key in values], np.int64
-            )
+            self.codes: Indices = np.array([numbers.setdefault(key, len(numbers)) for key in values], np.int64)
         except TypeError:
-            raise SamplerError(
-                f"each {what} should be one integer or string, unlike {values[0]!r:.60}."
-            ) from None
+            raise SamplerError(f"each {what} should be one integer or string, unlike {values[0]!r:.60}.") from None
         if not numbers:
             raise SamplerError("the data set is empty.")
         if odd := [key for key in numbers if not isinstance(key, int | str) and not _is_whole(key)]:

@@ -19,9 +19,7 @@ class _ByCategory(BalanceSampler):
             raise SamplerError(f"the label {homeless[0]!r} has no category in label2category.")
         self._categories = Groups([known[label] for label in self._labels.names], "category")
         if n_categories > len(self._categories):
-            raise SamplerError(
-                f"n_categories is {n_categories}, and the data have only {len(self._categories)}."
-            )
+            raise SamplerError(f"n_categories is {n_categories}, and the data have only {len(self._categories)}.")
         if fix:
             self._categories.require(self.n_labels, "category", "labels", fix)
         self.n_categories, self.batch_size = n_categories, self.batch_size * n_categories
@@ -64,9 +62,7 @@ class CategoryBalanceSampler(_ByCategory):
             if len(distinct) < wanted:
                 left = self._chances.copy()
                 left[distinct] = 0
-                distinct += rng.choice(
-                    count, wanted - len(distinct), replace=False, p=left / left.sum()
-                ).tolist()
+                distinct += rng.choice(count, wanted - len(distinct), replace=False, p=left / left.sum()).tolist()
             batches.append(distinct)
         return self._categories.pick(np.array(batches), self.n_labels, rng)
 
@@ -110,9 +106,7 @@ class DistinctCategoryBalanceSampler(_ByCategory):
                 queue, first = queues[category], used[category]
                 fresh, used[category] = queue[first : first + self.n_labels], first + self.n_labels
                 if len(fresh) < self.n_labels:
-                    fresh = np.append(
-                        fresh, rng.choice(queue[:first], self.n_labels - len(fresh), replace=False)
-                    )
+                    fresh = np.append(fresh, rng.choice(queue[:first], self.n_labels - len(fresh), replace=False))
                 drawn.append(fresh)
                 if used[category] >= len(queue):
                     pool[place] = pool[-1]

@@ -75,9 +75,7 @@ class ClassIncrementalSampler(EpochBatchSampler):
         ratio = math.isqrt(len(self._old) // len(self._new))
         self.batch_size, self._new_in_batch = batch_size, batch_size // (1 + ratio)
         if self._new_in_batch == 0:
-            raise SamplerError(
-                f"a batch of {batch_size} has no room for a new item. Use at least {1 + ratio}."
-            )
+            raise SamplerError(f"a batch of {batch_size} has no room for a new item. Use at least {1 + ratio}.")
         if ratio == 0:
             message = "class_incremental gives no old items, because the new ones outnumber them."
             logging.getLogger("trainrig").warning(message)

@@ -16,9 +16,7 @@ from trainrig import RunInfo
 
 class TensorBoardLogger(loggers.TensorBoardLogger):
     def __init__(self, run: RunInfo, log_graph: bool = False) -> None:
-        super().__init__(
-            run.folder, name="tensorboard", version="", log_graph=log_graph, default_hp_metric=False
-        )
+        super().__init__(run.folder, name="tensorboard", version="", log_graph=log_graph, default_hp_metric=False)
         self._run = run
         self._writer: SummaryWriter | None = None
 
@@ -38,12 +36,8 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
     def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
         """Name the monitored metric, so that the HPARAMS tab reads its real curve. No placeholder is logged."""
         self.hparams = {**self.hparams, **(params if isinstance(params, dict) else vars(params))}
-        values = {
-            key: each if isinstance(each, int | float) else str(each) for key, each in self.hparams.items()
-        }
-        names = metrics or dict.fromkeys(
-            [self._run.monitor] if self._run.monitor else ["val/loss", "train/loss"], 0
-        )
+        values = {key: each if isinstance(each, int | float) else str(each) for key, each in self.hparams.items()}
+        names = metrics or dict.fromkeys([self._run.monitor] if self._run.monitor else ["val/loss", "train/loss"], 0)
         writer = self.experiment.file_writer
         assert writer is not None
         for summary in hparams(values, names)[:2]:

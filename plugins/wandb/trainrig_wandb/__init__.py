@@ -19,9 +19,7 @@ class WandbOptions(Options):
     id: str | None = Field(None, min_length=1, description="Default: the run's own, which a resume keeps")
     group: str | None = Field(None, description="A group of runs")
     tags: list[str] = Field([], description="Tags")
-    mode: Literal["online", "offline", "disabled"] | None = Field(
-        None, description="Default: wandb's own setting"
-    )
+    mode: Literal["online", "offline", "disabled"] | None = Field(None, description="Default: wandb's own setting")
     upload_best: bool = Field(False, description="Upload best.ckpt as an artifact when the run finishes")
 
     @field_validator("project")
@@ -44,6 +42,4 @@ def _without(characters: str, text: str | None) -> str | None:
 @hookimpl
 def trainrig_loggers() -> list[Component]:
     summary = "One Weights & Biases run, across stages and resumes"
-    return [
-        Component("wandb", "trainrig_wandb.logger:WandbLogger", WandbOptions, summary, requires=["wandb"])
-    ]
+    return [Component("wandb", "trainrig_wandb.logger:WandbLogger", WandbOptions, summary, requires=["wandb"])]

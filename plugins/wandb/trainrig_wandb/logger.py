@@ -66,13 +66,9 @@ class WandbLogger(loggers.WandbLogger):
             # The metadata has the command line, where an override may hold a token.
             settings = wandb.Settings(x_disable_meta=True, console="off", quiet=True)
             try:
-                self._open = wandb.init(
-                    dir=self._run.folder, reinit="create_new", settings=settings, **self._arguments
-                )
+                self._open = wandb.init(dir=self._run.folder, reinit="create_new", settings=settings, **self._arguments)
             except wandb.Error as error:
-                raise ConfigError(
-                    f"wandb cannot start: {error}. Offline mode needs no connection."
-                ) from error
+                raise ConfigError(f"wandb cannot start: {error}. Offline mode needs no connection.") from error
             self._open.define_metric("*", step_metric=STEP)
         return self._open
 
@@ -100,15 +96,11 @@ class WandbLogger(loggers.WandbLogger):
 def _has_key(settings: Any) -> bool:
     if settings.api_key or any(map(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"))):
         return True
-    files = (
-        [os.environ["NETRC"]] if "NETRC" in os.environ else [Path.home() / ".netrc", Path.home() / "_netrc"]
-    )
+    files = [os.environ["NETRC"]] if "NETRC" in os.environ else [Path.home() / ".netrc", Path.home() / "_netrc"]
     address = urlsplit(settings.base_url)
     logins = [netrc.netrc(file).hosts for file in files if Path(file).is_file()]
     return any(host in hosts for hosts in logins for host in (address.netloc, address.hostname))
 
 
 def _is_interactive() -> bool:
-    return "ipykernel" in sys.modules or all(
-        each is not None and each.isatty() for each in (sys.stdin, sys.stderr)
-    )
+    return "ipykernel" in sys.modules or all(each is not None and each.isatty() for each in (sys.stdin, sys.stderr))

@@ -42,9 +42,7 @@ class Xpu(Device):
 
         # GradScaler computes in fp64, which the Arc A-series lacks.
         if precision in ("16-mixed", "64-true") and not torch.xpu.get_device_properties(index).has_fp64:
-            raise ConfigError(
-                f"precision: {precision} needs fp64, which this Intel GPU lacks. Use bf16-mixed."
-            )
+            raise ConfigError(f"precision: {precision} needs fp64, which this Intel GPU lacks. Use bf16-mixed.")
         if precision not in ("16-mixed", "bf16-mixed"):
             return None
         # Given only the string, Lightning would autocast on "cuda".

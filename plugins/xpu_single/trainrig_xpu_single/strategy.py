@@ -45,7 +45,5 @@ class SingleXpuStrategy(IpexStrategy):
 
     def __init__(self, device: torch.device, ipex: bool | Literal["auto"] = "auto") -> None:
         if device.type != "xpu":
-            raise ConfigError(
-                f"it runs on an Intel GPU only, never on {device.type}. Write strategy: xpu_single."
-            )
+            raise ConfigError(f"it runs on an Intel GPU only, never on {device.type}. Write strategy: xpu_single.")
         super().__init__(device, ipex)

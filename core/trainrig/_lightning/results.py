@@ -1,0 +1,132 @@
+"""What `self.log` gathers: routed to the observer, pooled over the ranks, and saved in mid-epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors.logger_connector.logger_connector import _LoggerConnector
+from lightning.pytorch.trainer.connectors.logger_connector.result import (
+    _Metadata,
+    _ResultCollection,
+    _ResultMetric,
+    _Sync,
+)
+
+from trainrig._lightning.observer import Observer
+
+if TYPE_CHECKING:
+    from trainrig._lightning.trainer import ObservedTrainer
+
+
+class EvaluationResults(_ResultCollection):
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(training=False)
+        self._observer = observer
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        super().log(*args, **kwargs | {"sync_dist": False})  # Pooled at the end, asked for or not.
+
+    def _forked_name(self, result_metric: _ResultMetric, on_step: bool) -> tuple[str, str]:
+        meta = result_metric.meta
+        if meta.add_dataloader_idx and meta.dataloader_idx is not None:
+            name = self._observer.metric_name(meta.name, meta.dataloader_idx)
+            if name is not None:
+                return name, name + meta.forked_name(on_step).removeprefix(meta.name)
+        return super()._forked_name(result_metric, on_step)
+
+
+class LoggerConnector(_LoggerConnector):
+    trainer: ObservedTrainer
+    _pooled: frozenset[str] = frozenset()
+
+    @property
+    def should_update_logs(self) -> bool:
+        if self.trainer.training:
+            return self.trainer.epoch_loop.logs_now() or self.trainer.should_stop
+        return super().should_update_logs
+
+    def log_metrics(self, metrics: Any, step: int | None = None) -> None:
+        if metrics:
+            self._logged_metrics.update(metrics)
+            self.trainer.observer.log(metrics)
+
+    def on_batch_end(self) -> None:
+        if results := self.trainer._results:
+            super().on_batch_end()
+        elif results is not None:
+            results.batch = None
+
+    def update_train_step_metrics(self) -> None:
+        if self.trainer.epoch_loop._results:
+            super().update_train_step_metrics()
+
+    def epoch_end_reached(self) -> None:
+        super().epoch_end_reached()
+        self._pool()
+
+    def on_epoch_end(self) -> None:
+        self._pool()
+        super().on_epoch_end()
+        self._pooled = frozenset()
+
+    def _pool(self) -> None:
+        """Give every rank the same epoch values: each logged sample counts once, whichever rank had it."""
+        trainer, results = self.trainer, self.trainer._results
+        if trainer.observer.world.size == 1 or results is None:
+            return
+        latest = {name: torch.as_tensor(value).cpu() for name, value in self._callback_metrics.items()}
+        own = {key: each for key, each in describe(results).items() if key not in self._pooled}
+        ranks = trainer.observer.world.gather((own, latest))
+        device = trainer.strategy.root_device
+        self._callback_metrics.update({name: value.to(device) for name, value in ranks[0][1].items()})
+        keys = sorted({key for described, _ in ranks for key in described})
+        for key in keys:
+            parts = [described[key] for described, _ in ranks if key in described]
+            result = result_for(results, key, parts[0], trainer)
+            if result.is_tensor:
+                result._computed = _reduced(parts).to(device)
+            else:  # A torchmetrics Metric syncs by itself, so every rank computes them in this order.
+                result._computed = result.value.compute()
+        self._pooled |= set(keys)
+
+
+def describe(results: _ResultCollection) -> dict[str, Any]:
+    described = {}
+    for key, result in results.items():
+        meta = result.meta
+        if meta.on_epoch and not result.has_reset and meta.sync.group is None:
+            settings = {field.name: getattr(meta, field.name) for field in fields(meta) if field.name != "_sync"}
+            described[key] = {
+                "meta": settings | {"reduce_fx": meta.reduce_fx.__name__},
+                "sync": (meta.sync.should, meta.sync.rank_zero_only),
+            }
+            for name in ("value", "cumulated_batch_size") if result.is_tensor else ():
+                if hasattr(result, name):
+                    described[key][name] = getattr(result, name).detach().cpu()
+    return described
+
+
+def result_for(results: _ResultCollection, key: str, described: Mapping[str, Any], trainer: Trainer) -> Any:
+    if key not in results:
+        meta = _Metadata(**described["meta"])
+        should, rank_zero_only = described["sync"]
+        meta.sync = _Sync(fn=trainer.strategy.reduce, _should=should, rank_zero_only=rank_zero_only)
+        results[key] = _ResultMetric(meta, is_tensor="value" in described).to(trainer.strategy.root_device)
+    result = results[key]
+    if not result.is_tensor and not hasattr(result, "value"):
+        result.value = trainer.lightning_module.get_submodule(result.meta.metric_attribute)
+    result.has_reset, result._update_count = False, 1
+    return result
+
+
+def _reduced(parts: list[dict[str, Any]]) -> torch.Tensor:
+    values, reduction = torch.stack([part["value"] for part in parts]), parts[0]["meta"]["reduce_fx"]
+    if reduction == "mean":
+        samples = sum(int(part["cumulated_batch_size"]) for part in parts)
+        return (values.double().sum() / samples).to(values.dtype)
+    reduced: torch.Tensor = getattr(torch, reduction)(values)
+    return reduced
