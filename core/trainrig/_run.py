@@ -12,7 +12,7 @@ from trainrig._config.merge import merge
 from trainrig._config.read import read_file, read_mapping, read_override
 from trainrig._config.record import LIVE
 from trainrig._config.schema import StageKeys
-from trainrig._config.tree import Live, Node
+from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World, existing_world
 from trainrig._launch import launch
@@ -123,9 +123,10 @@ class Run:
     def _plan(self, overrides: tuple[Override, ...], unused: tuple[str, ...] = ()) -> Plan:
         tree = merge(None, read_file(self.folder / "config.yaml"))
         for path, node in list(tree.walk()):
-            live = self._tree.get(*path) if self._tree and LIVE in node.children() else None
-            if live and isinstance(live.value, Live):
-                node.value = live.value
+            # The process that trained still has the live objects and secrets that config.yaml only names.
+            is_named_only = LIVE in node.children() or (isinstance(node.value, str) and "${env:" in node.value)
+            if is_named_only and self._tree and (original := self._tree.get(*path)):
+                node.value = original.value
         given = [read_override(each) if isinstance(each, str) else read_mapping(each) for each in overrides]
         for layer in given:
             for key in layer.children().keys() & set(_TRAINING_ONLY) - {"num_nodes"}:

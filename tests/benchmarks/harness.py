@@ -56,7 +56,7 @@ def alternate(contenders, rounds, warm_up=True):
 def table(title, seconds, unit, scale, against):
     """Ratios are medians of the ratios within each round."""
     print(f"\n### {title}\n")
-    print(f"| | {unit} | range |" + "".join(f" time against {name} |" for name in against))
+    print(f"| | {unit} | range |" + "".join(f" ratio to {name} |" for name in against))
     print("|---" * (3 + len(against)) + "|")
     for name, values in seconds.items():
         low, middle, high = (f"{pick(values) * scale:.4g}" for pick in (min, statistics.median, max))

@@ -64,7 +64,7 @@ class Heavy(L.LightningModule):
 
     def training_step(self, batch):
         start = time.perf_counter()
-        time.sleep(8)
+        time.sleep(6)
         self.marks.append((start, time.perf_counter()))
         return self.trained.sum()
 

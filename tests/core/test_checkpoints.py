@@ -146,6 +146,9 @@ def test_unsafe_and_secret_hyperparameters_are_left_out_with_one_notice(caplog):
     kept = checkpoint(run)["hyper_parameters"]
     assert (kept["width"], "net" in kept) == (3, False)
     assert caplog.text.count("leave out the hyperparameters") == 1
+    assert run.load_model().hparams.api_key == "s3cr3t"
+    with pytest.raises(ConfigError, match="API_KEY is not set"):
+        Run.open(run.folder).load_model()
     assert not [file for file in run.folder.rglob("*") if file.is_file() and b"s3cr3t" in file.read_bytes()]
 
 

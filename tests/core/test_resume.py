@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import zoo as models
 from support import LIT, PLAIN, REPO, assert_identical, checkpoint, record, series, train, weights, zoo
@@ -120,6 +121,7 @@ CASES = {
     "a stateful stream with workers": [PLAIN, {"data": {"train": zoo("StatefulStream"), "num_workers": 2}}],
     "a stream without state": [PLAIN, {"data": {"train": zoo("Stream")}}],
     "a loader that is no DataLoader": [PLAIN, {"data": {"train": Opaque, "batch_size": None}}],
+    "torchdata's loader": [PLAIN, {"data": {"train": lambda: StatefulDataLoader(models.Augmented(), 8, True)}}],
     "bf16": [*NOISY_PLAIN, "precision=bf16-mixed", "stages=null"],
     "a loss with parameters": [PLAIN, {"loss": lambda: Tempered()}],
 }
@@ -271,7 +273,9 @@ def test_resuming_a_finished_run_changes_nothing(capsys):
     before = {file: file.stat().st_mtime_ns for file in run.folder.rglob("*")}
     assert train(PLAIN, resume=True).folder == run.folder
     assert before == {file: file.stat().st_mtime_ns for file in run.folder.rglob("*")}
-    assert "already finished" in capsys.readouterr().out
+    shutil.rmtree(run.folder / "checkpoints")
+    train(PLAIN, resume=True)
+    assert capsys.readouterr().out.count("already finished") == 2
 
 
 def test_resume_starts_a_run_where_there_is_none():

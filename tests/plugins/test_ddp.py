@@ -77,7 +77,7 @@ def test_metrics_and_predictions_are_the_same_on_any_number_of_ranks_and_equal_s
     torch.manual_seed(3)
     logits = models.Net()(x).detach()
     expected = {
-        "loss": sk.log_loss(y, logits.softmax(1), labels=[0, 1, 2]),
+        "loss": sk.log_loss(y, logits.double().softmax(1).numpy(), labels=[0, 1, 2]),
         "accuracy": sk.accuracy_score(y, logits.argmax(1)),
     }
     if kind == "lightning":

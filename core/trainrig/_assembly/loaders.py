@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import BatchSampler as StatefulBatchSampler
 
 from trainrig._assembly.construct import build
 from trainrig._data.feed import Feed
@@ -57,7 +58,7 @@ class StageData:
         self._keys, self._world = stage.keys.data, hardware.world
         self._batch_size = batch_size or self._keys.batch_size
         self._collate = build(stage.collate, roots) if stage.collate else None
-        self._shards = stage.keys.trainer.get("use_distributed_sampler") not in (False, "no", "off")
+        self._shards = not stage.turns_off("use_distributed_sampler")
         self._feeds: dict[str, list[Feed]] = {}
         self.batch_size: int | None = None
         """The size of a training batch, unless a batch sampler or a custom loader fixes it."""
@@ -143,10 +144,10 @@ class StageData:
     def _order(self, loader: Any, split: str, wanted: int | None, drop_last: bool | None, seed: int) -> Order:
         training, dataset = split == "train", loader.dataset
         grouping = loader.batch_sampler
-        if type(grouping).__name__ == "BatchSampler" and type(grouping).__module__.startswith("torch"):
+        if type(grouping) in (data.BatchSampler, StatefulBatchSampler):
             sampler, size, drops = grouping.sampler, grouping.batch_size, grouping.drop_last
         else:
-            sampler, size, drops = grouping or loader.sampler, None, False
+            sampler, size, drops = loader.sampler if grouping is None else grouping, None, False
         size = size and (wanted or size)
         if training:
             self.batch_size = size

@@ -56,6 +56,9 @@ class StagePlan:
     def prepares(self) -> bool:
         return any(slot.component and slot.component.prepare for slot in self.slots())
 
+    def turns_off(self, trainer_flag: str) -> bool:
+        return str(self.keys.trainer.get(trainer_flag)).lower() in ("false", "no", "off")
+
     def error(self, message: str, *path: Any) -> ConfigError:
         """An error placed at a key of this stage."""
         return self.tree.nearest(*path).origin.error(message)

@@ -53,6 +53,8 @@ def find_start(plan: Plan, hardware: Hardware, folder: Path | None, held: ExitSt
     if not was_finished:
         held.enter_context(folders.locked(folder))
     record, checkpoint = read_record(folder), newest_sound(folder / "checkpoints")
+    if checkpoint is None and was_finished:  # They were cleared away afterwards.
+        return Start(record, folder, stage=len(plan.stages))
     if checkpoint is None and record.saved_step:
         raise ConfigError(f"{folder} has lost its checkpoints, so it cannot be resumed. Start a new run.")
     saved: dict[str, Any] = (

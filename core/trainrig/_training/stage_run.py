@@ -75,11 +75,7 @@ class StageRun(SavedStage):
         self._restart_clock()
         self._logger_seconds = dict(self._journal.seconds)
         self._resumed_at = self.step
-        shown = self.world.leads and self.stage.keys.trainer.get("enable_progress_bar") not in (
-            False,
-            "no",
-            "off",
-        )
+        shown = self.world.leads and not self.stage.turns_off("enable_progress_bar")
         shown = shown and not any(isinstance(each, ProgressBar) for each in self.trainer.callbacks)
         self._progress = Progress(self.stage.name, self.length.steps, self.step - self.first_step, self._status, shown)
         if self._profiler:
