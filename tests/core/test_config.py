@@ -85,6 +85,7 @@ def test_every_error_is_reported_at_once_with_its_place_and_a_suggestion(problem
         ("c.json", '{"seed": 1,\n"data": {},\n"seed": 2}', "c.json:3: seed: duplicate key (first on line 1)"),
         ("c.toml", "seed = 1\nseed = 2\n", "c.toml:2: this is not valid TOML"),
         ("c.yaml", "data:\n\tbatch_size: 1\n", "c.yaml:2: this line has a tab"),
+        ("c.yaml", "name:\xa0a\nseed: 1\n", "c.yaml:1: this line has a no-break space"),
         ("c.yaml", b"seed: 1\nname: \xe9\n", "c.yaml:2: this is neither UTF-8"),
         ("c.yaml", "seed: 1\nname: a\x00\n", "c.yaml:2: this is not valid YAML"),
         ("c.yaml", "seed: 1\n---\nseed: 2\n", "c.yaml:2: a second YAML document"),
@@ -189,6 +190,11 @@ def test_paths_start_at_the_config_that_names_them(load, tmp_path, monkeypatch):
         f"{tmp_path}/out",
         "c",
     )
+
+
+def test_numbers_and_flags_written_as_text_are_shown_with_their_types(load):
+    written = CLEAN.replace("1000", '"1000"').replace("0.001", "'1e-3'").replace("true", "yes")
+    assert load(written).config == load(CLEAN).config
 
 
 def test_names_stay_text(load):

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs, so that help and listings start quickly."""
 
 import atexit
+import codecs
 import gc
 import json
 import os
@@ -140,7 +141,9 @@ def new_plugin(name: str, kind: Annotated[str, typer.Option(help="The kind of it
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+            # An ASCII locale is one that was never set, and a printed config must keep its accents.
+            is_ascii = codecs.lookup(stream.encoding).name == "ascii"
+            stream.reconfigure(encoding="utf-8" if is_ascii else None, errors="backslashreplace")
     atexit.register(gc.freeze)  # Python would spend a second looking for garbage in torch as it exits.
     # Training puts its own handlers over these, and calls this one on a second Ctrl-C.
     signal.signal(signal.SIGINT, _exit_at_once)

@@ -26,11 +26,22 @@ _SYNONYMS = {
 
 
 def validate(model: type[Model], node: Node, value: Any) -> Model:
-    """Validate `value`, which was taken from `node`."""
+    """Validate `value`, which was taken from `node`. Text such as `"64"` or `yes` gets its type there too."""
     try:
-        return model.model_validate(value)
+        typed = model.model_validate(value)
     except ValidationError as error:
         raise ConfigError(*_problems(model, node, error)) from None
+    _retype(node, typed)
+    return typed
+
+
+def _retype(node: Node, typed: Any) -> None:
+    if isinstance(node.value, str) and type(typed) in (bool, int, float):
+        node.value = typed
+    elif isinstance(typed, BaseModel | dict | list | tuple):
+        for key, item in enumerate(typed) if isinstance(typed, list | tuple) else dict(typed).items():
+            if child := node.get(key):
+                _retype(child, item)
 
 
 def settings_of(node: Node, path: KeyPath = ()) -> Any:
