@@ -22,8 +22,8 @@ NEEDED = {
     "multiplicative": {"lr_lambda": {"ref": f"{ZOO}:halving"}},
     "lbfgs": {"max_iter": 2},
 }
-# These need more than the tiny run has, and their own test files run check_resume or its equal.
-ELSEWHERE = ("ddp", "xpu_single", "batchsize_finder", "wandb", "sparse_adam")
+# One needs a stand-in for its hardware, and is checked in its own file. The other needs sparse gradients.
+ELSEWHERE = ("xpu_single", "sparse_adam")
 
 
 @pytest.mark.parametrize("plugin", sorted({entry.plugin.name for entry in ENTRIES}))
@@ -37,7 +37,7 @@ def test_our_components_keep_the_contract(entry):
     slot = {"name": name, "args": NEEDED.get(name, {})}
     testing.check_options(entry.kind, name)
     if name not in ELSEWHERE:
-        testing.check_resume(entry.kind, slot)
+        testing.check_resume(entry.kind, slot, {"devices": 2} if name == "ddp" else None)
     if entry.kind == "sampler":
         testing.check_sampler(slot)
 

@@ -64,6 +64,9 @@ class StageRun(SavedStage):
             self.session.signals.deferred = False
             if self._progress:
                 self._progress.close(self.step - self.first_step)
+        if self._profiler and self.world.leads:
+            spent = {name: now - self._logger_seconds.get(name, 0.0) for name, now in self._journal.seconds.items()}
+            self._profiler.report(self.stage.name, self.step - self._resumed_at, spent)
 
     def training_started(self) -> None:
         super().training_started()
@@ -145,9 +148,6 @@ class StageRun(SavedStage):
             self.ranking.remove_strays()
         self.session.recorder(force=True)()
         self._agree()  # The other ranks read the checkpoint next.
-        if self._profiler and self.world.leads:
-            spent = {name: now - self._logger_seconds.get(name, 0.0) for name, now in self._journal.seconds.items()}
-            self._profiler.report(self.stage.name, self.step - self._resumed_at, spent)
 
     def log(self, metrics: Any) -> None:
         self._journal.note(metrics)
