@@ -142,7 +142,10 @@ class WithObjects(models.Lit):
 
 @pytest.mark.filterwarnings("ignore:Attribute 'net'")
 def test_unsafe_and_secret_hyperparameters_are_left_out_with_one_notice(caplog):
-    run = train(LIT, {"model": {"name": WithObjects, "args": {"net": {"class_path": "zoo.Net"}, "api_key": "s3cr3t"}}})
+    run = train(
+        LIT,
+        {"model": {"name": f"{__name__}:WithObjects", "args": {"net": {"class_path": "zoo.Net"}, "api_key": "s3cr3t"}}},
+    )
     kept = checkpoint(run)["hyper_parameters"]
     assert (kept["width"], "net" in kept) == (3, False)
     assert caplog.text.count("leave out the hyperparameters") == 1

@@ -40,11 +40,11 @@ def start(folder, version):
         return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=log, start_new_session=True)
 
 
-def strike(process, run, rng):
+def strike(process, run, rng, window):
     """Returns what was done, or None if the run finished first."""
     process.stdout.readline()  # The imports are over, and the folder is open.
     moment = rng.choice(["at random", "at random", "during a save"])
-    deadline = time.monotonic() + rng.uniform(0, 0.8)
+    deadline = time.monotonic() + rng.uniform(0, window)
     while time.monotonic() < deadline or (moment == "during a save" and not list(run.glob("checkpoints/.*.partial"))):
         if process.poll() is not None:
             return None
@@ -64,7 +64,10 @@ def soak(folder, kills, seed):
     rng, done, runs = random.Random(seed), Counter(), 0
     (folder / "c.json").write_text(json.dumps(CONFIG))
     with start(folder, "whole") as process:
+        process.stdout.readline()
+        began = time.monotonic()
         process.communicate()
+    window = (time.monotonic() - began) / 3  # About six kills a run, spread over all of it.
     whole = Run.open(folder / "runs/t/whole")
     while done.total() < kills:
         runs += 1
@@ -72,7 +75,7 @@ def soak(folder, kills, seed):
         while True:
             with start(folder, run.name) as process:
                 try:
-                    what = strike(process, run, rng) if done.total() < kills else None
+                    what = strike(process, run, rng, window) if done.total() < kills else None
                     process.wait(120)
                 finally:
                     process.kill()

@@ -188,9 +188,9 @@ def test_ipex_gets_the_optimizer_for_training_and_the_model_alone_for_inference(
         )
 
 
-def convolutional():
+def convolutional(dropout=0.1):
     layers = torch.nn.Unflatten(1, (2, 3, 1)), torch.nn.Conv2d(2, 16, 2, padding=1), torch.nn.BatchNorm2d(16)
-    return torch.nn.Sequential(*layers, torch.nn.Dropout(0.1), torch.nn.Flatten(), torch.nn.Linear(128, 3))
+    return torch.nn.Sequential(*layers, torch.nn.Dropout(dropout), torch.nn.Flatten(), torch.nn.Linear(128, 3))
 
 
 def assert_schedules_and_resumes(tmp_path, settings):
@@ -215,8 +215,10 @@ def test_the_real_ipex_step_on_the_cpu(tmp_path, optimizer):
         "optimizer": optimizer,
         "strategy": {"name": "trainrig_xpu_single.ipex:IpexStrategy", "args": {"ipex": True}},
     }
-    with_ipex = assert_schedules_and_resumes(tmp_path, settings)
-    without = train(PLAIN, {"model": convolutional, "schedulers": ["polynomial"], "optimizer": optimizer})
+    assert_schedules_and_resumes(tmp_path, settings)
+    # IPEX lays activations out channels-last, which moves dropout's mask, so the comparison has none.
+    plain = {"model": {"name": convolutional, "args": {"dropout": 0}}, "schedulers": ["polynomial"]}
+    with_ipex, without = train(PLAIN, plain, settings), train(PLAIN, plain, {"optimizer": optimizer})
     assert series(with_ipex, "train/loss") == pytest.approx(series(without, "train/loss"), rel=1e-3)
     assert with_ipex.test() == pytest.approx(with_ipex.test("strategy=auto"), rel=1e-4)
 
