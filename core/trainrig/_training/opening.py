@@ -91,7 +91,7 @@ def create_folder(plan: Plan, hardware: Hardware, record: RunRecord, parent: Pat
 
 
 def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path) -> None:
-    """Write config.yaml and source/, and note in the record what this session runs on."""
+    """Write config.yaml and source/, and note in the record what the run is now running on."""
     source, copy = Source(plan), folder / "source"
     if copy.is_dir() and source.differences(copy):
         earlier = folder / f"source-until-step{record.step}"
