@@ -102,6 +102,15 @@ class TwoLoaders(models.Lit):
         }
 
 
+class BuiltInSetup(models.Lit):
+    def __init__(self):
+        super().__init__()
+        del self.net
+
+    def setup(self, stage):
+        self.net = models.Net()
+
+
 class Opaque:
     def __iter__(self):
         return iter(DataLoader(models.points(), 8, shuffle=True))
@@ -122,6 +131,9 @@ CASES = {
     "a stream without state": [PLAIN, {"data": {"train": zoo("Stream")}}],
     "a loader that is no DataLoader": [PLAIN, {"data": {"train": Opaque, "batch_size": None}}],
     "torchdata's loader": [PLAIN, {"data": {"train": lambda: StatefulDataLoader(models.Augmented(), 8, True)}}],
+    "lazy layers": [PLAIN, {"model": lambda: torch.nn.LazyLinear(3)}, "stages=[{}, {}]"],
+    "layers built in setup": [LIT, {"model": BuiltInSetup}, "stages=[{freeze: [net.backbone]}, {}]"],
+    "a plain module with a DataModule": [PLAIN | {"data": LIT["data"]}],
     "bf16": [*NOISY_PLAIN, "precision=bf16-mixed", "stages=null"],
     "a loss with parameters": [PLAIN, {"loss": lambda: Tempered()}],
 }
@@ -164,6 +176,7 @@ def test_a_gradient_scaler_resumes(tmp_path):
         {"name": "ema", "args": {"decay": 0.5}},
         {"name": "adaptive_validation", "args": {"min_steps": 6}},
         "lightning.pytorch.callbacks:EMAWeightAveraging",
+        {"name": "lightning.pytorch.callbacks:ModelCheckpoint", "args": {"monitor": "val/loss"}},
     ],
     ids=str,
 )

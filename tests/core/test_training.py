@@ -476,3 +476,11 @@ def test_a_loader_factory_runs_once():
 
     train(PLAIN, {"data": {"train": loader}})
     assert calls == [1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_callback_may_change_the_accumulation_and_the_loss_stays_the_batches_mean():
+    scheduler = {"name": "lightning.pytorch.callbacks:GradientAccumulationScheduler", "args": {"scheduling": {1: 5}}}
+    run = train(PLAIN, {"callbacks": [scheduler], "trainer": {"log_every_n_steps": 50}}, "optimizer.args.lr=0")
+    assert [row["step"] for row in run.history] == [5, 6]
+    assert run.history[1]["train/loss"] == pytest.approx(run.history[0]["train/loss"])

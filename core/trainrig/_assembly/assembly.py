@@ -146,6 +146,8 @@ class Assembly(Observer):
 
     def model_ready(self) -> None:
         self.load_weights()
+        if isinstance(self.module, PlainModule):  # Its optimizer_zero_grad is ours, and expects accumulation.
+            warnings.filterwarnings("ignore", r"When using `Trainer\(accumulate_grad_batches != 1\)` and overriding")
         if self.trainer.training:
             if isinstance(self.module, PlainModule) or all(each.training for each in self.module.modules()):
                 warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # They are our doing.
