@@ -131,7 +131,6 @@ class Simulated:
         speed = 1 / (1 + abs(math.log2(size / 32)))
         trial = Trial(
             batch_size=size,
-            largest_batch_size=5000,
             samples_per_second=speed,
             gradient_bytes=0,
             checkpoint_bytes=0,

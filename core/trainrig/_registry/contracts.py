@@ -96,8 +96,6 @@ class Trial:
 
     batch_size: int | None
     """None where a batch sampler or a custom loader fixes it."""
-    largest_batch_size: int | None
-    """The number of samples that each process has, or None for a stream."""
     samples_per_second: float
     gradient_bytes: int
     checkpoint_bytes: int
@@ -146,7 +144,7 @@ class Stage(Protocol):
         """Train and validate a fresh model for `steps` steps, alone, with no loggers, checkpoints or callbacks.
 
         A `batch_size` of None tries the configured one. Before the first batch is loaded, `on_start`
-        gets the batch size and the largest one that the data allow.
+        gets the batch size and the number of samples that each rank has, which is None for a stream.
         """
 
     def gather(self, value: T) -> list[T]:

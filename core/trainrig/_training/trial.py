@@ -129,14 +129,14 @@ class _Trial(Assembly):
         return Trial(
             checkpoint_bytes=sum(each.nbytes for each in saved if isinstance(each, torch.Tensor)),
             batch_size=self.data.batch_size,
-            largest_batch_size=self._largest(),
             samples_per_second=sum(samples for _, samples in marks[1:]) / (marks[-1][0] - marks[0][0]),
             gradient_bytes=sum(each.numel() * each.element_size() for each in trained),
         )
 
     def training_started(self) -> None:
         if self._on_start:
-            self._on_start(self.data.batch_size, self._largest())
+            samples = self.data.samples_per_rank  # This process has them all.
+            self._on_start(self.data.batch_size, samples and samples // self._ranks)
         self._marks.append((time.perf_counter(), 0))
 
     def batch_trained(self, loss: torch.Tensor | None) -> None:
@@ -145,7 +145,3 @@ class _Trial(Assembly):
         size, samples = self.data.batch_size or 0, self.data.samples_per_rank
         left = size if samples is None else samples - (self.trainer.position - 1) * size
         self._marks.append((time.perf_counter(), max(min(size, left), 0)))
-
-    def _largest(self) -> int | None:
-        samples = self.data.samples_per_rank
-        return samples and samples // self._ranks
