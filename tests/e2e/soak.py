@@ -70,7 +70,7 @@ def soak(folder, kills, seed):
     window = (time.monotonic() - began) / 3  # About six kills a run, spread over all of it.
     whole = Run.open(folder / "runs/t/whole")
     while done.total() < kills:
-        runs += 1
+        runs, earlier = runs + 1, done.total()
         run = folder / "runs" / "t" / f"struck{runs}"
         while True:
             with start(folder, run.name) as process:
@@ -83,6 +83,8 @@ def soak(folder, kills, seed):
                 break
             done[what] += 1
             assert Run.open(run).status in ("interrupted", "finished"), (folder / "log").read_text()
+        if done.total() - earlier < 3:  # The machine was busier when the first run was timed.
+            window /= 2
         assert Run.open(run).status == "finished", (folder / "log").read_text()
         for name in ("last", "best"):
             assert_identical(weights(run, name), weights(whole, name))
