@@ -3,6 +3,7 @@ import random
 import shutil
 import signal
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -38,18 +39,32 @@ STOPPING = [
 ]
 
 
+class Counted(pl.Callback):
+    trained = None
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        Counted.trained.append((trainer.current_epoch, index, index % trainer.accumulate_grad_batches == 0))
+
+
 def assert_resumes(tmp_path, sources, batches, callbacks=(), on_resume=()):
     """Stops after each given batch, by a signal and by a crash in turn, and compares with a whole run."""
     fuse = tmp_path / "fuse"
-    sources = [*sources, {"callbacks": [*callbacks, zoo("Fault", fuse=str(fuse))]}]
+    sources = [*sources, {"callbacks": [*callbacks, Counted, zoo("Fault", fuse=str(fuse))]}]
+    Counted.trained = []
     whole = train(*sources)
+    every_batch = list(Counted.trained)
     for batch in batches:
         how = "SIGTERM" if batch % 2 else "raise"
         extra = [f"version=at{batch}", f"checkpoint.every_steps={int(how == 'raise')}"]
         models.arm(fuse, batch, how)
         with pytest.raises(Interrupted if how == "SIGTERM" else ArithmeticError):
             train(*sources, *extra)
+        Counted.trained = []
         resumed = train(*sources, *extra, *on_resume, resume=True)
+        # A signal ends the accumulation window, and a crash loses it.
+        opened = [index for index, (_, _, opens) in enumerate(every_batch) if opens] + [len(every_batch)]
+        start = min(i for i in opened if i >= batch) if how == "SIGTERM" else max(i for i in opened if i < batch)
+        assert Counted.trained == every_batch[start:], f"stopped after batch {batch}"
         assert_identical(weights(resumed), weights(whole))
         assert resumed.history == whole.history, f"stopped after batch {batch}"
         assert record(resumed)["best"] == record(whole)["best"]
