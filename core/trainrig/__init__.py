@@ -1,11 +1,12 @@
 """Turns a config file and the installed plugins into a checked, resumable Lightning run.
 
-Importing this package imports neither torch nor Lightning.
+Importing this package imports neither torch nor Lightning. From then on, `pytorch_lightning` is `lightning.pytorch`.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from trainrig import _old_package
 from trainrig._errors import ConfigError, Interrupted, RunFailed
 from trainrig._registry.component import Component, Options
 from trainrig._registry.contracts import Device, Job, RunInfo, Stage, StageChanges, Trial
@@ -33,6 +34,8 @@ __all__ = [
     "hookimpl",
     "log_image",
 ]
+
+_old_package.serve_from_lightning()
 
 _ON_FIRST_USE = {"Engine": "_engine", "Run": "_run", "log_image": "_reporting.images"}
 

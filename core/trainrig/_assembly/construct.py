@@ -20,6 +20,7 @@ from trainrig._assembly.arguments import Parameter, Signature, fitted, wants_fac
 from trainrig._config.tree import Live, Node, Origin
 from trainrig._errors import ConfigError, Problems
 from trainrig._imports import is_users_file, load
+from trainrig._old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._plan.slots import Slot
 from trainrig._registry.hooks import SUPPLIED
 
@@ -194,10 +195,4 @@ def _wrong_product(slot: Slot, found: type) -> ConfigError:
     wanted = {"dataset": "Dataset or DataLoader", "sampler": "Sampler"}.get(slot.kind, "function")
     wanted = PRODUCTS[slot.kind].__name__ if slot.kind in PRODUCTS else wanted
     message = f"{slot.name} gives a {found.__name__}, where a {wanted} is needed."
-    if is_old_lightning(found):
-        message += " Import it from lightning.pytorch, not from pytorch_lightning."
-    return slot.origin.error(message)
-
-
-def is_old_lightning(kind: type) -> bool:
-    return any(base.__module__.startswith("pytorch_lightning.") for base in kind.__mro__)
+    return slot.origin.error(f"{message} {IMPORTED_FIRST}" if is_from_old_package(found) else message)

@@ -7,12 +7,13 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import Dataset, IterableDataset
 
-from trainrig._assembly.construct import build, is_old_lightning
+from trainrig._assembly.construct import build
 from trainrig._assembly.loaders import as_loader
 from trainrig._assembly.plain import PlainModule
 from trainrig._config.tree import Live
 from trainrig._data.randomness import derive, seed_everything, seeded
 from trainrig._hardware.resolve import Hardware
+from trainrig._old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot
 
@@ -20,8 +21,8 @@ from trainrig._plan.slots import Slot
 def _build_model(plan: Plan, seed: int, *, throwaway: bool = False) -> torch.nn.Module:
     seed_everything(seed)
     model: torch.nn.Module = build(plan.model, plan.roots)
-    if is_old_lightning(type(model)):
-        raise plan.model.origin.error("import LightningModule from lightning.pytorch, not from pytorch_lightning.")
+    if is_from_old_package(type(model)):
+        raise plan.model.origin.error(f"the Trainer cannot run {type(model).__name__}. {IMPORTED_FIRST}")
     is_users_own = isinstance(plan.model.target, Live) and plan.model.target.value is model
     return copy.deepcopy(model) if throwaway and is_users_own else model
 
