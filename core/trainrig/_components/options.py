@@ -8,7 +8,7 @@ from trainrig._registry.component import Options as Options
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-_MODE = "Default: max for names such as accuracy, f1 or auroc, and otherwise min"
+_MODE = "Default: the metric's higher_is_better, or else a guess from its name, which is printed"
 _SPAN = "Default: from begin to end"
 
 

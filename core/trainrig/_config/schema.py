@@ -78,17 +78,23 @@ class DataKeys(Options):
     eval_batch_size: PositiveInt | None = Field(None, description="Default: batch_size")
     num_workers: NonNegativeInt | None = Field(None, description="Default: the loader's, or 0")
     collate: SlotKeys | None = Field(None, description="A function from a list of samples to a batch")
+    train_collate: SlotKeys | None = Field(None, description="Instead of collate in training, such as mixup")
     drop_last: bool | None = Field(None, description="Drop the last training batch if it is short")
     shuffle: bool | None = Field(None, description="Shuffle the training set. Default: the loader's, or true")
     target_key: str | None = Field(
         None, description="The target in a mapping batch. Default: the first of target, labels, label, y"
+    )
+    input_keys: list[int | str] | None = Field(
+        None,
+        min_length=1,
+        description="The keys or places of a batch that a plain module gets, by position. Default: all but the target",
     )
 
 
 class CheckpointKeys(Options):
     monitor: str | None = Field(None, description="The metric that picks best.ckpt and the top k")
     mode: Literal["min", "max"] | None = Field(
-        None, description="Default: max for names such as accuracy, f1 or auroc, and otherwise min"
+        None, description="Default: the metric's higher_is_better, or else a guess from its name, which is printed"
     )
     top_k: Annotated[int, AfterValidator(_top_k)] = Field(
         1, description="How many each stage keeps: the best, or without monitor the newest. -1 keeps all"
@@ -97,6 +103,9 @@ class CheckpointKeys(Options):
     every_epochs: NonNegativeInt = Field(1, description="0 turns it off")
     every_seconds: NonNegativeFloat = Field(600, description="0 turns it off")
     background: bool = Field(True, description="Write while training goes on, from a copy held in memory")
+    unsafe: bool = Field(
+        False, description="Save and load any pickled object, in every stage. Loading a checkpoint can then run code"
+    )
 
 
 class WeightsKeys(Options):
@@ -121,6 +130,9 @@ class _SharedKeys(Options):
     max_epochs: PositiveInt | None = Field(None, description="With max_steps too, the first reached counts")
     max_steps: PositiveInt | None = Field(None, description="A step is one accumulation window")
     accumulate: PositiveInt = Field(1, description="Batches in one step")
+    on_nan: Literal["stop", "skip", "ignore"] = Field(
+        "stop", description="What a NaN or infinite loss does: fail the run, drop that step, or nothing"
+    )
     freeze: list[str] = Field([], description="Patterns for the parameters that are not trained")
     start_from: str | WeightsKeys | None = Field(
         None, description="A file of weights, or the previous stage's last (the default) or best"

@@ -122,6 +122,8 @@ def slot_kind(path: KeyPath) -> str | None:
             return str(section).removesuffix("s")
         case ("data", "module" | "collate" as kind):
             return str(kind)
+        case ("data", "train_collate"):
+            return "collate"
         case ("data", str(split)) if is_split(split):
             return "dataset"
     return None

@@ -29,6 +29,7 @@ class StagePlan:
     splits: Mapping[str, Slot]
     data_module: Slot | None
     collate: Slot | None
+    train_collate: Slot | None
     sampler: Slot | None
     optimizer: Slot | None
     schedulers: tuple[Slot, ...]
@@ -64,7 +65,8 @@ class StagePlan:
         return self.tree.nearest(*path).origin.error(message)
 
     def slots(self) -> Iterator[Slot]:
-        yield from filter(None, (self.loss, self.data_module, self.collate, self.sampler, self.optimizer))
+        yield from filter(None, (self.loss, self.data_module, self.collate, self.train_collate))
+        yield from filter(None, (self.sampler, self.optimizer))
         yield from (*self.metrics.values(), *self.splits.values(), *self.schedulers, *self.callbacks)
 
 

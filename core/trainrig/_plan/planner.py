@@ -131,6 +131,7 @@ class _Slots:
             splits={name: slot for name, slot in splits.items() if slot},
             data_module=self.one("data", "module"),
             collate=self.one("data", "collate"),
+            train_collate=self.one("data", "train_collate"),
             sampler=self.one("sampler") if has_order else next(iter(self.defaults("sampler")), None),
             optimizer=self.one("optimizer"),
             schedulers=self.several("schedulers"),
