@@ -244,3 +244,56 @@ def test_engine_config_prints_the_result_and_what_it_left_unchecked(engine, conf
     assert (done.status, YAML(typ="safe").load(done.out)["max_epochs"]) == (0, 7)
     assert "Not checked" in done.err
     assert "data.train" in done.err
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        ('{"model": "a:b",\n // why\n "seed": 1}', 2, "JSON has no comments"),
+        ('/* top */\n{"model": "a:b"}', 1, "JSON has no comments"),
+        ('{"model": "a:b"}\n# end', 2, "JSON has no comments"),
+        ('{"model": "a:b",\n "seed": 1,\n}', 2, "trailing comma"),
+        ('{"model": "a:b",\n "freeze": ["a",]}', 2, "trailing comma"),
+        ('{"model": "a://b"\n "seed": 1}', 2, "Expecting ',' delimiter"),
+    ],
+)
+def test_bad_json_gets_its_cause(problems, text, line, cause):
+    [problem] = problems(text, name="c.json")
+    assert problem.startswith(f"c.json:{line}: ")
+    assert cause in problem
+
+
+@pytest.mark.parametrize("url", ["s3://b/runs", "gs://b", "simplecache::s3://b/runs", "file:///runs"])
+def test_a_url_as_work_dir_is_refused(problems, url):
+    assert problems(MODEL + f"work_dir: {url}\n")[0].startswith("c.yaml:2: work_dir: this is a URL")
+
+
+NESTED_OPTIONS = """
+API_VERSION = 1
+class Inner(Options):
+    size: int = 4
+class Outer(Options):
+    one: Inner = Inner()
+    several: list[Inner] | None = None
+    named: dict[str, Inner] = {}
+    free: dict = {}
+@hookimpl
+def trainrig_callbacks():
+    return [Component("nested", "a:B", Outer)]
+"""
+
+
+def test_null_among_a_components_arguments_means_the_default(load, problems, install):
+    assert load(CLEAN, "optimizer.args.nesterov=null")._plan.stages[0].optimizer.options.nesterov is False
+    assert "'gamma' is required" in problems(MODEL, "schedulers=[{name: exponential, args: {gamma: null}}]")[0]
+    assert "Did you mean 'lr'?" in problems(CLEAN, "optimizer.args.lrr=null")[0]
+    install("nested", NESTED_OPTIONS)
+    args = "{one: {size: null}, several: [{size: null}], named: {a: {size: null}}, free: {size: null}}"
+    [callback] = load(MODEL, f"callbacks=[{{name: nested, args: {args}}}]")._plan.stages[0].callbacks
+    four = {"size": 4}
+    assert callback.options.model_dump() == {
+        "one": four,
+        "several": [four],
+        "named": {"a": four},
+        "free": {"size": None},
+    }

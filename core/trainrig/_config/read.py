@@ -1,6 +1,5 @@
 """Reads one file, mapping or override into a tree."""
 
-import codecs
 import datetime
 import json
 import os
@@ -15,12 +14,6 @@ from trainrig._config.tree import MAX_BYTES, KeyPath, Live, Node, Origin, dotted
 from trainrig._config.yaml_reader import read_yaml, scalar
 from trainrig._errors import ConfigError
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[][{},:\n]|[^][{},:\s"]+')
 _TOML_KEY = r"""(?:[\w-]+|"[^"]*"|'[^']*')"""
 _TOML_LINE = re.compile(rf"\s*(\[{{0,2}})\s*({_TOML_KEY}(?:\s*\.\s*{_TOML_KEY})*)\s*[]=]")
@@ -74,11 +67,8 @@ def read_mapping(mapping: Mapping[str, Any]) -> Node:
 
 
 def _decode(data: bytes, origin: Origin) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         here = replace(origin, line=data.count(b"\n", 0, error.start) + 1)
         raise here.error("this is neither UTF-8 nor UTF-16 text. Save the file as UTF-8.") from None
@@ -109,10 +99,23 @@ def _read_json(text: str, origin: Origin) -> Node:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise replace(origin, line=error.lineno).error(f"this is not valid JSON: {error.msg}.") from None
+        raise _json_error(error, origin) from None
     except (RecursionError, ValueError):
         raise origin.error("this JSON nests too deep, or has too long a number.") from None
     return _from_python(value, origin, (), _json_lines(text, origin))
+
+
+def _json_error(error: json.JSONDecodeError, origin: Origin) -> ConfigError:
+    """The json module says what it expected. For the two commonest mistakes, say what it found."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    line, cause = error.lineno, f"{error.msg}."
+    if rest.startswith(("//", "/*", "#")):
+        cause = "JSON has no comments. Remove this one, or write the config in YAML or TOML."
+    elif re.match(r",\s*[]}]", rest) or (before.endswith(",") and rest.startswith(("]", "}"))):
+        cause = "JSON allows no trailing comma after the last item. Remove it."
+        if before.endswith(","):  # Python before 3.13 points at the bracket.
+            line = before.count("\n") + 1
+    return replace(origin, line=line).error(f"this is not valid JSON: {cause}")
 
 
 def _json_lines(text: str, origin: Origin) -> dict[KeyPath, int]:

@@ -15,6 +15,7 @@ from trainrig._imports import file_of
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 VARIABLE = re.compile(r"\$\{(?:config_dir|env:([^{}]*))\}")
+_URL_SCHEME = re.compile(r"[A-Za-z][\w+.:-]*://")
 
 
 def read_sources(sources: Sequence[Source]) -> Node:
@@ -54,9 +55,8 @@ def resolve(tree: Node, problems: Problems) -> None:
             problems.add(node.origin.problem("text may not hold a NUL character."))
         elif isinstance(node.value, str) and _is_path(path, node.value):
             node.anchor_path()
-    if (work_dir := tree.get("work_dir")) is None or isinstance(work_dir.value, str):
-        place = Path(work_dir.value if work_dir else "runs").expanduser().absolute()
-        tree.value["work_dir"] = Node(str(place), work_dir.origin if work_dir else tree.origin)
+    with problems.gathering():
+        _resolve_work_dir(tree)
 
     folders = []
     for node in references(tree):
@@ -80,6 +80,18 @@ def references(tree: Node) -> Iterator[Node]:
             is_slot_name = path[-1] == "name" and slot_kind(path[:-1]) is not None
             if (is_slot_name or path[-1] in ("class_path", "ref")) and re.search(r"[.:]", node.value):
                 yield node
+
+
+def _resolve_work_dir(tree: Node) -> None:
+    work_dir = tree.get("work_dir") or Node("runs", tree.origin)
+    if not isinstance(work_dir.value, str):
+        return  # The check of types reports it.
+    if url := _URL_SCHEME.match(work_dir.value):
+        raise work_dir.origin.error(
+            f"this is a URL ({url[0]}), and a run folder must be on a file system, because it relies on locks and "
+            "atomic renames. Give a local or mounted folder, and copy the run from there."
+        )
+    tree.value["work_dir"] = Node(str(Path(work_dir.value).expanduser().absolute()), work_dir.origin)
 
 
 def _is_override(source: Source) -> bool:

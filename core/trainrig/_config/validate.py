@@ -1,7 +1,8 @@
 """Validates a tree against a pydantic model, and words each error for the person who wrote the config."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar, get_args
+from types import UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
@@ -55,6 +56,26 @@ def settings_of(node: Node, path: KeyPath = ()) -> Any:
         for key, child in node.value.items()
         if child.value is not None and not (path[-1:] == ("data",) and key != "val" and _is_val(key))
     }
+
+
+def without_null_options(value: Any, annotation: Any) -> Any:
+    """Null means the default for the fields of a model, at any depth. In a free mapping it is a value."""
+    if isinstance(value, dict) and _is_model(annotation):
+        types = {field.alias or name: field.annotation for name, field in annotation.model_fields.items()}
+        given = {key: item for key, item in value.items() if item is not None or key not in types}
+        return {key: without_null_options(item, types.get(key)) for key, item in given.items()}
+    for inner in get_args(annotation):
+        if get_origin(annotation) in (Union, UnionType, Annotated):
+            value = without_null_options(value, inner)
+        elif isinstance(value, dict):
+            value = {key: without_null_options(item, inner) for key, item in value.items()}
+        elif isinstance(value, list):
+            value = [without_null_options(item, inner) for item in value]
+    return value
+
+
+def _is_model(annotation: Any) -> bool:
+    return isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel)
 
 
 def _is_val(key: object) -> bool:
@@ -113,7 +134,7 @@ def _model_at(model: type[BaseModel], location: KeyPath) -> type[BaseModel]:
 
 
 def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
+    if _is_model(annotation):
         yield annotation
     for argument in get_args(annotation):
         yield from _models_in(argument)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from trainrig._config.tree import KeyPath, Live, Node, Origin
-from trainrig._config.validate import validate
+from trainrig._config.validate import validate, without_null_options
 from trainrig._errors import ConfigError, suggest
 from trainrig._registry.component import Component, Options
 from trainrig._registry.hooks import HOOKS
@@ -58,12 +58,14 @@ def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
 def component_slot(entry: Entry, origin: Origin, args: Node | None = None) -> Slot:
     component, args = entry.component, args or Node({}, origin)
     options = None
-    if component.options is not None:
-        options = validate(component.options, args, args.plain())
+    if component.options is None:
+        args = Node({key: node for key, node in args.value.items() if node.value is not None}, args.origin)
+    else:
+        options = _options(component.options, args)
         if paths := [node for path in _paths_in(options) if (node := args.get(*path))]:
             for node in paths:
                 node.anchor_path()
-            options = validate(component.options, args, args.plain())
+            options = _options(component.options, args)
     return Slot(entry.kind, component.name, component.target, args, origin, component=component, options=options)
 
 
@@ -75,6 +77,10 @@ def check_nested(node: Node) -> None:
             raise child.origin.error(f"unknown key beside class_path. {suggest(key, keys)}")
         if not isinstance(child.value, str if key == "class_path" else dict | None):
             raise child.origin.error(f"should be {'an import path' if key == 'class_path' else 'a mapping'}.")
+
+
+def _options(model: type[Options], args: Node) -> Options:
+    return validate(model, args, without_null_options(args.plain(), model))
 
 
 def _paths_in(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
