@@ -68,20 +68,36 @@ def load(reference: str) -> Any:
     place, _, attributes = reference.rpartition(":" if ":" in reference else ".")
     if not place or not attributes or (place.startswith(".") and not place.endswith(".py")):
         raise ConfigError(f"{reference!r} is no import path. Write package.module:Thing or file.py:Thing.")
-    try:
-        found: Any = load_file(Path(place)) if file_of(reference) else importlib.import_module(place)
-    except ImportError as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if _is_source(frame)]
-        where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
-        raise ConfigError(
-            f"cannot import {place}: {error}{where}. Check the spelling, or install the missing package."
-        ) from error
+    found: Any = load_module(place) if ":" in reference else _load_dotted(place)
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
             public = [name for name in dir(found) if not name.startswith("_")]
             raise ConfigError(f"{place} has no {attribute!r}. {suggest(attribute, public)}")
         found = getattr(found, attribute)
     return found
+
+
+def load_module(place: str) -> ModuleType:
+    """The module that `package.module` or `file.py` names."""
+    try:
+        return load_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except ImportError as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if _is_source(frame)]
+        where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+        raise ConfigError(
+            f"cannot import {place}: {error}{where}. Check the spelling, or install the missing package."
+        ) from error
+
+
+def is_installed(name: str, besides: Path) -> bool:
+    """Whether Python finds a top-level module of that name that is not a project's, nor the one in a folder."""
+    if name in _borrowed:
+        return False
+    try:
+        spec = importlib.util.find_spec(name)
+    except ValueError:  # It is imported, and was made without a spec.
+        return True
+    return spec is not None and spec.origin is not None and not _belongs(name, Path(spec.origin), [besides])
 
 
 def load_file(file: Path) -> ModuleType:
@@ -109,6 +125,19 @@ def is_users_file(file: str, roots: Sequence[Path]) -> bool:
     """Whether a file is the user's own, as opposed to an installed package under the same folder."""
     path = Path(file)
     return "site-packages" not in path.parts and any(path.is_relative_to(root) for root in roots)
+
+
+def _load_dotted(place: str) -> Any:
+    """A module, or a class in one: Hydra names a class method as `package.Class.method`."""
+    parent, _, name = place.rpartition(".")
+    try:
+        return load_module(place)
+    except ConfigError as error:
+        missing = error.__cause__.name if isinstance(error.__cause__, ModuleNotFoundError) else None
+        lacks_submodule = missing and "." in missing and f"{place}.".startswith(f"{missing}.")
+        if lacks_submodule and hasattr(holder := _load_dotted(parent), name):
+            return getattr(holder, name)
+        raise
 
 
 def _resolves_to(name: str, file: Path) -> bool:

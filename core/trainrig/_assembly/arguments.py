@@ -1,139 +1,214 @@
-"""Fits config values to a target's signature."""
+"""Fits a config's values to a target's signature, and builds the objects among them."""
 
-import collections.abc
 import dataclasses
-import enum
-import inspect
 import re
-import types
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, MutableSequence, Sequence, Set
+from enum import Enum
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, get_args, get_origin
 
-from trainrig._config.tree import Node
-from trainrig._errors import ConfigError, suggest
-from trainrig._imports import load
+from pydantic import BaseModel
 
-Parameter = inspect.Parameter
+from trainrig._assembly.scalars import converted, takes_text
+from trainrig._assembly.signature import Expected, Signature
+from trainrig._config.calls import Arguments, Call, read_arguments, read_call
+from trainrig._config.tree import Live, Node, Origin
+from trainrig._config.validate import validate
+from trainrig._errors import ConfigError, Problems
+from trainrig._plan.class_names import library_path, load_target
 
-_FLAGS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
-_TAKES_TEXT = {str, Any, object, Literal, collections.abc.Sequence, collections.abc.Iterable}
-_NAMED = {kind.__name__: kind for kind in (bool, int, float, str, tuple, list, Path)} | {
-    "None": type(None),
-    "Callable": collections.abc.Callable,
+Builder = Callable[[], Any]
+"""Makes a value that has been checked. Nothing of the user's is called before it is."""
+
+# What a config's list becomes. Where a parameter takes several of these, the first counts.
+_SEQUENCES: dict[Any, type] = {
+    list: list,
+    tuple: tuple,
+    **dict.fromkeys((Sequence, MutableSequence, Collection, Iterable), list),
+    set: set,
+    frozenset: frozenset,
+    Set: frozenset,
 }
+_MAPPINGS = (dict, Mapping, MutableMapping)
 
 
 @dataclasses.dataclass(frozen=True)
-class Signature:
-    named: dict[str, Parameter]
-    takes_any: bool
+class BoundArguments:
+    positional: list[Builder]
+    keywords: dict[str, Builder]
 
-    @classmethod
-    def of(cls, target: Any) -> "Signature":
-        try:
-            found = inspect.signature(target)
-        except (TypeError, ValueError):  # Written in C.
-            return cls({}, takes_any=True)
-        # Annotations that exist only for type checkers are read as text.
-        with suppress(NameError, AttributeError, TypeError, SyntaxError):
-            found = inspect.signature(target, eval_str=True)
-        kinds = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-        named = {name: each for name, each in found.parameters.items() if each.kind in kinds}
-        return cls(named, any(each.kind is Parameter.VAR_KEYWORD for each in found.parameters.values()))
+    def build(self) -> tuple[list[Any], dict[str, Any]]:
+        return [build() for build in self.positional], {name: build() for name, build in self.keywords.items()}
 
-    def required(self) -> list[str]:
-        return [name for name, each in self.named.items() if each.default is Parameter.empty]
-
-    def unknown(self, arguments: dict[str, Node], label: str) -> list[str]:
-        return [
-            node.origin.problem(f"{label} takes no argument {name!r}. {suggest(name, self.named)}")
-            for name, node in arguments.items()
-            if name not in self.named and not self.takes_any
-        ]
+    def partial(self, target: Any) -> Callable[..., Any]:
+        positional, keywords = self.build()
+        return partial(target, *positional, **keywords)
 
 
-def wants_factory(parameter: Parameter | None, target: Any) -> bool:
+class ArgumentReader:
+    """Reading imports what the arguments name and checks them, so a check and a build see the same values."""
+
+    def __init__(self) -> None:
+        self.paths: list[tuple[Node, Path]] = []
+        """Each value that has become an absolute path."""
+
+    def bind(
+        self, target: Any, label: str, arguments: Arguments, origin: Origin, *, given: Collection[str] | None
+    ) -> BoundArguments:
+        """`given` names the arguments that come from elsewhere. None means that the caller adds any that lack."""
+        signature, problems = Signature.of(target), Problems()
+        for problem in signature.unknown(arguments.keywords, label):
+            problems.add(problem)
+        if given is not None:
+            by_position = [parameter.name for parameter in signature.positional[: len(arguments.positional)]]
+            for name in signature.required():
+                if name not in (*arguments.keywords, *by_position, *given):
+                    problems.add(origin.problem(_missing(label, name, arguments.is_nested)))
+
+        def read(node: Node, expected: Expected) -> Builder:
+            if not arguments.is_recursive and isinstance(node.value, dict | list):
+                return node.plain
+            with problems.gathering():
+                return self._read(node, expected)
+            return node.plain
+
+        positional = [read(node, signature.expected_at(index)) for index, node in enumerate(arguments.positional)]
+        keywords = {name: read(node, signature.expected(name)) for name, node in arguments.keywords.items()}
+        problems.raise_any()
+        return BoundArguments(positional, keywords)
+
+    def _read(self, node: Node, expected: Expected) -> Builder:
+        if call := read_call(node):
+            return self._call(node, call, expected)
+        if _is_ref(node):
+            return _constant(load_target(node.value["ref"].value, node.origin))
+        if isinstance(node.value, list):
+            return self._sequence(node, expected)
+        if isinstance(node.value, dict):
+            return self._mapping(node, expected)
+        if named_class := _class_to_instantiate(node, expected):
+            return self._instance(named_class, node.value, Arguments(), node.origin)
+        value = converted(node, expected)
+        if isinstance(value, Path) and isinstance(node.value, str):
+            self.paths.append((node, value))
+        return _constant(value)
+
+    def _call(self, node: Node, call: Call, expected: Expected) -> Builder:
+        name, origin = call.target.value, call.target.origin
+        target, label = (name.value, name.label) if isinstance(name, Live) else (load_target(name, origin), name)
+        if not callable(target):
+            raise origin.error(f"{label} cannot be called. To pass it as it is, write {{ref: {label}}}.")
+        if _wants_description(expected, target):
+            return node.plain
+        is_partial = call.arguments.is_partial
+        if is_partial is None:
+            is_partial = _wants_factory(expected, target)
+        if not is_partial:
+            return self._instance(target, label, call.arguments, origin)
+        bound = self.bind(target, label, call.arguments, origin, given=None)
+        return lambda: bound.partial(target)
+
+    def _instance(self, target: Any, label: str, arguments: Arguments, origin: Origin) -> Builder:
+        bound = self.bind(target, label, arguments, origin, given=())
+        return lambda: bound.partial(target)()
+
+    def _sequence(self, node: Node, expected: Expected) -> Builder:
+        annotations = dict(zip(expected.kinds, expected.types, strict=True))
+        kind = next((kind for kind in _SEQUENCES if kind in annotations), None)
+        if kind is None and (named_tuple := _first_subclass(expected, tuple)) and hasattr(named_tuple, "_fields"):
+            return self._instance(named_tuple, named_tuple.__name__, Arguments(positional=node.value), node.origin)
+        item_types = [each for each in get_args(annotations.get(kind)) if each is not Ellipsis]
+        if len(item_types) != len(node.value):
+            item_types = [item_types[0] if len(item_types) == 1 else None] * len(node.value)
+        items = [self._read(item, Expected.items_of(each)) for item, each in zip(node.value, item_types, strict=True)]
+        container = _SEQUENCES.get(kind, list)
+        return lambda: container(build() for build in items)
+
+    def _mapping(self, node: Node, expected: Expected) -> Builder:
+        mapping = next((each for each in expected.types if (get_origin(each) or each) in _MAPPINGS), None)
+        if mapping is None and Any not in expected.kinds:
+            if model := _first_subclass(expected, BaseModel):
+                return _constant(validate(model, node.copy(), node.plain()))
+            for kind in expected.kinds:
+                if isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")):
+                    return self._instance(kind, kind.__name__, read_arguments(node), node.origin)
+        key_type, value_type = get_args(mapping) if len(get_args(mapping)) == 2 else (None, None)
+        items = {
+            _key(key, child.origin, key_type): self._read(child, Expected.items_of(value_type))
+            for key, child in node.value.items()
+        }
+        return lambda: {key: build() for key, build in items.items()}
+
+
+def names_object(node: Node) -> bool:
+    return read_call(node) is not None or _is_ref(node)
+
+
+def _is_ref(node: Node) -> bool:
+    ref = node.get("ref")
+    return ref is not None and len(node.value) == 1 and isinstance(ref.value, str)
+
+
+def _constant(value: Any) -> Builder:
+    return lambda: value
+
+
+def _missing(label: str, name: str, is_nested: bool) -> str:
+    message = f"{label} needs the argument {name!r}. Add it to its args."
+    if is_nested:
+        message += " If the code that receives it supplies the rest, write beside this line: _partial_: true"
+    return message
+
+
+def _key(key: Any, origin: Origin, annotation: Any) -> Any:
+    """JSON and TOML have only text for keys, and LightningCLI prints numbers as text."""
+    if not isinstance(key, str) or annotation is Path:
+        return key
+    return converted(Node(key, origin), Expected.items_of(annotation))
+
+
+def _first_subclass(expected: Expected, base: type) -> Any:
+    return next((kind for kind in expected.kinds if isinstance(kind, type) and issubclass(kind, base)), None)
+
+
+def _class_to_instantiate(node: Node, expected: Expected) -> type | None:
+    """Where a parameter takes an instance, LightningCLI reads `torch.nn.ReLU` or `ReLU` as one with no arguments."""
+    if not isinstance(node.value, str) or takes_text(expected):
+        return None
+    bases = [kind for kind in expected.kinds if isinstance(kind, type) and kind not in (type, Callable)]
+    is_plain = Path in bases or all(base.__module__ in ("builtins", "collections.abc") for base in bases)
+    if is_plain or _first_subclass(expected, Enum) or not re.fullmatch(r"(\w+[.:])*[A-Z]\w*", node.value):
+        return None
+    try:
+        found = load_target(library_path(node.value) or node.value, node.origin)
+    except ConfigError:
+        if node.value.isidentifier():
+            return None  # It may be only a word.
+        raise
+    is_subclass = isinstance(found, type) and any(base in found.__mro__ for base in bases)
+    return found if is_subclass else None
+
+
+def _wants_description(expected: Expected, target: Any) -> bool:
+    """Whether the parameter takes the mapping itself, to call Lightning's `instantiate_class` or Hydra's with it."""
+    if not isinstance(target, type) or hasattr(target, "keys") or not expected.types:
+        return False
+    takes_any_values = all(get_args(each)[1:] in ((), (Any,)) for each in expected.types)
+    return takes_any_values and all(map(_is_mapping_type, expected.kinds))
+
+
+def _is_mapping_type(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Mapping)  # OmegaConf's DictConfig is one.
+
+
+def _wants_factory(expected: Expected, target: Any) -> bool:
     """Whether a `class_path` stands for a partial, as in LightningCLI, and not for an instance."""
-    callables = [each for each in _members(parameter) if _base(each) is collections.abc.Callable]
+    callables = [each for each in expected.types if (get_origin(each) or each) is Callable]
     if not callables:
         return False
     if not isinstance(target, type):
-        return True
-    returned = [_base(each) for member in callables if get_args(member) for each in _split(get_args(member)[-1])]
-    is_product = any(isinstance(each, type) and each is not Any and each in target.__mro__ for each in returned)
+        return not expected.is_item  # In a list of transforms, a function makes one.
+    returned = [kind for each in callables if get_args(each) for kind in Expected.items_of(get_args(each)[-1]).kinds]
+    is_product = any(kind is not Any and kind in target.__mro__ for kind in returned)
     return is_product or not any("__call__" in vars(base) for base in target.__mro__)
-
-
-def fitted(value: Any, node: Node, parameter: Parameter | None) -> Any:
-    """The value as the parameter's type has it. Above all, the word `no` must not reach a flag as true."""
-    kinds = {_base(each) for each in _members(parameter)} - {type(None)}
-    is_guess = not kinds
-    if is_guess and parameter is not None and type(parameter.default) in (bool, int, float, tuple):
-        kinds = {type(parameter.default)}
-    if isinstance(value, str) and not kinds & _TAKES_TEXT:
-        return _from_text(value, node, kinds, is_guess)
-    if isinstance(value, str) and bool in kinds and str not in kinds:
-        return _FLAGS.get(value.lower(), value)
-    if kinds == {str} and type(value) in (int, float):
-        return node.text or str(value)
-    if kinds == {int} and not is_guess and isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, list) and tuple in kinds and list not in kinds:
-        return tuple(value)
-    kind = next(iter(kinds)) if len(kinds) == 1 else None
-    if isinstance(value, dict) and isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        signature = Signature.of(kind)
-        if problems := signature.unknown(node.children(), kind.__name__):
-            raise ConfigError(*problems)
-        return kind(**{k: fitted(v, node.nearest(k), signature.named.get(k)) for k, v in value.items()})
-    if kinds and kinds <= {int, float} and not is_guess and isinstance(value, bool):
-        raise node.origin.error(f"should be a number. It is {str(value).lower()}.")
-    return value
-
-
-def _from_text(text: str, node: Node, kinds: set[Any], is_guess: bool) -> Any:
-    if bool in kinds and text.lower() in _FLAGS:
-        return _FLAGS[text.lower()]
-    for number in (int, float):
-        if kinds & {number, float} and re.fullmatch(r"[-+]?[\d_]+" if number is int else r"[-+.\deE_]+", text):
-            try:
-                return number(text)
-            except ValueError:
-                break
-    if Path in kinds:
-        node.text = None
-        return node.anchor_path() if node.value == text else Path(text)
-    for kind in kinds:
-        if isinstance(kind, type) and issubclass(kind, enum.Enum):
-            members = {str(each.value): each for each in kind} | dict(kind.__members__)
-            if text not in members:
-                raise node.origin.error(f"{text!r} is no {kind.__name__}. {suggest(text, members)}")
-            return members[text]
-    if kinds & {type, collections.abc.Callable} and re.fullmatch(r"\w+([.:]\w+)+", text):
-        return load(text)
-    looks_numeric = bool(re.fullmatch(r"\W*\d[\d\W]*", text))
-    if kinds & {bool, int, float} and (not is_guess or looks_numeric):
-        wanted = "true or false" if kinds == {bool} else "a number"
-        raise node.origin.error(f"should be {wanted}. It is {text!r}.")
-    return text
-
-
-def _members(parameter: Parameter | None) -> list[Any]:
-    return [] if parameter is None or parameter.annotation is Parameter.empty else _split(parameter.annotation)
-
-
-def _split(annotation: Any) -> list[Any]:
-    if isinstance(annotation, str):
-        inner = re.sub(r"^(Optional|Union)\[(.*)\]$", r"\2", annotation)
-        while re.search(r"\[[^][]*\]", inner):
-            inner = re.sub(r"\[[^][]*\]", "", inner)
-        words = [word.strip().rpartition(".")[2] for word in re.split(r"[|,]", inner)]
-        return [_NAMED.get("Callable" if word.endswith("Callable") else word, Any) for word in words]
-    if get_origin(annotation) in (Union, types.UnionType):
-        return [member for each in get_args(annotation) for member in _split(each)]
-    return [annotation]
-
-
-def _base(annotation: Any) -> Any:
-    return get_origin(annotation) or annotation

@@ -3,25 +3,30 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainrig._assembly.arguments import Parameter, Signature, fitted, wants_factory
-from trainrig._config.tree import Live, Node, Origin
-from trainrig._errors import ConfigError, Problems
-from trainrig._imports import is_users_file, load
+from trainrig._assembly.arguments import ArgumentReader, BoundArguments, names_object
+from trainrig._assembly.signature import Signature
+from trainrig._config.calls import read_arguments
+from trainrig._config.tree import Node, Origin
+from trainrig._errors import ConfigError
+from trainrig._imports import is_users_file
 from trainrig._old_package import IMPORTED_FIRST, is_from_old_package
-from trainrig._plan.slots import Slot
+from trainrig._plan.class_names import load_imports
+from trainrig._plan.slots import FUNCTION_KINDS, Slot
 from trainrig._registry.hooks import SUPPLIED
 
 PRODUCTS: dict[str, type] = {
@@ -33,11 +38,11 @@ PRODUCTS: dict[str, type] = {
     "optimizer": torch.optim.Optimizer,
     "scheduler": LRScheduler,
 }
-_FUNCTION_KINDS = ("loss", "metric", "collate")
 
 
 def check(slot: Slot) -> None:
     """Import the target and everything among its arguments, and check them, without building anything."""
+    load_imports(slot.origin)  # A misspelt one is an error even if no bare name needs it yet.
     target = target_of(slot)
     if _is_finished(slot, target):
         if slot.args.value:
@@ -45,9 +50,7 @@ def check(slot: Slot) -> None:
         return _check_product(slot, target)
     if isinstance(target, type) and slot.kind in PRODUCTS and not issubclass(target, PRODUCTS[slot.kind]):
         raise _wrong_product(slot, target)
-    given = [*SUPPLIED.get(slot.kind, ()), *(type(slot.options).model_fields if slot.options else ())]
-    is_partial = _stays_function(slot, target)
-    _check_call(target, slot.name, slot.args.children(), slot.origin, None if is_partial else given)
+    _bind(slot, target, ArgumentReader())
 
 
 def build(slot: Slot, roots: Sequence[Path], **supplied: Callable[[], Any]) -> Any:
@@ -55,31 +58,49 @@ def build(slot: Slot, roots: Sequence[Path], **supplied: Callable[[], Any]) -> A
     target = target_of(slot)
     if _is_finished(slot, target):
         return target
-    signature, nodes = Signature.of(target), slot.args.children()
+    signature = Signature.of(target)
     with blamed_on(slot.origin, roots, slot.name):
-        arguments = dict(slot.options or {})
-        for name, node in nodes.items():
-            if slot.options is None or any(_names_object(each) for _, each in node.walk()):
-                arguments[name] = _value(node, signature.named.get(name))
+        positional, arguments = _bind(slot, target, ArgumentReader(), also_given=supplied).build()
+        arguments = dict(slot.options or {}) | arguments
         for name, supply in supplied.items():
             if name in signature.named and slot.args.get(name) is None:
                 arguments[name] = supply()
-        product = partial(target, **arguments) if _stays_function(slot, target) else target(**arguments)
+        if _stays_function(slot, target):
+            product = partial(target, *positional, **arguments)
+        else:
+            product = target(*positional, **arguments)
     _check_product(slot, product)
     return product
 
 
+def paths_in(slot: Slot) -> list[tuple[Node, Path]]:
+    """The arguments that reach the target as paths, each with its absolute path."""
+    target, reader = target_of(slot), ArgumentReader()
+    if not _is_finished(slot, target):
+        _bind(slot, target, reader)
+    return reader.paths
+
+
 def check_keywords(target: Any, label: str, node: Node) -> None:
-    _check_call(target, label, node.children(), node.origin, None)
+    ArgumentReader().bind(target, label, read_arguments(node), node.origin, given=None)
 
 
 def keywords(target: Any, node: Node) -> dict[str, Any]:
-    named = Signature.of(target).named
-    return {name: _value(child, named.get(name)) for name, child in node.children().items()}
+    bound = ArgumentReader().bind(target, target.__name__, read_arguments(node), node.origin, given=None)
+    return bound.build()[1]
 
 
 def target_of(slot: Slot) -> Any:
-    return slot.target.value if isinstance(slot.target, Live) else _load_at(slot.target, slot.origin)
+    return slot.load()
+
+
+def check_optimizer_is_wanted(slot: Slot, module: LightningModule) -> None:
+    """Arguments for the default optimizer must not push a module's own optimizer aside."""
+    if slot.is_default and is_overridden("configure_optimizers", module):
+        raise slot.origin.error(
+            f"{type(module).__name__} configures its own optimizer, which these settings do not reach. Set them "
+            f"among the model's arguments (model.args.KEY=VALUE), or replace it: optimizer={slot.name}"
+        )
 
 
 @contextmanager
@@ -107,13 +128,6 @@ def _is_interactive(file: str) -> bool:
     return file in ("<stdin>", getattr(sys.modules["__main__"], "__file__", None)) or "ipykernel_" in file
 
 
-def _load_at(reference: str, origin: Origin) -> Any:
-    try:
-        return load(reference)
-    except ConfigError as error:
-        raise origin.error(str(error)) from error.__cause__
-
-
 def _is_finished(slot: Slot, target: Any) -> bool:
     """Whether the target is the object itself, and not a class or factory."""
     return slot.is_ref or not (isinstance(target, type | partial) or inspect.isroutine(target))
@@ -121,67 +135,33 @@ def _is_finished(slot: Slot, target: Any) -> bool:
 
 def _stays_function(slot: Slot, target: Any) -> bool:
     """Whether a loss, metric or collate function is named directly, and not through a factory."""
-    if slot.kind not in _FUNCTION_KINDS or isinstance(target, type):
+    if slot.kind not in FUNCTION_KINDS or isinstance(target, type):
         return False
-    return inspect.isbuiltin(target) or bool(set(Signature.of(target).required()) - slot.args.value.keys())
+    arguments = read_arguments(slot.args)
+    if arguments.is_partial is not None:
+        return arguments.is_partial
+    lacking = set(Signature.of(target).required()[len(arguments.positional) :]) - arguments.keywords.keys()
+    return inspect.isbuiltin(target) or bool(lacking)
 
 
-def _check_call(target: Any, label: str, nodes: dict[str, Node], origin: Origin, given: list[str] | None) -> None:
-    """`given` names the arguments that come from elsewhere. None means that the caller adds any that lack."""
-    signature, problems = Signature.of(target), Problems()
-    for problem in signature.unknown(nodes, label):
-        problems.add(problem)
-    for name in signature.required() if given is not None else ():
-        if name not in nodes and name not in (given or ()):
-            problems.add(origin.problem(f"{label} needs the argument {name!r}. Add it to its args."))
-    for name, node in nodes.items():
-        with problems.gathering():
-            _check_value(node, None if name in (given or ()) else signature.named.get(name))
-    problems.raise_any()
-
-
-def _check_value(node: Node, parameter: Parameter | None) -> None:
-    if path := node.get("class_path"):
-        target = _load_at(path.value, path.origin)
-        given: list[str] | None = None if wants_factory(parameter, target) else []
-        _check_call(target, path.value, _nested_arguments(node), path.origin, given)
-    elif _names_object(node):
-        _value(node, None)
-    elif isinstance(node.value, dict | list):
-        for child in node.children().values():
-            _check_value(child, None)
-    else:
-        fitted(node.plain(), node, parameter)
-
-
-def _value(node: Node, parameter: Parameter | None) -> Any:
-    if path := node.get("class_path"):
-        target = _load_at(path.value, path.origin)
-        arguments = keywords(target, Node(_nested_arguments(node), node.origin))
-        return partial(target, **arguments) if wants_factory(parameter, target) else target(**arguments)
-    if _names_object(node):
-        return _load_at(node.value["ref"].value, node.origin)
-    value = node.plain()
-    if isinstance(node.value, dict | list):
-        built = {key: _value(child, None) for key, child in node.children().items()}
-        value = built if isinstance(node.value, dict) else list(built.values())
-    return fitted(value, node, parameter)
-
-
-def _names_object(node: Node) -> bool:
-    ref = node.get("ref")
-    return node.get("class_path") is not None or (
-        ref is not None and len(node.value) == 1 and isinstance(ref.value, str)
+def _bind(slot: Slot, target: Any, reader: ArgumentReader, also_given: Iterable[str] = ()) -> BoundArguments:
+    arguments = read_arguments(slot.args)
+    given = [*SUPPLIED.get(slot.kind, ()), *also_given]
+    if slot.options is not None:  # They are typed already. Only the objects among them are left to build.
+        given += type(slot.options).model_fields
+        with_objects = {name: node for name, node in arguments.keywords.items() if _holds_object(node)}
+        arguments = replace(arguments, keywords=with_objects)
+    return reader.bind(
+        target, slot.name, arguments, slot.origin, given=None if _stays_function(slot, target) else given
     )
 
 
-def _nested_arguments(node: Node) -> dict[str, Node]:
-    parts = [part.children() for key in ("init_args", "dict_kwargs") if (part := node.get(key))]
-    return {name: child for part in parts for name, child in part.items()}
+def _holds_object(node: Node) -> bool:
+    return any(names_object(each) for _, each in node.walk())
 
 
 def _check_product(slot: Slot, product: Any) -> None:
-    if slot.kind in _FUNCTION_KINDS:
+    if slot.kind in FUNCTION_KINDS:
         fits = callable(product)
     elif slot.kind in PRODUCTS:
         fits = isinstance(product, PRODUCTS[slot.kind])

@@ -19,6 +19,8 @@ from trainrig._registry.hooks import SUPPLIED
 from trainrig._registry.registry import Entry, Registry
 from trainrig._terminal import say, show_table
 
+_NAME_KEY = re.compile(r"\.(name|class_path|_target_)$")
+
 
 class Option(NamedTuple):
     name: str
@@ -33,7 +35,7 @@ def show_config(sources: Sequence[str], schema: bool) -> None:
         return
     plan = make_plan(read_sources(sources))
     print(as_yaml(plan.document()), end="")
-    unchecked = [slot.origin.key.removesuffix(".name") for slot in plan.slots() if slot.options is None]
+    unchecked = [_NAME_KEY.sub("", slot.origin.key) for slot in plan.slots() if slot.options is None]
     unchecked += ["trainer"] if any(stage.keys.trainer for stage in plan.stages) else []
     say(
         f"The config is valid so far. Not checked, because that needs imports: the hardware, and the targets and "

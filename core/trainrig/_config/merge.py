@@ -1,22 +1,32 @@
 """Mappings merge, lists replace, and a slot that changes its name drops the old arguments."""
 
+import re
+from collections.abc import Set
 from dataclasses import replace
 
 from trainrig._config.read import Patch
 from trainrig._config.tree import KeyPath, Live, Node, slot_kind
 from trainrig._errors import listed
 
+SLOT_KEYS = frozenset({"name", "args", "ref"})
+CLASS_KEYS = frozenset({"class_path", "init_args", "dict_kwargs", "_target_", "_partial_"})
+"""How LightningCLI and Hydra write a slot."""
+
 _LIGHTNING_CLI = {"class_path": "name", "init_args": "args", "dict_kwargs": "args"}
+# The engine completes these with the parameters, the optimizer or the data set, so they are partials anyway.
+ALWAYS_PARTIAL = ("optimizer", "scheduler", "sampler")
 
 
 def merge(base: Node | None, over: Node, path: KeyPath = ()) -> Node:
     """Lay `over` on `base`. Every slot in the result has the long form, `{name, args}`."""
-    if path[-1:] == ("data",) and len(path) in (1, 3) and _LIGHTNING_CLI.keys() & over.children().keys():
+    if is_data_section(path) and CLASS_KEYS & over.children().keys():
         over = _with_data_module(over)
-    if slot_kind(path) and over.value is not None:
-        over = _long_form(over)
+    if (kind := slot_kind(path)) and over.value is not None:
+        over = _long_form(over, kind)
         if base is not None and _target(over) is not None and not _same_target(base, over):
             base = None
+    elif base is not None and base.get("class_path"):
+        over = with_arguments(over, own_keys=set()) if "class_path" not in over.children() else over
     if isinstance(over.value, Patch) and base is not None and isinstance(base.value, list):
         return _patch_list(base, over, path)
     if isinstance(over.value, list):
@@ -46,27 +56,52 @@ def stage_trees(tree: Node) -> list[Node]:
     return merged or [top]
 
 
-def _long_form(slot: Node) -> Node:
+def is_data_section(path: KeyPath) -> bool:
+    return (path[2:] if path[:1] == ("stages",) else path) == ("data",)
+
+
+def with_arguments(section: Node, own_keys: Set[str]) -> Node:
+    """Move the keys that are not the section's own under `init_args`: other tools write `model.lr` for an argument."""
+    if not isinstance(section.value, dict) or section.value.keys() & {"init_args", "_target_"}:
+        return section
+    arguments = {key: node for key, node in section.value.items() if key not in own_keys and key not in CLASS_KEYS}
+    if not arguments:
+        return section
+    rest = {key: node for key, node in section.value.items() if key not in arguments}
+    return Node(rest | {"init_args": Node(arguments, section.origin)}, section.origin)
+
+
+def _long_form(slot: Node, kind: str) -> Node:
     if isinstance(slot.value, str | Live):
         return Node({"name": slot}, slot.origin)
     if not isinstance(slot.value, dict):
         return slot
+    written = dict(slot.value)
+    partial = written.pop("_partial_", None)
+    if target := written.pop("_target_", None):
+        written = {"name": target, "args": Node(written, slot.origin)} if written else {"name": target}
     keys: dict[str, Node] = {}
-    for written, child in slot.value.items():
-        key = _LIGHTNING_CLI.get(written) or written
+    for written_key, child in written.items():
+        key = _LIGHTNING_CLI.get(written_key) or written_key
         if key in keys and (key == "name" or keys[key].children().keys() & child.children().keys()):
             raise child.origin.error(f"this repeats {keys[key].origin.key}. Keep one.")
         keys[key] = merge(keys.get(key), child, ("args",)) if key == "args" else child
+    if partial and kind not in ALWAYS_PARTIAL:
+        keys["args"] = merge(keys.get("args"), Node({"_partial_": partial}, slot.origin), ("args",))
     return Node(keys, slot.origin)
 
 
 def _with_data_module(data: Node) -> Node:
-    """LightningCLI's `data` section is itself the DataModule's slot."""
-    module = {key: node for key, node in data.value.items() if key in _LIGHTNING_CLI}
-    if "module" in data.value:
-        raise data.origin.error("this names a DataModule twice: by class_path and by module. Keep one.")
-    rest = {key: node for key, node in data.value.items() if key not in module}
-    return Node({**rest, "module": Node(module, data.origin)}, data.origin)
+    """In LightningCLI and Hydra, the `data` section is itself the DataModule's slot."""
+    if "_target_" in data.value:
+        return Node({"module": data}, data.origin)
+    module = Node({key: node for key, node in data.value.items() if key in CLASS_KEYS}, data.origin)
+    rest = {key: node for key, node in data.value.items() if key not in CLASS_KEYS}
+    if "module" in rest:
+        if "class_path" in module.value:
+            raise data.origin.error("this names a DataModule twice: by class_path and by module. Keep one.")
+        module = merge(merge(None, module, ("data", "module")), rest["module"], ("data", "module"))
+    return Node(rest | {"module": module}, data.origin)
 
 
 def _target(slot: Node) -> Node | None:
@@ -79,6 +114,9 @@ def _same_target(base: Node, over: Node) -> bool:
         return True
     if not isinstance(old.value, str) or not isinstance(new.value, str):
         return old.plain() is new.plain()
+    for bare, path in ((old.value, new.value), (new.value, old.value)):
+        if bare.isidentifier() and bare[0].isupper():
+            return bool(bare == re.split(r"[.:]", path)[-1])
     if ".py:" in old.value:
         return (old.origin.folder / old.value).resolve() == (new.origin.folder / new.value).resolve()
     return bool(old.value.replace(":", ".") == new.value.replace(":", "."))

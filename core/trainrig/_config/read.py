@@ -25,7 +25,9 @@ class Patch(dict[Any, Node]):
 
 
 def read_file(path: Path) -> Node:
-    origin = Origin(str(path), path.resolve().parent)
+    folder = path.resolve().parent
+    # A run records its Path arguments as absolute ones. Any that is still relative never meant the run's folder.
+    origin = Origin(str(path), folder, paths_from_cwd=os.path.isfile(folder / "run.json"))
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trainrig._config import hydra, lightning_cli
 from trainrig._config.merge import merge
-from trainrig._config.read import OVERRIDE, read_file, read_mapping, read_override
+from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read_override
 from trainrig._config.tree import KeyPath, Node, slot_kind
 from trainrig._errors import ConfigError, Problems
-from trainrig._imports import file_of
+from trainrig._imports import file_of, is_installed
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -32,9 +33,7 @@ def read_sources(sources: Sequence[Source]) -> Node:
         with problems.gathering():
             layers.append(read_override(str(override)))
     problems.raise_any()
-    tree = Node({}, layers[0].origin)
-    for layer in layers:
-        tree = merge(tree, layer)
+    tree = _merged(layers[: len(configs)], layers[len(configs) :])
     # Keys that start with x- only hold YAML anchors, and $schema is for editors.
     tree.value = {key: node for key, node in tree.value.items() if not str(key).startswith(("x-", "$schema"))}
     if not tree.get("name"):
@@ -62,9 +61,9 @@ def resolve(tree: Node, problems: Problems) -> None:
     for node in references(tree):
         if file := file_of(node.value):
             node.value = f"{(node.origin.folder / file.expanduser()).resolve()}:{node.value.rpartition(':')[2]}"
-        top = re.split(r"[.:]", node.value)[0]
-        if file or (top and any((node.origin.folder / name).exists() for name in (top, f"{top}.py"))):
-            folders.append(node.origin.folder)
+        folders += [node.origin.folder] if file else _module_folders(node, tree)
+    for node in imports_of(tree):
+        folders += [node.origin.folder] if node.value.endswith(".py") else _module_folders(node, tree)
     listing = tree.get("python_path") or Node([], tree.origin)
     if isinstance(listing.value, list):
         known = [item.value for item in listing.value]
@@ -73,13 +72,72 @@ def resolve(tree: Node, problems: Problems) -> None:
         tree.value["python_path"] = listing
 
 
-def references(tree: Node) -> Iterator[Node]:
-    """The nodes that name something to import."""
+def target_names(tree: Node) -> Iterator[tuple[KeyPath, Node]]:
+    """The nodes that name a target: by registered name, bare class name or import path."""
     for path, node in tree.walk():
         if isinstance(node.value, str) and path:
             is_slot_name = path[-1] == "name" and slot_kind(path[:-1]) is not None
-            if (is_slot_name or path[-1] in ("class_path", "ref")) and re.search(r"[.:]", node.value):
-                yield node
+            if is_slot_name or path[-1] in ("class_path", "_target_", "ref"):
+                yield path, node
+
+
+def references(tree: Node) -> Iterator[Node]:
+    """The nodes that hold an import path."""
+    return (node for _, node in target_names(tree) if re.search(r"[.:]", node.value))
+
+
+def imports_of(tree: Node) -> list[Node]:
+    listing = tree.get("imports")
+    return [node for node in listing.children().values() if isinstance(node.value, str)] if listing else []
+
+
+def _merged(files: list[Node], overrides: list[Node]) -> Node:
+    is_lightning_cli = lightning_cli.is_lightning_cli(files, overrides)
+    translates_overrides = is_lightning_cli or lightning_cli.has_class_path_sections(files)
+    if is_lightning_cli:
+        files = [layer for file in files for layer in lightning_cli.fit_layers(file)]
+    tree = Node({}, files[0].origin)
+    for layers, translates in ((files, is_lightning_cli), (overrides, translates_overrides)):
+        for layer in layers:
+            if translates:
+                layer = lightning_cli.translate(layer, tree, arguments_first=is_lightning_cli)
+            tree = merge(tree, hydra.with_siblings_as_arguments(layer, tree))
+    hydra.list_named_entries(tree)
+    lightning_cli.finish_scheduler(tree)
+    if is_lightning_cli:
+        lightning_cli.require_classes(tree)
+    _require_optimizer_name(tree, overrides)
+    return tree
+
+
+def _require_optimizer_name(tree: Node, overrides: list[Node]) -> None:
+    """`optimizer.args.lr=0.1` adjusts the default optimizer. `optimizer={...}` gives a whole one, which has a name."""
+    if tree.get("optimizer", "name") or tree.get("optimizer", "ref"):
+        return
+    for override in overrides:
+        slot = override.get("optimizer")
+        if slot and isinstance(slot.value, dict) and not isinstance(slot.value, Patch):
+            fix = "Write {name: NAME, args: {...}}, or optimizer.args.KEY=VALUE for the default one."
+            raise slot.origin.error(f"this optimizer has no name. {fix}")
+
+
+def _module_folders(node: Node, tree: Node) -> list[Path]:
+    """Where a user's module is: beside the config that names it, beside the first config, or in the current folder."""
+    top = re.split(r"[.:]", node.value)[0]
+    if not top:
+        return []
+    listing = tree.get("python_path")
+    named = [Path(str(item.value)) for item in listing.children().values()] if listing else []
+    found = []
+    for folder in dict.fromkeys((node.origin.folder, *named, tree.origin.folder, Path.cwd())):
+        is_module = (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()
+        if not is_module and not (folder / top).exists():
+            continue
+        if folder == node.origin.folder or not is_installed(top, besides=folder):
+            found.append(folder)
+        if is_module:  # A bare folder may be a namespace package, or may only hold configs or data.
+            break
+    return found
 
 
 def _resolve_work_dir(tree: Node) -> None:
@@ -106,6 +164,8 @@ def _is_path(path: KeyPath, value: str) -> bool:
     match path[2:] if path[:1] == ("stages",) else path:
         case ("plugins" | "python_path", int()) | ("start_from", "path"):
             return True
+        case ("imports", int()):
+            return value.endswith(".py")
         case ("start_from",):
             return value not in ("last", "best")
     return False

@@ -41,11 +41,17 @@ def _top_k(value: int) -> int:
     return value
 
 
+def _epochs(value: int) -> int:
+    if value < 1 and value != -1:
+        raise ValueError("should be greater than 0, or -1 for no limit")
+    return value
+
+
 FolderName = Annotated[str, AfterValidator(_folder_name)]
 
 
 class SlotKeys(Options):
-    name: Any = Field(None, description="A registered name, package.module:Thing or file.py:Thing")
+    name: Any = Field(None, description="A registered name, package.module:Thing, file.py:Thing or a class name")
     args: dict[str, Any] = Field({}, description="Its arguments")
     ref: str | None = Field(None, description="Instead of name: an object to use as it is, uncalled")
 
@@ -123,11 +129,13 @@ class _SharedKeys(Options):
     data: DataKeys = Field(default_factory=DataKeys, description="Absent: the LightningModule's own loaders")
     sampler: SlotKeys | None = Field(None, description="A sampler or batch sampler for the training set")
     optimizer: OptimizerKeys | None = Field(
-        None, description="Absent: the LightningModule's configure_optimizers, or else adamw"
+        None, description="Absent: the LightningModule's configure_optimizers, or else adamw. Without a name: adamw"
     )
     schedulers: list[SchedulerKeys] = Field([], description="Their effects on the learning rate multiply")
     callbacks: list[SlotKeys] = Field([], description="Absent: the installed defaults")
-    max_epochs: PositiveInt | None = Field(None, description="With max_steps too, the first reached counts")
+    max_epochs: Annotated[int, AfterValidator(_epochs)] | None = Field(
+        None, description="With max_steps too, the first reached counts. -1 sets no limit"
+    )
     max_steps: PositiveInt | None = Field(None, description="A step is one accumulation window")
     accumulate: PositiveInt = Field(1, description="Batches in one step")
     on_nan: Literal["stop", "skip", "ignore"] = Field(
@@ -153,6 +161,9 @@ class ConfigKeys(_SharedKeys):
     seed: int = Field(-1, ge=-1, lt=2**32, description="-1 draws one, which is recorded")
     plugins: list[str] = Field([], description="Python files to load as plugins")
     python_path: list[str] = Field([], description="Folders to import from, besides the config's own")
+    imports: list[str] = Field(
+        [], description="Modules or file.py's in which a bare class name is looked up, after torch's and Lightning's"
+    )
     model: SlotKeys = Field(description="A LightningModule or a plain nn.Module")
     accelerator: str = Field("auto", description="auto, cpu, gpu, cuda, mps, or a plugin's, such as xpu")
     devices: Annotated[int | list[int] | Literal["auto"], BeforeValidator(_devices)] = Field(

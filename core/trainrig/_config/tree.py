@@ -24,6 +24,10 @@ class Origin:
     """Where relative paths start."""
     line: int | None = None
     key: str = ""
+    paths_from_cwd: bool = False
+    """The file was written for a tool that leaves relative `Path` arguments to the current folder."""
+    imports: tuple[tuple[str, Origin], ...] = ()
+    """The modules and files in which a bare class name is looked up, each with the place that names it."""
 
     def child(self, key: object, line: int | None = None, *, index: bool = False) -> Origin:
         label = f"{self.key}[{key}]" if index else f"{self.key}.{key}".removeprefix(".")

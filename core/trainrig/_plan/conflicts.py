@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainrig._config.lightning_trainer import OUR_KEYS, REFUSED, is_default
 from trainrig._config.tree import Node, is_split
 from trainrig._errors import suggest
 from trainrig._imports import load
@@ -11,25 +12,7 @@ from trainrig._registry.registry import Registry
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda", "mps", "xpu")
 
 # Trainer arguments that the engine sets, and what to use instead.
-_OWN_KEYS = (
-    "accelerator",
-    "devices",
-    "num_nodes",
-    "strategy",
-    "precision",
-    "max_epochs",
-    "max_steps",
-    "callbacks",
-)
-_INSTEAD = {key: f"the top-level key {key!r}" for key in _OWN_KEYS} | {
-    "logger": "the top-level key 'loggers'",
-    "accumulate_grad_batches": "the top-level key 'accumulate'",
-    "default_root_dir": "the top-level key 'work_dir'",
-    "enable_checkpointing": "the top-level key 'checkpoint'",
-    "fast_dev_run": "engine train --check",
-    "barebones": "'loggers: []' and 'trainer: {enable_progress_bar: false}'",
-    "sync_batchnorm": "the strategy's option 'sync_batchnorm'",
-}
+_INSTEAD = {argument: f"the top-level key {key!r}" for argument, key in OUR_KEYS.items()} | REFUSED
 
 
 def conflicts(tree: Node, stages: list[Node], registry: Registry) -> Iterator[str]:
@@ -76,7 +59,7 @@ def _within(stage: Node) -> Iterator[str]:
         yield loss_metric.origin.problem("val/loss is the loss itself. Give this metric another name.")
     trainer, schedulers = stage.get("trainer"), stage.get("schedulers")
     for key, node in (trainer.children() if trainer else {}).items():
-        if key in _INSTEAD and node.value is not None:
+        if key in _INSTEAD and node.value is not None and not (key in REFUSED and is_default(key, node)):
             yield node.origin.problem(f"the engine sets this argument. Use {_INSTEAD[key]}.")
     for scheduler in (schedulers.children() if schedulers else {}).values():
         begin, end = scheduler.get("begin"), scheduler.get("end")

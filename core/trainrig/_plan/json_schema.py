@@ -6,7 +6,9 @@ from trainrig._config.schema import ConfigKeys
 from trainrig._registry.hooks import HOOKS
 from trainrig._registry.registry import Registry
 
-_IMPORT_PATH = {"type": "string", "pattern": "[.:]"}
+_IMPORT_PATH = {"type": "string", "pattern": "[.:]|^[A-Z]"}  # Or a bare class name.
+_WITH_TARGET = {"type": "object", "properties": {"_target_": _IMPORT_PATH}, "required": ["_target_"]}
+_LIGHTNING_CLI_KEYS = ("seed_everything", "lr_scheduler", "ckpt_path", "weights_only", "fit")
 _SLOT_MODELS = ("#/$defs/SlotKeys", "#/$defs/SchedulerKeys", "#/$defs/OptimizerKeys")
 
 
@@ -20,19 +22,27 @@ def json_schema(registry: Registry) -> dict[str, Any]:
     for kind in (*HOOKS, "object"):
         models[f"{kind} slot"] = _slot(kind, models, registry)
     for model in (schema, *models.values()):
-        for key, described in model.get("properties", {}).items():
-            about = {"description": described["description"]} if "description" in described else {}
-            model["properties"][key] = {"anyOf": [described, {"type": "null"}], **about}
+        _allow_nulls(model)
     models["DataKeys"]["patternProperties"] = {
         "^val_": {"$ref": "#/$defs/object%20slot"},
         "^(class_path|init_args|dict_kwargs)$": {},
     }
+    schema["properties"]["data"]["anyOf"].append(_WITH_TARGET)
+    for key in ("callbacks", "loggers", "schedulers"):
+        named_entries = {"type": "object", "additionalProperties": {"anyOf": [_WITH_TARGET, {"type": "null"}]}}
+        schema["properties"][key]["anyOf"].append(named_entries)
     del schema["required"]  # A file may be one of several that merge.
     return schema | {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "trainrig config",
-        "patternProperties": {r"^(x-|\$schema$)": {}},
+        "patternProperties": {r"^(x-|\$schema$)": {}, f"^({'|'.join(_LIGHTNING_CLI_KEYS)})$": {}},
     }
+
+
+def _allow_nulls(model: dict[str, Any]) -> None:
+    for key, described in model.get("properties", {}).items():
+        about = {"description": described["description"]} if "description" in described else {}
+        model["properties"][key] = {"anyOf": [described, {"type": "null"}], **about}
 
 
 def _with_slots(described: Any, kind: str) -> Any:
@@ -52,6 +62,7 @@ def _slot(kind: str, models: dict[str, Any], registry: Registry) -> dict[str, An
     name = {"anyOf": [{"enum": list(dict.fromkeys(names))}, _IMPORT_PATH]} if names else _IMPORT_PATH
     base = models.get(f"{kind.title()}Keys", models["SlotKeys"])
     cli = {"class_path": _IMPORT_PATH, "init_args": {"type": "object"}, "dict_kwargs": {"type": "object"}}
+    cli["_partial_"] = {"type": "boolean"}
     long_form = base | {"properties": base["properties"] | cli | {"name": name}}
     for label, entry in entries.items():
         if entry.component.options is not None:
@@ -59,10 +70,11 @@ def _slot(kind: str, models: dict[str, Any], registry: Registry) -> dict[str, An
             options = entry.component.options.model_json_schema(ref_template=f"#/$defs/{prefix}{{model}}")
             models.update({prefix + key: value for key, value in options.pop("$defs", {}).items()})
             options.pop("required", None)  # A stage may inherit them.
+            _allow_nulls(options)
             long_form.setdefault("allOf", []).append(
                 {
                     "if": {"properties": {"name": {"const": label}}, "required": ["name"]},
                     "then": {"properties": {"args": options}},
                 }
             )
-    return {"anyOf": [name, long_form]}
+    return {"anyOf": [name, long_form, _WITH_TARGET]}

@@ -46,6 +46,9 @@ class StagePlan:
 
     @property
     def max_epochs(self) -> int | None:
+        """None where the epochs have no limit."""
+        if self.keys.max_epochs == -1:
+            return None
         is_bounded = self.keys.max_steps or self.keys.trainer.get("max_time")
         return self.keys.max_epochs or (None if is_bounded else DEFAULT_EPOCHS)
 

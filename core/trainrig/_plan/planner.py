@@ -2,17 +2,19 @@
 
 from pathlib import Path
 
+from trainrig._config.calls import read_call
 from trainrig._config.merge import stage_trees
 from trainrig._config.record import LIVE
-from trainrig._config.resolve import references, resolve
+from trainrig._config.resolve import imports_of, references, resolve
 from trainrig._config.schema import ConfigKeys, SlotKeys, StageKeys
 from trainrig._config.tree import Node, dotted, is_split, slot_kind
 from trainrig._config.validate import settings_of, validate
 from trainrig._errors import ConfigError, Problems
 from trainrig._imports import file_of, import_root, project
+from trainrig._plan.class_names import resolve_class_names
 from trainrig._plan.conflicts import conflicts
 from trainrig._plan.plan import Plan, StagePlan
-from trainrig._plan.slots import Slot, check_nested, component_slot, read_slot
+from trainrig._plan.slots import Slot, component_slot, read_slot
 from trainrig._registry.registry import Registry
 
 
@@ -27,6 +29,7 @@ def make_plan(tree: Node) -> Plan:
 
     plugins = _existing(_items(tree, "plugins"), problems)
     files = _existing([node for node in references(tree) if file_of(node.value)], problems)
+    files += _imported_files(tree, problems)
     folders = [Path(node.value) for node in _items(tree, "python_path") if isinstance(node.value, str)]
     roots = tuple(dict.fromkeys([*map(import_root, files + plugins), *folders]))
     with project(roots):
@@ -35,10 +38,10 @@ def make_plan(tree: Node) -> Plan:
         if plugin.distribution is None and plugin.status in ("broken", "incompatible"):
             place = tree.nearest("plugins").origin
             problems.add(place.problem(f"{plugin.name} is {plugin.status}: {plugin.detail}"))
+    resolve_class_names(tree, registry, problems)
     for _, node in tree.walk():
-        if "class_path" in node.children():
-            with problems.gathering():
-                check_nested(node)
+        with problems.gathering():
+            read_call(node)
 
     top = _Slots(tree, registry, problems)
     model, strategy_slot, loggers = top.one("model"), top.one("strategy"), top.several("loggers")
@@ -69,6 +72,16 @@ def _existing(nodes: list[Node], problems: Problems) -> list[Path]:
             else:
                 problems.add(node.origin.problem(f"there is no file {file}. Paths start at the config's folder."))
     return files
+
+
+def _imported_files(tree: Node, problems: Problems) -> list[Path]:
+    files = []
+    for node in imports_of(tree):
+        if node.value.endswith(".py"):
+            files.append(node)
+        elif not all(part.isidentifier() for part in node.value.split(".")):
+            problems.add(node.origin.problem(f"should be package.module or file.py. It is {node.value!r}."))
+    return _existing(files, problems)
 
 
 def _require_live_objects(tree: Node) -> None:

@@ -2,18 +2,23 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from trainrig._config.calls import read_arguments
+from trainrig._config.merge import ALWAYS_PARTIAL
 from trainrig._config.tree import KeyPath, Live, Node, Origin
 from trainrig._config.validate import validate, without_null_options
-from trainrig._errors import ConfigError, suggest
+from trainrig._errors import ConfigError
+from trainrig._plan.class_names import defining_module, load_target, no_import_path
 from trainrig._registry.component import Component, Options
 from trainrig._registry.hooks import HOOKS
 from trainrig._registry.registry import Entry, Registry
+
+FUNCTION_KINDS = ("loss", "metric", "collate")
 
 
 @dataclass(frozen=True)
@@ -21,13 +26,18 @@ class Slot:
     kind: str
     name: str
     target: Any
-    """An import path, or a `Live` object."""
+    """An import path, a bare name to find in the config's `imports`, or a `Live` object."""
     args: Node
     origin: Origin
     is_ref: bool = False
     """The target is used as it is, uncalled."""
     component: Component | None = None
     options: Options | None = None
+    is_default: bool = False
+    """The config gives its arguments, and leaves its name to the engine."""
+
+    def load(self) -> Any:
+        return self.target.value if isinstance(self.target, Live) else load_target(self.target, self.origin)
 
 
 def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
@@ -37,6 +47,12 @@ def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
         raise ConfigError()  # The check of types has reported it.
     if ref and (name or args.value):
         raise ref.origin.error("ref passes an object as it is, so it cannot stand beside name or args.")
+    if read_arguments(args).is_partial and kind not in (*FUNCTION_KINDS, *ALWAYS_PARTIAL):
+        raise args.value["_partial_"].origin.error(f"the engine needs the {kind} itself, not a partial. Remove this.")
+    if kind == "optimizer" and not (name or ref):
+        defaults = [entry for entry in registry.usable(kind) if entry.component.default]
+        slot = component_slot(defaults[-1], node.origin, args)  # A plugin's wins over the core's.
+        return replace(slot, is_default=True)
     if (target := name or ref) is None:
         raise node.origin.error(f"this {kind} has no name. Write {{name: NAME, args: {{...}}}}.")
     if isinstance(target.value, Live):
@@ -45,14 +61,26 @@ def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
         raise target.origin.error(f"should be a name or an import path. It is {target.plain()!r:.80}.")
     if re.search(r"[.:]", target.value):
         return Slot(kind, target.value, target.value, args, target.origin, is_ref=ref is not None)
-    if kind not in HOOKS or ref:
+    if ref:
         forms = f"package.module:{target.value} or file.py:{target.value}"
         raise target.origin.error(f"{target.value!r} is no import path. Write {forms}.")
+    return _named_slot(kind, target.value, args, target.origin, registry)
+
+
+def _named_slot(kind: str, name: str, args: Node, origin: Origin, registry: Registry) -> Slot:
+    """A registered name, or a bare class name."""
+    # A class's name starts with a capital, so a misspelt registered name is not left waiting for the imports.
+    is_registered = kind in HOOKS and (bool(registry.matching(kind, name)) or not name[:1].isupper())
+    if not is_registered:
+        if origin.imports and name.isidentifier():
+            return Slot(kind, name, name, args, origin)
+        if kind not in HOOKS or origin.key.endswith(("class_path", "_target_")) or defining_module(name, origin):
+            raise origin.error(no_import_path(name, origin))
     try:
-        entry = registry.find(kind, target.value)
+        entry = registry.find(kind, name)
     except ConfigError as error:
-        raise target.origin.error(str(error)) from None
-    return component_slot(entry, target.origin, args)
+        raise origin.error(str(error)) from None
+    return component_slot(entry, origin, args)
 
 
 def component_slot(entry: Entry, origin: Origin, args: Node | None = None) -> Slot:
@@ -67,16 +95,6 @@ def component_slot(entry: Entry, origin: Origin, args: Node | None = None) -> Sl
                 node.anchor_path()
             options = _options(component.options, args)
     return Slot(entry.kind, component.name, component.target, args, origin, component=component, options=options)
-
-
-def check_nested(node: Node) -> None:
-    """Check the shape of a `{class_path, init_args}` among the arguments."""
-    keys = ("class_path", "init_args", "dict_kwargs")
-    for key, child in node.children().items():
-        if key not in keys:
-            raise child.origin.error(f"unknown key beside class_path. {suggest(key, keys)}")
-        if not isinstance(child.value, str if key == "class_path" else dict | None):
-            raise child.origin.error(f"should be {'an import path' if key == 'class_path' else 'a mapping'}.")
 
 
 def _options(model: type[Options], args: Node) -> Options:

@@ -20,7 +20,7 @@ _FREE = re.compile(
     r"|trainer\.(log_every_n_steps|enable_progress_bar|enable_model_summary|num_sanity_val_steps|profiler"
     r"|max_time|limit_test_batches|limit_predict_batches))([.\[].*)?"
 )
-_WHOLE_RUN = re.compile(r"(seed|model|precision|channels_last|loggers|accelerator|devices|strategy)([.\[].*)?")
+_WHOLE_RUN = re.compile(r"(seed|model|imports|precision|channels_last|loggers|accelerator|devices|strategy)([.\[].*)?")
 _LENGTH = ("max_epochs", "max_steps")
 
 
@@ -44,7 +44,7 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], current_stage: int) 
         found["stages"] = Change("number of stages", len(before), len(after), len(after) > current_stage)
     for index, (was, now) in enumerate(zip(before, after, strict=False)):
         for key in sorted(was.keys() | now.keys()):
-            if _comparable(was.get(key), old) == _comparable(now.get(key), new):
+            if was.get(key) == now.get(key) or _comparable(was.get(key), old) == _comparable(now.get(key), new):
                 continue
             whole_run = _WHOLE_RUN.fullmatch(key)
             is_ahead = index > current_stage or (index == current_stage and key in _LENGTH)
@@ -77,8 +77,10 @@ def _stages(config: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _comparable(value: Any, config: Mapping[str, Any]) -> Any:
     """A value without the project's location, so that moving the project is no change."""
+    if isinstance(value, list):
+        return [_comparable(item, config) for item in value]
     if not isinstance(value, str):
         return value
     for root in sorted(config.get("python_path") or [], key=len, reverse=True):
-        value = value.replace(root, "")
+        value = value.replace(f"{root}/", "").replace(root, "")
     return value

@@ -8,10 +8,13 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from trainrig._config.resolve import references
+from trainrig._config.resolve import imports_of, references
 from trainrig._config.tree import Node
 from trainrig._imports import file_of, import_root, is_users_file
 from trainrig._plan.plan import Plan
+
+# The parts are short, because a file system refuses even to look for a very long name.
+_IMPORT_PATH = re.compile(r"\w{1,60}([.:]\w{1,60}){1,10}")
 
 
 class Source:
@@ -47,7 +50,7 @@ def point_at_copy(tree: Node, root: Path, copy: Path) -> None:
     copies = list(copy.rglob("*.py"))
     if all(_same(file, root / file.relative_to(copy)) for file in copies):
         return
-    listings = [listing for key in ("plugins", "python_path") if (listing := tree.get(key))]
+    listings = [listing for key in ("plugins", "python_path", "imports") if (listing := tree.get(key))]
     for node in (*references(tree), *(item for listing in listings for item in listing.children().values())):
         if Path(node.value).is_relative_to(root):
             node.value = str(copy / Path(node.value).relative_to(root))
@@ -60,8 +63,12 @@ def _same(one: Path, other: Path) -> bool:
 
 def _reachable(plan: Plan) -> list[Path]:
     waiting = [Path(file) for file in plan.keys.plugins]
+    for place in (node.value for node in imports_of(plan.tree)):
+        waiting += [Path(place)] if place.endswith(".py") else _module_files(place.split("."), plan.roots)
     targets = [slot.target for slot in plan.slots() if slot.component]
-    for reference in (*targets, *(node.value for node in references(plan.tree))):
+    # An argument may be an import path too, as for a parameter that takes a class.
+    arguments = [node.value for slot in plan.slots() for _, node in slot.args.walk() if _is_import_path(node.value)]
+    for reference in (*targets, *arguments, *(node.value for node in references(plan.tree))):
         file = file_of(reference)
         waiting += [file] if file else _module_files(re.split(r"[.:]", reference), plan.roots)
     found: set[Path] = set()
@@ -73,6 +80,10 @@ def _reachable(plan: Plan) -> list[Path]:
             waiting += _module_files(file.relative_to(root).with_suffix("").parts, [root])
             waiting += _imported_by(file, plan.roots)
     return sorted(found)
+
+
+def _is_import_path(value: object) -> bool:
+    return isinstance(value, str) and bool(_IMPORT_PATH.fullmatch(value)) and not file_of(value)
 
 
 def _imported_by(file: Path, roots: Sequence[Path]) -> Iterator[Path]:

@@ -1,0 +1,49 @@
+"""Hydra's habits that depend on the layers below: overrides beside a `_target_`, and lists with named entries."""
+
+from dataclasses import replace
+
+from trainrig._config.merge import SLOT_KEYS, is_data_section, with_arguments
+from trainrig._config.read import Patch
+from trainrig._config.schema import DataKeys, OptimizerKeys, SchedulerKeys
+from trainrig._config.tree import KeyPath, Node, slot_kind
+
+_OWN_KEYS = {"optimizer": {*OptimizerKeys.model_fields}, "scheduler": {*SchedulerKeys.model_fields}}
+
+
+def with_siblings_as_arguments(over: Node, base: Node | None, path: KeyPath = ()) -> Node:
+    """Where a slot was written with `_target_`, a later layer's `model.lr` means its argument too."""
+    if base is None or not isinstance(over.value, dict):
+        return over
+    if is_data_section(path):
+        module = base.get("module")
+        if module and _has_target(module):
+            return _beside_target(over, module, {*DataKeys.model_fields})
+    if kind := slot_kind(path):
+        return _beside_target(over, base, _OWN_KEYS.get(kind, set())) if _has_target(base) else over
+    children = type(over.value)()
+    for key, child in over.value.items():
+        is_index = isinstance(base.value, list) and str(key).isdecimal()
+        children[key] = with_siblings_as_arguments(child, base.get(int(key) if is_index else key), (*path, key))
+    return replace(over, value=children)
+
+
+def list_named_entries(tree: Node) -> None:
+    """Hydra's projects give callbacks as a mapping, so that layers can merge them. Once merged they are a list."""
+    stages = tree.get("stages")
+    for holder in (tree, *(stages.children().values() if stages else ())):
+        for key in ("callbacks", "loggers", "schedulers"):
+            section = holder.get(key)
+            if section and isinstance(section.value, dict) and any(map(_has_target, section.value.values())):
+                section.value = [entry for entry in section.value.values() if entry.value is not None]
+
+
+def _has_target(slot: Node) -> bool:
+    name = slot.get("name")
+    return name is not None and name.origin.key.endswith("_target_")
+
+
+def _beside_target(over: Node, slot: Node, own_keys: set[str]) -> Node:
+    arguments = slot.get("args") or Node({}, slot.origin)
+    if "_target_" in over.value and isinstance(over.value, Patch):  # In Hydra, the siblings of a new target stay.
+        return replace(over, value=arguments.children() | over.value)
+    return with_arguments(over, own_keys=(own_keys | SLOT_KEYS) - arguments.children().keys())
