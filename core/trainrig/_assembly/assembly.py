@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from trainrig._assembly.construct import build
+from trainrig._assembly.construct import build, check_optimizer_is_wanted
 from trainrig._assembly.loaders import StageData
 from trainrig._assembly.monitor import check_after_sanity
 from trainrig._assembly.parameters import build_optimizer, scale_rates, training_modes
@@ -42,6 +42,8 @@ def build_callbacks(plan: Plan, stage: StagePlan, run: RunInfo) -> list[Callback
 
 def optimizer_slot(plan: Plan, stage: StagePlan, module: LightningModule) -> Slot | None:
     """None where the LightningModule configures its own."""
+    if stage.optimizer:
+        check_optimizer_is_wanted(stage.optimizer, module)
     if stage.optimizer or is_overridden("configure_optimizers", module):
         return stage.optimizer
     defaults = [entry for entry in plan.registry.usable("optimizer") if entry.component.default]

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from trainrig._config.tree import Live
 from trainrig._errors import ConfigError
 from trainrig._hardware.devices import Cpu, Cuda, Mps
 from trainrig._hardware.world import World, existing_world
@@ -88,8 +87,7 @@ def _default_strategy(plan: Plan, entry: Entry | None) -> Slot:
 def _is_parallel(strategy: Slot) -> bool:
     if strategy.component and strategy.component.launcher:
         return True
-    target = strategy.target.value if isinstance(strategy.target, Live) else load(strategy.target)
-    return hasattr(target, "parallel_devices")
+    return hasattr(strategy.load(), "parallel_devices")
 
 
 def _device(plan: Plan) -> tuple[Device, Entry | None]:

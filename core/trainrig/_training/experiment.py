@@ -11,6 +11,7 @@ from pathlib import Path
 from lightning.pytorch.loggers import Logger
 
 from trainrig._assembly.construct import build
+from trainrig._assembly.paths import with_absolute_paths
 from trainrig._assembly.workshop import Workshop
 from trainrig._checkpoints.writer import LAST
 from trainrig._errors import ConfigError, Interrupted
@@ -39,6 +40,7 @@ def train(plan: Plan, hardware: Hardware, *, memo: Path, resume: bool, check: bo
     world, began = hardware.world, time.monotonic()
     with contained(plan, hardware), ExitStack() as held:
         check_targets(plan)
+        plan = with_absolute_paths(plan)
         parent = Path(plan.keys.work_dir) / plan.keys.name
         start = world.lead(
             lambda: opening.find_start(plan, hardware, _existing(plan, parent, memo, resume, check), held)

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from trainrig._assembly.arguments import Signature
 from trainrig._assembly.loaders import StageData
+from trainrig._assembly.signature import Signature
 from trainrig._assembly.workshop import Workshop
 from trainrig._checkpoints.reading import read_own
 from trainrig._config.resolve import read_sources
