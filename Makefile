@@ -9,7 +9,7 @@ PEERS := $(VENV)/peers
 HUB := $(VENV)/hub
 
 .DELETE_ON_ERROR:
-.PHONY: demo test lint soak bench bench-fashion test-hub test-ipex docs dist dist-only
+.PHONY: demo test lint soak bench bench-fashion test-hub test-ipex digests docs dist dist-only
 
 $(READY): requirements-dev.txt constraints.txt pyproject.toml $(PLUGINS:=/pyproject.toml)
 	python3 -m venv $(VENV)
@@ -66,6 +66,9 @@ test-ipex:
 		-e "plugins/xpu_single[ipex]" $(addprefix -e ,$(filter-out plugins/xpu_single,$(PLUGINS))) \
 		hypothesis jsonschema matplotlib pytest-xdist
 	.venv-ipex/bin/python -m pytest -q -n auto --maxprocesses 4 tests/core tests/plugins/test_xpu_single.py
+
+digests: $(READY)
+	PYTHONPATH=tests $(PYTHON) tests/core/test_lightning_internals.py
 
 docs: $(READY)
 	$(PYTHON) docs/generate.py

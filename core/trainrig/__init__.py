@@ -14,8 +14,10 @@ from trainrig._registry.hooks import hookimpl
 
 if TYPE_CHECKING:
     from trainrig._engine import Engine
+    from trainrig._lightning.step import Step
     from trainrig._reporting.images import log_image
     from trainrig._run import Run
+    from trainrig._training.monitor import Monitor
 
 __all__ = [
     "Component",
@@ -24,12 +26,14 @@ __all__ = [
     "Engine",
     "Interrupted",
     "Job",
+    "Monitor",
     "Options",
     "Run",
     "RunFailed",
     "RunInfo",
     "Stage",
     "StageChanges",
+    "Step",
     "Trial",
     "hookimpl",
     "log_image",
@@ -37,7 +41,13 @@ __all__ = [
 
 _old_package.serve_from_lightning()
 
-_ON_FIRST_USE = {"Engine": "_engine", "Run": "_run", "log_image": "_reporting.images"}
+_ON_FIRST_USE = {
+    "Engine": "_engine",
+    "Monitor": "_training.monitor",
+    "Run": "_run",
+    "Step": "_lightning.step",
+    "log_image": "_reporting.images",
+}
 
 if not TYPE_CHECKING:
 

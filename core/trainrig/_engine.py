@@ -1,6 +1,5 @@
 """The way from a config to a finished run."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,13 @@ from trainrig._plan.plan import Plan
 from trainrig._plan.planner import make_plan
 from trainrig._run import Run
 from trainrig._runs.folder import mark_failed
+from trainrig._runs.request import RunRequest, request_run
 
 
 class Engine:
     """Resolves a config into a plan, and launches it.
 
-    On each rank, `_training/experiment.py` then checks the targets, opens the run folder, and for each stage
-    assembles a Trainer, fits, and hands the weights over to the next.
+    `_training/run.py` shows what each rank then does.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -36,19 +35,22 @@ class Engine:
 
     def train(self, resume: bool = False, *, profile: bool = False) -> Run:
         """Train, or with `resume` continue the newest run of this name, if there is one."""
-        return Run(self._launch(resume=resume, check=False, profile=profile), self._plan.tree)
+        return Run(self._launch(request_run(self._plan, resume=resume, profiles=profile)), self._plan.tree)
 
     def check(self) -> None:
         """Run a few batches of every stage, and leave nothing behind."""
-        self._launch(resume=False, check=True, profile=False)
+        self._launch(request_run(self._plan, is_check=True))
 
-    def _launch(self, **how: bool) -> Path:
-        with tempfile.TemporaryDirectory(prefix="trainrig-") as scratch:
-            memo = Path(scratch) / "folder"
-            try:
-                folder: Path = launch(self._plan, "trainrig._training.experiment:train", memo.parent, memo=memo, **how)
-            except Exception as error:
-                if memo.is_file() and not isinstance(error, ConfigError):
-                    mark_failed(Path(memo.read_text()), error)  # Rank 0 may have died before it could.
-                raise
+    def validate(self) -> dict[str, float]:
+        """The validation metrics of the weights that training would start from. Nothing is written."""
+        metrics: dict[str, float] = launch(self._plan, "trainrig._evaluation.evaluate:validate", folder=None, file=None)
+        return metrics
+
+    def _launch(self, request: RunRequest) -> Path:
+        try:
+            folder: Path = launch(self._plan, "trainrig._training.run:train", request=request)
+        except Exception as error:
+            if not isinstance(error, ConfigError) and (unfinished := request.folder()):
+                mark_failed(unfinished, error)  # Rank 0 may have died before it could.
+            raise
         return folder

@@ -79,6 +79,13 @@ def suggest(wrong: object, choices: Iterable[str]) -> str:
     return f"The choices are: {listed(known, 30)}." if known else "There is nothing to choose from."
 
 
+def never_logged(name: str, logged: Iterable[str]) -> str:
+    names = sorted(logged)
+    hint = suggest(name, names)
+    hint = f" {hint}" if hint.startswith("Did") else ""
+    return f"the metric {name!r} is never logged.{hint} These are: {listed(names, 30) or 'none'}."
+
+
 def listed(names: Iterable[object], most: int = 8) -> str:
     words = [str(name) for name in names]
     rest = f" and {len(words) - most} more" if len(words) > most else ""

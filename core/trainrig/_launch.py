@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from trainrig._registry.component import Options
 from trainrig._registry.contracts import Job
 
 
-def launch(plan: Plan, work: str, scratch: Path, **arguments: Any) -> Any:
+def launch(plan: Plan, work: str, **arguments: Any) -> Any:
     """Call `work(plan, hardware, **arguments)` on every rank, and return what rank 0 returned.
 
     The work is named by import path, so that a process which only supervises never imports Lightning.
@@ -24,18 +25,21 @@ def launch(plan: Plan, work: str, scratch: Path, **arguments: Any) -> Any:
         hardware = resolve_hardware(plan)
         if hardware.launcher is None:
             return _imported(work)(plan, hardware, **arguments)
-        job: Job = _RankJob(
-            processes=len(hardware.indices),
-            nodes=hardware.nodes,
-            rank=hardware.world.rank if hardware.is_joined else None,
-            device_type=hardware.device.name,
-            _tree=plan.tree,
-            _work=work,
-            _arguments=arguments,
-            _result=scratch / "result",
-        )
-        load(hardware.launcher)(job)
-        return pickle.loads((scratch / "result").read_bytes())
+        # A launcher returns nothing, and may run the job in other processes. So the result travels as a file.
+        with tempfile.TemporaryDirectory(prefix="trainrig-") as scratch:
+            result = Path(scratch) / "result"
+            job: Job = _RankJob(
+                processes=len(hardware.indices),
+                nodes=hardware.nodes,
+                rank=hardware.world.rank if hardware.is_joined else None,
+                device_type=hardware.device.name,
+                _tree=plan.tree,
+                _work=work,
+                _arguments=arguments,
+                _result=result,
+            )
+            load(hardware.launcher)(job)
+            return pickle.loads(result.read_bytes())
 
 
 def _imported(work: str) -> Any:
@@ -71,5 +75,5 @@ class _RankJob:
             hardware = resolve_hardware(plan)
             hardware = replace(hardware, world=hardware.world.connected())
             result = _imported(self._work)(plan, hardware, **self._arguments)
-        if self.rank is not None or hardware.world.leads:  # Ranks that were joined each have their own caller.
+        if self.rank is not None or hardware.world.is_rank_zero:  # Ranks that were joined each have their own caller.
             self._result.write_bytes(pickle.dumps(result))

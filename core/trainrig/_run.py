@@ -3,44 +3,23 @@
 from __future__ import annotations
 
 import os
-import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainrig._config.merge import merge
-from trainrig._config.read import read_file, read_mapping, read_override
-from trainrig._config.record import LIVE
-from trainrig._config.schema import StageKeys
 from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World, existing_world
 from trainrig._launch import launch
-from trainrig._plan.plan import Plan
-from trainrig._plan.planner import make_plan
+from trainrig._runs.evaluation_plan import Job, Override, evaluation_plan
 from trainrig._runs.folder import current_record, locked, newest
 from trainrig._runs.history import read_history
 from trainrig._runs.record import read_record
-from trainrig._runs.source import point_at_copy
 from trainrig._terminal import notice
 
 if TYPE_CHECKING:
     import torch
 
-Override = str | Mapping[str, Any]
 CheckpointName = str | os.PathLike[str] | None
-
-_OF_A_STAGE = StageKeys.model_fields.keys() - {"name"}
-# Evaluation has no use for these, so their files, plugins and secrets need not be there any more.
-_TRAINING_ONLY = (
-    "loggers",
-    "start_from",
-    "keep_optimizer",
-    "sampler",
-    "optimizer",
-    "schedulers",
-    "num_nodes",
-)
 
 
 class Run:
@@ -81,15 +60,20 @@ class Run:
 
         `checkpoint` is `best`, `last` or a path. By default it is the best, or the last where there is no best.
         """
-        from trainrig._training.evaluation import load_model
+        from trainrig._evaluation.evaluate import load_model
 
-        plan = self._plan(overrides, unused=("data", "loss", "metrics", "callbacks", "strategy"))
+        plan = evaluation_plan(self.folder, self._tree, overrides, "load_model")
         return load_model(plan, self.folder, self._checkpoint(checkpoint))
+
+    def validate(self, *overrides: Override, checkpoint: CheckpointName = None) -> dict[str, float]:
+        """The metrics on the validation sets."""
+        metrics: dict[str, float] = self._evaluate("validate", overrides, checkpoint)
+        return metrics
 
     def test(self, *overrides: Override, checkpoint: CheckpointName = None) -> dict[str, float]:
         """The metrics on the test set. Those of the run as it is, with no overrides, go into run.json too."""
-        metrics: dict[str, float] = self._evaluate("test", self._plan(overrides), checkpoint)
-        if not overrides and checkpoint is None and (existing_world() or World()).leads:
+        metrics: dict[str, float] = self._evaluate("test", overrides, checkpoint)
+        if not overrides and checkpoint is None and (existing_world() or World()).is_rank_zero:
             try:
                 with locked(self.folder):
                     record = read_record(self.folder)
@@ -101,13 +85,11 @@ class Run:
 
     def predict(self, *overrides: Override, checkpoint: CheckpointName = None) -> Any:
         """One prediction for each sample, in the data set's order: a tensor, or whatever the model gives."""
-        return self._evaluate("predict", self._plan(overrides), checkpoint)
+        return self._evaluate("predict", overrides, checkpoint)
 
-    def _evaluate(self, work: str, plan: Plan, checkpoint: CheckpointName) -> Any:
-        file = self._checkpoint(checkpoint)
-        with tempfile.TemporaryDirectory(prefix="trainrig-") as scratch:
-            work = f"trainrig._training.evaluation:{work}"
-            return launch(plan, work, Path(scratch), folder=self.folder, file=file)
+    def _evaluate(self, job: Job, overrides: tuple[Override, ...], checkpoint: CheckpointName) -> Any:
+        plan, file = evaluation_plan(self.folder, self._tree, overrides, job), self._checkpoint(checkpoint)
+        return launch(plan, f"trainrig._evaluation.evaluate:{job}", folder=self.folder, file=file)
 
     def _checkpoint(self, name: CheckpointName) -> Path:
         has_best = read_record(self.folder).best is not None
@@ -119,31 +101,3 @@ class Run:
             if file.is_file():
                 return file.resolve()
         raise ConfigError(f"there is no checkpoint {inside if name in ('best', 'last') else name}.")
-
-    def _plan(self, overrides: tuple[Override, ...], unused: tuple[str, ...] = ()) -> Plan:
-        tree = merge(None, read_file(self.folder / "config.yaml"))
-        for path, node in list(tree.walk()):
-            # The process that trained still has the live objects and secrets that config.yaml only names.
-            is_named_only = LIVE in node.children() or (isinstance(node.value, str) and "${env:" in node.value)
-            if is_named_only and self._tree and (original := self._tree.get(*path)):
-                node.value = original.value
-        given = [read_override(each) if isinstance(each, str) else read_mapping(each) for each in overrides]
-        for layer in given:
-            for key in layer.children().keys() & set(_TRAINING_ONLY) - {"num_nodes"}:
-                raise layer.value[key].origin.error("this has no effect outside training. Remove it.")
-        stages = tree.get("stages")
-        for stage in (tree, *(stages.value if stages else ())):
-            for key in (*_TRAINING_ONLY, *unused):
-                stage.value.pop(key, None)
-            if data := stage.get("data"):
-                data.value = {key: node for key, node in data.value.items() if not key.startswith(("train", "val"))}
-        if root := read_record(self.folder).source_root:
-            point_at_copy(tree, Path(root), self.folder / "source")
-        for layer in given:
-            if stages:  # The stage that wrote the checkpoint must not keep its own value.
-                own = {key: layer.value.pop(key) for key in list(layer.value) if key in _OF_A_STAGE}
-                for index, stage in enumerate(stages.value):
-                    stages.value[index] = merge(stage, Node(own, layer.origin).copy())
-            tree = merge(tree, layer)
-            stages = tree.get("stages")
-        return make_plan(tree)

@@ -57,8 +57,3 @@ def notices_once(*, silent: bool = False) -> Iterator[None]:
         yield
     finally:
         _log.removeFilter(is_new)
-
-
-def csv_text(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

@@ -1,4 +1,4 @@
-"""Fails when Lightning changes a private name that we rely on. Run this file with Python to record new digests."""
+"""Fails when Lightning changes a private name that we rely on. `make digests` records new ones."""
 
 import ast
 import hashlib
@@ -7,14 +7,19 @@ import inspect
 import json
 from pathlib import Path
 
+import lightning.pytorch as pl
 import pytest
+from lightning.pytorch.loops import fetchers
 
-REPO = Path(__file__).parents[2]
+from support import LIT, REPO, assert_identical, train, weights
+
 OURS = sorted((REPO / "core" / "trainrig" / "_lightning").glob("*.py"))
 DIGESTS = Path(__file__).with_name("lightning_digests.json")
+# The loops read their counters, and the feeds rely on when they start and end an iteration.
+FETCHERS = [fetchers._DataFetcher, fetchers._PrefetchDataFetcher, fetchers._DataLoaderIterDataFetcher]
 # Private names of torch and torchmetrics, and a field of namedtuple.
 OF_OTHERS = {"_shutdown_workers", "_workers", "_sync_dist", "_reductions", "_computed", "_update_count"}
-OF_OTHERS |= {"_foreach_lerp_", "_metadata", "_fields", "_exit"}
+OF_OTHERS |= {"_foreach_lerp_", "_metadata", "_fields", "_exit", "_get_iterator", "_version"}
 
 
 def nodes(files, kind):
@@ -31,18 +36,37 @@ def lightnings_classes():
     return [each for each in found if each.__module__.startswith("lightning.")]
 
 
+def functions_in(member):
+    """A property's setter can change as well as its getter."""
+    parts = {"": member.fget, ".setter": member.fset} if isinstance(member, property) else {"": member}
+    parts = {suffix: inspect.unwrap(getattr(part, "__func__", part)) for suffix, part in parts.items()}
+    return {
+        suffix: part
+        for suffix, part in parts.items()
+        if inspect.isfunction(part) and part.__code__.co_filename.endswith(".py")
+    }
+
+
 def digests():
-    """Each private member of Lightning's, or member of a private class, that our module names."""
-    named = {node.attr for node in nodes(OURS, ast.Attribute)} | {node.name for node in nodes(OURS, ast.FunctionDef)}
-    found = {}
-    for kind in lightnings_classes():
-        for name, member in vars(kind).items():
-            member = inspect.unwrap(getattr(member, "fget", None) or getattr(member, "__func__", member))
-            is_ours_to_watch = name in named | {"advance", "run"} and is_private(kind.__name__) | is_private(name)
-            if is_ours_to_watch and inspect.isfunction(member) and member.__code__.co_filename.endswith(".py"):
-                source = " ".join(inspect.getsource(member).split())
-                found[f"{kind.__name__}.{name}"] = hashlib.sha256(source.encode()).hexdigest()[:10]
-    return dict(sorted(found.items()))
+    """Each member of Lightning's that we override, each private one that we name, and what calls those."""
+    overridden = {node.name for node in nodes(OURS, ast.FunctionDef)}
+    named = {node.attr for node in nodes(OURS, ast.Attribute)} | overridden | {"advance", "run"}
+    watched = {
+        f"{kind.__name__}.{name}": member
+        for kind in lightnings_classes()
+        for name, member in vars(kind).items()
+        if name in overridden or (name in named and is_private(kind.__name__) | is_private(name))
+    }
+    for node in nodes(OURS, ast.ImportFrom):
+        if node.module.startswith("lightning"):
+            watched |= {each.name: getattr(importlib.import_module(node.module), each.name) for each in node.names}
+    watched |= {f"{kind.__name__}.{name}": member for kind in FETCHERS for name, member in vars(kind).items()}
+    sources = {
+        name + suffix: " ".join(inspect.getsource(function).split())
+        for name, member in watched.items()
+        for suffix, function in functions_in(member).items()
+    }
+    return {name: hashlib.sha256(sources[name].encode()).hexdigest()[:10] for name in sorted(sources)}
 
 
 def test_what_we_override_or_call_is_as_it_was_when_we_read_it():
@@ -51,7 +75,7 @@ def test_what_we_override_or_call_is_as_it_was_when_we_read_it():
 
 @pytest.mark.parametrize("name", sorted({node.attr for node in nodes(OURS, ast.Attribute) if is_private(node.attr)}))
 def test_a_private_attribute_that_we_use_is_lightnings_or_our_own(name):
-    own = {node.name for node in nodes(OURS, ast.FunctionDef)} | {"_observer", "_trainer"} | OF_OTHERS
+    own = {node.name for node in nodes(OURS, ast.FunctionDef)} | {"_setup", "_trainer", "_original"} | OF_OTHERS
     own |= {node.id for node in nodes(OURS, ast.Name) if isinstance(node.ctx, ast.Store)}
     sources = {Path(inspect.getfile(kind)).read_text() for kind in lightnings_classes()}
     assert name in own or any(name in source for source in sources)
@@ -69,6 +93,41 @@ def test_no_other_source_reaches_for_a_private_name():
     for node in nodes(files, ast.ImportFrom):
         if (node.module or "").startswith("lightning"):
             assert not any(map(is_private, [*node.module.split("."), *(each.name for each in node.names)]))
+
+
+def overrides(kind):
+    inherited = {name for base in kind.__mro__[1:] if base is not object for name in vars(base)}
+    members = {name: getattr(each, "fget", getattr(each, "__func__", each)) for name, each in vars(kind).items()}
+    return {
+        name: each for name, each in members.items() if name in inherited - {"__init__"} and inspect.isfunction(each)
+    }
+
+
+def test_every_override_of_lightnings_is_marked_so_that_mypy_sees_its_base_go():
+    modules = [importlib.import_module(f"trainrig._lightning.{file.stem}") for file in OURS if file.stem != "__init__"]
+    kinds = {each for module in modules for each in vars(module).values() if isinstance(each, type)}
+    ours = [
+        kind
+        for kind in kinds
+        if kind.__module__.startswith("trainrig.") and set(kind.__mro__) & set(lightnings_classes())
+    ]
+    unmarked = [each for kind in ours for each in overrides(kind).values() if not hasattr(each, "__override__")]
+    assert (len(ours) > 10, unmarked) == (True, [])
+
+
+def test_an_untested_lightning_gets_a_notice_and_the_same_weights_without_the_fast_paths(monkeypatch, caplog):
+    class Kinds(pl.Callback):
+        seen = ()
+
+        def on_train_start(self, trainer, module):
+            Kinds.seen += (type(trainer.fit_loop.epoch_loop).__module__,)
+
+    tested = train(LIT, {"callbacks": [Kinds]})
+    assert not caplog.text
+    monkeypatch.setattr("lightning.__version__", "2.6.99")
+    assert_identical(weights(train(LIT, {"callbacks": [Kinds]}, "stages=[{}]")), weights(tested))
+    assert caplog.text.count("Lightning 2.6.99 has not been tested") == 1
+    assert Kinds.seen == ("trainrig._lightning.speed", "trainrig._lightning.loops")
 
 
 if __name__ == "__main__":

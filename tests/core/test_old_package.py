@@ -41,7 +41,8 @@ def test_a_module_that_lightning_lacks_is_an_ordinary_import_error():
 
 
 def test_probing_for_the_package_imports_nothing():
-    code = "import trainrig, sys, importlib.util as u; print(bool(u.find_spec('pytorch_lightning')), 'torch' in sys.modules)"
+    code = "import trainrig, sys, importlib.util as u\n"
+    code += "print(bool(u.find_spec('pytorch_lightning')), 'torch' in sys.modules)"
     assert python(code).stdout == "True False\n"
 
 

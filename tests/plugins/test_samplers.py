@@ -30,11 +30,6 @@ def labelled(draw, least=4):
     return draw(st.permutations([name(i) for i, size in enumerate(sizes) for _ in range(size)]))
 
 
-class OneOfMany(World):
-    def share(self, value):
-        return value
-
-
 def epoch_of(make, batched=True, epoch=3):
     """An epoch, after checking that it depends on (seed, epoch) alone and that it shards."""
     sampler, again = make(), make()
@@ -45,7 +40,7 @@ def epoch_of(make, batched=True, epoch=3):
     assert drawn == list(again) == list(sampler)
     assert len(drawn) == len(sampler)
     for size in (2, 3):
-        orders = [Order(make(), None if batched else 3, False, True, 0, OneOfMany(r, size)) for r in range(size)]
+        orders = [Order(make(), None if batched else 3, False, True, 0, World(r, size)) for r in range(size)]
         shards = [list(order.indices(epoch, 0)) for order in orders]
         assert {len(shard) for shard in shards} == {order.batches() for order in orders} == {len(shards[0])}
         dealt = [batch for step in zip(*shards, strict=True) for batch in step]

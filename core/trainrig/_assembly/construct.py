@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainrig._assembly.arguments import ArgumentReader, BoundArguments, names_object
@@ -73,6 +72,12 @@ def build(slot: Slot, roots: Sequence[Path], **supplied: Callable[[], Any]) -> A
     return product
 
 
+def is_supplied(slot: Slot, name: str) -> bool:
+    """Whether `build` would hand the slot's target the engine's value of that name."""
+    target = target_of(slot)
+    return not _is_finished(slot, target) and name in Signature.of(target).named and slot.args.get(name) is None
+
+
 def paths_in(slot: Slot) -> list[tuple[Node, Path]]:
     """The arguments that reach the target as paths, each with its absolute path."""
     target, reader = target_of(slot), ArgumentReader()
@@ -92,15 +97,6 @@ def keywords(target: Any, node: Node) -> dict[str, Any]:
 
 def target_of(slot: Slot) -> Any:
     return slot.load()
-
-
-def check_optimizer_is_wanted(slot: Slot, module: LightningModule) -> None:
-    """Arguments for the default optimizer must not push a module's own optimizer aside."""
-    if slot.is_default and is_overridden("configure_optimizers", module):
-        raise slot.origin.error(
-            f"{type(module).__name__} configures its own optimizer, which these settings do not reach. Set them "
-            f"among the model's arguments (model.args.KEY=VALUE), or replace it: optimizer={slot.name}"
-        )
 
 
 @contextmanager

@@ -1,22 +1,29 @@
 """The LightningModule around a plain nn.Module, its loss and its metrics."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric, MetricCollection
+from typing_extensions import override
 
-from trainrig._assembly.ranks import MetricPool, metrics_in
+from trainrig._assembly.loss_state import FIRST_LOSS_STATE, digests
+from trainrig._distributed.metrics import MetricPool, metrics_in
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World
-from trainrig._lightning.steps import LeanModule
+from trainrig._lightning.speed import LeanModule
 
 _TARGET_KEYS = ("target", "labels", "label", "y")
+_BATCH_LENGTH = "trainrig_batch_length"
 
 
 class PlainModule(LeanModule):
+    predicts_test_set = False
+    """The batches to predict on are then known to have targets."""
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -25,33 +32,40 @@ class PlainModule(LeanModule):
         *,
         set_names: Sequence[str],
         target_key: str | None,
+        input_keys: Sequence[int | str] | None,
         channels_last: bool,
         world: World,
     ) -> None:
         super().__init__()
         self.model = model
         self.loss = loss
-        self._metrics, self._set_names, self._target_key = dict(metrics), set_names, target_key
+        self.metrics_by_name = dict(metrics)
+        self.first_loss_state = digests(loss)
+        self._set_names, self._target_key, self._input_keys = set_names, target_key, input_keys
         self._channels_last, self._world = channels_last, world
         self._tallies: list[_Tally] = []
+        self._batch_length: int | None = None
+        """The items in a training batch, which tells whether a batch to predict on has a target."""
 
+    @override
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
+    @override
     def training_step(self, batch: Any) -> torch.Tensor:
+        if self._batch_length is None and isinstance(batch, list | tuple):
+            self._batch_length = len(batch)
         return self._step(batch)[0]
 
-    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
-        if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad or "zero_grad" in vars(optimizer):
-            return optimizer.zero_grad()
-        for group in optimizer.param_groups:  # What torch's own does, without its profiler and compiler guards.
-            for parameter in group["params"]:
-                parameter.grad = None
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_BATCH_LENGTH], checkpoint[FIRST_LOSS_STATE] = self._batch_length, self.first_loss_state
 
-    def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-        if self.trainer.gradient_clip_val:
-            super().configure_gradient_clipping(optimizer, *args, **kwargs)
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._batch_length = checkpoint.get(_BATCH_LENGTH)
 
+    @override
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
         loss, output, target = self._step(batch)
         if isinstance(output, torch.Tensor) and output.dtype in (torch.float16, torch.bfloat16):
@@ -61,28 +75,37 @@ class PlainModule(LeanModule):
             self._tallies[dataloader_idx].add(loss, output, target, samples)
         return {"loss": loss, "output": output, "target": target}
 
+    @override
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
         return self.validation_step(batch, batch_idx, dataloader_idx)
 
+    @override
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        if self._input_keys:
+            return _logits(self._call(*self._named_inputs(batch)))
         if isinstance(batch, Mapping):
             key = self._key_of_target(batch)
             return _logits(self._call(**{name: value for name, value in batch.items() if name != key}))
-        inputs = (batch[:-1] or batch) if isinstance(batch, list | tuple) else [batch]
-        return _logits(self._call(*inputs))
+        if not isinstance(batch, list | tuple):
+            return _logits(self._call(batch))
+        return _logits(self._call(*(batch[:-1] if self._ends_in_target(batch) else batch)))
 
+    @override
     def on_validation_start(self) -> None:
         names = self._set_names or _numbered("val", len(self.trainer.num_val_batches))
-        self._tallies = [_Tally(name, self._metrics, self.device) for name in names]
+        self._tallies = [_Tally(name, self.metrics_by_name, self.device) for name in names]
 
+    @override
     def on_test_start(self) -> None:
         names = _numbered("test", len(self.trainer.num_test_batches))
-        self._tallies = [_Tally(name, self._metrics, self.device) for name in names]
+        self._tallies = [_Tally(name, self.metrics_by_name, self.device) for name in names]
 
+    @override
     def on_validation_epoch_end(self) -> None:
         for tally in self._tallies:
             self.log_dict(tally.results(self._world), prog_bar=True)
 
+    @override
     def on_test_epoch_end(self) -> None:
         self.on_validation_epoch_end()
 
@@ -90,17 +113,21 @@ class PlainModule(LeanModule):
         has_loss = self.loss is not None
         if isinstance(batch, list | tuple) and (len(batch) > 1 or not has_loss):
             target = batch[-1]
-            output = self._call(*(batch[:-1] if has_loss else batch))
+            inputs = self._named_inputs(batch) if self._input_keys else batch[:-1] if has_loss else batch
+            output = self._call(*inputs)
         elif isinstance(batch, Mapping):
             key = self._key_of_target(batch)
-            if key not in batch and (has_loss or self._metrics or key):
+            if key not in batch and (has_loss or self.metrics_by_name or key):
                 raise ConfigError(f"data.target_key: the batch has no {key or 'target'!r}. Its keys: {list(batch)}.")
             target = batch.get(key)
-            output = self._call(**{name: value for name, value in batch.items() if name != key or not has_loss})
+            if self._input_keys:
+                output = self._call(*self._named_inputs(batch))
+            else:
+                output = self._call(**{name: value for name, value in batch.items() if name != key or not has_loss})
         elif has_loss:
             raise ConfigError("loss: it needs a target, so a sample should be (input, target) or a mapping.")
         else:
-            target, output = None, self._call(batch)
+            target, output = None, self._call(*(self._named_inputs(batch) if self._input_keys else [batch]))
 
         if self.loss is not None:
             loss = self.loss(_logits(output), target)
@@ -124,7 +151,35 @@ class PlainModule(LeanModule):
                     f"loss: none is named, so the model gets the whole batch, and refuses it: {error}. "
                     "Add a loss, such as 'loss: torch.nn:CrossEntropyLoss'."
                 ) from error
+            if kwargs and any(f"keyword argument {name!r}" in str(error) for name in kwargs):
+                raise ConfigError(
+                    f"data.input_keys: it is not set, so the model gets {list(kwargs)} by keyword, and refuses them: "
+                    f"{error}. Name its inputs, as in 'input_keys: [{next(iter(kwargs))}]'."
+                ) from error
             raise
+
+    def _named_inputs(self, batch: Any) -> list[Any]:
+        present = list(batch if isinstance(batch, Mapping) else range(len(batch) if isinstance(batch, Sequence) else 0))
+        if missing := [key for key in self._input_keys or () if key not in present]:
+            raise ConfigError(f"data.input_keys: the batch has no {missing[0]!r}. It has: {present}.")
+        return [batch[key] for key in self._input_keys or ()]
+
+    def _ends_in_target(self, batch: Sequence[Any]) -> bool:
+        if len(batch) == 1:
+            return False
+        if self._batch_length is not None:
+            return len(batch) >= self._batch_length
+        # The weights come from elsewhere, so there is only the model's signature to go by.
+        parameters = inspect.signature(self.model.forward).parameters.values()
+        positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        if len(batch) > len(positional) or self.predicts_test_set:
+            return True
+        if positional[len(batch) - 1].default is inspect.Parameter.empty:
+            return False
+        raise ConfigError(
+            f"data.input_keys: the last of a batch's {len(batch)} items may be a target, or the model's argument "
+            f"{positional[len(batch) - 1].name!r}. Name the inputs' places, as in 'input_keys: [0]'."
+        )
 
     def _key_of_target(self, batch: Mapping[str, Any]) -> Any:
         return self._target_key or next((key for key in _TARGET_KEYS if key in batch), None)

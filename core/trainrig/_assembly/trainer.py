@@ -1,7 +1,6 @@
 """The Trainer's arguments."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,24 +8,18 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
 
-from trainrig._assembly.construct import blamed_on, build, keywords
-from trainrig._assembly.ranks import KnownRanks
+from trainrig._assembly.construct import blamed_on, build, keywords, target_of
+from trainrig._distributed.ranks import KnownRanks
 from trainrig._hardware.resolve import Hardware
-from trainrig._lightning.observer import Observer
+from trainrig._lightning.observer import Setup
+from trainrig._lightning.speed import speed_up
 from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._plan.plan import Plan, StagePlan
+from trainrig._plan.slots import Slot
 from trainrig._registry.contracts import RunInfo
-
-
-class _NoProfiler(PassThroughProfiler):
-    """Lightning enters some thirty profiler contexts at each step, and its own idle one is a generator."""
-
-    _NOTHING = nullcontext("")
-
-    def profile(self, action_name: str) -> Any:
-        return self._NOTHING
+from trainrig._terminal import notice
 
 
 def precision_of(plan: Plan, hardware: Hardware) -> str:
@@ -36,13 +29,14 @@ def precision_of(plan: Plan, hardware: Hardware) -> str:
 
 
 def make_trainer(
-    observer: Observer,
+    setup: Setup,
     plan: Plan,
     stage: StagePlan,
     hardware: Hardware,
     run: RunInfo,
     *,
     accumulate: int,
+    steps_before: int,
     callbacks: Sequence[Callback],
     loggers: Sequence[Logger],
     forced: dict[str, Any],
@@ -62,11 +56,15 @@ def make_trainer(
         plugins.append(plugin)
     place = torch.device("cpu") if device.name == "cpu" else torch.device(device.name, hardware.index)
     strategy = build(hardware.strategy, plan.roots, run=lambda: run, device=lambda: place)
+    _refuse_sharding(hardware.strategy, type(strategy))
+    if type(strategy).save_checkpoint is not Strategy.save_checkpoint:
+        notice(
+            f"The run's checkpoints do not go through {type(strategy).__name__}.save_checkpoint. Use a CheckpointIO."
+        )
 
     defaults = {
         "enable_model_summary": any(isinstance(each, ModelSummary) for each in callbacks),
         "enable_autolog_hparams": False,
-        "profiler": _NoProfiler(),
     }
     ours = {
         "accelerator": device.accelerator(),
@@ -86,4 +84,19 @@ def make_trainer(
         "use_distributed_sampler": False,
     }
     with blamed_on(section.origin, plan.roots, "the Trainer"):
-        return ObservedTrainer(observer, **defaults | users | ours | forced)
+        trainer = ObservedTrainer(setup, stage.name, steps_before, **defaults | users | ours | forced)
+    speed_up(trainer)
+    return trainer
+
+
+def check_strategy(slot: Slot) -> None:
+    target = target_of(slot)
+    _refuse_sharding(slot, target if isinstance(target, type) else type(target))
+
+
+def _refuse_sharding(slot: Slot, kind: type) -> None:
+    if issubclass(kind, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy):
+        raise slot.origin.error(
+            f"{kind.__name__} shards the model, and the engine saves, resumes and evaluates only whole ones. "
+            "Use strategy: ddp."
+        )

@@ -3,31 +3,26 @@
 import io
 import pickle
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from trainrig._config.record import is_secret
 from trainrig._config.tree import KeyPath, dotted
 from trainrig._errors import ConfigError, listed
-from trainrig._terminal import notice
 
-_ATOMS = frozenset({type(None), bool, int, float, str})
-_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+ATOMS = frozenset({type(None), bool, int, float, str})
 
 
 class Snapshots:
     """Tensors are copied into buffers that are kept: allocating them anew takes far longer than the copy."""
 
-    def __init__(self, copies: bool) -> None:
-        self._copies = copies
+    def __init__(self, copies: bool, unsafe: bool = False) -> None:
+        self._copies, self._allows_objects = copies, unsafe
         self._buffers: dict[KeyPath, torch.Tensor] = {}
 
     def take(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """The snapshot is valid until the next one is taken."""
-        _drop_unsafe_hyperparameters(checkpoint)
         self._unsafe: list[str] = []
         self._seen: dict[Any, torch.Tensor] = {}
         self._earlier, self._buffers = self._buffers, {}
@@ -35,32 +30,34 @@ class Snapshots:
         self._earlier, self._seen = {}, {}
         if self._unsafe:
             raise ConfigError(
-                f"a checkpoint would not load safely, because of: {listed(self._unsafe)}. Keep tensors, numbers, "
-                "text, lists and dicts in such state, or allow the type with torch.serialization.add_safe_globals."
+                f"a checkpoint would not load safely, because of: {listed(self._unsafe)}. To save such objects as "
+                "Lightning does, set checkpoint.unsafe: true. Or keep to tensors, numbers, text, lists and dicts."
             )
         return snapshot
 
     def _copy(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return value
         if kind in (dict, OrderedDict, Counter):
             copied: Any = kind()
             for key, item in value.items():
-                label = key if type(key) in _ATOMS else self._copy(key, path)
-                copied[label] = item if type(item) in _ATOMS else self._copy(item, (*path, key))
+                label = key if type(key) in ATOMS else self._copy(key, path)
+                copied[label] = item if type(item) in ATOMS else self._copy(item, (*path, key))
             if hasattr(value, "_metadata"):
                 copied._metadata = value._metadata
             return copied
         if kind in (list, tuple):
-            return kind([x if type(x) in _ATOMS else self._copy(x, (*path, i)) for i, x in enumerate(value)])
+            return kind([x if type(x) in ATOMS else self._copy(x, (*path, i)) for i, x in enumerate(value)])
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         if isinstance(value, np.generic):  # A schedule written with NumPy leaves these in the optimizer.
             return value.item()
-        if isinstance(value, dict) and not _loads_safely(value):
+        if self._allows_objects:
+            return _pickled_copy(value, path)
+        if isinstance(value, dict) and not loads_safely(value):
             return self._copy(dict(value), path)
-        if not _loads_safely(value):
+        if not loads_safely(value):
             self._unsafe.append(f"{dotted(path)} ({kind.__name__})")
             return None
         return pickle.loads(pickle.dumps(value))
@@ -83,37 +80,14 @@ class Snapshots:
         return self._seen[identity]
 
 
-def _drop_unsafe_hyperparameters(checkpoint: dict[str, Any]) -> None:
-    dropped = []
-    for section in _HYPERPARAMETERS:
-        if isinstance(values := checkpoint.get(section), Mapping):
-            unsafe = [key for key, value in values.items() if _holds_secret(key, value) or not _is_safe(value)]
-            checkpoint[section] = {key: value for key, value in values.items() if key not in unsafe}
-            dropped += unsafe
-    checkpoint.pop("hparams_type", None)
-    checkpoint.pop("datamodule_hparams_type", None)
-    if dropped:
-        notice(
-            f"Checkpoints leave out the hyperparameters {listed(dropped)}, which are secret or not safe to load. "
-            "The run's config rebuilds them."
-        )
+def _pickled_copy(value: Any, path: KeyPath) -> Any:
+    try:
+        return pickle.loads(pickle.dumps(value))
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise ConfigError(f"a checkpoint cannot hold {dotted(path)}, which does not pickle: {error}.") from error
 
 
-def _holds_secret(key: object, value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return any(_holds_secret(*item) for item in value.items())
-    return is_secret(key, value)
-
-
-def _is_safe(value: Any) -> bool:
-    if type(value) in _ATOMS or type(value) is torch.Tensor:
-        return True
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_safe, [*value, *value.values()] if type(value) is dict else value))
-    return not isinstance(value, torch.nn.Module) and _loads_safely(value)
-
-
-def _loads_safely(value: Any) -> bool:
+def loads_safely(value: Any) -> bool:
     buffer = io.BytesIO()
     try:
         torch.save(value, buffer)

@@ -70,13 +70,29 @@ def config(
 
 
 @app.command()
+def validate(
+    target: Annotated[Path, typer.Argument(metavar="RUN|CONFIG", help="A config measures the starting weights.")],
+    more: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE...]")] = None,
+    checkpoint: Checkpoint = None,
+) -> None:
+    """Measure a run's weights on the validation sets."""
+    from trainrig._engine import Engine
+    from trainrig._run import Run
+
+    if not target.is_file():
+        _show_metrics(Run.open(target).validate(*more or (), checkpoint=checkpoint))
+    elif checkpoint:
+        raise ConfigError(f"--checkpoint goes with a run. With a config, write start_from={checkpoint}.")
+    else:
+        _show_metrics(Engine.from_config(target, *more or ()).validate())
+
+
+@app.command()
 def test(run: RunFolder, overrides: Overrides = None, checkpoint: Checkpoint = None) -> None:
     """Measure a run's weights on the test set."""
     from trainrig._run import Run
 
-    metrics = Run.open(run).test(*overrides or (), checkpoint=checkpoint)
-    if _leads():
-        show_table(("metric", "value"), [(name, f"{value:.6g}") for name, value in metrics.items()])
+    _show_metrics(Run.open(run).test(*overrides or (), checkpoint=checkpoint))
 
 
 @app.command()
@@ -92,7 +108,7 @@ def predict(
 
     check_output(output)
     predictions = Run.open(run).predict(*overrides or (), checkpoint=checkpoint)
-    if _leads():
+    if _is_rank_zero():
         write_predictions(predictions, output)
 
 
@@ -158,8 +174,13 @@ def main() -> None:
         _exit(128 + error.signum, str(error))
 
 
+def _show_metrics(metrics: dict[str, float]) -> None:
+    if _is_rank_zero():
+        show_table(("metric", "value"), [(name, f"{value:.6g}") for name, value in metrics.items()])
+
+
 def _exit(status: int, message: str) -> None:
-    if status == 1 or _leads():  # The ranks share any other reason to stop.
+    if status == 1 or _is_rank_zero():  # The ranks share any other reason to stop.
         say(message, stderr=True)
     sys.exit(status)
 
@@ -170,8 +191,8 @@ def _exit_at_once(number: int, frame: object) -> None:
     os._exit(128 + number)
 
 
-def _leads() -> bool:
+def _is_rank_zero() -> bool:
     from trainrig._hardware.world import existing_world
 
     world = existing_world()
-    return world is None or world.leads
+    return world is None or world.is_rank_zero

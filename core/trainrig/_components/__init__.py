@@ -1,9 +1,9 @@
 """The core's own components, registered through the same hooks as any plugin's. This module is light."""
 
+from trainrig import Component, hookimpl
 from trainrig._components import options as o
-from trainrig._registry.component import Component
-from trainrig._registry.hooks import API_VERSION as API_VERSION
-from trainrig._registry.hooks import hookimpl
+
+API_VERSION = 1
 
 _HERE = "trainrig._components"
 _TORCH = "torch.optim.lr_scheduler"

@@ -1,5 +1,6 @@
 """Validates less often when epochs are short, and shortens every patience to match."""
 
+import logging
 import math
 from typing import Any
 
@@ -7,9 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trainrig._assembly.schedules import Schedules
-from trainrig._errors import ConfigError
-from trainrig._terminal import notice
+from trainrig import ConfigError
 
 
 class AdaptiveValidation(Callback):
@@ -29,12 +28,11 @@ class AdaptiveValidation(Callback):
         if interval == 1 or not trainer.enable_validation:
             return
         trainer.check_val_every_n_epoch = interval
-        notice(f"An epoch has only {steps} step(s), so validation runs every {interval} epochs.")
+        message = "An epoch has only %d step(s), so validation runs every %d epochs."
+        logging.getLogger("trainrig").warning(message, steps, interval)
         for callback in vars(trainer)["callbacks"]:
             if isinstance(callback, EarlyStopping) and not callback.monitor.startswith("train"):
                 _shorten(callback, interval)
-            for scheduler in callback.validation_plateaus if isinstance(callback, Schedules) else ():
-                _shorten(scheduler, interval)
         for config in trainer.lr_scheduler_configs:
             is_plateau = isinstance(config.scheduler, ReduceLROnPlateau) and config.interval == "epoch"
             if is_plateau and not (config.monitor or "").startswith("train"):

@@ -8,8 +8,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from PIL import Image, ImageDraw, ImageFont
 
-from trainrig._errors import ConfigError
-from trainrig._reporting.images import log_image
+from trainrig import ConfigError, log_image
 
 _OUTPUT_KEYS = ("output", "logits", "preds", "predictions")
 _TARGET_KEYS = ("target", "targets", "labels")

@@ -2,14 +2,14 @@
 
 import csv
 import io
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from trainrig._registry.contracts import RunInfo
-from trainrig._runs.atomic import write_text
-from trainrig._terminal import csv_text
+from trainrig import RunInfo
+from trainrig._components.csv_text import csv_text
 
 
 class CsvLogger(Logger):
@@ -61,7 +61,12 @@ class CsvLogger(Logger):
         for row in rows:
             kept.setdefault(row["step"], {}).update(row)
         self._columns = list(dict.fromkeys(["step", "epoch", *(reader.fieldnames or ()), *names]))
-        write_text(self._file, self._formatted((kept[step] for step in sorted(kept)), header=True))
+        draft = self._file.with_name(f".{self._file.name}.partial")
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            file.write(self._formatted((kept[step] for step in sorted(kept)), header=True))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._file)
 
     def _formatted(self, rows: Iterable[dict[str, Any]], header: bool) -> str:
         text = io.StringIO(newline="")

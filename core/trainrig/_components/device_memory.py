@@ -4,8 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from trainrig._lightning.steps import is_logged_step
-from trainrig._registry.contracts import RunInfo
+from trainrig import RunInfo, Step
 
 _MIB = 2**20
 
@@ -17,7 +16,7 @@ class DeviceMemory(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if is_logged_step(trainer):
+        if Step(trainer).is_logged:
             index = pl_module.device.index or 0
             figures = {
                 "memory/in_use_mib": self._device.memory_in_use(index) / _MIB,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from trainrig._lightning.steps import closes_step
+from trainrig import Step
 
 
 class Ema(Callback):
@@ -30,7 +30,7 @@ class Ema(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if closes_step(trainer):
+        if Step(trainer).is_closing:
             self._updates += 1
             decay = min(self._decay, (1 + self._updates) / (10 + self._updates)) if self._warmup else self._decay
             # As in torch's AveragedModel, the average starts at the weights after the first step.
@@ -49,10 +49,7 @@ class Ema(Callback):
         if self._updates:
             averages = {self._weights[name].data_ptr(): average for name, average in self._other.items()}
             state = checkpoint["state_dict"]
-            for (
-                key,
-                value,
-            ) in state.items():  # By address, which covers tied weights under each of their names.
+            for key, value in state.items():  # By address, which covers tied weights under each of their names.
                 if isinstance(value, torch.Tensor) and value.numel():
                     state[key] = averages.get(value.data_ptr(), value)
 
@@ -62,7 +59,9 @@ class Ema(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The model has just been given the checkpoint's `state_dict`, which is the average."""
         self._updates = state_dict["updates"]
-        for name, weights in self._weights.items() if self._updates else ():
+        if not self._updates:
+            return
+        for name, weights in self._weights.items():
             self._other[name].copy_(weights)
             weights.copy_(state_dict["weights"][name])
 

@@ -1,19 +1,19 @@
 """torch's schedulers, with their lengths and rates filled in from the run."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from trainrig._errors import ConfigError
-from trainrig._terminal import notice
+from trainrig import ConfigError
 
 
 def cosine_annealing(
     optimizer: Optimizer, total_steps: int | None, T_max: int | None, eta_min: float
 ) -> lr_scheduler.LRScheduler:
     if T_max and total_steps and T_max < total_steps:
-        notice(
+        logging.getLogger("trainrig").warning(
             f"cosine_annealing rises again after its T_max of {T_max}, and runs for {total_steps} intervals. "
             "If T_max counts epochs, add 'interval: epoch'."
         )

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from trainrig._lightning.steps import closes_step, is_logged_step
+from trainrig import Step
 
 
 class Timer(Callback):
@@ -36,8 +36,10 @@ class Timer(Callback):
         now = time.perf_counter()
         self._total, self._since = self._total + now - self._since, now
         self._samples += _samples(batch) * trainer.world_size
-        self._steps += closes_step(trainer)
-        if is_logged_step(trainer):
+        step = Step(trainer)
+        if step.is_closing:
+            self._steps += 1
+        if step.is_logged:
             figures = {"time/data": self._waiting / self._steps, "time/step": self._total / self._steps}
             if self._samples:
                 figures["time/samples_per_second"] = self._samples / self._total
@@ -48,7 +50,7 @@ class Timer(Callback):
 def _samples(batch: Any) -> int:
     """0 for a batch with no tensor in it to count by."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Trying to infer the `batch_size`")
+        warnings.simplefilter("ignore", UserWarning)  # That the size of such a batch is a guess.
         try:
             return extract_batch_size(batch)
         except MisconfigurationException:

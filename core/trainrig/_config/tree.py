@@ -94,7 +94,7 @@ class Node:
 
     def copy(self) -> Node:
         if isinstance(self.value, dict):
-            return replace(self, value={key: child.copy() for key, child in self.value.items()})
+            return replace(self, value=type(self.value)((key, child.copy()) for key, child in self.value.items()))
         if isinstance(self.value, list):
             return replace(self, value=[child.copy() for child in self.value])
         return replace(self)

@@ -1,4 +1,4 @@
-"""What Lightning iterates in place of the user's loader."""
+"""What Lightning's loops iterate in place of a loader."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -8,18 +8,26 @@ from trainrig._data import workers
 
 
 class Feed(ABC):
-    """Gives the batches of one loader from any position. Other attributes are the loader's own."""
+    """Gives the batches of one loader from any position.
 
-    def __init__(self, loader: Any, training: bool) -> None:
-        self.loader, self.training = loader, training
+    `shown` is the real loader that users' code sees. The feed reads it anew for each pass, so changes to it count,
+    and keeps its own place, so iterating it disturbs nothing.
+    """
+
+    def __init__(self, shown: Any, training: bool) -> None:
+        self.shown, self.training = shown, training
+        self.batch_indices: list[Any] = []
+        """The indices of each batch of an evaluation's pass, where there are such."""
+        self.batch_sizes: list[int | None] = []
+        """The number of samples in each batch of an evaluation's pass, as far as it has been read."""
         self._running: Any = None
         self._epoch: int | None = None
 
     def __getattr__(self, name: str) -> Any:
-        # Lightning must not save or restore the loader by itself.
-        if name.startswith("_") or name in ("loader", "state_dict", "load_state_dict"):
+        # Lightning reads a few attributes, such as the sampler. It must not save or restore the loader by itself.
+        if name.startswith("_") or name in ("shown", "state_dict", "load_state_dict"):
             raise AttributeError(name)
-        return getattr(self.loader, name)
+        return getattr(self.shown, name)
 
     def __iter__(self) -> Iterator[Any]:
         # Lightning starts iterating before the position is known, and again after `seek`.
@@ -37,9 +45,18 @@ class Feed(ABC):
         workers.stop(self._running)
         self._running = None
 
+    def begin_evaluation(self) -> None:
+        """Called on every rank, also on one whose share is empty and that never iterates."""
+        self.batch_indices, self.batch_sizes = [], []
+
     def weight(self, position: int) -> float:
         """How much a batch's loss counts, so that the ranks' mean is the mean over their samples."""
         return 1.0
+
+    @property
+    def stated_length(self) -> int | None:
+        """The number of batches that the loader promises now, whatever the pass in progress has."""
+        return self.length
 
     @property
     @abstractmethod

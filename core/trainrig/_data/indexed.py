@@ -1,147 +1,232 @@
 """The feed for map-style data."""
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import chain, islice
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils import data
+from torchdata.stateful_dataloader.sampler import BatchSampler as StatefulBatchSampler
+from typing_extensions import override
 
 from trainrig._data import workers
 from trainrig._data.feed import Feed
-from trainrig._data.order import Order
-from trainrig._data.randomness import derive, own_generators, reseed, seeded
+from trainrig._data.fetch import Contents, Fetch, Task, whole_batches
+from trainrig._data.generators import Twins, own_generators
+from trainrig._data.order import Order, Pass
+from trainrig._data.randomness import derive
+from trainrig._hardware.world import World
 from trainrig._terminal import notice
 
-Task = tuple[int, Any]
-_GATHERED_BYTES = 2**20
+
+@dataclass(frozen=True, kw_only=True)
+class Seeds:
+    order: int
+    batches: int
+    twins: Twins
 
 
 class IndexedFeed(Feed):
     def __init__(
         self,
-        loader: DataLoader[Any],
+        shown: data.DataLoader[Any],
         training: bool,
-        order: Order,
-        fetch: "Fetch",
-        settings: workers.WorkerSettings,
-        seed: int,
+        seeds: Seeds,
+        policy: workers.WorkerPolicy,
+        world: World,
+        *,
+        keeps_batches_whole: bool = False,
     ) -> None:
-        super().__init__(loader, training)
-        self.order, self._fetch, self._seed = order, fetch, seed
-        if order.batch_size:  # The config may have replaced the loader's own.
-            self.batch_size, self.sampler = order.batch_size, order.sampler
+        """With `keeps_batches_whole`, even torch's own BatchSampler is dealt out to the ranks a batch at a time."""
+        super().__init__(shown, training)
+        self._seeds, self._policy, self._keeps_batches_whole = seeds, policy, keeps_batches_whole
+        self._worker_seeds = torch.Generator().manual_seed(derive(seeds.order, "workers"))
+        self._held_over: dict[int, tuple[Iterator[Any], Any]] = {}
+        self.world = world
+        if self.order.is_sharded_by_user(shown.dataset):
+            self.world = World()
+        self._fetch = self._new_fetch()
         self._tasks = _Tasks()
-        self._pool = None
-        if settings.count and not fetch.is_whole_batch:
-            self._pool = DataLoader(fetch, sampler=self._tasks, **settings.loader_arguments(loader, seed))
+        self._pool: data.DataLoader[Any] | None = None
+        self._contents: Contents | None = None
+        self._pass: Pass | None = None
+        """The pass that was drawn last."""
+        self._is_pass_unread = False
         self._next_pass, self._skip = 0, 0
         self._first_pass: int | None = None
-        self._last_pass: int | None = None
-        self._expected: int | None = None
-        self._evaluation_order: list[Any] | None = None
-        self._last_weight = order.last_batch_weight()
+        self._first_length, self._has_changed_length = self.stated_length, False
 
     @property
+    def order(self) -> Order:
+        """As the loader has it now."""
+        grouping = self.shown.batch_sampler
+        grouping = grouping.whole if isinstance(grouping, RankBatches) else grouping
+        if type(grouping) in (data.BatchSampler, StatefulBatchSampler) and not self._keeps_batches_whole:
+            sampler, size, drop_last = grouping.sampler, grouping.batch_size, grouping.drop_last
+        else:
+            sampler, size, drop_last = self.shown.sampler if grouping is None else grouping, None, False
+            sampler = sampler.whole if isinstance(sampler, RankBatches) else sampler
+        return Order(sampler, size, drop_last, self.training, self._seeds.order, self.world, self._held_over)
+
+    @property
+    @override
+    def stated_length(self) -> int | None:
+        batches = self.order.batches()
+        if batches is not None and type(self.shown).__len__ is not data.DataLoader.__len__:
+            return min(batches, len(self.shown))
+        return batches
+
+    @property
+    @override
     def length(self) -> int | None:
-        return self.order.batches()
+        if not self.training or self._pass is None or self._pass.length is None:
+            return self.stated_length
+        has_own_length = type(self.shown).__len__ is not data.DataLoader.__len__
+        return min(self._pass.length, len(self.shown)) if has_own_length else self._pass.length
 
+    @override
     def weight(self, position: int) -> float:
-        return self._last_weight if self._last_weight != 1.0 and position + 1 == self.length else 1.0
+        drawn = self._pass
+        return drawn.last_weight if drawn is not None and position + 1 == drawn.length else 1.0
 
+    @override
     def seek(self, epoch: int, position: int, passes: int | None, state: Mapping[str, Any] | None) -> None:
-        done, self._skip = divmod(position, self.length) if passes and self.length else (0, position)
+        length = self.stated_length
+        self._has_changed_length |= length != self._first_length
+        done, self._skip = divmod(position, length) if passes and length else (0, position)
         self._epoch, self._next_pass = epoch, epoch * (passes or 1) + done
-        if state and state.get("last_pass") is not None:
-            self._catch_up(state)
+        saved = state if state and state.get("last_pass") is not None else None
+        if saved:
+            self._catch_up(saved)
         if self._first_pass is None:
             self._first_pass = self._next_pass
+        # Drawn now, so that the loop learns how many batches the epoch really has.
+        self._pass, self._is_pass_unread = self.order.draw(self._next_pass), True
+        if saved and saved["last_pass"] == self._next_pass:
+            self._compare(self._pass, saved["order"])
 
+    @override
     def state(self, position: int) -> dict[str, Any]:
-        return {"first_pass": self._first_pass, "last_pass": self._last_pass, "order": self.order.fingerprint}
+        return {
+            "first_pass": self._first_pass,
+            "last_pass": self._pass and self._pass.number,
+            "order": self._pass and self._pass.fingerprint,
+            "has_changed_length": self._has_changed_length,
+        }
+
+    @override
+    def begin_evaluation(self) -> None:
+        super().begin_evaluation()
+        order = self.order
+        # A sampler with a generator of its own is drawn once, so that every validation has the same samples.
+        is_reusable = self._pass is not None and self._pass.length is not None and self._pass.length == order.batches()
+        if any(self.world.all_reduce_max(not (is_reusable and own_generators(order.sampler)))):
+            self._pass = order.draw(0)
+        self._is_pass_unread = True
+
+    def fetch(self, indices: Any) -> Any:
+        """One batch, outside any pass."""
+        return self._fetch[Task(0, 0, indices)]
+
+    def peek(self) -> Iterator[Any]:
+        """This rank's indices, for users' code that iterates the shown loader, possibly on this rank alone."""
+        return self.order.indices(self._pass.number if self._pass else 0, skip=0)
 
     def _catch_up(self, state: Mapping[str, Any]) -> None:
         """Bring the sampler to where it was, and see whether it then gives the order that it gave before."""
-        self._first_pass, self._last_pass = state["first_pass"], state["last_pass"]
-        start = state["first_pass"] if self.order.depends_on_earlier_passes else state["last_pass"]
+        self._first_pass, order = state["first_pass"], self.order
+        self._has_changed_length |= state.get("has_changed_length", False)
+        start = state["first_pass"] if order.depends_on_earlier_passes else state["last_pass"]
         for number in range(start, self._next_pass):
-            self.order.replay(number)
-            if number == state["last_pass"]:
-                self._compare(state["order"])
-        if self._next_pass == state["last_pass"]:
-            self._expected = state["order"]
+            drawn = order.draw(number)
+            # Where the user's code resizes the data between epochs, an earlier epoch cannot be drawn again.
+            if number == state["last_pass"] and not self._has_changed_length:
+                self._compare(drawn, state["order"])
 
-    def _compare(self, expected: int | None) -> None:
-        if self.order.fingerprint != expected:
+    def _compare(self, drawn: Pass, expected: int | None) -> None:
+        if drawn.fingerprint != expected:
             notice(
                 f"This resume is not bit-exact: {type(self.order.sampler).__name__} gives another order than "
                 "before. Either the data changed, or the sampler has an unseeded generator of its own."
             )
 
+    @override
     def _batches(self) -> Iterator[Any]:
         number, skip = self._next_pass, self._skip
-        if self.training:
-            self._next_pass, self._skip, self._last_pass = number + 1, 0, number
-            batches = self.order.indices(number, skip)
-            if self._expected is not None:
-                self._compare(self._expected)
-                self._expected = None
-        elif self.length is None:
-            batches = self.order.indices(0, 0)
-        else:
-            if self._evaluation_order is None:
-                self._evaluation_order = list(self.order.indices(0, 0))
-            batches = iter(self._evaluation_order)
-
-        if self._fetch.is_whole_batch:
-            yield from self._fetch.whole_batches(batches)
+        batches = self._training_indices() if self.training else self._evaluation_indices()
+        self._read_loader()
+        if self._fetch.is_plain_tensors:
+            yield from whole_batches(self._fetch.dataset, batches)
             return
-        tasks = ((derive(self._seed, number, i), batch) for i, batch in enumerate(batches, skip))
-        if self._pool is None:
+        tasks = (Task(number, position, batch) for position, batch in enumerate(batches, skip))
+        if not self.shown.num_workers:
             yield from map(self._fetch.__getitem__, tasks)
             return
-        if not self._pool.persistent_workers:
-            self.close()
+        if self._pool is None:
+            arguments = self._policy.loader_arguments(self.shown, self._worker_seeds)
+            self._pool = data.DataLoader(self._fetch, sampler=self._tasks, **arguments)
         self._tasks.waiting = tasks
         self._running = workers.start(self._pool)
         yield from self._running
 
+    def _training_indices(self) -> Iterator[Any]:
+        if self._pass is None or not self._is_pass_unread:  # It cycles beside a longer loader.
+            self._pass = self.order.draw(self._next_pass)
+        skip, self._skip, self._is_pass_unread = self._skip, 0, False
+        self._next_pass += 1
+        return self._pass.batches(skip)
 
-class Fetch(Dataset[Any]):
-    """Loads and collates one batch under a seed of its own, whichever process does it."""
+    def _evaluation_indices(self) -> Iterator[Any]:
+        if not self._is_pass_unread:
+            self.begin_evaluation()
+        assert self._pass is not None
+        self._is_pass_unread = False
+        for indices in self._pass.batches(0):
+            self.batch_indices.append(indices)
+            self.batch_sizes.append(len(indices) if isinstance(indices, list) else None)
+            yield indices
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
-        self.dataset, self._collate, self._batched = dataset, collate, batched
-        self._tensors, self._rows = _as_tensors(dataset) if batched and collate is default_collate else ((), None)
-        self._generators = own_generators(dataset, collate)
+    def _read_loader(self) -> None:
+        """Take over what the user's code has changed in the loader since the last pass."""
+        loader, pool = self.shown, self._pool
+        is_kept = pool is not None and pool.persistent_workers and pool.num_workers == loader.num_workers
+        if loader.num_workers and self._policy.keeps_workers and not loader.persistent_workers:
+            # The user did not ask for workers that hold on to an old copy of the data.
+            before, self._contents = self._contents, Contents(loader.dataset, loader.collate_fn)
+            is_kept = is_kept and before is not None and before.is_same(self._contents)
+        if not is_kept:
+            self.close()
+            self._fetch, self._pool = self._new_fetch(), None
 
-    @property
-    def is_whole_batch(self) -> bool:
-        """Plain tensors are indexed a batch at a time, and have no randomness to seed."""
-        return bool(self._tensors)
+    def _new_fetch(self) -> Fetch:
+        loader, seeds = self.shown, self._seeds
+        return Fetch(loader.dataset, loader.collate_fn, loader.batch_sampler is not None, seeds.batches, seeds.twins)
 
-    def whole_batches(self, batches: Iterator[list[int]]) -> Iterator[list[torch.Tensor]]:
-        """Small batches are gathered many at a time, because each call into torch costs more than its copying."""
-        row_bytes = sum(tensor[:1].nbytes for tensor in self._tensors)
-        for first in batches:
-            group = [first, *islice(batches, min(_GATHERED_BYTES // max(row_bytes * len(first), 1), 64))]
-            rows = torch.from_numpy(np.fromiter(chain.from_iterable(group), np.int64))
-            rows = rows if self._rows is None else self._rows[rows]
-            sizes = [len(batch) for batch in group]
-            parts = [_split(tensor[rows], sizes) for tensor in self._tensors]
-            yield from map(list, zip(*parts, strict=True))
 
-    def __getitem__(self, task: Task) -> Any:
-        seed, indices = task
-        with seeded(seed):
-            for position, generator in enumerate(self._generators):
-                reseed(generator, derive(seed, position))
-            if not self._batched:
-                return self._collate(self.dataset[indices])
-            if several := getattr(self.dataset, "__getitems__", None):
-                return self._collate(several(indices))
-            return self._collate([self.dataset[index] for index in indices])
+class RankBatches:
+    """This rank's share of a loader's batches. Other attributes are those of the user's own sampler."""
+
+    whole: Any
+    _feed: IndexedFeed
+
+    def __init__(self, whole: Any, feed: IndexedFeed) -> None:
+        vars(self).update(whole=whole, _feed=feed)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "whole":  # Asked for while it is being copied.
+            raise AttributeError(name)
+        return getattr(self.whole, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.whole, name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._feed.peek()
+
+    def __len__(self) -> int:
+        if (length := self._feed.order.batches()) is None:
+            raise TypeError("this sampler has no length")
+        return length
 
 
 class _Tasks:
@@ -150,23 +235,3 @@ class _Tasks:
 
     def __iter__(self) -> Iterator[Task]:
         return self.waiting
-
-
-def _split(rows: torch.Tensor, sizes: list[int]) -> Any:
-    """Unlike `Tensor.split`, this gives each batch memory of its own, so that one may be changed or kept."""
-    return torch.ops.aten.split_with_sizes_copy(rows, sizes) if len(sizes) > 1 else [rows]
-
-
-def _as_tensors(dataset: Any) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None]:
-    """The tensors behind a TensorDataset, and the rows that Subsets pick from them."""
-    if type(dataset) is Subset:
-        tensors, rows = _as_tensors(dataset.dataset)
-        if not tensors:
-            return (), None
-        picked = torch.as_tensor(dataset.indices, dtype=torch.int64)
-        return tensors, picked if rows is None else rows[picked]
-    is_plain = type(dataset) is TensorDataset and all(
-        type(tensor) is torch.Tensor and tensor.layout == torch.strided for tensor in dataset.tensors
-    )
-    # Indexing keeps a tensor's memory layout, where stacking samples would make it contiguous.
-    return (dataset.tensors, None) if is_plain and all(t.is_contiguous() for t in dataset.tensors) else ((), None)

@@ -1,7 +1,9 @@
 """Which samples this rank gets in each batch of a pass over the data."""
 
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
@@ -28,6 +30,20 @@ def length_of(thing: Any) -> int | None:
         return None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """One rank's part of one pass over the data."""
+
+    number: int
+    batches: Callable[[int], Iterator[Any]]
+    """The indices of each batch, from a given one on."""
+    length: int | None = None
+    """None for a sampler that is drawn as it is read."""
+    last_weight: float = 1.0
+    """What makes the mean over the ranks' unequal last batches equal to the mean over their samples."""
+    fingerprint: int | None = None
+
+
 class Order:
     """Draws passes from a sampler under seeded generators, and shards them.
 
@@ -36,66 +52,78 @@ class Order:
     """
 
     def __init__(
-        self, sampler: Any, batch_size: int | None, drop_last: bool, training: bool, seed: int, world: World
+        self,
+        sampler: Any,
+        batch_size: int | None,
+        drop_last: bool,
+        training: bool,
+        seed: int,
+        world: World,
+        held_over: dict[int, tuple[Iterator[Any], Any]] | None = None,
     ) -> None:
+        """`held_over` keeps, from pass to pass, the item by which an endless sampler showed that it goes on."""
         self.sampler, self.batch_size, self.world = sampler, batch_size, world
         self._drop_last, self._training, self._seed = drop_last, training, seed
+        self._held_over = {} if held_over is None else held_over
         inner = getattr(sampler, "sampler", None)
         self._parts = [sampler] if inner is None or inner is sampler else [sampler, inner]
         self._items = length_of(sampler)
         self._is_listed = self._items is not None and self._items <= _LONGEST_LISTED
         self._is_stock = type(sampler) in _STATELESS and getattr(sampler, "generator", None) is None
-        self.fingerprint: int | None = None
-        """Stands for the pass that was drawn last."""
 
     @property
     def depends_on_earlier_passes(self) -> bool:
         return self._is_listed and not self._is_stock and not any(hasattr(p, "set_epoch") for p in self._parts)
 
-    def leave_alone_if_sharded(self, dataset: Any) -> None:
-        """Stop sharding if the user has done it: by a distributed sampler, or by giving the ranks disjoint parts."""
+    def is_sharded_by_user(self, dataset: Any) -> bool:
+        """By a distributed sampler, or by giving the ranks disjoint parts. All ranks must ask."""
         if self.world.size == 1:
-            return
+            return False
         is_sharded = any(
             hasattr(part, "rank") and self.world.size in (vars(part).get("num_replicas"), vars(part).get("world_size"))
             for part in self._parts
         )
         is_subset = isinstance(dataset, data.Subset)
         if not is_sharded and self._is_listed and (is_subset or type(self.sampler) not in _STATELESS[:2]):
-            drawn = self._draw(0)
+            drawn = self._listed(0)
             drawn = [index for item in drawn for index in (item if isinstance(item, list) else [item])]
             if all(isinstance(index, int) for index in drawn):
                 parts = self.world.gather({int(dataset.indices[i]) for i in drawn} if is_subset else set(drawn))
                 is_sharded = sum(map(len, parts)) == len(set().union(*parts)) > 0
-        if is_sharded or len(set(self.world.gather(length_of(dataset)))) > 1:
-            self.world = World()
+        return is_sharded or len(set(self.world.gather(length_of(dataset)))) > 1
 
     def batches(self) -> int | None:
-        """How many batches this rank has in a pass."""
-        if self._items is None:
-            return None
-        whole, rest = divmod(self._usable(self._items), self._stride)
-        return whole + (rest > self.world.rank)
+        """How many batches this rank has in a pass, by the sampler's length."""
+        return None if self._items is None else self._batches_in(self._items)
 
-    def last_batch_weight(self) -> float:
-        """What makes the mean over the ranks' unequal last batches equal to the mean over their samples."""
-        rest = self._usable(self._items or 0) % self._stride
-        return len(self._piece(list(range(rest)))) * self.world.size / rest if rest else 1.0
-
-    def replay(self, number: int) -> None:
-        """Draw a pass for its effect on the sampler. No sample is loaded."""
-        if self._is_listed:
-            self._draw_agreed(number)
+    def draw(self, number: int, *, agreed: bool = True) -> Pass:
+        """No sample is loaded. All ranks must call it, unless `agreed` is false."""
+        if not self._is_listed:
+            return Pass(number=number, batches=lambda skip: self._dealt(islice(self._lazy_chunks(number), skip, None)))
+        items = self._listed(number)
+        fingerprint = zlib.crc32(repr((len(items), items[:8])).encode())
+        if agreed and not self._is_stock:  # One with an unseeded generator would give each rank another order.
+            items = self.world.broadcast(items)
+        stride, usable = self._stride, self._usable(len(items))
+        del items[usable:]
+        rest = usable % stride
+        return Pass(
+            number=number,
+            batches=lambda skip: self._dealt(items[i : i + stride] for i in range(skip * stride, usable, stride)),
+            length=self._batches_in(usable),
+            last_weight=len(self._piece(list(range(rest)))) * self.world.size / rest if rest else 1.0,
+            fingerprint=fingerprint,
+        )
 
     def indices(self, number: int, skip: int) -> Iterator[Any]:
-        """This rank's batches of a pass, from the `skip`th on."""
-        stride = self._stride
-        if self._is_listed:
-            items = self._draw_agreed(number)
-            items = items[: self._usable(len(items))]
-            chunks: Iterator[list[Any]] = (items[i : i + stride] for i in range(skip * stride, len(items), stride))
-        else:
-            chunks = islice(self._lazy_chunks(number), skip, None)
+        """This rank's batches of a pass, from the `skip`th on, without asking the other ranks."""
+        return self.draw(number, agreed=False).batches(skip)
+
+    def _batches_in(self, items: int) -> int:
+        whole, rest = divmod(self._usable(items), self._stride)
+        return whole + (rest > self.world.rank)
+
+    def _dealt(self, chunks: Iterator[list[Any]]) -> Iterator[Any]:
         pieces = chunks if self.world.size == 1 else filter(None, map(self._piece, chunks))
         return pieces if self.batch_size else (piece[0] for piece in pieces)
 
@@ -118,25 +146,32 @@ class Order:
 
     def _begin(self, number: int) -> Iterator[Any]:
         for part in self._parts:
-            if hasattr(part, "set_epoch"):
+            if self._training and hasattr(part, "set_epoch"):  # In evaluation, Lightning's own call stands.
                 part.set_epoch(number)
         items: Iterator[Any] = iter(self.sampler)
         return items
 
-    def _draw(self, number: int) -> list[Any]:
+    def _listed(self, number: int) -> list[Any]:
         with seeded(derive(self._seed, number)):
             sampler = self.sampler
             is_shuffle = self._is_stock and type(sampler) is data.RandomSampler and not sampler.replacement
             if is_shuffle and self._items == len(sampler.data_source):
                 return torch.randperm(len(sampler)).tolist()  # The sampler would draw two, and yield one by one.
             items = self._begin(number)
-            return list(items) if self._is_stock else [_plain(item) for item in items]
+            return list(items) if self._is_stock else self._bounded(items)
 
-    def _draw_agreed(self, number: int) -> list[Any]:
-        items = self._draw(number)
-        self.fingerprint = zlib.crc32(repr((len(items), items[:8])).encode())
-        # A sampler with an unseeded generator of its own would give each rank another order.
-        return items if self._is_stock else self.world.share(items)
+    def _bounded(self, items: Iterator[Any]) -> list[Any]:
+        """No more batches than the sampler's length allows, since it may never end."""
+        earlier, held = self._held_over.pop(id(self.sampler), (None, None))
+        drawn = [held] if earlier is items else []
+        drawn += map(_plain, islice(items, 1))  # A sampler may know its length only once it has begun.
+        size = self.batch_size or 1
+        most = math.ceil(len(self.sampler) / size) * size
+        # One more, so that a sampler which does end gets to run what follows its last item.
+        drawn += map(_plain, islice(items, max(most + 1 - len(drawn), 0)))
+        if len(drawn) > most:
+            self._held_over[id(self.sampler)] = items, drawn[most]
+        return drawn[:most]
 
     def _lazy_chunks(self, number: int) -> Iterator[list[Any]]:
         with seeded(derive(self._seed, number)):

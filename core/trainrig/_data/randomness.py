@@ -11,8 +11,6 @@ import torch
 
 from trainrig._registry.contracts import Device
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-
 
 def derive(*parts: object) -> int:
     """A 32-bit seed that stands for these values."""
@@ -74,33 +72,3 @@ def set_rng_state(state: Mapping[str, Any], device: Device, index: int) -> None:
     torch.default_generator.set_state(torch.frombuffer(bytearray.fromhex(state["torch"]), dtype=torch.uint8))
     if state.get(device.name) is not None:
         device.set_rng_state(state[device.name], index)
-
-
-def own_generators(*holders: object) -> list[Any]:
-    """The generators that a data set or its transforms keep for themselves."""
-    found, seen = [], set()
-    level = list(holders)
-    for _ in range(8):
-        deeper: list[object] = []
-        for thing in level:
-            if id(thing) in seen or isinstance(thing, type | type(random) | torch.Tensor):
-                continue
-            seen.add(id(thing))
-            if isinstance(thing, _GENERATORS):
-                found.append(thing)
-            elif isinstance(thing, list | tuple | dict):
-                if len(thing) <= 64:  # Longer ones hold samples, not transforms.
-                    deeper += thing.values() if isinstance(thing, dict) else thing
-            elif not type(thing).__module__.startswith(("lightning.", "logging", "trainrig._")):
-                deeper += getattr(thing, "__dict__", {}).values()
-        level = deeper
-    return [each for each in found if not isinstance(each, random.SystemRandom)]
-
-
-def reseed(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    else:
-        generator.seed(seed)

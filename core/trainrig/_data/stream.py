@@ -2,12 +2,14 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
+from typing_extensions import override
 
 from trainrig._data import workers
 from trainrig._data.feed import Feed
@@ -24,37 +26,36 @@ def is_stateful(thing: Any) -> bool:
 
 
 class StreamFeed(Feed):
-    """Reads `source`, which is the loader itself or a stateful loader over its `Batches`."""
+    """Reads a DataLoader over a stream through a stateful loader of its `Batches`, and anything else as it is."""
 
     def __init__(
-        self,
-        loader: Any,
-        training: bool,
-        source: Any,
-        length: int | None,
-        seed: int,
-        world: World,
-        shard: bool,
+        self, shown: Any, training: bool, seed: int, world: World, shard: bool, policy: workers.WorkerPolicy | None
     ) -> None:
-        super().__init__(loader, training)
-        self._source, self._length, self._seed, self._world = source, length, seed, world
-        batches = getattr(source, "dataset", None)
-        self._own = batches if isinstance(batches, Batches) else None
-        self._keeper = self._own.dataset if self._own else source
+        """`policy` is None for a loader that the engine cannot see into."""
+        super().__init__(shown, training)
+        self._seed, self._world = seed, world
+        self._own: Batches | None = None
+        self._source = self._keeper = shown
+        if policy is not None:
+            self._own, self._keeper = Batches(shown), shown.dataset
+            seeds = torch.Generator().manual_seed(derive(seed, "workers"))
+            self._source = StatefulDataLoader(self._own, **policy.loader_arguments(shown, seeds))
         self._deals: bool | None = None if shard and world.size > 1 else False
         self._pass = self._given = self._taken = 0
         self._resume: Mapping[str, Any] | None = None
         self._before_last: dict[str, Any] = {}
-        if self._own:
-            self.batch_size = self._own.batch_size
 
     @property
+    @override
     def length(self) -> int | None:
-        return self._length if self._world.size == 1 else None  # A rank's share shows only while reading.
+        if self._world.size > 1:
+            return None  # A rank's share shows only while reading.
+        return self._own.length() if self._own else length_of(self.shown)
 
+    @override
     def seek(self, epoch: int, position: int, passes: int | None, state: Mapping[str, Any] | None) -> None:
         self._epoch, self._pass, self._given = epoch, -1, position
-        if state is None:
+        if state is None or "deals" not in state:  # The latter was written by a feed of another kind.
             return
         name = type(self._keeper).__name__
         if getattr(self._source, "persistent_workers", False):
@@ -70,6 +71,7 @@ class StreamFeed(Feed):
         elif state.get("kept") is not None:
             self._keeper.load_state_dict(state["kept"])
 
+    @override
     def state(self, position: int) -> dict[str, Any]:
         if position == 0:
             # A loader's state after its last batch would end the next epoch at once, unlike a data set's.
@@ -92,14 +94,19 @@ class StreamFeed(Feed):
             "workers": workers,
         }
 
+    @override
     def _batches(self) -> Iterator[Any]:
         self._pass = self._pass + 1 if self.training else 0
-        items = self._open()
+        self.batch_sizes = []
+        items, has_length = self._open(), self.length is not None
         while True:
-            if self.training and self.length is None:
+            if self.training and not has_length:
                 self._before_last = self._snapshot()
             if (batch := self._next_own(items)) is _END:
                 return
+            batch, size = batch if self._own else (batch, None)
+            if not self.training:
+                self.batch_sizes.append(size)
             self._given += 1
             yield batch
 
@@ -108,6 +115,7 @@ class StreamFeed(Feed):
         seed = derive(self._seed, self._epoch, self._pass)
         if self._own:
             self._own.seed[0] = seed
+            self._own.read(self.shown)
         is_loadable = resume and resume["source"] and resume["workers"] == getattr(self._source, "num_workers", 0)
         if resume and is_loadable:
             self._source.load_state_dict(resume["source"])
@@ -135,18 +143,25 @@ class StreamFeed(Feed):
         if self._deals:
             round_ = [batch, *(self._take(items) for _ in range(self._world.size - 1))]
             return _END if self.training and round_[-1] is _END else round_[self._world.rank]
-        if self.training and self._world.largest(batch is _END)[0]:
+        if self.training and self._world.all_reduce_max(batch is _END)[0]:
             return _END  # Every rank must take the same number of steps.
         return batch
 
 
 class Batches(IterableDataset[Any]):
-    """Collates an iterable data set into batches, each read under a seed of its own."""
+    """Collates a loader's stream into batches, each read under a seed of its own, and given with its size."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batch_size: int | None, drop_last: bool):
-        self.dataset, self.collate, self.batch_size, self.drop_last = dataset, collate, batch_size, drop_last
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self.read(loader)
         self.seed = torch.zeros(1, dtype=torch.int64).share_memory_()  # Persistent workers see it change.
         self.iterator_is_stateful = False
+
+    def read(self, loader: DataLoader[Any]) -> None:
+        grouping = loader.batch_sampler
+        self.collate = loader.collate_fn
+        self.batch_size: int | None = getattr(grouping, "batch_size", None)
+        self.drop_last: bool = getattr(grouping, "drop_last", False)
 
     def __iter__(self) -> Iterator[Any]:
         return _BatchIterator(self)
@@ -178,7 +193,7 @@ class _BatchIterator:
             self._has_ended = len(samples) < (size or 1)  # The data set may have rewound itself by now.
             if not samples or (size and self._of.drop_last and len(samples) < size):
                 raise StopIteration
-            return self._of.collate(samples if size else samples[0])
+            return (self._of.collate(samples), len(samples)) if size else (self._of.collate(samples[0]), None)
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"dataset": self._of.dataset, "items": self._started()}

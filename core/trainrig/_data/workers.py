@@ -8,34 +8,34 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from trainrig._data.randomness import derive
-
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 @dataclass(frozen=True)
-class WorkerSettings:
-    count: int
-    persistent: bool
-    pin_memory: bool
+class WorkerPolicy:
+    """What the engine adds to a loader's own settings."""
 
-    def loader_arguments(self, original: DataLoader[Any], seed: int) -> dict[str, Any]:
-        """For a loader whose data set returns whole batches."""
+    keeps_workers: bool
+    """Workers persist from epoch to epoch, whatever the loader says."""
+    can_pin: bool
+
+    def loader_arguments(self, loader: DataLoader[Any], seeds: torch.Generator) -> dict[str, Any]:
+        """For a loader that works as the given one does, over a data set that returns whole batches."""
         arguments = {
             "batch_size": None,
             "collate_fn": _unchanged,
-            "pin_memory": self.pin_memory,
-            "generator": torch.Generator().manual_seed(derive(seed, "workers")),
+            "pin_memory": loader.pin_memory and self.can_pin,
+            "generator": seeds,
         }
-        if not self.count:
+        if not loader.num_workers:
             return arguments
         return arguments | {
-            "num_workers": self.count,
-            "persistent_workers": self.persistent,
-            "worker_init_fn": _WorkerStart(original.worker_init_fn),
-            "prefetch_factor": original.prefetch_factor,
-            "timeout": original.timeout,
-            "multiprocessing_context": original.multiprocessing_context,
+            "num_workers": loader.num_workers,
+            "persistent_workers": loader.persistent_workers or self.keeps_workers,
+            "worker_init_fn": _WorkerStart(loader.worker_init_fn),
+            "prefetch_factor": loader.prefetch_factor,
+            "timeout": loader.timeout,
+            "multiprocessing_context": loader.multiprocessing_context,
         }
 
 

@@ -24,7 +24,7 @@ class World:
         return World, (self.rank, self.size, self.local_rank, self.local_size)
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         """Whether this process writes and speaks for the run."""
         return self.rank == 0
 
@@ -44,7 +44,7 @@ class World:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def share(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's value, on every rank."""
         if self.size == 1:
             return value
@@ -52,23 +52,23 @@ class World:
 
         box = [value]
         dist.broadcast_object_list(box, src=0, group=self.group)
-        return value if self.leads else box[0]
+        return value if self.is_rank_zero else box[0]
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Do something on rank 0 alone, and give every rank its result, or its complaint."""
         outcome: T | ConfigError | None = None
-        if self.leads:
+        if self.is_rank_zero:
             try:
                 outcome = work()
             except ConfigError as error:
                 outcome = error
-        outcome = self.share(outcome)
+        outcome = self.broadcast(outcome)
         if isinstance(outcome, ConfigError):
             raise outcome
         return cast(T, outcome)
 
     @contextmanager
-    def leaders_first(self) -> Iterator[None]:
+    def local_rank_zero_first(self) -> Iterator[None]:
         """The first rank of each node goes through before the others."""
         if self.local_rank != 0:
             self.barrier()
@@ -78,7 +78,7 @@ class World:
             if self.local_rank == 0:
                 self.barrier()
 
-    def largest(self, *numbers: int) -> list[int]:
+    def all_reduce_max(self, *numbers: int) -> list[int]:
         """The largest of each number over all ranks."""
         if self.size == 1:
             return list(numbers)
@@ -90,7 +90,7 @@ class World:
         return tensor.tolist()
 
     def barrier(self) -> None:
-        self.largest(0)
+        self.all_reduce_max(0)
 
 
 def existing_world() -> World | None:

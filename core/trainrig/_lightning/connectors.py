@@ -1,73 +1,104 @@
-"""Lightning's handling of checkpoints, loaders and signals, with the engine's part in each."""
+"""Lightning's handling of checkpoints and signals, with the engine's part in each."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
-from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, _DataLoaderSource
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
-from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
+from typing_extensions import override
+
+from trainrig._lightning.schedulers import only_lightnings_schedulers
 
 if TYPE_CHECKING:
     from trainrig._lightning.trainer import ObservedTrainer
 
 
+@dataclass(frozen=True)
+class GivenCheckpoint:
+    """A checkpoint that the engine reads, at the moment when Lightning would."""
+
+    path: Path
+    read: Callable[[], dict[str, Any]]
+
+
 class CheckpointConnector(_CheckpointConnector):
     trainer: ObservedTrainer
-    kept: dict[str, Any]
+    given: GivenCheckpoint | None = None
+    _kept: dict[str, Any] | None = None
 
-    @property
-    def _hpc_resume_path(self) -> None:
-        return None  # Under SLURM, Lightning would load any hpc_ckpt_* file it finds.
+    @override
+    def _select_ckpt_path(self, state_fn: TrainerFn, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.trainer.is_running:  # Lightning would look for a file of SLURM's or of an OnExceptionCheckpoint.
+            return None
+        return super()._select_ckpt_path(state_fn, ckpt_path, *args, **kwargs)
 
+    @override
     def _get_loops_state_dict(self) -> dict[str, Any]:
         # The other loops never run in a Trainer that fits, and their zeros would be a third of what is pickled.
         idle: dict[str, Any] = {name: {} for name in ("validate_loop", "test_loop", "predict_loop")}
         return {"fit_loop": self.trainer.fit_loop.state_dict()} | idle
 
-    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
-        super().resume_start(checkpoint_path, weights_only)
-        self.kept = _containers_copied(self._loaded_checkpoint)  # Hooks may take things out of the original.
-
+    @override
     def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        if self.trainer.is_aside:
+            return super()._restore_modules_and_callbacks(checkpoint_path, weights_only)
+        self.trainer.stage_setup.model_ready()
         self.trainer.observer.model_ready()
-        super()._restore_modules_and_callbacks(checkpoint_path, weights_only)
-
-    def restore_training_state(self) -> None:
+        if self.given is None:
+            return
+        self._ckpt_path, checkpoint = str(self.given.path), self.given.read()
+        if "pytorch-lightning_version" not in checkpoint:  # Bare weights, which `model_ready` has loaded.
+            return
+        self._loaded_checkpoint = _pl_migrate_checkpoint(checkpoint, self._ckpt_path)
         if self.trainer.training:
-            self.trainer.observer.optimizers_ready()
-        super().restore_training_state()
+            self._kept = _containers_copied(self._loaded_checkpoint)  # Hooks may take things out of the original.
+            self.restore_model()
+        self.restore_datamodule()
+        self.restore_callbacks()
 
+    @override
+    def restore_training_state(self) -> None:
+        trainer = self.trainer
+        if trainer.is_aside:
+            super().restore_training_state()
+        elif trainer.training:
+            trainer.stage_setup.optimizers_ready()
+            trainer.observer.optimizers_ready()
+            super().restore_training_state()
+        elif counters := self._loaded_checkpoint.get("loops", {}).get("fit_loop"):
+            trainer.fit_loop.load_state_dict(counters)  # As in a Trainer that evaluates after it has fitted.
 
-class DataConnector(_DataConnector):
-    trainer: ObservedTrainer
+    @override
+    def restore(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        """A tuner undoes its probe with this, possibly while the run's own checkpoint is half restored."""
+        before = self._ckpt_path, self._loaded_checkpoint
+        with self.trainer.aside():
+            super().restore(checkpoint_path, weights_only=False)  # It has written the file itself, a moment ago.
+        self._ckpt_path, self._loaded_checkpoint = before
 
-    def prepare_data(self) -> None:
-        super().prepare_data()
-        self.trainer.observer.data_prepared()
+    @override
+    def restore_lr_schedulers(self) -> None:
+        with only_lightnings_schedulers(self.trainer):
+            super().restore_lr_schedulers()
 
-
-class LoaderSource(_DataLoaderSource):
-    def __init__(self, name: str, trainer: ObservedTrainer) -> None:
-        super().__init__(None, name)
-        self._trainer = trainer
-
-    def dataloader(self) -> Any:
-        split = self.name.removesuffix("_dataloader")
-        every = self._trainer.reload_dataloaders_every_n_epochs
-
-        def request() -> CombinedLoader:
-            loaders = _DataLoaderSource.dataloader(self)
-            if isinstance(loaders, CombinedLoader):  # The user may keep theirs, so it is not changed.
-                return CombinedLoader(loaders.iterables, loaders._mode)
-            return CombinedLoader(loaders, "max_size_cycle" if split == "train" else "sequential")
-
-        epoch = self._trainer.current_epoch // every * every if every else 0
-        return self._trainer.observer.loaders(split, request, epoch)
+    def restore_again(self) -> None:
+        """Load the checkpoint once more, over whatever the start hooks did to the state in it."""
+        assert self._kept is not None
+        self._loaded_checkpoint, self._kept = self._kept, None
+        self.restore_model()
+        self.restore_callbacks()
+        self.restore_optimizers_and_schedulers()
+        self._loaded_checkpoint = {}
 
 
 class SignalConnector(_SignalConnector):
+    @override
     def register_signal_handlers(self) -> None:
         """Lightning's handlers save nothing, broadcast from within a handler, and requeue SLURM jobs."""
 

@@ -1,25 +1,53 @@
-"""Lightning's loops, reporting their boundaries and able to start in the middle of an epoch."""
+"""Lightning's training loops, reporting their boundaries and able to start in the middle of an epoch."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.fit_loop import _FitLoop
-from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
+from lightning.pytorch.loops.optimization.automatic import _AutomaticOptimization
 from lightning.pytorch.loops.optimization.manual import _ManualOptimization
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+from lightning.pytorch.trainer import call
+from typing_extensions import override
+
+from trainrig._errors import RunFailed
+from trainrig._lightning.data import feeding, last_reload_epoch
+from trainrig._lightning.schedulers import only_lightnings_schedulers
+from trainrig._terminal import notice
 
 if TYPE_CHECKING:
     from trainrig._lightning.trainer import ObservedTrainer
 
 
+@contextmanager
+def _no_silent_stop(trainer: ObservedTrainer) -> Iterator[None]:
+    """Lightning takes any StopIteration for the end of training, and reports success."""
+    try:
+        yield
+    except StopIteration as error:
+        raise _stopped_by_hook(trainer) from error
+
+
+def _stopped_by_hook(trainer: ObservedTrainer) -> RunFailed:
+    return RunFailed(
+        f"a hook raised StopIteration in epoch {trainer.current_epoch}, probably from next() on an empty iterator. "
+        "To end training on purpose, set trainer.should_stop."
+    )
+
+
 class FitLoop(_FitLoop):
     trainer: ObservedTrainer
     epoch_loop: EpochLoop
+    is_awaited = False
+    """Set just before the run that trains. Any other run is a tuner's probe."""
 
     @property
+    @override
     def restarting(self) -> bool:
         return False  # Our checkpoints lie on clean boundaries, where there is nothing to mend.
 
@@ -28,34 +56,63 @@ class FitLoop(_FitLoop):
         self.epoch_loop.restarting = False
 
     @property
+    @override
     def skip(self) -> bool:
         return False  # A stage that is resumed at its very end still has `on_train_end` to run.
 
     @property
+    @override
     def done(self) -> bool:
         out_of_epochs = self.max_epochs not in (None, -1) and self.trainer.current_epoch >= (self.max_epochs or 0)
-        return self.epoch_loop.out_of_steps or out_of_epochs or (self.trainer.should_stop and self._can_stop_early)
+        return self.epoch_loop.out_of_steps or out_of_epochs or self.stops_early
 
+    @property
+    def stops_early(self) -> bool:
+        return self.trainer.should_stop and self._can_stop_early
+
+    @override
+    def run(self) -> None:
+        if self.is_awaited:
+            self.is_awaited = False
+            return super().run()
+        with self.trainer.aside():
+            super().run()
+
+    @override
     def setup_data(self) -> None:
-        super().setup_data()
-        if every := self.trainer.reload_dataloaders_every_n_epochs:
-            self._last_train_dl_reload_epoch = self.trainer.current_epoch // every * every
+        with feeding(self):
+            super().setup_data()
+        self._last_train_dl_reload_epoch = last_reload_epoch(self.trainer)
 
+    @override
     def on_run_start(self) -> None:
+        if not self.trainer.is_aside:
+            self.trainer.stage_setup.before_training()
         self.trainer.observer.before_training()
         super().on_run_start()
         self.trainer.observer.training_started()
 
+    @override
     def on_advance_start(self) -> None:
         if self.epoch_loop.resume_position is None:
             self.trainer.observer.before_epoch()
-            super().on_advance_start()
+            with _no_silent_stop(self.trainer):
+                super().on_advance_start()
 
+    @override
+    def advance(self) -> None:
+        with _no_silent_stop(self.trainer):
+            super().advance()
+
+    @override
     def on_advance_end(self) -> None:
-        super().on_advance_end()
+        with _no_silent_stop(self.trainer):
+            super().on_advance_end()
         self.trainer.observer.epoch_done(whole=not self.epoch_loop.was_cut_short)
 
+    @override
     def on_run_end(self) -> None:
+        self.trainer.observer.before_training_end()
         super().on_run_end()
         self.trainer.observer.training_done()
 
@@ -65,14 +122,13 @@ class EpochLoop(_TrainingEpochLoop):
     resume_position: int | None = None
     was_cut_short = False
     _validates = False
-    _scheduled = False
-    _takes_batch_idx: bool | None = None
 
     @property
     def out_of_steps(self) -> bool:
         return 0 <= self.max_steps <= self._batches_that_stepped
 
     @property
+    @override
     def _is_training_done(self) -> bool:
         return self.out_of_steps or self._num_ready_batches_reached()
 
@@ -81,120 +137,146 @@ class EpochLoop(_TrainingEpochLoop):
         step, every = self._batches_that_stepped + 1, self.trainer.log_every_n_steps
         return bool(every and step % every == 0) or step == self.max_steps or self._num_ready_batches_reached()
 
+    @override
+    def run(self, data_fetcher: Any) -> None:
+        super().run(data_fetcher)
+        self.trainer.observer.batches_done()
+        if not self.trainer.is_aside and self.batch_progress.current.ready:
+            self._make_up_for_early_end(data_fetcher)
+
+    @override
     def reset(self) -> None:
         position, self.resume_position, self.was_cut_short = self.resume_position, None, False
+        self._validates = False
         if position is None:
             super().reset()
         else:
             progress: Any = self.batch_progress.current
             progress.ready = progress.started = progress.processed = progress.completed = position
 
+    @override
     def on_run_start(self, data_fetcher: Any) -> None:
         position = self.batch_progress.current.ready
-        self.trainer.observer.before_batches(position, data_fetcher.combined_loader._mode == "max_size_cycle")
+        self.trainer.stage_setup.seek(position, data_fetcher.combined_loader._mode == "max_size_cycle")
+        self.trainer.observer.before_batches()
         iter(data_fetcher)
         data_fetcher.fetched += position
-        data_fetcher._start_profiler, data_fetcher._stop_profiler = (
-            self._on_before_fetch,
-            self._on_after_fetch,
-        )
+        data_fetcher._start_profiler = self._on_before_fetch
+        data_fetcher._stop_profiler = self._on_after_fetch
 
+    @override
     def _broadcast_sigterm_tensor(self) -> None:
         """The observer has the ranks agree on stopping."""
 
-    def _build_kwargs(self, kwargs: Any, batch: Any, batch_idx: int) -> Any:
-        if self._takes_batch_idx is None:  # Lightning would inspect the signature at every step.
-            self._takes_batch_idx = "batch_idx" in super()._build_kwargs(kwargs, batch, batch_idx)
-        return {"batch": batch, "batch_idx": batch_idx} if self._takes_batch_idx else {"batch": batch}
+    @override
+    def _update_learning_rates(self, interval: str, update_plateau_schedulers: bool) -> None:
+        with only_lightnings_schedulers(self.trainer):
+            super()._update_learning_rates(interval, update_plateau_schedulers)
 
-    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
-        if self.trainer.strategy.lr_scheduler_configs:
-            super().update_lr_schedulers(interval, update_plateau_schedulers)
-
+    @override
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         return self._validates
 
+    @override
     def on_advance_end(self, data_fetcher: Any) -> None:
         trainer, observer = self.trainer, self.trainer.observer
-        stepped = not self._should_accumulate()
+        stepped, is_last = not self._should_accumulate(), self._num_ready_batches_reached()
         observer.batch_done(stepped, stepped and (self.logs_now() or trainer.should_stop))
-        scheduled = super()._should_check_val_fx(data_fetcher)
+        scheduled = super()._should_check_val_fx(data_fetcher) or (is_last and self._validates_at_epoch_end())
         if trainer._val_check_time_interval is not None:
-            scheduled = bool(observer.world.largest(scheduled)[0])
+            scheduled = bool(trainer.stage_setup.world.all_reduce_max(scheduled)[0])
         ends_stage = (
             (stepped and self._batches_that_stepped + 1 == self.max_steps)
-            or (trainer.current_epoch + 1 == trainer.max_epochs and self._num_ready_batches_reached())
+            or (is_last and trainer.current_epoch + 1 == trainer.max_epochs)
             or (trainer.should_stop and trainer.fit_loop._can_stop_early)
         )
-        self._validates = scheduled or (ends_stage and trainer.enable_validation)
-        super().on_advance_end(data_fetcher)
+        self._validates = scheduled or (ends_stage and trainer.enable_validation and not trainer.is_aside)
+        try:
+            super().on_advance_end(data_fetcher)
+        except StopIteration as error:
+            raise _stopped_by_hook(trainer) from error
         if self._validates:
             observer.validation_done(stepped, scheduled)
-        if self.out_of_steps and not self._num_ready_batches_reached():
+        if self.out_of_steps and not is_last:
             self.was_cut_short = True
             observer.epoch_cut_short()
         elif stepped and not self.done:
             observer.step_done()
 
+    def _validates_at_epoch_end(self) -> bool:
+        """Lightning counts up to the stated number of batches, so a shorter epoch would lose its validation."""
+        trainer = self.trainer
+        if not self._should_check_val_epoch() or trainer.check_val_every_n_epoch is None:
+            return False
+        stated, interval = trainer.num_training_batches, trainer.val_check_batch
+        return interval is not None and math.isfinite(stated) and stated % interval == 0
 
-class _StepResult(ClosureResult):
-    @classmethod
-    def from_training_step_output(cls, training_step_output: Any, normalize: int = 1) -> ClosureResult:
-        if normalize == 1 and type(training_step_output) is torch.Tensor:
-            return cls(training_step_output)  # Dividing by 1 would add a node to the graph.
-        return super().from_training_step_output(training_step_output, normalize)
+    def _make_up_for_early_end(self, data_fetcher: Any) -> None:
+        """The batch that turned out to be the last was not known to be, so nothing was validated after it."""
+        trainer, progress = self.trainer, self.batch_progress
+        was_foreseen = self.done and not self._was_skipped()
+        if not self.done and math.isfinite(data_fetcher.length or math.inf):
+            notice(
+                f"An epoch ended after {progress.current.ready} batches, and its loader's length is "
+                f"{data_fetcher.length}. Whatever counts on that length, such as a scheduler, falls short."
+            )
+        scheduled = not self.done and self._validates_at_epoch_end()
+        ends_stage = trainer.current_epoch + 1 == trainer.max_epochs and not was_foreseen
+        is_due = scheduled or ends_stage or trainer.is_stopping_early
+        if self._validates or not is_due or not trainer.enable_validation:
+            return
+        trainer.validating, first_loop_iter = True, trainer._logger_connector._first_loop_iter
+        call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
+        self._batches_that_stepped -= 1  # A validation belongs to the step before it.
+        self.val_loop.run()
+        self._batches_that_stepped += 1
+        trainer.training, trainer._logger_connector._first_loop_iter = True, first_loop_iter
+        trainer.observer.validation_done(stepped=True, scheduled=scheduled)
+
+    def _was_skipped(self) -> bool:
+        """Whether `on_train_batch_start` returned -1, which leaves its batch unfinished."""
+        return self.batch_progress.current.completed < self.batch_progress.current.ready
 
 
 class AutomaticOptimization(_AutomaticOptimization):
     trainer: ObservedTrainer
-    output_result_cls = _StepResult
 
+    @override
     def run(self, optimizer: Any, batch_idx: int, kwargs: Any) -> Any:
         output = super().run(optimizer, batch_idx, kwargs)
         self.trainer.observer.batch_trained(output.get("loss"))
         return output
 
+    @override
     def _training_step(self, kwargs: Any) -> Any:
         result = super()._training_step(kwargs)
-        weight = self.trainer.observer.loss_weight(self.trainer.fit_loop.batch_idx)
+        weight = self.trainer.stage_setup.loss_weight(self.trainer.fit_loop.batch_idx)
         if weight != 1.0 and result.closure_loss is not None:
             result.closure_loss = result.closure_loss * weight
             result._clone_loss()
         return result
 
+    @override
+    def _optimizer_step(self, batch_idx: int, train_step_and_backward_closure: Callable[[], Any]) -> None:
+        trainer = self.trainer
+
+        def checked_closure() -> Any:
+            loss = train_step_and_backward_closure()
+            if trainer.observer.keeps_step(loss):
+                return loss
+            trainer.lightning_module.zero_grad(set_to_none=True)  # An optimizer leaves such parameters alone.
+            return loss if trainer.scaler is None else None  # The scaler needs to be told.
+
+        is_checked = trainer.observer.checks_gradients
+        super()._optimizer_step(batch_idx, checked_closure if is_checked else train_step_and_backward_closure)
+
 
 class ManualOptimization(_ManualOptimization):
     trainer: ObservedTrainer
 
+    @override
     def run(self, kwargs: Any) -> Any:
         output = super().run(kwargs)
         loss = output.get("loss")
         self.trainer.observer.batch_trained(loss.detach() if isinstance(loss, torch.Tensor) else None)
         return output
-
-
-class EvaluationLoop(_EvaluationLoop):
-    """Runs with no collective until the last batch is done, because the ranks' shares may differ in length."""
-
-    trainer: ObservedTrainer
-
-    @property
-    def skip(self) -> bool:
-        return not self.trainer.observer.world.largest(not super().skip)[0]
-
-    def run(self) -> Any:
-        with self.trainer.observer.evaluating():
-            return super().run()
-
-    def _store_dataloader_outputs(self) -> None:
-        if self.trainer.observer.world.size == 1:
-            super()._store_dataloader_outputs()
-
-    def on_run_end(self) -> Any:
-        self.trainer.observer.evaluation_batches_done()
-        if self.trainer.observer.world.size > 1:
-            self.trainer._logger_connector.epoch_end_reached()
-            for index in range(self.num_dataloaders):
-                self._results.dataloader_idx = index if self._is_sequential and self.num_dataloaders > 1 else None
-                self._logged_outputs.append(self.trainer._logger_connector.update_eval_epoch_metrics())
-        return super().on_run_end()

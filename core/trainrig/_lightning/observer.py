@@ -1,19 +1,20 @@
-"""The moments of a run that the Trainer reports to the engine."""
+"""The two sides of the engine that the Trainer calls: one that answers, and one that listens."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from lightning.pytorch.utilities import CombinedLoader
+from PIL import Image
 
 from trainrig._hardware.world import World
 
 
-class Observer:
-    """The moments of a Trainer's run, in their order."""
+class Setup(Protocol):
+    """Gives the Trainer a stage's objects. It is the same in training, a trial and an evaluation."""
 
-    world = World()
+    @property
+    def world(self) -> World: ...
 
     def data_prepared(self) -> None:
         """Before the `setup` hooks."""
@@ -22,13 +23,47 @@ class Observer:
         """The model has all its layers, and is not yet on its device."""
 
     def optimizers_ready(self) -> None:
-        """They exist, and no saved state has been loaded into them."""
+        """After `on_fit_start`, and before any saved state is loaded into them."""
 
-    def loaders(self, split: str, request: Callable[[], CombinedLoader], epoch: int) -> CombinedLoader:
-        return request()
+    def requesting_loaders(self, epoch: int) -> AbstractContextManager[object]:
+        """Around the user's `*_dataloader()` hook, and `feeds`."""
+
+    def feeds(self, split: str, loaders: Sequence[Any]) -> list[Any]:
+        """What the loops iterate in place of the loaders. Each has the loader to show to users as `shown`."""
 
     def before_training(self) -> None:
         """The training data are set up, and `on_train_start` comes next."""
+
+    def seek(self, position: int, cycles: bool) -> None:
+        """The epoch's loaders are about to be read, from this batch on."""
+
+    def loss_weight(self, position: int) -> float: ...
+
+    def evaluating(self) -> AbstractContextManager[object]: ...
+
+    def evaluation_batches_done(self) -> None:
+        """Before the hooks at the end of an evaluation."""
+
+    def metric_name(self, name: str, loader_index: int) -> str | None:
+        """The name for a metric of one among several loaders, or None for Lightning's own."""
+
+
+class Observer:
+    """The moments of a Trainer's run, in their order. This one ignores them all, as befits a tuner's probe."""
+
+    takes_metrics = False
+    """Whether `log` gets what `self.log` has gathered. Otherwise Lightning hands it to the loggers."""
+    checks_gradients = False
+    """Whether `keeps_step` is asked."""
+
+    def model_ready(self) -> None:
+        """It has its weights, but for those of a checkpoint that Lightning is about to restore."""
+
+    def optimizers_ready(self) -> None:
+        """They exist, and no saved state has been loaded into them."""
+
+    def before_training(self) -> None:
+        """Before `on_train_start`."""
 
     def training_started(self) -> None:
         """After `on_train_start`."""
@@ -36,11 +71,12 @@ class Observer:
     def before_epoch(self) -> None:
         """Before `on_train_epoch_start`."""
 
-    def before_batches(self, position: int, cycles: bool) -> None:
-        """The epoch's loaders are about to be read, from this batch on."""
+    def before_batches(self) -> None:
+        """After `on_train_epoch_start`, or where a resume enters an epoch."""
 
-    def loss_weight(self, position: int) -> float:
-        return 1.0
+    def keeps_step(self, loss: torch.Tensor | None) -> bool:
+        """After the last backward pass of an accumulation window. False drops its gradients."""
+        return True
 
     def batch_trained(self, loss: torch.Tensor | None) -> None:
         """After the optimizer, and before Lightning's own schedulers."""
@@ -48,15 +84,8 @@ class Observer:
     def batch_done(self, stepped: bool, logs: bool) -> None:
         """After the batch's hooks. `stepped` says that it closed an accumulation window."""
 
-    def evaluating(self) -> AbstractContextManager[object]:
+    def validating(self) -> AbstractContextManager[object]:
         return nullcontext()
-
-    def evaluation_batches_done(self) -> None:
-        """Before the hooks at the end of an evaluation."""
-
-    def metric_name(self, name: str, loader_index: int) -> str | None:
-        """The name for a metric of one among several loaders, or None for Lightning's own."""
-        return None
 
     def validation_done(self, stepped: bool, scheduled: bool) -> None:
         """`scheduled` is false for a validation that ran only because the stage ends."""
@@ -67,11 +96,26 @@ class Observer:
     def epoch_cut_short(self) -> None:
         """A clean boundary at which `max_steps` ends the epoch early."""
 
+    def batches_done(self) -> None:
+        """The epoch has no more batches, and `on_train_epoch_end` is still to come."""
+
     def epoch_done(self, whole: bool) -> None:
         """A clean boundary between epochs."""
+
+    def before_training_end(self) -> None:
+        """Before `on_train_end`."""
 
     def training_done(self) -> None:
         """After `on_train_end`."""
 
+    def batch_predicted(self, loader_index: int, batch: Any, output: Any) -> None:
+        """After `on_predict_batch_end`."""
+
+    def predictions_done(self, predict: Callable[[int, Any], Any]) -> None:
+        """Before `on_predict_epoch_end`. `predict(loader_index, batch)` runs one more batch, unseen by callbacks."""
+
     def log(self, metrics: Mapping[str, Any]) -> None:
         """What `self.log` would have sent to the loggers."""
+
+    def log_image(self, name: str, image: Image.Image) -> None:
+        """From `trainrig.log_image`."""

@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.logger_connector import _LoggerConnector
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _Metadata,
@@ -15,25 +15,30 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultMetric,
     _Sync,
 )
+from torchmetrics import Metric
+from torchmetrics.wrappers.abstract import WrapperMetric
+from typing_extensions import override
 
-from trainrig._lightning.observer import Observer
+from trainrig._lightning.observer import Setup
 
 if TYPE_CHECKING:
     from trainrig._lightning.trainer import ObservedTrainer
 
 
 class EvaluationResults(_ResultCollection):
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, setup: Setup) -> None:
         super().__init__(training=False)
-        self._observer = observer
+        self._setup = setup
 
+    @override
     def log(self, *args: Any, **kwargs: Any) -> None:
         super().log(*args, **kwargs | {"sync_dist": False})  # Pooled at the end, asked for or not.
 
+    @override
     def _forked_name(self, result_metric: _ResultMetric, on_step: bool) -> tuple[str, str]:
         meta = result_metric.meta
         if meta.add_dataloader_idx and meta.dataloader_idx is not None:
-            name = self._observer.metric_name(meta.name, meta.dataloader_idx)
+            name = self._setup.metric_name(meta.name, meta.dataloader_idx)
             if name is not None:
                 return name, name + meta.forked_name(on_step).removeprefix(meta.name)
         return super()._forked_name(result_metric, on_step)
@@ -41,46 +46,54 @@ class EvaluationResults(_ResultCollection):
 
 class LoggerConnector(_LoggerConnector):
     trainer: ObservedTrainer
+    directions: dict[str, bool] | None = None
     _pooled: frozenset[str] = frozenset()
 
     @property
+    @override
     def should_update_logs(self) -> bool:
         if self.trainer.training:
             return self.trainer.epoch_loop.logs_now() or self.trainer.should_stop
         return super().should_update_logs
 
+    @override
     def log_metrics(self, metrics: Any, step: int | None = None) -> None:
-        if metrics:
+        if not self.trainer.observer.takes_metrics:
+            super().log_metrics(metrics, step)
+        elif metrics:
             self._logged_metrics.update(metrics)
             self.trainer.observer.log(metrics)
 
-    def on_batch_end(self) -> None:
-        if results := self.trainer._results:
-            super().on_batch_end()
-        elif results is not None:
-            results.batch = None
-
-    def update_train_step_metrics(self) -> None:
-        if self.trainer.epoch_loop._results:
-            super().update_train_step_metrics()
-
+    @override
     def epoch_end_reached(self) -> None:
         super().epoch_end_reached()
         self._pool()
 
+    @override
     def on_epoch_end(self) -> None:
         self._pool()
         super().on_epoch_end()
         self._pooled = frozenset()
+        self._note_directions()
+
+    def _note_directions(self) -> None:
+        results = self.trainer._results
+        found: dict[str, bool] = {}
+        assert results is not None
+        for result in results.values():
+            direction = None if result.is_tensor else higher_is_better(getattr(result, "value", None))
+            if direction is not None:
+                found |= dict.fromkeys(results._forked_name(result, on_step=False), direction)
+        self.directions = (self.directions or {}) | found
 
     def _pool(self) -> None:
         """Give every rank the same epoch values: each logged sample counts once, whichever rank had it."""
         trainer, results = self.trainer, self.trainer._results
-        if trainer.observer.world.size == 1 or results is None:
+        if trainer.stage_setup.world.size == 1 or results is None:
             return
         latest = {name: torch.as_tensor(value).cpu() for name, value in self._callback_metrics.items()}
         own = {key: each for key, each in describe(results).items() if key not in self._pooled}
-        ranks = trainer.observer.world.gather((own, latest))
+        ranks = trainer.stage_setup.world.gather((own, latest))
         device = trainer.strategy.root_device
         self._callback_metrics.update({name: value.to(device) for name, value in ranks[0][1].items()})
         keys = sorted({key for described, _ in ranks for key in described})
@@ -92,6 +105,19 @@ class LoggerConnector(_LoggerConnector):
             else:  # A torchmetrics Metric syncs by itself, so every rank computes them in this order.
                 result._computed = result.value.compute()
         self._pooled |= set(keys)
+
+
+def wants_hyperparameters_logged(holder: LightningModule | LightningDataModule) -> bool:
+    return holder._log_hyperparams
+
+
+def higher_is_better(metric: object) -> bool | None:
+    """What a torchmetrics Metric says of itself. A wrapper around one metric speaks for it."""
+    own: bool | None = getattr(metric, "higher_is_better", None)
+    if own is None and isinstance(metric, WrapperMetric):
+        inner = [each for each in metric.children() if isinstance(each, Metric)]
+        return higher_is_better(inner[0]) if len(inner) == 1 else None
+    return own
 
 
 def describe(results: _ResultCollection) -> dict[str, Any]:

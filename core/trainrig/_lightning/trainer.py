@@ -2,22 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.trainer import call
-from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.exceptions import _TunerExitException
+from typing_extensions import override
 
-from trainrig._lightning.connectors import CheckpointConnector, DataConnector, LoaderSource, SignalConnector
-from trainrig._lightning.loops import (
-    AutomaticOptimization,
-    EpochLoop,
-    EvaluationLoop,
-    FitLoop,
-    ManualOptimization,
-)
-from trainrig._lightning.observer import Observer
+from trainrig._lightning.connectors import CheckpointConnector, GivenCheckpoint, SignalConnector
+from trainrig._lightning.data import DataConnector, shown_loaders
+from trainrig._lightning.evaluation_loops import EvaluationLoop, PredictionLoop
+from trainrig._lightning.loops import AutomaticOptimization, EpochLoop, FitLoop, ManualOptimization
+from trainrig._lightning.observer import Observer, Setup
 from trainrig._lightning.results import EvaluationResults, LoggerConnector, describe, result_for
 
 
@@ -29,8 +27,18 @@ class ObservedTrainer(Trainer):
     reload_dataloaders_every_n_epochs: int
     _val_check_time_interval: float | None
 
-    def __init__(self, observer: Observer, **arguments: Any) -> None:
-        self.observer = observer
+    fit_loop: FitLoop
+    _checkpoint_connector: CheckpointConnector
+    _logger_connector: LoggerConnector
+
+    def __init__(self, setup: Setup, stage_name: str, steps_before: int, **arguments: Any) -> None:
+        self.stage_setup, self.stage_name, self.steps_before = setup, stage_name, steps_before
+        self.observer = Observer()
+        self.engine_checkpoints: Checkpoint | None = None
+        """What `checkpoint_callback` shows where the user has no such callback."""
+        self.is_aside = False
+        """True while users' code runs the Trainer from within one of its hooks, as the tuners do."""
+        self.is_running = False
         super().__init__(**arguments)
         epochs = self.fit_loop.epoch_loop
         evaluations = (epochs.val_loop, self.validate_loop, self.test_loop)
@@ -40,6 +48,7 @@ class ObservedTrainer(Trainer):
             (epochs, EpochLoop),
             (epochs.automatic_optimization, AutomaticOptimization),
             (epochs.manual_optimization, ManualOptimization),
+            (self.predict_loop, PredictionLoop),
             (self._logger_connector, LoggerConnector),
             (self._checkpoint_connector, CheckpointConnector),
             (self._data_connector, DataConnector),
@@ -48,23 +57,78 @@ class ObservedTrainer(Trainer):
         ):
             part.__class__ = extended
         for loop in evaluations:
-            loop._results = EvaluationResults(observer)
-        loops: tuple[Any, ...] = (self.fit_loop, *evaluations, self.predict_loop)
-        for each in loops:
-            each._data_source = LoaderSource(each._data_source.name, self)
+            loop._results = EvaluationResults(setup)
+
+    # What users' code sees.
 
     @property
-    def training(self) -> bool:
-        return self.state.stage is RunningStage.TRAINING  # Asked many times a step; `==` compares text.
+    @override
+    def train_dataloader(self) -> Any:
+        return shown_loaders(self.fit_loop._combined_loader)
 
-    @training.setter
-    def training(self, value: bool) -> None:
-        if value or self.training:
-            self.state.stage = RunningStage.TRAINING if value else None
+    @property
+    @override
+    def val_dataloaders(self) -> Any:
+        in_fit = self.fit_loop.epoch_loop.val_loop._combined_loader
+        return shown_loaders(self.validate_loop._combined_loader if in_fit is None else in_fit)
+
+    @property
+    @override
+    def test_dataloaders(self) -> Any:
+        return shown_loaders(self.test_loop._combined_loader)
+
+    @property
+    @override
+    def predict_dataloaders(self) -> Any:
+        return shown_loaders(self.predict_loop._combined_loader)
+
+    @property
+    @override
+    def log_dir(self) -> str:
+        return super().log_dir or self.default_root_dir
+
+    @property
+    @override
+    def checkpoint_callbacks(self) -> list[Checkpoint]:
+        return super().checkpoint_callbacks or ([self.engine_checkpoints] if self.engine_checkpoints else [])
+
+    # Runs within a run.
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Whatever the Trainer does meanwhile is no part of the stage: it is not counted, logged or saved."""
+        before = self.observer, self.is_aside
+        self.observer, self.is_aside = Observer(), True
+        try:
+            yield
+        finally:
+            self.observer, self.is_aside = before
+
+    @override
+    def _run(self, model: LightningModule, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
+        if self.is_running:
+            with self.aside():
+                return super()._run(model, ckpt_path, weights_only)
+        self.is_running = True
+        try:
+            return super()._run(model, ckpt_path, weights_only)
+        finally:
+            self.is_running = False
+
+    @override
+    def _run_stage(self) -> Any:
+        self.fit_loop.is_awaited = self.training
+        return super()._run_stage()
+
+    def leave(self) -> NoReturn:
+        """End `fit` here, with the `teardown` hooks and with no `on_exception`."""
+        raise _TunerExitException
+
+    # What the engine reads and restores.
 
     @property
     def epoch_loop(self) -> EpochLoop:
-        return cast(EpochLoop, self.fit_loop.epoch_loop)
+        return self.fit_loop.epoch_loop
 
     @property
     def steps(self) -> int:
@@ -74,12 +138,28 @@ class ObservedTrainer(Trainer):
     @property
     def position(self) -> int:
         """Batches of this epoch that have been trained on."""
-        fetcher: Any = self.fit_loop._data_fetcher
+        fetcher = cast(Any, self.fit_loop._data_fetcher)
         return int(fetcher.fetched - len(getattr(fetcher, "batches", ())))
 
     @property
     def is_over(self) -> bool:
         return self.fit_loop.done
+
+    @property
+    def is_stopping_early(self) -> bool:
+        return self.fit_loop.stops_early
+
+    @property
+    def known_directions(self) -> Mapping[str, bool]:
+        """`higher_is_better` for each name under which a torchmetrics Metric that has it was logged."""
+        return self._logger_connector.directions or {}
+
+    def stop_regardless(self) -> None:
+        """Unlike `should_stop` alone, this does not wait for `min_epochs` and `min_steps`."""
+        self.should_stop, self.fit_loop.min_epochs, self.epoch_loop.min_steps = True, None, None
+
+    def load_from(self, checkpoint: GivenCheckpoint | None) -> None:
+        self._checkpoint_connector.given = checkpoint
 
     def checkpoint(self) -> dict[str, Any]:
         return self._checkpoint_connector.dump_checkpoint(weights_only=False)
@@ -88,20 +168,14 @@ class ObservedTrainer(Trainer):
         return self._checkpoint_connector._get_loops_state_dict()
 
     def reenter_epoch(self, position: int) -> None:
-        """Take up an epoch at a batch. Its start hooks run again, for whatever they set that is not saved."""
+        """Resume an epoch at a batch. Its start hooks run again, for whatever they set that is not saved."""
         call._call_callback_hooks(self, "on_train_epoch_start")
         call._call_lightning_module_hook(self, "on_train_epoch_start")
         self.epoch_loop.resume_position = position
         self._logger_connector._first_loop_iter = False  # Otherwise the next `self.log` clears the sums.
 
     def restore_again(self) -> None:
-        """Load the checkpoint once more, over whatever the start hooks did to the state in it."""
-        connector: Any = self._checkpoint_connector
-        connector._loaded_checkpoint, connector.kept = connector.kept, {}
-        connector.restore_model()
-        connector.restore_callbacks()
-        connector.restore_optimizers_and_schedulers()
-        connector._loaded_checkpoint = {}
+        self._checkpoint_connector.restore_again()
 
     def running_sums(self) -> dict[str, Any]:
         """What `self.log(on_epoch=True)` has gathered so far in this epoch."""

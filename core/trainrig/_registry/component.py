@@ -50,11 +50,13 @@ class Component:
     interval: Literal["step", "epoch"] = "epoch"
     """A scheduler's default interval."""
     prepare: str | None = None
-    """A callback's `function(stage, options) -> StageChanges | None`, called before a stage is assembled."""
+    """`function(stage, options) -> StageChanges | None`, called before a stage that uses the component is built."""
     device: str | None = None
     """A strategy's `Device` subclass. Without it, the strategy runs on cpu, cuda and mps."""
     launcher: str | None = None
     """A strategy's `function(job)`, which starts or joins its processes."""
+    every_rank: bool = False
+    """A logger that keeps to rank 0 by itself, as Lightning's do. Any other is built on rank 0 alone."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w-]*", self.name):

@@ -15,14 +15,11 @@ def log_image(trainer: Trainer, name: str, image: Any) -> None:
 
     It may be a PIL image, a matplotlib figure, or a tensor or array (HW, CHW or HWC; uint8, or floats from
     0 to 1). If no logger takes images, it is saved in the run's images/ folder. Nothing is logged on other
-    ranks than 0, in the sanity check, or outside training.
+    ranks than 0, in the sanity check, or under the stock Trainer.
     """
-    from trainrig._reporting.journal import Journal
-
-    picture = _as_picture(image)
-    for logger in trainer.loggers:
-        if isinstance(logger, Journal) and trainer.is_global_zero and not trainer.sanity_checking:
-            logger.log_image(name, picture)
+    picture, observer = _as_picture(image), getattr(trainer, "observer", None)
+    if observer and trainer.is_global_zero and not trainer.sanity_checking:
+        observer.log_image(name, picture)
 
 
 def _as_picture(image: Any) -> Image.Image:

@@ -19,13 +19,17 @@ def described(metrics: Mapping[str, float], most: int = 6) -> str:
 
 
 class Progress:
-    def __init__(self, stage: str, total: int | None, done: int, status: Callable[[], str], shown: bool) -> None:
-        self._stage, self._total, self._first, self._status = printable(stage), total, done, status
-        self._start = self._drawn = time.monotonic()
-        self._shown, self._drawn_step = shown, done
+    """Draws nothing until `show` is called."""
+
+    def __init__(self, stage: str, status: Callable[[], str]) -> None:
+        self._stage, self._status, self._shown = printable(stage), status, False
         self._bar: progress.Progress | None = None
+
+    def show(self, total: int | None, done: int) -> None:
+        self._shown, self._total, self._first, self._drawn_step = True, total, done, done
+        self._start = self._drawn = time.monotonic()
         self._pause: float = _SECONDS_BETWEEN_LINES
-        if shown and (screen := console()).is_terminal:
+        if (screen := console()).is_terminal:
             self._pause = _SECONDS_BETWEEN_DRAWS
             self._bar = progress.Progress(
                 progress.TextColumn("{task.description}", markup=False),
@@ -40,9 +44,11 @@ class Progress:
             self._bar.start()
 
     def update(self, step: int, validated: bool = False) -> None:
+        if not self._shown:
+            return
         pause = min(self._pause, _SECONDS_BETWEEN_VALIDATION_LINES) if validated else self._pause
         is_first_result = validated and self._drawn_step == self._first
-        if self._shown and (time.monotonic() - self._drawn >= pause or is_first_result):
+        if time.monotonic() - self._drawn >= pause or is_first_result:
             self._draw(step)
 
     def close(self, step: int) -> None:

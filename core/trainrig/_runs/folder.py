@@ -25,6 +25,11 @@ def newest(parent: Path) -> Path | None:
     return max(runs_in(parent), key=lambda folder: read_record(folder).created, default=None)
 
 
+def with_id(parent: Path, run_id: str) -> Path | None:
+    """Read as text, so that a damaged neighbour does not matter."""
+    return next((each for each in runs_in(parent) if run_id.encode() in (each / "run.json").read_bytes()), None)
+
+
 def refuse_existing(folder: Path) -> None:
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
         raise ConfigError(f"{folder} exists, and a run is never overwritten. Add --resume, or choose another version.")
@@ -102,7 +107,8 @@ def mark_failed(folder: Path, error: Exception) -> None:
     try:
         with locked(folder):
             record = read_record(folder)
-            record.status, record.error = "failed", error_summary(error)
-            record.write(folder)
+            if record.status in ("running", "failed"):  # Otherwise this attempt never got as far as training.
+                record.status, record.error = "failed", error_summary(error)
+                record.write(folder)
     except (ConfigError, OSError) as trouble:
         error.add_note(f"The run could not be marked as failed: {trouble}")

@@ -2,26 +2,31 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainrig._runs.atomic import write_text
+from trainrig._runs.atomic import replacing
 from trainrig._terminal import notice
 
 FILE = "metrics.jsonl"
-_OWN_KEYS = ("stage", "epoch", "step")
+OWN_KEYS = ("stage", "epoch", "step")
 
 
-def as_line(stage: str, epoch: int, step: int, metrics: Mapping[str, float]) -> str:
+def as_row(stage: str, epoch: int, step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
     row: dict[str, Any] = {"stage": stage, "epoch": epoch, "step": step}
     for name, value in metrics.items():
-        row[f"metrics/{name}" if name in _OWN_KEYS else name] = value if math.isfinite(value) else None
-    return json.dumps(row, ensure_ascii=False) + "\n"
+        row[f"metrics/{name}" if name in OWN_KEYS else name] = value if math.isfinite(value) else None
+    return row
 
 
-def metrics_of(row: Mapping[str, Any]) -> dict[str, float]:
-    return {name: math.nan if value is None else value for name, value in row.items() if name not in _OWN_KEYS}
+def as_line(row: Mapping[str, Any]) -> bytes:
+    return json.dumps(row, ensure_ascii=False).encode() + b"\n"
+
+
+def latest_metrics(rows: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    latest = {name: value for row in rows for name, value in row.items() if name not in OWN_KEYS}
+    return {name: math.nan if value is None else value for name, value in latest.items()}
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:
@@ -38,5 +43,6 @@ def read_history(folder: Path) -> list[dict[str, Any]]:
 def rewind_history(folder: Path, step: int) -> list[dict[str, Any]]:
     """Drop the rows that a resumed run is about to write again, and return the others."""
     rows = [row for row in read_history(folder) if row["step"] <= step]
-    write_text(folder / FILE, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    with replacing(folder / FILE) as file:
+        file.writelines(map(as_line, rows))
     return rows

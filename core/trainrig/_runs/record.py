@@ -10,6 +10,8 @@ from trainrig._errors import ConfigError
 from trainrig._runs.atomic import write_text
 
 FORMAT = 1
+RULES = 2
+"""A run keeps the rules under which it began, so that it resumes to the same weights. docs/resume.md lists them."""
 
 Status = Literal["running", "finished", "interrupted", "failed"]
 
@@ -40,6 +42,7 @@ class Best(_Section):
 
 class RunRecord(_Section):
     format: int = FORMAT
+    rules: int = 1
     name: str
     id: str
     created: str

@@ -1,27 +1,36 @@
-"""Watches the training loss without making the host wait for the device at every step."""
+"""Watches the training loss without making the host wait for the device at every step, and applies `on_nan`."""
 
 import math
 from collections import deque
+from typing import Literal, NamedTuple
 
 import torch
+from lightning.pytorch import LightningModule
 
 from trainrig._errors import RunFailed
+from trainrig._hardware.world import World
+from trainrig._terminal import notice
 
 _MOST_UNREAD = 50
 
 
+class _Unread(NamedTuple):
+    loss: torch.Tensor
+    step: int
+    accumulate: int
+
+
 class Losses:
-    def __init__(self, window: int, accumulate: int, overflow_is_handled: bool) -> None:
-        self.recent: deque[float] = deque(maxlen=(window or _MOST_UNREAD) * accumulate)
-        """The losses of this epoch's latest batches."""
-        self._overflow_is_handled = overflow_is_handled
-        self._unread: list[tuple[torch.Tensor, int, int]] = []
+    def __init__(self, batches_kept: int, on_nan: Literal["stop", "skip", "ignore"], has_scaler: bool) -> None:
+        self._recent: deque[float] = deque(maxlen=batches_kept or _MOST_UNREAD)
+        self._on_nan, self._has_scaler = on_nan, has_scaler
+        self._unread: list[_Unread] = []
 
     def add(self, loss: torch.Tensor, step: int, accumulate: int) -> None:
         """Lightning has divided the loss by `accumulate`, which a callback may change between epochs."""
         if loss.is_cpu and loss.numel() == 1:
             return self._accept(step, loss.item() * accumulate)
-        self._unread.append((loss, step, accumulate))
+        self._unread.append(_Unread(loss, step, accumulate))
         if len(self._unread) >= _MOST_UNREAD:
             self.settle()
 
@@ -29,19 +38,66 @@ class Losses:
         """Read the outstanding losses. Done before anything is logged, validated or saved."""
         unread, self._unread = self._unread, []
         if unread:
-            values = torch.stack([loss.float().mean() for loss, _, _ in unread]).tolist()
-            for (_, step, accumulate), value in zip(unread, values, strict=True):
-                self._accept(step, value * accumulate)
+            values = torch.stack([each.loss.float().mean() for each in unread]).tolist()
+            for each, value in zip(unread, values, strict=True):
+                self._accept(each.step, value * each.accumulate)
 
     def mean(self) -> float | None:
+        """Of this epoch's latest batches."""
         self.settle()
-        return math.fsum(self.recent) / len(self.recent) if self.recent else None
+        add = math.fsum if self._on_nan != "ignore" else sum  # fsum refuses infinities of both signs.
+        return add(self._recent) / len(self._recent) if self._recent else None
+
+    def begin_epoch(self) -> None:
+        self._recent.clear()
+
+    def state_dict(self) -> list[float]:
+        return list(self._recent)
+
+    def load_state_dict(self, state: list[float]) -> None:
+        self._recent.extend(state)
 
     def _accept(self, step: int, value: float) -> None:
-        if math.isfinite(value):
-            self.recent.append(value)
-        elif math.isnan(value) or not self._overflow_is_handled:
+        if math.isfinite(value) or self._on_nan == "ignore":
+            self._recent.append(value)
+        elif self._on_nan == "stop" and (math.isnan(value) or not self._has_scaler):
             raise RunFailed(
                 f"the loss is {'NaN' if math.isnan(value) else 'infinite'} at step {step}. No checkpoint was "
-                "replaced. Lower the learning rate, or look for bad samples."
+                "replaced. Lower the learning rate, or look for bad samples. To drop such steps, set on_nan: skip or "
+                "return None from training_step. If your code deals with them, set on_nan: ignore."
             )
+
+
+class SkippedSteps:
+    """For `on_nan: skip`: a step whose loss or gradient is not finite on any rank changes nothing on any."""
+
+    def __init__(self, module: LightningModule, world: World, has_scaler: bool) -> None:
+        self.count = 0
+        self._module, self._world, self._has_scaler = module, world, has_scaler
+        self._losses: list[torch.Tensor] = []
+        self._buffers: dict[str, torch.Tensor] = {}
+
+    def begin_step(self) -> None:
+        """A bad batch also reaches BatchNorm's statistics, which no optimizer guards."""
+        self._losses = []
+        self._buffers = {name: each.clone() for name, each in self._module.named_buffers() if each.is_floating_point()}
+
+    def add(self, loss: torch.Tensor) -> None:
+        self._losses.append(loss)
+
+    def keeps_step(self, loss: torch.Tensor | None, step: int) -> bool:
+        watched = [*self._losses, *([] if loss is None else [loss])]
+        if not self._has_scaler:  # It skips a step whose gradients overflow, and must see them to lower its scale.
+            watched += [each.grad for each in self._module.parameters() if each.grad is not None]
+        finite = [(each.coalesce().values() if each.is_sparse else each).isfinite().all() for each in watched]
+        is_bad = bool(finite) and not torch.stack(finite).all()
+        if not self._world.all_reduce_max(is_bad)[0]:
+            return True
+        if self.count == 0:
+            notice(f"Step {step} is dropped, as its loss or gradient is not finite. train/skipped_steps counts such.")
+        self.count += 1
+        for name, buffer in self._module.named_buffers():
+            before = self._buffers.get(name)
+            if before is not None and before.shape == buffer.shape and not buffer.isfinite().all():
+                buffer.copy_(before)
+        return False

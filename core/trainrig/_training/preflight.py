@@ -1,78 +1,73 @@
-"""The second phase of checking: imports every target, and tries what can be tried before a run folder exists."""
+"""Tries what can be tried before a run folder exists."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from typing_extensions import override
 
-from trainrig._assembly import construct
-from trainrig._assembly.assembly import Assembly, build_callbacks
-from trainrig._assembly.loaders import StageData
-from trainrig._assembly.monitor import never_logged, watched
+from trainrig._assembly.feeding import StageData
+from trainrig._assembly.loggers import silent_loggers
+from trainrig._assembly.monitors import check_after_sanity, watched
+from trainrig._assembly.objects import RunObjects
+from trainrig._assembly.setup import StageSetup, build_callbacks
 from trainrig._assembly.weights import start_from_file
-from trainrig._assembly.workshop import Workshop
 from trainrig._data.randomness import seeded
-from trainrig._errors import ConfigError, Problems
-from trainrig._plan.plan import DEFAULT_EPOCHS, Plan, StagePlan
+from trainrig._errors import ConfigError, Problems, never_logged
+from trainrig._lightning.observer import Observer
+from trainrig._lightning.tuners import already_tuned
+from trainrig._plan.plan import DEFAULT_EPOCHS, StagePlan
 from trainrig._plan.slots import Slot
 from trainrig._registry.contracts import RunInfo, StageChanges
 from trainrig._terminal import notice
+from trainrig._training.length import stage_length
+from trainrig._training.schedules import Schedules
+from trainrig._training.trial import preparing_slots
 
 
-def check_targets(plan: Plan) -> None:
-    problems = Problems()
-    for slot in plan.slots():
-        with problems.gathering():
-            construct.check(slot)
-    sections = [(Trainer, "the Trainer", stage.tree.get("trainer")) for stage in plan.stages]
-    for target, label, node in (*sections, (torch.compile, "torch.compile", plan.tree.get("compile"))):
-        if node:
-            with problems.gathering():
-                construct.check_keywords(target, label, node)
-    problems.raise_any()
-
-
-def preflight(shop: Workshop, stages: Sequence[StagePlan], run: RunInfo) -> None:
+def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo) -> None:
     """The first stage shows its remaining faults as it starts. The later ones are rehearsed on a spare model."""
     problems = Problems()
     with tempfile.TemporaryDirectory(prefix="trainrig-") as folder:
         run = replace(run, folder=Path(folder))
         for stage in stages:
             with problems.gathering():
-                _check_stage(shop, stage, run)
+                _check_stage(objects, stage, run)
         problems.raise_any()
-        spare = shop.spare() if len(stages) > 1 else shop
+        spare = objects.spare() if len(stages) > 1 else objects
         for stage in stages[1:]:
             with problems.gathering():
-                _Rehearsal(spare, stage, run).rehearse()
+                _rehearse(spare, stage, run)
     problems.raise_any()
 
 
-def _check_stage(shop: Workshop, stage: StagePlan, run: RunInfo) -> None:
-    module = shop.module(stage)
+def _check_stage(objects: RunObjects, stage: StagePlan, run: RunInfo) -> None:
+    module = objects.module(stage)
     if stage.max_epochs and not stage.keys.max_epochs:
         notice(f"Neither max_epochs nor max_steps is set, so training goes on for {DEFAULT_EPOCHS} epochs.")
     if not ("train" in stage.splits or stage.data_module or is_overridden("train_dataloader", module)):
         raise stage.error("there are no training data. Set data.train or data.module.", "data")
     if not is_overridden("training_step", module):
-        raise shop.plan.error("this LightningModule has no training_step.", "model")
+        raise objects.plan.error("this LightningModule has no training_step.", "model")
     if stage.validation_sets and not is_overridden("validation_step", module):
         raise stage.error("the LightningModule has no validation_step for this.", "data", stage.validation_sets[0])
     if stage.keys.accumulate > 1 and not module.automatic_optimization:
         raise stage.error("a module with manual optimization accumulates by itself. Remove this.", "accumulate")
-    if not isinstance(shop.model, LightningModule):
+    if stage.keys.on_nan == "skip" and not module.automatic_optimization:
+        raise stage.error("a module with manual optimization takes its steps itself. Use stop or ignore.", "on_nan")
+    if not isinstance(objects.model, LightningModule):
         _check_monitors_of_plain_module(stage)
-    data = StageData(stage, run, shop.plan.roots, shop.hardware, None)
+    data = StageData(stage, run, objects.plan.roots, objects.hardware, None)
     for split in ("train", *stage.validation_sets):
         if split in stage.splits:
-            with shop.hardware.world.leaders_first():  # It may be downloaded.
-                loader = shop.loader(stage, split, only_looking=True)
+            with objects.hardware.world.local_rank_zero_first():  # It may be downloaded.
+                loader = objects.loader(stage, split, only_looking=True)
             # Drawing from a user's sampler would move it on, and the batch size may yet be changed.
-            if stage.sampler and split == "train" and stage.sampler.component and not stage.prepares:
+            if stage.sampler and split == "train" and stage.sampler.component and not preparing_slots(objects, stage):
                 with seeded(run.seed):
                     data.feed(loader, split, 0)
 
@@ -85,6 +80,7 @@ def _check_monitors_of_plain_module(stage: StagePlan) -> None:
     open_ended = (
         "time/",
         "memory/",
+        "train/skipped_steps",
         *(f"{name}/" for name in names),
         *(["val_"] if stage.data_module else []),
     )
@@ -97,29 +93,45 @@ def _is_core(slot: Slot) -> bool:
     return slot.component is not None and slot.component.target.startswith("trainrig.")
 
 
-class _Rehearsed(BaseException):
-    pass
+def _rehearse(objects: RunObjects, stage: StagePlan, run: RunInfo) -> None:
+    def load_weights(module: LightningModule) -> None:
+        if stage.weights:
+            start_from_file(objects, stage, module)
+
+    build_callbacks(objects.plan, stage, run)  # They are built to check their arguments, and not run.
+    forced: dict[str, object] = {"profiler": None}
+    if preparing_slots(objects, stage):  # The batch size may be too large yet.
+        forced["num_sanity_val_steps"] = 0
+    loggers = silent_loggers(objects.plan, run, objects.rules)
+    setup = StageSetup(objects, stage, run, StageChanges(), load_weights=load_weights, loggers=loggers, forced=forced)
+    setup.fit(_Rehearsal(setup))
 
 
-class _Rehearsal(Assembly):
-    """Sets a stage up as far as its first step."""
+class _Rehearsal(Observer):
+    """Takes a stage as far as its first step, with the schedules as its only participant."""
 
-    def __init__(self, shop: Workshop, stage: StagePlan, run: RunInfo) -> None:
-        build_callbacks(shop.plan, stage, run)  # They are built to check their arguments, and not run.
-        self.checks_monitors = all(map(_is_core, stage.callbacks))  # Others may log the monitored metric.
-        forced = {"num_sanity_val_steps": 0} if stage.prepares else {}  # The batch size may be too large yet.
-        super().__init__(shop, stage, run, StageChanges(), forced=forced)
+    def __init__(self, setup: StageSetup) -> None:
+        self._setup, self._schedules = setup, Schedules(setup)
+        self._tuners_off = ExitStack()
 
-    def rehearse(self) -> None:
-        try:
-            self.fit()
-        except _Rehearsed:
-            return
+    @override
+    def model_ready(self) -> None:
+        self._tuners_off.enter_context(already_tuned(self._setup.trainer, {}))
 
-    def load_weights(self) -> None:
-        if self.stage.weights:
-            start_from_file(self.stage, self.module)
+    @override
+    def optimizers_ready(self) -> None:
+        self._tuners_off.close()
+        self._schedules.note_base_rates(None)
 
+    @override
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        yield
+        if all(map(_is_core, self._setup.stage.callbacks)):  # Others may log the monitored metric.
+            check_after_sanity(self._setup.stage, self._setup.trainer.callback_metrics)
+
+    @override
     def before_training(self) -> None:
-        super().before_training()
-        raise _Rehearsed
+        setup = self._setup
+        self._schedules.attach(stage_length(setup.stage, setup.trainer, setup.accumulate))
+        setup.trainer.leave()

@@ -1,39 +1,97 @@
-"""One process's time with a run: from opening its folder to recording how it ended."""
+"""What all stages of a run report to in one process, from opening its loggers to recording how it ended."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
-from trainrig._assembly.workshop import Workshop
+from lightning.pytorch import LightningModule
+
+from trainrig._assembly.loggers import build_loggers, silent_loggers
+from trainrig._assembly.objects import RunObjects
+from trainrig._checkpoints.hyperparameters import loggable
+from trainrig._config.record import flattened
+from trainrig._errors import ConfigError, Interrupted
+from trainrig._plan.plan import Plan
+from trainrig._registry.catalogue import install_command
 from trainrig._registry.contracts import RunInfo
-from trainrig._reporting.journal import Journal
+from trainrig._reporting.loggers import Loggers
+from trainrig._reporting.metrics_log import MetricsLog
+from trainrig._runs import folder as folders
 from trainrig._runs.record import RunRecord
+from trainrig._runs.request import RunRequest
+from trainrig._terminal import notice
+from trainrig._training.record_keeper import RecordKeeper
 from trainrig._training.signals import StopSignals
 
-_SECONDS_BETWEEN_RECORDS = 2
+CHECK_STEPS = 3
+_NOT_HYPERPARAMETERS = ("work_dir", "version", "python_path", "plugins", "loggers")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Session:
-    shop: Workshop
+    objects: RunObjects
     run: RunInfo
-    record: RunRecord
-    journal: Journal
+    record: RecordKeeper
+    loggers: Loggers
+    metrics_log: MetricsLog
     signals: StopSignals
-    on_first_step: Callable[[], None]
-    """Called once all checks have passed, just before training."""
     is_check: bool
     profiles: bool
-    has_trained: bool = False
-    stopped_together: bool = False
-    _recorded_at: float = field(default=float("-inf"), init=False)
 
-    def recorder(self, *, force: bool = False) -> Callable[[], None]:
-        """A function that writes run.json as it is now, or does nothing if that was done a moment ago."""
-        self.record.metrics = dict(self.journal.latest)
-        is_recent = time.monotonic() - self._recorded_at < _SECONDS_BETWEEN_RECORDS
-        if not self.shop.hardware.world.leads or (is_recent and not force):
-            return lambda: None
-        self._recorded_at = time.monotonic()
-        frozen = self.record.model_copy(deep=True)
-        return lambda: frozen.write(self.run.folder)
+    def interruption(self, signal: int) -> Interrupted:
+        return Interrupted(signal, str(self.run.folder), self.record.current.saved_step)
+
+
+@contextmanager
+def open_session(
+    objects: RunObjects, run: RunInfo, record: RunRecord, request: RunRequest, *, is_new: bool
+) -> Iterator[Session]:
+    world = objects.hardware.world
+    keeper, signals = RecordKeeper(record, objects, run, is_new=is_new), StopSignals(alone=world.size == 1)
+
+    def stop_now(number: int) -> None:
+        raise Interrupted(number, str(run.folder), record.saved_step)
+
+    with signals.installed(stop_now):
+        try:
+            loggers = _loggers(objects, run, request.is_check)
+            log = keeper.metrics_log = MetricsLog(run.folder, loggers, record.metrics, is_rank_zero=world.is_rank_zero)
+            with log.open(), loggers.open(_hyperparameters(objects, run)):
+                yield Session(objects, run, keeper, loggers, log, signals, request.is_check, request.profiles)
+                signals.defer()  # There is nothing left to stop.
+        except (Interrupted, KeyboardInterrupt) as stop:
+            keeper.finish("interrupted")
+            if isinstance(stop, Interrupted):
+                world.barrier()  # Once any rank exits, its launcher ends the others.
+            raise
+        except BaseException as error:
+            if keeper.has_trained or not isinstance(error, ConfigError):
+                keeper.finish("failed", error)
+            elif is_new and world.is_rank_zero:
+                folders.discard(run.folder)
+            raise
+        keeper.finish("finished")
+
+
+def _loggers(objects: RunObjects, run: RunInfo, is_check: bool) -> Loggers:
+    plan, is_rank_zero = objects.plan, objects.hardware.world.is_rank_zero
+    _mention_if_no_default(plan)
+    built = build_loggers(plan, run, is_rank_zero=is_rank_zero, rules=objects.rules)
+    return Loggers(run, silent_loggers(plan, run, objects.rules) if is_check else built, is_rank_zero=is_rank_zero)
+
+
+def _mention_if_no_default(plan: Plan) -> None:
+    if plan.tree.get("loggers") is None and not plan.loggers:
+        known = next((plugin for plugin in plan.registry.plugins if plugin.name == "tensorboard"), None)
+        fix = f"its plugin is {known.status}: {known.detail}" if known else install_command("tensorboard")
+        notice(f"Metrics go to metrics.jsonl only. For TensorBoard: {fix}")
+
+
+def _hyperparameters(objects: RunObjects, run: RunInfo) -> dict[str, Any]:
+    """The config by dotted key, and what the module has given to `save_hyperparameters`."""
+    settings = flattened({key: value for key, value in run.config.items() if key not in _NOT_HYPERPARAMETERS})
+    model = objects.model
+    if not isinstance(model, LightningModule) or objects.plan.stages[0].turns_off("enable_autolog_hparams"):
+        return settings
+    return loggable(model) | settings

@@ -14,8 +14,15 @@ from trainrig._data.workers import STOP_SIGNALS
 class StopSignals:
     def __init__(self, alone: bool) -> None:
         self.received, self._alone = 0, alone
-        self.deferred = False
-        """True while there are steps that no checkpoint has. At other times a lone process stops at once."""
+        self._is_deferred = False
+
+    def defer(self) -> None:
+        """For as long as there are steps that no checkpoint has."""
+        self._is_deferred = True
+
+    def act_at_once(self) -> None:
+        """Only a lone process can. Several ranks always agree first."""
+        self._is_deferred = False
 
     @contextmanager
     def installed(self, stop_now: Callable[[int], None]) -> Iterator[None]:
@@ -35,7 +42,7 @@ class StopSignals:
                 (earlier if callable(earlier) else signal.default_int_handler)(number, frame)
             elif not self.received:
                 self.received = number
-                if self._alone and not self.deferred:
+                if self._alone and not self._is_deferred:
                     stop_now(number)
                 if self._alone and number == signal.SIGINT:
                     os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to exit at once.\n")

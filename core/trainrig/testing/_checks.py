@@ -7,16 +7,16 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainrig._assembly.loaders import StageData
+from trainrig._assembly.feeding import StageData
+from trainrig._assembly.objects import RunObjects
 from trainrig._assembly.signature import Signature
-from trainrig._assembly.workshop import Workshop
-from trainrig._checkpoints.reading import read_own
+from trainrig._checkpoints.file_store import FileStore
 from trainrig._config.resolve import read_sources
 from trainrig._data.indexed import IndexedFeed
 from trainrig._data.order import Order
@@ -76,7 +76,7 @@ def check_resume(kind: str, slot: Slot, config: Config = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         whole = _engine(Path(folder), kind, slot, config, every_steps=1).train()
         resumed = _crashed_and_resumed(Path(folder), kind, slot, config, every_steps=1)
-        ends = [read_own(run.folder / "checkpoints" / "last.ckpt") for run in (whole, resumed)]
+        ends = [FileStore(unsafe=True).read(run.folder / "checkpoints" / "last.ckpt") for run in (whole, resumed)]
         advice = "Keep all that changes during training in state_dict(), and restore it in load_state_dict()."
         for part in ("state_dict", "optimizer_states", "callbacks"):
             _require(
@@ -112,26 +112,25 @@ def check_sampler(slot: Slot, config: Config = None) -> None:
         assert isinstance(feed, IndexedFeed)
         order = Order(feed.order.sampler, feed.order.batch_size, False, True, 0, world)
         drawn = [list(order.indices(epoch, 0)) for epoch in range(2)]
+        is_exact = sum(1 for _ in islice(order.sampler, len(order.sampler) + 1)) == len(order.sampler)
         for batches in drawn:
-            _require(len(batches) == order.batches(), "The sampler's __len__ is not the number of items it gives.")
+            _require(
+                len(batches) == order.batches() and is_exact,
+                "The sampler's __len__ is not the number of items it gives.",
+            )
         return drawn
 
     with project(plan.roots), torch.random.fork_rng(devices=[]):
-        loader = Workshop(plan, hardware, 0).loader(stage, "train")
+        loader = RunObjects(plan, hardware, 0, FileStore()).loader(stage, "train")
         alone = epochs(World())
         advice = "Draw from the supplied generator, or from the global ones."
         _require(alone == epochs(World()), f"The sampler gives another order for the same seed. {advice}")
         indices = Counter(index for batch in alone[0] for index in batch)
         _require(set(indices) <= set(range(len(loader.dataset))), "The sampler gives indices outside the data set.")
-        shards = [epochs(replace(_Unconnected(size=2), rank=rank))[0] for rank in range(2)]
+        shards = [epochs(World(rank, size=2))[0] for rank in range(2)]
         _require(len(shards[0]) == len(shards[1]) > 0, "An epoch does not give two ranks a batch each.")
         shared = Counter(index for shard in shards for batch in shard for index in batch)
         _require(shared <= indices, "Two ranks do not get disjoint parts of one epoch.")
-
-
-class _Unconnected(World):
-    def share(self, value: Any) -> Any:
-        return value
 
 
 def _engine(folder: Path, kind: str, slot: Slot, config: Config, every_steps: int) -> Engine:

@@ -21,5 +21,6 @@ def trainrig_loggers() -> list[Component]:
             "Event files in the run's tensorboard/ folder",
             requires=["tensorboard"],
             default=True,
+            every_rank=True,
         )
     ]

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 from lightning.pytorch import loggers
+from lightning.pytorch.loggers.logger import rank_zero_experiment
+from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
@@ -25,6 +27,7 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
         return str(self._run.folder / "tensorboard")  # Lightning's would expand a $ in the path.
 
     @property
+    @rank_zero_experiment
     def experiment(self) -> SummaryWriter:
         if self._writer is None:
             _wait_to_sort_last(Path(self.log_dir))
@@ -33,6 +36,7 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
             self._writer = SummaryWriter(self.log_dir, purge_step=self._run.resumed_step + 1)
         return self._writer
 
+    @rank_zero_only
     def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
         """Name the monitored metric, so that the HPARAMS tab reads its real curve. No placeholder is logged."""
         self.hparams = {**self.hparams, **(params if isinstance(params, dict) else vars(params))}
@@ -45,6 +49,7 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
         if metrics:
             self.log_metrics(metrics, step)
 
+    @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         writer = self.experiment.file_writer
         if writer is None or not all(isinstance(value, int | float) for value in metrics.values()):
@@ -53,6 +58,7 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
             values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
             writer.add_summary(Summary(value=values), step)
 
+    @rank_zero_only
     def log_image(self, key: str, images: list[Any], step: int | None = None) -> None:
         for index, image in enumerate(images):
             name = f"{key}/{index}" if len(images) > 1 else key

@@ -42,4 +42,5 @@ def _without(characters: str, text: str | None) -> str | None:
 @hookimpl
 def trainrig_loggers() -> list[Component]:
     summary = "One Weights & Biases run, across stages and resumes"
-    return [Component("wandb", "trainrig_wandb.logger:WandbLogger", WandbOptions, summary, requires=["wandb"])]
+    target = "trainrig_wandb.logger:WandbLogger"
+    return [Component("wandb", target, WandbOptions, summary, requires=["wandb"], every_rank=True)]

@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 
 import wandb
 from lightning.pytorch import loggers
+from lightning.pytorch.loggers.logger import rank_zero_experiment
+from lightning.pytorch.utilities import rank_zero_only
 
 from trainrig import ConfigError, RunInfo
 from trainrig_wandb import NOT_IN_PROJECT
@@ -38,13 +40,7 @@ class WandbLogger(loggers.WandbLogger):
         id = id or (self._id_file.read_text(encoding="utf-8") if self._id_file.is_file() else "") or run.id
         super().__init__(name=name or run.version, save_dir=run.folder, id=id, project=project)
 
-        settings = wandb.setup().settings
-        mode = mode or {"dryrun": "offline"}.get(settings.mode, settings.mode)
-        if mode not in ("offline", "disabled") and not _has_key(settings) and not _is_interactive():
-            raise ConfigError(
-                "there is no API key, and no terminal to ask for one. Set WANDB_API_KEY, run 'wandb login', "
-                "or use offline mode: {name: wandb, args: {mode: offline}}."
-            )
+        mode = _usable_mode(mode)
         self._run, self._upload_best = run, upload_best
         self._open: Any = None
         self._arguments: dict[str, Any] = {
@@ -59,6 +55,7 @@ class WandbLogger(loggers.WandbLogger):
         }
 
     @property
+    @rank_zero_experiment
     def experiment(self) -> Any:
         if self._open is None:
             self._id_file.parent.mkdir(parents=True, exist_ok=True)
@@ -76,6 +73,7 @@ class WandbLogger(loggers.WandbLogger):
     def version(self) -> str:
         return str(self._arguments["id"])
 
+    @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         # As a value: wandb drops anything whose `step` is below one that it has seen, as after a resume.
         self.experiment.log(dict(metrics) if step is None else {**metrics, STEP: step})
@@ -91,6 +89,18 @@ class WandbLogger(loggers.WandbLogger):
                 self._open.log_artifact(artifact, aliases=["best"])
         finally:
             self._open.finish(exit_code=0 if status == "success" else 1)
+
+
+@rank_zero_only
+def _usable_mode(mode: str | None) -> str:
+    settings = wandb.setup().settings
+    mode = mode or {"dryrun": "offline"}.get(settings.mode, settings.mode)
+    if mode not in ("offline", "disabled") and not _has_key(settings) and not _is_interactive():
+        raise ConfigError(
+            "there is no API key, and no terminal to ask for one. Set WANDB_API_KEY, run 'wandb login', "
+            "or use offline mode: {name: wandb, args: {mode: offline}}."
+        )
+    return mode
 
 
 def _has_key(settings: Any) -> bool:

@@ -1,79 +1,13 @@
-"""Evaluation on several ranks whose shares differ in length, or are empty."""
+"""Saves torchmetrics' states, and pools them over ranks whose shares differ in length or are empty."""
 
-import os
-import socket
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities import move_data_to_device
-from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from trainrig._hardware.world import World
-
-
-class KnownRanks(ClusterEnvironment):
-    """Tells Lightning where this process stands, so that it neither guesses nor launches."""
-
-    def __init__(self, world: World) -> None:
-        self._world = world
-
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
-
-    @property
-    def main_address(self) -> str:
-        return os.environ.get("MASTER_ADDR", "127.0.0.1")
-
-    @property
-    def main_port(self) -> int:
-        with socket.create_server(("127.0.0.1", 0)) as free:  # Asked for only when a lone rank makes a group.
-            return int(free.getsockname()[1])
-
-    @staticmethod
-    def detect() -> bool:
-        return False
-
-    def world_size(self) -> int:
-        return self._world.size
-
-    def global_rank(self) -> int:
-        return self._world.rank
-
-    def local_rank(self) -> int:
-        return self._world.local_rank
-
-    def node_rank(self) -> int:
-        return self._world.rank // self._world.local_size
-
-    def set_world_size(self, size: int) -> None:
-        """It is fixed."""
-
-    def set_global_rank(self, rank: int) -> None:
-        """It is fixed."""
-
-
-@contextmanager
-def without_wrapper(trainer: Trainer) -> Iterator[None]:
-    """Sync the buffers once, where DDP's forward would broadcast them at every batch."""
-    wrapper = trainer.strategy.model
-    if not isinstance(wrapper, DistributedDataParallel):
-        yield
-        return
-    ignored = wrapper.parameters_to_ignore
-    for name, buffer in wrapper.module.named_buffers():
-        if name not in ignored and wrapper.broadcast_buffers is not False:
-            torch.distributed.broadcast(buffer, src=0)
-    trainer.strategy.model = wrapper.module
-    try:
-        yield
-    finally:
-        trainer.strategy.model = wrapper
 
 
 def metrics_in(holders: Iterable[object]) -> list[Metric]:

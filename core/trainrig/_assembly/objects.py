@@ -1,4 +1,4 @@
-"""What the stages of a run share: the plan, the hardware, the model and the data sets."""
+"""What the stages of a run share: the plan, the hardware, the model, the data sets and the store."""
 
 import copy
 from typing import Any
@@ -10,12 +10,15 @@ from torch.utils.data import Dataset, IterableDataset
 from trainrig._assembly.construct import build
 from trainrig._assembly.loaders import as_loader
 from trainrig._assembly.plain import PlainModule
+from trainrig._checkpoints.store import CheckpointStore
 from trainrig._config.tree import Live
+from trainrig._data.generators import FirstStates
 from trainrig._data.randomness import derive, seed_everything, seeded
 from trainrig._hardware.resolve import Hardware
 from trainrig._old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot
+from trainrig._runs.record import RULES
 
 
 def _build_model(plan: Plan, seed: int, *, throwaway: bool = False) -> torch.nn.Module:
@@ -27,14 +30,25 @@ def _build_model(plan: Plan, seed: int, *, throwaway: bool = False) -> torch.nn.
     return copy.deepcopy(model) if throwaway and is_users_own else model
 
 
-class Workshop:
-    def __init__(self, plan: Plan, hardware: Hardware, seed: int, *, throwaway: bool = False) -> None:
-        self.plan, self.hardware, self.seed = plan, hardware, seed
+class RunObjects:
+    def __init__(
+        self,
+        plan: Plan,
+        hardware: Hardware,
+        seed: int,
+        store: CheckpointStore,
+        *,
+        rules: int = RULES,
+        throwaway: bool = False,
+    ) -> None:
+        """With `throwaway`, a live model is copied, so that the user's own is left as it is."""
+        self.plan, self.hardware, self.seed, self.store, self.rules = plan, hardware, seed, store, rules
         self.model = _build_model(plan, seed, throwaway=throwaway)
+        self.first_states = FirstStates() if rules >= 2 else None
         self._datasets: dict[str, Any] = {}
         self._unused: dict[tuple[int, str], Any] = {}
 
-    def spare(self) -> "Workshop":
+    def spare(self) -> "RunObjects":
         """The same data sets with a model of its own."""
         spare = copy.copy(self)
         spare.model = _build_model(self.plan, self.seed, throwaway=True)
@@ -45,8 +59,9 @@ class Workshop:
             for key in ("loss", "metrics"):
                 if getattr(stage, key):
                     raise stage.error(f"a LightningModule computes its own {key}. Remove this.", key)
-            if stage.keys.data.target_key:
-                raise stage.error("a LightningModule reads its own batches. Remove this.", "data", "target_key")
+            for key in ("target_key", "input_keys"):
+                if getattr(stage.keys.data, key):
+                    raise stage.error("a LightningModule reads its own batches. Remove this.", "data", key)
             return self.model
         with seeded(derive(self.seed, "loss", stage.index)):
             return PlainModule(
@@ -55,9 +70,15 @@ class Workshop:
                 {name: build(slot, self.plan.roots) for name, slot in stage.metrics.items()},
                 set_names=stage.validation_sets,
                 target_key=stage.keys.data.target_key,
+                input_keys=stage.keys.data.input_keys,
                 channels_last=self.plan.keys.channels_last,
                 world=self.hardware.world,
             )
+
+    def redrawn_loss(self, stage: StagePlan) -> Any:
+        """The stage's loss under a seed that training does not use."""
+        with seeded(derive(self.seed, "loss", stage.index, "again")):
+            return build(stage.loss, self.plan.roots) if stage.loss else None
 
     def data_module(self, stage: StagePlan) -> LightningDataModule | None:
         with seeded(self.seed):

@@ -1,0 +1,63 @@
+"""Builds the loggers that a rank's Trainer shows."""
+
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
+from typing_extensions import override
+
+from trainrig._assembly.construct import build, is_supplied
+from trainrig._plan.plan import Plan
+from trainrig._plan.slots import Slot
+from trainrig._registry.contracts import RunInfo
+
+
+class SilentLogger(DummyLogger):
+    """Takes the place of a logger that must not write, as under Lightning's `fast_dev_run`, but has a folder."""
+
+    def __init__(self, run: RunInfo) -> None:
+        super().__init__()
+        self._run = run
+
+    @property
+    @override
+    def name(self) -> str:
+        return self._run.name
+
+    @property
+    @override
+    def version(self) -> str:
+        return self._run.version
+
+    @property
+    @override
+    def save_dir(self) -> str:
+        return str(self._run.folder)
+
+    @property
+    @override
+    def log_dir(self) -> str:
+        return self.save_dir
+
+    @property
+    @override
+    def root_dir(self) -> str:
+        return self.save_dir
+
+
+def build_loggers(plan: Plan, run: RunInfo, *, is_rank_zero: bool, rules: int) -> list[Logger]:
+    if not plan.loggers:
+        return silent_loggers(plan, run, rules)
+    return [
+        build(slot, plan.roots, run=lambda: run) if is_rank_zero or _is_for_every_rank(slot) else SilentLogger(run)
+        for slot in plan.loggers
+    ]
+
+
+def silent_loggers(plan: Plan, run: RunInfo, rules: int) -> list[Logger]:
+    """One for each of the config's. As in Lightning, there is none only where that was asked for."""
+    has_none = plan.tree.get("loggers") is not None and rules >= 2
+    return [SilentLogger(run) for _ in range(len(plan.loggers) or int(not has_none))]
+
+
+def _is_for_every_rank(slot: Slot) -> bool:
+    """A logger that was written for Lightning expects to be built on every rank, and to write on the first."""
+    return slot.component.every_rank if slot.component else not is_supplied(slot, "run")

@@ -1,0 +1,209 @@
+"""One stage, put together: module, data, optimizer and the Trainer that runs them."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import BatchSizeFinder, DeviceStatsMonitor, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from trainrig._assembly.construct import build
+from trainrig._assembly.feeding import StageData
+from trainrig._assembly.loggers import SilentLogger
+from trainrig._assembly.model import prepared_model
+from trainrig._assembly.objects import RunObjects
+from trainrig._assembly.optimizer import build_optimizer, optimizer_slot, scale_rates
+from trainrig._assembly.parameters import Patterns
+from trainrig._assembly.plain import PlainModule
+from trainrig._assembly.trainer import make_trainer
+from trainrig._data.randomness import derive, seed_everything, undisturbed
+from trainrig._distributed.metrics import MetricPool, metrics_in
+from trainrig._distributed.ranks import without_wrapper
+from trainrig._errors import ConfigError
+from trainrig._lightning import messages, patches
+from trainrig._lightning.observer import Observer
+from trainrig._lightning.trainer import keyboard_interrupt_kept
+from trainrig._plan.plan import Plan, StagePlan
+from trainrig._plan.slots import Slot
+from trainrig._registry.contracts import RunInfo, StageChanges
+from trainrig._terminal import notice
+
+
+def build_callbacks(plan: Plan, stage: StagePlan, run: RunInfo) -> list[Callback]:
+    return [build(slot, plan.roots, run=lambda: run) for slot in stage.callbacks]
+
+
+class StageSetup:
+    """Answers the Trainer's calls for a stage's objects, and writes nothing. An `Observer` does the rest."""
+
+    def __init__(
+        self,
+        objects: RunObjects,
+        stage: StagePlan,
+        run: RunInfo,
+        changes: StageChanges,
+        *,
+        load_weights: Callable[[LightningModule], None] = lambda module: None,
+        callbacks: Sequence[Callback] = (),
+        loggers: Sequence[Logger] = (),
+        spare_logger: Logger | None = None,
+        forced: dict[str, Any] | None = None,
+        steps_before: int = 0,
+        epochs_before: int = 0,
+    ) -> None:
+        """`forced` has Trainer arguments that win over the config's. `steps_before` are those of earlier stages."""
+        self.objects, self.stage, self.run, self.hardware = objects, stage, run, objects.hardware
+        self.world, self.epochs_before = objects.hardware.world, epochs_before
+        self.accumulate = changes.accumulate or stage.keys.accumulate
+        self.module = objects.module(stage)
+        self.data_module = objects.data_module(stage)
+        plan = objects.plan
+        self.data = StageData(stage, run, plan.roots, self.hardware, changes.batch_size, objects.first_states)
+        self.trainer = make_trainer(
+            self,
+            plan,
+            stage,
+            self.hardware,
+            run,
+            accumulate=self.accumulate,
+            steps_before=steps_before,
+            callbacks=callbacks,
+            loggers=loggers,
+            forced=forced or {},
+        )
+        self._changes, self._load_weights = changes, load_weights
+        self._spare_logger = spare_logger or SilentLogger(run)
+        self._undo, self._lent_optimizer = ExitStack(), ExitStack()
+        self._metric_pool: MetricPool | None = None
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.data.batch_size or getattr(self.data.feeds_of("train")[0], "batch_size", None)
+
+    def fit(self, observer: Observer) -> None:
+        train = self.objects.loader(self.stage, "train") if "train" in self.stage.splits else None
+        val = self.validation_loaders()
+        with self.running(observer), self._lent_optimizer:
+            if slot := optimizer_slot(self.objects.plan, self.stage, self.module):
+                self._lend_optimizer(slot)
+            self.trainer.fit(self.module, train, val, self.data_module)
+
+    def validation_loaders(self) -> Any:
+        """Those of the config's `data` section, as the Trainer takes them."""
+        loaders = [self.objects.loader(self.stage, name) for name in self.stage.validation_sets]
+        return loaders[0] if len(loaders) == 1 else loaders or None
+
+    @contextmanager
+    def running(self, observer: Observer) -> Iterator[None]:
+        """Whatever is done to the user's objects for this stage is undone at its end."""
+        self.trainer.observer = observer
+        with self._undo, keyboard_interrupt_kept(), warnings.catch_warnings():
+            self._undo.callback(self.data.close)
+            self._undo.callback(setattr, self.module, "trainer", None)
+            self._undo.enter_context(self.data.batch_size_set_on(self.data_module or self.module))
+            self._undo.enter_context(patches.with_empty_shares(self.module))
+            if isinstance(self.module, PlainModule):  # Its optimizer_zero_grad is ours, and expects accumulation.
+                warnings.filterwarnings("ignore", messages.OWN_ZERO_GRAD)
+            seed_everything(self.run.seed)
+            try:
+                yield
+            except MisconfigurationException as error:
+                raise ConfigError(f"stage {self.stage.name}: {error}") from error
+            except ValueError as error:
+                if not messages.is_about_val_check_interval(error):
+                    raise
+                raise self.stage.error(str(error).strip(), "trainer", "val_check_interval") from error
+
+    # The Trainer's calls, in their order.
+
+    def data_prepared(self) -> None:
+        seed_everything(self.run.seed)  # `setup` must split the data alike on every rank, stage and resume.
+        ours = (self.run.folder / "checkpoints").resolve()
+        for callback in self.trainer.callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                callback.dirpath = callback.dirpath or str(self.run.folder / "model_checkpoints" / self.stage.name)
+                if Path(callback.dirpath).resolve() == ours:
+                    raise self.stage.error("a ModelCheckpoint needs a dirpath of its own.", "callbacks")
+            if isinstance(callback, LearningRateMonitor | DeviceStatsMonitor) and not self.trainer.loggers:
+                self.trainer.loggers = [self._spare_logger]
+            if isinstance(callback, BatchSizeFinder) and (self._changes.batch_size or self.stage.keys.data.batch_size):
+                raise self.stage.error("the BatchSizeFinder sets the batch size. Remove one.", "data", "batch_size")
+
+    def model_ready(self) -> None:
+        patterns = self._patterns if self.trainer.training else None
+        keys = self.objects.plan.keys
+        self._undo.enter_context(prepared_model(self.module, keys, lambda: self._load_weights(self.module), patterns))
+
+    def optimizers_ready(self) -> None:
+        self._lent_optimizer.close()
+        if (factor := self._changes.lr_scale) == 1:
+            return
+        for optimizer in self.trainer.optimizers:
+            for group in optimizer.param_groups:
+                scale_rates(group, factor)
+        for config in self.trainer.lr_scheduler_configs:
+            if hasattr(config.scheduler, "base_lrs"):
+                config.scheduler.base_lrs = [rate * factor for rate in config.scheduler.base_lrs]
+
+    def requesting_loaders(self, epoch: int) -> AbstractContextManager[None]:
+        return self.data.requesting_loaders(epoch)
+
+    def feeds(self, split: str, loaders: Sequence[Any]) -> list[Any]:
+        return self.data.feeds(split, loaders)
+
+    def before_training(self) -> None:
+        if not self.trainer.num_training_batches or not self.data.feeds_of("train"):
+            raise self.stage.error("there are no training batches.", "data")
+        is_first = self.stage.index == self.world.rank == 0
+        seed_everything(self.run.seed if is_first else derive(self.run.seed, self.stage.index, self.world.rank))
+
+    def seek(self, position: int, cycles: bool) -> None:
+        epoch, every = self.trainer.current_epoch, self.trainer.reload_dataloaders_every_n_epochs
+        are_reloaded = bool(every) and epoch % every == 0 and position == 0
+        self.data.seek(self.epochs_before + epoch, position, cycles, are_reloaded=are_reloaded)
+
+    def loss_weight(self, position: int) -> float:
+        feeds = self.data.feeds_of("train")
+        return feeds[0].weight(position) if len(feeds) == 1 else 1.0
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation leaves training's random numbers alone, so that its frequency changes no weight."""
+        with undisturbed(self.hardware.device, self.hardware.index), ExitStack() as undo:
+            if self.world.size > 1:
+                undo.enter_context(without_wrapper(self.trainer))
+                self._metric_pool = MetricPool(metrics_in([self.module, *self.trainer.callbacks]), self.world)
+                undo.callback(self._metric_pool.close)
+            yield
+
+    def evaluation_batches_done(self) -> None:
+        if self._metric_pool:
+            self._metric_pool.open()
+
+    def metric_name(self, name: str, loader_index: int) -> str | None:
+        if not (sets := self.stage.validation_sets) or self.trainer.testing:
+            return None
+        bare = name.removeprefix("val/") if name.startswith("val/") else name.removeprefix("val_")
+        return name if sets[loader_index] == "val" else f"{sets[loader_index]}/{bare}"
+
+    def _patterns(self) -> Patterns:
+        return Patterns(self.stage, self.module, follows_ties=self.objects.rules >= 2)
+
+    def _lend_optimizer(self, slot: Slot) -> None:
+        if is_overridden("configure_optimizers", self.module):
+            notice("The config's optimizer is used, and the LightningModule's configure_optimizers is not.")
+        # Lightning's mixed precision refuses to clip the gradients of a fused optimizer.
+        may_clip = self.trainer.gradient_clip_val or self.module is self.objects.model
+        may_fuse = not (may_clip and "mixed" in str(self.trainer.precision))
+
+        def configure_optimizers() -> torch.optim.Optimizer:
+            roots = self.objects.plan.roots
+            return build_optimizer(slot, self.stage, self.trainer, self._patterns(), self.run, roots, may_fuse)
+
+        self._lent_optimizer.enter_context(patches.with_optimizer(self.module, configure_optimizers))

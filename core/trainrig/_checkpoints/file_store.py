@@ -1,0 +1,91 @@
+"""Keeps each checkpoint as one file of torch's. Nothing is unpickled unsafely unless the user asks for it."""
+
+import os
+import pickle
+import re
+import shutil
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Destination
+from trainrig._errors import ConfigError
+from trainrig._runs.atomic import PARTIAL, staged, sync_folder
+
+
+@dataclass(frozen=True)
+class FileStore:
+    unsafe: bool = False
+
+    def writes_on(self, rank: int) -> bool:
+        return rank == 0
+
+    def write(self, checkpoint: dict[str, Any], folder: Path, to: Destination) -> None:
+        """It is serialised once, however many names it gets."""
+        new = folder / f".new{PARTIAL}"
+        new.unlink(missing_ok=True)  # One left by a kill may be linked to a checkpoint.
+        try:
+            with new.open("wb") as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                os.fsync(file.fileno())
+            if to.ranked:
+                # The best weights get a copy of their own, so that damage to last.ckpt cannot reach them.
+                _duplicate(new, folder / to.ranked, link=not (to.last and to.is_scored))
+            if to.ranked and to.best:
+                _duplicate(folder / to.ranked, folder / BEST, link=True)
+            if to.last:
+                if (folder / LAST).exists():
+                    _duplicate(folder / LAST, folder / PREVIOUS, link=True)
+                os.replace(new, folder / LAST)
+        finally:
+            new.unlink(missing_ok=True)
+        sync_folder(folder)
+        for name in to.obsolete:
+            self.remove(folder / name)
+
+    def read(self, path: Path, *, lazily: bool = True) -> Any:
+        try:
+            is_mapped = lazily and zipfile.is_zipfile(path)
+            return torch.load(path, map_location="cpu", weights_only=not self.unsafe, mmap=is_mapped)
+        except (ImportError, AttributeError) as error:
+            raise ConfigError(f"{path} holds an object whose class cannot be imported: {error}.") from error
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            found = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+            if found:
+                raise ConfigError(
+                    f"{path} holds a {found[1]}, and unpickling that could run code. If you trust the file, set "
+                    "checkpoint.unsafe: true, or for start_from alone write start_from: {path: ..., unsafe: true}."
+                ) from None
+            reason = error.strerror if isinstance(error, OSError) else str(error).partition(". ")[0] or "it is empty"
+            raise ConfigError(f"{path} is damaged, or is no checkpoint: {reason}.") from None
+
+    def damage(self, path: Path) -> str | None:
+        """torch does not check an archive's checksums."""
+        try:
+            with zipfile.ZipFile(path) as archive:
+                bad = archive.testzip()
+        except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError, RuntimeError, OSError) as error:
+            return f"it is cut short or overwritten ({error})"
+        return None if bad is None else f"{bad} fails its checksum"
+
+    def copy(self, source: Path, target: Path) -> None:
+        _duplicate(source, target, link=False)
+
+    def remove(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+
+
+def _duplicate(source: Path, target: Path, *, link: bool) -> None:
+    with staged(target) as partial:
+        if link:
+            try:
+                return os.link(source, partial)
+            except OSError:
+                pass  # This file system has no hard links. Any other trouble shows in the copy.
+        shutil.copyfile(source, partial)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())

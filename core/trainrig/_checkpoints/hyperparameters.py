@@ -1,0 +1,96 @@
+"""Decides which of `save_hyperparameters`' values a checkpoint holds, for `load_from_checkpoint` to build from."""
+
+import inspect
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+
+from trainrig._checkpoints.snapshot import ATOMS, loads_safely
+from trainrig._config.record import is_secret
+from trainrig._errors import listed
+from trainrig._lightning.results import wants_hyperparameters_logged
+from trainrig._terminal import notice
+
+_LEFT_OUT = "<left out of this checkpoint: pass it as an argument, or train with checkpoint.unsafe>"
+
+Holder = LightningModule | LightningDataModule
+
+
+def keep_hyperparameters(checkpoint: dict[str, Any], holder: Holder, *, unsafe: bool) -> None:
+    """Secrets are always left out, and so are objects unless the checkpoint may be unsafe."""
+    values = checkpoint.get(holder.CHECKPOINT_HYPER_PARAMS_KEY)
+    if not isinstance(values, Mapping):
+        return
+    if not unsafe:
+        values = {key: _as_plain(value) for key, value in values.items()}
+        checkpoint.pop(holder.CHECKPOINT_HYPER_PARAMS_TYPE, None)
+    secrets = [key for key, value in values.items() if holds_secret(key, value)]
+    objects = [key for key, value in values.items() if not unsafe and key not in secrets and not _is_safe(value)]
+    if unsafe and not secrets:
+        return
+    kept = {key: value for key, value in values.items() if key not in secrets and key not in objects}
+    # Without a word in its place, `load_from_checkpoint` would build another model from the argument's default.
+    for key in (*objects, *(key for key in secrets if not isinstance(values[key], str))):
+        default = _default(holder, key)
+        if default is not inspect.Parameter.empty and default is not values[key]:
+            kept[key] = _LEFT_OUT
+    checkpoint[holder.CHECKPOINT_HYPER_PARAMS_KEY] = kept
+    if secrets or objects:
+        fix = " For load_from_checkpoint to find the objects too, set checkpoint.unsafe: true." if objects else ""
+        notice(
+            f"Checkpoints leave out the hyperparameters {listed([*objects, *secrets])}, which are secret or not safe "
+            f"to load. Run.load_model() rebuilds them from the config.{fix}"
+        )
+
+
+def holds_secret(key: object, value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(holds_secret(*item) for item in value.items())
+    return is_secret(key, value)
+
+
+def loggable(holder: Holder) -> dict[str, Any]:
+    """The hyperparameters that Lightning would give the loggers, but for secrets and objects."""
+    if not wants_hyperparameters_logged(holder):
+        return {}
+    values = {str(key): _as_plain(value) for key, value in holder.hparams_initial.items()}
+    return {key: value for key, value in values.items() if _is_data(value) and not holds_secret(key, value)}
+
+
+def _default(holder: Holder, name: str) -> Any:
+    """That of the nearest class that takes the argument, since a subclass may pass `**kwargs` on."""
+    for kind in type(holder).__mro__:
+        if "__init__" in vars(kind) and (found := inspect.signature(vars(kind)["__init__"]).parameters.get(name)):
+            return found.default
+    return inspect.Parameter.empty
+
+
+def _as_plain(value: Any) -> Any:
+    """Paths become text and NumPy's scalars Python's, which is what they would be in a config."""
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) in (list, tuple) and not _is_data(value):
+        return type(value)(map(_as_plain, value))
+    if type(value) is dict and not _is_data(value):
+        return {_as_plain(key): _as_plain(item) for key, item in value.items()}
+    return value
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_data, [*value, *value.values()] if type(value) is dict else value))
+    return type(value) in ATOMS
+
+
+def _is_safe(value: Any) -> bool:
+    if type(value) in ATOMS or type(value) is torch.Tensor:
+        return True
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_safe, [*value, *value.values()] if type(value) is dict else value))
+    return not isinstance(value, torch.nn.Module) and loads_safely(value)

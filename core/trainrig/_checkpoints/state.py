@@ -1,0 +1,77 @@
+"""The section that the engine adds to Lightning's checkpoint. docs/resume.md describes each field."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trainrig._errors import ConfigError
+from trainrig._runs.record import FORMAT, StageRecord, check_format
+
+SECTION = "trainrig"
+
+State = dict[str, Any]
+"""What one participant's `state_dict` gave. Only its `load_state_dict` reads it."""
+T = TypeVar("T", "RankState", "StageState")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankState:
+    rng: State
+    epoch_rng: State | None
+    """The generators as the epoch found them, for running its start hooks again."""
+    feeds: list[Mapping[str, Any]]
+    module: State
+    sums: State
+    losses: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageState:
+    """Fields with a default are absent from older checkpoints."""
+
+    stage: int
+    step: int
+    epoch: int
+    position: int | None
+    """Batches of the epoch that are done. None between epochs."""
+    resumable: bool
+    should_stop: bool
+    stages: list[StageRecord]
+    hardware: dict[str, Any]
+    ranking: State
+    schedules: State | None
+    optimized: list[list[str | None]]
+    metrics: dict[str, float]
+    ranks: list[RankState]
+    strict_loading: bool = True
+    tuned: dict[str, Any] | None = None
+    skipped_steps: int = 0
+    format: int = field(default=FORMAT)
+
+    def as_section(self) -> dict[str, Any]:
+        return vars(self) | {
+            "stages": [each.model_dump() for each in self.stages],
+            "ranks": [dict(vars(each)) for each in self.ranks],
+        }
+
+
+def state_in(checkpoint: object, path: Path) -> StageState | None:
+    """None for a file that the engine did not write."""
+    if not isinstance(checkpoint, dict) or SECTION not in checkpoint:
+        return None
+    section = checkpoint[SECTION]
+    check_format(section["format"], path)
+    stages = [StageRecord(**each) for each in section["stages"]]
+    ranks = [_from_known_keys(RankState, each) for each in section["ranks"]]
+    return _from_known_keys(StageState, section | {"stages": stages, "ranks": ranks})
+
+
+def own_state_in(checkpoint: object, path: Path) -> StageState:
+    if (state := state_in(checkpoint, path)) is None:
+        raise ConfigError(f"{path} was not written by trainrig.")
+    return state
+
+
+def _from_known_keys(kind: type[T], values: Mapping[str, Any]) -> T:
+    return kind(**{each.name: values[each.name] for each in fields(kind) if each.name in values})

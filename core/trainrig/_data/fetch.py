@@ -1,0 +1,110 @@
+"""Loads the samples of a batch from a map-style data set."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+
+from trainrig._data.generators import Twins, parts_of
+from trainrig._data.randomness import derive, seeded
+
+_GATHERED_BYTES = 2**20
+_MOST_GATHERED = 64
+
+
+class Task(NamedTuple):
+    pass_number: int
+    position: int
+    indices: Any
+
+
+class Fetch(Dataset[Any]):
+    """Loads and collates one batch under a seed of its own, whichever process does it."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool, seed: int, twins: Twins) -> None:
+        self.dataset, self._collate, self._batched, self._seed = dataset, collate, batched, seed
+        self._generators = twins.reseeded(seed, dataset, collate)
+
+    @property
+    def is_plain_tensors(self) -> bool:
+        """Those are indexed a batch at a time, and have no randomness to seed."""
+        return self._batched and self._collate is default_collate and bool(_tensors_in(self.dataset))
+
+    def __getitem__(self, task: Task) -> Any:
+        with seeded(derive(self._seed, task.pass_number, task.position)):
+            for generator in self._generators:
+                generator.reseed(task.pass_number, task.position)
+            if not self._batched:
+                return self._collate(self.dataset[task.indices])
+            if several := getattr(self.dataset, "__getitems__", None):
+                return self._collate(several(task.indices))
+            return self._collate([self.dataset[index] for index in task.indices])
+
+
+class Contents:
+    """What a loader's data set and collate function hold, as far as a glance can tell."""
+
+    def __init__(self, *holders: object) -> None:
+        self._parts = list(parts_of(*holders))
+        self._marks = [_mark(each) for each in self._parts]
+
+    def is_same(self, other: "Contents") -> bool:
+        return self._marks == other._marks
+
+
+def whole_batches(dataset: Any, batches: Iterator[list[int]]) -> Iterator[list[torch.Tensor]]:
+    """Small batches are gathered many at a time, because each call into torch costs more than its copying."""
+    subsets, base = _unwrapped(dataset)
+    row_bytes = sum(tensor[:1].nbytes for tensor in base.tensors)
+    picks: list[tuple[Any, torch.Tensor]] = []
+    for first in batches:
+        group = [first, *islice(batches, min(_GATHERED_BYTES // max(row_bytes * len(first), 1), _MOST_GATHERED))]
+        while group:
+            if not picks or any(pick[0] is not subset.indices for pick, subset in zip(picks, subsets, strict=True)):
+                picks = [(subset.indices, torch.as_tensor(subset.indices, dtype=torch.int64)) for subset in subsets]
+            rows = torch.from_numpy(np.fromiter(chain.from_iterable(group), np.int64))
+            for _, picked in picks:
+                rows = picked[rows]
+            tensors, sizes = base.tensors, [len(batch) for batch in group]
+            versions = _versions(tensors)
+            for batch in zip(*(_split(tensor[rows], sizes) for tensor in tensors), strict=True):
+                del group[0]
+                yield list(batch)
+                if base.tensors is not tensors or _versions(tensors) != versions:
+                    break  # A step has written to the data, so what was gathered ahead is stale.
+
+
+def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def _mark(thing: object) -> object:
+    if isinstance(thing, torch.Tensor):
+        return id(thing), _versions([thing])
+    return id(thing), len(thing) if isinstance(thing, list | dict) else None
+
+
+def _split(rows: torch.Tensor, sizes: list[int]) -> Any:
+    """Unlike `Tensor.split`, this gives each batch memory of its own, so that one may be changed or kept."""
+    return torch.ops.aten.split_with_sizes_copy(rows, sizes) if len(sizes) > 1 else [rows]
+
+
+def _unwrapped(dataset: Any) -> tuple[list[Subset[Any]], Any]:
+    subsets = []
+    while type(dataset) is Subset:
+        subsets.append(dataset)
+        dataset = dataset.dataset
+    return subsets, dataset
+
+
+def _tensors_in(dataset: Any) -> Sequence[torch.Tensor]:
+    """The tensors behind a TensorDataset or a Subset of one, if indexing them gives what collating would."""
+    base = _unwrapped(dataset)[1]
+    if type(base) is not TensorDataset:
+        return ()
+    # Indexing keeps a tensor's memory layout, where stacking samples would make it contiguous.
+    is_plain = all(type(t) is torch.Tensor and t.layout == torch.strided and t.is_contiguous() for t in base.tensors)
+    return base.tensors if is_plain else ()

@@ -1,0 +1,1 @@
+"""Validates, tests and predicts with weights that training has left."""

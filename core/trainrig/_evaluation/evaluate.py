@@ -1,0 +1,173 @@
+"""What `validate`, `test`, `predict` and `load_model` do on each rank."""
+
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from PIL import Image
+from typing_extensions import override
+
+from trainrig._assembly.loggers import build_loggers, silent_loggers
+from trainrig._assembly.objects import RunObjects
+from trainrig._assembly.plain import PlainModule
+from trainrig._assembly.setup import StageSetup, build_callbacks
+from trainrig._assembly.store import build_store
+from trainrig._assembly.targets import check_targets
+from trainrig._assembly.weights import users_model
+from trainrig._checkpoints.top_k import TopK
+from trainrig._checkpoints.view import RunCheckpoints
+from trainrig._evaluation.predictions import Predictions
+from trainrig._evaluation.weights import Weights
+from trainrig._hardware.resolve import Hardware, one_cpu
+from trainrig._lightning.connectors import GivenCheckpoint
+from trainrig._lightning.observer import Observer
+from trainrig._plan.plan import Plan
+from trainrig._process_state import process_state_kept
+from trainrig._registry.contracts import RunInfo
+from trainrig._reporting.loggers import Loggers
+from trainrig._runs.folder import current_record
+from trainrig._runs.history import read_history
+from trainrig._runs.record import RULES, RunRecord, read_record
+from trainrig._terminal import notice
+
+_TRUE_PRECISIONS = {"64-true": torch.float64, "16-true": torch.float16, "bf16-true": torch.bfloat16}
+
+
+def validate(plan: Plan, hardware: Hardware, *, folder: Path | None, file: Path | None) -> dict[str, float]:
+    """With no folder and no file, it measures the weights that the config would start training from."""
+    with _evaluation(plan, hardware, folder, file) as (setup, loggers):
+        loaders = setup.validation_loaders() if setup.stage.validation_sets else _loader(setup, "val")
+        with setup.running(_Images(loggers)):
+            setup.trainer.validate(setup.module, loaders, datamodule=setup.data_module, verbose=False)
+        return {name: float(value) for name, value in setup.trainer.callback_metrics.items()}
+
+
+def test(plan: Plan, hardware: Hardware, *, folder: Path, file: Path) -> dict[str, float]:
+    with _evaluation(plan, hardware, folder, file) as (setup, loggers):
+        loader = _loader(setup, "test")
+        with setup.running(_Images(loggers)):
+            setup.trainer.test(setup.module, loader, datamodule=setup.data_module, verbose=False)
+        return {name: float(value) for name, value in setup.trainer.callback_metrics.items()}
+
+
+def predict(plan: Plan, hardware: Hardware, *, folder: Path, file: Path) -> Any:
+    with _evaluation(plan, hardware, folder, file) as (setup, loggers):
+        split = "predict"
+        if not _has_data(setup, split) and "test" in setup.stage.splits:
+            notice("There is no data.predict, so the predictions are for data.test.")
+            split = "test"
+            if isinstance(setup.module, PlainModule):
+                setup.module.predicts_test_set = True
+        loader, predictions = _loader(setup, split), Predictions(setup, loggers)
+        with setup.running(predictions):
+            setup.trainer.predict(setup.module, loader, setup.data_module, return_predictions=True)
+        return predictions.result
+
+
+def load_model(plan: Plan, folder: Path, file: Path) -> torch.nn.Module:
+    hardware, record = one_cpu(plan), read_record(folder)
+    with process_state_kept(plan, hardware):
+        objects = RunObjects(plan, hardware, record.seed, build_store(plan), throwaway=True)
+        weights = Weights.read(plan, objects.store, file)
+        module = objects.module(weights.stage)
+        if isinstance(model := users_model(module), LightningModule):
+            if weights.checkpoint and weights.checkpoint["state_dict"].keys() - model.state_dict().keys():
+                model.setup("test")  # It builds some of its layers there.
+            model.configure_model()
+        if dtype := _TRUE_PRECISIONS.get(str(plan.keys.precision)):
+            model.to(dtype)
+        weights.load(objects, module)
+        return model.eval()
+
+
+@dataclass
+class _Images(Observer):
+    loggers: Loggers
+
+    @override
+    def log_image(self, name: str, image: Image.Image) -> None:
+        self.loggers.log_image(name, image)
+
+
+@contextmanager
+def _evaluation(
+    plan: Plan, hardware: Hardware, folder: Path | None, file: Path | None
+) -> Iterator[tuple[StageSetup, Loggers]]:
+    with process_state_kept(plan, hardware), ExitStack() as held:
+        record = hardware.world.on_rank_zero(lambda: current_record(folder) if folder else _record_of_no_run(plan))
+        store = build_store(plan)
+        weights = Weights.read(plan, store, file)
+        stage, state = weights.stage, weights.state
+        check_targets(plan, (plan.model, *filter(None, [plan.strategy]), *stage.slots()))
+        place = folder or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainrig-")))
+        run = RunInfo(
+            folder=place,
+            name=record.name,
+            version=folder.name if folder else "",
+            id=record.id,
+            seed=record.seed,
+            device=hardware.device,
+            resumed_step=max([record.step, *(row["step"] for row in read_history(place))]),  # Nothing logged is void.
+            config=plan.document(),
+            monitor=stage.keys.checkpoint.monitor,
+        )
+        loggers = _loggers(plan, hardware, run, record, may_write=folder is not None)
+        if state:
+            loggers.step, loggers.steps_before = state.step, state.step - state.stages[-1].steps
+        objects = RunObjects(plan, hardware, record.seed, store, rules=record.rules, throwaway=True)
+        setup = StageSetup(
+            objects,
+            stage,
+            run,
+            weights.changes,
+            load_weights=lambda module: weights.load(objects, module),
+            callbacks=build_callbacks(plan, stage, run),
+            loggers=loggers.shown,
+            steps_before=loggers.steps_before,
+        )
+        view = setup.trainer.engine_checkpoints = RunCheckpoints(place / "checkpoints", stage.keys.checkpoint)
+        if file and (checkpoint := weights.checkpoint):
+            view.show(TopK(stage.name, 1, stage.keys.checkpoint.monitor, record.best))
+            setup.trainer.load_from(GivenCheckpoint(file, lambda: checkpoint))
+        with loggers.open(hyperparameters=None):
+            yield setup, loggers
+
+
+def _record_of_no_run(plan: Plan) -> RunRecord:
+    seed = plan.keys.seed if plan.keys.seed >= 0 else uuid.uuid4().int % 2**31
+    return RunRecord(rules=RULES, name=plan.keys.name, id="", created="", seed=seed, status="finished")
+
+
+def _loggers(plan: Plan, hardware: Hardware, run: RunInfo, record: RunRecord, *, may_write: bool) -> Loggers:
+    """The run's own. An evaluation is worth having without them, so one that cannot start is only mentioned."""
+    is_rank_zero, shown = hardware.world.is_rank_zero, silent_loggers(plan, run, record.rules)
+    if record.status == "running" and plan.loggers:
+        notice("The run is training, and its loggers are its own until it ends. They do not get these results.")
+    elif may_write:
+        try:
+            built = build_loggers(plan, run, is_rank_zero=is_rank_zero, rules=record.rules)
+            for logger in built:
+                getattr(logger, "experiment", None)  # Most open their files or connections here.
+            shown = built
+        except Exception as error:
+            notice(f"The run's loggers do not get these results: {type(error).__name__}: {error}")
+    return Loggers(run, shown, is_rank_zero=is_rank_zero)
+
+
+def _has_data(setup: StageSetup, split: str) -> bool:
+    return split in setup.stage.splits or is_overridden(f"{split}_dataloader", setup.data_module or setup.module)
+
+
+def _loader(setup: StageSetup, split: str) -> Any:
+    """The config's loader for a split, or None if the DataModule or the LightningModule has its own."""
+    if not _has_data(setup, split):
+        job = "validate" if split == "val" else split
+        raise setup.stage.error(f"there are no data to {job}. Give data.{split}, as an override if need be.", "data")
+    return setup.objects.loader(setup.stage, split) if split in setup.stage.splits else None

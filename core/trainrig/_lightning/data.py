@@ -1,0 +1,67 @@
+"""Puts feeds under Lightning's loops, where users' code does not come across them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, _DataLoaderSource
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils._pytree import tree_unflatten
+from typing_extensions import override
+
+if TYPE_CHECKING:
+    from trainrig._lightning.trainer import ObservedTrainer
+
+
+class DataConnector(_DataConnector):
+    trainer: ObservedTrainer
+
+    @override
+    def prepare_data(self) -> None:
+        super().prepare_data()
+        if not self.trainer.is_aside:
+            self.trainer.stage_setup.data_prepared()
+
+
+class _FeedSource(_DataLoaderSource):
+    def __init__(self, source: _DataLoaderSource, trainer: ObservedTrainer) -> None:
+        super().__init__(source.instance, source.name)
+        self._trainer = trainer
+
+    @override
+    def dataloader(self) -> CombinedLoader:
+        split, setup = self.name.removesuffix("_dataloader"), self._trainer.stage_setup
+        with setup.requesting_loaders(last_reload_epoch(self._trainer)):
+            loaders = super().dataloader()
+            if isinstance(loaders, CombinedLoader):  # The user may keep theirs, so it is not changed.
+                combined = CombinedLoader(loaders.iterables, loaders._mode)
+            else:
+                combined = CombinedLoader(loaders, "max_size_cycle" if split == "train" else "sequential")
+            combined.flattened = setup.feeds(split, combined.flattened)
+        return combined
+
+
+@contextmanager
+def feeding(loop: Any) -> Iterator[None]:
+    """Only while a loop sets its data up: libraries also ask `_data_source` for a loader of their own to read."""
+    source = loop._data_source
+    loop._data_source = _FeedSource(source, loop.trainer)
+    try:
+        yield
+    finally:
+        loop._data_source = source
+
+
+def last_reload_epoch(trainer: ObservedTrainer) -> int:
+    """The epoch in which an unbroken run would have built the loaders that are in use now."""
+    every = trainer.reload_dataloaders_every_n_epochs
+    return trainer.current_epoch // every * every if every else 0
+
+
+def shown_loaders(combined: CombinedLoader | None) -> Any:
+    """The real loaders behind the feeds, in the structure in which the user gave them."""
+    if combined is None:
+        return None
+    return tree_unflatten([getattr(feed, "shown", feed) for feed in combined.flattened], combined._spec)

@@ -1,0 +1,118 @@
+"""Lightning's loops for validating, testing and predicting, on shares of the data that may differ in length."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
+from lightning.pytorch.loops.prediction_loop import _PredictionLoop
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
+from typing_extensions import override
+
+from trainrig._lightning.data import feeding
+
+if TYPE_CHECKING:
+    from trainrig._lightning.trainer import ObservedTrainer
+
+
+class EvaluationLoop(_EvaluationLoop):
+    """Runs with no collective until the last batch is done."""
+
+    trainer: ObservedTrainer
+
+    @property
+    @override
+    def skip(self) -> bool:
+        return not self.trainer.stage_setup.world.all_reduce_max(not super().skip)[0]
+
+    @override
+    def run(self) -> Any:
+        with self.trainer.observer.validating(), self.trainer.stage_setup.evaluating():
+            return super().run()
+
+    @override
+    def setup_data(self) -> None:
+        with feeding(self):
+            super().setup_data()
+
+    @override
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        _begin_feeds(self._combined_loader)
+
+    @override
+    def _store_dataloader_outputs(self) -> None:
+        if self.trainer.stage_setup.world.size == 1:
+            super()._store_dataloader_outputs()
+
+    @override
+    def on_run_end(self) -> Any:
+        self.trainer.stage_setup.evaluation_batches_done()
+        if self.trainer.stage_setup.world.size > 1:
+            self.trainer._logger_connector.epoch_end_reached()
+            for index in range(self.num_dataloaders):
+                self._results.dataloader_idx = index if self._is_sequential and self.num_dataloaders > 1 else None
+                self._logged_outputs.append(self.trainer._logger_connector.update_eval_epoch_metrics())
+        return super().on_run_end()
+
+
+class PredictionLoop(_PredictionLoop):
+    trainer: ObservedTrainer
+    _is_running = False
+
+    @property
+    @override
+    def skip(self) -> bool:
+        return not self.trainer.stage_setup.world.all_reduce_max(not super().skip)[0]
+
+    @override
+    def run(self) -> Any:
+        if self._is_running:  # A BatchSizeFinder's probe.
+            with self.trainer.aside():
+                return super().run()
+        self._is_running = True
+        try:
+            return super().run()
+        finally:
+            self._is_running = False
+
+    @override
+    def setup_data(self) -> None:
+        with feeding(self):
+            super().setup_data()
+
+    @override
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        _begin_feeds(self._combined_loader)
+
+    @override
+    def _get_batch_indices(self, dataloader: Any) -> Any:
+        return dataloader.batch_indices or super()._get_batch_indices(dataloader)
+
+    @override
+    def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        if self._return_predictions:
+            self.trainer.observer.batch_predicted(dataloader_idx, batch, self._predictions[dataloader_idx][-1])
+
+    @override
+    def on_run_end(self) -> Any:
+        self.trainer.observer.predictions_done(self._predict_unseen)
+        return super().on_run_end()
+
+    def _predict_unseen(self, loader_index: int, batch: Any) -> Any:
+        trainer = self.trainer
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader_index)
+        batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=loader_index)
+        keywords = self._build_kwargs(batch, 0, loader_index if self.num_dataloaders > 1 else None)
+        arguments = self._build_step_args_from_hook_kwargs(keywords, "predict_step")
+        return move_data_to_device(call._call_strategy_hook(trainer, "predict_step", *arguments), "cpu")
+
+
+def _begin_feeds(combined: CombinedLoader | None) -> None:
+    assert combined is not None
+    for feed in combined.flattened:
+        feed.begin_evaluation()

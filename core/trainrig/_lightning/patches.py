@@ -1,0 +1,49 @@
+"""Attributes that are put on users' objects for the length of a stage."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.loggers import Logger
+from torch.optim import Optimizer
+
+_ABSENT = object()
+
+
+@contextmanager
+def patched(thing: object, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute on one instance, past any `__setattr__`."""
+    before = vars(thing).get(name, _ABSENT)
+    vars(thing)[name] = value
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            vars(thing).pop(name, None)
+        else:
+            vars(thing)[name] = before
+
+
+def with_optimizer(module: LightningModule, build: Callable[[], Optimizer]) -> AbstractContextManager[None]:
+    return patched(module, "configure_optimizers", build)
+
+
+def without_callbacks(module: LightningModule) -> AbstractContextManager[None]:
+    return patched(module, "configure_callbacks", list)
+
+
+def with_empty_shares(module: LightningModule) -> AbstractContextManager[None]:
+    """Evaluation is not padded, so a rank may get no batch."""
+    return patched(module, "allow_zero_length_dataloader_with_multiple_devices", True)
+
+
+@contextmanager
+def held_open(logger: Logger, log_metrics: Callable[..., None], save: Callable[[], None]) -> Iterator[None]:
+    """Route a logger's direct calls, and keep Lightning from ending it with each stage."""
+    with (
+        patched(logger, "log_metrics", log_metrics),
+        patched(logger, "save", save),
+        patched(logger, "finalize", lambda status: None),
+    ):
+        yield

@@ -1,0 +1,135 @@
+"""What is overridden only to save time. None of it changes a result, and on an untested Lightning it is off."""
+
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import move_data_to_device
+from typing_extensions import override
+
+from trainrig._lightning.loops import EpochLoop
+from trainrig._lightning.results import LoggerConnector
+from trainrig._lightning.schedulers import EngineScheduler
+from trainrig._lightning.trainer import ObservedTrainer
+from trainrig._lightning.version import is_tested
+
+
+def speed_up(trainer: ObservedTrainer) -> None:
+    if not is_tested():
+        return
+    trainer.__class__ = _Trainer
+    trainer.epoch_loop.__class__ = _EpochLoop
+    trainer._logger_connector.__class__ = _LoggerConnector
+    trainer.epoch_loop.automatic_optimization.output_result_cls = _StepResult
+    if type(trainer.profiler) is PassThroughProfiler:
+        trainer.profiler.__class__ = _IdleProfiler
+
+
+class _Trainer(ObservedTrainer):
+    @property
+    @override
+    def training(self) -> bool:
+        return self.state.stage is RunningStage.TRAINING  # Asked many times a step; `==` compares text.
+
+    @training.setter
+    def training(self, value: bool) -> None:
+        if value or self.training:
+            self.state.stage = RunningStage.TRAINING if value else None
+
+
+class _EpochLoop(EpochLoop):
+    _takes_batch_idx: bool | None = None
+
+    @override
+    def _build_kwargs(self, kwargs: Any, batch: Any, batch_idx: int) -> Any:
+        if self._takes_batch_idx is None:  # Lightning would inspect the signature at every step.
+            self._takes_batch_idx = "batch_idx" in super()._build_kwargs(kwargs, batch, batch_idx)
+        return {"batch": batch, "batch_idx": batch_idx} if self._takes_batch_idx else {"batch": batch}
+
+    @override
+    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
+        for config in self.trainer.strategy.lr_scheduler_configs:
+            if not (isinstance(config, EngineScheduler) and config.is_intact):
+                return super().update_lr_schedulers(interval, update_plateau_schedulers)
+
+
+class _LoggerConnector(LoggerConnector):
+    @override
+    def on_batch_end(self) -> None:
+        if results := self.trainer._results:
+            super().on_batch_end()
+        elif results is not None:
+            results.batch = None
+
+    @override
+    def update_train_step_metrics(self) -> None:
+        if self.trainer.epoch_loop._results:
+            super().update_train_step_metrics()
+
+
+class _StepResult(ClosureResult):
+    @classmethod
+    @override
+    def from_training_step_output(cls, training_step_output: Any, normalize: int = 1) -> ClosureResult:
+        if normalize == 1 and type(training_step_output) is torch.Tensor:
+            return cls(training_step_output)  # Dividing by 1 would add a node to the graph.
+        return super().from_training_step_output(training_step_output, normalize)
+
+
+class _IdleProfiler(PassThroughProfiler):
+    """Lightning enters some thirty profiler contexts at each step, and its own idle one is a generator."""
+
+    _NOTHING = nullcontext("")
+
+    @override
+    def profile(self, action_name: str) -> Any:
+        return self._NOTHING
+
+
+class _LeanModule(LightningModule):
+    """The base of a module of our own, which is known to have no hooks for moving batches or clipping."""
+
+    @override
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":  # Set twice for each hook, and nn.Module's way of doing it is slow.
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    @override
+    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        if vars(self.trainer)["datamodule"] is None:
+            return batch
+        return super()._on_before_batch_transfer(batch, dataloader_idx)
+
+    @override
+    def _apply_batch_transfer_handler(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
+        if vars(self.trainer)["datamodule"] is not None:
+            return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+        device = device or self.device
+        if type(batch) is list and all(type(each) is torch.Tensor and each.device == device for each in batch):
+            return batch
+        return move_data_to_device(batch, device)
+
+    @override
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
+        if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad or "zero_grad" in vars(optimizer):
+            return optimizer.zero_grad()
+        for group in optimizer.param_groups:  # What torch's own does, without its profiler and compiler guards.
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    @override
+    def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        if self.trainer.gradient_clip_val:
+            super().configure_gradient_clipping(optimizer, *args, **kwargs)
+
+
+if TYPE_CHECKING:
+    LeanModule = _LeanModule
+else:
+    LeanModule = _LeanModule if is_tested() else LightningModule

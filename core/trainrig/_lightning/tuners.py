@@ -1,0 +1,35 @@
+"""Lightning's LearningRateFinder and BatchSizeFinder, which must not search again when a stage is resumed."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from lightning.pytorch.tuner.lr_finder import _determine_lr_attr_name
+from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_setattr
+
+from trainrig._lightning.patches import patched
+
+
+def tuned_values(trainer: Trainer) -> dict[str, Any]:
+    """The attributes that the tuners set, on the module or the DataModule."""
+    module, names = trainer.lightning_module, []
+    for callback in vars(trainer)["callbacks"]:
+        if isinstance(callback, BatchSizeFinder):
+            names.append(callback._batch_arg_name)
+        elif isinstance(callback, LearningRateFinder) and callback._update_attr:
+            names.append(_determine_lr_attr_name(module, callback._attr_name))
+    return {name: lightning_getattr(module, name) for name in names}
+
+
+@contextmanager
+def already_tuned(trainer: Trainer, values: Mapping[str, Any]) -> Iterator[None]:
+    for name, value in values.items():
+        lightning_setattr(trainer.lightning_module, name, value)
+    with ExitStack() as undo:
+        for callback in vars(trainer)["callbacks"]:
+            if isinstance(callback, BatchSizeFinder | LearningRateFinder):
+                search = "scale_batch_size" if isinstance(callback, BatchSizeFinder) else "lr_find"
+                undo.enter_context(patched(callback, search, lambda trainer, module: None))
+        yield

@@ -1,0 +1,81 @@
+"""The plan for evaluating a run: its recorded config, without what only training needs, under the overrides."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from trainrig._config.merge import merge
+from trainrig._config.read import read_file, read_mapping, read_override
+from trainrig._config.record import LIVE
+from trainrig._config.schema import StageKeys
+from trainrig._config.tree import Node
+from trainrig._errors import ConfigError
+from trainrig._plan.plan import Plan
+from trainrig._plan.planner import make_plan
+from trainrig._runs.record import read_record
+from trainrig._runs.source import point_at_copy
+from trainrig._terminal import notice
+
+Override = str | Mapping[str, Any]
+Job = Literal["validate", "test", "predict", "load_model"]
+
+_OF_A_STAGE = StageKeys.model_fields.keys() - {"name"}
+_TRAINING_ONLY = ("start_from", "keep_optimizer", "sampler", "optimizer", "schedulers", "on_nan")
+# What is dropped need not be there any more: its files, plugins and secrets, or the nodes that trained.
+_DROPPED = ("keep_optimizer", "sampler", "optimizer", "schedulers", "num_nodes")
+_NOT_FOR_A_MODEL = ("data", "loss", "metrics", "callbacks", "loggers")
+
+
+def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Override], job: Job) -> Plan:
+    """`trained` is the config of the process that trained, which still has live objects and secrets."""
+    layers = [read_override(each) if isinstance(each, str) else read_mapping(each) for each in overrides]
+    for layer in layers:
+        for key in layer.children().keys() & _TRAINING_ONLY:
+            raise layer.value[key].origin.error("this has no effect outside training. Remove it.")
+    tree = _recorded(folder, trained, job)
+    try:
+        return make_plan(_overridden(tree.copy(), layers))
+    except ConfigError as error:
+        if not tree.get("loggers"):
+            raise
+        del tree.value["loggers"]
+        plan = make_plan(_overridden(merge(tree, read_mapping({"loggers": []})), layers))
+        notice(f"The run's loggers do not get these results: {error}")
+        return plan
+
+
+def _recorded(folder: Path, trained: Node | None, job: Job) -> Node:
+    tree = merge(None, read_file(folder / "config.yaml"))
+    for path, node in list(tree.walk()):
+        is_named_only = LIVE in node.children() or (isinstance(node.value, str) and "${env:" in node.value)
+        if is_named_only and trained and (original := trained.get(*path)):
+            node.value = original.value
+    stages = tree.get("stages")
+    for stage in (tree, *(stages.value if stages else ())):
+        _trim(stage, job)
+    if root := read_record(folder).source_root:
+        point_at_copy(tree, Path(root), folder / "source")
+    return tree
+
+
+def _trim(stage: Node, job: Job) -> None:
+    for key in (*_DROPPED, *(_NOT_FOR_A_MODEL if job == "load_model" else ())):
+        stage.value.pop(key, None)
+    if job == "load_model" and not stage.get("strategy", "args", "checkpoint_io"):
+        stage.value.pop("strategy", None)
+    # A file of weights is needed only for what a hook has left out of the checkpoint.
+    start = stage.get("start_from", "path") or stage.get("start_from")
+    if start and not (isinstance(start.value, str) and Path(start.value).is_absolute() and Path(start.value).is_file()):
+        del stage.value["start_from"]
+    if data := stage.get("data"):
+        others = ("train", "test", "predict") if job == "validate" else ("train", "val")
+        data.value = {key: node for key, node in data.value.items() if not key.startswith(others)}
+
+
+def _overridden(tree: Node, layers: Sequence[Node]) -> Node:
+    for layer in map(Node.copy, layers):
+        if stages := tree.get("stages"):  # The stage that wrote the checkpoint must not keep its own value.
+            own = {key: layer.value.pop(key) for key in list(layer.value) if key in _OF_A_STAGE}
+            stages.value = [merge(stage, Node(own, layer.origin).copy()) for stage in stages.value]
+        tree = merge(tree, layer)
+    return tree

@@ -1,0 +1,121 @@
+"""Decides when a stage is saved and under which names, and hands the checkpoints to the writer."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from trainrig._assembly.setup import StageSetup
+from trainrig._checkpoints.hyperparameters import keep_hyperparameters
+from trainrig._checkpoints.snapshot import Snapshots
+from trainrig._checkpoints.store import Destination
+from trainrig._checkpoints.top_k import Score, TopK
+from trainrig._checkpoints.view import RunCheckpoints
+from trainrig._checkpoints.writer import Writer
+from trainrig._runs.record import Best
+from trainrig._training.monitor import Monitor
+from trainrig._training.session import Session
+
+
+class Checkpointer:
+    def __init__(self, session: Session, setup: StageSetup, best: Best | None) -> None:
+        stage, self._keys = setup.stage, setup.stage.keys.checkpoint
+        self._session, self._setup, self._trainer = session, setup, setup.trainer
+        self._store, self._folder = setup.objects.store, session.run.folder / "checkpoints"
+        self._writer = Writer(self._store, self._folder, self._keys.background)
+        self._monitor = None
+        if self._keys.monitor:
+            place = stage.tree.nearest("checkpoint", "monitor").origin.problem("").removesuffix(": ")
+            self._monitor = Monitor(self._keys.monitor, self._keys.mode, owner=place)
+        self.top_k = TopK(stage.name, self._keys.top_k, self._keys.monitor, best)
+        self.view = RunCheckpoints(self._folder, self._keys, self._writer.wait)
+        if best:
+            self.view.show(self.top_k)
+        self._score: Score | None = None
+        """The monitored value, from its validation or epoch end up to the next boundary."""
+        self._save_by = math.inf
+        self._unannounced: Destination | None = None
+
+    @property
+    def is_overdue(self) -> bool:
+        """By this rank's clock."""
+        return time.monotonic() >= self._save_by
+
+    @property
+    def has_top_score(self) -> bool:
+        return self.top_k.wants(self._score)
+
+    def start(self, data_state: Any) -> None:
+        """State that cannot be saved shows now, and not after the first epoch."""
+        Snapshots(copies=False, unsafe=self._store.unsafe).take(self.lightnings_checkpoint() | {"data": data_state})
+        if self._monitor:
+            self._monitor.start(self._trainer)
+        self._restart_clock()
+
+    def after_validation(self) -> None:
+        self._score = None
+        if self._monitor and (value := self._monitor.after_validation(self._trainer)) is not None:
+            self._score = Score(value, self._monitor.mode)
+
+    def after_epoch(self) -> None:
+        if self._monitor and (value := self._monitor.after_epoch(self._trainer)) is not None:
+            self._score = Score(value, self._monitor.mode)
+
+    def is_due(self, step: int, *, ends_epoch: bool) -> bool:
+        steps, epochs = self._keys.every_steps, self._keys.every_epochs
+        by_epoch = ends_epoch and (self._trainer.is_over or (epochs > 0 and self._trainer.current_epoch % epochs == 0))
+        return by_epoch or (steps > 0 and step % steps == 0) or self.has_top_score
+
+    def pass_boundary(self) -> None:
+        self._score = None
+        self._writer.raise_failure()
+        if self._unannounced and self._writer.is_idle:
+            self.wait()
+
+    def rank(self, step: int, *, resumable: bool) -> Destination:
+        self.wait()
+        destination = self.top_k.place(step, self._score, last=resumable)
+        self.view.show(self.top_k, self._score)
+        self._score = None
+        return destination
+
+    def lightnings_checkpoint(self) -> dict[str, Any]:
+        checkpoint = self._trainer.checkpoint()
+        for holder in (self._setup.module, self._setup.data_module):
+            if holder is not None:
+                keep_hyperparameters(checkpoint, holder, unsafe=self._store.unsafe)
+        return checkpoint
+
+    def write(self, checkpoint: dict[str, Any], destination: Destination) -> None:
+        if self._store.writes_on(self._setup.world.rank):
+            trained = [name for name, each in self._setup.module.named_parameters() if each.requires_grad]
+            watched = [] if self._setup.stage.keys.on_nan == "ignore" else trained
+            self._writer.write(checkpoint, destination, watched, then=self._session.record.writer())
+            self._unannounced = destination
+        if destination.last:
+            self._restart_clock()
+
+    def wait(self) -> None:
+        """Until the checkpoint under way is durable. Whoever wants to know is told on this thread."""
+        destination, self._unannounced = self._unannounced, None
+        self._writer.wait()
+        if destination and self._trainer.checkpoint_callback is self.view:
+            self._session.loggers.after_save_checkpoint(self.view)
+
+    def remove_strays(self) -> None:
+        if self._setup.world.is_rank_zero:
+            for file in self.top_k.strays(self._folder):
+                self._store.remove(file)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.top_k.state_dict() | (self._monitor.state_dict() if self._monitor else {"per_epoch": False})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.top_k.load_state_dict(state, self._folder)
+        self.view.show(self.top_k)
+        if self._monitor:
+            best = self.top_k.best
+            self._monitor.load_state_dict({"mode": best.mode if best and self.top_k.kept else None, **state})
+
+    def _restart_clock(self) -> None:
+        self._save_by = time.monotonic() + (self._keys.every_seconds or math.inf)

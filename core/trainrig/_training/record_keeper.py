@@ -1,0 +1,75 @@
+"""Keeps run.json up to date while a run trains. Every rank has the record, and rank 0 writes it."""
+
+import time
+from collections.abc import Callable
+
+from trainrig._assembly.objects import RunObjects
+from trainrig._registry.contracts import RunInfo
+from trainrig._reporting.metrics_log import MetricsLog
+from trainrig._runs.record import Best, RunRecord, Status, error_summary
+from trainrig._terminal import notice
+from trainrig._training.length import Counters
+from trainrig._training.run_folder import describe_run
+
+_SECONDS_BETWEEN_WRITES = 2
+
+
+class RecordKeeper:
+    def __init__(self, record: RunRecord, objects: RunObjects, run: RunInfo, *, is_new: bool) -> None:
+        self.current = record
+        self.metrics_log: MetricsLog | None = None
+        self.has_trained = False
+        self._objects, self._folder = objects, run.folder
+        self._is_rank_zero, self._is_described = objects.hardware.world.is_rank_zero, is_new
+        self._written_at = float("-inf")
+
+    def stage_started(self, index: int, batch_size: int | None, accumulate: int, total_steps: int | None) -> None:
+        """All checks have passed. Until now, a resume that is refused has left the run's description alone."""
+        record, stage = self.current, self.current.stages[index]
+        stage.batch_size, stage.accumulate, stage.total_steps, stage.ended_by = (
+            batch_size,
+            accumulate,
+            total_steps,
+            None,
+        )
+        record.status, record.error = "running", None
+        if self._is_rank_zero and not self._is_described:
+            describe_run(self._objects.plan, self._objects.hardware, record, self._folder)
+        self._is_described = True
+        self.write()
+
+    def stage_saved(self, index: int, counters: Counters, ended_by: str | None, best: Best | None) -> None:
+        record, stage = self.current, self.current.stages[index]
+        stage.steps, stage.epochs, stage.ended_by = counters.steps, counters.epochs_begun, ended_by
+        record.step = record.saved_step = counters.run_step
+        record.best = best
+
+    def is_saved_as_done(self, index: int) -> bool:
+        return self.current.stages[index].ended_by is not None
+
+    def writer(self) -> Callable[[], None]:
+        """A function that writes the record as it is now, or does nothing if that was done a moment ago."""
+        if not self._is_rank_zero or time.monotonic() - self._written_at < _SECONDS_BETWEEN_WRITES:
+            return lambda: None
+        frozen = self._up_to_date().model_copy(deep=True)
+        return lambda: frozen.write(self._folder)
+
+    def write(self) -> None:
+        record = self._up_to_date()
+        if self._is_rank_zero:
+            record.write(self._folder)
+
+    def finish(self, status: Status, error: BaseException | None = None) -> None:
+        self.current.status, self.current.error = status, error_summary(error) if error else None
+        try:
+            self.write()
+        except OSError as trouble:
+            if error is None:
+                raise
+            notice(f"run.json could not be updated: {trouble.strerror}.")  # The first error matters more.
+
+    def _up_to_date(self) -> RunRecord:
+        self._written_at = time.monotonic()
+        if self.metrics_log:
+            self.current.metrics = dict(self.metrics_log.latest)
+        return self.current

@@ -1,0 +1,136 @@
+"""Finds where a run goes on from, and whether its config still allows that. Nothing on disk is changed."""
+
+import uuid
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainrig._checkpoints.reading import newest_sound, read_state
+from trainrig._checkpoints.state import StageState
+from trainrig._checkpoints.store import CheckpointStore
+from trainrig._checkpoints.top_k import best_in
+from trainrig._config.read import read_file
+from trainrig._errors import ConfigError, listed
+from trainrig._hardware.resolve import Hardware
+from trainrig._plan.plan import Plan, StagePlan
+from trainrig._runs import folder as folders
+from trainrig._runs.changes import Change, changes
+from trainrig._runs.record import RULES, RunRecord, StageRecord, read_record
+from trainrig._runs.request import RunRequest
+from trainrig._runs.source import Source
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """Rank 0 finds it, and every rank gets a copy."""
+
+    record: RunRecord
+    folder: Path | None = None
+    """None for a new run."""
+    checkpoint: Path | None = None
+    stage: int = 0
+    """The first stage with work left."""
+    remarks: tuple[str, ...] = ()
+
+
+def find_resume_point(
+    plan: Plan, hardware: Hardware, store: CheckpointStore, request: RunRequest, held: ExitStack
+) -> ResumePoint:
+    """`held` takes the lock of a run that has work left."""
+    # Only a launcher starts a request twice, and then the run may have been made by the first attempt.
+    folder = request.folder() if hardware.launcher else request.resumed
+    if folder is None:
+        return ResumePoint(_new_record(plan, request.new_id))
+
+    was_finished = read_record(folder).status == "finished"
+    if not was_finished:
+        held.enter_context(folders.locked(folder))
+    record, checkpoint = read_record(folder), newest_sound(store, folder / "checkpoints")
+    if checkpoint is None and was_finished:  # They were cleared away afterwards.
+        return ResumePoint(record, folder, stage=len(plan.stages))
+    if checkpoint is None and record.saved_step:
+        raise ConfigError(f"{folder} has lost its checkpoints, so it cannot be resumed. Start a new run.")
+    saved = read_state(store, checkpoint) if checkpoint else None
+    if saved is None and plan.keys.seed >= 0:
+        record.seed = plan.keys.seed
+    changed = _allowed_changes(plan, record, folder, saved)
+
+    begun = saved.stages if saved else []
+    prepared = {} if changed else {each.name: each.changes for each in record.stages}
+    ahead = [StageRecord(name=stage.name, changes=prepared.get(stage.name)) for stage in plan.stages[len(begun) :]]
+    record.stages, record.best = begun + ahead, best_in(saved.ranking) if saved else None
+    record.step = record.saved_step = saved.step if saved else 0
+    first = _first_unfinished_stage(plan, saved)
+    if was_finished and first < len(plan.stages):
+        held.enter_context(folders.locked(folder))
+    return ResumePoint(record, folder, checkpoint, first, _remarks(plan, hardware, folder, changed, saved))
+
+
+def repeatable_config(plan: Plan, record: RunRecord) -> dict[str, Any]:
+    """The config from which training repeats the run, as a new version."""
+    return plan.document() | {"version": None, "seed": plan.keys.seed if plan.keys.seed >= 0 else record.seed}
+
+
+def hardware_facts(hardware: Hardware) -> dict[str, Any]:
+    facts = {"accelerator": hardware.device.name, "processes": hardware.world.size, "torch": str(torch.__version__)}
+    return facts | ({"threads": torch.get_num_threads()} if hardware.device.name == "cpu" else {})
+
+
+def _new_record(plan: Plan, run_id: str) -> RunRecord:
+    return RunRecord(
+        rules=RULES,
+        name=plan.keys.name,
+        id=run_id,
+        created=datetime.now(UTC).isoformat(timespec="microseconds"),
+        seed=plan.keys.seed if plan.keys.seed >= 0 else uuid.uuid4().int % 2**31,
+        stages=[StageRecord(name=stage.name) for stage in plan.stages],
+    )
+
+
+def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageState | None) -> list[Change]:
+    before = read_file(folder / "config.yaml").plain()
+    changed = changes(before, repeatable_config(plan, record), saved.stage if saved else -1)
+    if saved and (refused := [change for change in changed if not change.allowed]):
+        raise ConfigError(
+            f"{folder} cannot be resumed with these changes:",
+            *(f"  {change}" for change in refused),
+            "Undo them, or start a new run from its weights: without --resume, and with start_from.",
+        )
+    return changed
+
+
+def _first_unfinished_stage(plan: Plan, saved: StageState | None) -> int:
+    if saved is None:
+        return 0
+    return saved.stage if _has_work_left(plan.stages[saved.stage], saved) else saved.stage + 1
+
+
+def _has_work_left(stage: StagePlan, saved: StageState) -> bool:
+    record = saved.stages[-1]
+    limits = {"max_steps": (stage.keys.max_steps, record.steps), "max_epochs": (stage.max_epochs, record.epochs)}
+    for key, (limit, taken) in limits.items():
+        if limit and taken > limit:
+            raise stage.error(f"the stage has taken {taken} already, so it cannot be shortened to {limit}.", key)
+    if record.ended_by not in limits:
+        return record.ended_by is None
+    return stage.keys.max_steps != record.steps and stage.max_epochs != saved.epoch
+
+
+def _remarks(
+    plan: Plan, hardware: Hardware, folder: Path, changed: list[Change], saved: StageState | None
+) -> tuple[str, ...]:
+    remarks = [f"The config has changed, and the change is applied: {change}" for change in changed]
+    if edited := Source(plan).differences(folder / "source"):
+        remarks.append(
+            f"These files differ from the run's copy in source/, and are used as they are now: {listed(edited)}"
+        )
+    now, before = hardware_facts(hardware), saved.hardware if saved else {}
+    if reasons := [f"{key} was {was}, and is {now[key]}" for key, was in before.items() if now.get(key, was) != was]:
+        remarks.append(f"This resume is not bit-exact: {'; '.join(reasons)}.")
+    elif saved and hardware.device.name != "cpu" and not plan.keys.trainer.get("deterministic"):
+        remarks.append("This resume is bit-exact only if the device's kernels are: set trainer.deterministic.")
+    return tuple(remarks)

@@ -1,0 +1,101 @@
+"""A whole training run, as each rank goes through it."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.callbacks import Checkpoint
+
+from trainrig._assembly.objects import RunObjects
+from trainrig._assembly.paths import with_absolute_paths
+from trainrig._assembly.setup import StageSetup, build_callbacks
+from trainrig._assembly.store import build_store
+from trainrig._assembly.targets import check_targets
+from trainrig._checkpoints.store import LAST
+from trainrig._hardware.resolve import Hardware
+from trainrig._plan.plan import Plan, StagePlan
+from trainrig._process_state import process_state_kept
+from trainrig._registry.contracts import StageChanges
+from trainrig._reporting.profile import StepProfiler
+from trainrig._reporting.summary import summarise
+from trainrig._runs.request import RunRequest
+from trainrig._training.length import Counters
+from trainrig._training.preflight import preflight
+from trainrig._training.resume_point import find_resume_point
+from trainrig._training.run_folder import open_folder, report_finished, run_info
+from trainrig._training.session import CHECK_STEPS, Session, open_session
+from trainrig._training.stage import TrainingStage
+from trainrig._training.stage_start import StageStart
+from trainrig._training.trial import prepare
+
+
+def train(plan: Plan, hardware: Hardware, *, request: RunRequest) -> Path:
+    world, began = hardware.world, time.monotonic()
+    with process_state_kept(plan, hardware), ExitStack() as held:
+        check_targets(plan)
+        plan = with_absolute_paths(plan)
+        store = build_store(plan)
+        point = world.on_rank_zero(lambda: find_resume_point(plan, hardware, store, request, held))
+        if point.folder and point.stage == len(plan.stages):
+            world.on_rank_zero(lambda: report_finished(point))
+            return point.folder
+
+        objects = RunObjects(
+            plan, hardware, point.record.seed, store, rules=point.record.rules, throwaway=request.is_check
+        )
+        run, stages = run_info(plan, hardware, point.record), plan.stages[point.stage :]
+        preflight(objects, stages, run)
+
+        opened = world.on_rank_zero(lambda: open_folder(objects, point, request, held))
+        run, last = replace(run, folder=opened.folder, version=opened.folder.name), opened.checkpoint
+        with open_session(objects, run, opened.record, request, is_new=point.folder is None) as session:
+            for stage in stages:
+                _train_stage(session, stage, StageStart(objects, stage, last, is_model_new=stage is stages[0]))
+                last = run.folder / "checkpoints" / LAST
+        if world.is_rank_zero:
+            summarise(opened.record, None if request.is_check else run.folder, time.monotonic() - began)
+        world.barrier()
+        return run.folder
+
+
+def _train_stage(session: Session, plan: StagePlan, start: StageStart) -> None:
+    objects, records = session.objects, session.record.current.stages
+    objects.release_data(keep=plan)
+    record, earlier = records[plan.index], records[: plan.index]
+    if record.changes is None:
+        record.changes = prepare(objects, plan, session.run)
+    counters = Counters(sum(each.steps for each in earlier), sum(each.epochs for each in earlier))
+    if start.resumed:
+        counters.steps, counters.epochs_begun = record.steps, record.epochs
+    profiler = StepProfiler(objects.hardware.device.name != "cpu", session.loggers) if session.profiles else None
+    callbacks = build_callbacks(objects.plan, plan, session.run)
+    setup = StageSetup(
+        objects,
+        plan,
+        session.run,
+        StageChanges(**record.changes or {}),
+        load_weights=start.load_weights,
+        callbacks=[each for each in callbacks if not (session.is_check and isinstance(each, Checkpoint))],
+        loggers=session.loggers.shown,
+        spare_logger=session.loggers.spare,
+        forced=_forced_arguments(session, plan, start, profiler),
+        steps_before=counters.steps_before,
+        epochs_before=counters.epochs_before,
+    )
+    stage, steps_at_start = TrainingStage(session, setup, start, counters), counters.steps
+    stage.train()
+    if profiler and objects.hardware.world.is_rank_zero:
+        profiler.report(plan.name, counters.steps - steps_at_start)
+    if stage.stopping.signal and plan is not objects.plan.stages[-1]:
+        raise session.interruption(stage.stopping.signal)
+
+
+def _forced_arguments(session: Session, plan: StagePlan, start: StageStart, profiler: Any) -> dict[str, Any]:
+    forced: dict[str, Any] = {"num_sanity_val_steps": 0} if start.resumed else {}
+    if session.is_check and plan.keys.trainer.get("limit_val_batches") != 0:
+        forced["limit_val_batches"] = CHECK_STEPS
+    if profiler and plan.keys.trainer.get("profiler"):
+        raise plan.error("--profile takes the place of this profiler. Use one.", "trainer", "profiler")
+    return forced | ({"profiler": profiler} if profiler else {})

@@ -1,0 +1,123 @@
+"""Rank 0's work on the run folder before training: making a new one, or rewinding one to its checkpoint."""
+
+import platform
+import shutil
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from importlib_metadata import version
+
+from trainrig._assembly.objects import RunObjects
+from trainrig._checkpoints.store import LAST, CheckpointStore
+from trainrig._config.record import as_yaml, live_keys
+from trainrig._hardware.resolve import Hardware
+from trainrig._plan.plan import Plan
+from trainrig._registry.contracts import RunInfo
+from trainrig._runs import folder as folders
+from trainrig._runs.atomic import write_text
+from trainrig._runs.history import latest_metrics, rewind_history
+from trainrig._runs.record import RunRecord
+from trainrig._runs.request import RunRequest
+from trainrig._runs.source import Source
+from trainrig._terminal import notice, say
+from trainrig._training.resume_point import ResumePoint, hardware_facts, repeatable_config
+
+
+@dataclass(frozen=True)
+class OpenFolder:
+    folder: Path
+    record: RunRecord
+    checkpoint: Path | None = None
+
+
+def run_info(plan: Plan, hardware: Hardware, record: RunRecord) -> RunInfo:
+    """Its folder and version are filled in once there is a folder."""
+    return RunInfo(
+        folder=Path(),
+        name=plan.keys.name,
+        version="",
+        id=record.id,
+        seed=record.seed,
+        device=hardware.device,
+        resumed_step=record.step,
+        config=repeatable_config(plan, record),
+        monitor=plan.stages[-1].keys.checkpoint.monitor,
+    )
+
+
+def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, held: ExitStack) -> OpenFolder:
+    plan, hardware, record = objects.plan, objects.hardware, point.record
+    if point.folder is None:
+        parent = request.parent
+        if request.is_check:
+            parent = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainrig-"))) / "check" / "check"
+        folder = _create(plan, hardware, record, parent)
+        held.enter_context(folders.locked(folder))
+        say(f"Checking {plan.keys.name} on {hardware}" if request.is_check else f"Training {folder} on {hardware}")
+        return OpenFolder(folder, record)
+    say(f"Resuming {point.folder} from step {record.step} on {hardware}")
+    for remark in point.remarks:
+        notice(remark)
+    record.hardware = hardware_facts(hardware)
+    record.metrics = latest_metrics(rewind_history(point.folder, record.step))
+    return OpenFolder(point.folder, record, point.checkpoint and _as_last(objects.store, point.checkpoint))
+
+
+def report_finished(point: ResumePoint) -> None:
+    folder, record = point.folder, point.record
+    assert folder is not None
+    if record.status != "finished":  # It was killed just after its last checkpoint.
+        record.status, record.error = "finished", None
+        record.metrics |= latest_metrics(rewind_history(folder, record.step))
+        record.write(folder)
+    how = "It stopped early." if record.stages[-1].ended_by == "early stop" else "To go on, raise its length."
+    say(f"{folder} has already finished, at step {record.step}. Nothing was changed. {how}")
+
+
+def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path) -> None:
+    """Write config.yaml and source/, and note in the record what the run is now running on."""
+    source, copy = Source(plan), folder / "source"
+    if copy.is_dir() and source.differences(copy):
+        earlier = folder / f"source-until-step{record.step}"
+        if earlier.exists():
+            shutil.rmtree(copy)
+        else:
+            copy.rename(earlier)
+    source.copy_to(copy)
+    write_text(folder / "config.yaml", as_yaml(repeatable_config(plan, record)))
+    record.source_root = str(source.root) if source.root else None
+    record.live_objects = live_keys(plan.tree)
+    record.hardware = hardware_facts(hardware)
+    record.versions = {name: version(name) for name in ("trainrig", "torch", "lightning", "torchmetrics", "numpy")}
+    record.versions["python"] = platform.python_version()
+    record.plugins = {plugin.name: plugin.version for plugin in plan.registry.plugins if plugin.status == "ok"}
+    record.git_commit = _git_commit(plan.roots[0] if plan.roots else Path.cwd())
+
+
+def _create(plan: Plan, hardware: Hardware, record: RunRecord, parent: Path) -> Path:
+    def fill(folder: Path) -> None:
+        (folder / "checkpoints").mkdir()
+        describe_run(plan, hardware, record, folder)
+        record.write(folder)
+
+    return folders.create(parent, plan.keys.version, fill)
+
+
+def _as_last(store: CheckpointStore, checkpoint: Path) -> Path:
+    """After a fallback, put the damaged last.ckpt aside, so that it never becomes previous.ckpt."""
+    last = checkpoint.with_name(LAST)
+    if checkpoint != last:
+        if last.exists():
+            last.replace(last.with_name(f"{LAST}.damaged"))
+        store.copy(checkpoint, last)
+    return last
+
+
+def _git_commit(folder: Path) -> str | None:
+    if shutil.which("git") is None:
+        return None
+    answer = subprocess.run(["git", "rev-parse", "HEAD"], cwd=folder, capture_output=True, text=True, check=False)
+    return answer.stdout.strip() if answer.returncode == 0 else None

@@ -1,0 +1,331 @@
+"""Drives the config's schedulers."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.optim import lr_scheduler
+
+from trainrig._assembly.construct import build, target_of
+from trainrig._assembly.setup import StageSetup
+from trainrig._config.schema import SchedulerKeys
+from trainrig._lightning.schedulers import EngineScheduler
+from trainrig._plan.slots import Slot
+from trainrig._terminal import notice
+from trainrig._training.length import Length
+from trainrig._training.monitor import Monitor
+
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+_EPOCH_END = -1
+
+Interval = Literal["step", "epoch"]
+
+
+class _Event(NamedTuple):
+    """These are enough to play the schedule again at another length."""
+
+    step: int
+    link: int
+    """The index of the scheduler that saw a value, or `_EPOCH_END`."""
+    value: float | None
+
+
+@dataclass
+class _Link:
+    keys: SchedulerKeys
+    interval: Interval
+    rates: list[dict[str, Any]]
+    """This scheduler's own view of each parameter group's rates."""
+    scheduler: Any = None
+    monitor: Monitor | None = None
+    total: int | None = None
+    values_seen: int = 0
+    left_at: int | None = None
+    """The scheduler's own count when the engine last looked."""
+
+    def is_active(self, count: int) -> bool:
+        """Whether it acts once `count` of its intervals are complete."""
+        return self.keys.begin < count <= (self.keys.end or count)
+
+
+class Schedules:
+    """Each scheduler works on its own copy of the learning rate, and their ratios to the base rate multiply.
+
+    So any of them chain: one counts as 1 before its `begin`, and keeps its last ratio after its `end`. They stand in
+    `trainer.lr_scheduler_configs`, and all stop when a callback replaces or removes one there.
+    """
+
+    def __init__(self, setup: StageSetup) -> None:
+        self._setup, self._stage, self._trainer = setup, setup.stage, setup.trainer
+        self._links: list[_Link] = []
+        self._shown: list[EngineScheduler] = []
+        self._base: list[float] = []
+        self._scales: list[float] = []
+        """For each group, what callbacks have done to its rate, as a factor."""
+        self._applied: list[float] = []
+        self._counts = {"step": 0, "epoch": 0}
+        self._events: list[_Event] = []
+
+    def note_base_rates(self, saved: Mapping[str, Any] | None) -> None:
+        """Before the optimizer's own saved state is loaded."""
+        if not self._stage.schedulers:
+            return
+        optimizers, own_schedulers = self._trainer.optimizers, self._trainer.lr_scheduler_configs
+        if len(optimizers) != 1 or own_schedulers:
+            found = "its own schedulers" if own_schedulers else f"{len(optimizers)} optimizers"
+            raise self._stage.error(f"the LightningModule configures {found}. Schedule them there.", "schedulers")
+        self._optimizer = optimizers[0]
+        self._base = (saved or {}).get("base") or [group["lr"] for group in self._optimizer.param_groups]
+        self._scales = [1.0] * len(self._base)
+
+    def attach(self, length: Length) -> None:
+        for slot, keys in zip(self._stage.schedulers, self._stage.keys.schedulers, strict=True):
+            link = _Link(keys, _interval(slot, keys), [{"lr": rate} for rate in self._base])
+            before = [dict(group) for group in self._optimizer.param_groups]
+            with self._without_added_groups(follow=False), self._own_rates(link):
+                self._build(link, slot, length)
+            if keys.begin:  # A cycle has set the momentum already.
+                for group, settings in zip(self._optimizer.param_groups, before, strict=True):
+                    group.update({key: settings[key] for key in ("momentum", "betas") if key in settings})
+            self._links.append(link)
+            self._shown.append(_as_config(link))
+        if self._links:
+            self._trainer.lr_scheduler_configs.extend(self._shown)
+            self._apply()
+
+    def start(self) -> None:
+        for link in self._links:
+            link.left_at = getattr(link.scheduler, "last_epoch", None)
+            if link.monitor:
+                link.monitor.start(self._trainer)
+
+    def step(self) -> None:
+        if self._is_in_charge():
+            self._advance("step")
+
+    def end_epoch(self) -> None:
+        if self._is_in_charge():
+            self._read_monitors(Monitor.after_epoch)
+            self._events.append(_Event(self._counts["step"], _EPOCH_END, None))
+            self._advance("epoch")
+
+    def end_validation(self) -> None:
+        if self._is_in_charge():
+            self._read_monitors(Monitor.after_validation)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if not self._is_in_charge():
+            return None
+        links = [
+            {
+                "scheduler": link.scheduler.state_dict(),
+                "rates": link.rates,
+                "total": link.total,
+                "values_seen": link.values_seen,
+                **(link.monitor.state_dict() if link.monitor else {}),
+            }
+            for link in self._links
+        ]
+        rates = {"base": self._base, "scales": self._scales, "applied": self._applied}
+        return {"links": links, "counts": self._counts, "events": list(map(tuple, self._events)), **rates}
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """Call it after the optimizer's own state is loaded."""
+        if state is None:  # A callback had taken over, and puts its scheduler back by itself.
+            return self._withdraw()
+        if not self._is_in_charge():
+            return
+        pairs = list(zip(self._links, state["links"], strict=True))
+        self._scales = state.get("scales", self._scales)
+        for link, saved in pairs:
+            if link.monitor:
+                has_acted = saved["scheduler"].get("last_epoch", 0) > 0
+                link.monitor.load_state_dict({"mode": saved["scheduler"].get("mode") if has_acted else None, **saved})
+        if any(link.total != saved["total"] for link, saved in pairs):
+            notice("The stage's length has changed, so the schedulers go on as if it had always been the new one.")
+            return self._replay([_Event(*each) for each in state["events"]], state["counts"]["step"])
+        self._counts, self._events = dict(state["counts"]), [_Event(*each) for each in state["events"]]
+        self._applied = state.get("applied") or self._rates()
+        for link, saved in pairs:
+            link.scheduler.load_state_dict(saved["scheduler"])
+            link.rates, link.values_seen = saved["rates"], saved["values_seen"]
+
+    def _is_in_charge(self) -> bool:
+        if not self._links:
+            return False
+        configs = self._trainer.lr_scheduler_configs
+        if all(each.is_intact and any(each is config for config in configs) for each in self._shown):
+            return True
+        self._withdraw()
+        return False
+
+    def _withdraw(self) -> None:
+        configs = self._trainer.lr_scheduler_configs
+        configs[:] = [each for each in configs if not (isinstance(each, EngineScheduler) and each.is_intact)]
+        self._links = []
+
+    def _replay(self, events: list[_Event], steps: int) -> None:
+        added = [group["lr"] for group in self._optimizer.param_groups[len(self._base) :]]
+        self._apply()
+        with replaying():
+            for event in events:
+                while self._counts["step"] < event.step:
+                    self._advance("step")
+                if event.link == _EPOCH_END:
+                    self._events.append(event)
+                    self._advance("epoch")
+                else:
+                    self._watch([event.value if index == event.link else None for index in range(len(self._links))])
+            while self._counts["step"] < steps:
+                self._advance("step")
+        for group, rate in zip(self._optimizer.param_groups[len(self._base) :], added, strict=True):
+            group["lr"] = rate
+
+    def _build(self, link: _Link, slot: Slot, length: Length) -> None:
+        keys, index = link.keys, len(self._links)
+        whole = length.steps if link.interval == "step" else length.epochs
+        if whole is not None and keys.begin >= whole:
+            message = f"this scheduler would never act: the stage has only {whole} {link.interval}s."
+            raise self._stage.error(message, "schedulers", index, "begin")
+
+        def total_steps() -> int | None:
+            end = keys.end or whole
+            link.total = end and math.ceil((end - keys.begin) / keys.frequency)
+            return link.total
+
+        link.scheduler = build(
+            slot,
+            self._setup.objects.plan.roots,
+            run=lambda: self._setup.run,
+            optimizer=lambda: self._optimizer,
+            total_steps=total_steps,
+            steps_per_epoch=lambda: length.steps_per_epoch,
+        )
+        place = self._stage.tree.nearest("schedulers", index, "monitor").origin
+        if isinstance(link.scheduler, lr_scheduler.ReduceLROnPlateau):
+            is_given = slot.args.get("mode") is not None or link.scheduler.mode != "min"
+            mode: Any = link.scheduler.mode if is_given else None
+            link.monitor = Monitor(keys.monitor or "val/loss", mode, owner=place.problem("").removesuffix(": "))
+        elif keys.monitor:
+            raise place.error(f"{slot.name} watches no metric. Remove monitor.")
+
+    def _advance(self, interval: Interval) -> None:
+        count = self._counts[interval] = self._counts[interval] + 1
+        for link in self._links:
+            is_due = link.interval == interval and (count - link.keys.begin) % link.keys.frequency == 0
+            if is_due and link.monitor is None and link.is_active(count):
+                self._step(link, None)
+            elif link.interval == interval and count == link.keys.begin:
+                with self._without_added_groups():
+                    self._note_changes_by_callbacks()
+                    self._apply()
+
+    def _read_monitors(self, read: Callable[[Monitor, Trainer], float | None]) -> None:
+        self._watch([read(link.monitor, self._trainer) if link.monitor else None for link in self._links])
+
+    def _watch(self, values: list[float | None]) -> None:
+        for index, (link, value) in enumerate(zip(self._links, values, strict=True)):
+            if value is None or link.monitor is None:
+                continue
+            self._events.append(_Event(self._counts["step"], index, value))
+            if link.scheduler.mode != link.monitor.mode:  # It is final now, and the scheduler has seen nothing yet.
+                link.scheduler.mode, link.scheduler.best = link.monitor.mode, -link.scheduler.best
+            # A validation lies at the end of a step, but within an epoch.
+            count = self._counts["epoch"] + 1 if link.interval == "epoch" else self._counts["step"]
+            if link.is_active(count):
+                link.values_seen += 1
+                if link.values_seen % link.keys.frequency == 0:
+                    self._step(link, value)
+
+    def _step(self, link: _Link, value: float | None) -> None:
+        if link.left_at in (None, getattr(link.scheduler, "last_epoch", None)):  # Or the module has stepped it.
+            with self._without_added_groups():
+                if len(self._links) == 1 and not link.keys.begin:  # Alone, it has the optimizer as in torch.
+                    self._call(link.scheduler, value)
+                else:
+                    self._note_changes_by_callbacks()
+                    with self._own_rates(link):
+                        self._call(link.scheduler, value)
+                    self._apply()
+        link.left_at = getattr(link.scheduler, "last_epoch", None)
+
+    def _call(self, scheduler: Any, value: float | None) -> None:
+        module = self._setup.module
+        if self._has_step_hook:
+            module.lr_scheduler_step(scheduler, value)
+        elif value is None:
+            scheduler.step()
+        else:
+            scheduler.step(value)
+
+    @cached_property
+    def _has_step_hook(self) -> bool:
+        return is_overridden("lr_scheduler_step", self._setup.module)
+
+    @contextmanager
+    def _without_added_groups(self, *, follow: bool = True) -> Iterator[None]:
+        """torch's schedulers know only the groups that they were built with. Later ones move as the first does."""
+        groups, known = self._optimizer.param_groups, len(self._base)
+        added, before = groups[known:], groups[0]["lr"]
+        del groups[known:]
+        try:
+            yield
+        finally:
+            groups.extend(added)
+        if follow and before:
+            for group in added:
+                group["lr"] = group["lr"] * (groups[0]["lr"] / before)
+
+    @contextmanager
+    def _own_rates(self, link: _Link) -> Iterator[None]:
+        groups = self._optimizer.param_groups
+        for group, rates in zip(groups, link.rates, strict=False):
+            for key in _RATES:
+                group.pop(key, None)
+            group.update(rates)
+        yield
+        link.rates = [{key: group[key] for key in _RATES if key in group} for group in groups]
+
+    def _rates(self) -> list[float]:
+        return [group["lr"] for group in self._optimizer.param_groups[: len(self._base)]]
+
+    def _note_changes_by_callbacks(self) -> None:
+        for index, (now, applied) in enumerate(zip(self._rates(), self._applied, strict=True)):
+            if now != applied and applied:
+                self._scales[index] *= now / applied
+
+    def _apply(self) -> None:
+        begun = [link for link in self._links if self._counts[link.interval] >= link.keys.begin]
+        for index, (group, base) in enumerate(zip(self._optimizer.param_groups, self._base, strict=False)):
+            rate = base
+            for link in begun:
+                own = link.rates[index]["lr"]
+                rate = own if rate == base else rate * (own / base if base else 1.0)
+            group["lr"] = rate * self._scales[index]
+        self._applied = self._rates()
+
+
+@contextmanager
+def replaying() -> Iterator[None]:
+    """Step schedulers with no optimizer step before, which torch takes for a mistake."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        yield
+
+
+def _as_config(link: _Link) -> EngineScheduler:
+    if link.monitor:
+        return EngineScheduler(link.scheduler, reduce_on_plateau=True, monitor=link.monitor.name)
+    return EngineScheduler(link.scheduler, interval=link.interval, frequency=link.keys.frequency)
+
+
+def _interval(slot: Slot, keys: SchedulerKeys) -> Interval:
+    if keys.interval or slot.component:
+        return keys.interval or (slot.component.interval if slot.component else "epoch")
+    return "step" if target_of(slot) in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR) else "epoch"

@@ -1,0 +1,294 @@
+"""A stage of a real run: what is logged, saved and decided at each of its boundaries, and in which order."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from PIL import Image
+from typing_extensions import override
+
+from trainrig._assembly.monitors import check_after_sanity
+from trainrig._assembly.setup import StageSetup
+from trainrig._checkpoints.state import SECTION, StageState
+from trainrig._errors import RunFailed
+from trainrig._lightning.observer import Observer
+from trainrig._lightning.tuners import already_tuned, tuned_values
+from trainrig._reporting.progress import Progress
+from trainrig._terminal import notice
+from trainrig._training.checkpointer import Checkpointer
+from trainrig._training.length import Counters, Length, stage_length
+from trainrig._training.losses import Losses, SkippedSteps
+from trainrig._training.own_schedules import OwnSchedules
+from trainrig._training.position import Place, Position
+from trainrig._training.schedules import Schedules
+from trainrig._training.session import CHECK_STEPS, Session
+from trainrig._training.stage_start import StageStart, optimized_names
+from trainrig._training.step_metrics import StepMetrics
+from trainrig._training.stopping import Stopping
+
+
+class TrainingStage(Observer):
+    """Each method is a moment of the Trainer's, and calls the participants, which own the state."""
+
+    takes_metrics = True
+
+    def __init__(self, session: Session, setup: StageSetup, start: StageStart, counters: Counters) -> None:
+        self.session, self.setup, self.start, self.counters = session, setup, start, counters
+        self.plan, self.trainer = setup.stage, setup.trainer
+        trainer, on_nan, has_scaler = self.trainer, self.plan.keys.on_nan, self.trainer.scaler is not None
+        self.stopping = Stopping(trainer, setup.world, session.signals)
+        self.losses = Losses(trainer.log_every_n_steps * setup.accumulate, on_nan, has_scaler)
+        self.skipped = SkippedSteps(setup.module, setup.world, has_scaler)
+        self.step_metrics = StepMetrics(setup, self.losses)
+        self.schedules = Schedules(setup)
+        self.own_schedules = OwnSchedules(trainer)
+        self.position = Position(setup, self.losses)
+        self.checkpointer = Checkpointer(session, setup, start.best)
+        self.progress = Progress(self.plan.name, self._status)
+
+        self.checks_gradients = on_nan == "skip"
+        self._length = Length()
+        self._validated_at = counters.steps
+        self._tuners_off = ExitStack()
+        trainer.engine_checkpoints = self.checkpointer.view
+        trainer.load_from(start.given_checkpoint)
+
+    def train(self) -> None:
+        self.session.loggers.steps_before = self.session.loggers.step = self.counters.steps_before
+        try:
+            with self._tuners_off:
+                self.setup.fit(self)
+        except Exception:
+            self.checkpointer.wait()  # A checkpoint that is under way is the best there is to resume from.
+            raise
+        finally:
+            self.session.signals.act_at_once()
+            self.progress.close(self.counters.steps)
+
+    # Before the first step.
+
+    @override
+    def model_ready(self) -> None:
+        tuned = self.start.resumed.tuned if self.start.resumed else {} if self.session.is_check else None
+        if tuned is not None:
+            self._tuners_off.enter_context(already_tuned(self.trainer, tuned))
+
+    @override
+    def optimizers_ready(self) -> None:
+        self.start.carry_optimizer_state(self.trainer)
+        self.schedules.note_base_rates(self.start.resumed.schedules if self.start.resumed else None)
+        self.own_schedules.note_fresh()
+
+    @override
+    def before_training(self) -> None:
+        batch = self.start.resumed and self.position.batch_to_resume_at(self.start.resumed)
+        self._length = stage_length(self.plan, self.trainer, self.setup.accumulate, batch or 0)
+        self.schedules.attach(self._length)
+
+    @override
+    def training_started(self) -> None:
+        session, trainer = self.session, self.trainer
+        if self.start.resumed:
+            self.load_state_dict(self.start.resumed)
+        self._tuners_off.close()
+        self.checkpointer.start(self.position.state_dict().rank.feeds)
+        self.schedules.start()
+        session.record.stage_started(self.plan.index, self.setup.batch_size, self.setup.accumulate, self._length.steps)
+        if self.counters.run_step == 0:
+            session.loggers.log_graph(self.setup.module)
+        session.signals.defer()
+        has_own_bar = any(isinstance(each, ProgressBar) for each in trainer.callbacks)
+        if self.setup.world.is_rank_zero and not has_own_bar and not self.plan.turns_off("enable_progress_bar"):
+            self.progress.show(self._length.steps, self.counters.steps)
+
+    # An epoch.
+
+    @override
+    def before_epoch(self) -> None:
+        self.position.before_epoch()
+        self.losses.begin_epoch()
+
+    @override
+    def before_batches(self) -> None:
+        self.counters.epochs_begun = self.trainer.current_epoch + 1
+        self.position.before_batches()
+        self._begin_step()
+
+    @override
+    def keeps_step(self, loss: torch.Tensor | None) -> bool:
+        return self.skipped.keeps_step(loss, self.counters.run_step + 1)
+
+    @override
+    def batch_trained(self, loss: torch.Tensor | None) -> None:
+        self.session.record.has_trained = True
+        if loss is not None:
+            self.losses.add(loss, self.counters.run_step + 1, self.trainer.accumulate_grad_batches)
+            if self.checks_gradients:
+                self.skipped.add(loss)
+        self.step_metrics.note_rates()
+
+    @override
+    def batch_done(self, stepped: bool, logs: bool) -> None:
+        if stepped:
+            self.counters.steps += 1
+        if self.session.is_check and self.counters.steps >= CHECK_STEPS:
+            self.trainer.stop_regardless()
+        self.stopping.sync(self.checkpointer.is_overdue)
+        if logs or (stepped and self.trainer.should_stop):
+            self.session.metrics_log.note_defaults(self.step_metrics.for_row())
+            if self.skipped.count:
+                self.log({"train/skipped_steps": self.skipped.count})
+        if stepped:
+            self.schedules.step()
+
+    @override
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        self.losses.settle()
+        with self.trainer.profiler.profile("validation"):
+            yield
+        if self.trainer.sanity_checking:
+            check_after_sanity(self.plan, self.trainer.callback_metrics)
+
+    @override
+    def validation_done(self, stepped: bool, scheduled: bool) -> None:
+        self._validated_at = self.counters.steps
+        self.stopping.sync(self.checkpointer.is_overdue)
+        if scheduled:
+            self.schedules.end_validation()
+        self.checkpointer.after_validation()
+        if not stepped and self.checkpointer.has_top_score:  # By the next boundary, the weights will differ.
+            self._save(resumable=False)
+        self.step_metrics.note_scores()
+        self.progress.update(self.counters.steps, validated=True)
+
+    @override
+    def step_done(self) -> None:
+        self._write_row()
+        self._save_if_due(ends_epoch=False)
+        self._begin_step()
+
+    @override
+    def epoch_cut_short(self) -> None:
+        self.position.hold()
+
+    @override
+    def batches_done(self) -> None:
+        self.session.loggers.step = self.counters.run_step
+
+    @override
+    def epoch_done(self, whole: bool) -> None:
+        if self.trainer.position == 0 and not self.trainer.should_stop:
+            raise self.plan.error(f"the training data gave no batch in epoch {self.trainer.current_epoch - 1}.", "data")
+        self.position.epoch_done()
+        self.stopping.sync(self.checkpointer.is_overdue)
+        self._write_row()
+        if whole:
+            self.schedules.end_epoch()
+        self.checkpointer.after_epoch()
+        self._save_if_due(ends_epoch=True)
+
+    # After the last step.
+
+    @override
+    def before_training_end(self) -> None:
+        if self.counters.steps == 0 and not self.trainer.should_stop:
+            raise RunFailed(f"stage {self.plan.name} took no step: its hooks ended every epoch before the first one.")
+        if self.trainer.enable_validation and self._validated_at != self.counters.steps:
+            notice(f"Stage {self.plan.name} was stopped between validations, so its last weights are not validated.")
+        self.checkpointer.wait()
+        self.setup.world.barrier()  # `on_train_end` may open a checkpoint, on any rank.
+
+    @override
+    def training_done(self) -> None:
+        self._write_row()
+        if not self.session.record.is_saved_as_done(self.plan.index):
+            self._save(done=True)
+        self.checkpointer.wait()
+        self.checkpointer.remove_strays()
+        self.session.record.write()
+        self.stopping.sync(False)  # The other ranks read the checkpoint next.
+
+    @override
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        self.session.metrics_log.note(metrics)
+
+    @override
+    def log_image(self, name: str, image: Image.Image) -> None:
+        self.session.loggers.log_image(name, image)
+
+    # Saving and resuming.
+
+    def state_dict(self, place: Place, *, resumable: bool) -> StageState:
+        """All ranks must call it."""
+        trainer, record = self.trainer, self.session.record.current
+        return StageState(
+            stage=self.plan.index,
+            step=self.counters.run_step,
+            epoch=place.epoch,
+            position=place.batch,
+            resumable=resumable,
+            should_stop=trainer.should_stop,
+            stages=record.stages[: self.plan.index + 1],
+            hardware=record.hardware,
+            ranking=self.checkpointer.state_dict(),
+            schedules=self.schedules.state_dict(),
+            optimized=optimized_names(trainer),
+            metrics={name: float(value) for name, value in trainer.callback_metrics.items()},
+            ranks=self.setup.world.gather(place.rank),
+            strict_loading=self.setup.module.strict_loading,
+            tuned=tuned_values(trainer),
+            skipped_steps=self.skipped.count,
+        )
+
+    def load_state_dict(self, saved: StageState) -> None:
+        self.trainer.should_stop = saved.should_stop
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in saved.metrics.items()})
+        self.checkpointer.load_state_dict(saved.ranking)
+        self.position.reenter_epoch(saved)
+        self.trainer.restore_again()
+        self.own_schedules.stretch()
+        self.schedules.load_state_dict(saved.schedules)
+        self.skipped.count = saved.skipped_steps
+        self.position.load_state_dict(saved)
+
+    def _begin_step(self) -> None:
+        self.session.loggers.step = self.counters.run_step + 1
+        if self.checks_gradients:
+            self.skipped.begin_step()
+
+    def _write_row(self) -> None:
+        with self.trainer.profiler.profile("logging"):
+            self.session.metrics_log.write_row(self.plan.name, self.counters.run_epoch, self.counters.run_step)
+            self.progress.update(self.counters.steps)
+
+    def _save_if_due(self, *, ends_epoch: bool) -> None:
+        if self.stopping.wants_checkpoint or self.checkpointer.is_due(self.counters.run_step, ends_epoch=ends_epoch):
+            is_over = self.trainer.is_over
+            # An `on_train_end` may change the weights, as weight averaging does; then the stage is saved again.
+            holders = (self.setup.module, *self.trainer.callbacks)
+            self._save(done=is_over and not any(is_overridden("on_train_end", each) for each in holders))
+            if self.stopping.signal and not is_over:
+                self.checkpointer.wait()
+                raise self.session.interruption(self.stopping.signal)
+        self.checkpointer.pass_boundary()
+
+    def _save(self, *, resumable: bool = True, done: bool = False) -> None:
+        with self.trainer.profiler.profile("logging"):
+            self.session.metrics_log.save_loggers()
+        with self.trainer.profiler.profile("checkpoints"):
+            self.losses.settle()
+            destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable)
+            ended_by = self.stopping.ended_by(self.plan.keys.max_steps) if done else None
+            self.session.record.stage_saved(self.plan.index, self.counters, ended_by, self.checkpointer.top_k.best)
+            checkpoint, place = self.checkpointer.lightnings_checkpoint(), self.position.state_dict()
+            checkpoint["loops"] = place.loops or checkpoint["loops"]
+            checkpoint[SECTION] = self.state_dict(place, resumable=resumable).as_section()
+            self.checkpointer.write(checkpoint, destination)
+
+    def _status(self) -> str:
+        epochs = f"/{self._length.epochs}" if self._length.epochs else ""
+        return f"epoch {self.counters.epochs_begun}{epochs}  {self.step_metrics.for_display()}"

@@ -1,0 +1,116 @@
+"""What a stage starts from: its own checkpoint, the stage before it, a file, or the model as it was built."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from trainrig._assembly.objects import RunObjects
+from trainrig._assembly.parameters import named_parameters
+from trainrig._assembly.weights import load_checkpoint, load_left_out, start_from_file
+from trainrig._checkpoints.reading import read_sound, read_state
+from trainrig._checkpoints.state import own_state_in
+from trainrig._checkpoints.top_k import best_in, kept_in
+from trainrig._config.record import recorded
+from trainrig._lightning.connectors import GivenCheckpoint
+from trainrig._plan.plan import StagePlan
+from trainrig._runs.record import Best
+
+
+class StageStart:
+    def __init__(self, objects: RunObjects, stage: StagePlan, last: Path | None, *, is_model_new: bool) -> None:
+        """`last` is the run's newest checkpoint: one of this stage, or the final one of the stage before."""
+        self._objects, self._stage, self._last, self._is_model_new = objects, stage, last, is_model_new
+        self._state = read_state(objects.store, last) if last else None
+        self.resumed = self._state if self._state and self._state.stage == stage.index else None
+        """The state to go on from, if the stage has begun before."""
+
+    @property
+    def given_checkpoint(self) -> GivenCheckpoint | None:
+        if self.resumed is None or (last := self._last) is None:
+            return None
+        return GivenCheckpoint(last, lambda: self._objects.store.read(last, lazily=False))
+
+    @property
+    def best(self) -> Best | None:
+        """The best so far, if this stage's scores are to be compared with it."""
+        if self._state and (self.resumed or self._scores_compare()):
+            return best_in(self._state.ranking)
+        return None
+
+    def load_weights(self, module: LightningModule) -> None:
+        objects, stage = self._objects, self._stage
+        if self.resumed and self._last:  # Lightning loads them. The run's own checkpoint wins over `start_from`.
+            if not self.resumed.strict_loading:
+                load_left_out(objects, stage, module, objects.store.read(self._last)["state_dict"])
+        elif stage.weights:
+            start_from_file(objects, stage, module)
+        elif self._state:
+            file = self._handed_over()
+            checkpoint = objects.store.read(file) if file == self._last else read_sound(objects.store, file)
+            if self._is_model_new and not self._state.strict_loading:
+                load_left_out(objects, self._before, module, checkpoint["state_dict"])
+            load_checkpoint(objects, stage, module, checkpoint, strict=self._state.strict_loading, loss=self._loss())
+
+    def carry_optimizer_state(self, trainer: Trainer) -> None:
+        """For `keep_optimizer`: each parameter gets the state that it had. The settings are this stage's."""
+        if self.resumed or not self._stage.keys.keep_optimizer:
+            return
+        checkpoint = self._objects.store.read(file := self._handed_over())
+        names_before, parameters = own_state_in(checkpoint, file).optimized, named_parameters(trainer.lightning_module)
+        for optimizer, names, saved, before in zip(
+            trainer.optimizers, optimized_names(trainer), checkpoint["optimizer_states"], names_before, strict=False
+        ):
+            by_name = {before[index]: state for index, state in saved["state"].items()}
+            kept = {
+                index: copy.deepcopy(by_name[name])
+                for index, name in enumerate(names)
+                if name is not None and name in by_name and _fits(by_name[name], parameters[name])
+            }
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": kept})
+
+    @property
+    def _before(self) -> StagePlan:
+        return self._objects.plan.stages[self._stage.index - 1]
+
+    def _handed_over(self) -> Path:
+        assert self._state is not None and self._last is not None
+        if self._stage.keys.start_from != "best":
+            return self._last
+        if not (kept := kept_in(self._state.ranking)):
+            raise self._stage.error("the stage before has no best checkpoint: its metric was NaN.", "start_from")
+        return self._last.with_name(kept[0].file)
+
+    def _loss(self) -> Literal["same", "changed", "another"]:
+        if self._is_as_before(("loss",)):
+            return "same"
+        return "changed" if self._is_as_before(("loss", "name")) else "another"
+
+    def _scores_compare(self) -> bool:
+        """Whether this stage's monitored metric means the same as that of the stage before."""
+        stage = self._stage
+        data = [("data", name) for name in {"module", *self._before.validation_sets, *stage.validation_sets}]
+        is_loss = (stage.keys.checkpoint.monitor or "").partition("/")[2] == "loss"
+        computed_by = ("loss",) if is_loss else ("metrics",)
+        return self._is_as_before(("checkpoint", "monitor"), ("checkpoint", "mode"), computed_by, *data)
+
+    def _is_as_before(self, *paths: tuple[str, ...]) -> bool:
+        def setting(stage: StagePlan, path: tuple[str, ...]) -> Any:
+            node = stage.tree.get(*path)
+            return node and recorded(node, path)
+
+        return all(setting(self._before, path) == setting(self._stage, path) for path in paths)
+
+
+def optimized_names(trainer: Trainer) -> list[list[str | None]]:
+    """For each optimizer, the name of the parameter at each index of its state."""
+    names = {parameter: name for name, parameter in named_parameters(trainer.lightning_module).items()}
+    return [[names.get(p) for group in each.param_groups for p in group["params"]] for each in trainer.optimizers]
+
+
+def _fits(state: Mapping[str, Any], parameter: torch.Tensor) -> bool:
+    tensors = [value for value in state.values() if isinstance(value, torch.Tensor)]
+    return all(each.shape == parameter.shape for each in tensors if each.numel() >= parameter.numel() > 1)

@@ -1,0 +1,50 @@
+"""The metrics that the engine itself logs for a step, and the line that the progress bar shows."""
+
+from typing import Any
+
+import torch
+
+from trainrig._assembly.plain import PlainModule
+from trainrig._assembly.setup import StageSetup
+from trainrig._reporting.progress import described
+from trainrig._training.losses import Losses
+
+
+class StepMetrics:
+    def __init__(self, setup: StageSetup, losses: Losses) -> None:
+        self._trainer, self._world, self._losses = setup.trainer, setup.world, losses
+        self._is_plain = isinstance(setup.module, PlainModule)
+        self._rates: list[Any] = []
+        self._scores: dict[str, float] = {}
+
+    def note_rates(self) -> None:
+        """Before any scheduler moves on, so that a row has the rate that its step used."""
+        self._rates = [group["lr"] for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+
+    def note_scores(self) -> None:
+        metrics = self._trainer.callback_metrics
+        self._scores = {name: float(value) for name, value in metrics.items() if name.startswith("val")}
+
+    def for_row(self) -> dict[str, float]:
+        """All ranks must call it."""
+        optimizers = self._trainer.optimizers
+        metrics = {"lr": float(self._rates[0])} if self._rates else {}
+        if len(self._rates) > 1:
+            labels = [
+                (f"optimizer{number}/" if len(optimizers) > 1 else "") + str(group.get("name", f"group{index}"))
+                for number, optimizer in enumerate(optimizers)
+                for index, group in enumerate(optimizer.param_groups)
+            ]
+            metrics |= {f"lr/{label}": float(rate) for label, rate in zip(labels, self._rates, strict=False)}
+        loss = self._losses.mean()
+        if self._is_plain and (means := [each for each in self._world.gather(loss) if each is not None]):
+            metrics["train/loss"] = sum(means) / len(means)
+            self._trainer.callback_metrics["train/loss"] = torch.tensor(metrics["train/loss"])
+        return metrics
+
+    def for_display(self) -> str:
+        loss = self._losses.mean()
+        shown = ({} if loss is None else {"loss": loss}) | self._scores
+        if not self._is_plain and self._trainer.state.stage:
+            shown |= self._trainer.progress_bar_metrics
+        return described(shown)
