@@ -47,6 +47,8 @@ class StageState:
     strict_loading: bool = True
     tuned: dict[str, Any] | None = None
     skipped_steps: int = 0
+    end_reason: str | None = None
+    """Why a plugin has ended the whole run."""
     format: int = field(default=FORMAT)
 
     def as_section(self) -> dict[str, Any]:

@@ -121,6 +121,7 @@ class EpochLoop(_TrainingEpochLoop):
     trainer: ObservedTrainer
     resume_position: int | None = None
     was_cut_short = False
+    validates_at_stop = True
     _validates = False
 
     @property
@@ -141,7 +142,7 @@ class EpochLoop(_TrainingEpochLoop):
     def run(self, data_fetcher: Any) -> None:
         super().run(data_fetcher)
         self.trainer.observer.batches_done()
-        if not self.trainer.is_aside and self.batch_progress.current.ready:
+        if self.validates_at_stop and not self.trainer.is_aside and self.batch_progress.current.ready:
             self._make_up_for_early_end(data_fetcher)
 
     @override

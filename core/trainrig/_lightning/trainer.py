@@ -154,9 +154,10 @@ class ObservedTrainer(Trainer):
         """`higher_is_better` for each name under which a torchmetrics Metric that has it was logged."""
         return self._logger_connector.directions or {}
 
-    def stop_regardless(self) -> None:
+    def stop_regardless(self, *, validates: bool) -> None:
         """Unlike `should_stop` alone, this does not wait for `min_epochs` and `min_steps`."""
         self.should_stop, self.fit_loop.min_epochs, self.epoch_loop.min_steps = True, None, None
+        self.epoch_loop.validates_at_stop = validates
 
     def load_from(self, checkpoint: GivenCheckpoint | None) -> None:
         self._checkpoint_connector.given = checkpoint

@@ -22,6 +22,8 @@ from trainrig._terminal import notice
 
 DISABLE = "TRAINRIG_DISABLE_PLUGINS"
 
+_ALL_HOOKS = (*hooks.HOOKS.values(), *hooks.EVENTS)
+
 Status = Literal["ok", "disabled", "unavailable", "incompatible", "broken"]
 
 
@@ -32,7 +34,14 @@ class Plugin:
     version: str | None
     status: Status = "ok"
     detail: str = ""
-    components: list[tuple[str, Component]] = field(default_factory=list)
+    hooks: dict[str, list[pluggy.HookImpl]] = field(default_factory=dict)
+    """Empty unless the plugin is sound."""
+    records: dict[str, list[Any]] = field(default_factory=dict)
+    """What each of its hooks that list things gave, when it was called alone."""
+
+    @property
+    def components(self) -> list[tuple[str, Component]]:
+        return [(kind, each) for kind, hook in hooks.HOOKS.items() for each in self.records.get(hook, ())]
 
 
 class _Incompatible(Exception):
@@ -50,7 +59,7 @@ def discover(local_files: Sequence[Path] = ()) -> list[Plugin]:
         else:
             _load(plugin, load)
     for plugin, file in zip(plugins[len(plugins) - len(local_files) :], local_files, strict=True):
-        plugin.components = [(kind, _beside(file, each)) for kind, each in plugin.components]
+        plugin.records = {hook: [_beside(file, each) for each in found] for hook, found in plugin.records.items()}
     known = {name for plugin in plugins for name in (plugin.name, plugin.distribution) if name}
     for name in sorted(disabled - known):
         notice(f"{DISABLE} names {name!r}, which is not installed. {suggest(name, known)}")
@@ -82,7 +91,7 @@ def _beside(file: Path, component: Component) -> Component:
 def _load(plugin: Plugin, load: Callable[[], object]) -> None:
     try:
         with redirect_stdout(sys.stderr):  # A plugin that prints must not spoil JSON output.
-            plugin.components = _components(load())
+            plugin.hooks, plugin.records = _checked_alone(load())
         missing = sorted({name for _, each in plugin.components for name in missing_modules(each)})
     except _Incompatible as error:
         plugin.status, plugin.detail = "incompatible", str(error)
@@ -95,7 +104,7 @@ def _load(plugin: Plugin, load: Callable[[], object]) -> None:
             plugin.status, plugin.detail = "unavailable", f"needs {', '.join(missing)}: install it with pip"
 
 
-def _components(module: object) -> list[tuple[str, Component]]:
+def _checked_alone(module: object) -> tuple[dict[str, list[pluggy.HookImpl]], dict[str, list[Any]]]:
     wanted = getattr(module, "API_VERSION", hooks.API_VERSION)
     if wanted != hooks.API_VERSION:
         raise _Incompatible(f"it has API_VERSION {wanted!r}, and this trainrig has {hooks.API_VERSION}")
@@ -104,23 +113,30 @@ def _components(module: object) -> list[tuple[str, Component]]:
     try:
         manager.register(module)
     except pluggy.PluginValidationError as error:
-        raise _Incompatible("hooks take no arguments. " + " ".join(str(error).split())) from error
+        advice = "hooks take no arguments, and events only their own. "
+        raise _Incompatible(advice + " ".join(str(error).split())) from error
     for caller in manager.get_hookcallers(module) or []:
         if not caller.has_spec() and not all(each.optionalhook for each in caller.get_hookimpls()):
-            hint = suggest(caller.name, hooks.HOOKS.values())
+            hint = suggest(caller.name, _ALL_HOOKS)
             raise _Incompatible(f"there is no hook called {caller.name!r}. {hint}")
 
-    found: dict[tuple[str, str], Component] = {}
-    for kind, hook in hooks.HOOKS.items():
+    impls, records = {}, {}
+    for hook in _ALL_HOOKS:
         caller = getattr(manager.hook, hook)
-        if hasattr(module, hook) and not caller.get_hookimpls():
+        if caller.get_hookimpls():
+            impls[hook] = caller.get_hookimpls()
+        elif hasattr(module, hook):
             raise TypeError(f"{hook} lacks the @hookimpl decorator")
-        for result in caller():
-            for component in [result] if isinstance(result, Component) else result:
-                if not isinstance(component, Component):
-                    raise TypeError(f"{hook} must return Components, not {component!r}")
-                if found.setdefault((kind, component.name), component) is not component:
-                    raise ValueError(f"{hook} gives {component.name!r} twice")
+        if hook in impls and hook not in hooks.EVENTS:
+            records[hook] = _once_each(hook, hooks.checked_records(hook, hooks.flattened(caller())))
     if not manager.get_hookcallers(module):
-        raise TypeError(f"it has no function marked @hookimpl. The hooks: {', '.join(hooks.HOOKS.values())}")
-    return [(kind, component) for (kind, _), component in found.items()]
+        raise TypeError(f"it has no function marked @hookimpl. The hooks: {', '.join(_ALL_HOOKS)}")
+    return impls, records
+
+
+def _once_each(hook: str, records: list[Any]) -> list[Any]:
+    by_name: dict[str, Any] = {}
+    for record in records:
+        if by_name.setdefault(record.name, record) is not record:
+            raise ValueError(f"{hook} gives {record.name!r} twice")
+    return list(by_name.values())

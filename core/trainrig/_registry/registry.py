@@ -7,6 +7,8 @@ from pathlib import Path
 from trainrig._errors import ConfigError, suggest
 from trainrig._registry.component import Component
 from trainrig._registry.discovery import Plugin, discover, missing_modules
+from trainrig._registry.hooks import HOOKS
+from trainrig._registry.manager import Manager
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,8 @@ class Entry:
 class Registry:
     def __init__(self, local_files: Sequence[Path] = ()) -> None:
         self.plugins = discover(local_files)
-        self._entries = [Entry(kind, each, plugin) for plugin in self.plugins for kind, each in plugin.components]
+        self.manager = Manager(self.plugins)
+        self._entries = [Entry(kind, *given) for kind, hook in HOOKS.items() for given in self.manager.records(hook)]
 
     def entries(self, kind: str | None = None) -> list[Entry]:
         return [entry for entry in self._entries if kind in (None, entry.kind)]

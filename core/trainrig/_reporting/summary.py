@@ -16,7 +16,11 @@ def summarise(record: RunRecord, folder: Path | None, seconds: float) -> None:
             style="bold",
         )
         return
-    early = [stage.name for stage in record.stages if stage.ended_by == "early stop"]
+    early = [
+        stage.name if stage.ended_by == "early stop" else f"{stage.name}, {stage.ended_by}"
+        for stage in record.stages
+        if stage.ended_by and not stage.has_reached_length
+    ]
     how = f" (stopped early: {', '.join(early)})" if early else ""
     say(f"Finished at step {record.step} after {timedelta(seconds=round(seconds))}{how}", style="bold")
     say(f"  last:    {described(record.metrics, most=12)}")

@@ -31,6 +31,10 @@ class StageRecord(_Section):
     changes: dict[str, Any] | None = None
     """What `prepare` returned."""
 
+    @property
+    def has_reached_length(self) -> bool:
+        return self.ended_by in ("max_steps", "max_epochs")
+
 
 class Best(_Section):
     monitor: str

@@ -8,7 +8,7 @@ from typing import Any
 from trainrig._assembly.setup import StageSetup
 from trainrig._checkpoints.hyperparameters import keep_hyperparameters
 from trainrig._checkpoints.snapshot import Snapshots
-from trainrig._checkpoints.store import Destination
+from trainrig._checkpoints.store import LAST, Destination
 from trainrig._checkpoints.top_k import Score, TopK
 from trainrig._checkpoints.view import RunCheckpoints
 from trainrig._checkpoints.writer import Writer
@@ -99,8 +99,12 @@ class Checkpointer:
         """Until the checkpoint under way is durable. Whoever wants to know is told on this thread."""
         destination, self._unannounced = self._unannounced, None
         self._writer.wait()
-        if destination and self._trainer.checkpoint_callback is self.view:
+        if destination is None:
+            return
+        if self._trainer.checkpoint_callback is self.view:
             self._session.loggers.after_save_checkpoint(self.view)
+        name = LAST if destination.last or destination.ranked is None else destination.ranked
+        self._session.events.checkpoint_saved(self._folder / name, destination.step)
 
     def remove_strays(self) -> None:
         if self._setup.world.is_rank_zero:

@@ -44,8 +44,9 @@ class RecordKeeper:
         record.step = record.saved_step = counters.run_step
         record.best = best
 
-    def is_saved_as_done(self, index: int) -> bool:
-        return self.current.stages[index].ended_by is not None
+    def saved_end(self, index: int) -> str | None:
+        """How the stage ended, if its newest checkpoint has it as ended."""
+        return self.current.stages[index].ended_by
 
     def writer(self) -> Callable[[], None]:
         """A function that writes the record as it is now, or does nothing if that was done a moment ago."""

@@ -106,6 +106,8 @@ def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageSt
 def _first_unfinished_stage(plan: Plan, saved: StageState | None) -> int:
     if saved is None:
         return 0
+    if saved.end_reason and saved.stages[-1].ended_by:
+        return len(plan.stages)
     return saved.stage if _has_work_left(plan.stages[saved.stage], saved) else saved.stage + 1
 
 

@@ -28,6 +28,7 @@ from trainrig._training.run_folder import open_folder, report_finished, run_info
 from trainrig._training.session import CHECK_STEPS, Session, open_session
 from trainrig._training.stage import TrainingStage
 from trainrig._training.stage_start import StageStart
+from trainrig._training.stopping import Stopping
 from trainrig._training.trial import prepare
 
 
@@ -52,7 +53,14 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest) -> Path:
         run, last = replace(run, folder=opened.folder, version=opened.folder.name), opened.checkpoint
         with open_session(objects, run, opened.record, request, is_new=point.folder is None) as session:
             for stage in stages:
-                _train_stage(session, stage, StageStart(objects, stage, last, is_model_new=stage is stages[0]))
+                session.events.stage_started(stage.name)
+                stopping = _train_stage(
+                    session, stage, StageStart(objects, stage, last, is_model_new=stage is stages[0])
+                )
+                if stopping.end_reason:
+                    break
+                if stopping.signal and stage is not stages[-1]:
+                    raise session.interruption(stopping.signal)
                 last = run.folder / "checkpoints" / LAST
         if world.is_rank_zero:
             summarise(opened.record, None if request.is_check else run.folder, time.monotonic() - began)
@@ -60,7 +68,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest) -> Path:
         return run.folder
 
 
-def _train_stage(session: Session, plan: StagePlan, start: StageStart) -> None:
+def _train_stage(session: Session, plan: StagePlan, start: StageStart) -> Stopping:
     objects, records = session.objects, session.record.current.stages
     objects.release_data(keep=plan)
     record, earlier = records[plan.index], records[: plan.index]
@@ -88,11 +96,12 @@ def _train_stage(session: Session, plan: StagePlan, start: StageStart) -> None:
     stage.train()
     if profiler and objects.hardware.world.is_rank_zero:
         profiler.report(plan.name, counters.steps - steps_at_start)
-    if stage.stopping.signal and plan is not objects.plan.stages[-1]:
-        raise session.interruption(stage.stopping.signal)
+    return stage.stopping
 
 
-def _forced_arguments(session: Session, plan: StagePlan, start: StageStart, profiler: Any) -> dict[str, Any]:
+def _forced_arguments(
+    session: Session, plan: StagePlan, start: StageStart, profiler: StepProfiler | None
+) -> dict[str, Any]:
     forced: dict[str, Any] = {"num_sanity_val_steps": 0} if start.resumed else {}
     if session.is_check and plan.keys.trainer.get("limit_val_batches") != 0:
         forced["limit_val_batches"] = CHECK_STEPS

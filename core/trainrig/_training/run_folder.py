@@ -73,7 +73,7 @@ def report_finished(point: ResumePoint) -> None:
         record.status, record.error = "finished", None
         record.metrics |= latest_metrics(rewind_history(folder, record.step))
         record.write(folder)
-    how = "It stopped early." if record.stages[-1].ended_by == "early stop" else "To go on, raise its length."
+    how = "To go on, raise its length." if record.stages[-1].has_reached_length else "It stopped early."
     say(f"{folder} has already finished, at step {record.step}. Nothing was changed. {how}")
 
 

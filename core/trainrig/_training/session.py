@@ -18,9 +18,10 @@ from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.loggers import Loggers
 from trainrig._reporting.metrics_log import MetricsLog
 from trainrig._runs import folder as folders
-from trainrig._runs.record import RunRecord
+from trainrig._runs.record import RunRecord, Status
 from trainrig._runs.request import RunRequest
 from trainrig._terminal import notice
+from trainrig._training.events import Events
 from trainrig._training.record_keeper import RecordKeeper
 from trainrig._training.signals import StopSignals
 
@@ -36,6 +37,7 @@ class Session:
     loggers: Loggers
     metrics_log: MetricsLog
     signals: StopSignals
+    events: Events
     is_check: bool
     profiles: bool
 
@@ -47,8 +49,13 @@ class Session:
 def open_session(
     objects: RunObjects, run: RunInfo, record: RunRecord, request: RunRequest, *, is_new: bool
 ) -> Iterator[Session]:
-    world = objects.hardware.world
+    world, status_before = objects.hardware.world, record.status
     keeper, signals = RecordKeeper(record, objects, run, is_new=is_new), StopSignals(alone=world.size == 1)
+    events = Events(objects.plan.registry.manager, run, is_check=request.is_check, is_rank_zero=world.is_rank_zero)
+
+    def finish(status: Status, error: BaseException | None = None) -> None:
+        keeper.finish(status, error)
+        events.run_ended(status, error)
 
     def stop_now(number: int) -> None:
         raise Interrupted(number, str(run.folder), record.saved_step)
@@ -58,20 +65,24 @@ def open_session(
             loggers = _loggers(objects, run, request.is_check)
             log = keeper.metrics_log = MetricsLog(run.folder, loggers, record.metrics, is_rank_zero=world.is_rank_zero)
             with log.open(), loggers.open(_hyperparameters(objects, run)):
-                yield Session(objects, run, keeper, loggers, log, signals, request.is_check, request.profiles)
+                events.run_started()
+                yield Session(objects, run, keeper, loggers, log, signals, events, request.is_check, request.profiles)
                 signals.defer()  # There is nothing left to stop.
         except (Interrupted, KeyboardInterrupt) as stop:
-            keeper.finish("interrupted")
+            finish("interrupted")
             if isinstance(stop, Interrupted):
                 world.barrier()  # Once any rank exits, its launcher ends the others.
             raise
         except BaseException as error:
-            if keeper.has_trained or not isinstance(error, ConfigError):
-                keeper.finish("failed", error)
-            elif is_new and world.is_rank_zero:
+            is_refusal = isinstance(error, ConfigError) and not keeper.has_trained
+            if is_refusal and not is_new:  # The run stays as it was.
+                events.run_ended("interrupted" if status_before == "running" else status_before, error)
+                raise
+            finish("failed", error)
+            if is_refusal and world.is_rank_zero:
                 folders.discard(run.folder)
             raise
-        keeper.finish("finished")
+        finish("finished")
 
 
 def _loggers(objects: RunObjects, run: RunInfo, is_check: bool) -> Loggers:

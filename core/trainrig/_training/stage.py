@@ -52,6 +52,7 @@ class TrainingStage(Observer):
         self.checks_gradients = on_nan == "skip"
         self._length = Length()
         self._validated_at = counters.steps
+        self._has_row_on_every_rank = False
         self._tuners_off = ExitStack()
         trainer.engine_checkpoints = self.checkpointer.view
         trainer.load_from(start.given_checkpoint)
@@ -135,9 +136,10 @@ class TrainingStage(Observer):
         if stepped:
             self.counters.steps += 1
         if self.session.is_check and self.counters.steps >= CHECK_STEPS:
-            self.trainer.stop_regardless()
+            self.trainer.stop_regardless(validates=True)
         self.stopping.sync(self.checkpointer.is_overdue)
         if logs or (stepped and self.trainer.should_stop):
+            self._has_row_on_every_rank = True
             self.session.metrics_log.note_defaults(self.step_metrics.for_row())
             if self.skipped.count:
                 self.log({"train/skipped_steps": self.skipped.count})
@@ -155,7 +157,7 @@ class TrainingStage(Observer):
 
     @override
     def validation_done(self, stepped: bool, scheduled: bool) -> None:
-        self._validated_at = self.counters.steps
+        self._validated_at, self._has_row_on_every_rank = self.counters.steps, True
         self.stopping.sync(self.checkpointer.is_overdue)
         if scheduled:
             self.schedules.end_validation()
@@ -167,7 +169,7 @@ class TrainingStage(Observer):
 
     @override
     def step_done(self) -> None:
-        self._write_row()
+        self._write_row(is_expected=self._has_row_on_every_rank)
         self._save_if_due(ends_epoch=False)
         self._begin_step()
 
@@ -197,7 +199,8 @@ class TrainingStage(Observer):
     def before_training_end(self) -> None:
         if self.counters.steps == 0 and not self.trainer.should_stop:
             raise RunFailed(f"stage {self.plan.name} took no step: its hooks ended every epoch before the first one.")
-        if self.trainer.enable_validation and self._validated_at != self.counters.steps:
+        is_unvalidated = self.trainer.enable_validation and self._validated_at != self.counters.steps
+        if is_unvalidated and not self.stopping.end_reason:
             notice(f"Stage {self.plan.name} was stopped between validations, so its last weights are not validated.")
         self.checkpointer.wait()
         self.setup.world.barrier()  # `on_train_end` may open a checkpoint, on any rank.
@@ -205,7 +208,7 @@ class TrainingStage(Observer):
     @override
     def training_done(self) -> None:
         self._write_row()
-        if not self.session.record.is_saved_as_done(self.plan.index):
+        if self.session.record.saved_end(self.plan.index) != self.stopping.ended_by(self.plan.keys.max_steps):
             self._save(done=True)
         self.checkpointer.wait()
         self.checkpointer.remove_strays()
@@ -242,10 +245,12 @@ class TrainingStage(Observer):
             strict_loading=self.setup.module.strict_loading,
             tuned=tuned_values(trainer),
             skipped_steps=self.skipped.count,
+            end_reason=self.stopping.state_dict(),
         )
 
     def load_state_dict(self, saved: StageState) -> None:
         self.trainer.should_stop = saved.should_stop
+        self.stopping.load_state_dict(saved.end_reason)
         self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in saved.metrics.items()})
         self.checkpointer.load_state_dict(saved.ranking)
         self.position.reenter_epoch(saved)
@@ -260,10 +265,18 @@ class TrainingStage(Observer):
         if self.checks_gradients:
             self.skipped.begin_step()
 
-    def _write_row(self) -> None:
+    def _write_row(self, *, is_expected: bool = True) -> None:
+        """`is_expected` is the same on every rank, so that only then do they wait for the listeners' verdict."""
+        session, counters = self.session, self.counters
         with self.trainer.profiler.profile("logging"):
-            self.session.metrics_log.write_row(self.plan.name, self.counters.run_epoch, self.counters.run_step)
-            self.progress.update(self.counters.steps)
+            row = session.metrics_log.write_row(self.plan.name, counters.run_epoch, counters.run_step)
+            if session.events.may_end_run:
+                if row and not self.stopping.end_reason:
+                    self.stopping.hear(session.events.metrics_logged(row))
+                if is_expected or self.setup.world.size == 1:
+                    self.stopping.sync_end_reason()
+            self.progress.update(counters.steps)
+        self._has_row_on_every_rank = False
 
     def _save_if_due(self, *, ends_epoch: bool) -> None:
         if self.stopping.wants_checkpoint or self.checkpointer.is_due(self.counters.run_step, ends_epoch=ends_epoch):

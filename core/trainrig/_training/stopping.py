@@ -11,6 +11,25 @@ class Stopping:
         self.signal = 0
         """The signal that some rank has received."""
         self.wants_checkpoint = False
+        self.end_reason: str | None = None
+        """Why a plugin ends the whole run, once all ranks know."""
+        self._heard: str | None = None
+
+    def hear(self, reason: str | None) -> None:
+        """On rank 0."""
+        self._heard = self._heard or reason
+
+    def sync_end_reason(self) -> None:
+        if self.end_reason is None:
+            self.load_state_dict(self._world.broadcast(self._heard))
+
+    def state_dict(self) -> str | None:
+        return self.end_reason
+
+    def load_state_dict(self, end_reason: str | None) -> None:
+        self.end_reason = end_reason
+        if end_reason:
+            self._trainer.stop_regardless(validates=False)
 
     def sync(self, is_checkpoint_overdue: bool) -> None:
         """One collective carries everything that a rank may have seen alone."""
@@ -20,6 +39,6 @@ class Stopping:
         self._trainer.should_stop = bool(should_stop)
 
     def ended_by(self, max_steps: int | None) -> str:
-        if self._trainer.should_stop:
-            return "early stop"
+        if self.end_reason or self._trainer.should_stop:
+            return self.end_reason or "early stop"
         return "max_steps" if self._trainer.steps == max_steps else "max_epochs"

@@ -1,0 +1,144 @@
+import json
+
+import pytest
+
+import zoo as models
+from support import LIT, PLAIN, assert_identical, checkpoint, record, train, weights, zoo
+from trainrig import Engine, Interrupted, Run
+
+LISTENER = """
+import json, torch
+from trainrig import hookimpl
+
+def note(*event):
+    with open("events.jsonl", "a") as file:
+        print(json.dumps(event), file=file)
+
+@hookimpl
+def trainrig_run_started(run):
+    note("run", run.version, run.resumed_step)
+
+@hookimpl
+def trainrig_stage_started(stage):
+    note("stage", stage)
+
+@hookimpl
+def trainrig_metrics_logged(run, row):
+    note("row", row)
+
+@hookimpl
+def trainrig_checkpoint_saved(run, path, step):
+    note("saved", path.name, step, torch.load(path)["trainrig"]["step"])
+
+@hookimpl
+def trainrig_run_ended(run, status, error):
+    note("ended", status, json.loads((run.folder / "run.json").read_text())["status"], type(error).__name__)
+"""
+TWO_STAGES = {"stages": [{"name": "a"}, {"name": "b"}]}
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    def write(name, code):
+        (tmp_path / f"{name}.py").write_text(f"from trainrig import *\n{code}")
+        return f"{name}.py"
+
+    return write
+
+
+@pytest.fixture
+def events(tmp_path):
+    def read(*kinds):
+        lines = (tmp_path / "events.jsonl").read_text().splitlines()
+        return [event for event in map(json.loads, lines) if event[0] in kinds]
+
+    return read
+
+
+def ending_at(step):
+    return f"@hookimpl\ndef trainrig_metrics_logged(row):\n    return 'pruned' if row['step'] == {step} else None"
+
+
+def test_a_listener_hears_a_whole_run_in_order(plugin, events):
+    run = train(PLAIN, TWO_STAGES, {"plugins": [plugin("listener", LISTENER)]})
+    assert [row for _, row in events("row")] == run.history
+    assert events("run", "stage", "saved", "ended") == [
+        ["run", "v0", 0],
+        ["stage", "a"],
+        *(["saved", "last.ckpt", step, step] for step in (5, 10)),
+        ["stage", "b"],
+        *(["saved", "last.ckpt", step, step] for step in (15, 20)),
+        ["ended", "finished", "finished", "NoneType"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("how", "stop", "status", "error", "step"),
+    [
+        ("SIGTERM", Interrupted, "interrupted", "NoneType", 13),
+        ("raise", ArithmeticError, "failed", "ArithmeticError", 10),
+    ],
+)
+def test_it_hears_how_each_process_ends_and_where_the_next_resumes(
+    plugin, events, tmp_path, how, stop, status, error, step
+):
+    sources = [PLAIN, TWO_STAGES, {"plugins": [plugin("listener", LISTENER)], "callbacks": [zoo("Fault", fuse="fuse")]}]
+    models.arm(tmp_path / "fuse", 13, how)
+    with pytest.raises(stop):
+        train(*sources)
+    train(*sources, resume=True)
+    assert events("run", "ended")[1:3] == [["ended", status, status, error], ["run", "v0", step]]
+    assert events("stage") == [["stage", name] for name in "abb"]
+
+
+def test_a_check_and_a_trial_fire_nothing(plugin, events, tmp_path):
+    settings = {"plugins": [plugin("listener", LISTENER)]}
+    Engine.from_config(PLAIN, settings).check()
+    assert not (tmp_path / "events.jsonl").exists()
+    code = "def tries(stage, options): stage.trial(4, 2)\n@hookimpl\ndef trainrig_callbacks():\n"
+    code += "    return Component('tries', 'lightning:Callback', prepare='tries.py:tries')"
+    run = train(PLAIN, {"plugins": ["listener.py", plugin("tries", code)], "callbacks": ["tries"]})
+    assert (len(events("run", "stage")), len(events("row"))) == (2, len(run.history))
+
+
+@pytest.mark.parametrize("base", [PLAIN, LIT], ids=["plain", "lightning"])
+@pytest.mark.parametrize("step", [3, 5, 10])
+def test_a_reason_ends_the_whole_run_saved_and_finished(plugin, capsys, base, step):
+    sources = [base, TWO_STAGES, {"plugins": [plugin("pruner", ending_at(step))]}, "trainer.min_epochs=2"]
+    run = train(*sources)
+    assert (run.status, run.history[-1]["step"], checkpoint(run)["trainrig"]["step"]) == ("finished", step, step)
+    assert [stage["ended_by"] for stage in record(run)["stages"]] == ["pruned", None]
+    assert "a, pruned" in capsys.readouterr().out
+    assert_identical(weights(run), weights(train(base, f"max_steps={step}", "name=short")))
+    assert train(*sources, resume=True).history == Run.open(run.folder).history
+    assert "already finished" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "@hookimpl\ndef trainrig_metrics_logged(row):\n    raise KeyError('boom')",
+        "@hookimpl\ndef trainrig_metrics_logged(row):\n    raise SystemExit('boom')",
+        "@hookimpl(wrapper=True)\ndef trainrig_metrics_logged(row):\n    raise KeyError('boom')\n    yield",
+        "@hookimpl(wrapper=True)\ndef trainrig_metrics_logged(row):\n    yield\n    raise KeyError('boom')",
+    ],
+)
+def test_a_listener_that_raises_is_reported_once_and_harms_no_other(plugin, events, caplog, fault):
+    run = train(PLAIN, {"plugins": [plugin("faulty", fault), plugin("listener", LISTENER)]})
+    assert (run.status, len(events("row"))) == ("finished", 10)
+    assert caplog.text.count("The plugin faulty failed in trainrig_metrics_logged") == 1
+
+
+def test_tryfirst_and_wrappers_work_across_plugins(plugin):
+    first = ending_at(2).replace("@hookimpl", "@hookimpl(tryfirst=True)").replace("pruned", "first")
+    run = train(PLAIN, {"plugins": [plugin("pruner", ending_at(2)), plugin("first", first)]})
+    assert record(run)["stages"][0]["ended_by"] == "first"
+    veto = "@hookimpl(wrapper=True)\ndef trainrig_metrics_logged():\n    yield\n    return []"
+    assert record(train(PLAIN, {"plugins": ["pruner.py", plugin("veto", veto)]}))["step"] == 10
+
+
+def test_a_wrapper_can_change_the_components_of_other_plugins(plugin):
+    code = "import dataclasses\n@hookimpl(wrapper=True)\ndef trainrig_optimizers():\n    found = yield\n"
+    code += "    return [[dataclasses.replace(c, name=f'my_{c.name}') for c in each] for each in found]"
+    run = train(PLAIN, {"plugins": [plugin("renames", code)], "optimizer": {"name": "my_sgd", "args": {"lr": 0.1}}})
+    assert_identical(weights(run), weights(train(PLAIN)))
