@@ -17,7 +17,7 @@ from torch import nn
 
 from support import PLAIN, checkpoint, record, train
 from trainrig import ConfigError, Engine, Run
-from trainrig._assembly.construct import build, check
+from trainrig._build.construct import build, check
 
 if TYPE_CHECKING:
     import pathlib

@@ -14,13 +14,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from PIL import Image
 from typing_extensions import override
 
-from trainrig._assembly.loggers import build_loggers, silent_loggers
-from trainrig._assembly.objects import RunObjects
-from trainrig._assembly.plain import PlainModule
-from trainrig._assembly.setup import StageSetup, build_callbacks
-from trainrig._assembly.store import build_store
-from trainrig._assembly.targets import check_targets
-from trainrig._assembly.weights import users_model
+from trainrig._build.loggers import build_loggers, silent_loggers
+from trainrig._build.objects import RunObjects
+from trainrig._build.plain import PlainModule
+from trainrig._build.setup import StageSetup, build_callbacks
+from trainrig._build.store import build_store
+from trainrig._build.targets import check_targets
+from trainrig._build.weights import users_model
 from trainrig._checkpoints.top_k import TopK
 from trainrig._checkpoints.view import RunCheckpoints
 from trainrig._evaluation.predictions import Predictions

@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import Subset
 from typing_extensions import override
 
-from trainrig._assembly.setup import StageSetup
+from trainrig._build.setup import StageSetup
 from trainrig._data.feed import Feed
 from trainrig._data.indexed import IndexedFeed
 from trainrig._errors import ConfigError

@@ -6,9 +6,9 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from trainrig._assembly.loss_state import FIRST_LOSS_STATE
-from trainrig._assembly.objects import RunObjects
-from trainrig._assembly.weights import load_checkpoint, load_left_out, start_from_file
+from trainrig._build.loss_state import FIRST_LOSS_STATE
+from trainrig._build.objects import RunObjects
+from trainrig._build.weights import load_checkpoint, load_left_out, start_from_file
 from trainrig._checkpoints.reading import read_weights
 from trainrig._checkpoints.state import StageState, state_in
 from trainrig._checkpoints.store import CheckpointStore

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from PIL import Image
 
-from trainrig._assembly.loggers import SilentLogger
+from trainrig._build.loggers import SilentLogger
 from trainrig._lightning.patches import held_open
 from trainrig._registry.contracts import RunInfo
 from trainrig._runs import history

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from trainrig._assembly.setup import StageSetup
+from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.hyperparameters import keep_hyperparameters
 from trainrig._checkpoints.snapshot import Snapshots
 from trainrig._checkpoints.store import LAST, Destination

@@ -74,7 +74,7 @@ class Monitor:
         return float(metrics[self.name])
 
     def _ask_metric(self, trainer: Trainer) -> bool:
-        from trainrig._assembly.directions import known_direction
+        from trainrig._build.directions import known_direction
 
         higher_is_better = known_direction(trainer, self.name)
         if higher_is_better is not None:

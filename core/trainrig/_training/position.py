@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainrig._assembly.setup import StageSetup
+from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.snapshot import Snapshots
 from trainrig._checkpoints.state import RankState, StageState
 from trainrig._data.randomness import rng_state, set_rng_state

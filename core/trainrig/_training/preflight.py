@@ -10,12 +10,12 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
-from trainrig._assembly.feeding import StageData
-from trainrig._assembly.loggers import silent_loggers
-from trainrig._assembly.monitors import check_after_sanity, watched
-from trainrig._assembly.objects import RunObjects
-from trainrig._assembly.setup import StageSetup, build_callbacks
-from trainrig._assembly.weights import start_from_file
+from trainrig._build.feeding import StageData
+from trainrig._build.loggers import silent_loggers
+from trainrig._build.monitors import check_after_sanity, watched
+from trainrig._build.objects import RunObjects
+from trainrig._build.setup import StageSetup, build_callbacks
+from trainrig._build.weights import start_from_file
 from trainrig._data.randomness import seeded
 from trainrig._errors import ConfigError, Problems, never_logged
 from trainrig._lightning.observer import Observer

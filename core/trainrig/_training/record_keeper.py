@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from trainrig._assembly.objects import RunObjects
+from trainrig._build.objects import RunObjects
 from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.metrics_log import MetricsLog
 from trainrig._runs.record import Best, RunRecord, Status, error_summary

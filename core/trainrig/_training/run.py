@@ -8,11 +8,11 @@ from typing import Any
 
 from lightning.pytorch.callbacks import Checkpoint
 
-from trainrig._assembly.objects import RunObjects
-from trainrig._assembly.paths import with_absolute_paths
-from trainrig._assembly.setup import StageSetup, build_callbacks
-from trainrig._assembly.store import build_store
-from trainrig._assembly.targets import check_targets
+from trainrig._build.objects import RunObjects
+from trainrig._build.paths import with_absolute_paths
+from trainrig._build.setup import StageSetup, build_callbacks
+from trainrig._build.store import build_store
+from trainrig._build.targets import check_targets
 from trainrig._checkpoints.store import LAST
 from trainrig._hardware.resolve import Hardware
 from trainrig._plan.plan import Plan, StagePlan

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from importlib_metadata import version
 
-from trainrig._assembly.objects import RunObjects
+from trainrig._build.objects import RunObjects
 from trainrig._checkpoints.store import LAST, CheckpointStore
 from trainrig._config.record import as_yaml, live_keys
 from trainrig._hardware.resolve import Hardware

@@ -12,8 +12,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import lr_scheduler
 
-from trainrig._assembly.construct import build, target_of
-from trainrig._assembly.setup import StageSetup
+from trainrig._build.construct import build, target_of
+from trainrig._build.setup import StageSetup
 from trainrig._config.schema import SchedulerKeys
 from trainrig._lightning.schedulers import EngineScheduler
 from trainrig._plan.slots import Slot

@@ -7,8 +7,8 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from trainrig._assembly.loggers import build_loggers, silent_loggers
-from trainrig._assembly.objects import RunObjects
+from trainrig._build.loggers import build_loggers, silent_loggers
+from trainrig._build.objects import RunObjects
 from trainrig._checkpoints.hyperparameters import loggable
 from trainrig._config.record import flattened
 from trainrig._errors import ConfigError, Interrupted

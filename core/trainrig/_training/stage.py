@@ -10,8 +10,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from PIL import Image
 from typing_extensions import override
 
-from trainrig._assembly.monitors import check_after_sanity
-from trainrig._assembly.setup import StageSetup
+from trainrig._build.monitors import check_after_sanity
+from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.state import SECTION, StageState
 from trainrig._errors import RunFailed
 from trainrig._lightning.observer import Observer

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from trainrig._assembly.objects import RunObjects
-from trainrig._assembly.parameters import named_parameters
-from trainrig._assembly.weights import load_checkpoint, load_left_out, start_from_file
+from trainrig._build.objects import RunObjects
+from trainrig._build.parameters import named_parameters
+from trainrig._build.weights import load_checkpoint, load_left_out, start_from_file
 from trainrig._checkpoints.reading import read_sound, read_state
 from trainrig._checkpoints.state import own_state_in
 from trainrig._checkpoints.top_k import best_in, kept_in

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from trainrig._assembly.plain import PlainModule
-from trainrig._assembly.setup import StageSetup
+from trainrig._build.plain import PlainModule
+from trainrig._build.setup import StageSetup
 from trainrig._reporting.progress import described
 from trainrig._training.losses import Losses
 

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from typing_extensions import override
 
-from trainrig._assembly.loggers import silent_loggers
-from trainrig._assembly.objects import RunObjects
-from trainrig._assembly.optimizer import optimizer_slot
-from trainrig._assembly.setup import StageSetup
+from trainrig._build.loggers import silent_loggers
+from trainrig._build.objects import RunObjects
+from trainrig._build.optimizer import optimizer_slot
+from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._config.tree import Node
 from trainrig._hardware.resolve import alone, resolve_hardware

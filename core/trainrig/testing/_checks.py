@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from trainrig._assembly.feeding import StageData
-from trainrig._assembly.objects import RunObjects
-from trainrig._assembly.signature import Signature
+from trainrig._build.feeding import StageData
+from trainrig._build.objects import RunObjects
+from trainrig._build.signature import Signature
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._config.resolve import read_sources
 from trainrig._data.indexed import IndexedFeed

@@ -4,7 +4,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
 from typing_extensions import override
 
-from trainrig._assembly.construct import build, is_supplied
+from trainrig._build.construct import build, is_supplied
 from trainrig._plan.plan import Plan
 from trainrig._plan.slots import Slot
 from trainrig._registry.contracts import RunInfo

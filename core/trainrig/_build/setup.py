@@ -13,15 +13,15 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from trainrig._assembly.construct import build
-from trainrig._assembly.feeding import StageData
-from trainrig._assembly.loggers import SilentLogger
-from trainrig._assembly.model import prepared_model
-from trainrig._assembly.objects import RunObjects
-from trainrig._assembly.optimizer import build_optimizer, optimizer_slot, scale_rates
-from trainrig._assembly.parameters import Patterns
-from trainrig._assembly.plain import PlainModule
-from trainrig._assembly.trainer import make_trainer
+from trainrig._build.construct import build
+from trainrig._build.feeding import StageData
+from trainrig._build.loggers import SilentLogger
+from trainrig._build.model import prepared_model
+from trainrig._build.objects import RunObjects
+from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rates
+from trainrig._build.parameters import Patterns
+from trainrig._build.plain import PlainModule
+from trainrig._build.trainer import make_trainer
 from trainrig._data.randomness import derive, seed_everything, undisturbed
 from trainrig._distributed.metrics import MetricPool, metrics_in
 from trainrig._distributed.ranks import without_wrapper

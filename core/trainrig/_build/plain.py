@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric, MetricCollection
 from typing_extensions import override
 
-from trainrig._assembly.loss_state import FIRST_LOSS_STATE, digests
+from trainrig._build.loss_state import FIRST_LOSS_STATE, digests
 from trainrig._distributed.metrics import MetricPool, metrics_in
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World

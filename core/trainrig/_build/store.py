@@ -3,7 +3,7 @@
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
-from trainrig._assembly.construct import blamed_on, keywords
+from trainrig._build.construct import blamed_on, keywords
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.io_store import IoStore
 from trainrig._checkpoints.store import CheckpointStore

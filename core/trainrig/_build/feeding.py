@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from trainrig._assembly.loaders import LoaderSettings, OwnLoader, altered, is_transparent
+from trainrig._build.loaders import LoaderSettings, OwnLoader, altered, is_transparent
 from trainrig._data.feed import Feed
 from trainrig._data.generators import FirstStates, Twins
 from trainrig._data.indexed import IndexedFeed, RankBatches, Seeds

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule
 
-from trainrig._assembly.loss_state import FIRST_LOSS_STATE, carried_keys
-from trainrig._assembly.objects import RunObjects
-from trainrig._assembly.plain import PlainModule
+from trainrig._build.loss_state import FIRST_LOSS_STATE, carried_keys
+from trainrig._build.objects import RunObjects
+from trainrig._build.plain import PlainModule
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.reading import read_weights
 from trainrig._errors import ConfigError, listed

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from lightning.pytorch import Trainer
 
-from trainrig._assembly import construct
-from trainrig._assembly.trainer import check_strategy
+from trainrig._build import construct
+from trainrig._build.trainer import check_strategy
 from trainrig._errors import Problems
 from trainrig._plan.plan import Plan
 from trainrig._plan.slots import Slot

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
 
-from trainrig._assembly.construct import blamed_on, build, keywords, target_of
+from trainrig._build.construct import blamed_on, build, keywords, target_of
 from trainrig._distributed.ranks import KnownRanks
 from trainrig._hardware.resolve import Hardware
 from trainrig._lightning.observer import Setup

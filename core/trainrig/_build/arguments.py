@@ -10,8 +10,8 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
 
-from trainrig._assembly.scalars import converted, takes_text
-from trainrig._assembly.signature import Expected, Signature
+from trainrig._build.scalars import converted, takes_text
+from trainrig._build.signature import Expected, Signature
 from trainrig._config.calls import Arguments, Call, read_arguments, read_call
 from trainrig._config.tree import Live, Node, Origin
 from trainrig._config.validate import validate

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import Metric, MetricCollection
 
-from trainrig._assembly.plain import PlainModule
+from trainrig._build.plain import PlainModule
 from trainrig._lightning.results import higher_is_better
 
 

@@ -11,7 +11,7 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import BatchSampler as StatefulBatchSampler
 
-from trainrig._assembly.construct import build, is_supplied
+from trainrig._build.construct import build, is_supplied
 from trainrig._data.labels import categories_of, labels_of
 from trainrig._data.order import length_of, yields_batches
 from trainrig._data.randomness import derive

@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
-from trainrig._assembly.construct import build, target_of
-from trainrig._assembly.parameters import Patterns, named_parameters
+from trainrig._build.construct import build, target_of
+from trainrig._build.parameters import Patterns, named_parameters
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot, component_slot
 from trainrig._registry.contracts import RunInfo

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from trainrig._assembly.plain import PlainModule
+from trainrig._build.plain import PlainModule
 from trainrig._errors import listed
 from trainrig._plan.plan import StagePlan
 from trainrig._terminal import notice

@@ -7,9 +7,9 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import Dataset, IterableDataset
 
-from trainrig._assembly.construct import build
-from trainrig._assembly.loaders import as_loader
-from trainrig._assembly.plain import PlainModule
+from trainrig._build.construct import build
+from trainrig._build.loaders import as_loader
+from trainrig._build.plain import PlainModule
 from trainrig._checkpoints.store import CheckpointStore
 from trainrig._config.tree import Live
 from trainrig._data.generators import FirstStates

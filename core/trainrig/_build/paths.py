@@ -1,6 +1,6 @@
 """Settles the relative paths among a plan's arguments."""
 
-from trainrig._assembly.construct import paths_in
+from trainrig._build.construct import paths_in
 from trainrig._plan.plan import Plan
 from trainrig._plan.planner import make_plan
 

@@ -17,8 +17,8 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainrig._assembly.arguments import ArgumentReader, BoundArguments, names_object
-from trainrig._assembly.signature import Signature
+from trainrig._build.arguments import ArgumentReader, BoundArguments, names_object
+from trainrig._build.signature import Signature
 from trainrig._config.calls import read_arguments
 from trainrig._config.tree import Node, Origin
 from trainrig._errors import ConfigError

@@ -13,7 +13,7 @@ from uuid import UUID
 import torch
 from pydantic import Base64Bytes, TypeAdapter, ValidationError
 
-from trainrig._assembly.signature import Expected
+from trainrig._build.signature import Expected
 from trainrig._config.tree import Node
 from trainrig._errors import suggest
 from trainrig._plan.class_names import library_path, load_target

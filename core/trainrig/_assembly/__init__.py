@@ -1,1 +1,0 @@
-"""Builds the objects of one stage, and the Trainer that runs them."""
