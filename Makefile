@@ -7,9 +7,10 @@ READY := $(VENV)/.installed
 PEERS := $(VENV)/peers
 # Wherever transformers is installed, Lightning takes seconds longer to import.
 HUB := $(VENV)/hub
+PROJECTS := .venv-projects
 
 .DELETE_ON_ERROR:
-.PHONY: demo test lint soak bench bench-fashion test-hub test-ipex digests docs dist dist-only
+.PHONY: demo test lint soak bench bench-fashion test-hub test-ipex test-projects digests docs dist dist-only
 
 $(READY): requirements-dev.txt constraints.txt pyproject.toml $(PLUGINS:=/pyproject.toml)
 	python3 -m venv $(VENV)
@@ -69,6 +70,14 @@ test-ipex:
 
 digests: $(READY)
 	PYTHONPATH=tests $(PYTHON) tests/core/test_lightning_internals.py
+$(PROJECTS)/.installed: tests/projects/requirements.txt tests/projects/requirements-no-deps.txt pyproject.toml
+	python3 -m venv $(PROJECTS)
+	$(PROJECTS)/bin/python -m pip install --quiet -e ".[testing]" -e plugins/tensorboard -r tests/projects/requirements.txt
+	$(PROJECTS)/bin/python -m pip install --quiet --no-deps -r tests/projects/requirements-no-deps.txt
+	touch $@
+
+test-projects: $(PROJECTS)/.installed
+	$(PROJECTS)/bin/python -m pytest -q -rxf tests/projects $(if $(ONLY),-k "$(ONLY)")
 
 docs: $(READY)
 	$(PYTHON) docs/generate.py

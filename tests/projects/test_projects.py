@@ -1,0 +1,253 @@
+"""Real libraries' own modules, under trainrig and under the stock Trainer. Run by `make test-projects`.
+
+Each folder here is a project: `config.yaml` and `project.py` are what its user would write, and `stock.py` sets the
+same up for the stock Trainer. A project costs three processes: an `engine train` that is killed, and the two scripts
+in `harness`. Every comparison is exact.
+"""
+
+import json
+import math
+import os
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from ruamel.yaml import YAML
+
+from support import ENGINE, wait_until
+
+HERE = Path(__file__).parent
+SYNTHETIC = runpy.run_path(HERE / "synthetic.py")
+read = runpy.run_path(HERE / "harness" / "results.py")["read"]
+
+ENVIRONMENT = {
+    "PYTHONPATH": str(HERE / "harness"),
+    "CUDA_VISIBLE_DEVICES": "",
+    "MPLBACKEND": "agg",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "NO_ALBUMENTATIONS_UPDATE": "1",
+    "LIGHTLY_DID_VERSION_CHECK": "True",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "PROJ_NETWORK": "OFF",
+}
+# Every project trains twelve batches, and no epoch of theirs ends at the sixth.
+BATCHES, SAVED_AT, KILLED_AFTER = 12, 6, 7
+OLD, NEW = "pytorch_lightning", "lightning.pytorch"
+
+
+@dataclass
+class Case:
+    name: str
+    package: str
+    data: str  # A function of synthetic.py.
+    evaluates: list[str]
+    predicts: str | None = None  # The field of a prediction that is compared, or "" for all of it.
+    fixed_order: dict = field(default_factory=lambda: {"data": {"shuffle": False}})
+    overrides: list[str] = field(default_factory=list)
+    logs: bool = True  # Whether the module logs anything as it trains.
+    unsaved_state: str = ""  # What keeps a resume from being exact.
+
+
+CASES = [
+    Case(
+        "oml_retrieval",
+        OLD,
+        "photos",
+        ["validate"],
+        predicts="embeddings",
+        fixed_order={"data": {"train": "project.py:fixed_batches"}},
+    ),
+    Case(
+        "lightly_simclr",
+        OLD,
+        "photos",
+        [],
+        fixed_order={"model": {"args": {"fixed": True}}},
+        unsaved_state="criterion.memory_bank.bank and bank_ptr are buffers with persistent=False",
+    ),
+    Case("lightly_linear", OLD, "photos", ["validate"]),
+    Case("neuralforecast_nhits", OLD, "sales", ["validate"], predicts=""),
+    Case("forecasting_tft", NEW, "sales", ["validate", "test"], predicts="prediction"),
+    Case(
+        "torchgeo_segmentation",
+        NEW,
+        "landsat_scenes",
+        ["validate", "test"],
+        fixed_order={"data": {"module": {"name": "project.py:FixedPatches"}}},
+    ),
+    Case(
+        "torchgeo_cli",
+        NEW,
+        "sentinel_patches",
+        ["validate", "test"],
+        overrides=["imports=[torchgeo.trainers, torchgeo.datamodules]"],
+    ),
+    Case("chemprop_mpnn", NEW, "molecules", ["validate", "test"], predicts="", fixed_order={}),
+    Case("anomalib_fastflow", NEW, "parts", ["validate", "test"], predicts="anomaly_map"),
+    Case(
+        "anomalib_padim",
+        NEW,
+        "parts",
+        ["test"],
+        predicts="anomaly_map",
+        logs=False,
+        unsaved_state="model.memory_bank, the epoch's embeddings, is a plain list",
+    ),
+    Case("tabular_embedding", OLD, "customers", ["validate", "test"], predicts="logits"),
+]
+
+
+def write_project(case, folder):
+    shutil.copytree(HERE / case.name, folder, dirs_exist_ok=True)
+    (folder / "data").mkdir()
+    SYNTHETIC[case.data](folder / "data", np.random.default_rng(0))
+    own = YAML(typ="safe").load(folder / "config.yaml").get("callbacks", [])
+    common = {"name": "project", "accelerator": "cpu", "trainer": {"log_every_n_steps": 1}}
+    saving = {"every_steps": SAVED_AT, "background": False}  # Written by the time of the kill.
+    files = {
+        "case.json": asdict(case),
+        "comparable.json": common | case.fixed_order | {"callbacks": [*own, "probes:Reseed"]},
+        "killable.json": common | {"callbacks": [*own, "probes:Tally"], "checkpoint": saving},
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+
+
+def kill_in_mid_epoch(case, folder):
+    command = [*ENGINE, "train", "config.yaml", *case.overrides, "killable.json", "version=killed"]
+    environment = os.environ | ENVIRONMENT | {"TALLY": "before-kill.tally", "HOLD_AFTER": str(KILLED_AFTER)}
+    with (folder / "killed.log").open("w") as log:
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+    try:
+        wait_until(lambda: process.poll() is not None or tally(folder, "before-kill") == KILLED_AFTER, seconds=300)
+    finally:
+        process.kill()
+        process.wait()
+    return process.returncode
+
+
+def tally(folder, name):
+    file = folder / f"{name}.tally"
+    return file.stat().st_size if file.exists() else 0
+
+
+@dataclass
+class Project:
+    case: Case
+    folder: Path
+    killed_status: int
+
+    def result(self, name):
+        return read(self.folder, name)
+
+
+def run_project(case, folder):
+    write_project(case, folder)
+    status = kill_in_mid_epoch(case, folder)
+    for script in ("under_trainrig", "under_stock"):
+        log = folder / f"{script}.log"
+        with log.open("w") as output:
+            command, environment = [sys.executable, "-m", script], os.environ | ENVIRONMENT
+            done = subprocess.run(command, cwd=folder, env=environment, stdout=output, stderr=output, timeout=900)
+        assert done.returncode == 0, log.read_text()
+    return Project(case, folder, status)
+
+
+_projects = {}
+
+
+@pytest.fixture
+def project(case, tmp_path_factory):
+    if case.name not in _projects:
+        _projects[case.name] = run_project(case, tmp_path_factory.mktemp(case.name))
+    return _projects[case.name]
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", [pytest.param(case, id=case.name) for case in cases])
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+
+
+def by_step_and_name(rows, first_step):
+    return {
+        (int(row["step"]) - first_step, name): math.nan if value is None else value
+        for row in rows
+        for name, value in row.items()
+        if name not in ("stage", "epoch", "step")
+    }
+
+
+@each(CASES)
+def test_it_trains_from_its_config(project):
+    assert project.result("unbroken")["status"] == "finished"
+    assert tally(project.folder, "unbroken") == BATCHES
+
+
+@each(CASES)
+def test_the_weights_are_the_stock_trainers(project):
+    stock = project.result("stock")
+    assert_same(project.result("compared")["weights"], stock["weights"])
+    with pytest.raises(AssertionError):
+        assert_same(stock["untrained"], stock["weights"])
+
+
+@each(case for case in CASES if case.logs)
+def test_the_logged_values_are_the_stock_trainers(project):
+    theirs = by_step_and_name(project.result("stock")["rows"], first_step=0)
+    ours = by_step_and_name(project.result("compared")["history"], first_step=1)
+    assert theirs
+    assert_same({key: value for key, value in ours.items() if key[1] != "lr" or key in theirs}, theirs)
+
+
+@pytest.mark.parametrize(
+    ("case", "method"),
+    [pytest.param(case, method, id=f"{case.name}-{method}") for case in CASES for method in case.evaluates],
+)
+def test_evaluation_gives_the_stock_trainers_numbers(project, method):
+    theirs = project.result(f"stock-{method}")
+    assert theirs
+    assert_same(project.result(f"our-{method}"), theirs)
+
+
+@each(case for case in CASES if case.predicts is not None)
+def test_predictions_are_the_stock_trainers(project):
+    assert_same(project.result("our-predict"), project.result("stock-predict"))
+
+
+@each(CASES)
+def test_the_librarys_own_loader_reads_our_checkpoint(project):
+    loaded = project.result("loaded")
+    assert_same(loaded["weights"], project.result("stock")["weights"])
+    for method, outputs in loaded["outputs"].items():
+        assert_same(outputs, project.result(f"stock-{method}"))
+
+
+@each(CASES)
+def test_a_killed_run_goes_on_from_the_middle_of_its_epoch(project):
+    assert project.killed_status == -signal.SIGKILL, (project.folder / "killed.log").read_text()
+    assert project.result("resumed")["status"] == "finished"
+    assert tally(project.folder, "killed") == BATCHES - SAVED_AT
+
+
+def resume_marks(case):
+    if not case.unsaved_state:
+        return []
+    return [pytest.mark.xfail(reason=case.unsaved_state, raises=AssertionError, strict=True)]
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, id=case.name, marks=resume_marks(case)) for case in CASES])
+def test_the_resumed_run_ends_as_the_unbroken_one(project):
+    resumed, unbroken = project.result("resumed"), project.result("unbroken")
+    assert_same(resumed["weights"], unbroken["weights"])
+    assert resumed["history"] == unbroken["history"]
