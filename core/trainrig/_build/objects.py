@@ -111,4 +111,5 @@ class RunObjects:
 
 def _identity(slot: Slot) -> str:
     leaves = [(path, node.value) for path, node in slot.args.walk() if not node.children()]
-    return repr([(at, id(x.value) if isinstance(x, Live) else x) for at, x in [((), slot.target), *leaves]])
+    named = slot.component or slot.target  # Two components may share a target, and differ in their defaults.
+    return repr([(at, id(x.value) if isinstance(x, Live) else x) for at, x in [((), named), *leaves]])
