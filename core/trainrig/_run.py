@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainrig._config.read import read_file
 from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World, existing_world
@@ -44,6 +45,12 @@ class Run:
     def status(self) -> str:
         """running, finished, interrupted or failed."""
         return current_record(self.folder).status
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The resolved config as config.yaml has it, with the plugins' sections, and without keys and tokens."""
+        config: dict[str, Any] = read_file(self.folder / "config.yaml").plain()
+        return config
 
     @property
     def metrics(self) -> dict[str, float]:
