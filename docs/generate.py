@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from trainrig._cli.inspection import Option, fields_of, options_of
+from trainrig._cli.options import Option, fields_of, options_of
 from trainrig._config import schema
-from trainrig._registry.hooks import HOOKS
+from trainrig._registry.kinds import KINDS
 from trainrig._registry.registry import Registry
 
 NOTE = "Generated from the code by `make docs`."
@@ -45,8 +45,8 @@ def reference() -> Iterator[str]:
 def catalogue() -> Iterator[str]:
     yield f"# Components\n\n{NOTE} `engine describe NAME` shows the same for what you have installed.\n"
     registry = Registry()
-    for kind, hook in HOOKS.items():
-        yield f"## {hook.removeprefix('trainrig_').title()}\n"
+    for kind in filter(registry.entries, KINDS):
+        yield f"## {KINDS[kind].plural.title()}\n"
         by_signature = [entry.component for entry in registry.entries(kind) if not entry.component.options]
         for entry in registry.entries(kind):
             component = entry.component

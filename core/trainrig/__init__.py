@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from trainrig import _old_package
 from trainrig._errors import ConfigError, Interrupted, RunFailed
-from trainrig._registry.component import Component, Options
+from trainrig._registry.component import Command, Component, Options, Section
 from trainrig._registry.contracts import Device, Job, RunInfo, Stage, StageChanges, Trial
 from trainrig._registry.hooks import hookimpl
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from trainrig._training.monitor import Monitor
 
 __all__ = [
+    "Command",
     "Component",
     "ConfigError",
     "Device",
@@ -31,6 +32,7 @@ __all__ = [
     "Run",
     "RunFailed",
     "RunInfo",
+    "Section",
     "Stage",
     "StageChanges",
     "Step",

@@ -16,6 +16,8 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset, Sampler
+from torchmetrics import Metric
 
 from trainrig._build.arguments import ArgumentReader, BoundArguments, names_object
 from trainrig._build.signature import Signature
@@ -26,7 +28,7 @@ from trainrig._imports import is_users_file
 from trainrig._old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._plan.class_names import load_imports
 from trainrig._plan.slots import FUNCTION_KINDS, Slot
-from trainrig._registry.hooks import SUPPLIED
+from trainrig._registry.kinds import KINDS
 
 PRODUCTS: dict[str, type] = {
     "model": torch.nn.Module,
@@ -95,6 +97,16 @@ def keywords(target: Any, node: Node) -> dict[str, Any]:
     return bound.build()[1]
 
 
+def kind_of(target: Any) -> str | None:
+    """The kind of slot that a class fills. What a function returns cannot be told."""
+    if not isinstance(target, type):
+        return None
+    if issubclass(target, torch.nn.Module) and target.__module__ == torch.nn.modules.loss.__name__:
+        return "loss"
+    bases = {"metric": Metric, "dataset": Dataset, "sampler": Sampler, **PRODUCTS}  # A Metric is a Module too.
+    return next((kind for kind, base in bases.items() if issubclass(target, base)), None)
+
+
 def target_of(slot: Slot) -> Any:
     return slot.load()
 
@@ -137,12 +149,14 @@ def _stays_function(slot: Slot, target: Any) -> bool:
     if arguments.is_partial is not None:
         return arguments.is_partial
     lacking = set(Signature.of(target).required()[len(arguments.positional) :]) - arguments.keywords.keys()
+    if slot.options is not None:
+        lacking -= type(slot.options).model_fields.keys()
     return inspect.isbuiltin(target) or bool(lacking)
 
 
 def _bind(slot: Slot, target: Any, reader: ArgumentReader, also_given: Iterable[str] = ()) -> BoundArguments:
     arguments = read_arguments(slot.args)
-    given = [*SUPPLIED.get(slot.kind, ()), *also_given]
+    given = [*(KINDS[slot.kind].supplied if slot.kind in KINDS else ()), *also_given]
     if slot.options is not None:  # They are typed already. Only the objects among them are left to build.
         given += type(slot.options).model_fields
         with_objects = {name: node for name, node in arguments.keywords.items() if _holds_object(node)}
@@ -171,4 +185,6 @@ def _wrong_product(slot: Slot, found: type) -> ConfigError:
     wanted = {"dataset": "Dataset or DataLoader", "sampler": "Sampler"}.get(slot.kind, "function")
     wanted = PRODUCTS[slot.kind].__name__ if slot.kind in PRODUCTS else wanted
     message = f"{slot.name} gives a {found.__name__}, where a {wanted} is needed."
+    if slot.kind == "dataset" and issubclass(found, LightningDataModule):
+        message += " A DataModule goes under data.module."
     return slot.origin.error(f"{message} {IMPORTED_FIRST}" if is_from_old_package(found) else message)

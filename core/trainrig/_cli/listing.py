@@ -1,70 +1,113 @@
 """`engine list-plugins`."""
 
 import sys
+from collections.abc import Collection, Iterator
 from contextlib import redirect_stdout
 from typing import Any
 
+from trainrig._cli.plugin_commands import PluginCommands, loaded
 from trainrig._errors import ConfigError, suggest
 from trainrig._imports import load
+from trainrig._plan.sections import is_reserved, section_trouble
+from trainrig._registry.component import PATH_FIELDS
 from trainrig._registry.discovery import Plugin, missing_modules
-from trainrig._registry.hooks import HOOKS
-from trainrig._registry.registry import Registry
+from trainrig._registry.kinds import ALL_KINDS, KINDS
+from trainrig._registry.registry import Entry, Registry
 from trainrig._terminal import say
 
 
 def known_kind(kind: str) -> str:
-    singular = {hook.removeprefix("trainrig_"): name for name, hook in HOOKS.items()}.get(kind, kind)
-    if singular not in HOOKS:
-        raise ConfigError(f"--kind: there is no kind called {kind!r}. {suggest(kind, HOOKS)}")
+    plurals = {KINDS[name].plural if name in KINDS else f"{name}s": name for name in ALL_KINDS}
+    singular = plurals.get(kind, kind)
+    if singular not in ALL_KINDS:
+        raise ConfigError(f"--kind: there is no kind called {kind!r}. {suggest(kind, ALL_KINDS)}")
     return singular
 
 
-def plugin_rows(kind: str | None, check: bool) -> list[dict[str, Any]]:
+def plugin_rows(kind: str | None, check: bool, own_commands: Collection[str]) -> list[dict[str, Any]]:
     kind, registry, rows = kind and known_kind(kind), Registry(), []
     for plugin in registry.plugins:
-        if check:
-            _import_targets(plugin)
-        entries = [entry for entry in registry.entries(kind) if entry.plugin is plugin]
-        clashes = [
-            f"the {entry.kind} {entry.component.name!r} is also given by {other.plugin.name}: "
-            f"write {registry.unique_name(entry)}"
-            for entry in entries
-            for other in registry.matching(entry.kind, entry.component.name)
-            if other.plugin is not plugin
-        ]
-        if entries or kind is None or not plugin.components:
-            rows.append(
-                {
-                    "name": plugin.name,
-                    "distribution": plugin.distribution,
-                    "version": plugin.version,
-                    "status": plugin.status,
-                    "detail": "; ".join(filter(None, (plugin.detail, *clashes))),
-                    "components": [
-                        {"kind": each.kind, "name": each.component.name, "summary": each.component.summary}
-                        for each in entries
-                    ],
-                }
-            )
+        for fault in _faults(plugin, registry) if check else ():
+            plugin.status, plugin.detail = "broken", fault
+        row = _row(plugin, kind, registry, PluginCommands(registry, own_commands))
+        is_unknown = plugin.status != "ok" and not plugin.components  # It may have one of that kind.
+        if kind is None or is_unknown or _items(row):
+            rows.append(row)
     return rows
 
 
 def show_plugins(rows: list[dict[str, Any]]) -> None:
-    width = max((len(each["name"]) for row in rows for each in row["components"]), default=0)
+    width = max((len(name) for row in rows for _, name, _ in _items(row)), default=0)
     for row in rows:
         heading = f"{row['name']} ({row['distribution']} {row['version']}): {row['status']}"
         say(heading, style="bold" if row["status"] == "ok" else "bold yellow")
         lines = [f"! {row['detail']}"] if row["detail"] else []
-        lines += [f"{each['kind']:<10} {each['name']:<{width}}  {each['summary']}" for each in row["components"]]
+        lines += [f"{kind:<10} {name:<{width}}  {summary}" for kind, name, summary in _items(row)]
         say("".join(f"  {line}\n" for line in lines))
 
 
-def _import_targets(plugin: Plugin) -> None:
-    for _, component in plugin.components:
-        paths = (component.target, component.prepare, component.device, component.launcher)
-        for path in filter(None, () if missing_modules(component) else paths):
+def _row(plugin: Plugin, kind: str | None, registry: Registry, names: PluginCommands) -> dict[str, Any]:
+    entries = [entry for entry in registry.entries(kind) if entry.plugin is plugin]
+    commands = [each for each in registry.commands if each.plugin is plugin and kind in (None, "command")]
+    sections = [each for each in registry.sections if each.plugin is plugin and kind in (None, "section")]
+    details = [
+        plugin.detail,
+        *(clash for entry in entries for clash in _clashes(entry, registry)),
+        *map(names.trouble, commands),
+        *(section_trouble(each, registry) for each in sections),
+    ]
+    others = {
+        "commands": [{"name": each.record.name, "summary": each.record.summary} for each in commands],
+        "sections": [{"name": each.record.name, "summary": each.record.summary} for each in sections],
+        "events": plugin.events if kind in (None, "listener") else [],
+    }
+    return {
+        "name": plugin.name,
+        "distribution": plugin.distribution,
+        "version": plugin.version,
+        "status": plugin.status,
+        "detail": "; ".join(dict.fromkeys(filter(None, details))),
+        "components": [
+            {"kind": each.kind, "name": each.component.name, "summary": each.component.summary} for each in entries
+        ],
+        **{key: found for key, found in others.items() if found},
+    }
+
+
+def _items(row: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """The kind, name and summary of everything in a plugin's row."""
+    items = [(each["kind"], each["name"], each["summary"]) for each in row["components"]]
+    for kind in ("command", "section"):
+        items += [(kind, each["name"], each["summary"]) for each in row.get(f"{kind}s", ())]
+    if events := row.get("events"):
+        items.append(("listener", row["name"], ", ".join(each.removeprefix("trainrig_") for each in events)))
+    return items
+
+
+def _clashes(entry: Entry, registry: Registry) -> Iterator[str]:
+    name = entry.component.name
+    for other in registry.matching(entry.kind, name):
+        if other.plugin is not entry.plugin:
+            yield f"the {entry.kind} {name!r} is also given by {other.plugin.name}: write {registry.unique_name(entry)}"
+
+
+def _faults(plugin: Plugin, registry: Registry) -> list[str]:
+    """What shows only once the plugin's targets are imported, or its sections are held against our keys."""
+    available = [component for _, component in plugin.components if not missing_modules(component)]
+    paths = [path for component in available for field in PATH_FIELDS if (path := getattr(component, field))]
+    faults = []
+    with redirect_stdout(sys.stderr):
+        for path in paths:
             try:
-                with redirect_stdout(sys.stderr):
-                    load(path)
+                load(path)
             except (Exception, SystemExit) as error:
-                plugin.status, plugin.detail = "broken", f"{path}: {type(error).__name__}: {error}"
+                faults.append(f"{path}: {type(error).__name__}: {error}")
+        for command in (each for each in registry.commands if each.plugin is plugin):
+            try:
+                loaded(command, command.record.name)
+            except ConfigError as error:
+                faults.append(str(error))
+    for section in registry.sections:
+        if section.plugin is plugin and is_reserved(section.record.name):
+            faults.append(str(section_trouble(section, registry)))
+    return faults

@@ -13,22 +13,27 @@ from typing import Annotated
 import typer
 
 from trainrig._errors import ConfigError, Interrupted, RunFailed
+from trainrig._registry.kinds import ALL_KINDS
 from trainrig._terminal import say, show_table
 
-app = typer.Typer(
-    name="engine",
-    help="Train models from a config and the installed plugins.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+
+def _new_app() -> typer.Typer:
+    return typer.Typer(
+        help="Train models from a config and the installed plugins.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+app = _new_app()
 
 Sources = Annotated[list[str], typer.Argument(metavar="CONFIG... [KEY=VALUE...]", help="Later ones win.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE...]")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or that of its name for the newest.")]
 Checkpoint = Annotated[str | None, typer.Option(help="best, last or a path. Default: best if there is one.")]
-Kind = Annotated[str | None, typer.Option(help="strategy, logger, sampler, scheduler, callback or optimizer.")]
+Kind = Annotated[str | None, typer.Option(help=f"One of: {', '.join(ALL_KINDS)}.")]
 
 
 @app.command()
@@ -126,10 +131,10 @@ def list_plugins(
     kind: Kind = None,
     check: Annotated[bool, typer.Option("--check", help="Import every target too.")] = False,
 ) -> None:
-    """List the plugins, with their status and components."""
+    """List the plugins, with their status and what they give."""
     from trainrig._cli.listing import plugin_rows, show_plugins
 
-    rows = plugin_rows(kind, check)
+    rows = plugin_rows(kind, check, _own_commands())
     if as_json:
         print(json.dumps(rows, indent=2))
     else:
@@ -139,19 +144,21 @@ def list_plugins(
 
 
 @app.command()
-def describe(name: str, kind: Kind = None) -> None:
+def describe(
+    name: Annotated[str, typer.Argument(help="A component, command or section, or an import path.")], kind: Kind = None
+) -> None:
     """Show a component's options, their defaults, and how to name it in a config."""
-    from trainrig._cli.inspection import describe_component
+    from trainrig._cli.describe import describe
 
-    describe_component(name, kind)
+    describe(name, kind, _own_commands())
 
 
 @app.command("new-plugin")
-def new_plugin(name: str, kind: Annotated[str, typer.Option(help="The kind of its component.")]) -> None:
+def new_plugin(name: str, kind: Annotated[str, typer.Option(help=f"What it gives: {', '.join(ALL_KINDS)}.")]) -> None:
     """Write the folder NAME: an installable plugin with a working component and its tests."""
     from trainrig._cli.scaffold import write_plugin
 
-    write_plugin(name, kind)
+    write_plugin(name, kind, _own_commands())
 
 
 def main() -> None:
@@ -165,13 +172,30 @@ def main() -> None:
     signal.signal(signal.SIGINT, _exit_at_once)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        app(prog_name="engine")
+        _app_for(sys.argv[1] if sys.argv[1:] else "")(prog_name="engine")
     except ConfigError as error:
         _exit(2, str(error))
     except RunFailed as error:
         _exit(1, "\n".join([f"The run failed: {error}", *getattr(error, "__notes__", ())]))
     except Interrupted as error:
         _exit(128 + error.signum, str(error))
+
+
+def _own_commands() -> list[str]:
+    return [each.name or each.callback.__name__ for each in app.registered_commands if each.callback]
+
+
+def _app_for(word: str) -> typer.Typer:
+    """The engine's own commands do not wait for the plugins' to be found."""
+    if word in _own_commands():
+        return app
+    from trainrig._cli.plugin_commands import PluginCommands
+    from trainrig._registry.registry import Registry
+
+    extended = _new_app()
+    extended.add_typer(app)
+    PluginCommands(Registry(), _own_commands()).add_to(extended, word)
+    return extended
 
 
 def _show_metrics(metrics: dict[str, float]) -> None:

@@ -1,20 +1,23 @@
 """`engine init` and `engine new-plugin`."""
 
+import json
 import re
 import shlex
+from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
 from trainrig._cli.listing import known_kind
 from trainrig._errors import ConfigError
-from trainrig._registry.hooks import HOOKS
+from trainrig._plan.sections import is_reserved
+from trainrig._registry.kinds import KINDS
 from trainrig._registry.registry import Registry
 from trainrig._terminal import say
 
 _TEMPLATES = Path(__file__).parent / "templates"
 
-# For each kind: what the example component does, and its one option.
+# For each kind: what the example does, and its options.
 _EXAMPLES = {
     "callback": (
         "Logs the norm of the gradients",
@@ -40,6 +43,31 @@ _EXAMPLES = {
         "One device that adds noise to the gradients",
         'noise: float = Field(1e-3, ge=0, description="Its standard deviation")',
     ),
+    "model": (
+        "A perceptron with one hidden layer",
+        'inputs: int = Field(8, ge=1, description="Features of a sample")\n'
+        '    hidden: int = Field(32, ge=1, description="Units in the hidden layer")\n'
+        '    classes: int = Field(8, ge=2, description="Outputs")',
+    ),
+    "loss": (
+        "Cross-entropy that attends to the hard samples",
+        'gamma: float = Field(2.0, ge=0, description="0 gives the plain cross-entropy")',
+    ),
+    "metric": (
+        "The share of samples whose class is among the top k",
+        'k: int = Field(2, ge=1, description="How many guesses count")',
+    ),
+    "dataset": (
+        "Noisy points around the corners of a simplex",
+        'samples: int = Field(64, ge=1, description="How many there are")\n'
+        '    seed: int = Field(0, description="Give each split its own")',
+    ),
+    "command": ("Prints the latest metrics of a run", ""),
+    "section": (
+        "Leaves a note in the run folder",
+        'text: str = Field("", description="What the run is for")',
+    ),
+    "listener": ("Keeps a diary in the run folder", ""),
 }
 
 
@@ -51,46 +79,57 @@ def write_starter(folder: Path) -> None:
     say(f"  engine train {shlex.quote(str(folder / 'config.yaml'))}")
 
 
-def write_plugin(place: str, kind: str) -> None:
+def write_plugin(place: str, kind: str, own_commands: Collection[str]) -> None:
     folder, kind = Path(place), known_kind(kind)
     name = folder.name
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([_-][A-Za-z0-9]+)*", name):
-        raise ConfigError(f"{name!r} cannot name a plugin. Use letters, digits, _ and -, starting with a letter.")
-    registry = Registry()
-    if registry.matching(kind, name) or any(plugin.name == name for plugin in registry.plugins):
-        raise ConfigError(f"an installed plugin or {kind} is called {name!r} already. Choose another name.")
+    _require_free(name, kind, own_commands)
     package, title = f"trainrig_{name.replace('-', '_').lower()}", re.sub(r"[_-]", "", name.title())
     summary, option = _EXAMPLES[kind]
-    is_list = kind in ("logger", "scheduler", "callback")
     words = {
         "name": name,
         "kind": kind,
         "package": package,
         "distribution": package.replace("_", "-"),
         "Class": f"{title}{kind.title()}",
-        "hook": HOOKS[kind],
         "summary": summary,
         "option": option,
-        "extra": ',\n            interval="step"' if kind == "scheduler" else "",
-        "snippet": f'{kind}s: ["{name}"]' if is_list else f'{kind}: "{name}"',
-        "setting": f'{{"{kind}s": ["{name}"]}}' if is_list else f'{{"{kind}": "{name}"}}',
     }
-    templates = {
-        "pyproject.toml": "pyproject.toml",
-        "README.md": "README.md",
-        f"{package}/__init__.py": "entry.py",
-        f"{package}/{kind}.py": f"{kind}.py",
-        f"tests/test_{package}.py": "test.py",
-    }
+    if kind in KINDS:
+        words |= {
+            "hook": KINDS[kind].hook,
+            "extra": ',\n            interval="step"' if kind == "scheduler" else "",
+            "snippet": KINDS[kind].snippet(f'"{name}"', f'"{name}"'),
+            "setting": json.dumps(KINDS[kind].setting(name, name)),
+        }
+    # What is no component shares only the packaging with those that are.
+    templates = Path("plugin") if kind in KINDS else Path("plugin", kind)
+
+    def filled(template: Path) -> str:
+        """A template that a kind does not have gives nothing."""
+        file = _TEMPLATES / f"{template}.in"
+        return Template(file.read_text()).substitute(words) if file.is_file() else ""
+
     files = {
-        file: Template((_TEMPLATES / "plugin" / f"{template}.in").read_text()).substitute(words)
-        for file, template in templates.items()
+        "pyproject.toml": filled(Path("plugin", "pyproject.toml")),
+        "README.md": filled(templates / "README.md"),
+        f"{package}/__init__.py": filled(templates / "entry.py"),
+        f"tests/test_{package}.py": filled(templates / "test.py") + filled(templates / f"test_{kind}.py"),
     }
-    if (own_test := _TEMPLATES / "plugin" / f"test_{kind}.py.in").is_file():
-        files[f"tests/test_{package}.py"] += Template(own_test.read_text()).substitute(words)
+    if implementation := filled(templates / f"{kind}.py"):
+        files[f"{package}/{kind}.py"] = implementation
     _write(folder, files | {f"{package}/py.typed": ""})
     path = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
     say(f"Wrote the plugin {name}. Install it and run its tests with:\n  pip install -e {path} pytest\n  pytest {path}")
+
+
+def _require_free(name: str, kind: str, own_commands: Collection[str]) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([_-][A-Za-z0-9]+)*", name):
+        raise ConfigError(f"{name!r} cannot name a plugin. Use letters, digits, _ and -, starting with a letter.")
+    if (kind == "command" and name in own_commands) or (kind == "section" and is_reserved(name)):
+        raise ConfigError(f"the engine has {name!r} already, so a {kind} cannot be called that. Choose another name.")
+    registry = Registry()
+    if name in registry.names(kind) or any(plugin.name == name for plugin in registry.plugins):
+        raise ConfigError(f"an installed plugin or {kind} is called {name!r} already. Choose another name.")
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:

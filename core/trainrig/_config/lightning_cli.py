@@ -13,9 +13,12 @@ from trainrig._terminal import notice
 
 _OTHER_SUBCOMMANDS = ("validate", "test", "predict")
 _ONLY_IN_LIGHTNING_CLI = ("fit", "seed_everything", "lr_scheduler", "ckpt_path", "weights_only")
+TOP_LEVEL_KEYS = (*_ONLY_IN_LIGHTNING_CLI, *_OTHER_SUBCOMMANDS, "subcommand", "verbose")
+"""Those that are translated away, so that no plugin's section can have their names."""
 _SECTIONS = ("fit", "trainer", "model", "data", "optimizer", "lr_scheduler")
 _OWN_KEYS = {"model": SLOT_KEYS, "data": {*DataKeys.model_fields}, "optimizer": {*OptimizerKeys.model_fields}}
 _COLON_PATH = re.compile(r"(.+\.py|[\w.]+):[A-Za-z_][\w.]*")
+_REGISTERED_NAME = re.compile(r"([\w-]+/)?[a-z][\w-]*")
 _NAMING_OVERRIDES = {
     ("model",): "model=package.module.Class",
     ("data", "module"): "data=package.module.Class",
@@ -32,7 +35,7 @@ def is_lightning_cli(files: Sequence[Node], overrides: Sequence[Node]) -> bool:
             return True
         if any(file.get(subcommand, section) for subcommand in _OTHER_SUBCOMMANDS for section in _SECTIONS):
             return True
-    if any(_is_our_slot(file.get("model")) for file in files):
+    if any(_is_our_model(file.get("model")) for file in files):
         return False
     if any((data := layer.get("data")) and isinstance(data.value, str) for layer in overrides):
         return True
@@ -184,11 +187,12 @@ def _section(key: str, layer: Node, base: Node, arguments_first: bool) -> Node:
 def _is_our_section(key: str, layer: Node, base: Node) -> bool:
     """Our form may stand beside LightningCLI's other keys."""
     if key != "data":
-        return _is_our_slot(layer.get(key)) and not base.get(key, "args", "name")
+        is_ours = _is_our_model if key == "model" else _is_our_slot
+        return is_ours(layer.get(key)) and not base.get(key, "args", "name")
     earlier = base.get("data")
     if earlier and any(is_split(str(name)) for name in earlier.children()):
         return True
-    return _has_our_splits(layer.value[key]) or (_is_our_slot(layer.get("model")) and not base.get("data", "module"))
+    return _has_our_splits(layer.value[key]) or (_is_our_model(layer.get("model")) and not base.get("data", "module"))
 
 
 def _is_unnamed(slot: Node) -> bool:
@@ -207,6 +211,14 @@ def _is_our_slot(slot: Node | None) -> bool:
         return isinstance(target.value, Live)
     is_long_form = "." in target.value and slot.children().keys() == {"name", "args"}
     return is_long_form or bool(_COLON_PATH.fullmatch(target.value))
+
+
+def _is_our_model(slot: Node | None) -> bool:
+    """A plugin's name is in lower case, where LightningCLI's is that of a class."""
+    if slot is None:
+        return False
+    name = slot.value["name"].value if slot.children().keys() == {"name", "args"} else slot.value
+    return _is_our_slot(slot) or (isinstance(name, str) and bool(_REGISTERED_NAME.fullmatch(name)))
 
 
 def _names_class(slot: Node | None) -> bool:

@@ -1,11 +1,14 @@
 """The keys of a config, with their types, defaults and meaning."""
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from trainrig._registry.component import Options
+
+T = TypeVar("T")
 
 PRECISIONS = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64": "64-true"}
 PRECISIONS |= {name: name for name in (*PRECISIONS.values(), "16-true", "bf16-true", "auto")}
@@ -178,3 +181,8 @@ class ConfigKeys(_SharedKeys):
     compile: bool | dict[str, Any] = Field(False, description="True, or arguments for torch.compile")
     loggers: list[SlotKeys] = Field([], description="Absent: the installed defaults")
     stages: list[StageKeys] = Field([], description="Each merges over the top level")
+
+
+def sections_in(recorded: Mapping[str, T]) -> dict[str, T]:
+    """The plugins' sections of a config that has been checked. Telling them from our keys needs no plugin."""
+    return {key: value for key, value in recorded.items() if key not in ConfigKeys.model_fields}

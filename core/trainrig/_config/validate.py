@@ -1,6 +1,6 @@
 """Validates a tree against a pydantic model, and words each error for the person who wrote the config."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
@@ -26,12 +26,15 @@ _SYNONYMS = {
 }
 
 
-def validate(model: type[Model], node: Node, value: Any) -> Model:
-    """Validate `value`, which was taken from `node`. Text such as `"64"` or `yes` gets its type there too."""
+def validate(model: type[Model], node: Node, value: Any, sections: Collection[str] = ()) -> Model:
+    """Validate `value`, which was taken from `node`. Text such as `"64"` or `yes` gets its type there too.
+
+    `sections` names the top-level keys that plugins add, for the wording of errors.
+    """
     try:
         typed = model.model_validate(value)
     except ValidationError as error:
-        raise ConfigError(*_problems(model, node, error)) from None
+        raise ConfigError(*_problems(model, node, error, sections)) from None
     _retype(node, typed)
     return typed
 
@@ -82,14 +85,14 @@ def _is_val(key: object) -> bool:
     return isinstance(key, str) and key.startswith("val") and is_split(key)
 
 
-def _problems(model: type[BaseModel], root: Node, error: ValidationError) -> Iterator[str]:
+def _problems(model: type[BaseModel], root: Node, error: ValidationError, sections: Collection[str]) -> Iterator[str]:
     details = error.errors()
     nodes = [_locate(root, detail["loc"]) for detail in details]
     wrong_types: dict[int, tuple[Node, list[str]]] = {}
     for detail, node in zip(details, nodes, strict=True):
         key = detail["loc"][-1] if detail["loc"] else ""
         if detail["type"] == "extra_forbidden":
-            yield node.origin.problem(_unknown_key(str(key), _model_at(model, detail["loc"][:-1])))
+            yield node.origin.problem(_unknown_key(str(key), _model_at(model, detail["loc"][:-1]), sections))
         elif detail["type"] == "missing":
             yield node.origin.problem(f"{key!r} is required. Add it.")
         elif not any(other is not node and any(other is n for _, n in node.walk()) for other in nodes):
@@ -114,9 +117,11 @@ def _locate(node: Node, location: KeyPath) -> Node:
     return node
 
 
-def _unknown_key(key: str, model: type[BaseModel]) -> str:
+def _unknown_key(key: str, model: type[BaseModel], sections: Collection[str]) -> str:
     known = [field.alias or name for name, field in model.model_fields.items()]
-    if model is StageKeys and key in ConfigKeys.model_fields:
+    if model is ConfigKeys:
+        known += sections
+    if model is StageKeys and key in (*ConfigKeys.model_fields, *sections):
         return "this holds for the whole run. Move it to the top level."
     if _SYNONYMS.get(key) in known:
         return f"unknown key. Did you mean {_SYNONYMS[key]!r}?"

@@ -16,6 +16,7 @@ from trainrig._config.resolve import imports_of, target_names
 from trainrig._config.tree import Node, Origin, slot_kind
 from trainrig._errors import ConfigError, Problems, listed, suggest
 from trainrig._imports import load, load_module
+from trainrig._registry.kinds import kind_for_slot
 from trainrig._registry.registry import Registry
 
 # Each public module, and the file that lists its names. The light check reads those files, as it may not import them.
@@ -47,7 +48,10 @@ def resolve_class_names(tree: Node, registry: Registry, problems: Problems) -> N
             node.origin = replace(node.origin, imports=imports)
     for path, node in target_names(tree):
         kind = slot_kind(path[:-1])
-        if not node.value.isidentifier() or path[-1] == "ref" or (kind and registry.matching(kind, node.value)):
+        registered = kind_for_slot(kind)
+        if not node.value.isidentifier() or path[-1] == "ref":
+            continue
+        if registered and registry.matching(registered.name, node.value):
             continue
         if imports and kind in ("model", "module"):
             continue  # The user's model called Transformer is not torch's layer of that name.

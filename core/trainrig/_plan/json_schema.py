@@ -1,9 +1,12 @@
-"""A JSON Schema for editors, with the installed components in it."""
+"""A JSON Schema for editors, with the installed components and sections in it."""
 
 from typing import Any
 
 from trainrig._config.schema import ConfigKeys
-from trainrig._registry.hooks import HOOKS
+from trainrig._config.tree import slot_kind
+from trainrig._plan.sections import sections_by_name
+from trainrig._registry.component import Options
+from trainrig._registry.kinds import KINDS, kind_for_slot
 from trainrig._registry.registry import Registry
 
 _IMPORT_PATH = {"type": "string", "pattern": "[.:]|^[A-Z]"}  # Or a bare class name.
@@ -15,16 +18,19 @@ _SLOT_MODELS = ("#/$defs/SlotKeys", "#/$defs/SchedulerKeys", "#/$defs/OptimizerK
 def json_schema(registry: Registry) -> dict[str, Any]:
     schema = ConfigKeys.model_json_schema()
     models = schema["$defs"]
-    for holder in (schema, models["StageKeys"], models["DataKeys"]):
+    for holder, path in ((schema, ()), (models["StageKeys"], ()), (models["DataKeys"], ("data",))):
         for key, described in holder["properties"].items():
-            kind = key.removesuffix("s") if key.removesuffix("s") in HOOKS else key
-            holder["properties"][key] = _with_slots(described, kind if kind in HOOKS else "object")
-    for kind in (*HOOKS, "object"):
-        models[f"{kind} slot"] = _slot(kind, models, registry)
+            kind = kind_for_slot(slot_kind((*path, key)) or slot_kind((*path, key, 0)))
+            holder["properties"][key] = _with_slots(described, kind.name if kind else "object")
+    for name, (given, *others) in sections_by_name(registry).items():
+        options = {} if others else _options(given.record.options, f"section.{name}.", models)
+        schema["properties"][name] = options | {"description": given.record.summary}
+    for slot in (*KINDS, "object"):
+        models[f"{slot} slot"] = _slot(slot, models, registry)
     for model in (schema, *models.values()):
         _allow_nulls(model)
     models["DataKeys"]["patternProperties"] = {
-        "^val_": {"$ref": "#/$defs/object%20slot"},
+        "^val_": {"$ref": "#/$defs/dataset%20slot"},
         "^(class_path|init_args|dict_kwargs)$": {},
     }
     schema["properties"]["data"]["anyOf"].append(_WITH_TARGET)
@@ -66,11 +72,7 @@ def _slot(kind: str, models: dict[str, Any], registry: Registry) -> dict[str, An
     long_form = base | {"properties": base["properties"] | cli | {"name": name}}
     for label, entry in entries.items():
         if entry.component.options is not None:
-            prefix = f"{kind}.{label.replace('/', '.')}."
-            options = entry.component.options.model_json_schema(ref_template=f"#/$defs/{prefix}{{model}}")
-            models.update({prefix + key: value for key, value in options.pop("$defs", {}).items()})
-            options.pop("required", None)  # A stage may inherit them.
-            _allow_nulls(options)
+            options = _options(entry.component.options, f"{kind}.{label.replace('/', '.')}.", models)
             long_form.setdefault("allOf", []).append(
                 {
                     "if": {"properties": {"name": {"const": label}}, "required": ["name"]},
@@ -78,3 +80,12 @@ def _slot(kind: str, models: dict[str, Any], registry: Registry) -> dict[str, An
                 }
             )
     return {"anyOf": [name, long_form, _WITH_TARGET]}
+
+
+def _options(model: type[Options], prefix: str, models: dict[str, Any]) -> dict[str, Any]:
+    """The models within it are added to `models`, under names that start with the prefix."""
+    options = model.model_json_schema(ref_template=f"#/$defs/{prefix}{{model}}")
+    models.update({prefix + key: value for key, value in options.pop("$defs", {}).items()})
+    options.pop("required", None)  # A stage may inherit them, and another file may have them.
+    _allow_nulls(options)
+    return options

@@ -14,6 +14,7 @@ from trainrig._imports import file_of, import_root, project
 from trainrig._plan.class_names import resolve_class_names
 from trainrig._plan.conflicts import conflicts
 from trainrig._plan.plan import Plan, StagePlan
+from trainrig._plan.sections import check_sections, sections_by_name
 from trainrig._plan.slots import Slot, component_slot, read_slot
 from trainrig._registry.registry import Registry
 
@@ -24,8 +25,6 @@ def make_plan(tree: Node) -> Plan:
     _require_live_objects(tree)
     if (strategy := tree.get("strategy")) and strategy.plain() == {"name": "auto"}:
         del tree.value["strategy"]
-    with problems.gathering():
-        keys = validate(ConfigKeys, tree, settings_of(tree))
 
     plugins = _existing(_items(tree, "plugins"), problems)
     files = _existing([node for node in references(tree) if file_of(node.value)], problems)
@@ -38,6 +37,11 @@ def make_plan(tree: Node) -> Plan:
         if plugin.distribution is None and plugin.status in ("broken", "incompatible"):
             place = tree.nearest("plugins").origin
             problems.add(place.problem(f"{plugin.name} is {plugin.status}: {plugin.detail}"))
+    sections = sections_by_name(registry)
+    with problems.gathering():
+        own = {key: value for key, value in settings_of(tree).items() if key not in sections}
+        keys = validate(ConfigKeys, tree, own, sections)
+    check_sections(tree, registry, problems)
     resolve_class_names(tree, registry, problems)
     for _, node in tree.walk():
         with problems.gathering():

@@ -15,7 +15,7 @@ from trainrig._config.validate import validate, without_null_options
 from trainrig._errors import ConfigError
 from trainrig._plan.class_names import defining_module, load_target, no_import_path
 from trainrig._registry.component import Component, Options
-from trainrig._registry.hooks import HOOKS
+from trainrig._registry.kinds import kind_for_slot
 from trainrig._registry.registry import Entry, Registry
 
 FUNCTION_KINDS = ("loss", "metric", "collate")
@@ -35,9 +35,18 @@ class Slot:
     options: Options | None = None
     is_default: bool = False
     """The config gives its arguments, and leaves its name to the engine."""
+    not_registered: str | None = None
+    """For a bare name that might have been a plugin's: why it is not, in case the imports lack it too."""
 
     def load(self) -> Any:
-        return self.target.value if isinstance(self.target, Live) else load_target(self.target, self.origin)
+        if isinstance(self.target, Live):
+            return self.target.value
+        try:
+            return load_target(self.target, self.origin)
+        except ConfigError as error:
+            if self.not_registered is None:
+                raise
+            raise ConfigError(f"{error}\nAmong the plugins, {self.not_registered}") from error.__cause__
 
 
 def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
@@ -67,20 +76,28 @@ def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
     return _named_slot(kind, target.value, args, target.origin, registry)
 
 
-def _named_slot(kind: str, name: str, args: Node, origin: Origin, registry: Registry) -> Slot:
-    """A registered name, or a bare class name."""
-    # A class's name starts with a capital, so a misspelt registered name is not left waiting for the imports.
-    is_registered = kind in HOOKS and (bool(registry.matching(kind, name)) or not name[:1].isupper())
-    if not is_registered:
-        if origin.imports and name.isidentifier():
-            return Slot(kind, name, name, args, origin)
-        if kind not in HOOKS or origin.key.endswith(("class_path", "_target_")) or defining_module(name, origin):
+def _named_slot(slot_kind: str, name: str, args: Node, origin: Origin, registry: Registry) -> Slot:
+    """A registered name, or else a bare name from the config's `imports`."""
+    kind, is_class = kind_for_slot(slot_kind), name[:1].isupper()
+    if kind is None or not registry.matching(kind.name, name):
+        # A lower-case name is a misspelt registered one, except where users name functions of their own.
+        may_be_imported = kind is None or is_class or kind.is_users
+        absence = registry.explain_absence(kind.name, name) if kind else None
+        if may_be_imported and origin.imports and name.isidentifier():
+            return Slot(slot_kind, name, name, args, origin, not_registered=None if is_class else absence)
+        is_meant_as_class = origin.key.endswith(("class_path", "_target_")) or defining_module(name, origin)
+        if kind is None or (may_be_imported and is_meant_as_class):
             raise origin.error(no_import_path(name, origin))
+        if kind.is_users and name.isidentifier():
+            lines = [no_import_path(name, origin)]
+            if registry.entries(kind.name) or not is_class:
+                lines.append(f"Among the plugins, {absence}")
+            raise origin.error("\n".join(lines))
     try:
-        entry = registry.find(kind, name)
+        entry = registry.find(kind.name, name)
     except ConfigError as error:
         raise origin.error(str(error)) from None
-    return component_slot(entry, origin, args)
+    return replace(component_slot(entry, origin, args), kind=slot_kind)
 
 
 def component_slot(entry: Entry, origin: Origin, args: Node | None = None) -> Slot:
@@ -89,16 +106,21 @@ def component_slot(entry: Entry, origin: Origin, args: Node | None = None) -> Sl
     if component.options is None:
         args = Node({key: node for key, node in args.value.items() if node.value is not None}, args.origin)
     else:
-        options = _options(component.options, args)
-        if paths := [node for path in _paths_in(options) if (node := args.get(*path))]:
-            for node in paths:
-                node.anchor_path()
-            options = _options(component.options, args)
+        options = read_options(component.options, args)
     return Slot(entry.kind, component.name, component.target, args, origin, component=component, options=options)
 
 
-def _options(model: type[Options], args: Node) -> Options:
-    return validate(model, args, without_null_options(args.plain(), model))
+def read_options(model: type[Options], node: Node) -> Options:
+    """Check a mapping against typed options. The paths among them become absolute, in the tree too."""
+    options = _validated(model, node)
+    paths = [child for path in _paths_in(options) if (child := node.get(*path))]
+    for child in paths:
+        child.anchor_path()
+    return _validated(model, node) if paths else options
+
+
+def _validated(model: type[Options], node: Node) -> Options:
+    return validate(model, node, without_null_options(node.plain(), model))
 
 
 def _paths_in(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:

@@ -7,6 +7,8 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
+PATH_FIELDS = ("target", "prepare", "device", "launcher")
+
 
 class Options(BaseModel):
     """A component's typed arguments. Unknown keys are errors; descriptions feed `engine describe`."""
@@ -44,7 +46,7 @@ class Component:
     requires: Sequence[str] = ()
     """Modules without which the component is unavailable."""
     default: bool = False
-    """Used when the config names none of its kind."""
+    """Used when the config names none of its kind. Refused for a model, loss, metric or data set."""
     order: int = 0
     """Callbacks run from low to high, and in the config's order where equal."""
     interval: Literal["step", "epoch"] = "epoch"
@@ -59,15 +61,56 @@ class Component:
     """A logger that keeps to rank 0 by itself, as Lightning's do. Any other is built on rank 0 alone."""
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"\w[\w-]*", self.name):
-            raise ValueError(f"A component's name has only letters, digits, _ and -, unlike {self.name!r}")
-        for field in ("target", "prepare", "device", "launcher"):
-            path = getattr(self, field)
-            if (path is not None or field == "target") and not (isinstance(path, str) and ":" in path):
-                raise TypeError(f"{self.name}: {field} must be a string like 'package.module:Thing'")
-        if self.options is not None and not (isinstance(self.options, type) and issubclass(self.options, Options)):
-            raise TypeError(f"{self.name}: options must be a subclass of trainrig.Options")
+        _check_name("component", self.name)
+        for field in PATH_FIELDS:
+            if field == "target" or getattr(self, field) is not None:
+                _check_path(self, field)
+        if self.options is not None:
+            _check_options(self)
         if isinstance(self.requires, str):
             raise TypeError(f"{self.name}: requires must be a list of module names")
         if self.interval not in ("step", "epoch"):
             raise ValueError(f"{self.name}: interval must be 'step' or 'epoch'")
+
+
+@dataclass(frozen=True)
+class Command:
+    """A subcommand of `engine`."""
+
+    name: str
+    target: str
+    """`package.module:function`: typer reads its parameters. It is imported only when the command is used."""
+    summary: str = ""
+
+    def __post_init__(self) -> None:
+        _check_name("command", self.name)
+        _check_path(self, "target")
+
+
+@dataclass(frozen=True)
+class Section:
+    """A top-level key of the config. It is checked and recorded with the rest, and is free to change on resume."""
+
+    name: str
+    options: type[Options]
+    summary: str = ""
+
+    def __post_init__(self) -> None:
+        _check_name("section", self.name)
+        _check_options(self)
+
+
+def _check_name(what: str, name: str) -> None:
+    if not re.fullmatch(r"\w[\w-]*", name):
+        raise ValueError(f"A {what}'s name has only letters, digits, _ and -, unlike {name!r}")
+
+
+def _check_path(record: Component | Command, field: str) -> None:
+    path = getattr(record, field)
+    if not (isinstance(path, str) and ":" in path):
+        raise TypeError(f"{record.name}: {field} must be a string like 'package.module:Thing'")
+
+
+def _check_options(record: Component | Section) -> None:
+    if not (isinstance(record.options, type) and issubclass(record.options, Options)):
+        raise TypeError(f"{record.name}: options must be a subclass of trainrig.Options")

@@ -17,12 +17,13 @@ from importlib_metadata import entry_points, version
 from trainrig._errors import suggest
 from trainrig._imports import file_of, load_file
 from trainrig._registry import hooks
-from trainrig._registry.component import Component
+from trainrig._registry.component import PATH_FIELDS, Component
+from trainrig._registry.kinds import KINDS
 from trainrig._terminal import notice
 
 DISABLE = "TRAINRIG_DISABLE_PLUGINS"
 
-_ALL_HOOKS = (*hooks.HOOKS.values(), *hooks.EVENTS)
+_ALL_HOOKS = (*hooks.RECORD_TYPES, *hooks.EVENTS)
 
 Status = Literal["ok", "disabled", "unavailable", "incompatible", "broken"]
 
@@ -41,7 +42,12 @@ class Plugin:
 
     @property
     def components(self) -> list[tuple[str, Component]]:
-        return [(kind, each) for kind, hook in hooks.HOOKS.items() for each in self.records.get(hook, ())]
+        return [(kind.name, each) for kind in KINDS.values() for each in self.records.get(kind.hook, ())]
+
+    @property
+    def events(self) -> list[str]:
+        """Those that it listens to."""
+        return [event for event in hooks.EVENTS if event in self.hooks]
 
 
 class _Incompatible(Exception):
@@ -59,7 +65,7 @@ def discover(local_files: Sequence[Path] = ()) -> list[Plugin]:
         else:
             _load(plugin, load)
     for plugin, file in zip(plugins[len(plugins) - len(local_files) :], local_files, strict=True):
-        plugin.records = {hook: [_beside(file, each) for each in found] for hook, found in plugin.records.items()}
+        _localise(plugin, file)
     known = {name for plugin in plugins for name in (plugin.name, plugin.distribution) if name}
     for name in sorted(disabled - known):
         notice(f"{DISABLE} names {name!r}, which is not installed. {suggest(name, known)}")
@@ -81,9 +87,21 @@ def _candidates(local_files: Sequence[Path]) -> Iterator[tuple[Plugin, Callable[
         yield Plugin(file.stem, None, None), partial(load_file, file)
 
 
+def _localise(plugin: Plugin, file: Path) -> None:
+    if hooks.COMMANDS in plugin.hooks:
+        plugin.status = "incompatible"
+        plugin.detail = (
+            f"it has {hooks.COMMANDS}, which cannot work in a config's plugin: the command is chosen before any "
+            "config is read. Move it to an installed plugin: engine new-plugin NAME --kind command"
+        )
+    for kind in KINDS.values():
+        if kind.hook in plugin.records:
+            plugin.records[kind.hook] = [_beside(file, each) for each in plugin.records[kind.hook]]
+
+
 def _beside(file: Path, component: Component) -> Component:
     """A local plugin's `file.py:Thing` starts from the plugin's own folder."""
-    paths = {name: getattr(component, name) for name in ("target", "prepare", "device", "launcher")}
+    paths = {name: getattr(component, name) for name in PATH_FIELDS}
     anchored: dict[str, Any] = {name: str(file.parent / path) for name, path in paths.items() if file_of(path)}
     return replace(component, **anchored)
 

@@ -1,27 +1,24 @@
-"""The hook specifications: one for each kind of component, and the events of a run."""
+"""The hook specifications: one for each kind of component, for commands and for sections, and a run's events."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import pluggy
 
-from trainrig._registry.component import Component
+from trainrig._registry.component import Command, Component, Section
 from trainrig._registry.contracts import RunInfo
+from trainrig._registry.kinds import KINDS, Kind
 
 API_VERSION = 1
 
 hookspec = pluggy.HookspecMarker("trainrig")
 hookimpl = pluggy.HookimplMarker("trainrig")
 
-HOOKS = {
-    "strategy": "trainrig_strategies",
-    "logger": "trainrig_loggers",
-    "sampler": "trainrig_samplers",
-    "scheduler": "trainrig_schedulers",
-    "callback": "trainrig_callbacks",
-    "optimizer": "trainrig_optimizers",
-}
+COMMANDS, SECTIONS = "trainrig_commands", "trainrig_sections"
+RECORD_TYPES: dict[str, type] = {kind.hook: Component for kind in KINDS.values()}
+RECORD_TYPES |= {COMMANDS: Command, SECTIONS: Section}
 
 EVENTS = (
     "trainrig_run_started",
@@ -30,16 +27,6 @@ EVENTS = (
     "trainrig_checkpoint_saved",
     "trainrig_run_ended",
 )
-
-# What the engine passes to a target that has a parameter of that name. Part of the public interface.
-SUPPLIED = {
-    "strategy": ("run", "device"),
-    "logger": ("run",),
-    "sampler": ("run", "dataset", "data_source", "labels", "label2category", "batch_size", "generator"),
-    "scheduler": ("run", "optimizer", "total_steps", "steps_per_epoch"),
-    "callback": ("run",),
-    "optimizer": ("run", "params"),
-}
 
 
 @hookspec
@@ -79,6 +66,42 @@ def trainrig_optimizers() -> list[Component]:
 
 
 @hookspec
+def trainrig_models() -> list[Component]:
+    """Components whose targets return a `LightningModule` or a plain `nn.Module`."""
+    return []
+
+
+@hookspec
+def trainrig_losses() -> list[Component]:
+    """Components whose targets are, or return, a function of the output and the target."""
+    return []
+
+
+@hookspec
+def trainrig_metrics() -> list[Component]:
+    """Components whose targets return a torchmetrics `Metric`, or are a function of the output and the target."""
+    return []
+
+
+@hookspec
+def trainrig_datasets() -> list[Component]:
+    """Components whose targets return a `Dataset`, a `DataLoader` or a `LightningDataModule`."""
+    return []
+
+
+@hookspec
+def trainrig_commands() -> list[Command]:
+    """Subcommands of `engine`."""
+    return []
+
+
+@hookspec
+def trainrig_sections() -> list[Section]:
+    """Top-level keys of the config."""
+    return []
+
+
+@hookspec
 def trainrig_run_started(run: RunInfo) -> None:
     """Once in each process that starts or resumes the run, after its loggers are open."""
 
@@ -109,7 +132,18 @@ def flattened(results: Iterable[Any]) -> list[Any]:
 
 
 def checked_records(hook: str, records: list[Any]) -> list[Any]:
+    wanted = RECORD_TYPES[hook]
+    kind = next((kind for kind in KINDS.values() if kind.hook == hook), None)
     for record in records:
-        if not isinstance(record, Component):
-            raise TypeError(f"{hook} must return Components, not {record!r}")
+        if not isinstance(record, wanted):
+            raise TypeError(f"{hook} must return {wanted.__name__}s, not {record!r}")
+    if kind is not None:
+        for component in records:
+            _refuse_idle_fields(kind, component)
     return records
+
+
+def _refuse_idle_fields(kind: Kind, component: Component) -> None:
+    for field in fields(component):
+        if field.name in kind.refused_fields and getattr(component, field.name) != field.default:
+            raise ValueError(f"{component.name}: {field.name} has no meaning for a {kind.name}. Remove it")

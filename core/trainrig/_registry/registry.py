@@ -1,14 +1,18 @@
-"""Looks components up by name."""
+"""Looks components, commands and sections up by name."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from trainrig._errors import ConfigError, suggest
-from trainrig._registry.component import Component
+from trainrig._registry.component import Command, Component, Section
 from trainrig._registry.discovery import Plugin, discover, missing_modules
-from trainrig._registry.hooks import HOOKS
+from trainrig._registry.hooks import COMMANDS, SECTIONS
+from trainrig._registry.kinds import KINDS
 from trainrig._registry.manager import Manager
+
+Record = TypeVar("Record", Command, Section)
 
 
 @dataclass(frozen=True)
@@ -18,11 +22,27 @@ class Entry:
     plugin: Plugin
 
 
+@dataclass(frozen=True)
+class Given(Generic[Record]):
+    """A command or a section, with the plugin that gives it."""
+
+    record: Record
+    plugin: Plugin
+
+
+def spellings(name: str, plugin: Plugin) -> tuple[str, str, str]:
+    """The names that a plugin's component or command answers to, from short to long."""
+    return name, f"{plugin.name}/{name}", f"{plugin.distribution}/{name}"
+
+
 class Registry:
     def __init__(self, local_files: Sequence[Path] = ()) -> None:
         self.plugins = discover(local_files)
         self.manager = Manager(self.plugins)
-        self._entries = [Entry(kind, *given) for kind, hook in HOOKS.items() for given in self.manager.records(hook)]
+        records = self.manager.records
+        self._entries = [Entry(kind.name, *given) for kind in KINDS.values() for given in records(kind.hook)]
+        self.commands: list[Given[Command]] = [Given(*given) for given in records(COMMANDS)]
+        self.sections: list[Given[Section]] = [Given(*given) for given in records(SECTIONS)]
 
     def entries(self, kind: str | None = None) -> list[Entry]:
         return [entry for entry in self._entries if kind in (None, entry.kind)]
@@ -41,8 +61,7 @@ class Registry:
 
     def unique_name(self, entry: Entry) -> str:
         """The shortest name that picks this component."""
-        bare = entry.component.name
-        names = (bare, f"{entry.plugin.name}/{bare}", f"{entry.plugin.distribution}/{bare}")
+        names = spellings(entry.component.name, entry.plugin)
         return next((name for name in names if len(self.matching(entry.kind, name)) == 1), names[1])
 
     def find(self, kind: str, name: str) -> Entry:
@@ -58,20 +77,37 @@ class Registry:
         return found[0]
 
     def explain_absence(self, kind: str | None, name: str) -> str:
+        opening = f"no {kind or 'component'} is called {name!r}."
+        if cause := self.missing_plugin(kind, name):
+            return f"{opening}\n{cause}"
+        if others := self.matching(None, name):
+            return f"{opening}\nThere is a {others[0].kind} of that name: move it to its own section."
+        hint = suggest(name.rpartition("/")[2], self.names(kind))
+        see = f"{hint} See: engine list-plugins" + (f" --kind {kind}" if kind else "")
+        return "\n".join([opening, see, *self.suspects()])
+
+    def missing_plugin(self, kind: str | None, name: str) -> str | None:
+        """What is the matter with the plugin that would give this name, if we know which that is."""
         from trainrig._registry.catalogue import PROVIDERS, install_command
 
         owner, _, bare = name.rpartition("/")
         provider = next((by for (of, what), by in PROVIDERS.items() if what == bare and kind in (None, of)), None)
-        opening = f"no {kind or 'component'} is called {name!r}."
-        unloaded = [plugin for plugin in self.plugins if plugin.status != "ok" and not plugin.components]
-        for plugin in unloaded:
+        for plugin in self._unloaded():
             if plugin.name in (owner, bare, provider):
-                return f"{opening}\nThe plugin {plugin.name} is {plugin.status}: {plugin.detail}"
+                return f"The plugin {plugin.name} is {plugin.status}: {plugin.detail}"
         if provider and all(plugin.name != provider for plugin in self.plugins):
-            return f"{opening}\nIt comes with the plugin trainrig-{provider}: {install_command(provider)}"
-        if others := self.matching(None, name):
-            return f"{opening}\nThere is a {others[0].kind} of that name: move it to its own section."
-        hint = suggest(bare, (entry.component.name for entry in self.entries(kind)))
-        lines = [opening, f"{hint} See: engine list-plugins" + (f" --kind {kind}" if kind else "")]
-        lines += [f"The plugin {each.name} may give it, but is {each.status}: {each.detail}" for each in unloaded]
-        return "\n".join(lines)
+            return f"It comes with the plugin trainrig-{provider}: {install_command(provider)}"
+        return None
+
+    def suspects(self) -> list[str]:
+        """A sentence for each plugin of which we cannot know what it gives."""
+        return [f"The plugin {each.name} may give it, but is {each.status}: {each.detail}" for each in self._unloaded()]
+
+    def names(self, kind: str | None) -> list[str]:
+        names = [entry.component.name for entry in self.entries(kind)]
+        names += [each.record.name for each in self.commands if kind in (None, "command")]
+        names += [each.record.name for each in self.sections if kind in (None, "section")]
+        return names
+
+    def _unloaded(self) -> list[Plugin]:
+        return [plugin for plugin in self.plugins if plugin.status != "ok" and not plugin.components]

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from trainrig._config.merge import merge, stage_trees
 from trainrig._config.read import read_mapping
 from trainrig._config.record import flattened
-from trainrig._config.schema import ConfigKeys, StageKeys
+from trainrig._config.schema import ConfigKeys, StageKeys, sections_in
 from trainrig._config.validate import settings_of
 
 # These do not enter the arithmetic, or say where it is done.
@@ -51,13 +51,23 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], current_stage: int) 
             allowed = bool(_FREE.fullmatch(key)) or (is_ahead and not whole_run)
             label = key if whole_run or len(after) == 1 else f"stages[{index}].{key}"
             found[label] = Change(label, was.get(key), now.get(key), allowed)
-    return list(found.values())
+    return [*found.values(), *_section_changes(old, new)]
+
+
+def _section_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    was, now = (flattened(sections) if sections else {} for sections in map(sections_in, (old, new)))
+    return [
+        Change(key, was.get(key), now.get(key), allowed=True)
+        for key in sorted(was.keys() | now.keys())
+        if _comparable(was.get(key), old) != _comparable(now.get(key), new)
+    ]
 
 
 def _stages(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each stage's settings by dotted key, with defaults filled in so that spelling one out is no change."""
-    stages = []
-    for index, tree in enumerate(stage_trees(merge(None, read_mapping(config)))):
+    stages, sections = [], sections_in(config)
+    ours = {key: value for key, value in config.items() if key not in sections}
+    for index, tree in enumerate(stage_trees(merge(None, read_mapping(ours)))):
         written = settings_of(tree)
         own = {key: written.pop(key) for key in ("name", "keep_optimizer") if key in written}
         own = StageKeys.model_validate(

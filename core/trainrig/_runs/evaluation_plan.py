@@ -7,7 +7,7 @@ from typing import Any, Literal
 from trainrig._config.merge import merge
 from trainrig._config.read import read_file, read_mapping, read_override
 from trainrig._config.record import LIVE
-from trainrig._config.schema import StageKeys
+from trainrig._config.schema import StageKeys, sections_in
 from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
 from trainrig._plan.plan import Plan
@@ -33,6 +33,9 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
         for key in layer.children().keys() & _TRAINING_ONLY:
             raise layer.value[key].origin.error("this has no effect outside training. Remove it.")
     tree = _recorded(folder, trained, job)
+    for name in sections_in(tree.value):
+        if not any(name in layer.value for layer in layers):  # It is not checked again, so its plugin may be gone.
+            del tree.value[name]
     try:
         return make_plan(_overridden(tree.copy(), layers))
     except ConfigError as error:
@@ -42,6 +45,13 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
         plan = make_plan(_overridden(merge(tree, read_mapping({"loggers": []})), layers))
         notice(f"The run's loggers do not get these results: {error}")
         return plan
+
+
+def evaluation_config(plan: Plan, folder: Path | None) -> dict[str, Any]:
+    """What components see as `run.config`. The sections that no override names are as the run recorded them."""
+    document = plan.document()
+    recorded = sections_in(read_file(folder / "config.yaml").plain()) if folder else {}
+    return document | {name: section for name, section in recorded.items() if name not in document}
 
 
 def _recorded(folder: Path, trained: Node | None, job: Job) -> Node:

@@ -1,6 +1,25 @@
 """Contract checks and a fixture for plugin authors. Needs pytest."""
 
-from trainrig.testing._checks import check_light, check_logger, check_options, check_resume, check_sampler
+from trainrig.testing._checks import (
+    check_command,
+    check_light,
+    check_listener,
+    check_logger,
+    check_options,
+    check_resume,
+    check_sampler,
+    check_section,
+)
 from trainrig.testing._tiny import tiny_run
 
-__all__ = ["check_light", "check_logger", "check_options", "check_resume", "check_sampler", "tiny_run"]
+__all__ = [
+    "check_command",
+    "check_light",
+    "check_listener",
+    "check_logger",
+    "check_options",
+    "check_resume",
+    "check_sampler",
+    "check_section",
+    "tiny_run",
+]

@@ -1,5 +1,6 @@
 """Each check raises AssertionError with what is wrong. `config` is merged over the tiny run's."""
 
+import inspect
 import logging
 import subprocess
 import sys
@@ -21,13 +22,15 @@ from trainrig._config.resolve import read_sources
 from trainrig._data.indexed import IndexedFeed
 from trainrig._data.order import Order
 from trainrig._engine import Engine
-from trainrig._errors import RunFailed
+from trainrig._errors import ConfigError, RunFailed
 from trainrig._hardware.resolve import one_cpu
 from trainrig._hardware.world import World
 from trainrig._imports import load, project
 from trainrig._plan.planner import make_plan
+from trainrig._plan.sections import section_trouble
+from trainrig._plan.slots import FUNCTION_KINDS
 from trainrig._registry.contracts import RunInfo
-from trainrig._registry.hooks import SUPPLIED
+from trainrig._registry.kinds import KINDS
 from trainrig._run import Run
 from trainrig.testing._tiny import tiny_config
 
@@ -57,14 +60,17 @@ def check_options(kind: str, name: str, config: Config = None) -> None:
     plan = make_plan(read_sources([tiny_config(Path()), config or {}]))
     component = plan.registry.find(kind, name).component
     with project(plan.roots):
-        signature = Signature.of(load(component.target))
+        target = load(component.target)
+        signature = Signature.of(target)
         for path in filter(None, (component.prepare, component.device, component.launcher)):
             _require(callable(load(path)), f"{path} cannot be called.")
     if component.options is not None:
         options = component.options.model_fields
         unused = [each for each in options if each not in signature.named and not signature.takes_any]
         _require(not unused, f"{component.target} takes no argument for the options {unused}.")
-        unmet = [each for each in signature.required() if each not in options and each not in SUPPLIED[kind]]
+        unmet = [each for each in signature.required() if each not in options and each not in KINDS[kind].supplied]
+        if kind in FUNCTION_KINDS and inspect.isroutine(target) and len(unmet) >= 2:
+            unmet = unmet[2:]  # It is the function itself, and gets the output and the target.
         _require(
             not unmet,
             f"{component.target} needs {unmet}, which are neither options nor supplied to a {kind}.",
@@ -72,19 +78,52 @@ def check_options(kind: str, name: str, config: Config = None) -> None:
 
 
 def check_resume(kind: str, slot: Slot, config: Config = None) -> None:
-    """A run with the component that crashes and resumes ends as one that never stopped."""
-    with tempfile.TemporaryDirectory() as folder:
-        whole = _engine(Path(folder), kind, slot, config, every_steps=1).train()
-        resumed = _crashed_and_resumed(Path(folder), kind, slot, config, every_steps=1)
-        ends = [FileStore(unsafe=True).read(run.folder / "checkpoints" / "last.ckpt") for run in (whole, resumed)]
-        advice = "Keep all that changes during training in state_dict(), and restore it in load_state_dict()."
-        for part in ("state_dict", "optimizer_states", "callbacks"):
-            _require(
-                _equal(ends[0][part], ends[1][part]),
-                f"The checkpoint's {part} differs after a resume. {advice}",
-            )
-        rows = [[_repeatable(row) for row in run.history] for run in (whole, resumed)]
-        _require(rows[0] == rows[1], f"The logged metrics differ after a resume. {advice}")
+    """A run with the component that crashes and resumes ends as one that never stopped.
+
+    A data set is tried as `data.train`. For one that is a DataModule, give the kind as `module`.
+    """
+    advice = "Keep all that changes during training in state_dict(), and restore it in load_state_dict()."
+    _require_exact_resume(_with_slot(kind, slot, config), advice)
+
+
+def check_listener(plugin: str, config: Config = None) -> None:
+    """The plugin's listeners raise nothing in a run that crashes and resumes, and leave the resume exact."""
+    plugins = make_plan(read_sources([tiny_config(Path()), config or {}])).registry.plugins
+    _require(any(each.name == plugin and each.events for each in plugins), f"No plugin called {plugin} has a listener.")
+    with _notices() as notices:
+        _require_exact_resume(config or {}, "A listener must not draw from the global random generators.")
+    failures = [each for each in notices if each.startswith(f"The plugin {plugin} failed in ")]
+    _require(not failures, "\n".join(failures))
+
+
+def check_section(name: str, example: Mapping[str, Any], config: Config = None) -> None:
+    """A config can hold the section, and the plugin's options read the example back from what a run records."""
+    sources = [tiny_config(Path()), config or {}]
+    registry = make_plan(read_sources(sources)).registry
+    found = [each for each in registry.sections if each.record.name == name]
+    _require(bool(found), registry.explain_absence("section", name))
+    trouble = section_trouble(found[0], registry)
+    _require(trouble is None, str(trouble))
+    try:
+        recorded = Engine.from_config(*sources, {name: example}).config[name]
+    except ConfigError as error:
+        raise AssertionError(f"The section refuses the example:\n{error}") from None
+    try:
+        found[0].record.options.model_validate(recorded)
+    except ValueError as error:
+        raise AssertionError(
+            f"Its options do not take what run.config has, where secrets are hidden: {error}"
+        ) from None
+
+
+def check_command(name: str, *arguments: object) -> str:
+    """The installed command shows its help, and succeeds with the arguments if there are any. Returns its output."""
+    command = [sys.executable, "-m", "trainrig", name]
+    calls = [["--help"], list(map(str, arguments))] if arguments else [["--help"]]
+    for given in calls:
+        done = subprocess.run([*command, *given], capture_output=True, text=True, check=False)
+        _require(done.returncode == 0, f"engine {name} {' '.join(given)} exits with {done.returncode}:\n{done.stderr}")
+    return done.stdout
 
 
 def check_logger(slot: Slot, logged_steps: Callable[[Path], Sequence[int]], config: Config = None) -> None:
@@ -93,7 +132,7 @@ def check_logger(slot: Slot, logged_steps: Callable[[Path], Sequence[int]], conf
     `logged_steps` reads the logger's output in a run folder, and returns the steps that have `train/loss`.
     """
     with tempfile.TemporaryDirectory() as folder, _notices() as notices:
-        run = _crashed_and_resumed(Path(folder), "logger", slot, config, every_steps=0)
+        run = _crashed_and_resumed(Path(folder), _with_slot("logger", slot, config), every_steps=0)
         failures = [each for each in notices if " failed at step " in each]
         _require(not failures, "\n".join(failures))
         found, expected = list(logged_steps(run.folder)), [row["step"] for row in run.history]
@@ -133,27 +172,51 @@ def check_sampler(slot: Slot, config: Config = None) -> None:
         _require(shared <= indices, "Two ranks do not get disjoint parts of one epoch.")
 
 
-def _engine(folder: Path, kind: str, slot: Slot, config: Config, every_steps: int) -> Engine:
-    settings = {**(config or {})}
-    if kind in ("logger", "scheduler", "callback"):
-        settings[f"{kind}s"] = [*settings.get(f"{kind}s", []), slot]
+def _with_slot(kind: str, slot: Slot, config: Config) -> dict[str, Any]:
+    settings = dict(config or {})
+    if kind == "module":
+        added: dict[str, Any] = {"data": {"module": slot, "train": None, "val": None, "test": None}}
     else:
-        settings[kind] = slot
+        added = KINDS[kind].setting(slot, "checked") if kind in KINDS else {kind: slot}
+    for key, value in added.items():
+        if isinstance(value, list):
+            value = [*settings.get(key, []), *value]
+        elif value is not slot:
+            value = {**settings.get(key, {}), **value}
+        settings[key] = value
+    return settings
+
+
+def _require_exact_resume(settings: Mapping[str, Any], advice: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        whole = _engine(Path(folder), settings, every_steps=1).train()
+        resumed = _crashed_and_resumed(Path(folder), settings, every_steps=1)
+        ends = [FileStore(unsafe=True).read(run.folder / "checkpoints" / "last.ckpt") for run in (whole, resumed)]
+        for part in ("state_dict", "optimizer_states", "callbacks"):
+            _require(
+                _equal(ends[0][part], ends[1][part]),
+                f"The checkpoint's {part} differs after a resume. {advice}",
+            )
+        rows = [[_repeatable(row) for row in run.history] for run in (whole, resumed)]
+        _require(rows[0] == rows[1], f"The logged metrics differ after a resume. {advice}")
+
+
+def _engine(folder: Path, settings: Mapping[str, Any], every_steps: int) -> Engine:
     crash = {"name": "trainrig.testing._tiny:Crash", "args": {"fuse": str(folder / "fuse")}}
-    settings["callbacks"] = [*settings.get("callbacks", []), crash]
-    return Engine.from_config(tiny_config(folder), settings, {"checkpoint": {"every_steps": every_steps}})
+    crashing = _with_slot("callback", crash, settings)
+    return Engine.from_config(tiny_config(folder), crashing, {"checkpoint": {"every_steps": every_steps}})
 
 
-def _crashed_and_resumed(folder: Path, kind: str, slot: Slot, config: Config, every_steps: int) -> Run:
+def _crashed_and_resumed(folder: Path, settings: Mapping[str, Any], every_steps: int) -> Run:
     (folder / "fuse").touch()
     try:
-        _engine(folder, kind, slot, config, every_steps).train()
+        _engine(folder, settings, every_steps).train()
     except (RuntimeError, RunFailed) as error:
         if "the planned crash" not in str(error):
             raise
     else:
         raise AssertionError("The run ended before its second epoch, so there was nothing to resume.")
-    return _engine(folder, kind, slot, config, every_steps).train(resume=True)
+    return _engine(folder, settings, every_steps).train(resume=True)
 
 
 @contextmanager

@@ -1,0 +1,75 @@
+"""The subcommands that plugins add to `engine`."""
+
+import inspect
+from collections.abc import Collection
+
+import typer
+
+from trainrig._errors import ConfigError
+from trainrig._imports import load
+from trainrig._registry.component import Command
+from trainrig._registry.registry import Given, Registry, spellings
+from trainrig._terminal import printable
+
+
+class PluginCommands:
+    def __init__(self, registry: Registry, own_names: Collection[str]) -> None:
+        """`own_names` are the engine's own commands, which keep their names."""
+        self._registry, self._own_names = registry, own_names
+
+    def matching(self, word: str) -> list[Given[Command]]:
+        """Those that answer to `name` or to `plugin/name`."""
+        return [each for each in self._registry.commands if word in spellings(each.record.name, each.plugin)]
+
+    def unique_name(self, given: Given[Command]) -> str:
+        """The shortest word that picks this command."""
+        names = spellings(given.record.name, given.plugin)
+        free = (name for name in names if name not in self._own_names and len(self.matching(name)) == 1)
+        return next(free, names[1])
+
+    def trouble(self, given: Given[Command]) -> str | None:
+        """Why its bare name does not reach it."""
+        name, way_out = given.record.name, f"write engine {self.unique_name(given)}"
+        if name in self._own_names:
+            return f"the command {name!r} is the engine's own: {way_out}"
+        if others := [each.plugin.name for each in self.matching(name) if each is not given]:
+            return f"the command {name!r} is also given by {' and '.join(others)}: {way_out}"
+        return None
+
+    def add_to(self, app: typer.Typer, word: str) -> None:
+        """Add the one that `word` asks for. If it asks for none, add stand-ins for help and suggestions."""
+        if wanted := self._wanted(word):
+            app.add_typer(loaded(wanted, word))
+            return
+        stand_ins = typer.Typer()
+        for given in self._registry.commands:
+            stand_ins.command(self.unique_name(given), short_help=printable(given.record.summary))(lambda: None)
+        app.add_typer(stand_ins)
+
+    def _wanted(self, word: str) -> Given[Command] | None:
+        found = self.matching(word)
+        if len(found) > 1:
+            owners = " and ".join(each.plugin.name for each in found)
+            choices = " or ".join(f"engine {self.unique_name(each)}" for each in found)
+            raise ConfigError(f"the plugins {owners} each give a command called {word!r}. Write {choices}.")
+        if not found and word and (cause := self._registry.missing_plugin("command", word)):
+            raise ConfigError(f"no command is called {word!r}.\n{cause}")
+        return found[0] if found else None
+
+
+def loaded(given: Given[Command], name: str) -> typer.Typer:
+    """An app that holds the command alone, once its target has been imported and typer has read it."""
+    command = given.record
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    try:
+        function = load(command.target)
+        if not inspect.isfunction(function):
+            raise TypeError(f"it is a {type(function).__name__}, where a function is needed")
+        app.command(name, help=inspect.getdoc(function) or printable(command.summary))(function)
+        typer.main.get_command(app)
+    except (Exception, SystemExit) as error:
+        cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+        raise ConfigError(
+            f"the command {command.name!r} of the plugin {given.plugin.name} is broken: {command.target}: {cause}"
+        ) from error
+    return app
