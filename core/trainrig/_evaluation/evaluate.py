@@ -32,6 +32,7 @@ from trainrig._plan.plan import Plan
 from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.loggers import Loggers
+from trainrig._runs.evaluation_plan import evaluation_config
 from trainrig._runs.folder import current_record
 from trainrig._runs.history import read_history
 from trainrig._runs.record import RULES, RunRecord, read_record
@@ -115,7 +116,7 @@ def _evaluation(
             seed=record.seed,
             device=hardware.device,
             resumed_step=max([record.step, *(row["step"] for row in read_history(place))]),  # Nothing logged is void.
-            config=plan.document(),
+            config=evaluation_config(plan, folder),
             monitor=stage.keys.checkpoint.monitor,
         )
         loggers = _loggers(plan, hardware, run, record, may_write=folder is not None)
