@@ -42,8 +42,10 @@ def wandb_history(folder):
 
 
 def wandb_steps(folder):
-    """wandb cannot take a value back, so the steps that a resume repeats are there twice."""
-    return sorted({row["trainer/global_step"] for row in wandb_history(folder) if "train/loss" in row})
+    """wandb cannot take a value back, so the step between the checkpoint and the crash is there twice."""
+    steps = [row["trainer/global_step"] for row in wandb_history(folder) if "train/loss" in row]
+    assert steps[:6] == [1, 2, 3, 4, 5, 5], "the tiny run is saved at step 4, and crashes in step 6"
+    return steps[:4] + steps[5:]
 
 
 @pytest.mark.parametrize(
