@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from support import REPO
-from trainrig._registry.hooks import HOOKS
+from trainrig._registry.kinds import ALL_KINDS
 
 PLUGINS = sorted(folder.name for folder in (REPO / "plugins").iterdir())
 pytestmark = pytest.mark.xdist_group("packaging")
@@ -71,7 +71,7 @@ def environment(tmp_path, dist):
     return made
 
 
-def test_there_is_a_typed_wheel_and_an_sdist_for_all_seven(dist):
+def test_there_is_a_typed_wheel_and_an_sdist_for_the_core_and_each_plugin(dist):
     for name in ("trainrig", *(f"trainrig_{plugin}" for plugin in PLUGINS)):
         with zipfile.ZipFile(next(dist.glob(f"{name}-*.whl"))) as wheel:
             assert f"{name}/py.typed" in wheel.namelist()
@@ -79,7 +79,7 @@ def test_there_is_a_typed_wheel_and_an_sdist_for_all_seven(dist):
         assert name == "trainrig" or "Requires-Dist: trainrig<1,>=0.1" in metadata
         with tarfile.open(next(dist.glob(f"{name}-*.tar.gz"))) as sdist:
             assert any(file.endswith(f"{name}/py.typed") for file in sdist.getnames())
-    assert len(list(dist.iterdir())) == 14
+    assert len(list(dist.iterdir())) == 16
 
 
 def test_the_core_trains_alone_and_each_plugin_appears_works_and_can_go(environment, dist, git_url):
@@ -95,13 +95,14 @@ def test_the_core_trains_alone_and_each_plugin_appears_works_and_can_go(environm
 
     everything = [
         "sampler=class_balance",
-        "loggers=[tensorboard, wandb]",
+        "loggers=[tensorboard, wandb, mlflow]",
         "callbacks=[batchsize_finder]",
         "devices=2",
     ]
     out = run("engine", "train", "config.yaml", "max_epochs=1", "accelerator=cpu", "version=all", *everything)
     assert ("2 processes" in out, "Chosen: batch size 64" in out) == (True, True)
     assert all(list((folder / "runs/digits/all").glob(files)) for files in ("tensorboard/events*", "wandb/offline-*"))
+    assert list(folder.glob("runs/mlartifacts/*/artifacts/config.yaml"))
     assert "does not run on cpu" in run(
         "engine", "train", "config.yaml", "strategy=xpu_single", "accelerator=cpu", status=2
     )
@@ -114,20 +115,24 @@ def test_the_core_trains_alone_and_each_plugin_appears_works_and_can_go(environm
 
 
 def test_a_new_plugin_of_every_kind_installs_passes_its_tests_and_trains(environment):
-    run, names = environment.run, {kind: f"my-{kind}" for kind in HOOKS}
+    run, names = environment.run, {kind: f"my-{kind}" for kind in ALL_KINDS}
     for kind, name in names.items():
         run("engine", "new-plugin", name, "--kind", kind)
     environment.pip_install(*(f"./{name}" for name in names.values()))
     assert environment.plugins() == dict.fromkeys(["core", *names.values()], "ok")
-    assert "26 passed" in run("python", "-m", "pytest", *names.values())
+    assert "49 passed" in run("python", "-m", "pytest", *names.values())
+    run("engine", "list-plugins", "--check")
 
     run("engine", "init", ".")
-    settings = [
-        f"{kind}s=[{name}]" if kind in ("logger", "scheduler", "callback") else f"{kind}={name}"
-        for kind, name in names.items()
-    ]
+    # The model and the data set are made for the tiny run, where their own tests have trained them.
+    settings = [f"{kind}s=[my-{kind}]" for kind in ("logger", "scheduler", "callback")]
+    settings += [f"{kind}=my-{kind}" for kind in ("strategy", "sampler", "optimizer", "loss")]
+    settings += ["metrics.top2=my-metric", "my-section.text=hello"]
     run("engine", "train", "config.yaml", "max_epochs=2", *settings)
     lines = (environment.folder / "runs/digits/v0/my-logger.txt").read_text().splitlines()
     assert [line.split()[0] for line in lines] == ["10", "20"], "half of the 20 batches in each epoch"
     assert "'lr'=0.000145 " in lines[-1]
     assert "gradients/norm" in lines[-1]
+    assert (environment.folder / "runs/digits/v0/my-section.txt").read_text() == "hello"
+    assert (environment.folder / "runs/digits/v0/my-listener.log").read_text().endswith("finished\n")
+    assert "val/top2" in run("engine", "my-command", "runs/digits")

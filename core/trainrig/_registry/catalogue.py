@@ -18,6 +18,7 @@ _SAMPLERS = (
 )
 PROVIDERS = {
     ("callback", "batchsize_finder"): "batchsize_finder",
+    ("logger", "mlflow"): "mlflow",
     ("logger", "tensorboard"): "tensorboard",
     ("logger", "wandb"): "wandb",
     ("strategy", "ddp"): "ddp",
