@@ -79,7 +79,7 @@ def test_help_imports_no_target_and_our_own_commands_look_for_no_plugin(install)
     ],
 )
 def test_a_broken_target_gives_a_message(engine, install, target, cause):
-    site = install("bad", "class Thing: ...\ndef odd(thing: Thing): ..." + giving("bad", target))
+    site = install("bad", "def odd(thing: 'Thing'): ..." + giving("bad", target))
     (site / "raising.py").write_text("1 / 0")
     done = engine("bad")
     assert (done.status, "of the plugin bad is broken" in done.err, cause in done.err) == (2, True, True), done

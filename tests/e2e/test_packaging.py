@@ -120,7 +120,7 @@ def test_a_new_plugin_of_every_kind_installs_passes_its_tests_and_trains(environ
         run("engine", "new-plugin", name, "--kind", kind)
     environment.pip_install(*(f"./{name}" for name in names.values()))
     assert environment.plugins() == dict.fromkeys(["core", *names.values()], "ok")
-    assert "49 passed" in run("python", "-m", "pytest", *names.values())
+    assert "51 passed" in run("python", "-m", "pytest", *names.values())
     run("engine", "list-plugins", "--check")
 
     run("engine", "init", ".")

@@ -149,7 +149,7 @@ class MLflowLogger(Logger):
             client.set_terminated(self.run_id, _STATUSES[status])
 
     def send_history(self, up_to: float = math.inf) -> None:
-        ends = {key: each.step for key, each in self._latest().items()}
+        ends: dict[str, int] = {key: each.step for key, each in self._latest().items()}
 
         def is_new(value: Value) -> bool:
             key = as_key(value.name)
