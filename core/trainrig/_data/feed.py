@@ -47,7 +47,7 @@ class Feed(ABC):
 
     def begin_evaluation(self) -> None:
         """Called on every rank, also on one whose share is empty and that never iterates."""
-        self.batch_indices, self.batch_sizes = [], []
+        return
 
     def weight(self, position: int) -> float:
         """How much a batch's loss counts, so that the ranks' mean is the mean over their samples."""

@@ -116,7 +116,6 @@ class IndexedFeed(Feed):
 
     @override
     def begin_evaluation(self) -> None:
-        super().begin_evaluation()
         order = self.order
         # A sampler with a generator of its own is drawn once, so that every validation has the same samples.
         is_reusable = self._pass is not None and self._pass.length is not None and self._pass.length == order.batches()
@@ -180,7 +179,7 @@ class IndexedFeed(Feed):
         if not self._is_pass_unread:
             self.begin_evaluation()
         assert self._pass is not None
-        self._is_pass_unread = False
+        self._is_pass_unread, self.batch_indices, self.batch_sizes = False, [], []
         for indices in self._pass.batches(0):
             self.batch_indices.append(indices)
             self.batch_sizes.append(len(indices) if isinstance(indices, list) else None)

@@ -137,6 +137,7 @@ def _evaluation(
         if file and (checkpoint := weights.checkpoint):
             view.show(TopK(stage.name, 1, stage.keys.checkpoint.monitor, record.best))
             setup.trainer.load_from(GivenCheckpoint(file, lambda: checkpoint))
+            setup.trainer.count_as_after_fit(checkpoint)
         with loggers.open(hyperparameters=None):
             yield setup, loggers
 

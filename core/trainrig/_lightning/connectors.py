@@ -71,8 +71,6 @@ class CheckpointConnector(_CheckpointConnector):
             trainer.stage_setup.optimizers_ready()
             trainer.observer.optimizers_ready()
             super().restore_training_state()
-        elif counters := self._loaded_checkpoint.get("loops", {}).get("fit_loop"):
-            trainer.fit_loop.load_state_dict(counters)  # As in a Trainer that evaluates after it has fitted.
 
     @override
     def restore(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:

@@ -57,7 +57,7 @@ def feeding(loop: Any) -> Iterator[None]:
 def last_reload_epoch(trainer: ObservedTrainer) -> int:
     """The epoch in which an unbroken run would have built the loaders that are in use now."""
     every = trainer.reload_dataloaders_every_n_epochs
-    return trainer.current_epoch // every * every if every else 0
+    return trainer.current_epoch // every * every if every and trainer.state.fn == "fit" else 0
 
 
 def shown_loaders(combined: CombinedLoader | None) -> Any:

@@ -162,6 +162,11 @@ class ObservedTrainer(Trainer):
     def load_from(self, checkpoint: GivenCheckpoint | None) -> None:
         self._checkpoint_connector.given = checkpoint
 
+    def count_as_after_fit(self, checkpoint: Mapping[str, Any]) -> None:
+        """Give an evaluation the `current_epoch` and `global_step` of the training that wrote a checkpoint."""
+        if counters := checkpoint.get("loops", {}).get("fit_loop"):
+            self.fit_loop.load_state_dict(counters)
+
     def checkpoint(self) -> dict[str, Any]:
         return self._checkpoint_connector.dump_checkpoint(weights_only=False)
 

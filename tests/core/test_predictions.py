@@ -1,0 +1,170 @@
+import csv
+import json
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import zoo as models
+from support import LIT, PLAIN, train, weights, zoo
+from trainrig import ConfigError, Engine
+from trainrig._cli.predictions import write_predictions
+
+NAMES = np.array(["ant", "bee", "cat", "dog", "eel"])
+
+
+@dataclass
+class Output:
+    score: torch.Tensor
+    note: None = None
+
+
+class Pair(NamedTuple):
+    low: torch.Tensor
+    high: torch.Tensor
+
+
+class Predicts(pl.LightningModule):
+    def __init__(self, form, loader):
+        super().__init__()
+        self.weight, self.form, self.loader = torch.nn.Parameter(torch.ones(())), form, loader
+
+    def training_step(self, batch):
+        return self.weight * 1.0
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+    def train_dataloader(self):
+        return DataLoader(range(1))
+
+    def predict_dataloader(self):
+        return self.loader()
+
+    def predict_step(self, batch, batch_idx, dataloader_idx=0):
+        return self.form(batch)
+
+
+def predictions(form, loader, *more):
+    return train(LIT | {"data": None}, {"model": lambda: Predicts(form, loader)}, *more).predict()
+
+
+def rows(tmp_path, found):
+    write_predictions(found, tmp_path / "p.jsonl")
+    write_predictions(found, tmp_path / "p.csv")
+    written = [json.loads(line) for line in (tmp_path / "p.jsonl").read_text().splitlines()]
+    with (tmp_path / "p.csv").open() as file:
+        assert len(list(csv.DictReader(file))) == len(written)
+    return written
+
+
+FORMS = {
+    "NumPy text": (lambda b: NAMES[b.numpy()], lambda i: NAMES[i]),
+    "a list of tensors": (lambda b: [b, 10 * b], lambda i: [i, 10 * i]),
+    "names beside scores": (lambda b: (tuple(NAMES[b.numpy()].tolist()), b), lambda i: [NAMES[i], i]),
+    "a dataclass": (Output, lambda i: {"score": i, "note": None}),
+    "a named tuple": (lambda b: Pair(b, b + 1), lambda i: [i, i + 1]),
+    "ragged": (lambda b: [torch.arange(i) for i in b.tolist()], lambda i: list(range(i))),
+    "rows of two": (lambda b: list(torch.stack([b, -b], 1)), lambda i: [i, -i]),
+    "nested lists": (lambda b: torch.stack([b, -b], 1).tolist(), lambda i: [i, -i]),
+    "a dict for each": (lambda b: [{"box": torch.full((2,), i)} for i in b.tolist()], lambda i: {"box": [i, i]}),
+    "squeezed": (lambda b: torch.stack([b, b, b], 1).squeeze(), lambda i: [i, i, i]),
+    "with a loss": (lambda b: {"y": b, "loss": torch.tensor(0.5)}, lambda i: {"y": i, "loss": 0.5}),
+}
+
+
+@pytest.mark.parametrize("batches", [[[0, 1], [2, 3]], [[3, 1], [4], [0, 2]]], ids=["even", "bucketed"])
+@pytest.mark.parametrize("name", FORMS)
+def test_any_ordinary_shape_gives_one_row_a_sample_in_the_data_sets_order(tmp_path, name, batches):
+    count, (form, row) = sum(map(len, batches)), FORMS[name]
+    found = predictions(form, lambda: DataLoader(range(count), batch_sampler=batches))
+    assert rows(tmp_path, found) == [row(index) for index in range(count)]
+
+
+def test_a_named_tuple_keeps_its_names_and_saves_as_a_plain_one(tmp_path):
+    found = predictions(lambda b: Pair(b, b + 1), lambda: DataLoader(range(3), 2))
+    write_predictions(found, tmp_path / "p.pt")
+    assert found.high.tolist() == torch.load(tmp_path / "p.pt")[1].tolist() == [1, 2, 3]
+
+
+def test_a_field_may_be_none_in_some_batches(tmp_path):
+    found = predictions(lambda b: {"i": b, "mask": b if b[0] else None}, lambda: DataLoader(range(4), 2))
+    assert [row["mask"] for row in rows(tmp_path, found)] == [None, None, 2, 3]
+
+
+class Numbers(IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+@pytest.mark.parametrize(
+    ("form", "loader", "cause"),
+    [
+        (lambda b: b.float().mean(), lambda: DataLoader(range(4), 2), r"the shape \(\) for a batch of 2"),
+        (lambda b: {"x": b.repeat(3)}, lambda: DataLoader(Numbers(), 2), r"\['x'\] has the shape \(6,\)"),
+        (lambda b: object(), lambda: DataLoader(range(4), 2), "one object for a batch of 2"),
+        (lambda b: [b, b], lambda: DataLoader(Numbers(), 2), "Return a dict"),
+    ],
+)
+def test_what_is_not_one_for_each_sample_is_an_error(form, loader, cause):
+    with pytest.raises(ConfigError, match=cause):
+        predictions(form, loader)
+
+
+def test_a_sampler_that_drops_repeats_or_skips_samples(caplog):
+    assert predictions(lambda b: b, lambda: DataLoader(range(5), 2, True, drop_last=True)).tolist() == [0, 1, 2, 3, 4]
+    assert not caplog.text
+    assert predictions(lambda b: b, lambda: DataLoader(range(5), 2, sampler=[4, 1, 4])).tolist() == [1, 4]
+    assert all(part in caplog.text for part in ("more than once", "2 of 5 samples"))
+
+
+def test_several_loaders_give_rows_that_name_theirs(tmp_path):
+    found = predictions(lambda b: b, lambda: [DataLoader(range(2), 2), DataLoader(range(5, 6))])
+    assert [each.tolist() for each in found] == [[0, 1], [5]]
+    assert [(row["loader"], row["prediction"]) for row in rows(tmp_path, found)] == [(0, 0), (0, 1), (1, 5)]
+
+
+class Masked(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+
+    def forward(self, x, mask=None):
+        return super().forward(x if mask is None else x * mask)
+
+
+def test_a_plain_module_gets_all_its_inputs_whether_or_not_there_is_a_target(tmp_path):
+    x, y = models.points().tensors
+    labelled, unlabelled = TensorDataset(x, x > 0, y), TensorDataset(x, x > 0)
+    run = train(PLAIN, {"model": Masked, "data": {"train": labelled, "val": None, "test": labelled}})
+    expected = run.load_model()(x, x > 0)
+    for data in (labelled, unlabelled):
+        torch.testing.assert_close(run.predict({"data": {"predict": data}}), expected)
+    torch.save(weights(run), tmp_path / "bare.pt")
+    with pytest.raises(ConfigError, match=r"may be a target, or the model's argument 'mask'"):
+        run.predict({"data": {"predict": unlabelled}}, checkpoint="bare.pt")
+    found = run.predict({"data": {"predict": unlabelled, "input_keys": [0, 1]}}, checkpoint="bare.pt")
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("base", [PLAIN | {"data": PLAIN["data"] | {"val_other": zoo("points")}}, LIT])
+def test_validate_gives_what_training_measured_for_that_checkpoint(base):
+    run = train(base, {"checkpoint": {"monitor": "val/loss", "mode": "max"}, "stages": [{}, {}]})
+    best = next(row for row in run.history if row.get("val/loss") == max(r.get("val/loss", 0) for r in run.history))
+    before = run.metrics
+    assert run.validate() == {name: value for name, value in best.items() if name.startswith("val")}
+    assert run.validate(checkpoint="last") == {name: value for name, value in before.items() if name.startswith("val")}
+    assert run.metrics == before
+
+
+def test_validating_a_config_measures_its_starting_weights_and_writes_nothing(engine, config_file, tmp_path):
+    done = engine("validate", config_file, "loggers=[csv]")
+    assert [file.name for file in tmp_path.iterdir()] == ["plain.json"]
+    assert f"{train(PLAIN, 'optimizer.args.lr=0').metrics['val/loss']:.6g}" in done.out
+    run = train(PLAIN)
+    assert Engine.from_config(PLAIN, f"start_from={run.folder}/checkpoints/last.ckpt").validate() == run.validate()
+    assert f"{run.metrics['val/loss']:.6g}" in engine("validate", "runs/t").out
+    assert "no data to validate" in engine("validate", "runs/t", "data.val=null").err
