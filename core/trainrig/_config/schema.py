@@ -4,7 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from trainrig._registry.component import Options
 
@@ -90,6 +98,9 @@ class DataKeys(Options):
     train_collate: SlotKeys | None = Field(None, description="Instead of collate in training, such as mixup")
     drop_last: bool | None = Field(None, description="Drop the last training batch if it is short")
     shuffle: bool | None = Field(None, description="Shuffle the training set. Default: the loader's, or true")
+    resume: Literal["auto", "state", "replay"] = Field(
+        "auto", description="How a stream finds its place again: by its own state_dict, or by reading and dropping"
+    )
     target_key: str | None = Field(
         None, description="The target in a mapping batch. Default: the first of target, labels, label, y"
     )
@@ -115,6 +126,7 @@ class CheckpointKeys(Options):
     unsafe: bool = Field(
         False, description="Save and load any pickled object, in every stage. Loading a checkpoint can then run code"
     )
+    attributes: list[str] = Field([], description="Patterns for attributes of the model's modules that are saved too")
 
 
 class WeightsKeys(Options):
@@ -179,6 +191,9 @@ class ConfigKeys(_SharedKeys):
     )
     channels_last: bool = Field(False, description="Lay images and convolution weights out as NHWC")
     compile: bool | dict[str, Any] = Field(False, description="True, or arguments for torch.compile")
+    stall_seconds: PositiveFloat | None = Field(
+        None, description="With no progress for this long, print the stacks and fail. Default: print them after 600 s"
+    )
     loggers: list[SlotKeys] = Field([], description="Absent: the installed defaults")
     stages: list[StageKeys] = Field([], description="Each merges over the top level")
 

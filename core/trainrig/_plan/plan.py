@@ -56,10 +56,6 @@ class StagePlan:
     def validation_sets(self) -> list[str]:
         return sorted((name for name in self.splits if name.startswith("val")), key=lambda name: name != "val")
 
-    @property
-    def prepares(self) -> bool:
-        return any(slot.component and slot.component.prepare for slot in self.slots())
-
     def turns_off(self, trainer_flag: str) -> bool:
         return str(self.keys.trainer.get(trainer_flag)).lower() in ("false", "no", "off")
 

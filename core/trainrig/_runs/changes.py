@@ -16,7 +16,7 @@ from trainrig._config.validate import settings_of
 # These do not enter the arithmetic, or say where it is done.
 _FREE = re.compile(
     r"(work_dir|version|plugins|python_path|loggers|accelerator|devices|num_nodes|strategy|compile"
-    r"|data\.(num_workers|test|predict)|checkpoint\.(every_\w+|top_k|background|unsafe)|on_nan"
+    r"|data\.(num_workers|test|predict)|checkpoint\.(every_\w+|top_k|background|unsafe)|on_nan|stall_seconds"
     r"|trainer\.(log_every_n_steps|enable_progress_bar|enable_model_summary|num_sanity_val_steps|profiler"
     r"|max_time|limit_test_batches|limit_predict_batches))([.\[].*)?"
 )
