@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from trainrig._config.lightning_trainer import lightning_class, translate_trainer, uses_lightning_names
+from trainrig._config.limits import Budget
 from trainrig._config.merge import CLASS_KEYS, SLOT_KEYS, merge, with_arguments
 from trainrig._config.schema import DataKeys, OptimizerKeys
 from trainrig._config.tree import Live, Node, is_split
@@ -267,6 +268,7 @@ def _with_dotted_keys_nested(layer: Node) -> Node:
         if first not in _SECTIONS:
             nested.value[key] = node
             continue
+        Budget().check_depth(node.origin, len(rest) + 1)
         for part in reversed(rest):
             node = Node({part: node}, node.origin)
         nested.value[first] = merge(nested.value[first], node, ("args",)) if first in nested.value else node

@@ -4,19 +4,26 @@ import datetime
 import json
 import os
 import re
+import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainrig._config.tree import MAX_BYTES, KeyPath, Live, Node, Origin, dotted, slot_kind
+from trainrig._config.limits import MAX_BYTES, MAX_DEPTH, Budget, check_bytes
+from trainrig._config.tree import KeyPath, Live, Node, Origin, dotted, slot_kind
 from trainrig._config.yaml_reader import read_yaml, scalar
 from trainrig._errors import ConfigError
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[][{},:\n]|[^][{},:\s"]+')
 _TOML_KEY = r"""(?:[\w-]+|"[^"]*"|'[^']*')"""
-_TOML_LINE = re.compile(rf"\s*(\[{{0,2}})\s*({_TOML_KEY}(?:\s*\.\s*{_TOML_KEY})*)\s*[]=]")
+_TOML_LINE = re.compile(rf"\s*+(\[{{0,2}})\s*+({_TOML_KEY}(?:\s*\.\s*{_TOML_KEY}){{0,{MAX_DEPTH}}})\s*[]=]")
+_TOML_TEXT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?' r"|'{3}(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
+_TOML_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_DEPTH}}}")
 OVERRIDE = re.compile(r"([\w-]+(?:\.[^.=\[\]]+|\[\d+\])*)=(.*)", re.DOTALL)
 
 
@@ -26,19 +33,23 @@ class Patch(dict[Any, Node]):
 
 def read_file(path: Path) -> Node:
     folder = path.resolve().parent
+    is_in_run = os.path.isfile(folder / "run.json")
+    is_recorded = is_in_run and path.resolve().name == "config.yaml"
     # A run records its Path arguments as absolute ones. Any that is still relative never meant the run's folder.
-    origin = Origin(str(path), folder, paths_from_cwd=os.path.isfile(folder / "run.json"))
+    origin = Origin(str(path), folder, paths_from_cwd=is_in_run, is_recorded=is_recorded)
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(None if is_recorded else MAX_BYTES + 1)
     except OSError as error:
         raise origin.error(f"cannot read this config: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise origin.error(f"a config may be at most {MAX_BYTES // 1024} KiB. Keep data in files of its own.")
+    if not is_recorded:
+        check_bytes(origin, len(data))
+    budget = Budget.for_recorded(len(data)) if is_recorded else Budget()
+    reader: dict[str, Callable[[str, Origin, Budget], Node]]
     reader = {".yaml": read_yaml, ".yml": read_yaml, ".toml": _read_toml, ".json": _read_json}
     if path.suffix.lower() not in reader:
         raise origin.error("a config's name ends in .yaml, .yml, .toml or .json.")
-    tree = reader[path.suffix.lower()](_decode(data, origin), origin)
+    tree = reader[path.suffix.lower()](_decode(data, origin), origin, budget)
     if tree.value is None:
         return Node({}, origin)
     if not isinstance(tree.value, dict):
@@ -51,21 +62,22 @@ def read_override(text: str) -> Node:
     if not match:
         raise ConfigError(f"{text!r} is no override. Write key.path=value, such as optimizer.args.lr=1e-3.")
     origin = Origin("override", Path.cwd(), key=match[1])
-    word = match[2].strip()
+    word, keys = match[2].strip(), re.findall(r"[^.\[\]]+", match[1])
+    check_bytes(origin, len(text))
+    Budget().add_value(origin, len(keys))
     if word[:1] in ("{", '"', "'") or (word[:1] == "[" and (word[-1] == "]" or "]" not in word)):
-        node = read_yaml(word, origin, lines=False)
+        node = read_yaml(word, origin, depth=len(keys), lines=False)
     else:  # A shell word has no comments, anchors or block syntax: `name=a #1` is text.
         node = Node(scalar(match[2]), origin, match[2])
-    keys = re.findall(r"[^.\[\]]+", match[1])
-    origin.check_depth(len(keys))
     while keys:
         key = keys.pop()
         node = Node(Patch({key: node}), replace(origin, key=dotted(keys)))
     return node
 
 
-def read_mapping(mapping: Mapping[str, Any]) -> Node:
-    return _from_python(mapping, Origin("mapping", Path.cwd()), (), {})
+def read_mapping(mapping: Mapping[str, Any], *, is_recorded: bool = False) -> Node:
+    budget = Budget.for_recorded(sys.maxsize) if is_recorded else Budget()
+    return _from_python(mapping, Origin("mapping", Path.cwd()), (), {}, budget)
 
 
 def _decode(data: bytes, origin: Origin) -> str:
@@ -76,18 +88,20 @@ def _decode(data: bytes, origin: Origin) -> str:
         raise here.error("this is neither UTF-8 nor UTF-16 text. Save the file as UTF-8.") from None
 
 
-def _from_python(value: Any, origin: Origin, path: KeyPath, lines: Mapping[KeyPath, int]) -> Node:
-    origin.check_depth(len(path))
+def _from_python(value: Any, origin: Origin, path: KeyPath, lines: Mapping[KeyPath, int], budget: Budget) -> Node:
+    budget.add_value(origin, len(path))
 
     def child(key: Any, item: Any, index: bool) -> Node:
         place = origin.child(key, lines.get((*path, key)), index=index)
-        return _from_python(item, place, (*path, key), lines)
+        budget.add_text(place, key)
+        return _from_python(item, place, (*path, key), lines, budget)
 
     if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0:
         value = value.item()
     if isinstance(value, os.PathLike | datetime.date | datetime.time):
         value = str(value)
     if value is None or type(value) in (str, int, float, bool):
+        budget.add_text(origin, value)
         return Node(value, origin)
     if isinstance(value, Mapping):
         return Node({key: child(key, item, False) for key, item in value.items()}, origin)
@@ -97,14 +111,14 @@ def _from_python(value: Any, origin: Origin, path: KeyPath, lines: Mapping[KeyPa
     return Node(Live(value), origin)
 
 
-def _read_json(text: str, origin: Origin) -> Node:
+def _read_json(text: str, origin: Origin, budget: Budget) -> Node:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
         raise _json_error(error, origin) from None
     except (RecursionError, ValueError):
         raise origin.error("this JSON nests too deep, or has too long a number.") from None
-    return _from_python(value, origin, (), _json_lines(text, origin))
+    return _from_python(value, origin, (), _json_lines(text, origin, budget), budget)
 
 
 def _json_error(error: json.JSONDecodeError, origin: Origin) -> ConfigError:
@@ -120,7 +134,7 @@ def _json_error(error: json.JSONDecodeError, origin: Origin) -> ConfigError:
     return replace(origin, line=line).error(f"this is not valid JSON: {cause}")
 
 
-def _json_lines(text: str, origin: Origin) -> dict[KeyPath, int]:
+def _json_lines(text: str, origin: Origin, budget: Budget) -> dict[KeyPath, int]:
     """Where each key and item of valid JSON starts. The json module keeps no places, and hides duplicates."""
     lines: dict[KeyPath, int] = {}
     path: list[Any] = []
@@ -137,14 +151,16 @@ def _json_lines(text: str, origin: Origin) -> dict[KeyPath, int]:
                 here = replace(origin, line=line, key=dotted(key))
                 raise here.error(f"duplicate key (first on line {lines[key]}). Keep one.")
             lines[key] = line
+            budget.check_values(origin, len(lines))
         if token in "[{":
             path.append(-1 if token == "[" else "")
-            replace(origin, line=line).check_depth(len(path))
+            budget.check_depth(replace(origin, line=line), len(path))
         previous = token
     return lines
 
 
-def _read_toml(text: str, origin: Origin) -> Node:
+def _read_toml(text: str, origin: Origin, budget: Budget) -> Node:
+    _check_toml_size(text, origin, budget)
     try:
         value = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -153,7 +169,15 @@ def _read_toml(text: str, origin: Origin) -> Node:
         raise here.error(f"this is not valid TOML: {error}.") from None
     except (RecursionError, ValueError):
         raise origin.error("this TOML nests too deep, or has too long a number.") from None
-    return _from_python(value, origin, (), _toml_lines(text))
+    return _from_python(value, origin, (), _toml_lines(text), budget)
+
+
+def _check_toml_size(text: str, origin: Origin, budget: Budget) -> None:
+    """tomllib is slow, and quadratic in a dotted key. So it never gets what is surely past a limit."""
+    bare = _TOML_TEXT.sub(lambda match: "s" + "\n" * match[0].count("\n"), text)
+    if deep := _TOML_DEEP_KEY.search(bare):
+        budget.check_depth(replace(origin, line=bare.count("\n", 0, deep.start()) + 1), MAX_DEPTH + 1)
+    budget.check_values(origin, max(bare.count(","), bare.count("="), len(_toml_lines(bare))))
 
 
 def _toml_lines(text: str) -> dict[KeyPath, int]:

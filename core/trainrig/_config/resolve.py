@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._config import hydra, lightning_cli
+from trainrig._config.limits import Budget, check_stages
 from trainrig._config.merge import merge
 from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read_override
 from trainrig._config.tree import KeyPath, Node, slot_kind
@@ -36,6 +37,7 @@ def read_sources(sources: Sequence[Source]) -> Node:
     tree = _merged(layers[: len(configs)], layers[len(configs) :])
     # Keys that start with x- only hold YAML anchors, and $schema is for editors.
     tree.value = {key: node for key, node in tree.value.items() if not str(key).startswith(("x-", "$schema"))}
+    check_stages(tree)
     if not tree.get("name"):
         first = configs[0]
         tree.value["name"] = Node("run" if isinstance(first, Mapping) else Path(first).stem, tree.origin)
@@ -44,10 +46,11 @@ def read_sources(sources: Sequence[Source]) -> Node:
 
 def resolve(tree: Node, problems: Problems) -> None:
     """Fill in `${...}` and make paths absolute, in place."""
+    budget = Budget()
     for path, node in tree.walk():
         if isinstance(node.value, str) and VARIABLE.search(node.value):
             with problems.gathering():
-                _interpolate(node)
+                _interpolate(node, budget)
         if _is_label(path) and type(node.value) in (int, float):
             node.value = node.text or str(node.value)  # `version: 1.10` is not 1.1.
         if isinstance(node.value, str) and "\0" in node.value:
@@ -171,13 +174,13 @@ def _is_path(path: KeyPath, value: str) -> bool:
     return False
 
 
-def _interpolate(node: Node) -> None:
+def _interpolate(node: Node, budget: Budget) -> None:
     def value_of(match: re.Match[str]) -> str:
-        if match[1] is None:
-            return str(node.origin.folder)
-        if match[1] not in os.environ:
+        if match[1] is not None and match[1] not in os.environ:
             raise node.origin.error(f"the environment variable {match[1]} is not set. Set it, or give a value.")
-        return os.environ[match[1]]
+        value = str(node.origin.folder) if match[1] is None else os.environ[match[1]]
+        budget.add_text(node.origin, value)
+        return value
 
     node.text = node.value
     node.value = VARIABLE.sub(value_of, node.value)

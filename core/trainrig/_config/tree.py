@@ -10,10 +10,6 @@ from typing import Any
 
 from trainrig._errors import ConfigError
 
-MAX_BYTES = 256 * 1024
-MAX_DEPTH = 32
-MAX_VALUES = 50_000
-
 KeyPath = tuple[Any, ...]
 
 
@@ -28,10 +24,14 @@ class Origin:
     """The file was written for a tool that leaves relative `Path` arguments to the current folder."""
     imports: tuple[tuple[str, Origin], ...] = ()
     """The modules and files in which a bare class name is looked up, each with the place that names it."""
+    is_recorded: bool = False
+    """The file is the config.yaml of a run folder."""
 
     def child(self, key: object, line: int | None = None, *, index: bool = False) -> Origin:
         label = f"{self.key}[{key}]" if index else f"{self.key}.{key}".removeprefix(".")
-        return replace(self, key=label, line=line or self.line)
+        # This runs for every value, and `replace` takes twice as long.
+        line = line or self.line
+        return Origin(self.source, self.folder, line, label, self.paths_from_cwd, self.imports, self.is_recorded)
 
     def problem(self, message: str) -> str:
         place = self.source if self.line is None else f"{self.source}:{self.line}"
@@ -39,10 +39,6 @@ class Origin:
 
     def error(self, message: str) -> ConfigError:
         return ConfigError(self.problem(message))
-
-    def check_depth(self, depth: int) -> None:
-        if depth > MAX_DEPTH:
-            raise replace(self, key="").error(f"a config may nest at most {MAX_DEPTH} levels deep.")
 
 
 @dataclass(frozen=True)
@@ -70,11 +66,16 @@ class Node:
             return dict(enumerate(self.value))
         return self.value if isinstance(self.value, dict) else {}
 
+    def child(self, key: Any) -> Node | None:
+        if isinstance(self.value, list):
+            return self.value[key] if isinstance(key, int) and 0 <= key < len(self.value) else None
+        return self.children().get(key)
+
     def get(self, *path: Any) -> Node | None:
         """The node at a path, or None if it is absent or null."""
         node = self
         for key in path:
-            child = node.children().get(key)
+            child = node.child(key)
             if child is None or child.value is None:
                 return None
             node = child
@@ -82,7 +83,7 @@ class Node:
 
     def nearest(self, *path: Any) -> Node:
         """The deepest node along a path, for placing an error."""
-        child = self.children().get(path[0]) if path else None
+        child = self.child(path[0]) if path else None
         return self if child is None else child.nearest(*path[1:])
 
     def plain(self) -> Any:

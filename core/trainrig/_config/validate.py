@@ -87,7 +87,9 @@ def _is_val(key: object) -> bool:
 
 def _problems(model: type[BaseModel], root: Node, error: ValidationError, sections: Collection[str]) -> Iterator[str]:
     details = error.errors()
-    nodes = [_locate(root, detail["loc"]) for detail in details]
+    trails = [_trail(root, detail["loc"]) for detail in details]
+    nodes = [trail[-1] for trail in trails]
+    above_an_error = {id(node) for trail in trails for node in trail[:-1]}
     wrong_types: dict[int, tuple[Node, list[str]]] = {}
     for detail, node in zip(details, nodes, strict=True):
         key = detail["loc"][-1] if detail["loc"] else ""
@@ -95,7 +97,7 @@ def _problems(model: type[BaseModel], root: Node, error: ValidationError, sectio
             yield node.origin.problem(_unknown_key(str(key), _model_at(model, detail["loc"][:-1]), sections))
         elif detail["type"] == "missing":
             yield node.origin.problem(f"{key!r} is required. Add it.")
-        elif not any(other is not node and any(other is n for _, n in node.walk()) for other in nodes):
+        elif id(node) not in above_an_error:
             # A union reports once for each branch; the branch that got furthest is the one meant.
             message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
             if detail["type"] in ("model_type", "dict_type"):
@@ -111,10 +113,13 @@ def _is_slot(model: type[BaseModel], detail: Any) -> bool:
     return issubclass(_model_at(model, detail["loc"]), SlotKeys) and detail["loc"][-1:] != ("args",)
 
 
-def _locate(node: Node, location: KeyPath) -> Node:
+def _trail(root: Node, location: KeyPath) -> list[Node]:
+    """The nodes from the root down to an error."""
+    trail = [root]
     for key in location:  # Names of union branches stand between the keys.
-        node = node.children().get(key, node)
-    return node
+        if child := trail[-1].child(key):
+            trail.append(child)
+    return trail
 
 
 def _unknown_key(key: str, model: type[BaseModel], sections: Collection[str]) -> str:

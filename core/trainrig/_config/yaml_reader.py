@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ruamel.yaml import YAML, events
+import yaml as libyaml
+from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from trainrig._config.tree import MAX_VALUES, Node, Origin
+from trainrig._config.limits import Budget
+from trainrig._config.tree import Node, Origin
 
 _WORDS: dict[str, Any] = {"": None, "~": None}
 for _word, _value in (("null", None), ("true", True), ("false", False)):
@@ -20,11 +23,21 @@ _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+
 _NOT_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
 _LONGEST_NUMBER = 100
 _STANDARD_TAG = "tag:yaml.org,2002:"
+# YAML 1.1 reads `[?x]` as a mapping, and ends an anchor's name earlier.
+_DIFFERS_IN_1_1 = re.compile(r"[\[{,:\s]\?\S|(?<![^\s\[{,])[&*][\w-]++[:?%@`]|[\x85\u2028\u2029\ufeff]")
 
 
-def read_yaml(text: str, origin: Origin, *, lines: bool = True) -> Node:
+def read_yaml(text: str, origin: Origin, budget: Budget | None = None, *, depth: int = 0, lines: bool = True) -> Node:
+    """libyaml is twenty times as fast as ruamel.yaml, but knows only YAML 1.1. So the latter has the last word."""
+
+    def read(events: Iterator[Any]) -> Node:
+        return _Reader(events, replace(budget or Budget()), lines).document(origin, depth)
+
+    if not _DIFFERS_IN_1_1.search(text):
+        with suppress(libyaml.YAMLError, UnicodeError):
+            return read(libyaml.parse(text, libyaml.CBaseLoader))
     try:
-        return _Reader(iter(YAML(typ="safe", pure=True).parse(text)), lines).document(origin)
+        return read(YAML(typ="safe", pure=True).parse(text))
     except MarkedYAMLError as error:
         line = error.problem_mark.line
         message = f"this is not valid YAML: {' '.join(filter(None, (error.context, error.problem)))}."
@@ -56,17 +69,21 @@ def scalar(text: str) -> Any:
     return float(text.replace(".", "")) if _NOT_FINITE.fullmatch(text) else text
 
 
-class _Reader:
-    def __init__(self, stream: Iterator[Any], lines: bool) -> None:
-        self._stream, self._lines = stream, lines
-        self._anchors: dict[str, Node] = {}
-        self._values = 0
+def _is(event: Any, kind: str) -> bool:
+    """The two parsers have event classes of the same names."""
+    return type(event).__name__ == kind
 
-    def document(self, origin: Origin) -> Node:
+
+class _Reader:
+    def __init__(self, stream: Iterator[Any], budget: Budget, lines: bool) -> None:
+        self._stream, self._budget, self._lines = stream, budget, lines
+        self._anchors: dict[str, Node] = {}
+
+    def document(self, origin: Origin, depth: int) -> Node:
         root = Node(None, origin)
         for event in self._stream:
-            if isinstance(event, events.DocumentStartEvent):
-                node = self._node(next(self._stream), origin, 0)
+            if _is(event, "DocumentStartEvent"):
+                node = self._node(next(self._stream), origin, depth)
                 if root.value is not None and node.value is not None:
                     here = replace(origin, line=self._line(event))
                     raise here.error("a second YAML document starts here. Give it a file of its own.")
@@ -76,28 +93,22 @@ class _Reader:
     def _line(self, event: Any) -> int | None:
         return int(event.start_mark.line) + 1 if self._lines else None
 
-    def _count(self, origin: Origin, depth: int) -> None:
-        origin.check_depth(depth)
-        self._values += 1
-        if self._values > MAX_VALUES:
-            message = f"a config may hold at most {MAX_VALUES:,} values once its aliases are expanded."
-            raise replace(origin, key="").error(message)
-
     def _node(self, event: Any, origin: Origin, depth: int) -> Node:
-        if isinstance(event, events.AliasEvent):
+        if _is(event, "AliasEvent"):
             if event.anchor not in self._anchors:
                 raise origin.error(f"no complete anchor &{event.anchor} stands above this alias.")
             return self._expanded(self._anchors[event.anchor], origin, depth)
-        self._count(origin, depth)
+        self._budget.add_value(origin, depth)
         tag = str(event.tag or "").removeprefix(_STANDARD_TAG)
         if tag not in ("", "str", "int", "float", "bool", "null", "map", "seq"):
             raise origin.error(f"the tag {tag!r} is not read. Build objects with class_path and init_args.")
-        if isinstance(event, events.ScalarEvent):
+        if _is(event, "ScalarEvent"):
+            self._budget.add_text(origin, event.value)
             is_text = tag == "str" or (not tag and event.style)
             node = Node(event.value if is_text else scalar(event.value), origin, event.value)
-        elif isinstance(event, events.SequenceStartEvent):
+        elif _is(event, "SequenceStartEvent"):
             node = Node([], origin)
-            while not isinstance(item := next(self._stream), events.SequenceEndEvent):
+            while not _is(item := next(self._stream), "SequenceEndEvent"):
                 place = origin.child(len(node.value), self._line(item), index=True)
                 node.value.append(self._node(item, place, depth + 1))
         else:
@@ -108,33 +119,38 @@ class _Reader:
 
     def _mapping(self, origin: Origin, depth: int) -> dict[Any, Node]:
         own: dict[Any, Node] = {}
-        merged: dict[Any, Node] = {}
-        while not isinstance(event := next(self._stream), events.MappingEndEvent):
+        sources: list[Node] = []
+        while not _is(event := next(self._stream), "MappingEndEvent"):
             here = replace(origin, line=self._line(event))
             key = self._node(event, here, depth + 1).value
+            self._budget.values -= 1  # A key is no value.
             if isinstance(key, dict | list):
                 raise here.error("a key must be a word or a number.")
             if key == "<<":
-                value = self._node(next(self._stream), here, depth)
-                for source in value.value if isinstance(value.value, list) else [value]:
-                    if not isinstance(source.value, dict):
-                        raise here.error("<< merges mappings only.")
-                    merged = source.value | merged
+                sources += self._merge_sources(here, depth)
                 continue
             place = here.child(key)
             if key in own:
                 first = f" (first on line {own[key].origin.line})" if self._lines else ""
                 raise place.error(f"duplicate key{first}. Keep one.")
             own[key] = self._node(next(self._stream), place, depth + 1)
-        return merged | own
+        return {key: node for source in reversed(sources) for key, node in source.value.items()} | own
+
+    def _merge_sources(self, origin: Origin, depth: int) -> list[Node]:
+        event = next(self._stream)
+        value = self._node(event, origin, depth + 1 if _is(event, "MappingStartEvent") else depth)
+        sources = value.value if isinstance(value.value, list) else [value]
+        if not all(isinstance(source.value, dict) for source in sources):
+            raise origin.error("<< merges mappings only.")
+        return sources
 
     def _expanded(self, node: Node, origin: Origin, depth: int) -> Node:
-        self._count(origin, depth)
-        is_list = isinstance(node.value, list)
-        copies = {
-            key: self._expanded(child, origin.child(key, child.origin.line, index=is_list), depth + 1)
-            for key, child in node.children().items()
-        }
-        if isinstance(node.value, dict | list):
-            return Node(list(copies.values()) if is_list else copies, origin)
-        return replace(node, origin=origin)
+        self._budget.add_value(origin, depth)
+        if not isinstance(node.value, dict | list):
+            self._budget.add_text(origin, node.text)
+            return Node(node.value, origin, node.text)
+        is_list, copies = isinstance(node.value, list), {}
+        for key, child in node.children().items():
+            self._budget.add_text(origin, key)
+            copies[key] = self._expanded(child, origin.child(key, child.origin.line, index=is_list), depth + 1)
+        return Node(list(copies.values()) if is_list else copies, origin)

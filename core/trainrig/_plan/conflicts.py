@@ -1,5 +1,6 @@
 """Settings that are each well formed, but cannot hold together."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,8 +24,9 @@ def conflicts(tree: Node, stages: list[Node], registry: Registry) -> Iterator[st
         if is_setting and node.origin.source == "override" and id(node) not in in_use and node.value not in ([], {}):
             yield node.origin.problem(f"every stage sets this for itself. Write stages.0.{node.origin.key}=...")
     names = [name.plain() if (name := stage.get("name")) else f"stage{i + 1}" for i, stage in enumerate(stages)]
+    uses = Counter(map(repr, names))
     for index, stage in enumerate(stages):
-        if names.count(names[index]) > 1:
+        if uses[repr(names[index])] > 1:
             yield stage.nearest("name").origin.problem(f"two stages are called {names[index]!r}. Rename one.")
         yield from _within(stage)
         yield from _handover(stages[index - 1] if index else None, stage)

@@ -67,7 +67,7 @@ def _stages(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each stage's settings by dotted key, with defaults filled in so that spelling one out is no change."""
     stages, sections = [], sections_in(config)
     ours = {key: value for key, value in config.items() if key not in sections}
-    for index, tree in enumerate(stage_trees(merge(None, read_mapping(ours)))):
+    for index, tree in enumerate(stage_trees(merge(None, read_mapping(ours, is_recorded=True)))):
         written = settings_of(tree)
         own = {key: written.pop(key) for key in ("name", "keep_optimizer") if key in written}
         own = StageKeys.model_validate(
