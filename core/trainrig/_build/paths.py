@@ -17,5 +17,5 @@ def with_absolute_paths(plan: Plan) -> Plan:
     tree = plan.tree.copy()
     for (_, node), (_, copy) in zip(plan.tree.walk(), tree.walk(), strict=True):
         if id(node) in absolute:
-            copy.value, copy.text = absolute[id(node)], None
+            copy.value = absolute[id(node)]
     return make_plan(tree)

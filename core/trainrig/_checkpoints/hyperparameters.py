@@ -1,8 +1,10 @@
 """Decides which of `save_hyperparameters`' values a checkpoint holds, for `load_from_checkpoint` to build from."""
 
 import inspect
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,13 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from trainrig._checkpoints.snapshot import ATOMS, loads_safely
-from trainrig._config.record import is_secret
 from trainrig._errors import listed
 from trainrig._lightning.results import wants_hyperparameters_logged
+from trainrig._secrets import hide_secrets, remember, secrets_in
 from trainrig._terminal import notice
 
 _LEFT_OUT = "<left out of this checkpoint: pass it as an argument, or train with checkpoint.unsafe>"
+_DEEPEST_OBJECT = 4
 
 Holder = LightningModule | LightningDataModule
 
@@ -28,7 +31,7 @@ def keep_hyperparameters(checkpoint: dict[str, Any], holder: Holder, *, unsafe: 
     if not unsafe:
         values = {key: _as_plain(value) for key, value in values.items()}
         checkpoint.pop(holder.CHECKPOINT_HYPER_PARAMS_TYPE, None)
-    secrets = [key for key, value in values.items() if holds_secret(key, value)]
+    secrets = _secret_names(values)
     objects = [key for key, value in values.items() if not unsafe and key not in secrets and not _is_safe(value)]
     if unsafe and not secrets:
         return
@@ -47,18 +50,44 @@ def keep_hyperparameters(checkpoint: dict[str, Any], holder: Holder, *, unsafe: 
         )
 
 
-def holds_secret(key: object, value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return any(holds_secret(*item) for item in value.items())
-    return is_secret(key, value)
-
-
 def loggable(holder: Holder) -> dict[str, Any]:
     """The hyperparameters that Lightning would give the loggers, but for secrets and objects."""
     if not wants_hyperparameters_logged(holder):
         return {}
     values = {str(key): _as_plain(value) for key, value in holder.hparams_initial.items()}
-    return {key: value for key, value in values.items() if _is_data(value) and not holds_secret(key, value)}
+    data = {key: value for key, value in values.items() if _is_data(value)}
+    secrets = _secret_names(data)
+    return {key: value for key, value in data.items() if key not in secrets}
+
+
+def _secret_names(values: Mapping[Any, Any]) -> list[Any]:
+    """Those that hold a secret at any depth: by its name there, or as a value that is hidden elsewhere."""
+    leaves = {name: list(_leaves(name, value, 0, set())) for name, value in values.items()}
+    named = {name: [each for key, leaf in pairs for each in secrets_in(key, leaf)] for name, pairs in leaves.items()}
+    remember(secret for secrets in named.values() for secret in secrets)
+    return [
+        name
+        for name, pairs in leaves.items()
+        if named[name] or any(hide_secrets(str(leaf)) != str(leaf) for _, leaf in pairs)
+    ]
+
+
+def _leaves(key: object, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[object, str | int]]:
+    """Each text and whole number, with the nearest key. `depth` counts the objects on the way."""
+    if isinstance(value, str | int):
+        yield key, value
+    elif isinstance(value, bytes | PurePath):
+        yield key, os.fsdecode(value)
+    elif id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, Mapping):
+            for name, item in value.items():
+                yield from _leaves(name, item, depth, seen)
+        elif isinstance(value, Sequence | Set) and not isinstance(value, range):
+            for item in value:
+                yield from _leaves(key, item, depth, seen)
+        elif depth < _DEEPEST_OBJECT and hasattr(value, "__dict__") and not isinstance(value, type | ModuleType):
+            yield from _leaves(key, vars(value), depth + 1, seen)
 
 
 def _default(holder: Holder, name: str) -> Any:

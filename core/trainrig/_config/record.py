@@ -1,51 +1,33 @@
 """The config as it is shown and stored: plain data, with no keys, tokens or live objects."""
 
 import io
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
-from trainrig._config.resolve import VARIABLE
+from trainrig._config.secrets import placeholders
 from trainrig._config.tree import KeyPath, Live, Node, dotted
 from trainrig._config.yaml_reader import scalar
 
 LIVE = "live_object"
 
-# A tokenizer's pad_token and our own target_key are no secrets, so a bare suffix is not enough.
-_SECRET_KEY = re.compile(
-    r"(.*_)?((api|access|private|secret|license)_?key(_id)?|(api|access|auth|hf|hub|bearer|session)_?token"
-    r"|secret|passw(or)?d|credentials?|authorization)|token",
-    re.IGNORECASE,
-)
-_SECRET_VARIABLE = re.compile(r"(^|_)(API)?(KEY|TOKEN|SECRET|PASSW(OR)?D|CREDENTIALS?)(_|$)", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(?<=://)([^/@:\s]*):[^/@\s]+@")
 
-
-def is_secret(key: object, value: object) -> bool:
-    if not isinstance(value, str):
-        return False
-    return bool(_SECRET_KEY.fullmatch(str(key).replace("-", "_")) or _URL_PASSWORD.search(value))
-
-
-def recorded(node: Node, path: KeyPath = ()) -> Any:
+def recorded(tree: Node, start: KeyPath = ()) -> Any:
     """Plain data in which each secret has become an `${env:NAME}` that can supply it again."""
-    if isinstance(node.value, dict):
-        return {key: recorded(child, (*path, key)) for key, child in node.value.items()}
-    if isinstance(node.value, list):
-        return [recorded(child, (*path, index)) for index, child in enumerate(node.value)]
-    if isinstance(node.value, Live):
-        return {LIVE: node.value.label}
-    if not isinstance(node.value, str):
-        return node.value
-    key = next((key for key in reversed(path) if isinstance(key, str)), "")
-    variables = [name for name in VARIABLE.findall(node.text or "") if name]
-    hidden = is_secret(key, node.value) or (key == "key" and path[0] == "loggers")
-    if variables and (hidden or any(map(_SECRET_VARIABLE.search, variables))):
-        return (node.text or "").replace("${config_dir}", str(node.origin.folder))
-    return "${env:" + re.sub(r"\W", "_", key).upper() + "}" if hidden else node.value
+    hidden = placeholders(tree, start)
+
+    def plain(node: Node, path: KeyPath) -> Any:
+        if isinstance(node.value, dict):
+            return {key: plain(child, (*path, key)) for key, child in node.value.items()}
+        if isinstance(node.value, list):
+            return [plain(child, (*path, index)) for index, child in enumerate(node.value)]
+        if isinstance(node.value, Live):
+            return {LIVE: node.value.label}
+        return hidden.get(path, node.value)
+
+    return plain(tree, start)
 
 
 def live_keys(tree: Node) -> list[str]:

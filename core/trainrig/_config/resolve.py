@@ -10,6 +10,7 @@ from trainrig._config import hydra, lightning_cli
 from trainrig._config.limits import Budget, check_stages
 from trainrig._config.merge import merge
 from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read_override
+from trainrig._config.schema import DEFAULTS
 from trainrig._config.tree import KeyPath, Node, slot_kind
 from trainrig._errors import ConfigError, Problems
 from trainrig._imports import file_of, is_installed
@@ -35,8 +36,7 @@ def read_sources(sources: Sequence[Source]) -> Node:
             layers.append(read_override(str(override)))
     problems.raise_any()
     tree = _merged(layers[: len(configs)], layers[len(configs) :])
-    # Keys that start with x- only hold YAML anchors, and $schema is for editors.
-    tree.value = {key: node for key, node in tree.value.items() if not str(key).startswith(("x-", "$schema"))}
+    tree.value = {key: node for key, node in tree.value.items() if not _is_ignored(key)}
     check_stages(tree)
     if not tree.get("name"):
         first = configs[0]
@@ -153,6 +153,11 @@ def _resolve_work_dir(tree: Node) -> None:
             "atomic renames. Give a local or mounted folder, and copy the run from there."
         )
     tree.value["work_dir"] = Node(str(Path(work_dir.value).expanduser().absolute()), work_dir.origin)
+
+
+def _is_ignored(key: object) -> bool:
+    """Users' keys that start with x- only hold YAML anchors, and $schema is for editors."""
+    return str(key).startswith(("x-", "$schema")) and key != DEFAULTS
 
 
 def _is_override(source: Source) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._errors import ConfigError
+from trainrig._secrets import hide_secrets
 
 KeyPath = tuple[Any, ...]
 
@@ -35,6 +36,7 @@ class Origin:
 
     def problem(self, message: str) -> str:
         place = self.source if self.line is None else f"{self.source}:{self.line}"
+        message = hide_secrets(message)
         return f"{place}: {self.key}: {message}" if self.key else f"{place}: {message}"
 
     def error(self, message: str) -> ConfigError:

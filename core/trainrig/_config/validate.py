@@ -6,10 +6,10 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from trainrig._config.record import is_secret
 from trainrig._config.schema import ConfigKeys, SlotKeys, StageKeys
 from trainrig._config.tree import KeyPath, Node, is_split
 from trainrig._errors import ConfigError, suggest
+from trainrig._secrets import hide_secrets, is_secret
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -105,7 +105,9 @@ def _problems(model: type[BaseModel], root: Node, error: ValidationError, sectio
             wrong_types.setdefault(id(node), (node, []))[1].append(message.partition(", unable to")[0])
     for node, messages in wrong_types.values():
         value = node.plain()
-        shown = "" if is_secret(node.origin.key.rpartition(".")[2], value) else f" It is {value!r:.80}."
+        shown = (
+            "" if is_secret(node.origin.key.rpartition(".")[2], value) else f" It is {hide_secrets(repr(value)):.80}."
+        )
         yield node.origin.problem(", or ".join(dict.fromkeys(messages)).rstrip(".") + "." + shown)
 
 

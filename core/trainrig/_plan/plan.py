@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._config.record import recorded
-from trainrig._config.schema import ConfigKeys, StageKeys, WeightsKeys
+from trainrig._config.schema import DEFAULTS, ConfigKeys, StageKeys, WeightsKeys
 from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
+from trainrig._plan.defaults import defaults_in_use
 from trainrig._plan.slots import Slot
 from trainrig._registry.registry import Registry
 
@@ -89,10 +90,15 @@ class Plan:
         for stage in self.stages:
             yield from stage.slots()
 
+    @property
+    def defaults(self) -> dict[str, list[str]]:
+        return defaults_in_use([stage.tree for stage in self.stages], self.registry)
+
     def document(self) -> dict[str, Any]:
         """The resolved config, as `engine config` prints it and the run folder keeps it."""
         keys = self.keys
         first = {"name": keys.name, "work_dir": keys.work_dir, "version": keys.version, "seed": keys.seed}
         defaults = {key: getattr(keys, key) for key in ("accumulate", "accelerator", "devices", "precision")}
-        written = {key: value for key, value in recorded(self.tree).items() if key not in first}
-        return first | written | {key: value for key, value in defaults.items() if written.get(key) is None}
+        written = {key: value for key, value in recorded(self.tree).items() if key not in (*first, DEFAULTS)}
+        unwritten = {key: value for key, value in defaults.items() if written.get(key) is None}
+        return first | written | unwritten | {DEFAULTS: self.defaults}

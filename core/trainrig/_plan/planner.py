@@ -6,13 +6,15 @@ from trainrig._config.calls import read_call
 from trainrig._config.merge import stage_trees
 from trainrig._config.record import LIVE
 from trainrig._config.resolve import imports_of, references, resolve
-from trainrig._config.schema import ConfigKeys, SlotKeys, StageKeys
+from trainrig._config.schema import DEFAULTS, ConfigKeys, SlotKeys, StageKeys
+from trainrig._config.secrets import remember_secrets
 from trainrig._config.tree import Node, dotted, is_split, slot_kind
 from trainrig._config.validate import settings_of, validate
 from trainrig._errors import ConfigError, Problems
 from trainrig._imports import file_of, import_root, project
 from trainrig._plan.class_names import resolve_class_names
 from trainrig._plan.conflicts import conflicts
+from trainrig._plan.defaults import apply_recorded_defaults
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.sections import check_sections, sections_by_name
 from trainrig._plan.slots import Slot, component_slot, read_slot
@@ -22,6 +24,7 @@ from trainrig._registry.registry import Registry
 def make_plan(tree: Node) -> Plan:
     tree, problems = tree.copy(), Problems()
     resolve(tree, problems)
+    remember_secrets(tree)
     _require_live_objects(tree)
     if (strategy := tree.get("strategy")) and strategy.plain() == {"name": "auto"}:
         del tree.value["strategy"]
@@ -39,7 +42,7 @@ def make_plan(tree: Node) -> Plan:
             problems.add(place.problem(f"{plugin.name} is {plugin.status}: {plugin.detail}"))
     sections = sections_by_name(registry)
     with problems.gathering():
-        own = {key: value for key, value in settings_of(tree).items() if key not in sections}
+        own = {key: value for key, value in settings_of(tree).items() if key not in sections and key != DEFAULTS}
         keys = validate(ConfigKeys, tree, own, sections)
     check_sections(tree, registry, problems)
     resolve_class_names(tree, registry, problems)
@@ -47,12 +50,14 @@ def make_plan(tree: Node) -> Plan:
         with problems.gathering():
             read_call(node)
 
+    merged_stages = stage_trees(tree)
+    apply_recorded_defaults(tree, merged_stages, registry, problems)
     top = _Slots(tree, registry, problems)
     model, strategy_slot, loggers = top.one("model"), top.one("strategy"), top.several("loggers")
-    stages = [_Slots(stage, registry, problems) for stage in stage_trees(tree)]
+    stages = [_Slots(stage, registry, problems) for stage in merged_stages]
     for stage in stages:
         stage.check_all()
-    for problem in conflicts(tree, [stage.tree for stage in stages], registry):
+    for problem in conflicts(tree, merged_stages, registry):
         problems.add(problem)
     problems.raise_any()
 

@@ -17,6 +17,7 @@ from trainrig._plan.class_names import defining_module, load_target, no_import_p
 from trainrig._registry.component import Component, Options
 from trainrig._registry.kinds import kind_for_slot
 from trainrig._registry.registry import Entry, Registry
+from trainrig._secrets import hide_secrets
 
 FUNCTION_KINDS = ("loss", "metric", "collate")
 
@@ -67,7 +68,9 @@ def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
     if isinstance(target.value, Live):
         return Slot(kind, target.value.label, target.value, args, target.origin)
     if not isinstance(target.value, str):
-        raise target.origin.error(f"should be a name or an import path. It is {target.plain()!r:.80}.")
+        raise target.origin.error(
+            f"should be a name or an import path. It is {hide_secrets(repr(target.plain())):.80}."
+        )
     if re.search(r"[.:]", target.value):
         return Slot(kind, target.value, target.value, args, target.origin, is_ref=ref is not None)
     if ref:

@@ -1,7 +1,7 @@
 """Looks components, commands and sections up by name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -20,6 +20,10 @@ class Entry:
     kind: str
     component: Component
     plugin: Plugin
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.plugin.name}/{self.component.name}"
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,13 @@ class Registry:
 
     def usable(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries(kind) if not missing_modules(entry.component)]
+
+    def set_defaults(self, kind: str, full_names: Sequence[str]) -> None:
+        """Make these the kind's defaults, whatever the plugins say."""
+        for index, entry in enumerate(self._entries):
+            if entry.kind == kind:
+                component = replace(entry.component, default=entry.full_name in full_names)
+                self._entries[index] = replace(entry, component=component)
 
     def matching(self, kind: str | None, name: str) -> list[Entry]:
         """The components that answer to `name` or to `plugin/name`."""

@@ -1,5 +1,7 @@
 """Decides whether a changed config can be applied to a run that is being resumed."""
 
+import copy
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,18 +12,24 @@ from pydantic import ValidationError
 from trainrig._config.merge import merge, stage_trees
 from trainrig._config.read import read_mapping
 from trainrig._config.record import flattened
-from trainrig._config.schema import ConfigKeys, StageKeys, sections_in
+from trainrig._config.resolve import VARIABLE
+from trainrig._config.schema import DEFAULTS, ConfigKeys, StageKeys, sections_in
+from trainrig._config.secrets import key_of, placeholders, variables_of
+from trainrig._config.tree import KeyPath, Node, dotted
 from trainrig._config.validate import settings_of
+from trainrig._secrets import is_secret, is_secret_variable
 
-# These do not enter the arithmetic, or say where it is done.
+# These do not enter the arithmetic, or say where and with which kernels it is done.
 _FREE = re.compile(
     r"(work_dir|version|plugins|python_path|loggers|accelerator|devices|num_nodes|strategy|compile"
-    r"|data\.(num_workers|test|predict)|checkpoint\.(every_\w+|top_k|background|unsafe)|on_nan|stall_seconds"
+    r"|data\.(num_workers|test|predict)|checkpoint\.(every_\w+|top_k|background|unsafe|attributes)|on_nan|stall_seconds"
     r"|trainer\.(log_every_n_steps|enable_progress_bar|enable_model_summary|num_sanity_val_steps|profiler"
+    r"|deterministic|benchmark|detect_anomaly|enable_autolog_hparams|inference_mode"
     r"|max_time|limit_test_batches|limit_predict_batches))([.\[].*)?"
 )
 _WHOLE_RUN = re.compile(r"(seed|model|imports|precision|channels_last|loggers|accelerator|devices|strategy)([.\[].*)?")
 _LENGTH = ("max_epochs", "max_steps")
+_PATH_START = re.compile(r"[/~]|\.\.?/|\w+://")
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,14 @@ class Change:
         return f"{self.key}: {old} -> {new}"
 
 
-def changes(old: Mapping[str, Any], new: Mapping[str, Any], current_stage: int) -> list[Change]:
-    """The differences between two recorded configs. Stages that have not begun may change freely."""
+def changes(
+    old: Mapping[str, Any], new: Mapping[str, Any], current_stage: int, tree: Node | None = None
+) -> list[Change]:
+    """The differences between two recorded configs. Stages that have not begun may change freely.
+
+    `tree` is what `new` was recorded from. It knows which values are secret, or came from the environment.
+    """
+    old, moved = _reconciled(old, new, tree or read_mapping(new, is_recorded=True))
     before, after = _stages(old), _stages(new)
     found: dict[str, Change] = {}
     if len(before) != len(after):
@@ -51,7 +65,51 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], current_stage: int) 
             allowed = bool(_FREE.fullmatch(key)) or (is_ahead and not whole_run)
             label = key if whole_run or len(after) == 1 else f"stages[{index}].{key}"
             found[label] = Change(label, was.get(key), now.get(key), allowed)
-    return [*found.values(), *_section_changes(old, new)]
+    return [*found.values(), *moved, *_section_changes(old, new)]
+
+
+def _reconciled(old: Mapping[str, Any], new: Mapping[str, Any], tree: Node) -> tuple[Mapping[str, Any], list[Change]]:
+    """`old` with the secrets and the environment's paths as `new` has them, and the paths that have moved."""
+    result, moved, hidden = copy.deepcopy(old), [], placeholders(tree)
+    for path, node in tree.walk():
+        was, now = _at(old, path), _at(new, path)
+        if was == now or not isinstance(was, str | int | float) or not isinstance(now, str | int | float):
+            continue
+        if _is_same_secret(was, node, key_of(path), is_hidden=path in hidden):
+            _at(result, path[:-1])[path[-1]] = now
+        elif _has_moved(was, node) and _comparable(was, old) != _comparable(now, new):
+            _at(result, path[:-1])[path[-1]] = now
+            moved.append(Change(dotted(path), was, now, allowed=True))
+    return result, moved
+
+
+def _at(config: Any, path: KeyPath) -> Any:
+    for key in path:
+        if isinstance(config, Mapping):
+            config = config.get(key)
+        elif isinstance(config, list) and isinstance(key, int) and key < len(config):
+            config = config[key]
+        else:
+            return None
+    return config
+
+
+def _is_same_secret(was: str | float, node: Node, key: str, *, is_hidden: bool) -> bool:
+    """A secret may be renewed, or be named by another variable. And only one of the two configs may have hidden it."""
+    if isinstance(was, str) and VARIABLE.search(was):
+        return is_hidden or was == node.text or key.lower().endswith("token") or node.value == ""
+    is_renewed = is_secret(key, was) or any(map(is_secret_variable, variables_of(node)))
+    return is_hidden and (str(was) == str(node.value) or is_renewed)
+
+
+def _has_moved(was: str | float, node: Node) -> bool:
+    """Whether the value is a path from the environment, and what the config adds to the variable is as it was."""
+    if not (isinstance(was, str) and isinstance(node.value, str) and variables_of(node)):
+        return False
+    ending = VARIABLE.split(node.text or "")[-1]
+    if node.value.endswith(ending) and not was.endswith(ending):
+        return False
+    return bool(_PATH_START.match(node.value)) or os.path.exists(node.value)
 
 
 def _section_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
@@ -66,7 +124,7 @@ def _section_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Cha
 def _stages(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each stage's settings by dotted key, with defaults filled in so that spelling one out is no change."""
     stages, sections = [], sections_in(config)
-    ours = {key: value for key, value in config.items() if key not in sections}
+    ours = {key: value for key, value in config.items() if key not in sections and key != DEFAULTS}
     for index, tree in enumerate(stage_trees(merge(None, read_mapping(ours, is_recorded=True)))):
         written = settings_of(tree)
         own = {key: written.pop(key) for key in ("name", "keep_optimizer") if key in written}

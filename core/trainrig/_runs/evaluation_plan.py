@@ -7,7 +7,7 @@ from typing import Any, Literal
 from trainrig._config.merge import merge
 from trainrig._config.read import read_file, read_mapping, read_override
 from trainrig._config.record import LIVE
-from trainrig._config.schema import StageKeys, sections_in
+from trainrig._config.schema import DEFAULTS, StageKeys, sections_in
 from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
 from trainrig._plan.plan import Plan
@@ -59,10 +59,13 @@ def _recorded(folder: Path, trained: Node | None, job: Job) -> Node:
     for path, node in list(tree.walk()):
         is_named_only = LIVE in node.children() or (isinstance(node.value, str) and "${env:" in node.value)
         if is_named_only and trained and (original := trained.get(*path)):
-            node.value = original.value
+            node.value, node.text = original.value, original.text
     stages = tree.get("stages")
     for stage in (tree, *(stages.value if stages else ())):
         _trim(stage, job)
+    if defaults := tree.get(DEFAULTS):
+        used = () if job == "load_model" else ("logger", "callback")
+        defaults.value = {kind: names for kind, names in defaults.children().items() if kind in used}
     if root := read_record(folder).source_root:
         point_at_copy(tree, Path(root), folder / "source")
     return tree

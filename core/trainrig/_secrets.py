@@ -1,0 +1,108 @@
+"""Tells keys, tokens and passwords from other values, and keeps those it has met out of any text."""
+
+import functools
+import re
+from collections.abc import Iterable
+from urllib.parse import quote, unquote
+
+HIDDEN = "<hidden>"
+
+# These match a name in snake case.
+_PASSWORD = re.compile(
+    r"(.*_)?(\w*passw(or)?d|passphrase|passcode|secret|api_?key)|(.*_)?(db|pg|sql|mysql|smtp|ftp|user|admin)_(pass|pwd)"
+)
+_CREDENTIAL = re.compile(
+    r"(.*_)?(credentials?|authorization|secrets|passwords|api_keys|webhook(_url)?"
+    r"|(api|access|private|secret|license|auth|app|account|client|service|subscription|encryption|signing|ssh"
+    r"|wandb|comet|neptune|mlflow|hf|openai|anthropic|aws|azure|kaggle)_?key(_id)?"
+    r"|(api|access|auth|hf|hub|bearer|session|refresh|github|gitlab)_?token)"
+)
+_TOKEN = re.compile(r"(.*_)?token")
+_KEY = re.compile(r"(.*_)?(key|auth|pass|pwd|pat|cookie|sig|signature)")
+_SECRET_VARIABLE = re.compile(r"(^|_)(key|token|secret|credentials?)(_|$)|token$|_(pass|pwd|pat)$")
+_NO_SECRET = re.compile(
+    r"(.*_)?(pad(ding)?|[be]os|eo[td]|unk(nown)?|oov|sep|cls|mask|start|end|stop|blank|special|image|placeholder"
+    r"|target|label|input|sort|cache|primary|public)_(token|key)|.*_(file|path|dir)"
+)
+
+_SPECIAL_TOKEN = re.compile(r"\[.*\]|<.*>|\W*[^\W\d]{0,5}\W*", re.DOTALL)
+_RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*+\d)(?=\d*+[A-Za-z])[A-Za-z0-9]{16}")
+_ISSUED = re.compile(
+    r"(?<![\w-])(?:gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|hf_[A-Za-z]{30,}|sk-[\w-]{32,}"
+    r"|xox[abp]-[\w-]{20,})|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----"
+)
+_URL_USER = re.compile(r"://([^/@:\s]*+)(?::([^/\s]+))?@")
+_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]++)=(?=([^\s&;'\"]{1,4096}))")
+
+_SHORTEST = 4
+_SURELY_UNIQUE = 8
+
+_known: frozenset[str] = frozenset()
+
+
+def is_secret(key: object, value: object) -> bool:
+    """Whether the key says that this value is one."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or value == "":
+        return False
+    name = _snake_case(str(key))
+    if _PASSWORD.fullmatch(name):
+        return True
+    if not isinstance(value, str) or _NO_SECRET.fullmatch(name):
+        return False
+    if _TOKEN.fullmatch(name) and not _SPECIAL_TOKEN.fullmatch(value):
+        return True
+    return bool(_CREDENTIAL.fullmatch(name) or (_KEY.fullmatch(name) and _RANDOM.search(value)))
+
+
+def is_secret_variable(name: str) -> bool:
+    name = name.lower()
+    is_named_so = _SECRET_VARIABLE.search(name) or _PASSWORD.fullmatch(name) or _CREDENTIAL.fullmatch(name)
+    return bool(is_named_so) and not _NO_SECRET.fullmatch(name)
+
+
+def secrets_within(text: str) -> list[str]:
+    """Those in a URL, a connection string or a command line, and those that a service's prefix gives away."""
+    found = _ISSUED.findall(text)
+    for user, password in _URL_USER.findall(text):
+        if password or _RANDOM.search(user):
+            found.append(password or user)
+    return found + [value for name, value in _ASSIGNMENT.findall(text) if is_secret(name, value)]
+
+
+def secrets_in(key: object, value: object) -> list[str]:
+    """The texts that must not be shown on account of one value."""
+    found = secrets_within(value) if isinstance(value, str) else []
+    return [*found, str(value)] if is_secret(key, value) else found
+
+
+def remember(secrets: Iterable[str]) -> None:
+    """From now on this process hides them."""
+    global _known
+    if new := set(secrets) - _known:
+        _known = _known | new
+
+
+def hide_secrets(text: str) -> str:
+    """Call this before the text is cut or escaped, which could leave a part that is not recognised."""
+    return pattern_for(_known).sub(HIDDEN, text)
+
+
+@functools.lru_cache(maxsize=4)
+def pattern_for(secrets: frozenset[str]) -> re.Pattern[str]:
+    """A short secret counts only as a whole word, and one under four characters would match everywhere."""
+    forms = {form for each in secrets for form in _spellings(each) if len(form) >= _SHORTEST}
+    choices = [
+        re.escape(form) if len(form) >= _SURELY_UNIQUE else rf"(?<![^\W_])(?<!\d\.){re.escape(form)}(?![^\W_])"
+        for form in sorted(forms, key=len, reverse=True)
+    ]
+    return re.compile("|".join(choices) or "(?!)")
+
+
+def _spellings(secret: str) -> tuple[str, ...]:
+    bare = secret.strip().removeprefix("Bearer ").removeprefix("Basic ")
+    return secret, bare, repr(bare)[1:-1], quote(bare, safe="", errors="replace"), unquote(bare)
+
+
+@functools.lru_cache(maxsize=256)
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name[-100:]).lower().rstrip("_0123456789")
