@@ -9,6 +9,7 @@ from trainrig._launch import launch
 from trainrig._plan.plan import Plan
 from trainrig._plan.planner import make_plan
 from trainrig._run import Run
+from trainrig._runs.defaults import with_defaults_of
 from trainrig._runs.folder import mark_failed
 from trainrig._runs.request import RunRequest, request_run
 
@@ -47,8 +48,9 @@ class Engine:
         return metrics
 
     def _launch(self, request: RunRequest) -> Path:
+        plan = with_defaults_of(request.resumed, self._plan)
         try:
-            folder: Path = launch(self._plan, "trainrig._training.run:train", request=request)
+            folder: Path = launch(plan, "trainrig._training.run:train", request=request)
         except Exception as error:
             if not isinstance(error, ConfigError) and (unfinished := request.folder()):
                 mark_failed(unfinished, error)  # Rank 0 may have died before it could.

@@ -6,13 +6,15 @@ import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from trainrig._secrets import hide_secrets
+
 
 class ConfigError(Exception):
     """Bad config or usage. Each argument is one problem, with its place and its fix."""
 
     @property
     def problems(self) -> list[str]:
-        return list(dict.fromkeys(map(str, self.args)))
+        return list(dict.fromkeys(hide_secrets(str(each)) for each in self.args))
 
     def __str__(self) -> str:
         return "\n".join(self.problems)
@@ -20,6 +22,9 @@ class ConfigError(Exception):
 
 class RunFailed(Exception):
     """The run cannot go on, for a reason that the message gives in full."""
+
+    def __str__(self) -> str:
+        return hide_secrets(super().__str__())
 
 
 class Interrupted(BaseException):

@@ -9,12 +9,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trainrig._secrets import hide_secrets
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _log = logging.getLogger("trainrig")
 
 
 def printable(text: object) -> str:
-    return _CONTROL.sub(lambda match: repr(match.group())[1:-1], str(text))
+    return _CONTROL.sub(lambda match: repr(match.group())[1:-1], hide_secrets(str(text)))
 
 
 def console(stderr: bool = False) -> Console:

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import traceback
 from pathlib import Path
 from typing import Annotated
 
@@ -167,6 +168,7 @@ def main() -> None:
             # An ASCII locale is one that was never set, and a printed config must keep its accents.
             is_ascii = codecs.lookup(stream.encoding).name == "ascii"
             stream.reconfigure(encoding="utf-8" if is_ascii else None, errors="backslashreplace")
+    sys.excepthook = lambda kind, error, trace: say("".join(traceback.format_exception(error)).rstrip(), stderr=True)
     atexit.register(gc.freeze)  # Python would spend a second looking for garbage in torch as it exits.
     # Training puts its own handlers over these, and calls this one on a second Ctrl-C.
     signal.signal(signal.SIGINT, _exit_at_once)

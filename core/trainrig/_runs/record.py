@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from trainrig._errors import ConfigError
 from trainrig._runs.atomic import write_text
+from trainrig._secrets import hide_secrets
 
 FORMAT = 1
 RULES = 2
@@ -100,5 +101,5 @@ def check_format(number: int, file: Path) -> None:
 
 
 def error_summary(error: BaseException) -> str:
-    lines = str(error).strip().splitlines() or [""]
+    lines = hide_secrets(str(error)).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[0]}" + (f" ... {lines[-1]}" if len(lines) > 1 else "")

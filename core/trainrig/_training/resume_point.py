@@ -93,7 +93,7 @@ def _new_record(plan: Plan, run_id: str) -> RunRecord:
 
 def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageState | None) -> list[Change]:
     before = read_file(folder / "config.yaml").plain()
-    changed = changes(before, repeatable_config(plan, record), saved.stage if saved else -1)
+    changed = changes(before, repeatable_config(plan, record), saved.stage if saved else -1, plan.tree)
     if saved and (refused := [change for change in changed if not change.allowed]):
         raise ConfigError(
             f"{folder} cannot be resumed with these changes:",

@@ -11,6 +11,7 @@ from trainrig._build.loggers import build_loggers, silent_loggers
 from trainrig._build.objects import RunObjects
 from trainrig._checkpoints.hyperparameters import loggable
 from trainrig._config.record import flattened
+from trainrig._config.schema import DEFAULTS
 from trainrig._errors import ConfigError, Interrupted
 from trainrig._plan.plan import Plan
 from trainrig._registry.catalogue import install_command
@@ -26,7 +27,7 @@ from trainrig._training.record_keeper import RecordKeeper
 from trainrig._training.signals import StopSignals
 
 CHECK_STEPS = 3
-_NOT_HYPERPARAMETERS = ("work_dir", "version", "python_path", "plugins", "loggers")
+_NOT_HYPERPARAMETERS = ("work_dir", "version", "python_path", "plugins", "loggers", DEFAULTS)
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,8 @@ def _mention_if_no_default(plan: Plan) -> None:
     if plan.tree.get("loggers") is None and not plan.loggers:
         known = next((plugin for plugin in plan.registry.plugins if plugin.name == "tensorboard"), None)
         fix = f"its plugin is {known.status}: {known.detail}" if known else install_command("tensorboard")
+        if known and known.status == "ok":  # The run began without it.
+            fix = "loggers=[tensorboard]"
         notice(f"Metrics go to metrics.jsonl only. For TensorBoard: {fix}")
 
 
