@@ -9,12 +9,13 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from trainrig._build.loaders import LoaderSettings, OwnLoader, altered, is_transparent
-from trainrig._data.feed import Feed
+from trainrig._data.feed import Feed, Seek
 from trainrig._data.generators import FirstStates, Twins
 from trainrig._data.indexed import IndexedFeed, RankBatches, Seeds
 from trainrig._data.order import length_of
 from trainrig._data.randomness import derive, seeded
-from trainrig._data.stream import StreamFeed
+from trainrig._data.stream import StreamFeed, StreamSettings
+from trainrig._data.stream_state import is_stateful
 from trainrig._data.workers import WorkerPolicy
 from trainrig._hardware.resolve import Hardware
 from trainrig._hardware.world import World
@@ -35,7 +36,11 @@ class StageData:
         hardware: Hardware,
         batch_size: int | None,
         first_states: FirstStates | None = None,
+        *,
+        sets_epoch: bool = True,
     ) -> None:
+        """`sets_epoch` is about streams. Samplers always hear of the epoch."""
+        self._sets_epoch = sets_epoch
         self._stage, self._run, self._world, self._first_states = stage, run, hardware.world, first_states
         self._can_pin = hardware.device.name not in ("cpu", "mps")
         self._settings = LoaderSettings(stage, run, roots, batch_size, self._can_pin)
@@ -86,17 +91,24 @@ class StageData:
                 undo.enter_context(patched(feed.shown, "loader", loader))
         if split == "train":
             self._first_lengths = [feed.stated_length for feed in feeds]
+            self._check_resume_key([feed for feed in feeds if isinstance(feed, StreamFeed)])
         return list(feeds)
 
-    def seek(self, epoch: int, position: int, cycles: bool, *, are_reloaded: bool) -> None:
-        feeds = self.feeds_of("train")
-        states, self._saved_states = None if are_reloaded else self._saved_states, None
+    def begin_epoch(self, epoch: int, *, are_reloaded: bool) -> None:
+        if are_reloaded:
+            self._saved_states = None
+        for index, feed in enumerate(self.feeds_of("train")):
+            feed.begin_epoch(epoch, self._saved_states[index] if self._saved_states else None)
+
+    def seek(self, epoch: int, position: int, cycles: bool) -> None:
+        feeds, states, self._saved_states = self.feeds_of("train"), self._saved_states, None
         lengths = [feed.stated_length for feed in feeds]
         for index, (feed, length, first) in enumerate(zip(feeds, lengths, self._first_lengths, strict=True)):
             passes = None
             if cycles and length and len(feeds) > 1:
                 passes = max(math.ceil(each / length) if each else _PASSES_BESIDE_A_STREAM for each in lengths)
-            feed.seek(epoch, position, passes, states[index] if states else None)
+            state = states[index] if states else None
+            feed.seek(Seek(epoch=epoch, position=position, passes=passes, is_read_ahead=None in lengths, state=state))
             if length and first and length > first:
                 notice(
                     f"A training loader has grown, and Lightning reads no more than the {first} batches that it had "
@@ -115,16 +127,18 @@ class StageData:
 
     def feed(self, loader: Any, split: str, index: int, twins: Twins | None = None) -> Feed:
         training, seed = split == "train", derive(self._run.seed, split, index)
+        resume = self._stage.keys.data.resume
+        settings = StreamSettings(seed=seed, shards=self._shards, sets_epoch=self._sets_epoch, resume=resume)
         if not is_transparent(loader):
             self._settings.refuse_for_opaque(loader, split)
-            return StreamFeed(loader, training, seed, self._world, self._shards, policy=None)
+            return StreamFeed(loader, training, settings, self._world, policy=None)
         configured = self._settings.apply(loader, split)
         shown, is_stream = configured.loader, isinstance(loader.dataset, IterableDataset)
         if training:
             self.batch_size = configured.batch_size
         policy = WorkerPolicy(keeps_workers=isinstance(loader, OwnLoader) and not is_stream, can_pin=self._can_pin)
         if is_stream:
-            return StreamFeed(shown, training, seed, self._world, self._shards, policy)
+            return StreamFeed(shown, training, settings, self._world, policy)
 
         batch_seed = derive(seed, self._stage.index, self._world.rank) if training else seed
         seeds = Seeds(order=seed, batches=batch_seed, twins=twins or Twins(None))
@@ -137,6 +151,15 @@ class StageData:
             feed.shown = altered(shown, **{name: RankBatches(getattr(shown, name), feed)})
         self._check_lengths(feed, split)
         return feed
+
+    def _check_resume_key(self, streams: Sequence[StreamFeed]) -> None:
+        resume = self._stage.keys.data.resume
+        if resume != "auto" and not streams:
+            notice(f"data.resume has no effect in stage {self._stage.name}: it is for streams, and there is none.")
+        for stream in (feed.stream for feed in streams if resume == "state"):
+            if not is_stateful(stream) and not is_stateful(iter(stream)):
+                message = f"{type(stream).__name__} has no state_dict() and load_state_dict(). Add them, or use replay."
+                raise self._stage.error(message, "data", "resume")
 
     def _check_lengths(self, feed: IndexedFeed, split: str) -> None:
         order = feed.order

@@ -64,7 +64,15 @@ class StageSetup:
         self.module = objects.module(stage)
         self.data_module = objects.data_module(stage)
         plan = objects.plan
-        self.data = StageData(stage, run, plan.roots, self.hardware, changes.batch_size, objects.first_states)
+        self.data = StageData(
+            stage,
+            run,
+            plan.roots,
+            self.hardware,
+            changes.batch_size,
+            objects.first_states,
+            sets_epoch=objects.rules >= 2,
+        )
         self.trainer = make_trainer(
             self,
             plan,
@@ -163,10 +171,13 @@ class StageSetup:
         is_first = self.stage.index == self.world.rank == 0
         seed_everything(self.run.seed if is_first else derive(self.run.seed, self.stage.index, self.world.rank))
 
-    def seek(self, position: int, cycles: bool) -> None:
+    def begin_epoch(self, *, is_resumed_within: bool) -> None:
         epoch, every = self.trainer.current_epoch, self.trainer.reload_dataloaders_every_n_epochs
-        are_reloaded = bool(every) and epoch % every == 0 and position == 0
-        self.data.seek(self.epochs_before + epoch, position, cycles, are_reloaded=are_reloaded)
+        are_reloaded = bool(every) and epoch % every == 0 and not is_resumed_within
+        self.data.begin_epoch(self.epochs_before + epoch, are_reloaded=are_reloaded)
+
+    def seek(self, position: int, cycles: bool) -> None:
+        self.data.seek(self.epochs_before + self.trainer.current_epoch, position, cycles)
 
     def loss_weight(self, position: int) -> float:
         feeds = self.data.feeds_of("train")

@@ -2,9 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from trainrig._data import workers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seek:
+    """A batch of an epoch."""
+
+    epoch: int
+    position: int = 0
+    passes: int | None = None
+    """How many pass numbers an epoch has, when the loader cycles beside a longer one."""
+    is_read_ahead: bool = False
+    """Where some loader has no length, Lightning reads one batch more than it has trained on."""
+    state: Mapping[str, Any] | None = None
+    """Given once, on resume."""
 
 
 class Feed(ABC):
@@ -45,6 +60,14 @@ class Feed(ABC):
         workers.stop(self._running)
         self._running = None
 
+    def begin_epoch(self, epoch: int, state: Mapping[str, Any] | None) -> None:
+        """Before the epoch's start hooks, so that what they do to the data has the last word."""
+        return
+
+    def samples_at(self, position: int) -> Any:
+        """The indices of one of this epoch's latest batches, where they are known."""
+        return None
+
     def begin_evaluation(self) -> None:
         """Called on every rank, also on one whose share is empty and that never iterates."""
         return
@@ -62,13 +85,13 @@ class Feed(ABC):
     @abstractmethod
     def length(self) -> int | None: ...
 
+    @property
     @abstractmethod
-    def seek(self, epoch: int, position: int, passes: int | None, state: Mapping[str, Any] | None) -> None:
-        """Go to a batch of an epoch.
+    def has_cycled(self) -> bool:
+        """Whether it has reached its end in this epoch, and begun again."""
 
-        `passes` is how often an epoch goes through this loader, when it cycles beside a longer one.
-        `state` is given once, on resume.
-        """
+    @abstractmethod
+    def seek(self, to: Seek) -> None: ...
 
     @abstractmethod
     def state(self, position: int) -> dict[str, Any]:

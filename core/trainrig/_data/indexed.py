@@ -10,7 +10,7 @@ from torchdata.stateful_dataloader.sampler import BatchSampler as StatefulBatchS
 from typing_extensions import override
 
 from trainrig._data import workers
-from trainrig._data.feed import Feed
+from trainrig._data.feed import Feed, Seek
 from trainrig._data.fetch import Contents, Fetch, Task, whole_batches
 from trainrig._data.generators import Twins, own_generators
 from trainrig._data.order import Order, Pass
@@ -53,7 +53,10 @@ class IndexedFeed(Feed):
         """The pass that was drawn last."""
         self._is_pass_unread = False
         self._next_pass, self._skip = 0, 0
-        self._first_pass: int | None = None
+        self._drawn: list[list[int]] = []
+        """The first and last number of each run of passes that training has drawn."""
+        self._passes: int | None = None
+        self._epochs_first_pass = 0
         self._first_length, self._has_changed_length = self.stated_length, False
 
     @property
@@ -89,30 +92,42 @@ class IndexedFeed(Feed):
         drawn = self._pass
         return drawn.last_weight if drawn is not None and position + 1 == drawn.length else 1.0
 
+    @property
     @override
-    def seek(self, epoch: int, position: int, passes: int | None, state: Mapping[str, Any] | None) -> None:
+    def has_cycled(self) -> bool:
+        return self._pass is not None and self._pass.number > self._epochs_first_pass
+
+    @override
+    def seek(self, to: Seek) -> None:
         length = self.stated_length
         self._has_changed_length |= length != self._first_length
-        done, self._skip = divmod(position, length) if passes and length else (0, position)
-        self._epoch, self._next_pass = epoch, epoch * (passes or 1) + done
-        saved = state if state and state.get("last_pass") is not None else None
+        done, self._skip = divmod(to.position, length) if to.passes and length else (0, to.position)
+        self._epoch, self._passes, self._epochs_first_pass = to.epoch, to.passes, to.epoch * (to.passes or 1)
+        self._next_pass = self._epochs_first_pass + done
+        saved = to.state if to.state and to.state.get("last_pass") is not None else None
         if saved:
             self._catch_up(saved)
-        if self._first_pass is None:
-            self._first_pass = self._next_pass
         # Drawn now, so that the loop learns how many batches the epoch really has.
-        self._pass, self._is_pass_unread = self.order.draw(self._next_pass), True
+        self._pass, self._is_pass_unread = self._draw(self._next_pass), True
         if saved and saved["last_pass"] == self._next_pass:
             self._compare(self._pass, saved["order"])
 
     @override
     def state(self, position: int) -> dict[str, Any]:
         return {
-            "first_pass": self._first_pass,
+            "drawn": [list(each) for each in self._drawn],
             "last_pass": self._pass and self._pass.number,
             "order": self._pass and self._pass.fingerprint,
             "has_changed_length": self._has_changed_length,
         }
+
+    @override
+    def samples_at(self, position: int) -> Any:
+        drawn = self._pass
+        if drawn is None or not drawn.length:
+            return None
+        done, within = divmod(position, drawn.length) if self._passes else (0, position)
+        return next(drawn.batches(within), None) if self._epochs_first_pass + done == drawn.number else None
 
     @override
     def begin_evaluation(self) -> None:
@@ -131,16 +146,26 @@ class IndexedFeed(Feed):
         """This rank's indices, for users' code that iterates the shown loader, possibly on this rank alone."""
         return self.order.indices(self._pass.number if self._pass else 0, skip=0)
 
+    def _draw(self, number: int) -> Pass:
+        if self._drawn and self._drawn[-1][1] + 1 == number:
+            self._drawn[-1][1] = number
+        else:
+            self._drawn.append([number, number])
+        return self.order.draw(number)
+
     def _catch_up(self, state: Mapping[str, Any]) -> None:
         """Bring the sampler to where it was, and see whether it then gives the order that it gave before."""
-        self._first_pass, order = state["first_pass"], self.order
+        order, last = self.order, state["last_pass"]
         self._has_changed_length |= state.get("has_changed_length", False)
-        start = state["first_pass"] if order.depends_on_earlier_passes else state["last_pass"]
-        for number in range(start, self._next_pass):
-            drawn = order.draw(number)
-            # Where the user's code resizes the data between epochs, an earlier epoch cannot be drawn again.
-            if number == state["last_pass"] and not self._has_changed_length:
-                self._compare(drawn, state["order"])
+        earlier = [[last, last]]
+        if order.depends_on_earlier_passes:
+            earlier = state.get("drawn") or [[state["first_pass"], last]]
+        for first, final in earlier:
+            for number in range(first, min(final + 1, self._next_pass)):
+                drawn = self._draw(number)
+                # Where the user's code resizes the data between epochs, an earlier epoch cannot be drawn again.
+                if number == last and not self._has_changed_length:
+                    self._compare(drawn, state["order"])
 
     def _compare(self, drawn: Pass, expected: int | None) -> None:
         if drawn.fingerprint != expected:
@@ -170,7 +195,7 @@ class IndexedFeed(Feed):
 
     def _training_indices(self) -> Iterator[Any]:
         if self._pass is None or not self._is_pass_unread:  # It cycles beside a longer loader.
-            self._pass = self.order.draw(self._next_pass)
+            self._pass = self._draw(self._next_pass)
         skip, self._skip, self._is_pass_unread = self._skip, 0, False
         self._next_pass += 1
         return self._pass.batches(skip)

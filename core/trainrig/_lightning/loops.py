@@ -97,6 +97,8 @@ class FitLoop(_FitLoop):
         if self.epoch_loop.resume_position is None:
             self.trainer.observer.before_epoch()
             with _no_silent_stop(self.trainer):
+                self.setup_data()
+                self.trainer.stage_setup.begin_epoch(is_resumed_within=False)
                 super().on_advance_start()
 
     @override
@@ -157,10 +159,13 @@ class EpochLoop(_TrainingEpochLoop):
 
     @override
     def on_run_start(self, data_fetcher: Any) -> None:
-        position = self.batch_progress.current.ready
-        self.trainer.stage_setup.seek(position, data_fetcher.combined_loader._mode == "max_size_cycle")
+        position, loaders = self.batch_progress.current.ready, data_fetcher.combined_loader
+        cycles = loaders._mode == "max_size_cycle"
+        self.trainer.stage_setup.seek(position, cycles)
         self.trainer.observer.before_batches()
         iter(data_fetcher)
+        if position and cycles:  # The epoch ends when each loader has reached its end once.
+            loaders._iterator._consumed = [feed.has_cycled for feed in loaders.flattened]
         data_fetcher.fetched += position
         data_fetcher._start_profiler = self._on_before_fetch
         data_fetcher._stop_profiler = self._on_after_fetch

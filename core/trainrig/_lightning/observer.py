@@ -34,6 +34,9 @@ class Setup(Protocol):
     def before_training(self) -> None:
         """The training data are set up, and `on_train_start` comes next."""
 
+    def begin_epoch(self, *, is_resumed_within: bool) -> None:
+        """The epoch has its loaders, and `on_train_epoch_start` comes next."""
+
     def seek(self, position: int, cycles: bool) -> None:
         """The epoch's loaders are about to be read, from this batch on."""
 

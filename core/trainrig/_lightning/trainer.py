@@ -175,6 +175,7 @@ class ObservedTrainer(Trainer):
 
     def reenter_epoch(self, position: int) -> None:
         """Resume an epoch at a batch. Its start hooks run again, for whatever they set that is not saved."""
+        self.stage_setup.begin_epoch(is_resumed_within=True)
         call._call_callback_hooks(self, "on_train_epoch_start")
         call._call_lightning_module_hook(self, "on_train_epoch_start")
         self.epoch_loop.resume_position = position

@@ -1,0 +1,100 @@
+"""A stream's own `state_dict`, used so that a loaded state applies once."""
+
+import copy
+import inspect
+from functools import cache
+from typing import Any
+
+from trainrig._data.digest import digest
+from trainrig._data.generators import parts_of
+from trainrig._data.randomness import seeded
+
+END = object()
+
+
+def is_stateful(thing: Any) -> bool:
+    kind: Any = type(thing)
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict") and _needs_no_arguments(kind)
+
+
+@cache
+def _needs_no_arguments(kind: Any) -> bool:
+    """Some libraries' streams have a `state_dict` that only their own loader can call."""
+    method = getattr(kind, "state_dict", None)
+    parameters = list(inspect.signature(method).parameters.values())[1:] if inspect.isfunction(method) else []
+    return all(
+        each.default is not each.empty or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters
+    )
+
+
+class StreamState:
+    """Streams differ in what `iter` does with their state.
+
+    Some go on from where they stopped. Some start again, but for the first pass after a load. And some start every
+    pass from the state that was loaded last, as those of `datasets` do.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._of_datasets = [each for each in parts_of(stream) if _is_from_datasets(each, "IterableDataset")]
+        self._fresh = self.now()
+        self._epoch: int | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """`datasets` leaves its shuffle buffer out of the state."""
+        steps = [each._ex_iterable for each in self._of_datasets]
+        while steps:
+            if _is_from_datasets(step := steps.pop(), "BufferShuffledExamplesIterable"):
+                return False
+            steps += filter(None, [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())])
+        return True
+
+    def now(self) -> Any:
+        return copy.deepcopy(self._stream.state_dict()) if is_stateful(self._stream) else None
+
+    def set_epoch(self, epoch: int | None) -> None:
+        self._epoch = epoch
+        if epoch is not None and hasattr(self._stream, "set_epoch"):
+            self._stream.set_epoch(epoch)
+
+    def rewind(self) -> None:
+        if not self._of_datasets and digest(self.now()) != digest(self._fresh):
+            self._load(self._fresh)
+
+    def resume_between_passes(self, state: Any, *, was_cut: bool) -> None:
+        """Make the next pass the one that followed `state`. `was_cut` says that the last had not reached its end."""
+        if state is not None and digest(state) != digest(self.now()):
+            self._load_for_new_pass(state, was_cut)
+
+    def forget_loaded_state(self, *, was_cut: bool) -> None:
+        """Call it when the pass that began at a loaded state is over."""
+        if (state := self.now()) is not None:
+            self._load_for_new_pass(state, was_cut)
+
+    def _load_for_new_pass(self, state: Any, was_cut: bool) -> None:
+        self._load(state)
+        for stream in self._of_datasets:
+            stream.load_state_dict({})
+        if self._of_datasets:
+            return
+        first = self._state_after_one_item()
+        if first is not END and not was_cut:
+            return self._load(state)
+        second = self._state_after_one_item()
+        if second == first:  # Every pass would start at the loaded state.
+            self._load(self._fresh)
+            self.set_epoch(self._epoch)
+        elif first is not END and self._state_after_one_item() != second:  # It goes on from where it stopped.
+            self._load(state)
+
+    def _state_after_one_item(self) -> object:
+        with seeded(0):
+            return END if next(iter(self._stream), END) is END else digest(self.now())
+
+    def _load(self, state: Any) -> None:
+        self._stream.load_state_dict(copy.deepcopy(state))
+
+
+def _is_from_datasets(thing: object, name: str) -> bool:
+    return any((kind.__module__, kind.__name__) == ("datasets.iterable_dataset", name) for kind in type(thing).__mro__)
