@@ -35,7 +35,10 @@ class Engine:
         return self._plan.document()
 
     def train(self, resume: bool = False, *, profile: bool = False) -> Run:
-        """Train, or with `resume` continue the newest run of this name, if there is one."""
+        """Train, or with `resume` continue the newest run of this name, if there is one.
+
+        Where `trainer.max_time` ends it with work left, the run's status is `interrupted`.
+        """
         return Run(self._launch(request_run(self._plan, resume=resume, profiles=profile)), self._plan.tree)
 
     def check(self) -> None:

@@ -46,6 +46,26 @@ class Interrupted(BaseException):
         )
 
 
+class GaveUp(Interrupted):
+    """A second signal ended the run before it could save."""
+
+    def __str__(self) -> str:
+        return (
+            f"Ended by a second signal, {signal.Signals(self.signum).name}, without saving. "
+            "To continue from the last checkpoint, run the same command with --resume."
+        )
+
+
+class OutOfTime(Interrupted):
+    """`trainer.max_time` is up. It unwinds the Trainer as a signal does, and then `train` returns."""
+
+    def __str__(self) -> str:
+        return (
+            f"trainer.max_time is up at step {self.step} of {self.folder}. "
+            "Nothing is lost: to continue, run the same command with --resume."
+        )
+
+
 class Problems:
     """Gathers problems, so that the user sees them all at once."""
 

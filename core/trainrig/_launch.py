@@ -14,6 +14,7 @@ from trainrig._plan.plan import Plan
 from trainrig._plan.planner import make_plan
 from trainrig._registry.component import Options
 from trainrig._registry.contracts import Job
+from trainrig._terminal import output_errors_forgiven
 
 
 def launch(plan: Plan, work: str, **arguments: Any) -> Any:
@@ -21,7 +22,7 @@ def launch(plan: Plan, work: str, **arguments: Any) -> Any:
 
     The work is named by import path, so that a process which only supervises never imports Lightning.
     """
-    with project(plan.roots):
+    with output_errors_forgiven(), project(plan.roots):
         hardware = resolve_hardware(plan)
         if hardware.launcher is None:
             return _imported(work)(plan, hardware, **arguments)
@@ -71,7 +72,7 @@ class _RankJob:
 
     def run(self) -> None:
         plan = make_plan(self._tree)
-        with project(plan.roots):
+        with output_errors_forgiven(), project(plan.roots):
             hardware = resolve_hardware(plan)
             hardware = replace(hardware, world=hardware.world.connected())
             result = _imported(self._work)(plan, hardware, **self._arguments)

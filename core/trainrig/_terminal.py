@@ -1,9 +1,14 @@
 """Output for people. Users' text is never read as markup or as control codes."""
 
+import errno
+import io
 import logging
+import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -59,3 +64,55 @@ def notices_once(*, silent: bool = False) -> Iterator[None]:
         yield
     finally:
         _log.removeFilter(is_new)
+
+
+def forgive_output_errors() -> list[io.FileIO]:
+    """Drop what stdout and stderr cannot take, instead of raising in whoever prints. Returns the files changed.
+
+    The change is to the file under each stream, so it also holds for code that has kept a reference to the stream.
+    """
+    changed = []
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        buffer = getattr(stream, "buffer", None)
+        file = getattr(buffer, "raw", buffer)
+        if isinstance(file, io.FileIO) and "write" not in vars(file):
+            vars(file)["write"] = _ForgivingWrite(file)
+            changed.append(file)
+    return changed
+
+
+@contextmanager
+def output_errors_forgiven() -> Iterator[None]:
+    changed = forgive_output_errors()
+    try:
+        yield
+    finally:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(ValueError):  # It has been closed.
+                stream.flush()
+        for file in changed:
+            del vars(file)["write"]
+
+
+class _ForgivingWrite:
+    def __init__(self, file: io.FileIO) -> None:
+        self._file, self._has_failed = file, False
+
+    def __call__(self, data: Any) -> int:
+        try:
+            written = io.FileIO.write(self._file, data)
+        except OSError as error:
+            if error.errno is None:  # A signal's handler has raised it.
+                raise
+            self._drop(error)
+            written = None
+        return len(data) if written is None else written
+
+    def _drop(self, error: OSError) -> None:
+        if error.errno in (errno.EPIPE, errno.EIO):  # Unlike a full disk, it is gone for good, also for C code.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._file.fileno())
+        if not self._has_failed:
+            self._has_failed = True
+            with suppress(OSError):  # stderr may be what has failed.
+                os.write(2, f"Output is being lost: {error.strerror}. The run goes on.\n".encode())

@@ -142,3 +142,14 @@ def test_a_wrapper_can_change_the_components_of_other_plugins(plugin):
     code += "    return [[dataclasses.replace(c, name=f'my_{c.name}') for c in each] for each in found]"
     run = train(PLAIN, {"plugins": [plugin("renames", code)], "optimizer": {"name": "my_sgd", "args": {"lr": 0.1}}})
     assert_identical(weights(run), weights(train(PLAIN)))
+
+
+def test_it_hears_the_end_of_a_run_that_was_killed_just_after_its_last_checkpoint(plugin, events):
+    sources = [PLAIN, {"plugins": [plugin("listener", LISTENER)], "loggers": ["csv"]}]
+    run = train(*sources)
+    finished, table = record(run), (run.folder / "metrics.csv").read_text()
+    (run.folder / "run.json").write_text(json.dumps(finished | {"status": "running", "metrics": {}}))
+    for _ in range(2):
+        train(*sources, resume=True)
+    assert events("run", "ended")[2:] == [["run", "v0", 10], ["ended", "finished", "finished", "NoneType"]]
+    assert (record(run), (run.folder / "metrics.csv").read_text()) == (finished, table)

@@ -266,3 +266,12 @@ def test_what_cannot_work_fails_before_training(client, tmp_path, monkeypatch):
         with pytest.raises(ConfigError, match=r"mlflow cannot use http://127\.0\.0\.1") as refusal:
             train(PLAIN, logger(tracking_uri=f"http://me:t0ps3cret@127.0.0.1:{closed.getsockname()[1]}"))
     assert ("t0ps3cret" in str(refusal.value), list(tmp_path.glob("runs/t/v*"))) == (False, [])
+
+
+def test_a_resume_ends_a_run_that_was_killed_just_after_its_last_checkpoint(client):
+    run = train(PLAIN, logger())
+    file = run.folder / "run.json"
+    file.write_text(file.read_text().replace('"finished"', '"running"'))
+    client.update_run(only_run(client).info.run_id, status="RUNNING")
+    train(PLAIN, logger(), resume=True)
+    assert (only_run(client).info.status, curves(client)) == ("FINISHED", curves_in_folder(run))

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar, Timer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
 
 from trainrig._build.construct import blamed_on, build, keywords, target_of
+from trainrig._build.time_limit import TimeLimit
 from trainrig._distributed.ranks import KnownRanks
 from trainrig._hardware.resolve import Hardware
 from trainrig._lightning.observer import Setup
@@ -19,6 +20,7 @@ from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot
 from trainrig._registry.contracts import RunInfo
+from trainrig._runs import heartbeat
 from trainrig._terminal import notice
 
 
@@ -62,6 +64,12 @@ def make_trainer(
             f"The run's checkpoints do not go through {type(strategy).__name__}.save_checkpoint. Use a CheckpointIO."
         )
 
+    if "max_time" in users and (stage.max_epochs or stage.keys.max_steps):  # Otherwise it is the stage's length.
+        with blamed_on(section.origin, plan.roots, "the Trainer"):
+            limit = TimeLimit(users.pop("max_time"))
+        limit.is_only_timer = not any(isinstance(each, Timer) for each in callbacks)
+        callbacks = [*callbacks, limit]
+
     defaults = {
         "enable_model_summary": any(isinstance(each, ModelSummary) for each in callbacks),
         "enable_autolog_hparams": False,
@@ -86,7 +94,15 @@ def make_trainer(
     with blamed_on(section.origin, plan.roots, "the Trainer"):
         trainer = ObservedTrainer(setup, stage.name, steps_before, **defaults | users | ours | forced)
     speed_up(trainer)
+    _follow_batches(trainer)
     return trainer
+
+
+def _follow_batches(trainer: ObservedTrainer) -> None:
+    """A batch of any loop is progress. The tuners' probes run these same loops."""
+    loops = (trainer.epoch_loop, trainer.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+    counters = [*(loop.batch_progress for loop in loops), trainer.predict_loop.batch_progress]
+    heartbeat.follow(lambda: [(each.total.ready, each.total.completed, each.current.ready) for each in counters])
 
 
 def check_strategy(slot: Slot) -> None:

@@ -4,7 +4,6 @@ import atexit
 import codecs
 import gc
 import json
-import os
 import signal
 import sys
 import traceback
@@ -14,8 +13,12 @@ from typing import Annotated
 import typer
 
 from trainrig._errors import ConfigError, Interrupted, RunFailed
+from trainrig._exit import exit_at_once
 from trainrig._registry.kinds import ALL_KINDS
-from trainrig._terminal import say, show_table
+from trainrig._terminal import forgive_output_errors, say, show_table
+
+_WORK_LEFT = 75
+"""sysexits.h's status for "try again later"."""
 
 
 def _new_app() -> typer.Typer:
@@ -57,11 +60,12 @@ def train(
 
     if check and (resume or profile):
         raise ConfigError("--check starts afresh and keeps nothing, so it goes with neither --resume nor --profile.")
+    forgive_output_errors()  # Up to the exit, where Python fails a process whose output it cannot flush.
     engine = Engine.from_config(*sources)
     if check:
         engine.check()
-    else:
-        engine.train(resume, profile=profile)
+    elif engine.train(resume, profile=profile).status == "interrupted":
+        raise typer.Exit(_WORK_LEFT)
 
 
 @app.command()
@@ -171,7 +175,7 @@ def main() -> None:
     sys.excepthook = lambda kind, error, trace: say("".join(traceback.format_exception(error)).rstrip(), stderr=True)
     atexit.register(gc.freeze)  # Python would spend a second looking for garbage in torch as it exits.
     # Training puts its own handlers over these, and calls this one on a second Ctrl-C.
-    signal.signal(signal.SIGINT, _exit_at_once)
+    signal.signal(signal.SIGINT, lambda number, frame: exit_at_once(128 + number))
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         _app_for(sys.argv[1] if sys.argv[1:] else "")(prog_name="engine")
@@ -209,12 +213,6 @@ def _exit(status: int, message: str) -> None:
     if status == 1 or _is_rank_zero():  # The ranks share any other reason to stop.
         say(message, stderr=True)
     sys.exit(status)
-
-
-def _exit_at_once(number: int, frame: object) -> None:
-    if os.isatty(1):
-        os.write(1, b"\x1b[?25h\n")  # The progress bar hides the cursor.
-    os._exit(128 + number)
 
 
 def _is_rank_zero() -> bool:

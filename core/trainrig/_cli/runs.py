@@ -1,6 +1,8 @@
 """`engine runs`."""
 
 import math
+import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ from trainrig._config.read import read_file
 from trainrig._config.record import flattened
 from trainrig._errors import ConfigError, listed
 from trainrig._runs.folder import current_record, runs_in
+from trainrig._runs.heartbeat import last_progress
 from trainrig._runs.history import read_history
 from trainrig._runs.record import RunRecord
 from trainrig._terminal import say, show_table
@@ -41,7 +44,7 @@ def show_runs(work_dir: Path) -> None:
             (
                 folder.relative_to(work_dir),
                 record.status,
-                _progress(record, history),
+                _progress(record, history) + _last_progress(folder, record),
                 "" if value is None else f"{metric} {value:.4g}" + ("" if record.best else " (last)"),
                 _sparkline(values),
                 _differing(settings, siblings),
@@ -68,6 +71,12 @@ def _progress(record: RunRecord, history: list[dict[str, Any]]) -> str:
     stage, before = record.stages[index], sum(each.steps for each in record.stages[:index])
     label = f"{stage.name}: " if len(record.stages) > 1 else ""
     return f"{label}{step - before}" + (f"/{stage.total_steps}" if stage.total_steps else "") + " steps"
+
+
+def _last_progress(folder: Path, record: RunRecord) -> str:
+    if record.status != "running" or (moment := last_progress(folder)) is None:
+        return ""
+    return f", last progress {timedelta(seconds=max(round(time.time() - moment), 0))} ago"
 
 
 def _sparkline(values: list[float]) -> str:

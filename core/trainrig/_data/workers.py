@@ -1,14 +1,23 @@
 """Loader workers that outlive a signal to the whole process group, and not the run."""
 
+import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+from trainrig._terminal import forgive_output_errors
+
+_STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
+
+_started: WeakSet[Any] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,9 @@ def start(loader: Iterable[Any]) -> Iterator[Any]:
         return iter(loader)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        return iter(loader)
+        iterator = iter(loader)
+        _started.update(getattr(iterator, "_workers", ()))
+        return iterator
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -59,6 +70,17 @@ def stop(iterator: Any) -> None:
             worker.join()
 
 
+def kill_all() -> None:
+    """On the main thread. torch would wait five seconds for each worker that is stuck."""
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's raises when a worker is killed.
+    try:
+        for worker in _started & set(multiprocessing.active_children()):
+            worker.kill()
+            worker.join(1)
+    finally:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL if handler is None else handler)
+
+
 @dataclass(frozen=True)
 class _WorkerStart:
     users_own: Callable[[int], None] | None
@@ -68,10 +90,20 @@ class _WorkerStart:
             signal.signal(number, signal.SIG_IGN)
         if hasattr(signal, "pthread_sigmask"):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+        forgive_output_errors()  # A worker that was spawned has streams of its own.
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)  # The user's code expects its own there.
         if self.users_own is not None:
             self.users_own(worker)
+
+
+def _end_with_parent(parent_id: int) -> None:
+    """torch looks only between batches, and a worker may be stuck in one."""
+    trainer = multiprocessing.parent_process()
+    while trainer is not None and trainer.is_alive() and os.getppid() == parent_id:
+        trainer.join(0.5)
+    os._exit(1)
 
 
 def _unchanged(batch: Any) -> Any:

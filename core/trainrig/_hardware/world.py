@@ -92,6 +92,15 @@ class World:
     def barrier(self) -> None:
         self.all_reduce_max(0)
 
+    def collectives_begun(self) -> int:
+        """How many this rank has entered, DDP's among them. Any thread may ask."""
+        if self.size == 1:
+            return 0
+        import torch.distributed as dist
+
+        groups: list[Any] = [dist.group.WORLD, self.group]
+        return sum(group._get_sequence_number_for_group() for group in groups if group is not None)
+
 
 def existing_world() -> World | None:
     """The ranks that torchrun, SLURM or a launcher has started, if this process is one of them."""

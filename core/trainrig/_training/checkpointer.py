@@ -98,7 +98,8 @@ class Checkpointer:
     def wait(self) -> None:
         """Until the checkpoint under way is durable. Whoever wants to know is told on this thread."""
         destination, self._unannounced = self._unannounced, None
-        self._writer.wait()
+        with self._session.signals.saving():
+            self._writer.wait()
         if destination is None:
             return
         if self._trainer.checkpoint_callback is self.view:

@@ -33,6 +33,7 @@ class Events:
 
     def run_ended(self, status: Status, error: BaseException | None) -> None:
         if self._has_started:
+            self._has_started = False
             self._fire("trainrig_run_ended", status=status, error=error)
 
     def _fire(self, event: str, **arguments: Any) -> list[Any]:

@@ -13,33 +13,44 @@ from trainrig._build.paths import with_absolute_paths
 from trainrig._build.setup import StageSetup, build_callbacks
 from trainrig._build.store import build_store
 from trainrig._build.targets import check_targets
-from trainrig._checkpoints.store import LAST
+from trainrig._build.time_limit import TimeLimit
+from trainrig._checkpoints.store import LAST, CheckpointStore
+from trainrig._errors import OutOfTime
 from trainrig._hardware.resolve import Hardware
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import StageChanges
 from trainrig._reporting.profile import StepProfiler
 from trainrig._reporting.summary import summarise
+from trainrig._runs.history import latest_metrics, rewind_history
 from trainrig._runs.request import RunRequest
+from trainrig._terminal import say
 from trainrig._training.length import Counters
 from trainrig._training.preflight import preflight
-from trainrig._training.resume_point import find_resume_point
+from trainrig._training.resume_point import ResumePoint, find_resume_point
 from trainrig._training.run_folder import open_folder, report_finished, run_info
 from trainrig._training.session import CHECK_STEPS, Session, open_session
 from trainrig._training.stage import TrainingStage
 from trainrig._training.stage_start import StageStart
 from trainrig._training.stopping import Stopping
+from trainrig._training.supervision import Supervision, supervised
 from trainrig._training.trial import prepare
 
 
 def train(plan: Plan, hardware: Hardware, *, request: RunRequest) -> Path:
     world, began = hardware.world, time.monotonic()
-    with process_state_kept(plan, hardware), ExitStack() as held:
+    with (
+        process_state_kept(plan, hardware),
+        supervised(plan.keys.stall_seconds, world) as supervision,
+        ExitStack() as held,
+    ):
         check_targets(plan)
         plan = with_absolute_paths(plan)
         store = build_store(plan)
         point = world.on_rank_zero(lambda: find_resume_point(plan, hardware, store, request, held))
         if point.folder and point.stage == len(plan.stages):
+            if point.record.status != "finished":
+                _finish_cut_off_run(plan, hardware, store, point, request, supervision)
             world.on_rank_zero(lambda: report_finished(point))
             return point.folder
 
@@ -51,29 +62,56 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest) -> Path:
 
         opened = world.on_rank_zero(lambda: open_folder(objects, point, request, held))
         run, last = replace(run, folder=opened.folder, version=opened.folder.name), opened.checkpoint
-        with open_session(objects, run, opened.record, request, is_new=point.folder is None) as session:
-            for stage in stages:
-                session.events.stage_started(stage.name)
-                stopping = _train_stage(
-                    session, stage, StageStart(objects, stage, last, is_model_new=stage is stages[0])
-                )
-                if stopping.end_reason:
-                    break
-                if stopping.signal and stage is not stages[-1]:
-                    raise session.interruption(stopping.signal)
-                last = run.folder / "checkpoints" / LAST
-        if world.is_rank_zero:
-            summarise(opened.record, None if request.is_check else run.folder, time.monotonic() - began)
+        try:
+            with (
+                open_session(objects, run, opened.record, request, supervision, is_new=point.folder is None) as session,
+                session.watchdog.sharing(run.folder),
+            ):
+                for stage in stages:
+                    session.events.stage_started(stage.name)
+                    start = StageStart(objects, stage, last, is_model_new=stage is stages[0])
+                    stopping = _train_stage(session, stage, start, began)
+                    if stopping.end_reason:
+                        break
+                    if stopping.signal and stage is not stages[-1]:
+                        raise session.interruption(stopping.signal)
+                    last = run.folder / "checkpoints" / LAST
+        except OutOfTime as stop:
+            if world.is_rank_zero:
+                say(stop, stderr=True)
+        else:
+            if world.is_rank_zero:
+                summarise(opened.record, None if request.is_check else run.folder, time.monotonic() - began)
         world.barrier()
         return run.folder
 
 
-def _train_stage(session: Session, plan: StagePlan, start: StageStart) -> Stopping:
+def _finish_cut_off_run(
+    plan: Plan,
+    hardware: Hardware,
+    store: CheckpointStore,
+    point: ResumePoint,
+    request: RunRequest,
+    supervision: Supervision,
+) -> None:
+    """It was killed just after its last checkpoint. A session with no stages tells loggers and plugins of its end."""
+    folder, record = point.folder, point.record
+    assert folder is not None
+    if hardware.world.is_rank_zero:
+        record.metrics |= latest_metrics(rewind_history(folder, record.step))
+    objects = RunObjects(plan, hardware, record.seed, store, rules=record.rules)
+    run = replace(run_info(plan, hardware, record), folder=folder, version=folder.name)
+    with open_session(objects, run, record, request, supervision, is_new=False):
+        pass
+
+
+def _train_stage(session: Session, plan: StagePlan, start: StageStart, began: float) -> Stopping:
     objects, records = session.objects, session.record.current.stages
     objects.release_data(keep=plan)
     record, earlier = records[plan.index], records[: plan.index]
     if record.changes is None:
-        record.changes = prepare(objects, plan, session.run)
+        with session.watchdog.lenient():
+            record.changes = prepare(objects, plan, session.run)
     counters = Counters(sum(each.steps for each in earlier), sum(each.epochs for each in earlier))
     if start.resumed:
         counters.steps, counters.epochs_begun = record.steps, record.epochs
@@ -93,10 +131,20 @@ def _train_stage(session: Session, plan: StagePlan, start: StageStart) -> Stoppi
         epochs_before=counters.epochs_before,
     )
     stage, steps_at_start = TrainingStage(session, setup, start, counters), counters.steps
+    if not session.is_check:
+        stage.stopping.time_limit = _time_limit(setup, began)
     stage.train()
     if profiler and objects.hardware.world.is_rank_zero:
         profiler.report(plan.name, counters.steps - steps_at_start)
     return stage.stopping
+
+
+def _time_limit(setup: StageSetup, began: float) -> TimeLimit | None:
+    """The top level's `max_time` spans the stages. A stage's own counts from the start of its training."""
+    limit = next((each for each in setup.trainer.callbacks if isinstance(each, TimeLimit)), None)
+    if limit and setup.stage.keys.trainer.get("max_time") == setup.objects.plan.keys.trainer.get("max_time"):
+        limit.since = began
+    return limit
 
 
 def _forced_arguments(

@@ -12,7 +12,7 @@ from trainrig._build.objects import RunObjects
 from trainrig._checkpoints.hyperparameters import loggable
 from trainrig._config.record import flattened
 from trainrig._config.schema import DEFAULTS
-from trainrig._errors import ConfigError, Interrupted
+from trainrig._errors import ConfigError, Interrupted, OutOfTime
 from trainrig._plan.plan import Plan
 from trainrig._registry.catalogue import install_command
 from trainrig._registry.contracts import RunInfo
@@ -24,7 +24,9 @@ from trainrig._runs.request import RunRequest
 from trainrig._terminal import notice
 from trainrig._training.events import Events
 from trainrig._training.record_keeper import RecordKeeper
-from trainrig._training.signals import StopSignals
+from trainrig._training.signals import OUT_OF_TIME, StopSignals
+from trainrig._training.stalls import Watchdog
+from trainrig._training.supervision import Supervision
 
 CHECK_STEPS = 3
 _NOT_HYPERPARAMETERS = ("work_dir", "version", "python_path", "plugins", "loggers", DEFAULTS)
@@ -38,20 +40,23 @@ class Session:
     loggers: Loggers
     metrics_log: MetricsLog
     signals: StopSignals
+    watchdog: Watchdog
     events: Events
     is_check: bool
     profiles: bool
 
     def interruption(self, signal: int) -> Interrupted:
-        return Interrupted(signal, str(self.run.folder), self.record.current.saved_step)
+        self.signals.leaving()
+        kind = OutOfTime if signal == OUT_OF_TIME else Interrupted
+        return kind(signal, str(self.run.folder), self.record.current.saved_step)
 
 
 @contextmanager
 def open_session(
-    objects: RunObjects, run: RunInfo, record: RunRecord, request: RunRequest, *, is_new: bool
+    objects: RunObjects, run: RunInfo, record: RunRecord, request: RunRequest, supervision: Supervision, *, is_new: bool
 ) -> Iterator[Session]:
     world, status_before = objects.hardware.world, record.status
-    keeper, signals = RecordKeeper(record, objects, run, is_new=is_new), StopSignals(alone=world.size == 1)
+    keeper, signals, abort = RecordKeeper(record, objects, run, is_new=is_new), supervision.signals, supervision.abort
     events = Events(objects.plan.registry.manager, run, is_check=request.is_check, is_rank_zero=world.is_rank_zero)
 
     def finish(status: Status, error: BaseException | None = None) -> None:
@@ -61,17 +66,39 @@ def open_session(
     def stop_now(number: int) -> None:
         raise Interrupted(number, str(run.folder), record.saved_step)
 
+    def record_abort(error: BaseException) -> None:
+        if record.status == "finished":  # What hangs comes after the run's end, or before a longer one has begun.
+            return
+        if isinstance(error, Interrupted):
+            finish("interrupted")
+        else:
+            finish("failed", error)
+
+    abort.record = record_abort
+    abort.place = lambda: (str(run.folder), record.saved_step)
     with signals.installed(stop_now):
         try:
             loggers = _loggers(objects, run, request.is_check)
             log = keeper.metrics_log = MetricsLog(run.folder, loggers, record.metrics, is_rank_zero=world.is_rank_zero)
-            with log.open(), loggers.open(_hyperparameters(objects, run)):
+            with abort.raised(), log.open(), loggers.open(_hyperparameters(objects, run)):
                 events.run_started()
-                yield Session(objects, run, keeper, loggers, log, signals, events, request.is_check, request.profiles)
+                yield Session(
+                    objects,
+                    run,
+                    keeper,
+                    loggers,
+                    log,
+                    signals,
+                    supervision.watchdog,
+                    events,
+                    request.is_check,
+                    request.profiles,
+                )
                 signals.defer()  # There is nothing left to stop.
+                signals.leaving()
         except (Interrupted, KeyboardInterrupt) as stop:
             finish("interrupted")
-            if isinstance(stop, Interrupted):
+            if isinstance(stop, Interrupted) and stop is not abort.error:
                 world.barrier()  # Once any rank exits, its launcher ends the others.
             raise
         except BaseException as error:

@@ -292,7 +292,7 @@ class TrainingStage(Observer):
     def _save(self, *, resumable: bool = True, done: bool = False) -> None:
         with self.trainer.profiler.profile("logging"):
             self.session.metrics_log.save_loggers()
-        with self.trainer.profiler.profile("checkpoints"):
+        with self.trainer.profiler.profile("checkpoints"), self.session.signals.saving():
             self.losses.settle()
             destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable)
             ended_by = self.stopping.ended_by(self.plan.keys.max_steps) if done else None

@@ -1,8 +1,10 @@
 """Starts the ranks and watches over them, or joins those that torchrun or SLURM has started."""
 
 import logging
+import math
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -16,14 +18,20 @@ from types import FrameType
 from typing import Any
 
 import cloudpickle
+import psutil
 
 from trainrig import ConfigError, Interrupted, Job, RunFailed
 from trainrig_ddp import DdpOptions
-from trainrig_ddp.rank import join, usable_cores
+from trainrig_ddp.rank import SHOW_STACK, join, usable_cores
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 5
 """After one rank fails, how long the others get to report and to finish a checkpoint."""
+_ECHO_SECONDS = 1
+"""SLURM may deliver a signal twice. So soon after one, another does not count."""
+_LAST_CALL_SECONDS = 65
+"""After a second signal the ranks end by themselves, within a minute if they are saving. This is for the rest."""
+_log = logging.getLogger("trainrig")
 
 
 def launch(job: Job) -> None:
@@ -50,7 +58,7 @@ def launch(job: Job) -> None:
             if restarts == options.max_restarts:
                 raise
             message = "%s\nRestarting from the last checkpoint (%d of %d)."
-            logging.getLogger("trainrig").warning(message, failure, restarts + 1, options.max_restarts)
+            _log.warning(message, failure, restarts + 1, options.max_restarts)
 
 
 class _Group:
@@ -58,6 +66,9 @@ class _Group:
         self._size = size
         self._ranks: list[subprocess.Popen[bytes]] = []
         self._signal = 0
+        self._deadline = math.inf
+        """When the ranks that are left get killed."""
+        self._stopped: set[int] = set()
 
     def run(self, orders: bytes) -> None:
         with tempfile.TemporaryDirectory(prefix="trainrig-ddp-") as name, self._forwarding_signals():
@@ -69,10 +80,10 @@ class _Group:
                 if self._signal:
                     raise Interrupted(self._signal)
                 statuses = self._wait()
+                if any(status != 0 for status in statuses):
+                    raise self._first_cause(statuses, folder)
             finally:
                 self._kill()
-            if any(status != 0 for status in statuses):
-                raise self._first_cause(statuses, folder)
 
     def _start(self, rank: int, folder: Path) -> subprocess.Popen[bytes]:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -88,14 +99,29 @@ class _Group:
 
     def _wait(self) -> list[int | None]:
         """The ranks' exit statuses. None for those that outlived a failure."""
-        deadline = float("inf")
+        looked_at = time.monotonic()
         while True:
-            statuses = [rank.poll() for rank in self._ranks]
-            if None not in statuses or time.monotonic() > deadline:
+            statuses, now = [rank.poll() for rank in self._ranks], time.monotonic()
+            running = {rank for rank, status in enumerate(statuses) if status is None}
+            if not running or now > self._deadline:
+                return statuses
+            if now - looked_at > 1:
+                looked_at = now
+                self._look_for_stopped(running)
+            is_ending = any(statuses) or self._deadline < math.inf
+            if is_ending and running <= self._stopped:  # No grace would help them.
                 return statuses
             if any(statuses):
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                self._deadline = min(self._deadline, now + _GRACE_SECONDS)
             time.sleep(0.02)
+
+    def _look_for_stopped(self, running: set[int]) -> None:
+        stopped = {rank for rank in running if psutil.Process(self._ranks[rank].pid).status() == psutil.STATUS_STOPPED}
+        for rank in sorted(stopped - self._stopped):
+            _log.warning(
+                "Rank %d is stopped, and holds up the run. To go on: kill -CONT %d", rank, self._ranks[rank].pid
+            )
+        self._stopped = stopped
 
     def _kill(self) -> None:
         for rank in self._ranks:
@@ -114,27 +140,48 @@ class _Group:
                     return Interrupted(-status)
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
                 return Interrupted(self._signal) if self._signal else RunFailed(f"rank {rank} {how}.")
+        if not reports:  # The deadline after a second signal has passed.
+            return Interrupted(self._signal)
         first: BaseException = min(reports.values(), key=lambda report: report[0])[1]
-        return first
+        silent = [rank for rank, status in enumerate(statuses) if status is None and rank not in reports]
+        if not (silent and re.search(r"(?i)timed out|timeout|stalled", str(first))):
+            return first
+        # The rank that gave up waiting is the healthy one.
+        states = [f"rank {rank} is {'stopped' if rank in self._stopped else 'stuck'}" for rank in silent]
+        for rank in sorted(set(silent) - self._stopped):
+            _log.warning("Rank %d is stuck:", rank)
+            self._ranks[rank].send_signal(SHOW_STACK)
+            time.sleep(0.2)
+        return RunFailed(f"{', '.join(states)}. Meanwhile {first}")
 
     @contextmanager
     def _forwarding_signals(self) -> Iterator[None]:
+        count, counted_at = 0, -math.inf
+
         def forward(number: int, frame: FrameType | None) -> None:
+            nonlocal count, counted_at
+            now = time.monotonic()
             if number == self._signal == signal.SIGINT:
                 for rank in self._ranks:
                     with suppress(ProcessLookupError):
                         os.killpg(rank.pid, signal.SIGKILL)
                 earlier = before[signal.SIGINT]
                 (earlier if callable(earlier) else signal.default_int_handler)(number, frame)
-            elif not self._signal:
-                self._signal = number
-                if number == signal.SIGINT:
-                    os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to exit at once.\n")
+            elif now - counted_at > _ECHO_SECONDS:
+                count, counted_at, self._signal = count + 1, now, self._signal or number
+                if count > 1:
+                    is_urgent = count > 2 or number == signal.SIGINT
+                    self._deadline = min(self._deadline, now + (0 if is_urgent else _LAST_CALL_SECONDS))
+                elif number == signal.SIGINT:
+                    with suppress(OSError):  # The same Ctrl-C has ended the reader of a pipe.
+                        os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to exit at once.\n")
                 for rank in self._ranks:
                     rank.send_signal(number)
 
         is_main = threading.current_thread() is threading.main_thread()
-        before: dict[Any, Any] = {number: signal.signal(number, forward) for number in _STOP_SIGNALS if is_main}
+        is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        wanted = [number for number in _STOP_SIGNALS if is_main and not (number == signal.SIGHUP and is_nohup)]
+        before: dict[Any, Any] = {number: signal.signal(number, forward) for number in wanted}
         try:
             yield
         finally:

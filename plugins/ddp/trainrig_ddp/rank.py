@@ -1,20 +1,28 @@
 """One rank: joins the process group, does its part, and reports a failure to the launcher."""
 
 import atexit
+import ctypes
+import faulthandler
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
 from trainrig import ConfigError, Interrupted, Job, RunFailed
 from trainrig_ddp import DdpOptions
+
+SHOW_STACK = signal.SIGQUIT
+_PR_SET_PDEATHSIG = 1
 
 
 def usable_cores() -> int:
@@ -59,19 +67,30 @@ def _slurm_meeting_place() -> str:
 
 def _main(folder: Path) -> None:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
-    rank = int(os.environ["RANK"])
+    if sys.platform == "linux":  # That thread cannot run in a rank that has been stopped.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
+    if sys.stderr:
+        faulthandler.register(SHOW_STACK, all_threads=False)
+    # The engine reports there when it has to end a rank whose training thread is stuck.
+    sys.excepthook = lambda kind, error, trace: _fail(folder, error)
     try:
         sys.path[:], orders = pickle.loads((folder / "orders").read_bytes())
         job, options = pickle.loads(orders)
         join(job, options, folder / "meeting")
         job.run()
     except BaseException as error:
-        draft = folder / f"{rank}.draft"
-        draft.write_bytes(pickle.dumps((time.monotonic(), _as_report(error, rank))))
-        draft.rename(folder / f"{rank}.error")
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)  # Closing a broken group in the usual way can block.
+        _fail(folder, error)
+
+
+def _fail(folder: Path, error: BaseException) -> NoReturn:
+    rank = int(os.environ["RANK"])
+    draft = folder / f"{rank}.draft"
+    draft.write_bytes(pickle.dumps((time.monotonic(), _as_report(error, rank))))
+    draft.rename(folder / f"{rank}.error")
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):  # The report has gone by file.
+            stream.flush()
+    os._exit(1)  # Closing a broken group in the usual way can block.
 
 
 def _as_report(error: BaseException, rank: int) -> BaseException:
@@ -82,7 +101,8 @@ def _as_report(error: BaseException, rank: int) -> BaseException:
     if isinstance(error, Interrupted):
         return error
     if isinstance(error, RunFailed):
-        return RunFailed(f"rank {rank}: {error}")
+        names_a_rank = re.search(r"\branks? \d", str(error))
+        return RunFailed(str(error) if names_a_rank else f"rank {rank}: {error}")
     return RunFailed(f"rank {rank} raised:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 

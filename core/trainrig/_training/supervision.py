@@ -1,0 +1,34 @@
+"""What looks after a run from outside its training thread, so that a run which hangs can be seen and ended."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from trainrig._errors import GaveUp
+from trainrig._hardware.world import World
+from trainrig._terminal import say
+from trainrig._training.abort import Abort, within
+from trainrig._training.signals import StopSignals
+from trainrig._training.stalls import Watchdog, stack_of
+
+
+@dataclass(frozen=True)
+class Supervision:
+    abort: Abort
+    signals: StopSignals
+    watchdog: Watchdog
+
+
+@contextmanager
+def supervised(stall_seconds: float | None, world: World) -> Iterator[Supervision]:
+    abort, signals, thread = Abort(), StopSignals(alone=world.size == 1), threading.get_ident()
+    watchdog = Watchdog(stall_seconds, world, abort)
+
+    def give_up(number: int) -> None:
+        stack = f"Stack of rank {world.rank} (most recent call last):\n{stack_of(thread)}"
+        within(1, lambda: say(stack, stderr=True))
+        abort.end(GaveUp(number, *abort.place()))
+
+    with abort.installed(), signals.listening(give_up), watchdog.watching():
+        yield Supervision(abort, signals, watchdog)
