@@ -6,7 +6,7 @@ from trainrig._config.calls import read_call
 from trainrig._config.merge import stage_trees
 from trainrig._config.record import LIVE
 from trainrig._config.resolve import imports_of, references, resolve
-from trainrig._config.schema import DEFAULTS, ConfigKeys, SlotKeys, StageKeys
+from trainrig._config.schema import DEFAULTS, ConfigKeys, SchedulerKeys, SlotKeys, StageKeys
 from trainrig._config.secrets import remember_secrets
 from trainrig._config.tree import Node, dotted, is_split, slot_kind
 from trainrig._config.validate import settings_of, validate
@@ -143,6 +143,9 @@ class _Slots:
         metrics = {name: self.one("metrics", name) for name in keys.metrics}
         has_order = keys.sampler or keys.data.shuffle is not None
         callbacks = sorted(self.several("callbacks"), key=lambda s: s.component.order if s.component else 0)
+        schedulers = self.several("schedulers")
+        if not keys.schedulers:  # Any that there are, are plugins' defaults.
+            keys = keys.model_copy(update={"schedulers": [SchedulerKeys() for _ in schedulers]})
         return StagePlan(
             name=keys.name or ("main" if alone else f"stage{index + 1}"),
             index=index,
@@ -156,6 +159,6 @@ class _Slots:
             train_collate=self.one("data", "train_collate"),
             sampler=self.one("sampler") if has_order else next(iter(self.defaults("sampler")), None),
             optimizer=self.one("optimizer"),
-            schedulers=self.several("schedulers"),
+            schedulers=schedulers,
             callbacks=tuple(callbacks),
         )
