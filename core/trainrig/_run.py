@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from trainrig._errors import ConfigError
 from trainrig._hardware.world import World, existing_world
 from trainrig._launch import launch
 from trainrig._runs.evaluation_plan import Job, Override, evaluation_plan
-from trainrig._runs.folder import current_record, locked, newest
+from trainrig._runs.folder import current_record, has_just_ended_here, locked, newest
 from trainrig._runs.history import read_history
 from trainrig._runs.record import read_record
 from trainrig._terminal import notice
@@ -82,7 +83,7 @@ class Run:
         metrics: dict[str, float] = self._evaluate("test", overrides, checkpoint)
         if not overrides and checkpoint is None and (existing_world() or World()).is_rank_zero:
             try:
-                with locked(self.folder):
+                with nullcontext() if has_just_ended_here(self.folder) else locked(self.folder):
                     record = read_record(self.folder)
                     record.metrics |= metrics
                     record.write(self.folder)

@@ -153,3 +153,9 @@ def test_it_hears_the_end_of_a_run_that_was_killed_just_after_its_last_checkpoin
         train(*sources, resume=True)
     assert events("run", "ended")[2:] == [["run", "v0", 10], ["ended", "finished", "finished", "NoneType"]]
     assert (record(run), (run.folder / "metrics.csv").read_text()) == (finished, table)
+
+
+def test_a_listener_can_test_the_run_that_has_just_ended(plugin, caplog):
+    code = "@hookimpl\ndef trainrig_run_ended(run):\n    Run.open(run.folder).test()"
+    assert "test/loss" in train(PLAIN, {"plugins": [plugin("tester", code)]}).metrics
+    assert "another process" not in caplog.text

@@ -14,6 +14,7 @@ from trainrig._errors import ConfigError
 from trainrig._runs.record import RunRecord, error_summary, read_record
 
 _LOCK = ".lock"
+_locked_here: set[Path] = set()
 
 
 def runs_in(parent: Path) -> list[Path]:
@@ -75,10 +76,17 @@ def locked(folder: Path) -> Iterator[None]:
         raise ConfigError(f"another process is training {folder}. Wait for it, or stop it.") from None
     except OSError as error:
         raise ConfigError(f"cannot write to {folder}: {error.strerror}.") from None
+    _locked_here.add(path := folder.resolve())
     try:
         yield
     finally:
+        _locked_here.discard(path)
         lock.release()
+
+
+def has_just_ended_here(folder: Path) -> bool:
+    """Plugins hear of a run's end while its process still has the lock."""
+    return folder.resolve() in _locked_here and read_record(folder).status != "running"
 
 
 def current_record(folder: Path) -> RunRecord:
