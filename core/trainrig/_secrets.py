@@ -25,7 +25,7 @@ _NO_SECRET = re.compile(
     r"|target|label|input|sort|cache|primary|public)_(token|key)|.*_(file|path|dir)"
 )
 
-_SPECIAL_TOKEN = re.compile(r"\[.*\]|<.*>|\W*[^\W\d]{0,5}\W*", re.DOTALL)
+_SPECIAL_TOKEN = re.compile(r"\[.*\]|<.*>|\W*+[^\W\d]{0,5}+\W*+", re.DOTALL)
 _RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*+\d)(?=\d*+[A-Za-z])[A-Za-z0-9]{16}")
 _ISSUED = re.compile(
     r"(?<![\w-])(?:gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|hf_[A-Za-z]{30,}|sk-[\w-]{32,}"
@@ -66,7 +66,12 @@ def secrets_within(text: str) -> list[str]:
     for user, password in _URL_USER.findall(text):
         if password or _RANDOM.search(user):
             found.append(password or user)
-    return found + [value for name, value in _ASSIGNMENT.findall(text) if is_secret(name, value)]
+    end = 0
+    for match in _ASSIGNMENT.finditer(text):  # They overlap, as in `url=http://host?token=...`.
+        if match.start() >= end and is_secret(match[1], match[2]):
+            found.append(match[2])
+            end = match.end(2)
+    return found
 
 
 def secrets_in(key: object, value: object) -> list[str]:

@@ -124,10 +124,14 @@ class Keeper(models.Lit):
 )
 def test_a_module_cannot_take_one_into_the_run_folder(setting):
     args = {"api_key": SECRET, "password": 80417263, "objects": setting == "checkpoint.unsafe=true"}
-    run = train(LIT, {"model": {"name": f"{__name__}:Keeper", "args": args}}, "loggers=[csv, tensorboard]", setting)
+    own = {"callbacks": ["lightning.pytorch.callbacks:ModelCheckpoint"]}
+    run = train(
+        LIT, {"model": {"name": f"{__name__}:Keeper", "args": args}}, "loggers=[csv, tensorboard]", setting, own
+    )
     run.test()
     assert files_with(SECRET, run.folder) == files_with("80417263", run.folder) == []
-    assert checkpoint(run)["hyper_parameters"].keys() == {"noisy", "lr", "schedule", "token"}
+    assert checkpoint(run)["hyper_parameters"].keys() == {"noisy", "lr", "schedule", "token", "objects"}
+    assert list(run.folder.glob("model_checkpoints/**/*.ckpt"))
 
 
 def net(**settings):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 _STDOUT = sys.stdout
@@ -31,6 +32,15 @@ class Share(torch.utils.data.Dataset):
             Path(f"blocked-{os.getpid()}").touch()
             time.sleep(600)
         return torch.sin(torch.arange(6.0) * (i + 1)), i % 3
+
+
+class Stream(torch.utils.data.IterableDataset):
+    """It has no state, and is slow while the file `slow` exists."""
+
+    def __iter__(self):
+        for i in range(40):
+            time.sleep(0.1 * Path("slow").exists())
+            yield torch.sin(torch.arange(6.0) * (i + 1)), i % 3
 
 
 class Tunable(LightningModule):
@@ -121,13 +131,35 @@ def warn_as_slurm():
 
 
 class SlowDisk(TorchCheckpointIO):
-    """SLURM's SIGTERM comes in the middle of the save."""
+    """The first save is slow, and SLURM's SIGTERM comes in the middle of it."""
+
+    is_slow = True
 
     def save_checkpoint(self, *args, **kwargs):
-        time.sleep(1.5)
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(3)
+        if self.is_slow:
+            self.is_slow = False
+            time.sleep(1.5)
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(3)
         super().save_checkpoint(*args, **kwargs)
+
+
+class SlowToSave(Callback):
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_save_checkpoint(self, trainer, *_):
+        if trainer.global_step == self.step:
+            self.step = None
+            time.sleep(3)
+
+
+class SlowToClose(CSVLogger):
+    def __init__(self):
+        super().__init__("logs")
+
+    def finalize(self, status):
+        time.sleep(3)
 
 
 class Chatty(Callback):

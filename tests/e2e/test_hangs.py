@@ -102,10 +102,25 @@ def test_a_long_validation_a_tuners_probe_and_a_debugger_are_no_stall():
     assert Path("reached-sit_in_debugger").exists()
 
 
+def test_finding_the_place_in_a_stream_a_long_save_and_a_loggers_upload_are_no_stall():
+    config = PLAIN | {"data": {"train": part("Stream"), "batch_size": 1}, "max_epochs": None, "max_steps": 31}
+    config |= {"callbacks": [at(30, "warn_as_slurm"), part("SlowToSave", step=31)], "checkpoint": None}
+    with pytest.raises(Interrupted):
+        train(config)
+    Path("slow").touch()
+    assert train(config, {"stall_seconds": 2, "loggers": [part("SlowToClose")]}, resume=True).status == "finished"
+
+
+def test_a_save_is_excused_only_so_long(monkeypatch):
+    monkeypatch.setattr("trainrig._runs.heartbeat.EXCUSED_SECONDS", 0.1)
+    with pytest.raises(RunFailed, match="stalled"):
+        train(PLAIN, {"callbacks": [part("SlowToSave", step=5)], "stall_seconds": 0.5})
+
+
 def test_a_suspended_process_is_no_stall_but_a_call_that_holds_pythons_lock_is():
     with started(PLAIN | {"callbacks": [at(2, "suspend"), at(7, "hold_the_lock")], "stall_seconds": 2}) as process:
         wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
-        time.sleep(4)
+        time.sleep(8)
         process.resume()
         assert process.wait(60) != 0
     assert "in hold_the_lock" in log()

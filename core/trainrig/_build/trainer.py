@@ -1,6 +1,7 @@
 """The Trainer's arguments."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 
 from trainrig._build.construct import blamed_on, build, keywords, target_of
 from trainrig._build.time_limit import TimeLimit
+from trainrig._checkpoints.hyperparameters import keep_hyperparameters
 from trainrig._distributed.ranks import KnownRanks
 from trainrig._hardware.resolve import Hardware
 from trainrig._lightning.observer import Setup
@@ -95,14 +97,20 @@ def make_trainer(
         trainer = ObservedTrainer(setup, stage.name, steps_before, **defaults | users | ours | forced)
     speed_up(trainer)
     _follow_batches(trainer)
+    trainer.edit_users_checkpoint = partial(_leave_out_secrets, trainer)
     return trainer
+
+
+def _leave_out_secrets(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    for holder in (trainer.lightning_module, trainer.datamodule):
+        if holder is not None:
+            keep_hyperparameters(checkpoint, holder, unsafe=True)
 
 
 def _follow_batches(trainer: ObservedTrainer) -> None:
     """A batch of any loop is progress. The tuners' probes run these same loops."""
     loops = (trainer.epoch_loop, trainer.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-    counters = [*(loop.batch_progress for loop in loops), trainer.predict_loop.batch_progress]
-    heartbeat.follow(lambda: [(each.total.ready, each.total.completed, each.current.ready) for each in counters])
+    heartbeat.follow(*(loop.batch_progress for loop in loops), trainer.predict_loop.batch_progress)
 
 
 def check_strategy(slot: Slot) -> None:

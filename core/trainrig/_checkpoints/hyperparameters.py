@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import PurePath
 from types import ModuleType
@@ -55,9 +56,16 @@ def loggable(holder: Holder) -> dict[str, Any]:
     if not wants_hyperparameters_logged(holder):
         return {}
     values = {str(key): _as_plain(value) for key, value in holder.hparams_initial.items()}
-    data = {key: value for key, value in values.items() if _is_data(value)}
-    secrets = _secret_names(data)
-    return {key: value for key, value in data.items() if key not in secrets}
+    data: dict[str, Any] = without_secrets({key: value for key, value in values.items() if _is_data(value)})
+    return data
+
+
+def without_secrets(hyperparameters: Any) -> Any:
+    """What a logger's `log_hyperparams` is given: the same object, unless it holds a secret."""
+    values = vars(hyperparameters) if isinstance(hyperparameters, Namespace) else hyperparameters
+    if not isinstance(values, Mapping) or not (secrets := _secret_names(values)):
+        return hyperparameters
+    return {key: value for key, value in values.items() if key not in secrets}
 
 
 def _secret_names(values: Mapping[Any, Any]) -> list[Any]:

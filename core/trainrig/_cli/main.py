@@ -172,19 +172,26 @@ def main() -> None:
             # An ASCII locale is one that was never set, and a printed config must keep its accents.
             is_ascii = codecs.lookup(stream.encoding).name == "ascii"
             stream.reconfigure(encoding="utf-8" if is_ascii else None, errors="backslashreplace")
-    sys.excepthook = lambda kind, error, trace: say("".join(traceback.format_exception(error)).rstrip(), stderr=True)
+    sys.excepthook = lambda kind, error, trace: say(_last_words(error), stderr=True)
     atexit.register(gc.freeze)  # Python would spend a second looking for garbage in torch as it exits.
     # Training puts its own handlers over these, and calls this one on a second Ctrl-C.
     signal.signal(signal.SIGINT, lambda number, frame: exit_at_once(128 + number))
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        _app_for(sys.argv[1] if sys.argv[1:] else "")(prog_name="engine")
+        # Calling the app itself would put typer's excepthook over ours, which hides secrets.
+        typer.main.get_command(_app_for(sys.argv[1] if sys.argv[1:] else ""))(prog_name="engine")
     except ConfigError as error:
         _exit(2, str(error))
     except RunFailed as error:
-        _exit(1, "\n".join([f"The run failed: {error}", *getattr(error, "__notes__", ())]))
+        _exit(1, _last_words(error))
     except Interrupted as error:
         _exit(128 + error.signum, str(error))
+
+
+def _last_words(error: BaseException) -> str:
+    if isinstance(error, RunFailed):
+        return "\n".join([f"The run failed: {error}", *getattr(error, "__notes__", ())])
+    return str(error) if isinstance(error, Interrupted) else "".join(traceback.format_exception(error)).rstrip()
 
 
 def _own_commands() -> list[str]:

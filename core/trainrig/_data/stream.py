@@ -17,6 +17,7 @@ from trainrig._data.randomness import derive, seeded
 from trainrig._data.stream_batches import Batches
 from trainrig._data.stream_state import END, StreamState, is_stateful
 from trainrig._hardware.world import World
+from trainrig._runs import heartbeat
 from trainrig._terminal import notice
 
 
@@ -189,6 +190,7 @@ class StreamFeed(Feed):
         self._running = items if self._own else None
         while resume and self._taken < resume["taken"]:
             self._take(items)
+            heartbeat.beat()
         return items
 
     def _find_place(self, resume: Mapping[str, Any]) -> None:

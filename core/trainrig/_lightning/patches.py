@@ -39,10 +39,13 @@ def with_empty_shares(module: LightningModule) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def held_open(logger: Logger, log_metrics: Callable[..., None], save: Callable[[], None]) -> Iterator[None]:
+def held_open(
+    logger: Logger, log_metrics: Callable[..., None], log_hyperparams: Callable[..., None], save: Callable[[], None]
+) -> Iterator[None]:
     """Route a logger's direct calls, and keep Lightning from ending it with each stage."""
     with (
         patched(logger, "log_metrics", log_metrics),
+        patched(logger, "log_hyperparams", log_hyperparams),
         patched(logger, "save", save),
         patched(logger, "finalize", lambda status: None),
     ):

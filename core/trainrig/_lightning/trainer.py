@@ -1,6 +1,6 @@
 """The Trainer with our loops and connectors in it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, cast
 
@@ -16,7 +16,9 @@ from trainrig._lightning.data import DataConnector, shown_loaders
 from trainrig._lightning.evaluation_loops import EvaluationLoop, PredictionLoop
 from trainrig._lightning.loops import AutomaticOptimization, EpochLoop, FitLoop, ManualOptimization
 from trainrig._lightning.observer import Observer, Setup
+from trainrig._lightning.patches import patched
 from trainrig._lightning.results import EvaluationResults, LoggerConnector, describe, result_for
+from trainrig._runs import heartbeat
 
 
 class ObservedTrainer(Trainer):
@@ -39,6 +41,7 @@ class ObservedTrainer(Trainer):
         self.is_aside = False
         """True while users' code runs the Trainer from within one of its hooks, as the tuners do."""
         self.is_running = False
+        self.edit_users_checkpoint: Callable[[dict[str, Any]], None] = lambda checkpoint: None
         super().__init__(**arguments)
         epochs = self.fit_loop.epoch_loop
         evaluations = (epochs.val_loop, self.validate_loop, self.test_loop)
@@ -166,6 +169,19 @@ class ObservedTrainer(Trainer):
         """Give an evaluation the `current_epoch` and `global_step` of the training that wrote a checkpoint."""
         if counters := checkpoint.get("loops", {}).get("fit_loop"):
             self.fit_loop.load_state_dict(counters)
+
+    @override
+    def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
+        """Only users' code calls this, such as a ModelCheckpoint."""
+        dump = self._checkpoint_connector.dump_checkpoint
+
+        def edited(*args: Any, **kwargs: Any) -> dict[str, Any]:
+            checkpoint = dump(*args, **kwargs)
+            self.edit_users_checkpoint(checkpoint)
+            return checkpoint
+
+        with heartbeat.excused(), patched(self._checkpoint_connector, "dump_checkpoint", edited):
+            super().save_checkpoint(filepath, weights_only, storage_options)
 
     def checkpoint(self) -> dict[str, Any]:
         return self._checkpoint_connector.dump_checkpoint(weights_only=False)

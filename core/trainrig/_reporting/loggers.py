@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import Logger
 from PIL import Image
 
 from trainrig._build.loggers import SilentLogger
+from trainrig._checkpoints.hyperparameters import without_secrets
 from trainrig._lightning.patches import held_open
 from trainrig._registry.contracts import RunInfo
 from trainrig._runs import history
@@ -85,7 +86,7 @@ class Loggers:
             image.save(folder / f"{safe}-step{self.step}.png")
 
     def _routed(self, logger: Logger) -> Any:
-        log_metrics, save = logger.log_metrics, logger.save
+        log_metrics, log_hyperparams, save = logger.log_metrics, logger.log_hyperparams, logger.save
 
         def log_in_run_steps(metrics: Any, step: int | None = None) -> None:
             if self._is_sending_image:  # Lightning's WandbLogger comes through here, with the run's step already.
@@ -93,7 +94,10 @@ class Loggers:
             self.logged_directly.update({name: value for name, value in metrics.items() if _is_scalar(value)})
             self._guarded(logger, log_metrics, metrics, self.step if step is None else step + self.steps_before)
 
-        return held_open(logger, log_in_run_steps, save=lambda: self._guarded(logger, save))
+        def log_without_secrets(params: Any, *args: Any, **kwargs: Any) -> None:
+            log_hyperparams(without_secrets(params), *args, **kwargs)
+
+        return held_open(logger, log_in_run_steps, log_without_secrets, save=lambda: self._guarded(logger, save))
 
     def _send_image(self, logger: Any, name: str, image: Image.Image) -> None:
         if not hasattr(logger, "log_image"):

@@ -2,7 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainrig._runs.record import error_summary, read_record
@@ -10,8 +13,11 @@ from trainrig._runs.record import error_summary, read_record
 FILE = ".progress"
 """In the folder of a run that is training. Its modification time is that of the last progress on any rank."""
 
+EXCUSED_SECONDS = 600
+
 _beats = 0
-_counters: Callable[[], object] = tuple
+_counters: tuple[weakref.ref[object], ...] = ()
+_excused_until = 0.0
 
 
 def beat() -> None:
@@ -20,16 +26,28 @@ def beat() -> None:
     _beats += 1
 
 
-def follow(counters: Callable[[], object]) -> None:
-    """From now on, a change in what `counters` returns is progress. Another thread calls it."""
+def follow(*counters: object) -> None:
+    """For as long as they live, a change in the `repr` of one is progress. So a step pays nothing for being watched."""
     global _counters
-    _counters = counters
+    _counters = (*(each for each in _counters if each() is not None), *map(weakref.ref, counters))
     beat()
+
+
+@contextmanager
+def excused() -> Iterator[None]:
+    """Work that gives no sign until it ends, such as a save, counts as progress for `EXCUSED_SECONDS`."""
+    global _excused_until
+    before, _excused_until = _excused_until, time.monotonic() + EXCUSED_SECONDS
+    try:
+        yield
+    finally:
+        _excused_until = before
+        beat()
 
 
 def pulse() -> object:
     """A value that changes with any progress. Imports count, since torch makes some that take seconds in a step."""
-    return _beats, _counters(), len(sys.modules)
+    return _beats, [repr(each()) for each in _counters], len(sys.modules), min(time.monotonic(), _excused_until)
 
 
 def last_progress(folder: Path) -> float | None:

@@ -55,13 +55,13 @@ class StopSignals:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """A second signal waits for this."""
+        """A second signal waits for this, and it is no stall."""
         self._saves += 1
         try:
-            yield
+            with heartbeat.excused():
+                yield
         finally:
             self._saves -= 1
-            heartbeat.beat()
 
     def leaving(self) -> None:
         """The run is on its way out, and another rank may still be saving. A second signal waits for that too."""

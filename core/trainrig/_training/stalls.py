@@ -20,6 +20,8 @@ from trainrig._training.abort import Abort, within
 from trainrig._training.sentinel import sentinel
 
 DEFAULT_SECONDS = 600.0
+_SECONDS_FOR_PAUSES = 5
+"""The sentinel kills the process, so it leaves time for what holds Python's lock in a sound run: collecting garbage."""
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle")
 _REPORT = ".stall-rank{}.json"
 
@@ -45,12 +47,15 @@ class Watchdog:
         self._progress_anywhere: float | None = None
         self._is_lenient = False
         self._done = threading.Event()
+        self._until_done = ExitStack()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with ExitStack() as undo:
+        with self._until_done as undo:
             if self._fails and os.name == "posix":
-                later = 2 * self._tick + (5 * self._patience if self._world.size > 1 else 0)  # Other ranks say more.
+                later = _SECONDS_FOR_PAUSES + (
+                    5 * self._patience if self._world.size > 1 else 0
+                )  # Other ranks say more.
                 reassure = undo.enter_context(sentinel(self._seconds + later, self._world.rank))
                 threading.Thread(target=self._reassure, args=(reassure,), name="sentinel", daemon=True).start()
             undo.callback(self._done.set)
@@ -72,6 +77,7 @@ class Watchdog:
             stop.set()
             thread.join(self._patience)
             self._folder = None
+            self._until_done.enter_context(heartbeat.excused())  # Loggers upload, and plugins hear of the end.
 
     @contextmanager
     def lenient(self) -> Iterator[None]:
