@@ -20,6 +20,7 @@ FETCHERS = [fetchers._DataFetcher, fetchers._PrefetchDataFetcher, fetchers._Data
 # Private names of torch and torchmetrics, and a field of namedtuple.
 OF_OTHERS = {"_shutdown_workers", "_workers", "_sync_dist", "_reductions", "_computed", "_update_count"}
 OF_OTHERS |= {"_foreach_lerp_", "_metadata", "_fields", "_exit", "_get_iterator", "_version"}
+OF_OTHERS |= {"_get_sequence_number_for_group", "_current_frames", "_ex_iterable"}  # Of torch, sys and datasets.
 
 
 def nodes(files, kind):
