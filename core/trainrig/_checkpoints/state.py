@@ -49,6 +49,11 @@ class StageState:
     skipped_steps: int = 0
     end_reason: str | None = None
     """Why a plugin has ended the whole run."""
+    length: State | None = None
+    history: State | None = None
+    """How far metrics.jsonl had come."""
+    run: State | None = None
+    """The run's `id`, `created`, `seed` and `rules`, which win over those in run.json."""
     format: int = field(default=FORMAT)
 
     def as_section(self) -> dict[str, Any]:

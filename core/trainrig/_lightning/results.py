@@ -15,11 +15,13 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultMetric,
     _Sync,
 )
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torchmetrics import Metric
 from torchmetrics.wrappers.abstract import WrapperMetric
 from typing_extensions import override
 
 from trainrig._lightning.observer import Setup
+from trainrig._terminal import notice
 
 if TYPE_CHECKING:
     from trainrig._lightning.trainer import ObservedTrainer
@@ -42,6 +44,36 @@ class EvaluationResults(_ResultCollection):
             if name is not None:
                 return name, name + meta.forked_name(on_step).removeprefix(meta.name)
         return super()._forked_name(result_metric, on_step)
+
+
+class _ResumedResults(_ResultCollection):
+    """Training's results after a resume, until every saved name has been logged again."""
+
+    order: list[str]
+    awaited: set[str]
+
+    @override
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def log(self, fx: str, name: str, *args: Any, **kwargs: Any) -> None:
+        key = f"{fx}.{name}"
+        try:
+            super().log(fx, name, *args, **kwargs)
+        except MisconfigurationException:
+            if key not in self.awaited or key not in self:
+                raise
+            if self.pop(key).meta.on_epoch:
+                notice(f"self.log({name!r}) has other arguments than before, so this epoch's value starts afresh.")
+            super().log(fx, name, *args, **kwargs)
+        if key in self.awaited:
+            self.awaited.remove(key)
+            for each in self.keys_in_order():  # It is the order within a row of metrics.jsonl.
+                if each in self:
+                    self[each] = self.pop(each)
+            if not self.awaited:
+                self.__class__ = _ResultCollection  # type: ignore[assignment]
+
+    def keys_in_order(self) -> list[str]:
+        return list(dict.fromkeys([*self.order, *self]))
 
 
 class LoggerConnector(_LoggerConnector):
@@ -92,14 +124,18 @@ class LoggerConnector(_LoggerConnector):
         if trainer.stage_setup.world.size == 1 or results is None:
             return
         latest = {name: torch.as_tensor(value).cpu() for name, value in self._callback_metrics.items()}
-        own = {key: each for key, each in describe(results).items() if key not in self._pooled}
+        own = {
+            key: _described(result)
+            for key, result in results.items()
+            if result.meta.on_epoch and _is_current(result) and key not in self._pooled
+        }
         ranks = trainer.stage_setup.world.gather((own, latest))
         device = trainer.strategy.root_device
         self._callback_metrics.update({name: value.to(device) for name, value in ranks[0][1].items()})
         keys = sorted({key for described, _ in ranks for key in described})
         for key in keys:
             parts = [described[key] for described, _ in ranks if key in described]
-            result = result_for(results, key, parts[0], trainer)
+            result = _result_for(results, key, parts[0], trainer)
             if result.is_tensor:
                 result._computed = _reduced(parts).to(device)
             else:  # A torchmetrics Metric syncs by itself, so every rank computes them in this order.
@@ -120,23 +156,53 @@ def higher_is_better(metric: object) -> bool | None:
     return own
 
 
-def describe(results: _ResultCollection) -> dict[str, Any]:
-    described = {}
+def saved_results(results: _ResultCollection) -> dict[str, Any]:
+    """The epoch's sums, and the latest step values, which Lightning repeats in each row. None only keeps a place."""
+    saved: dict[str, Any] = dict.fromkeys(results.keys_in_order() if isinstance(results, _ResumedResults) else results)
     for key, result in results.items():
-        meta = result.meta
-        if meta.on_epoch and not result.has_reset and meta.sync.group is None:
-            settings = {field.name: getattr(meta, field.name) for field in fields(meta) if field.name != "_sync"}
-            described[key] = {
-                "meta": settings | {"reduce_fx": meta.reduce_fx.__name__},
-                "sync": (meta.sync.should, meta.sync.rank_zero_only),
-            }
-            for name in ("value", "cumulated_batch_size") if result.is_tensor else ():
-                if hasattr(result, name):
-                    described[key][name] = getattr(result, name).detach().cpu()
+        if _is_current(result):
+            saved[key] = _described(result)
+            if result.meta.on_step and isinstance(result._forward_cache, torch.Tensor):
+                saved[key]["latest"] = result._forward_cache.detach().cpu()
+    return saved
+
+
+def restore_results(results: _ResultCollection, saved: Mapping[str, Any], trainer: Trainer) -> None:
+    results.clear()
+    for key, described in saved.items():
+        if described is None:
+            continue
+        result = _result_for(results, key, described, trainer)
+        for name in ("value", "cumulated_batch_size"):
+            if name in described:
+                setattr(result, name, described[name].to(trainer.strategy.root_device))
+        if "latest" in described:
+            result._forward_cache = described["latest"].to(trainer.strategy.root_device)
+            if not result.is_tensor:
+                result.value._forward_cache = result._forward_cache
+    if saved:
+        results.__class__ = _ResumedResults
+        vars(results).update(order=list(saved), awaited=set(saved))
+
+
+def _is_current(result: _ResultMetric) -> bool:
+    return not result.has_reset and result.meta.sync.group is None
+
+
+def _described(result: _ResultMetric) -> dict[str, Any]:
+    meta = result.meta
+    settings = {field.name: getattr(meta, field.name) for field in fields(meta) if field.name != "_sync"}
+    described: dict[str, Any] = {
+        "meta": settings | {"reduce_fx": meta.reduce_fx.__name__},
+        "sync": (meta.sync.should, meta.sync.rank_zero_only),
+    }
+    for name in ("value", "cumulated_batch_size"):
+        if result.is_tensor and hasattr(result, name):
+            described[name] = getattr(result, name).detach().cpu()
     return described
 
 
-def result_for(results: _ResultCollection, key: str, described: Mapping[str, Any], trainer: Trainer) -> Any:
+def _result_for(results: _ResultCollection, key: str, described: Mapping[str, Any], trainer: Trainer) -> Any:
     if key not in results:
         meta = _Metadata(**described["meta"])
         should, rank_zero_only = described["sync"]

@@ -17,7 +17,7 @@ from trainrig._lightning.evaluation_loops import EvaluationLoop, PredictionLoop
 from trainrig._lightning.loops import AutomaticOptimization, EpochLoop, FitLoop, ManualOptimization
 from trainrig._lightning.observer import Observer, Setup
 from trainrig._lightning.patches import patched
-from trainrig._lightning.results import EvaluationResults, LoggerConnector, describe, result_for
+from trainrig._lightning.results import EvaluationResults, LoggerConnector, restore_results, saved_results
 from trainrig._runs import heartbeat
 
 
@@ -201,16 +201,11 @@ class ObservedTrainer(Trainer):
         self._checkpoint_connector.restore_again()
 
     def running_sums(self) -> dict[str, Any]:
-        """What `self.log(on_epoch=True)` has gathered so far in this epoch."""
-        return describe(self.epoch_loop._results)
+        """What `self.log` has gathered so far in this epoch."""
+        return saved_results(self.epoch_loop._results)
 
     def restore_running_sums(self, sums: Mapping[str, Any]) -> None:
-        self.epoch_loop._results.clear()
-        for key, described in sums.items():
-            result = result_for(self.epoch_loop._results, key, described, self)
-            for name in ("value", "cumulated_batch_size"):
-                if name in described:
-                    setattr(result, name, described[name].to(self.strategy.root_device))
+        restore_results(self.epoch_loop._results, sums, self)
 
 
 @contextmanager

@@ -2,8 +2,9 @@
 
 import os
 import time
+import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ class MetricsLog:
         self._folder, self._loggers, self._is_rank_zero = folder, loggers, is_rank_zero
         self._pending: dict[str, Any] = {}
         self._with_own_step: list[dict[str, Any]] = []
-        self._last_row: dict[str, Any] = {}
+        self._mark = history.Mark()
+        self._last_line = b""
         self._saved_at = time.monotonic()
 
     @contextmanager
@@ -28,11 +30,20 @@ class MetricsLog:
         if not self._is_rank_zero:
             yield
             return
-        self._last_row = next(reversed(history.read_history(self._folder)), {})
+        self._mark = history.Mark.of(history.read_history(self._folder))
+        self._last_line = history.as_line(self._mark.last) if self._mark.last else b""
         (self._folder / history.FILE).touch()
         with (self._folder / history.FILE).open("r+b", buffering=0) as self._file:
-            self._file.seek(0, os.SEEK_END)
+            self._end = self._file.seek(0, os.SEEK_END)
             yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self._mark))
+
+    def forget_pending(self) -> None:
+        """A resume runs the start hooks again, and what they log is in an earlier row."""
+        self._pending, self._with_own_step = {}, []
+        self._loggers.logged_directly.clear()
 
     def note(self, metrics: Mapping[str, Any]) -> None:
         if "step" in metrics:  # As in Lightning, it is the x axis of the values that were logged with it.
@@ -74,19 +85,29 @@ class MetricsLog:
 
     def _append(self, row: dict[str, Any]) -> dict[str, Any]:
         """An epoch that ends unforeseen logs after its last step has a row. That row then grows."""
-        last = self._last_row
-        is_same_step = all(row[key] == last.get(key) for key in history.OWN_KEYS)
-        row = last | row if is_same_step else row
+        mark, last = self._mark, self._mark.last or {}
+        if all(row[key] == last.get(key) for key in history.OWN_KEYS):
+            row, replaced = last | row, self._last_line
+            mark = history.Mark(mark.rows, row, mark.checksum)
+        else:
+            replaced = b""
+            mark = history.Mark(mark.rows + 1, row, zlib.crc32(self._last_line, mark.checksum))
+        line, start = history.as_line(row), self._end - len(replaced)
         try:
-            if is_same_step:
-                self._file.seek(-len(history.as_line(last)), os.SEEK_END)
-            self._file.write(history.as_line(row))
-            if is_same_step:
-                self._file.truncate()
+            self._write_at(start, line, cuts=len(line) < len(replaced))
         except OSError as error:
+            with suppress(OSError):  # A resume drops the half line too.
+                self._write_at(start, replaced, cuts=True)
             raise RunFailed(f"cannot write {self._file.name}: {error.strerror}. Mend that, then resume.") from error
-        self._last_row = row
-        return row
+        self._mark, self._last_line, self._end = mark, line, start + len(line)
+        return dict(row)
+
+    def _write_at(self, start: int, line: bytes, *, cuts: bool) -> None:
+        self._file.seek(start)
+        while line:  # A disk that is nearly full takes a part, and reports no error.
+            line = line[self._file.write(line) :]
+        if cuts:
+            self._file.truncate()
 
 
 def _as_floats(metrics: Mapping[str, Any]) -> dict[str, float]:

@@ -74,6 +74,10 @@ class RunRecord(_Section):
             return metrics
         return {name: math.nan if value is None else value for name, value in metrics.items()}
 
+    def identity(self) -> dict[str, Any]:
+        """What never changes once the run has a checkpoint."""
+        return {"id": self.id, "created": self.created, "seed": self.seed, "rules": self.rules}
+
     def write(self, folder: Path) -> None:
         write_text(folder / "run.json", self.model_dump_json(indent=2) + "\n")
 

@@ -87,11 +87,14 @@ class Checkpointer:
         return checkpoint
 
     def write(self, checkpoint: dict[str, Any], destination: Destination) -> None:
+        note_saved = self._session.record.when_durable(destination, self.top_k.best)
         if self._store.writes_on(self._setup.world.rank):
             trained = [name for name, each in self._setup.module.named_parameters() if each.requires_grad]
             watched = [] if self._setup.stage.keys.on_nan == "ignore" else trained
-            self._writer.write(checkpoint, destination, watched, then=self._session.record.writer())
+            self._writer.write(checkpoint, destination, watched, then=note_saved)
             self._unannounced = destination
+        else:
+            note_saved()
         if destination.last:
             self._restart_clock()
 

@@ -1,10 +1,23 @@
 """How long a stage is, and how far it has come."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from trainrig._lightning.trainer import ObservedTrainer
-from trainrig._plan.plan import StagePlan
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+
+from trainrig._build.setup import StageSetup
+from trainrig._checkpoints.state import StageState
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What a length is computed from. A resume keeps it, since what it could measure by then may have moved."""
+
+    batches: int | None = None
+    """In the first epoch. None where the data have no length."""
+    surplus: int = 0
+    """The steps taken beyond what `batches` accounts for, at the time when that number changed."""
 
 
 @dataclass(frozen=True)
@@ -14,6 +27,17 @@ class Length:
     steps: int | None = None
     epochs: int | None = None
     steps_per_epoch: int | None = None
+    basis: Basis = Basis()
+    limits: tuple[int | None, int | None] = (None, None)
+    """The config's `max_steps` and `max_epochs`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def may_differ_from(self, saved: StageState) -> bool:
+        if saved.length is None:
+            return self.steps is None or self.steps != saved.stages[-1].total_steps
+        return saved.length != self.state_dict()
 
 
 @dataclass
@@ -35,15 +59,64 @@ class Counters:
         return self.epochs_before + self.epochs_begun - 1
 
 
-def stage_length(stage: StagePlan, trainer: ObservedTrainer, accumulate: int, position: int = 0) -> Length:
+def stage_length(setup: StageSetup, resumed: StageState | None = None, position: int = 0) -> Length:
     """`position` is the batch at which a resumed stage enters its epoch."""
-    steps, epochs, batches = stage.keys.max_steps, stage.max_epochs, trainer.num_training_batches
-    if math.isinf(batches):
-        return Length(steps, epochs)
-    per_epoch = math.ceil(batches / accumulate)
-    expected_so_far = trainer.current_epoch * per_epoch + position // accumulate
-    surplus = trainer.steps - expected_so_far  # Not 0 if the number of ranks has changed.
+    trainer = setup.trainer
+    batches = None if math.isinf(trainer.num_training_batches) else int(trainer.num_training_batches)
+    from_start = _length(setup, Basis(batches))
+    if resumed and len(resumed.ranks) == setup.world.size:
+        if resumed.length is None:
+            if from_start.steps == resumed.stages[-1].total_steps:
+                return from_start
+        elif resumed.length["basis"]["batches"] == batches or trainer.reload_dataloaders_every_n_epochs:
+            return _length(setup, Basis(**resumed.length["basis"]))
+    if resumed is None or batches is None:
+        return from_start
+    pace = _Pace(setup, batches)  # The number of ranks or the data have changed.
+    return _length(setup, Basis(batches, trainer.steps - pace.steps_until(trainer.current_epoch, position)))
+
+
+def is_in_batch_norm_epoch(setup: StageSetup, counters: Counters) -> bool:
+    """Lightning's SWA adds this epoch, and saves nothing of what it needs to finish it."""
+    averagers = [each for each in setup.trainer.callbacks if isinstance(each, StochasticWeightAveraging)]
+    return any(counters.epochs_begun - 1 > each.swa_end for each in averagers)
+
+
+def _length(setup: StageSetup, basis: Basis) -> Length:
+    limits = steps, epochs = setup.stage.keys.max_steps, setup.stage.max_epochs
+    if basis.batches is None:
+        return Length(steps, epochs, None, basis, limits)
+    pace = _Pace(setup, basis.batches)
     if epochs:
-        by_epochs = epochs * per_epoch + surplus
+        by_epochs = pace.steps_until(epochs) + basis.surplus
         steps = min(by_epochs, steps or by_epochs)
-    return Length(steps, math.ceil((steps - surplus) / per_epoch) if steps else None, per_epoch)
+    epochs = pace.epochs_for(steps - basis.surplus) if steps else None
+    return Length(steps, epochs, pace.steps_in(0), basis, limits)
+
+
+class _Pace:
+    """Converts between epochs and steps, which a GradientAccumulationScheduler makes uneven."""
+
+    def __init__(self, setup: StageSetup, batches: int) -> None:
+        self._batches = batches
+        self._accumulate_from = {0: setup.accumulate}
+        for callback in setup.trainer.callbacks:
+            if isinstance(callback, GradientAccumulationScheduler) and setup.objects.rules >= 2:
+                self._accumulate_from = {at: callback.get_accumulate_grad_batches(at) for at in (0, *callback.epochs)}
+
+    def steps_in(self, epoch: int) -> int:
+        return math.ceil(self._batches / self._accumulate_in(epoch))
+
+    def steps_until(self, epoch: int, position: int = 0) -> int:
+        starts = [at for at in self._accumulate_from if at <= epoch]
+        spans = zip(starts, [*starts[1:], epoch], strict=True)
+        return sum((end - start) * self.steps_in(start) for start, end in spans) + position // self._accumulate_in(
+            epoch
+        )
+
+    def epochs_for(self, steps: int) -> int:
+        start = max((at for at in self._accumulate_from if self.steps_until(at) <= steps), default=0)
+        return start + math.ceil((steps - self.steps_until(start)) / self.steps_in(start))
+
+    def _accumulate_in(self, epoch: int) -> int:
+        return self._accumulate_from[max(at for at in self._accumulate_from if at <= epoch)]

@@ -1,49 +1,123 @@
 """A LightningModule's own schedulers, whose saved state would silently undo a change of the stage's length."""
 
-import copy
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch import Trainer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrig._terminal import notice
 from trainrig._training.schedules import replaying
 
-_LENGTHS = ("total_steps", "T_max", "total_iters")
+_SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas", "max_momentum", "base_momentum")
+_FOLLOW_THE_RATE = ("_last_lr", "base_lrs")
 
 
-class _Fresh(NamedTuple):
-    """A scheduler and its optimizer's settings, as `configure_optimizers` has just built them."""
+class _Moment(NamedTuple):
+    """The state of one optimizer's schedulers, and what they have set in its groups."""
 
-    scheduler: Any
-    state: dict[str, Any]
+    states: list[dict[str, Any]]
     groups: list[dict[str, Any]]
 
 
 class OwnSchedules:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._fresh: list[_Fresh] = []
+        self._fresh: list[tuple[list[Any], _Moment]] = []
 
     def note_fresh(self) -> None:
-        for scheduler in (config.scheduler for config in self._trainer.lr_scheduler_configs):
-            if any(hasattr(scheduler, key) for key in _LENGTHS):
-                groups = [{k: v for k, v in each.items() if k != "params"} for each in scheduler.optimizer.param_groups]
-                self._fresh.append(_Fresh(scheduler, copy.deepcopy(scheduler.state_dict()), groups))
+        """As `configure_optimizers` has just built them, for the length that the stage has now."""
+        for optimizer in self._trainer.optimizers:
+            schedulers = [each for each in self._of(optimizer) if not isinstance(each, ReduceLROnPlateau)]
+            if schedulers:
+                self._fresh.append((schedulers, _moment(schedulers)))
 
     def stretch(self) -> None:
-        """Call it after their saved state is loaded."""
-        for scheduler, fresh, groups in self._fresh:
-            key = next(key for key in _LENGTHS if hasattr(scheduler, key))
-            old, new, taken = getattr(scheduler, key), fresh.get(key), scheduler.last_epoch
-            if new is None or old == new:
+        """Call it after their saved state is loaded. Those that do not depend on the length stay as they are."""
+        for schedulers, fresh in self._fresh:
+            in_use = self._of(schedulers[0].optimizer)
+            if not all(each in in_use for each in schedulers):  # A callback has put its own in their place.
                 continue
-            if new <= taken:
-                notice(f"{type(scheduler).__name__} keeps its {key} of {old}: it has passed the new one, {new}.")
-                continue
-            notice(f"{type(scheduler).__name__} is stretched from a {key} of {old} to {new}.")
-            scheduler.load_state_dict(fresh)
-            for group, settings in zip(scheduler.optimizer.param_groups, groups, strict=False):
-                group.update(settings)
-            with replaying():
-                for _ in range(taken):
-                    scheduler.step()
+            saved, names = _moment(schedulers), " and ".join(type(each).__name__ for each in schedulers)
+            if obstacle := _replay(schedulers, fresh, saved):
+                _restore(schedulers, saved)
+                notice(f"{names} keeps its saved state, with any old length in it: {obstacle}")
+            elif not _depends_on_length(saved, _moment(schedulers)):
+                _restore(schedulers, saved)  # With whatever callbacks have done to the rate.
+            else:
+                has_plateau = any(isinstance(each, ReduceLROnPlateau) for each in in_use)
+                but = " What ReduceLROnPlateau has taken off the rate is not kept." if has_plateau else ""
+                notice(f"{names} is stretched: it goes on as if the stage had always had its new length.{but}")
+
+    def _of(self, optimizer: Any) -> list[Any]:
+        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+        return [each for each in schedulers if each.optimizer is optimizer]
+
+
+def _replay(schedulers: list[Any], fresh: _Moment, saved: _Moment) -> str | None:
+    """Step the fresh schedulers as often as the saved ones were stepped. Returns why that cannot be done."""
+    if len(fresh.groups) != len(saved.groups):
+        return "its optimizer has gained parameter groups."
+    turns: list[tuple[float, int]] = []
+    for index, (first, last) in enumerate(zip(map(_count, fresh.states), map(_count, saved.states), strict=True)):
+        if first is None or last is None:
+            return "it does not count its steps in last_epoch."
+        turns += [(turn / (last - first), index) for turn in range(1, last - first + 1)]
+    _restore(schedulers, fresh)
+    try:
+        with replaying():
+            for _, index in sorted(turns):
+                schedulers[index].step()
+    except (ValueError, TypeError) as error:  # It has passed its new end, or its `step` takes arguments.
+        return f"it cannot be played again: {error}"
+    return None
+
+
+def _count(state: Mapping[str, Any]) -> int | None:
+    if "last_epoch" not in state and state.get("_schedulers"):  # A ChainedScheduler.
+        return _count(state["_schedulers"][0])
+    count = state.get("last_epoch")
+    return count if isinstance(count, int) else None
+
+
+def _depends_on_length(saved: _Moment, replayed: _Moment) -> bool:
+    if _settings(saved.states) != _settings(replayed.states):
+        return True
+    # A function's length is in no state, and shows only in the rate.
+    return any(map(_has_function, saved.states)) and _settings(saved.groups) != _settings(replayed.groups)
+
+
+def _has_function(state: Mapping[str, Any]) -> bool:
+    return "lr_lambdas" in state or any(map(_has_function, state.get("_schedulers", ())))
+
+
+def _settings(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _settings(item) for key, item in value.items() if key not in _FOLLOW_THE_RATE}
+    if isinstance(value, list | tuple):
+        return [_settings(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if isinstance(value, int | float | str) else None
+
+
+def _moment(schedulers: list[Any]) -> _Moment:
+    groups = [{key: each[key] for key in _SCHEDULED if key in each} for each in schedulers[0].optimizer.param_groups]
+    return _Moment(_copied([each.state_dict() for each in schedulers]), _copied(groups))
+
+
+def _restore(schedulers: list[Any], moment: _Moment) -> None:
+    for scheduler, state in zip(schedulers, _copied(moment.states), strict=True):
+        scheduler.load_state_dict(state)
+    for group, settings in zip(schedulers[0].optimizer.param_groups, _copied(moment.groups), strict=True):
+        group.update(settings)
+
+
+def _copied(value: Any) -> Any:
+    """Not a deep copy, since a scheduler of the user's may refer to the model."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_copied(item) for item in value]
+    return value.clone() if isinstance(value, torch.Tensor) else value

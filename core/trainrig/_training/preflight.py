@@ -133,5 +133,5 @@ class _Rehearsal(Observer):
     @override
     def before_training(self) -> None:
         setup = self._setup
-        self._schedules.attach(stage_length(setup.stage, setup.trainer, setup.accumulate))
+        self._schedules.attach(stage_length(setup))
         setup.trainer.leave()

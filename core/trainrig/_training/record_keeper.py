@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from trainrig._build.objects import RunObjects
+from trainrig._checkpoints.store import Destination
 from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.metrics_log import MetricsLog
 from trainrig._runs.record import Best, RunRecord, Status, error_summary
@@ -38,22 +39,28 @@ class RecordKeeper:
         self._is_described = True
         self.write()
 
-    def stage_saved(self, index: int, counters: Counters, ended_by: str | None, best: Best | None) -> None:
+    def stage_reached(self, index: int, counters: Counters, ended_by: str | None = None) -> None:
         record, stage = self.current, self.current.stages[index]
         stage.steps, stage.epochs, stage.ended_by = counters.steps, counters.epochs_begun, ended_by
-        record.step = record.saved_step = counters.run_step
-        record.best = best
+        record.step = counters.run_step
 
     def saved_end(self, index: int) -> str | None:
         """How the stage ended, if its newest checkpoint has it as ended."""
         return self.current.stages[index].ended_by
 
-    def writer(self) -> Callable[[], None]:
-        """A function that writes the record as it is now, or does nothing if that was done a moment ago."""
-        if not self._is_rank_zero or time.monotonic() - self._written_at < _SECONDS_BETWEEN_WRITES:
-            return lambda: None
-        frozen = self._up_to_date().model_copy(deep=True)
-        return lambda: frozen.write(self._folder)
+    def when_durable(self, destination: Destination, best: Best | None) -> Callable[[], None]:
+        """What the writer's thread calls once a checkpoint is on disk. Until then, the record must not promise it."""
+        saved_step = destination.step if destination.last else self.current.saved_step
+        is_due = self._is_rank_zero and time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES
+        frozen = self._up_to_date().model_copy(deep=True) if is_due else None
+
+        def note() -> None:
+            self.current.saved_step, self.current.best = saved_step, best
+            if frozen:
+                frozen.saved_step, frozen.best = saved_step, best
+                frozen.write(self._folder)
+
+        return note
 
     def write(self) -> None:
         record = self._up_to_date()

@@ -1,5 +1,6 @@
 """Finds where a run goes on from, and whether its config still allows that. Nothing on disk is changed."""
 
+import math
 import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from trainrig._hardware.resolve import Hardware
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._runs import folder as folders
 from trainrig._runs.changes import Change, changes
+from trainrig._runs.history import Mark
 from trainrig._runs.record import RULES, RunRecord, StageRecord, read_record
 from trainrig._runs.request import RunRequest
 from trainrig._runs.source import Source
@@ -35,6 +37,8 @@ class ResumePoint:
     stage: int = 0
     """The first stage with work left."""
     remarks: tuple[str, ...] = ()
+    history: Mark | None = None
+    """How far metrics.jsonl had come at the checkpoint."""
 
 
 def find_resume_point(
@@ -64,10 +68,11 @@ def find_resume_point(
     ahead = [StageRecord(name=stage.name, changes=prepared.get(stage.name)) for stage in plan.stages[len(begun) :]]
     record.stages, record.best = begun + ahead, best_in(saved.ranking) if saved else None
     record.step = record.saved_step = saved.step if saved else 0
-    first = _first_unfinished_stage(plan, saved)
+    first = _first_unfinished_stage(plan, saved, changed)
     if was_finished and first < len(plan.stages):
         held.enter_context(folders.locked(folder))
-    return ResumePoint(record, folder, checkpoint, first, _remarks(plan, hardware, folder, changed, saved))
+    history = Mark() if saved is None else Mark(**saved.history) if saved.history else None
+    return ResumePoint(record, folder, checkpoint, first, _remarks(plan, hardware, folder, changed, saved), history)
 
 
 def repeatable_config(plan: Plan, record: RunRecord) -> dict[str, Any]:
@@ -103,23 +108,31 @@ def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageSt
     return changed
 
 
-def _first_unfinished_stage(plan: Plan, saved: StageState | None) -> int:
+def _first_unfinished_stage(plan: Plan, saved: StageState | None, changed: list[Change]) -> int:
     if saved is None:
         return 0
     if saved.end_reason and saved.stages[-1].ended_by:
         return len(plan.stages)
-    return saved.stage if _has_work_left(plan.stages[saved.stage], saved) else saved.stage + 1
+    stage = plan.stages[saved.stage]
+    keys = {change.key.removeprefix(f"stages[{stage.index}].") for change in changed}
+    if keys & {"max_steps", "max_epochs"}:  # Otherwise a callback has taken it past its limit, as SWA does.
+        _refuse_shortening(stage, saved)
+    return stage.index if _has_work_left(stage, saved) else stage.index + 1
 
 
-def _has_work_left(stage: StagePlan, saved: StageState) -> bool:
+def _refuse_shortening(stage: StagePlan, saved: StageState) -> None:
     record = saved.stages[-1]
     limits = {"max_steps": (stage.keys.max_steps, record.steps), "max_epochs": (stage.max_epochs, record.epochs)}
     for key, (limit, taken) in limits.items():
         if limit and taken > limit:
             raise stage.error(f"the stage has taken {taken} already, so it cannot be shortened to {limit}.", key)
-    if record.ended_by not in limits:
+
+
+def _has_work_left(stage: StagePlan, saved: StageState) -> bool:
+    record = saved.stages[-1]
+    if not record.has_reached_length:
         return record.ended_by is None
-    return stage.keys.max_steps != record.steps and stage.max_epochs != saved.epoch
+    return record.steps < (stage.keys.max_steps or math.inf) and saved.epoch < (stage.max_epochs or math.inf)
 
 
 def _remarks(

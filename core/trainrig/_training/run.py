@@ -98,7 +98,7 @@ def _finish_cut_off_run(
     folder, record = point.folder, point.record
     assert folder is not None
     if hardware.world.is_rank_zero:
-        record.metrics |= latest_metrics(rewind_history(folder, record.step))
+        record.metrics |= latest_metrics(rewind_history(folder, record.step, point.history))
     objects = RunObjects(plan, hardware, record.seed, store, rules=record.rules)
     run = replace(run_info(plan, hardware, record), folder=folder, version=folder.name)
     with open_session(objects, run, record, request, supervision, is_new=False):

@@ -62,7 +62,7 @@ def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, he
     for remark in point.remarks:
         notice(remark)
     record.hardware = hardware_facts(hardware)
-    record.metrics = latest_metrics(rewind_history(point.folder, record.step))
+    record.metrics = latest_metrics(rewind_history(point.folder, record.step, point.history))
     return OpenFolder(point.folder, record, point.checkpoint and _as_last(objects.store, point.checkpoint))
 
 

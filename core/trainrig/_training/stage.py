@@ -19,7 +19,7 @@ from trainrig._lightning.tuners import already_tuned, tuned_values
 from trainrig._reporting.progress import Progress
 from trainrig._terminal import notice
 from trainrig._training.checkpointer import Checkpointer
-from trainrig._training.length import Counters, Length, stage_length
+from trainrig._training.length import Counters, Length, is_in_batch_norm_epoch, stage_length
 from trainrig._training.losses import Losses, SkippedSteps
 from trainrig._training.own_schedules import OwnSchedules
 from trainrig._training.position import Place, Position
@@ -63,7 +63,10 @@ class TrainingStage(Observer):
             with self._tuners_off:
                 self.setup.fit(self)
         except Exception:
-            self.checkpointer.wait()  # A checkpoint that is under way is the best there is to resume from.
+            try:
+                self.checkpointer.wait()  # A checkpoint that is under way is the best there is to resume from.
+            finally:
+                self._record_failure()
             raise
         finally:
             self.session.signals.act_at_once()
@@ -81,12 +84,13 @@ class TrainingStage(Observer):
     def optimizers_ready(self) -> None:
         self.start.carry_optimizer_state(self.trainer)
         self.schedules.note_base_rates(self.start.resumed.schedules if self.start.resumed else None)
-        self.own_schedules.note_fresh()
+        if self.start.resumed:
+            self.own_schedules.note_fresh()
 
     @override
     def before_training(self) -> None:
         batch = self.start.resumed and self.position.batch_to_resume_at(self.start.resumed)
-        self._length = stage_length(self.plan, self.trainer, self.setup.accumulate, batch or 0)
+        self._length = stage_length(self.setup, self.start.resumed, batch or 0)
         self.schedules.attach(self._length)
 
     @override
@@ -188,6 +192,7 @@ class TrainingStage(Observer):
         self.position.epoch_done()
         self.stopping.sync(self.checkpointer.is_overdue)
         self._write_row()
+        self._fail_if_over_untrained()  # Before a checkpoint has the stage as ended.
         if whole:
             self.schedules.end_epoch()
         self.checkpointer.after_epoch()
@@ -197,8 +202,7 @@ class TrainingStage(Observer):
 
     @override
     def before_training_end(self) -> None:
-        if self.counters.steps == 0 and not self.trainer.should_stop:
-            raise RunFailed(f"stage {self.plan.name} took no step: its hooks ended every epoch before the first one.")
+        self._fail_if_over_untrained()
         is_unvalidated = self.trainer.enable_validation and self._validated_at != self.counters.steps
         if is_unvalidated and not self.stopping.end_reason:
             notice(f"Stage {self.plan.name} was stopped between validations, so its last weights are not validated.")
@@ -246,6 +250,9 @@ class TrainingStage(Observer):
             tuned=tuned_values(trainer),
             skipped_steps=self.skipped.count,
             end_reason=self.stopping.state_dict(),
+            length=self._length.state_dict(),
+            history=self.session.metrics_log.state_dict(),
+            run=record.identity(),
         )
 
     def load_state_dict(self, saved: StageState) -> None:
@@ -255,10 +262,12 @@ class TrainingStage(Observer):
         self.checkpointer.load_state_dict(saved.ranking)
         self.position.reenter_epoch(saved)
         self.trainer.restore_again()
-        self.own_schedules.stretch()
+        if self._length.may_differ_from(saved):
+            self.own_schedules.stretch()
         self.schedules.load_state_dict(saved.schedules)
         self.skipped.count = saved.skipped_steps
         self.position.load_state_dict(saved)
+        self.session.metrics_log.forget_pending()
 
     def _begin_step(self) -> None:
         self.session.loggers.step = self.counters.run_step + 1
@@ -278,12 +287,34 @@ class TrainingStage(Observer):
             self.progress.update(counters.steps)
         self._has_row_on_every_rank = False
 
+    def _fail_if_over_untrained(self) -> None:
+        name, steps = self.plan.name, self.counters.steps
+        if steps == 0 and self.trainer.is_over and not self.trainer.should_stop:
+            raise RunFailed(f"stage {name} took no step: its hooks ended every epoch before the first one.")
+        if self.skipped.count >= steps > 0 and self.trainer.is_over:
+            raise RunFailed(
+                f"stage {name} has learnt nothing: on_nan: skip dropped all its {steps} steps, as their loss or "
+                "gradient was not finite. Set on_nan: stop to see where that begins."
+            )
+
+    def _record_failure(self) -> None:
+        """What the failed step has logged may say why it failed. No other rank is waited for."""
+        session, step = self.session, self.session.loggers.step
+        session.record.stage_reached(self.plan.index, self.counters)
+        if session.record.has_trained and step > session.record.current.saved_step:  # So a resume drops the row.
+            try:
+                if row := session.metrics_log.write_row(self.plan.name, self.counters.run_epoch, step):
+                    session.events.metrics_logged(row)
+            except Exception as trouble:  # The first error matters more.
+                notice(f"The metrics of step {step} could not be logged: {trouble}")
+
     def _save_if_due(self, *, ends_epoch: bool) -> None:
         if self.stopping.wants_checkpoint or self.checkpointer.is_due(self.counters.run_step, ends_epoch=ends_epoch):
             is_over = self.trainer.is_over
             # An `on_train_end` may change the weights, as weight averaging does; then the stage is saved again.
             holders = (self.setup.module, *self.trainer.callbacks)
-            self._save(done=is_over and not any(is_overridden("on_train_end", each) for each in holders))
+            is_done = is_over and not any(is_overridden("on_train_end", each) for each in holders)
+            self._save(resumable=not is_in_batch_norm_epoch(self.setup, self.counters), done=is_done)
             if self.stopping.signal and not is_over:
                 self.checkpointer.wait()
                 raise self.session.interruption(self.stopping.signal)
@@ -296,7 +327,7 @@ class TrainingStage(Observer):
             self.losses.settle()
             destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable)
             ended_by = self.stopping.ended_by(self.plan.keys.max_steps) if done else None
-            self.session.record.stage_saved(self.plan.index, self.counters, ended_by, self.checkpointer.top_k.best)
+            self.session.record.stage_reached(self.plan.index, self.counters, ended_by)
             checkpoint, place = self.checkpointer.lightnings_checkpoint(), self.position.state_dict()
             checkpoint["loops"] = place.loops or checkpoint["loops"]
             checkpoint[SECTION] = self.state_dict(place, resumable=resumable).as_section()

@@ -1,0 +1,135 @@
+"""A stage's length stays the same across a resume, and schedules follow it when the config changes it."""
+
+import math
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+from torch.optim import lr_scheduler as lr
+from torch.utils.data import DataLoader
+
+import zoo as models
+from support import LIT, PLAIN, assert_identical, record, series, train, weights, zoo
+from trainrig import Interrupted
+from trainrig._training import resume_point
+
+
+def assert_resumes(tmp_path, sources, batches, callbacks=()):
+    sources = [*sources, {"callbacks": [*callbacks, zoo("Fault", fuse=str(tmp_path / "fuse"))]}]
+    whole = train(*sources)
+    for batch in batches:
+        models.arm(tmp_path / "fuse", batch, "SIGTERM")
+        with pytest.raises(Interrupted):
+            train(*sources)
+        resumed = train(*sources, resume=True)
+        assert resumed.history == whole.history, f"stopped after batch {batch}"
+        assert_identical(weights(resumed), weights(whole))
+    return whole
+
+
+COSINE = [PLAIN, "schedulers=[cosine_annealing]", "max_epochs=3"]
+
+
+@pytest.mark.parametrize(("rules", "total"), [(2, 5 + 3 + 1), (1, 15)])
+def test_scheduled_accumulation_counts_in_the_length_of_new_runs(tmp_path, monkeypatch, rules, total):
+    monkeypatch.setattr(resume_point, "RULES", rules)
+    whole = assert_resumes(tmp_path, COSINE, [7, 10], [lambda: GradientAccumulationScheduler({1: 2, 2: 5})])
+    assert series(whole, "lr") == pytest.approx([0.05 * (1 + math.cos(math.pi * step / total)) for step in range(9)])
+
+
+def test_max_steps_gives_the_epochs_under_scheduled_accumulation():
+    schedule = "schedulers=[{name: polynomial, interval: epoch}]"
+    callbacks = {"callbacks": [lambda: GradientAccumulationScheduler({1: 5})]}
+    run = train(PLAIN, schedule, callbacks, "max_epochs=null", "max_steps=8")
+    assert series(run, "lr") == pytest.approx([0.1] * 5 + [0.075, 0.05, 0.025])
+
+
+class Accumulating(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        trainer.accumulate_grad_batches = trainer.current_epoch + 1
+
+
+class Shrinking(models.Lit):
+    def train_dataloader(self):
+        return DataLoader(models.points(40 - 8 * self.current_epoch), 8)
+
+
+def test_no_other_change_of_pace_changes_the_length_on_resume(tmp_path, caplog):
+    assert_resumes(tmp_path, COSINE, [7], [Accumulating])
+    reloading = {"model": Shrinking, "data": None, "trainer": {"reload_dataloaders_every_n_epochs": 1}}
+    assert_resumes(tmp_path, [LIT, reloading, *COSINE[1:]], [7, 10])
+    assert "length has changed" not in caplog.text
+
+
+AVERAGED = [PLAIN, {"model": zoo("Net", noisy=True)}, "max_epochs=3"]
+
+
+def averaging():
+    return StochasticWeightAveraging(0.01, 2)
+
+
+def test_a_run_resumes_around_the_batch_norm_epoch_of_swa(tmp_path):
+    assert_resumes(tmp_path, [*AVERAGED, "stages=[{}, {max_epochs: 1, callbacks: []}]"], [12, 15, 17], [averaging])
+
+
+def test_a_finished_swa_run_has_finished(capsys):
+    sources = [*AVERAGED, {"callbacks": [averaging]}]
+    train(*sources)
+    train(*sources, resume=True)
+    assert "already finished" in capsys.readouterr().out
+
+
+class FailingAtTheEnd(pl.Callback):
+    armed = True
+
+    def on_train_end(self, trainer, module):
+        if FailingAtTheEnd.armed:
+            raise ArithmeticError("the planned fault")
+
+
+def test_a_crash_after_the_batch_norm_epoch_resumes_exactly(monkeypatch):
+    sources = [*AVERAGED, {"callbacks": [averaging, FailingAtTheEnd]}, "checkpoint.monitor=val/loss"]
+    with pytest.raises(ArithmeticError):
+        train(*sources)
+    monkeypatch.setattr(FailingAtTheEnd, "armed", False)
+    resumed, whole = train(*sources, resume=True), train(*sources)
+    assert_identical(weights(resumed), weights(whole))
+    assert (resumed.history, record(resumed)["best"]) == (whole.history, record(whole)["best"])
+
+
+def warm_then_cosine(optimizer, steps):
+    parts = [lr.LinearLR(optimizer, 0.1, total_iters=3), lr.CosineAnnealingLR(optimizer, steps - 3)]
+    return lr.SequentialLR(optimizer, parts, [3])
+
+
+SCHEDULES = {
+    "sequential": lambda optimizer, steps: [warm_then_cosine(optimizer, steps)],
+    "nested": lambda optimizer, steps: [
+        lr.ChainedScheduler([warm_then_cosine(optimizer, steps), lr.ExponentialLR(optimizer, 0.9)])
+    ],
+    "closure": lambda optimizer, steps: [lr.LambdaLR(optimizer, lambda step: 1 - step / steps)],
+    "milestones": lambda optimizer, steps: [lr.MultiStepLR(optimizer, [steps * 3 // 4])],
+    "two": lambda optimizer, steps: [lr.PolynomialLR(optimizer, steps), lr.StepLR(optimizer, 3, 0.5)],
+    "of no length": lambda optimizer, steps: [lr.StepLR(optimizer, 3, 0.5)],
+}
+
+
+class Scheduled(models.Lit):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        schedulers = SCHEDULES[self.hparams.schedule](optimizer, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": each, "interval": "step"} for each in schedulers]
+
+    def on_train_epoch_end(self):
+        if self.hparams.schedule == "of no length":  # No replay would know of this.
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_modules_own_schedule_follows_a_longer_stage(name, caplog):
+    sources = [LIT, {"model": lambda: Scheduled(schedule=name)}]
+    train(*sources)
+    extended, long = train(*sources, "max_epochs=4", resume=True), train(*sources, "max_epochs=4")
+    assert series(extended, "lr")[10:] == series(long, "lr")[10:]
+    assert ("is stretched" in caplog.text) == (name != "of no length")
