@@ -47,7 +47,9 @@ class Engine:
 
     def validate(self) -> dict[str, float]:
         """The validation metrics of the weights that training would start from. Nothing is written."""
-        metrics: dict[str, float] = launch(self._plan, "trainrig._evaluation.evaluate:validate", folder=None, file=None)
+        metrics: dict[str, float] = launch(
+            self._plan, "trainrig._evaluation.evaluate:validate", folder=None, choice=None
+        )
         return metrics
 
     def _launch(self, request: RunRequest) -> Path:

@@ -12,6 +12,7 @@ from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World, existing_world
 from trainrig._launch import launch
+from trainrig._runs.checkpoint_choice import CheckpointName, choose_checkpoint
 from trainrig._runs.evaluation_plan import Job, Override, evaluation_plan
 from trainrig._runs.folder import current_record, has_just_ended_here, locked, newest
 from trainrig._runs.history import read_history
@@ -20,8 +21,6 @@ from trainrig._terminal import notice
 
 if TYPE_CHECKING:
     import torch
-
-CheckpointName = str | os.PathLike[str] | None
 
 
 class Run:
@@ -71,7 +70,7 @@ class Run:
         from trainrig._evaluation.evaluate import load_model
 
         plan = evaluation_plan(self.folder, self._tree, overrides, "load_model")
-        return load_model(plan, self.folder, self._checkpoint(checkpoint))
+        return load_model(plan, self.folder, choose_checkpoint(self.folder, checkpoint))
 
     def validate(self, *overrides: Override, checkpoint: CheckpointName = None) -> dict[str, float]:
         """The metrics on the validation sets."""
@@ -96,16 +95,8 @@ class Run:
         return self._evaluate("predict", overrides, checkpoint)
 
     def _evaluate(self, job: Job, overrides: tuple[Override, ...], checkpoint: CheckpointName) -> Any:
-        plan, file = evaluation_plan(self.folder, self._tree, overrides, job), self._checkpoint(checkpoint)
-        return launch(plan, f"trainrig._evaluation.evaluate:{job}", folder=self.folder, file=file)
-
-    def _checkpoint(self, name: CheckpointName) -> Path:
-        has_best = read_record(self.folder).best is not None
-        if name == "best" and not has_best:
-            raise ConfigError(f"{self.folder} has no best checkpoint: that needs checkpoint.monitor. Use last.")
-        name = name or ("best" if has_best else "last")
-        inside = self.folder / "checkpoints" / (f"{name}.ckpt" if name in ("best", "last") else name)
-        for file in (inside,) if name in ("best", "last") else (Path(name), inside):
-            if file.is_file():
-                return file.resolve()
-        raise ConfigError(f"there is no checkpoint {inside if name in ('best', 'last') else name}.")
+        plan, choice = (
+            evaluation_plan(self.folder, self._tree, overrides, job),
+            choose_checkpoint(self.folder, checkpoint),
+        )
+        return launch(plan, f"trainrig._evaluation.evaluate:{job}", folder=self.folder, choice=choice)

@@ -92,7 +92,7 @@ def test_by_default_load_from_checkpoint_builds_the_same_model_or_none(caplog):
     module = Built(nn.Linear(6, 3), nn.Sigmoid(), Path("b"), np.int64(4), [np.float32(0.5), Path("c")])
     file = train(LIT, {"model": module}).folder / "checkpoints" / "last.ckpt"
     assert "set checkpoint.unsafe: true" in caplog.text
-    with pytest.raises(TypeError, match="not a Module"):
+    with pytest.raises(TypeError, match="not callable"):
         Built.load_from_checkpoint(file, body=nn.Linear(6, 3))
     kept = Built.load_from_checkpoint(file, body=nn.Linear(6, 3), squash=nn.Sigmoid()).hparams
     assert (kept.folder, kept.width, kept.sizes, kept.kind) == ("b", 4, [0.5, "c"], nn.Tanh)

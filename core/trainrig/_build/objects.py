@@ -60,7 +60,7 @@ class RunObjects:
                 if getattr(stage, key):
                     raise stage.error(f"a LightningModule computes its own {key}. Remove this.", key)
             for key in ("target_key", "input_keys"):
-                if getattr(stage.keys.data, key):
+                if getattr(stage.keys.data, key) is not None:
                     raise stage.error("a LightningModule reads its own batches. Remove this.", "data", key)
             return self.model
         with seeded(derive(self.seed, "loss", stage.index)):

@@ -18,6 +18,7 @@ from trainrig._lightning.speed import LeanModule
 
 _TARGET_KEYS = ("target", "labels", "label", "y")
 _BATCH_LENGTH = "trainrig_batch_length"
+_TARGET_PLACE = "trainrig_target_place"
 
 
 class PlainModule(LeanModule):
@@ -31,7 +32,7 @@ class PlainModule(LeanModule):
         metrics: Mapping[str, Any],
         *,
         set_names: Sequence[str],
-        target_key: str | None,
+        target_key: int | str | None,
         input_keys: Sequence[int | str] | None,
         channels_last: bool,
         world: World,
@@ -46,6 +47,8 @@ class PlainModule(LeanModule):
         self._tallies: list[_Tally] = []
         self._batch_length: int | None = None
         """The items in a training batch, which tells whether a batch to predict on has a target."""
+        self._target_place = target_key if isinstance(target_key, int) and target_key >= 0 else None
+        """In a training batch that is a tuple, counted from its start."""
 
     @override
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -54,16 +57,18 @@ class PlainModule(LeanModule):
     @override
     def training_step(self, batch: Any) -> torch.Tensor:
         if self._batch_length is None and isinstance(batch, list | tuple):
-            self._batch_length = len(batch)
+            self._batch_length, self._target_place = len(batch), self._place_of_target(batch)
         return self._step(batch)[0]
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_BATCH_LENGTH], checkpoint[FIRST_LOSS_STATE] = self._batch_length, self.first_loss_state
+        checkpoint[_TARGET_PLACE] = self._target_place
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._batch_length = checkpoint.get(_BATCH_LENGTH)
+        self._target_place = checkpoint.get(_TARGET_PLACE, self._target_place)
 
     @override
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
@@ -88,7 +93,10 @@ class PlainModule(LeanModule):
             return _logits(self._call(**{name: value for name, value in batch.items() if name != key}))
         if not isinstance(batch, list | tuple):
             return _logits(self._call(batch))
-        return _logits(self._call(*(batch[:-1] if self._ends_in_target(batch) else batch)))
+        inputs = self._without_target(batch) if self._has_target(batch) else list(batch)
+        if self.loss is None and self._target_place is not None and self._target_place < len(inputs):
+            inputs.insert(self._target_place, None)  # The model takes its target, and further inputs after it.
+        return _logits(self._call(*inputs))
 
     @override
     def on_validation_start(self) -> None:
@@ -112,13 +120,16 @@ class PlainModule(LeanModule):
     def _step(self, batch: Any) -> tuple[torch.Tensor, Any, Any]:
         has_loss = self.loss is not None
         if isinstance(batch, list | tuple) and (len(batch) > 1 or not has_loss):
-            target = batch[-1]
-            inputs = self._named_inputs(batch) if self._input_keys else batch[:-1] if has_loss else batch
-            output = self._call(*inputs)
+            target = batch[self._place_of_target(batch)]
+            if self._input_keys:
+                output = self._call(*self._named_inputs(batch))
+            else:
+                output = self._call(*(self._without_target(batch) if has_loss else batch))
         elif isinstance(batch, Mapping):
             key = self._key_of_target(batch)
-            if key not in batch and (has_loss or self.metrics_by_name or key):
-                raise ConfigError(f"data.target_key: the batch has no {key or 'target'!r}. Its keys: {list(batch)}.")
+            if key not in batch and (has_loss or self.metrics_by_name or key is not None):
+                wanted = "target" if key is None else key
+                raise ConfigError(f"data.target_key: the batch has no {wanted!r}. Its keys: {list(batch)}.")
             target = batch.get(key)
             if self._input_keys:
                 output = self._call(*self._named_inputs(batch))
@@ -126,6 +137,8 @@ class PlainModule(LeanModule):
                 output = self._call(**{name: value for name, value in batch.items() if name != key or not has_loss})
         elif has_loss:
             raise ConfigError("loss: it needs a target, so a sample should be (input, target) or a mapping.")
+        elif self._target_key is not None:
+            raise ConfigError(f"data.target_key: a batch is one {type(batch).__name__}, with no target. Remove this.")
         else:
             target, output = None, self._call(*(self._named_inputs(batch) if self._input_keys else [batch]))
 
@@ -164,7 +177,7 @@ class PlainModule(LeanModule):
             raise ConfigError(f"data.input_keys: the batch has no {missing[0]!r}. It has: {present}.")
         return [batch[key] for key in self._input_keys or ()]
 
-    def _ends_in_target(self, batch: Sequence[Any]) -> bool:
+    def _has_target(self, batch: Sequence[Any]) -> bool:
         if len(batch) == 1:
             return False
         if self._batch_length is not None:
@@ -182,7 +195,26 @@ class PlainModule(LeanModule):
         )
 
     def _key_of_target(self, batch: Mapping[str, Any]) -> Any:
-        return self._target_key or next((key for key in _TARGET_KEYS if key in batch), None)
+        if self._target_key is not None:
+            return self._target_key
+        return next((key for key in _TARGET_KEYS if key in batch), None)
+
+    def _place_of_target(self, batch: Sequence[Any]) -> int:
+        key, names = self._target_key, list(getattr(batch, "_fields", ()))
+        if key is None:
+            return len(batch) - 1
+        if key in names:
+            return names.index(key)
+        if isinstance(key, int) and -len(batch) <= key < len(batch):
+            return key % len(batch)
+        raise ConfigError(
+            f"data.target_key: the batch has no {key!r}. It is a tuple of {names or f'{len(batch)} items'}. Give the "
+            "target's place, as in 'target_key: 0', or remove this if the target comes last."
+        )
+
+    def _without_target(self, batch: Sequence[Any]) -> list[Any]:
+        place = self._place_of_target(batch)
+        return [*batch[:place], *batch[place + 1 :]]
 
 
 class _Tally:

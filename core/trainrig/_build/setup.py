@@ -22,6 +22,7 @@ from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rat
 from trainrig._build.parameters import Patterns
 from trainrig._build.plain import PlainModule
 from trainrig._build.trainer import make_trainer
+from trainrig._checkpoints import users_files
 from trainrig._data.randomness import derive, seed_everything, undisturbed
 from trainrig._distributed.metrics import MetricPool, metrics_in
 from trainrig._distributed.ranks import without_wrapper
@@ -135,7 +136,7 @@ class StageSetup:
         ours = (self.run.folder / "checkpoints").resolve()
         for callback in self.trainer.callbacks:
             if isinstance(callback, ModelCheckpoint):
-                callback.dirpath = callback.dirpath or str(self.run.folder / "model_checkpoints" / self.stage.name)
+                callback.dirpath = callback.dirpath or str(self.run.folder / users_files.FOLDER / self.stage.name)
                 if Path(callback.dirpath).resolve() == ours:
                     raise self.stage.error("a ModelCheckpoint needs a dirpath of its own.", "callbacks")
             if isinstance(callback, LearningRateMonitor | DeviceStatsMonitor) and not self.trainer.loggers:

@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from trainrig._build.construct import blamed_on, build, keywords, target_of
 from trainrig._build.time_limit import TimeLimit
 from trainrig._checkpoints.hyperparameters import keep_hyperparameters
+from trainrig._checkpoints.users_files import WrittenAt
 from trainrig._distributed.ranks import KnownRanks
 from trainrig._hardware.resolve import Hardware
 from trainrig._lightning.observer import Setup
@@ -97,11 +98,12 @@ def make_trainer(
         trainer = ObservedTrainer(setup, stage.name, steps_before, **defaults | users | ours | forced)
     speed_up(trainer)
     _follow_batches(trainer)
-    trainer.edit_users_checkpoint = partial(_leave_out_secrets, trainer)
+    trainer.edit_users_checkpoint = partial(_edit_users_checkpoint, trainer)
     return trainer
 
 
-def _leave_out_secrets(trainer: Any, checkpoint: dict[str, Any]) -> None:
+def _edit_users_checkpoint(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    WrittenAt(trainer.stage_name, trainer.steps_before, trainer.steps_before + trainer.steps).mark(checkpoint)
     for holder in (trainer.lightning_module, trainer.datamodule):
         if holder is not None:
             keep_hyperparameters(checkpoint, holder, unsafe=True)

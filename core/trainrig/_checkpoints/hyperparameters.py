@@ -3,6 +3,7 @@
 import inspect
 import os
 from argparse import Namespace
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import PurePath
 from types import ModuleType
@@ -15,10 +16,10 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from trainrig._checkpoints.snapshot import ATOMS, loads_safely
 from trainrig._errors import listed
 from trainrig._lightning.results import wants_hyperparameters_logged
-from trainrig._secrets import hide_secrets, remember, secrets_in
+from trainrig._secrets import hide_secrets, is_secret, remember, secrets_in
 from trainrig._terminal import notice
 
-_LEFT_OUT = "<left out of this checkpoint: pass it as an argument, or train with checkpoint.unsafe>"
+_LEFT_OUT = "pass it to load_from_checkpoint, or use Run.load_model()"
 _DEEPEST_OBJECT = 4
 
 Holder = LightningModule | LightningDataModule
@@ -37,17 +38,17 @@ def keep_hyperparameters(checkpoint: dict[str, Any], holder: Holder, *, unsafe: 
     if unsafe and not secrets:
         return
     kept = {key: value for key, value in values.items() if key not in secrets and key not in objects}
-    # Without a word in its place, `load_from_checkpoint` would build another model from the argument's default.
-    for key in (*objects, *(key for key in secrets if not isinstance(values[key], str))):
-        default = _default(holder, key)
-        if default is not inspect.Parameter.empty and default is not values[key]:
-            kept[key] = _LEFT_OUT
+    is_one_argument = _parameter(holder, checkpoint.get(holder.CHECKPOINT_HYPER_PARAMS_NAME)) is not None
+    for key in (*objects, *secrets):
+        if is_one_argument or _would_be_replaced(holder, key, values[key]):
+            kept[key] = _placeholder()
     checkpoint[holder.CHECKPOINT_HYPER_PARAMS_KEY] = kept
     if secrets or objects:
         fix = " For load_from_checkpoint to find the objects too, set checkpoint.unsafe: true." if objects else ""
         notice(
             f"Checkpoints leave out the hyperparameters {listed([*objects, *secrets])}, which are secret or not safe "
-            f"to load. Run.load_model() rebuilds them from the config.{fix}"
+            f"to load. Run.load_model() rebuilds them from the config, and load_from_checkpoint needs them as "
+            f"arguments.{fix}"
         )
 
 
@@ -98,12 +99,40 @@ def _leaves(key: object, value: Any, depth: int, seen: set[int]) -> Iterator[tup
             yield from _leaves(key, vars(value), depth + 1, seen)
 
 
-def _default(holder: Holder, name: str) -> Any:
+def _placeholder() -> Mapping[str, str]:
+    """A value that loads safely anywhere, and with which no model can be built.
+
+    A constructor may take text or None for a choice of its own, and go on. But it also calls `save_hyperparameters`,
+    which copies each argument, and this cannot be copied. An argument given to `load_from_checkpoint` replaces it.
+    """
+    placeholder = OrderedDict(left_out=_LEFT_OUT)
+    vars(placeholder)["__deepcopy__"] = _LEFT_OUT
+    return placeholder
+
+
+def _would_be_replaced(holder: Holder, name: str, value: Any) -> bool:
+    """Whether `load_from_checkpoint` would build the model with another value, if it found none under this name."""
+    own = inspect.signature(type(holder).__init__).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in own.values())
+    if name not in own and not takes_any:
+        return False
+    parameter = _parameter(holder, name)
+    if parameter is None:
+        return True
+    # A credential opens the way to something, and chooses nothing. Libraries take an absent one from the environment.
+    if isinstance(value, str) and is_secret(name, value) and parameter.default is None:
+        return False
+    is_default = parameter.default is value
+    return not is_default and (name not in own or parameter.default is not parameter.empty)
+
+
+def _parameter(holder: Holder, name: Any) -> inspect.Parameter | None:
     """That of the nearest class that takes the argument, since a subclass may pass `**kwargs` on."""
     for kind in type(holder).__mro__:
-        if "__init__" in vars(kind) and (found := inspect.signature(vars(kind)["__init__"]).parameters.get(name)):
-            return found.default
-    return inspect.Parameter.empty
+        found = inspect.signature(vars(kind)["__init__"]).parameters.get(name) if "__init__" in vars(kind) else None
+        if found and found.kind not in (found.VAR_POSITIONAL, found.VAR_KEYWORD):
+            return found
+    return None
 
 
 def _as_plain(value: Any) -> Any:

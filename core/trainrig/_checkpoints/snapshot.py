@@ -44,8 +44,9 @@ class Snapshots:
             for key, item in value.items():
                 label = key if type(key) in ATOMS else self._copy(key, path)
                 copied[label] = item if type(item) in ATOMS else self._copy(item, (*path, key))
-            if hasattr(value, "_metadata"):
-                copied._metadata = value._metadata
+            for name in ("_metadata", "__deepcopy__"):  # A state dict's, and a left-out hyperparameter's.
+                if hasattr(value, name):
+                    setattr(copied, name, getattr(value, name))
             return copied
         if kind in (list, tuple):
             return kind([x if type(x) in ATOMS else self._copy(x, (*path, i)) for i, x in enumerate(value)])

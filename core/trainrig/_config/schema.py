@@ -104,8 +104,10 @@ class DataKeys(Options):
     resume: Literal["auto", "state", "replay"] = Field(
         "auto", description="How a stream finds its place again: by its own state_dict, or by reading and dropping"
     )
-    target_key: str | None = Field(
-        None, description="The target in a mapping batch. Default: the first of target, labels, label, y"
+    target_key: int | str | None = Field(
+        None,
+        description="The target's key or place in a batch. Default: the first of target, labels, label, y, "
+        "or a tuple's last item",
     )
     input_keys: list[int | str] | None = Field(
         None,

@@ -32,34 +32,35 @@ from trainrig._plan.plan import Plan
 from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.loggers import Loggers
+from trainrig._runs.checkpoint_choice import Choice
 from trainrig._runs.evaluation_plan import evaluation_config
 from trainrig._runs.folder import current_record
 from trainrig._runs.history import read_history
 from trainrig._runs.record import RULES, RunRecord, read_record
-from trainrig._terminal import notice
+from trainrig._terminal import notice, say
 
 _TRUE_PRECISIONS = {"64-true": torch.float64, "16-true": torch.float16, "bf16-true": torch.bfloat16}
 
 
-def validate(plan: Plan, hardware: Hardware, *, folder: Path | None, file: Path | None) -> dict[str, float]:
-    """With no folder and no file, it measures the weights that the config would start training from."""
-    with _evaluation(plan, hardware, folder, file) as (setup, loggers):
+def validate(plan: Plan, hardware: Hardware, *, folder: Path | None, choice: Choice | None) -> dict[str, float]:
+    """With no folder and no checkpoint, it measures the weights that the config would start training from."""
+    with _evaluation(plan, hardware, folder, choice) as (setup, loggers):
         loaders = setup.validation_loaders() if setup.stage.validation_sets else _loader(setup, "val")
         with setup.running(_Images(loggers)):
             setup.trainer.validate(setup.module, loaders, datamodule=setup.data_module, verbose=False)
         return {name: float(value) for name, value in setup.trainer.callback_metrics.items()}
 
 
-def test(plan: Plan, hardware: Hardware, *, folder: Path, file: Path) -> dict[str, float]:
-    with _evaluation(plan, hardware, folder, file) as (setup, loggers):
+def test(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice) -> dict[str, float]:
+    with _evaluation(plan, hardware, folder, choice) as (setup, loggers):
         loader = _loader(setup, "test")
         with setup.running(_Images(loggers)):
             setup.trainer.test(setup.module, loader, datamodule=setup.data_module, verbose=False)
         return {name: float(value) for name, value in setup.trainer.callback_metrics.items()}
 
 
-def predict(plan: Plan, hardware: Hardware, *, folder: Path, file: Path) -> Any:
-    with _evaluation(plan, hardware, folder, file) as (setup, loggers):
+def predict(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice) -> Any:
+    with _evaluation(plan, hardware, folder, choice) as (setup, loggers):
         split = "predict"
         if not _has_data(setup, split) and "test" in setup.stage.splits:
             notice("There is no data.predict, so the predictions are for data.test.")
@@ -72,11 +73,11 @@ def predict(plan: Plan, hardware: Hardware, *, folder: Path, file: Path) -> Any:
         return predictions.result
 
 
-def load_model(plan: Plan, folder: Path, file: Path) -> torch.nn.Module:
+def load_model(plan: Plan, folder: Path, choice: Choice) -> torch.nn.Module:
     hardware, record = one_cpu(plan), read_record(folder)
     with process_state_kept(plan, hardware):
         objects = RunObjects(plan, hardware, record.seed, build_store(plan), throwaway=True)
-        weights = Weights.read(plan, objects.store, file)
+        weights = Weights.read(plan, objects.store, folder, choice)
         module = objects.module(weights.stage)
         if isinstance(model := users_model(module), LightningModule):
             if weights.checkpoint and weights.checkpoint["state_dict"].keys() - model.state_dict().keys():
@@ -99,13 +100,15 @@ class _Images(Observer):
 
 @contextmanager
 def _evaluation(
-    plan: Plan, hardware: Hardware, folder: Path | None, file: Path | None
+    plan: Plan, hardware: Hardware, folder: Path | None, choice: Choice | None
 ) -> Iterator[tuple[StageSetup, Loggers]]:
     with process_state_kept(plan, hardware), ExitStack() as held:
         record = hardware.world.on_rank_zero(lambda: current_record(folder) if folder else _record_of_no_run(plan))
         store = build_store(plan)
-        weights = Weights.read(plan, store, file)
-        stage, state = weights.stage, weights.state
+        weights = Weights.read(plan, store, folder, choice)
+        stage, file = weights.stage, weights.file
+        if file and hardware.world.is_rank_zero:
+            say(f"Using {file}" + (f", as of the stage {stage.name}" if len(plan.stages) > 1 else ""), stderr=True)
         check_targets(plan, (plan.model, *filter(None, [plan.strategy]), *stage.slots()))
         place = folder or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainrig-")))
         run = RunInfo(
@@ -120,8 +123,8 @@ def _evaluation(
             monitor=stage.keys.checkpoint.monitor,
         )
         loggers = _loggers(plan, hardware, run, record, may_write=folder is not None)
-        if state:
-            loggers.step, loggers.steps_before = state.step, state.step - state.stages[-1].steps
+        if moment := weights.moment:
+            loggers.step, loggers.steps_before = moment.step, moment.steps_before
         objects = RunObjects(plan, hardware, record.seed, store, rules=record.rules, throwaway=True)
         setup = StageSetup(
             objects,

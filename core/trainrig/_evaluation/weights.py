@@ -9,12 +9,16 @@ from lightning.pytorch import LightningModule
 from trainrig._build.loss_state import FIRST_LOSS_STATE
 from trainrig._build.objects import RunObjects
 from trainrig._build.weights import load_checkpoint, load_left_out, start_from_file
+from trainrig._checkpoints import users_files
 from trainrig._checkpoints.reading import read_weights
 from trainrig._checkpoints.state import StageState, state_in
 from trainrig._checkpoints.store import CheckpointStore
-from trainrig._errors import ConfigError
+from trainrig._errors import ConfigError, listed
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._registry.contracts import StageChanges
+from trainrig._runs.checkpoint_choice import Choice
+from trainrig._runs.evaluation_plan import is_override, refuse_overrides_of_other_stages
+from trainrig._terminal import notice
 
 
 @dataclass(frozen=True)
@@ -22,17 +26,30 @@ class Weights:
     stage: StagePlan
     checkpoint: dict[str, Any] | None = None
     """None for the weights that the stage would start training from."""
+    file: Path | None = None
     state: StageState | None = None
 
     @classmethod
-    def read(cls, plan: Plan, store: CheckpointStore, file: Path | None) -> "Weights":
-        if file is None:
+    def read(cls, plan: Plan, store: CheckpointStore, folder: Path | None, choice: Choice | None) -> "Weights":
+        if folder is None or choice is None:
             return cls(plan.stages[0])
-        if file.suffix == ".ckpt" and (damage := store.damage(file)):
-            raise ConfigError(f"{file} is damaged: {damage}.")
-        checkpoint = read_weights(store, file)
+        file, checkpoint = choice.file, _read(store, choice.file)
+        if choice.users_best == "use":
+            file = _users_best(checkpoint, folder)
+            checkpoint = _read(store, file)
+        elif choice.users_best == "mention" and (found := users_files.best_files(checkpoint, folder)):
+            how = "--checkpoint best" if len(found) == 1 else "--checkpoint FILE"
+            notice(f"These are the last weights. For your ModelCheckpoint's best, {_described(found)}, give {how}.")
         state = state_in(checkpoint, file)
-        return cls(plan.stages[min(state.stage, len(plan.stages) - 1) if state else -1], checkpoint, state)
+        stage = plan.stages[min(state.stage, len(plan.stages) - 1)] if state else _stage_of(plan, checkpoint, file)
+        refuse_overrides_of_other_stages(plan, stage)
+        return cls(stage, checkpoint, file, state)
+
+    @property
+    def moment(self) -> users_files.WrittenAt | None:
+        if state := self.state:
+            return users_files.WrittenAt(self.stage.name, state.step - state.stages[-1].steps, state.step)
+        return users_files.written_at(self.checkpoint or {})
 
     @property
     def changes(self) -> StageChanges:
@@ -57,4 +74,47 @@ class Weights:
 
     def _is_overridden(self, *path: str) -> bool:
         node = self.stage.tree.get(*path)
-        return node is not None and any(each.origin.source in ("override", "mapping") for _, each in node.walk())
+        return node is not None and any(is_override(each) for _, each in node.walk())
+
+
+def _read(store: CheckpointStore, file: Path) -> dict[str, Any]:
+    if file.suffix == ".ckpt" and (damage := store.damage(file)):
+        raise ConfigError(f"{file} is damaged: {damage}.")
+    try:
+        return read_weights(store, file)
+    except ConfigError:
+        checkpoint = users_files.read_without_hyperparameters(file)  # The config has built the model.
+        if checkpoint is None:
+            raise
+        return checkpoint
+
+
+def _users_best(last: dict[str, Any], folder: Path) -> Path:
+    found = users_files.best_files(last, folder)
+    if len(found) > 1:
+        raise ConfigError(f"several ModelCheckpoints have a best file: {_described(found)}. Give one as --checkpoint.")
+    if not found:
+        files = sorted((folder / users_files.FOLDER).rglob("*.ckpt"))
+        others = f", or a file of your ModelCheckpoint's: {listed(files)}" if files else ""
+        raise ConfigError(f"{folder} has no best checkpoint: that needs checkpoint.monitor. Use last{others}.")
+    (file,) = found
+    if not file.is_file():
+        raise ConfigError(f"your ModelCheckpoint's best file, {file}, is gone. Give its new path as --checkpoint.")
+    return file
+
+
+def _described(best_files: dict[Path, str]) -> str:
+    return listed(f"{file} (by {monitor})" for file, monitor in best_files.items())
+
+
+def _stage_of(plan: Plan, checkpoint: dict[str, Any], file: Path) -> StagePlan:
+    """For a file that the engine did not write. One that has no mark may still lie in its stage's folder."""
+    mark = users_files.written_at(checkpoint)
+    names = [mark.stage] if mark else [each.name for each in file.parents if each.parent.name == users_files.FOLDER]
+    for stage in plan.stages:
+        if stage.name in names:
+            return stage
+    last = plan.stages[-1]
+    if len(plan.stages) > 1:
+        notice(f"{file} does not say which stage of this run wrote it, so it gets the loss and data of {last.name}.")
+    return last

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainrig._config.merge import merge
-from trainrig._config.read import read_file, read_mapping, read_override
+from trainrig._config.read import Patch, read_file, read_mapping, read_override
 from trainrig._config.record import LIVE
 from trainrig._config.schema import DEFAULTS, StageKeys, sections_in
-from trainrig._config.tree import Node
+from trainrig._config.tree import Node, dotted
 from trainrig._errors import ConfigError
-from trainrig._plan.plan import Plan
+from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.planner import make_plan
 from trainrig._runs.record import read_record
 from trainrig._runs.source import point_at_copy
@@ -30,8 +30,11 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
     """`trained` is the config of the process that trained, which still has live objects and secrets."""
     layers = [read_override(each) if isinstance(each, str) else read_mapping(each) for each in overrides]
     for layer in layers:
-        for key in layer.children().keys() & _TRAINING_ONLY:
-            raise layer.value[key].origin.error("this has no effect outside training. Remove it.")
+        stages = layer.get("stages")
+        patched = stages.value.values() if stages and isinstance(stages.value, Patch) else ()
+        for section in (layer, *patched):
+            for key in section.children().keys() & _TRAINING_ONLY:
+                raise section.value[key].origin.error("this has no effect outside training. Remove it.")
     tree = _recorded(folder, trained, job)
     for name in sections_in(tree.value):
         if not any(name in layer.value for layer in layers):  # It is not checked again, so its plugin may be gone.
@@ -45,6 +48,30 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
         plan = make_plan(_overridden(merge(tree, read_mapping({"loggers": []})), layers))
         notice(f"The run's loggers do not get these results: {error}")
         return plan
+
+
+def refuse_overrides_of_other_stages(plan: Plan, used: StagePlan) -> None:
+    """Only the checkpoint tells which stage is used, so an override that is given for it too is no mistake."""
+    stages = plan.tree.get("stages")
+    if stages is None or is_override(stages):  # The whole list is the caller's.
+        return
+    overridden = {path for path, node in used.tree.walk() if is_override(node)}
+    for stage in stages.value:
+        for path, node in stage.walk():
+            if (
+                is_override(node)
+                and not node.children()
+                and path not in overridden
+                and node.origin.key.startswith("stages")
+            ):
+                raise node.origin.error(
+                    f"the checkpoint is from the stage {used.name}, so this has no effect. Write {dotted(path)}=... "
+                    "to set it for that stage, or give a --checkpoint of this one."
+                )
+
+
+def is_override(node: Node) -> bool:
+    return node.origin.source in ("override", "mapping")
 
 
 def evaluation_config(plan: Plan, folder: Path | None) -> dict[str, Any]:
