@@ -10,17 +10,20 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 from lightning.pytorch.loops import fetchers
+from lightning.pytorch.utilities import combined_loader
 
 from support import LIT, REPO, assert_identical, train, weights
 
 OURS = sorted((REPO / "core" / "trainrig" / "_lightning").glob("*.py"))
 DIGESTS = Path(__file__).with_name("lightning_digests.json")
 # The loops read their counters, and the feeds rely on when they start and end an iteration.
-FETCHERS = [fetchers._DataFetcher, fetchers._PrefetchDataFetcher, fetchers._DataLoaderIterDataFetcher]
+WATCHED_WHOLE = [fetchers._DataFetcher, fetchers._PrefetchDataFetcher, fetchers._DataLoaderIterDataFetcher]
+WATCHED_WHOLE += [combined_loader._MaxSizeCycle, combined_loader.CombinedLoader, pl.callbacks.ModelPruning]
 # Private names of torch and torchmetrics, and a field of namedtuple.
 OF_OTHERS = {"_shutdown_workers", "_workers", "_sync_dist", "_reductions", "_computed", "_update_count"}
 OF_OTHERS |= {"_foreach_lerp_", "_metadata", "_fields", "_exit", "_get_iterator", "_version"}
-OF_OTHERS |= {"_get_sequence_number_for_group", "_current_frames", "_ex_iterable"}  # Of torch, sys and datasets.
+OF_OTHERS |= {"_non_persistent_buffers_set", "_get_sequence_number_for_group"}
+OF_OTHERS |= {"_current_frames", "_ex_iterable"}  # Of sys and datasets.
 
 
 def nodes(files, kind):
@@ -61,7 +64,7 @@ def digests():
     for node in nodes(OURS, ast.ImportFrom):
         if node.module.startswith("lightning"):
             watched |= {each.name: getattr(importlib.import_module(node.module), each.name) for each in node.names}
-    watched |= {f"{kind.__name__}.{name}": member for kind in FETCHERS for name, member in vars(kind).items()}
+    watched |= {f"{kind.__name__}.{name}": member for kind in WATCHED_WHOLE for name, member in vars(kind).items()}
     sources = {
         name + suffix: " ".join(inspect.getsource(function).split())
         for name, member in watched.items()
@@ -78,7 +81,7 @@ def test_what_we_override_or_call_is_as_it_was_when_we_read_it():
 def test_a_private_attribute_that_we_use_is_lightnings_or_our_own(name):
     own = {node.name for node in nodes(OURS, ast.FunctionDef)} | {"_setup", "_trainer", "_original"} | OF_OTHERS
     own |= {node.id for node in nodes(OURS, ast.Name) if isinstance(node.ctx, ast.Store)}
-    sources = {Path(inspect.getfile(kind)).read_text() for kind in lightnings_classes()}
+    sources = {Path(inspect.getfile(kind)).read_text() for kind in [*lightnings_classes(), *WATCHED_WHOLE]}
     assert name in own or any(name in source for source in sources)
 
 

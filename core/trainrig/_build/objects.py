@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import Dataset, IterableDataset
 
+from trainrig._build.as_built import AsBuilt
 from trainrig._build.construct import build
 from trainrig._build.loaders import as_loader
 from trainrig._build.plain import PlainModule
@@ -44,6 +45,7 @@ class RunObjects:
         """With `throwaway`, a live model is copied, so that the user's own is left as it is."""
         self.plan, self.hardware, self.seed, self.store, self.rules = plan, hardware, seed, store, rules
         self.model = _build_model(plan, seed, throwaway=throwaway)
+        self.as_built = AsBuilt(self.model)
         self.first_states = FirstStates() if rules >= 2 else None
         self._datasets: dict[str, Any] = {}
         self._unused: dict[tuple[int, str], Any] = {}
@@ -52,6 +54,7 @@ class RunObjects:
         """The same data sets with a model of its own."""
         spare = copy.copy(self)
         spare.model = _build_model(self.plan, self.seed, throwaway=True)
+        spare.as_built = AsBuilt(spare.model)
         return spare
 
     def module(self, stage: StagePlan) -> LightningModule:

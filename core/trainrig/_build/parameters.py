@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from trainrig._build.plain import PlainModule
+from trainrig._build.stripped import unpruned_name
 from trainrig._errors import listed
 from trainrig._plan.plan import StagePlan
 from trainrig._terminal import notice
@@ -19,8 +20,13 @@ def named_parameters(module: LightningModule, *, every_name: bool = False) -> di
     return {name.removeprefix(prefix): parameter for name, parameter in found}
 
 
+def is_covered(name: str, pattern: str) -> bool:
+    """A pattern that names a submodule covers everything in it, and one that names a parameter holds after pruning."""
+    return any(fnmatchcase(each, pattern) for each in (name, unpruned_name(name))) or fnmatchcase(name, f"{pattern}.*")
+
+
 class Patterns:
-    """Matches a stage's patterns. One that names a submodule covers everything in it."""
+    """Matches a stage's patterns."""
 
     def __init__(self, stage: StagePlan, module: LightningModule, *, follows_ties: bool) -> None:
         self._stage, self._parameters = stage, named_parameters(module, every_name=follows_ties)
@@ -40,7 +46,7 @@ class Patterns:
         return frozen
 
     def _names(self, pattern: str, *key: Any) -> set[str]:
-        found = {name for name in self._parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+        found = {name for name in self._parameters if is_covered(name, pattern)}
         if not found:
             message = f"no parameter matches {pattern!r}. The parameters: {listed(self._parameters, 12)}."
             raise self._stage.error(message, *key)

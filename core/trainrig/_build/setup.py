@@ -21,6 +21,7 @@ from trainrig._build.objects import RunObjects
 from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rates
 from trainrig._build.parameters import Patterns
 from trainrig._build.plain import PlainModule
+from trainrig._build.stripped import pruned_like, restore_stripped
 from trainrig._build.trainer import make_trainer
 from trainrig._checkpoints import users_files
 from trainrig._data.randomness import derive, seed_everything, undisturbed
@@ -148,6 +149,17 @@ class StageSetup:
         patterns = self._patterns if self.trainer.training else None
         keys = self.objects.plan.keys
         self._undo.enter_context(prepared_model(self.module, keys, lambda: self._load_weights(self.module), patterns))
+
+    @contextmanager
+    def restoring_weights(self, checkpoint: dict[str, Any], *, is_final: bool) -> Iterator[None]:
+        checkpoint["state_dict"] = pruned_like(self.module, checkpoint["state_dict"])
+        yield
+        restore_stripped(checkpoint, self.module, prunes=is_final)  # `configure_optimizers` expects whole layers.
+        if self.hardware.device.name == "cpu" and any(map(patches.draws_lottery_ticket, self.trainer.callbacks)):
+            notice(
+                "This resume may not be bit-exact: ModelPruning does not save its lottery ticket. If you need none, "
+                "give it use_lottery_ticket_hypothesis: false."
+            )
 
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()

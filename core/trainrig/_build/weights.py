@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule
 from trainrig._build.loss_state import FIRST_LOSS_STATE, carried_keys
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
+from trainrig._build.stripped import STRIPPED, pruned_like
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.reading import read_weights
 from trainrig._errors import ConfigError, listed
@@ -86,8 +87,9 @@ def load_checkpoint(
         raise ConfigError(f"the checkpoint does not fit the model. {misfit}")
 
 
-def load_left_out(objects: RunObjects, stage: StagePlan, module: LightningModule, saved: Mapping[str, Any]) -> None:
+def load_left_out(objects: RunObjects, stage: StagePlan, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
     """A hook has left weights out of a checkpoint. Give a new model those that the run started from."""
+    saved = {*pruned_like(module, checkpoint["state_dict"]), *checkpoint.get(STRIPPED, {})}
     left_out = [key for key in module.state_dict() if key not in saved]
     if not left_out:
         return
@@ -102,7 +104,7 @@ def load_left_out(objects: RunObjects, stage: StagePlan, module: LightningModule
 
 def load_state(model: torch.nn.Module, state: Mapping[str, Any]) -> Misfit:
     """Load what fits. Only loading can tell, because a module may resize or rename as it loads."""
-    state = _respelt(state, set(model.state_dict()))
+    state = pruned_like(model, _respelt(state, set(model.state_dict())))
     misshapen: dict[str, str] = {}
     try:
         result = model.load_state_dict(state, strict=False)

@@ -1,11 +1,14 @@
 """Tells whether two batches, or two states, hold the same values."""
 
 import hashlib
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+
+from trainrig._data.generators import GENERATORS, generator_state
 
 
 def digest(value: Any) -> str:
@@ -14,17 +17,32 @@ def digest(value: Any) -> str:
 
 def _contents(value: Any, depth: int = 16) -> Any:
     if isinstance(value, torch.Tensor):
-        dense = value.detach().cpu().to_dense()
-        parts = dense.unbind() if dense.is_nested else [dense]
-        return [hashlib.sha256(each.contiguous().view(-1).view(torch.uint8).numpy().data).digest() for each in parts]
-    if isinstance(value, np.ndarray) and value.dtype == object:
+        return _tensor_contents(value)
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.dtype == object):
         value = value.tolist()
-    if hasattr(value, "tobytes"):
+    if isinstance(value, GENERATORS):
+        value = generator_state(value)
+    if callable(getattr(type(value), "tobytes", None)):
         return hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, str | bytes | int | float | None):
         return value
-    if depth and isinstance(value, Mapping | list | tuple):
-        return [_contents(item, depth - 1) for item in (value.values() if isinstance(value, Mapping) else value)]
+    if depth and isinstance(value, Mapping):
+        return sorted(repr((_contents(key, 1), _contents(item, depth - 1))) for key, item in value.items())
+    if depth and isinstance(value, list | tuple | deque):
+        return [_contents(item, depth - 1) for item in value]
+    if depth and isinstance(value, set | frozenset):
+        return sorted(repr(_contents(item, depth - 1)) for item in value)
     if depth and hasattr(value, "__dict__"):
         return _contents(vars(value), depth - 1)
-    return type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
+    kind: Any = type(value)
+    return kind.__name__ if kind.__repr__ is object.__repr__ else repr(value)
+
+
+def _tensor_contents(tensor: torch.Tensor) -> Any:
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return None
+    tensor = tensor.detach().cpu()
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense().resolve_conj()
+    parts = [each.contiguous() for each in (dense.unbind() if dense.is_nested else [dense])]
+    as_bytes = [each.view(-1).as_strided([each.numel()], [1]).view(torch.uint8).numpy() for each in parts]
+    return [(each.shape, hashlib.sha256(data.data).digest()) for each, data in zip(parts, as_bytes, strict=True)]

@@ -12,7 +12,7 @@ import torch
 
 from trainrig._data.randomness import derive
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _DEEPEST = 8
 _LONGEST_SEARCHED = 64
 """Longer lists and mappings hold samples, not transforms."""
@@ -29,7 +29,7 @@ def parts_of(*holders: object) -> Iterator[object]:
                 continue
             seen.add(id(thing))
             yield thing
-            if isinstance(thing, (type, type(random), torch.Tensor, *_GENERATORS)):
+            if isinstance(thing, (type, type(random), torch.Tensor, *GENERATORS)):
                 continue
             if isinstance(thing, list | tuple | dict):
                 if len(thing) <= _LONGEST_SEARCHED:
@@ -40,7 +40,7 @@ def parts_of(*holders: object) -> Iterator[object]:
 
 
 def own_generators(*holders: object) -> list[Any]:
-    found = [each for each in parts_of(*holders) if isinstance(each, _GENERATORS)]
+    found = [each for each in parts_of(*holders) if isinstance(each, GENERATORS)]
     return [each for each in found if not isinstance(each, random.SystemRandom)]
 
 
@@ -70,7 +70,7 @@ class FirstStates:
 
     def of(self, generator: Any) -> bytes:
         if id(generator) not in self._states:  # The generator is kept, so that its id stays its own.
-            self._states[id(generator)] = generator, hashlib.sha256(pickle.dumps(_state(generator))).digest()
+            self._states[id(generator)] = generator, hashlib.sha256(pickle.dumps(generator_state(generator))).digest()
         return self._states[id(generator)][1]
 
 
@@ -96,9 +96,22 @@ class Twins:
         return own if eldest.generator is own.generator else Reseeded(own.generator, eldest.feed_seed, eldest.place)
 
 
-def _state(generator: Any) -> Any:
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, random.SystemRandom):
+        return None
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif state is not None:
+        generator.setstate(state)

@@ -36,7 +36,7 @@ class StreamState:
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._of_datasets = [each for each in parts_of(stream) if _is_from_datasets(each, "IterableDataset")]
+        self._of_datasets: list[Any] = [each for each in parts_of(stream) if _is_from_datasets(each, "IterableDataset")]
         self._fresh = self.now()
         self._epoch: int | None = None
 

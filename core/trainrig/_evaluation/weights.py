@@ -6,8 +6,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
+from trainrig._build import module_state
 from trainrig._build.loss_state import FIRST_LOSS_STATE
 from trainrig._build.objects import RunObjects
+from trainrig._build.stripped import restore_stripped
 from trainrig._build.weights import load_checkpoint, load_left_out, start_from_file
 from trainrig._checkpoints import users_files
 from trainrig._checkpoints.reading import read_weights
@@ -65,12 +67,16 @@ class Weights:
             return
         strict = self.state is None or self.state.strict_loading
         if not (strict and module.strict_loading):
-            load_left_out(objects, self.stage, module, self.checkpoint["state_dict"])
+            load_left_out(objects, self.stage, module, self.checkpoint)
         # Where the checkpoint says how its loss began, that decides entry by entry.
         is_same = self.state is not None and FIRST_LOSS_STATE not in self.checkpoint and not self._is_overridden("loss")
         load_checkpoint(
             objects, self.stage, module, self.checkpoint, strict=strict, loss="same" if is_same else "changed"
         )
+        restore_stripped(self.checkpoint, module, prunes=False)
+        if self.state:
+            state = module_state.latest(self.state.ranks[0].module)
+            module_state.restore_values(module, state, objects, with_loss=False)
 
     def _is_overridden(self, *path: str) -> bool:
         node = self.stage.tree.get(*path)

@@ -58,7 +58,7 @@ class CheckpointConnector(_CheckpointConnector):
         self._loaded_checkpoint = _pl_migrate_checkpoint(checkpoint, self._ckpt_path)
         if self.trainer.training:
             self._kept = _containers_copied(self._loaded_checkpoint)  # Hooks may take things out of the original.
-            self.restore_model()
+            self._restore_weights(is_final=False)
         self.restore_datamodule()
         self.restore_callbacks()
 
@@ -89,10 +89,15 @@ class CheckpointConnector(_CheckpointConnector):
         """Load the checkpoint once more, over whatever the start hooks did to the state in it."""
         assert self._kept is not None
         self._loaded_checkpoint, self._kept = self._kept, None
-        self.restore_model()
+        self._restore_weights(is_final=True)
+        self.restore_datamodule()
         self.restore_callbacks()
         self.restore_optimizers_and_schedulers()
         self._loaded_checkpoint = {}
+
+    def _restore_weights(self, *, is_final: bool) -> None:
+        with self.trainer.stage_setup.restoring_weights(self._loaded_checkpoint, is_final=is_final):
+            self.restore_model()
 
 
 class SignalConnector(_SignalConnector):

@@ -33,7 +33,7 @@ class _FeedSource(_DataLoaderSource):
     @override
     def dataloader(self) -> CombinedLoader:
         split, setup = self.name.removesuffix("_dataloader"), self._trainer.stage_setup
-        with setup.requesting_loaders(last_reload_epoch(self._trainer)):
+        with setup.requesting_loaders(last_reload_epoch(self._trainer)), _in_epoch_of_last_reload(self._trainer):
             loaders = super().dataloader()
             if isinstance(loaders, CombinedLoader):  # The user may keep theirs, so it is not changed.
                 combined = CombinedLoader(loaders.iterables, loaders._mode)
@@ -58,6 +58,19 @@ def last_reload_epoch(trainer: ObservedTrainer) -> int:
     """The epoch in which an unbroken run would have built the loaders that are in use now."""
     every = trainer.reload_dataloaders_every_n_epochs
     return trainer.current_epoch // every * every if every and trainer.state.fn == "fit" else 0
+
+
+@contextmanager
+def _in_epoch_of_last_reload(trainer: ObservedTrainer) -> Iterator[None]:
+    """The loaders that a resume builds stand for those of an earlier epoch, and may depend on `current_epoch`."""
+    progress: Any = trainer.fit_loop.epoch_progress.current
+    before = progress.processed, progress.completed
+    if trainer.state.fn == "fit" and not trainer.fit_loop.has_started:
+        progress.processed = progress.completed = last_reload_epoch(trainer)
+    try:
+        yield
+    finally:
+        progress.processed, progress.completed = before
 
 
 def shown_loaders(combined: CombinedLoader | None) -> Any:

@@ -10,7 +10,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
 from typing_extensions import override
 
-from trainrig._lightning.data import feeding
+from trainrig._lightning.data import feeding, last_reload_epoch
 
 if TYPE_CHECKING:
     from trainrig._lightning.trainer import ObservedTrainer
@@ -35,6 +35,8 @@ class EvaluationLoop(_EvaluationLoop):
     def setup_data(self) -> None:
         with feeding(self):
             super().setup_data()
+        if self.trainer.current_epoch and not self.trainer.fit_loop.has_started:  # A resume.
+            self._last_val_dl_reload_epoch = last_reload_epoch(self.trainer)
 
     @override
     def on_run_start(self) -> None:

@@ -45,6 +45,7 @@ class FitLoop(_FitLoop):
     epoch_loop: EpochLoop
     is_awaited = False
     """Set just before the run that trains. Any other run is a tuner's probe."""
+    has_started = False
 
     @property
     @override
@@ -90,6 +91,7 @@ class FitLoop(_FitLoop):
             self.trainer.stage_setup.before_training()
         self.trainer.observer.before_training()
         super().on_run_start()
+        self.has_started |= not self.trainer.is_aside
         self.trainer.observer.training_started()
 
     @override

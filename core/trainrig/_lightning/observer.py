@@ -22,6 +22,9 @@ class Setup(Protocol):
     def model_ready(self) -> None:
         """The model has all its layers, and is not yet on its device."""
 
+    def restoring_weights(self, checkpoint: dict[str, Any], *, is_final: bool) -> AbstractContextManager[object]:
+        """On resume: once before the optimizers are built, and finally after the start hooks."""
+
     def optimizers_ready(self) -> None:
         """After `on_fit_start`, and before any saved state is loaded into them."""
 

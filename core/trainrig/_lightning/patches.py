@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import ModelPruning
 from lightning.pytorch.loggers import Logger
 from torch.optim import Optimizer
 
@@ -50,3 +51,8 @@ def held_open(
         patched(logger, "finalize", lambda status: None),
     ):
         yield
+
+
+def draws_lottery_ticket(callback: Callback) -> bool:
+    """On a CPU, its copy of the first weights comes to share their memory. A resumed run has a true copy."""
+    return isinstance(callback, ModelPruning) and bool(callback._use_lottery_ticket_hypothesis)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainrig._build.setup import StageSetup
+from trainrig._build.stripped import keep_stripped
 from trainrig._checkpoints.hyperparameters import keep_hyperparameters
 from trainrig._checkpoints.snapshot import Snapshots
 from trainrig._checkpoints.store import LAST, Destination
@@ -81,6 +82,7 @@ class Checkpointer:
 
     def lightnings_checkpoint(self) -> dict[str, Any]:
         checkpoint = self._trainer.checkpoint()
+        keep_stripped(checkpoint, self._setup.module, self._setup.objects.as_built)
         for holder in (self._setup.module, self._setup.data_module):
             if holder is not None:
                 keep_hyperparameters(checkpoint, holder, unsafe=self._store.unsafe)

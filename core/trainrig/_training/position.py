@@ -3,12 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainrig._build import module_state
+from trainrig._build.attributes import mention_unmatched
 from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.snapshot import Snapshots
 from trainrig._checkpoints.state import RankState, StageState
 from trainrig._data.randomness import rng_state, set_rng_state
 from trainrig._training.losses import Losses
-from trainrig._training.module_state import module_state, restore_module_state
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Position:
         self._is_in_epoch = False
         self._epoch_rng: dict[str, Any] | None = None
         self._held: Place | None = None
+        self._frozen_at_start = module_state.frozen_names(setup.module) if setup.stage.index else None
 
     def before_epoch(self) -> None:
         self._epoch_rng = rng_state(*self._device)
@@ -47,13 +49,14 @@ class Position:
 
     def state_dict(self) -> Place:
         if self._held:
-            return self._held
+            module = self._held.rank.module | {module_state.AT_END: self._module_state()}
+            return replace(self._held, rank=replace(self._held.rank, module=module))
         batch = self._trainer.position if self._is_in_epoch else None
         rank = RankState(
             rng=rng_state(*self._device),
             epoch_rng=self._epoch_rng if self._is_in_epoch else None,
             feeds=self._setup.data.state_dict(batch or 0),
-            module=module_state(self._setup.module),
+            module=self._module_state(),
             sums=self._trainer.running_sums(),
             losses=self._losses.state_dict(),
         )
@@ -83,11 +86,23 @@ class Position:
 
     def load_state_dict(self, saved: StageState) -> None:
         rank, is_own = self._rank_in(saved), self._has_same_ranks(saved)
-        restore_module_state(self._setup.module, rank.module, own=is_own)
+        module = self._setup.module
+        modules = dict(module.named_modules())
+        module_state.restore_values(module, rank.module, self._setup.objects, with_loss=True)
+        module_state.restore_modes(modules, rank.module)
+        module_state.restore_gradients(module, rank.module)
         self._losses.load_state_dict(rank.losses)
-        if is_own:
+        if is_own:  # A rank that borrowed these would count their samples twice.
+            module_state.restore_metrics(modules, rank.module)
             self._trainer.restore_running_sums(rank.sums)
             set_rng_state(rank.rng, *self._device)
+
+    def _module_state(self) -> dict[str, Any]:
+        setup, patterns = self._setup, self._setup.stage.keys.checkpoint.attributes
+        if self._trainer.steps:
+            mention_unmatched(setup.module, patterns)
+        state = module_state.module_state(setup.module, setup.objects.as_built, patterns)
+        return state | {module_state.FROZEN_AT_START: self._frozen_at_start}
 
     def _has_same_ranks(self, saved: StageState) -> bool:
         return len(saved.ranks) == self._setup.world.size

@@ -82,6 +82,7 @@ class TrainingStage(Observer):
 
     @override
     def optimizers_ready(self) -> None:
+        self.start.order_parameters(self.trainer)
         self.start.carry_optimizer_state(self.trainer)
         self.schedules.note_base_rates(self.start.resumed.schedules if self.start.resumed else None)
         if self.start.resumed:
@@ -99,7 +100,7 @@ class TrainingStage(Observer):
         if self.start.resumed:
             self.load_state_dict(self.start.resumed)
         self._tuners_off.close()
-        self.checkpointer.start(self.position.state_dict().rank.feeds)
+        self.checkpointer.start(vars(self.position.state_dict().rank))
         self.schedules.start()
         session.record.stage_started(self.plan.index, self.setup.batch_size, self.setup.accumulate, self._length.steps)
         if self.counters.run_step == 0:

@@ -8,8 +8,11 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from trainrig._build import module_state
+from trainrig._build.model import frozen
 from trainrig._build.objects import RunObjects
-from trainrig._build.parameters import named_parameters
+from trainrig._build.parameters import is_covered, named_parameters
+from trainrig._build.stripped import restore_stripped, unpruned_name
 from trainrig._build.weights import load_checkpoint, load_left_out, start_from_file
 from trainrig._checkpoints.reading import read_sound, read_state
 from trainrig._checkpoints.state import own_state_in
@@ -41,19 +44,51 @@ class StageStart:
             return best_in(self._state.ranking)
         return None
 
+    def take_over(self, module: LightningModule) -> None:
+        """Before any hook, a new model gets what the stage before left on its own, beside the weights."""
+        if self._state is None or not self._is_model_new:
+            return
+        state, modules = module_state.latest(self._own()), module_state.modules_of(module, with_loss=False)
+        if self.resumed:
+            if (names := self._own().get(module_state.FROZEN_AT_START)) is not None:
+                module_state.restore_frozen(modules, names)
+            return
+        module_state.restore_values(module, state, self._objects, with_loss=False)
+        if "settings" not in state:  # An earlier release wrote it, and took none of this over.
+            return
+        module_state.restore_metrics(modules, state)
+        parameters, patterns = named_parameters(module, every_name=True).items(), self._before.keys.freeze
+        with frozen(module, {each for name, each in parameters if any(is_covered(name, p) for p in patterns)}):
+            module_state.restore_modes(modules, state)  # On leaving, the part that the config froze is thawed.
+
     def load_weights(self, module: LightningModule) -> None:
         objects, stage = self._objects, self._stage
         if self.resumed and self._last:  # Lightning loads them. The run's own checkpoint wins over `start_from`.
             if not self.resumed.strict_loading:
-                load_left_out(objects, stage, module, objects.store.read(self._last)["state_dict"])
+                load_left_out(objects, stage, module, objects.store.read(self._last))
+            # What the start hooks derive from these is then right. They are restored again after those hooks.
+            module_state.restore_values(module, self._own(), objects, with_loss=True)
         elif stage.weights:
             start_from_file(objects, stage, module)
         elif self._state:
             file = self._handed_over()
             checkpoint = objects.store.read(file) if file == self._last else read_sound(objects.store, file)
             if self._is_model_new and not self._state.strict_loading:
-                load_left_out(objects, self._before, module, checkpoint["state_dict"])
+                load_left_out(objects, self._before, module, checkpoint)
             load_checkpoint(objects, stage, module, checkpoint, strict=self._state.strict_loading, loss=self._loss())
+            restore_stripped(checkpoint, module, prunes=True)
+
+    def order_parameters(self, trainer: Trainer) -> None:
+        """An optimizer's state goes by position, and a list made from a set or after pruning has another order."""
+        saved_orders = self.resumed.optimized if self.resumed else []
+        for optimizer, names, saved in zip(trainer.optimizers, optimized_names(trainer), saved_orders, strict=False):
+            places = {unpruned_name(name): place for place, name in enumerate(saved) if name}
+            if len(places) != len(names) or {unpruned_name(name or "") for name in names} != places.keys():
+                continue
+            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            place_of = {each: places[unpruned_name(name or "")] for each, name in zip(parameters, names, strict=True)}
+            for group in optimizer.param_groups:
+                group["params"].sort(key=place_of.__getitem__)
 
     def carry_optimizer_state(self, trainer: Trainer) -> None:
         """For `keep_optimizer`: each parameter gets the state that it had. The settings are this stage's."""
@@ -71,6 +106,11 @@ class StageStart:
                 if name is not None and name in by_name and _fits(by_name[name], parameters[name])
             }
             optimizer.load_state_dict(optimizer.state_dict() | {"state": kept})
+
+    def _own(self) -> Mapping[str, Any]:
+        assert self._state is not None
+        ranks, world = self._state.ranks, self._objects.hardware.world
+        return ranks[world.rank if len(ranks) == world.size else 0].module
 
     @property
     def _before(self) -> StagePlan:

@@ -1,0 +1,87 @@
+"""What a module's `state_dict` lacks for an exact resume. Each rank has its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import move_data_to_device
+from torch import nn
+from torchmetrics import Metric
+
+from trainrig._build.as_built import AsBuilt
+from trainrig._build.attributes import restore_attributes, saved_attributes
+from trainrig._build.objects import RunObjects
+from trainrig._build.plain import PlainModule
+from trainrig._build.stripped import unpruned_name
+from trainrig._distributed.metrics import metric_state, set_metric_state
+
+AT_END = "at_end"
+"""Where `max_steps` cut an epoch short, the state is that of the last step, and this key has that of the end."""
+FROZEN_AT_START = "frozen_at_start"
+"""What earlier stages left frozen. The optimizer and the strategy of a later one were built around that."""
+
+
+def module_state(module: LightningModule, as_built: AsBuilt, attributes: Sequence[str]) -> dict[str, Any]:
+    modules, parameters = dict(module.named_modules()), dict(module.named_parameters())
+    # With manual optimization, gradients may be on their way to a later step.
+    pending = {} if module.automatic_optimization else {k: p.grad for k, p in parameters.items() if p.grad is not None}
+    return as_built.state_of(module) | {
+        "attributes": saved_attributes(module, attributes),
+        "in_eval_mode": [name for name, each in modules.items() if not each.training],
+        "frozen": frozen_names(module),
+        "metrics": {name: metric_state(m) for name, m in modules.items() if isinstance(m, Metric) and m.update_called},
+        "gradients": move_data_to_device(pending, "cpu") if pending else {},
+    }
+
+
+def latest(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The state that belongs to the checkpoint's weights."""
+    return state.get(AT_END) or state
+
+
+def modules_of(module: LightningModule, *, with_loss: bool) -> dict[str, nn.Module]:
+    """A plain model's loss and metrics belong to one stage."""
+    if with_loss or not isinstance(module, PlainModule):
+        return dict(module.named_modules())
+    return dict(module.model.named_modules(prefix="model"))
+
+
+def restore_values(module: LightningModule, state: Mapping[str, Any], objects: RunObjects, *, with_loss: bool) -> None:
+    """Buffers, settings and attributes: the part that bears on what the model computes."""
+    modules, hardware = modules_of(module, with_loss=with_loss), objects.hardware
+    objects.as_built.restore(modules, state, module.device)
+    device = "cpu" if hardware.device.name == "cpu" else f"{hardware.device.name}:{hardware.index}"
+    restore_attributes(modules, state.get("attributes", {}), device)
+
+
+def frozen_names(module: LightningModule) -> list[str]:
+    return [name for name, each in module.named_parameters() if not each.requires_grad]
+
+
+def restore_frozen(modules: Mapping[str, nn.Module], names: Sequence[str]) -> None:
+    frozen = set(map(unpruned_name, names))
+    seen: set[nn.Parameter] = set()  # A tied one is saved under its first name.
+    for path, module in modules.items():
+        for name, parameter in module.named_parameters(path, recurse=False):
+            if parameter not in seen:
+                parameter.requires_grad_(unpruned_name(name) not in frozen)
+            seen.add(parameter)
+
+
+def restore_modes(modules: Mapping[str, nn.Module], state: Mapping[str, Any]) -> None:
+    in_eval_mode = set(state["in_eval_mode"])
+    for path, module in modules.items():
+        module.training = path not in in_eval_mode
+    restore_frozen(modules, state["frozen"])
+
+
+def restore_metrics(modules: Mapping[str, nn.Module], state: Mapping[str, Any]) -> None:
+    for path, module in modules.items():
+        if isinstance(module, Metric) and path in state["metrics"]:
+            set_metric_state(module, state["metrics"][path])
+
+
+def restore_gradients(module: LightningModule, state: Mapping[str, Any]) -> None:
+    for name, parameter in module.named_parameters():
+        if name in state["gradients"]:
+            parameter.grad = state["gradients"][name].to(parameter.device, copy=True)

@@ -1,0 +1,78 @@
+"""Keeps the tensors that a hook takes out of a checkpoint although training has changed them, as pruning does."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+from trainrig._build.as_built import AsBuilt
+
+STRIPPED = "trainrig_stripped"
+_WHOLE, _MASK = "_orig", "_mask"
+"""What torch's pruning appends to a parameter's name."""
+
+
+def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, as_built: AsBuilt) -> None:
+    saved = checkpoint["state_dict"]
+    tensors = dict(root.named_parameters()) | dict(root.named_buffers())
+    kept = {name + end: tensors[name + end].detach() for name in _pruned(tensors) for end in (_WHOLE, _MASK)}
+    missing = {name: each for name, each in tensors.items() if name not in saved and _is_dense(each)}
+    renamed = {each.data_ptr() for each in saved.values() if _is_dense(each)} if missing else set()
+    for name, tensor in missing.items():
+        module, own_name = _owner(root, name)
+        if tensor.data_ptr() in renamed or own_name in module._non_persistent_buffers_set:
+            continue
+        if tensor.requires_grad if isinstance(tensor, nn.Parameter) else as_built.has_changed(module, own_name):
+            kept[name] = tensor.detach()
+    if kept:
+        checkpoint[STRIPPED] = kept
+
+
+def restore_stripped(checkpoint: Mapping[str, Any], root: nn.Module, *, prunes: bool) -> None:
+    """Without `prunes`, a layer that is not pruned stays so, with the zeros in its weights."""
+    kept = checkpoint.get(STRIPPED, {})
+    for name in _pruned(kept) & dict(root.named_parameters()).keys() if prunes else set():
+        prune.identity(*_owner(root, name))
+    with torch.no_grad():
+        for name, tensor in (*root.named_parameters(), *root.named_buffers()) if kept else ():
+            if name in kept and _is_dense(tensor) and tensor.shape == kept[name].shape:
+                tensor.copy_(kept[name])
+            elif name in kept and not isinstance(tensor, nn.Parameter):
+                setattr(*_owner(root, name), kept[name].to(tensor.device, copy=True))
+
+
+def pruned_like(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The same weights, with a mask for exactly those layers that are pruned in the model."""
+    own = dict(model.named_parameters()) | dict(model.named_buffers())
+    here, there = _pruned(own), _pruned(state)
+    to_merge, to_split = (there - here) & own.keys(), (here - there) & state.keys()
+    if not to_merge and not to_split:
+        return state
+    changed: Any = OrderedDict(state)
+    changed._metadata = getattr(state, "_metadata", None)
+    for name in to_merge:
+        changed[name] = changed.pop(name + _WHOLE) * changed.pop(name + _MASK).to(state[name + _WHOLE].dtype)
+    for name in to_split:
+        changed[name + _WHOLE], changed[name + _MASK] = changed.pop(name), torch.ones_like(state[name])
+    return changed  # type: ignore[no-any-return]
+
+
+def unpruned_name(name: str) -> str:
+    return name.removesuffix(_WHOLE)
+
+
+def _pruned(keys: Iterable[Any]) -> set[str]:
+    names = set(map(str, keys))
+    return {unpruned_name(name) for name in names if name.endswith(_WHOLE) and unpruned_name(name) + _MASK in names}
+
+
+def _owner(root: nn.Module, name: str) -> tuple[nn.Module, str]:
+    path, _, own_name = name.rpartition(".")
+    return root.get_submodule(path), own_name
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not torch.nn.parameter.is_lazy(value)

@@ -1,0 +1,236 @@
+"""State that a module keeps outside its state_dict is resumed, handed to the next stage, and evaluated."""
+
+import collections
+import random
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils import prune
+from torch.utils.data import DataLoader
+
+import zoo as models
+from resuming import assert_resumes, interrupted
+from support import LIT, PLAIN, assert_identical, checkpoint, train, weights
+from trainrig import ConfigError
+
+STOPS = [2, 5, 7, 10, 13]
+TWO_STAGES = "stages=[{}, {}]"
+
+
+class Volatile(models.Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("constant", torch.ones(1000), persistent=False)
+        self.register_buffer("previous", torch.zeros(3), persistent=False)
+        self.register_buffer("late", None, persistent=False)
+
+    def forward(self, x):
+        out = super().forward(x) + self.previous + (0 if self.late is None else self.late.mean(0))
+        if self.training:
+            self.previous = out.detach().mean(0)
+            self.late = self.previous[None] if self.late is None else torch.cat([self.late, self.previous[None]])
+        return out
+
+
+def test_changed_buffers_that_are_not_persistent_are_saved(tmp_path):
+    whole = assert_resumes(tmp_path, [PLAIN, {"model": Volatile}, TWO_STAGES], STOPS)
+    assert set(checkpoint(whole)["trainrig"]["ranks"][0]["module"]["buffers"]["model"]) == {"previous", "late"}
+    assert whole.load_model().late.shape == (20, 3)
+
+
+class Thaw(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net.backbone, train_bn=False)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net.backbone, optimizer, train_bn=False)
+
+
+class Anneal(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        module.net.backbone[2].p *= 0.9
+        module.net.backbone[1].momentum *= 0.9
+
+
+class FreezeForGood(pl.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        if trainer.stage_name == "a":
+            module.net.backbone.requires_grad_(False).eval()
+
+
+NOISY = [LIT, {"model": models.Lit}, "model.args.noisy=true"]
+
+
+@pytest.mark.parametrize(
+    ("callback", "length"),
+    [(Thaw, "max_epochs=3"), (Anneal, TWO_STAGES), (FreezeForGood, "stages=[{name: a, freeze: [net.head.bias]}, {}]")],
+)
+def test_what_callbacks_set_on_torchs_layers_is_saved(tmp_path, callback, length):
+    assert_resumes(tmp_path, [*NOISY, length], STOPS, [callback])
+
+
+def test_a_setting_that_training_left_alone_follows_the_edited_code(tmp_path):
+    code = "from torch import nn\ndef net():\n    return nn.Sequential(nn.Linear(6, 3), nn.Dropout(0.5))\n"
+    (tmp_path / "mine.py").write_text(code)
+    sources = interrupted(tmp_path, PLAIN, "model=mine.py:net")
+    (tmp_path / "mine.py").write_text(code.replace("0.5", "0.25"))
+    assert train(*sources, resume=True).load_model()[1].p == 0.25
+
+
+class Meter:
+    total = 0.0
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+class Hoarder(models.Net):
+    def __init__(self):
+        super().__init__()
+        self.count, self.rows, self.queue = 0, [], collections.deque(maxlen=3)
+        self.by_size, self.array, self.meter = collections.defaultdict(int), np.zeros(2, "float16"), Meter()
+        self.generators = [random.Random(0), np.random.default_rng(0), np.random.RandomState(0), torch.Generator()]
+        self.head.scale = np.float32(1)
+
+    def forward(self, x):
+        out = super().forward(x)
+        if not self.training:
+            return out
+        self.count += 1
+        self.rows.append(out.detach().mean())
+        self.queue.append(out.mean().item())
+        self.by_size[self.count % 3] += 1
+        self.array += 0.25
+        self.meter.total += 0.5
+        self.head.scale *= np.float32(0.9)
+        self.made_later = getattr(self, "made_later", set()) | {self.count % 7}
+        *others, own = self.generators
+        drawn = sum(each.random() for each in others) + torch.rand((), generator=own)
+        kept = self.count + sum(self.rows) + sum(self.queue) + self.by_size[0] + self.array[0] + self.meter.total
+        return out * (self.head.scale + (drawn + kept + len(self.made_later)) / 100)
+
+
+NAMED = "checkpoint.attributes=[count, rows, queue, by_size, array, meter, generators, made_later, '*.scale']"
+
+
+@pytest.mark.parametrize("length", [TWO_STAGES, "stages=[{max_steps: 8}, {}]"])
+def test_named_attributes_are_saved_and_load_safely(tmp_path, length, caplog):
+    whole = assert_resumes(tmp_path, [PLAIN, {"model": Hoarder}, NAMED, length], [2, 5, 8, 10, 13])
+    assert whole.load_model().count == whole.history[-1]["step"]
+    assert "no attribute matches" not in caplog.text
+
+
+def test_without_its_name_an_attribute_is_lost(tmp_path):
+    sources = interrupted(tmp_path, PLAIN, {"model": Hoarder})
+    assert not torch.equal(*(weights(train(*sources, resume=each))["model.head.bias"] for each in (True, False)))
+
+
+class FitsAtTheEnd(models.Lit):
+    centre = None
+
+    def on_train_end(self):
+        self.centre = torch.ones(2)
+
+
+def test_evaluation_gets_the_attributes_of_the_stages_very_end():
+    run = train(LIT, {"model": FitsAtTheEnd}, "checkpoint.attributes=[centre]", "max_steps=3")
+    assert run.load_model().centre.tolist() == [1, 1]
+
+
+def test_a_pattern_that_matches_nothing_is_mentioned(caplog):
+    train(PLAIN, {"model": Hoarder}, "checkpoint.attributes=[cuont]")
+    assert caplog.text.count("no attribute matches 'cuont' so far. Did you mean 'count'?") == 1
+
+
+class Box:
+    value = 0
+
+
+def boxed():
+    net = models.Net()
+    net.box = Box()
+    return net
+
+
+def test_an_attribute_that_would_not_load_safely_is_refused_before_training():
+    recorder = models.Recorder()
+    with pytest.raises(ConfigError, match=r"box \(Box\).*checkpoint.unsafe"):
+        train(PLAIN, {"model": boxed, "callbacks": [recorder]}, "checkpoint.attributes=[box]")
+    assert not recorder.batches
+
+
+def pruning(permanent=True, lottery=False):
+    arguments = {"make_pruning_permanent": permanent, "use_lottery_ticket_hypothesis": lottery}
+    return lambda: pl.callbacks.ModelPruning("l1_unstructured", amount=0.3, parameter_names=["weight"], **arguments)
+
+
+class PrunesAtEachStart(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        prune.l1_unstructured(module.model.backbone[0], "weight", 0.2)
+
+
+def test_a_lottery_ticket_that_is_not_saved_is_mentioned(tmp_path, caplog):
+    train(*interrupted(tmp_path, PLAIN, callbacks=[pruning(lottery=True)]), resume=True)
+    assert "use_lottery_ticket_hypothesis: false" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("callback", "length"),
+    [(pruning(), TWO_STAGES), (pruning(permanent=False), "max_epochs=4"), (PrunesAtEachStart, TWO_STAGES)],
+)
+def test_pruning_resumes_with_its_masks(tmp_path, callback, length):
+    whole = assert_resumes(tmp_path, [PLAIN, "optimizer=adamw", length], STOPS, [callback])
+    model = whole.load_model()
+    assert not prune.is_pruned(model)
+    assert (model.backbone[0].weight == 0).float().mean() > 0.3
+    assert whole.test()["test/loss"] > 0
+
+
+class LeavesOutTheHead(models.Lit):
+    def __init__(self):
+        super().__init__(noisy=True)
+        self.strict_loading = False
+        self.net.backbone[0].requires_grad_(False)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {"epochs_seen": checkpoint["state_dict"]["epochs_seen"]}
+
+
+def test_trained_tensors_that_a_hook_strips_are_kept_and_frozen_ones_are_not(tmp_path):
+    sources = interrupted(tmp_path, LIT, {"model": LeavesOutTheHead})
+    resumed, whole = (checkpoint(train(*sources, resume=each))["trainrig_stripped"] for each in (True, False))
+    assert_identical(resumed, whole)
+    assert {"net.head.weight", "net.backbone.1.running_mean"} < whole.keys()
+    assert "net.backbone.0.weight" not in whole
+
+
+class AnotherOrderEachTime(models.Lit):
+    builds = 0
+
+    def configure_optimizers(self):
+        AnotherOrderEachTime.builds += 1
+        return torch.optim.Adam(list(self.parameters())[:: (-1) ** self.builds], lr=0.05)
+
+
+def test_an_optimizers_state_follows_its_parameters_by_name(tmp_path):
+    assert_resumes(tmp_path, [LIT, {"model": AnotherOrderEachTime}], [3, 7])
+
+
+class ByEpoch(models.Lit):
+    def train_dataloader(self):
+        return DataLoader(models.points(seed=self.current_epoch), 8)
+
+    def val_dataloader(self):
+        return DataLoader(models.points(8, seed=self.current_epoch), 8)
+
+
+@pytest.mark.parametrize("every", [0, 2, 3])
+def test_a_resume_rebuilds_the_loaders_of_the_last_reload(tmp_path, every):
+    sources = [LIT, {"model": ByEpoch, "data": None}, "model.args.schedule=one_cycle", "max_epochs=5"]
+    assert_resumes(tmp_path, [*sources, f"trainer.reload_dataloaders_every_n_epochs={every}"], [5, 7, 15, 18, 22])
