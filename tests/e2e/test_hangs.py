@@ -30,6 +30,11 @@ def at(step, do, rank=0):
     return part("At", step=step, do=do, rank=rank)
 
 
+_REPORTS_AT_ONCE = [
+    sys.executable,
+    "-c",
+    "import trainrig._training.stalls as s, trainrig._cli.main as m; s.DEFAULT_SECONDS = 1; m.main()",
+]
 ON_A_SHARE = PLAIN | {"data": {"train": part("Share"), "batch_size": 4, "num_workers": 2}, "max_epochs": 3}
 
 
@@ -80,6 +85,11 @@ def test_a_stall_raises_run_failed_with_the_stack_and_the_run_resumes_exactly(ca
     Path("dead").unlink()
     resumed = train(ON_A_SHARE, {"callbacks": [at(13, "kill_the_share")]}, resume=True)
     assert_identical(weights(resumed), weights(whole))
+
+
+def test_a_stall_shows_where_a_loader_worker_is_stuck():
+    with started(ON_A_SHARE | {"callbacks": [at(2, "kill_the_share")]}, launcher=_REPORTS_AT_ONCE):
+        wait_until(lambda: re.search(r"Stack of a loader worker.*\n(  .*\n)+.*in __getitem__", log()))
 
 
 def test_a_retry_loop_cannot_swallow_a_stall():

@@ -3,16 +3,20 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from trainrig._terminal import forgive_output_errors
+from trainrig._terminal import forgive_output_errors, say
 
 _STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
@@ -81,6 +85,14 @@ def kill_all() -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL if handler is None else handler)
 
 
+def show_stacks() -> None:
+    """Each worker that is in the middle of a batch prints where. The trainer's own stack shows only that it waits."""
+    if hasattr(signal, "SIGURG"):
+        for worker in _started & set(multiprocessing.active_children()):
+            with suppress(ProcessLookupError):
+                os.kill(worker.pid, signal.SIGURG)  # One that has yet to listen ignores it.
+
+
 @dataclass(frozen=True)
 class _WorkerStart:
     users_own: Callable[[int], None] | None
@@ -90,12 +102,22 @@ class _WorkerStart:
             signal.signal(number, signal.SIG_IGN)
         if hasattr(signal, "pthread_sigmask"):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])  # Only the next thread takes it.
+            threading.Thread(target=_show_stack_when_asked, args=(threading.get_ident(),), daemon=True).start()
         threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
         forgive_output_errors()  # A worker that was spawned has streams of its own.
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)  # The user's code expects its own there.
         if self.users_own is not None:
             self.users_own(worker)
+
+
+def _show_stack_when_asked(thread: int) -> None:
+    while signal.sigwait([signal.SIGURG]):
+        stack = traceback.extract_stack(sys._current_frames()[thread])
+        if in_batch := list(dropwhile(lambda frame: frame.name != "fetch", stack)):  # torch's name for reading one.
+            heading = f"Stack of a loader worker, process {os.getpid()} (most recent call last):\n"
+            say(heading + "".join(traceback.format_list(in_batch)).rstrip(), stderr=True)
 
 
 def _end_with_parent(parent_id: int) -> None:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from trainrig._data import workers
 from trainrig._errors import RunFailed, listed
 from trainrig._hardware.world import World
 from trainrig._runs import heartbeat
@@ -22,6 +23,7 @@ from trainrig._training.sentinel import sentinel
 DEFAULT_SECONDS = 600.0
 _SECONDS_FOR_PAUSES = 5
 """The sentinel kills the process, so it leaves time for what holds Python's lock in a sound run: collecting garbage."""
+_SECONDS_FOR_WORKERS = 0.5
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle")
 _REPORT = ".stall-rank{}.json"
 
@@ -134,6 +136,8 @@ class Watchdog:
     def _stalled(self, seconds: float, *, fails: bool) -> None:
         world, folder = self._world, self._folder
         answers = {world.rank: _Report(world.collectives_begun(), stack_of(self._trainer_thread))}
+        workers.show_stacks()
+        time.sleep(_SECONDS_FOR_WORKERS)
         message = f"the run has stalled, with no progress for {self._seconds if fails else round(seconds):g} s."
         if world.size > 1 and folder:
             within(2 * self._patience, lambda: self._exchange(folder, answers))
