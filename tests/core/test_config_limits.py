@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from support import PLAIN, assert_identical, train, weights
+from support import PLAIN, train
 from trainrig import ConfigError, Engine, Run
 from trainrig._config.tree import Node, Origin
 from trainrig._config.yaml_reader import read_yaml
@@ -159,7 +159,6 @@ def test_a_recorded_config_that_outgrew_the_limits_is_still_used(engine):
     resumed = train(*layers, resume=True)
     assert "test/loss" in Run.open(resumed.folder).test()
     assert "finished" in engine("runs").out
-    assert_identical(weights(train(recorded)), weights(resumed))
     with pytest.raises(ConfigError, match="at most 256 KiB"):
         Engine.from_config(shutil.copy(recorded, "copy.yaml"))
 

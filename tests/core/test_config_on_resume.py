@@ -2,6 +2,7 @@
 
 import importlib
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -53,12 +54,28 @@ def test_other_values_may_not(monkeypatch, before, after):
         train(PLAIN, with_rows(text=after), resume=True)
 
 
+@dataclass
+class Place:
+    folder: Path
+
+
+def rows_at(place: Place):
+    return models.points()
+
+
+def test_a_dataclass_with_a_relative_path_is_no_change():
+    data = {"data": {"train": {"name": f"{__name__}:rows_at", "args": {"place": {"folder": "rows"}}}}}
+    train(PLAIN, data, HALF)
+    assert_identical(weights(train(PLAIN, data, resume=True)), weights(train(PLAIN)))
+
+
 def test_diagnostics_may_be_turned_on(caplog):
     train(PLAIN, HALF)
     changes = ["trainer.deterministic=true", "trainer.benchmark=false", "trainer.detect_anomaly=true"]
     changes += ["trainer.profiler=simple", "checkpoint.attributes=['*.training']"]
-    run = train(PLAIN, *changes, "data.resume=auto", resume=True)
-    assert caplog.text.count("the change is applied") == len(changes) + 1
+    changes += ["data.resume=replay", "stall_seconds=600", "max_epochs=2"]
+    run = train(PLAIN, *changes, resume=True)
+    assert caplog.text.count("the change is applied") == len(changes)
     assert_identical(weights(run), weights(train(PLAIN)))
 
 

@@ -69,6 +69,10 @@ def test_what_is_no_secret_is_shown(args):
     assert shown(**args) == args
 
 
+def test_assignments_within_a_secret_are_no_further_ones():
+    assert _secrets.secrets_within("token=" * 50 + " url=http://localhost?token=s3cret") == ["token=" * 49, "s3cret"]
+
+
 def test_a_variables_name_tells(monkeypatch):
     hidden, plain = ["PGPASSWORD", "MYSQL_PWD", "GHTOKEN", "MY_KEY"], ["TOKENIZER", "PAD_TOKEN", "KEY_FILE"]
     for index, name in enumerate(hidden + plain):
@@ -164,9 +168,13 @@ def test_two_secrets_come_back_from_their_variables(monkeypatch):
 
 
 FAILING = """
+import sys
 import lightning.pytorch as pl
 class Login(pl.Callback):
     def __init__(self, url): self.url = url
+    def setup(self, *_, **__):
+        if "pytest" not in sys.modules:
+            sys.excepthook = sys.__excepthook__  # A library may put in its own.
     def on_train_epoch_end(self, trainer, module):
         raise RuntimeError(f"refused: {self.url.partition('token=')[2]}")
 """

@@ -15,6 +15,7 @@ import typer
 from trainrig._errors import ConfigError, Interrupted, RunFailed
 from trainrig._exit import exit_at_once
 from trainrig._registry.kinds import ALL_KINDS
+from trainrig._secrets import hide_secrets
 from trainrig._terminal import forgive_output_errors, say, show_table
 
 _WORK_LEFT = 75
@@ -178,7 +179,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, lambda number, frame: exit_at_once(128 + number))
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        # Calling the app itself would put typer's excepthook over ours, which hides secrets.
+        # Calling the app itself would put typer's excepthook over ours.
         typer.main.get_command(_app_for(sys.argv[1] if sys.argv[1:] else ""))(prog_name="engine")
     except ConfigError as error:
         _exit(2, str(error))
@@ -186,6 +187,10 @@ def main() -> None:
         _exit(1, _last_words(error))
     except Interrupted as error:
         _exit(128 + error.signum, str(error))
+    except Exception as error:
+        if hide_secrets(words := _last_words(error)) != words:  # wandb's excepthook would print it as it is.
+            _exit(1, words)
+        raise
 
 
 def _last_words(error: BaseException) -> str:
