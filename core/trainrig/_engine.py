@@ -10,7 +10,6 @@ from trainrig._plan.plan import Plan
 from trainrig._plan.planner import make_plan
 from trainrig._run import Run
 from trainrig._runs.defaults import with_defaults_of
-from trainrig._runs.folder import mark_failed
 from trainrig._runs.request import RunRequest, request_run
 
 
@@ -57,7 +56,7 @@ class Engine:
         try:
             folder: Path = launch(plan, "trainrig._training.run:train", request=request)
         except Exception as error:
-            if not isinstance(error, ConfigError) and (unfinished := request.folder()):
-                mark_failed(unfinished, error)  # Rank 0 may have died before it could.
+            if not isinstance(error, ConfigError):
+                request.mark_failed(error)  # Rank 0 may have died before it could.
             raise
         return folder

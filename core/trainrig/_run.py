@@ -7,16 +7,16 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainrig._config.read import read_file
 from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World, existing_world
 from trainrig._launch import launch
 from trainrig._runs.checkpoint_choice import CheckpointName, choose_checkpoint
+from trainrig._runs.config_file import read_config
 from trainrig._runs.evaluation_plan import Job, Override, evaluation_plan
 from trainrig._runs.folder import current_record, has_just_ended_here, locked, newest
 from trainrig._runs.history import read_history
-from trainrig._runs.record import read_record
+from trainrig._runs.record import is_run, read_record
 from trainrig._terminal import notice
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Run:
     def open(cls, folder: str | os.PathLike[str]) -> Run:
         """Open `work_dir/name/version`, or the newest version in `work_dir/name`."""
         path = Path(folder).resolve()
-        if not (path / "run.json").exists():
+        if not is_run(path):
             path = newest(path) or path
         read_record(path)
         return cls(path)
@@ -49,7 +49,7 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """The resolved config as config.yaml has it, with the plugins' sections, and without keys and tokens."""
-        config: dict[str, Any] = read_file(self.folder / "config.yaml").plain()
+        config: dict[str, Any] = read_config(self.folder).plain()
         return config
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Destination
+from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Damaged, Destination
 from trainrig._errors import ConfigError
 from trainrig._runs.atomic import PARTIAL, staged, sync_folder
 
@@ -61,14 +61,16 @@ class FileStore:
                     "checkpoint.unsafe: true, or for start_from alone write start_from: {path: ..., unsafe: true}."
                 ) from None
             reason = error.strerror if isinstance(error, OSError) else str(error).partition(". ")[0] or "it is empty"
-            raise ConfigError(f"{path} is damaged, or is no checkpoint: {reason}.") from None
+            raise Damaged(f"{path} is damaged, or is no checkpoint: {reason}.") from None
 
     def damage(self, path: Path) -> str | None:
         """torch does not check an archive's checksums."""
         try:
             with zipfile.ZipFile(path) as archive:
-                bad = archive.testzip()
-        except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError, RuntimeError, OSError) as error:
+                # torch reads nothing for an entry that is marked as a folder, and leaves its tensor unset.
+                hollow = [each.filename for each in archive.infolist() if each.external_attr & 0x10 and each.file_size]
+                bad = hollow[0] if hollow else archive.testzip()
+        except Exception as error:  # Each of the decompressors has errors of its own.
             return f"it is cut short or overwritten ({error})"
         return None if bad is None else f"{bad} fails its checksum"
 

@@ -60,7 +60,8 @@ class IoStore:
         self._save(self.read(source, lazily=False), target)
 
     def remove(self, path: Path) -> None:
-        self.io.remove_checkpoint(str(path))
+        if path.exists():
+            self.io.remove_checkpoint(str(path))
 
     def _save(self, checkpoint: dict[str, Any], path: Path) -> None:
         path.unlink(missing_ok=True)  # It may be a hard link to another checkpoint.

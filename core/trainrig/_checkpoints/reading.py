@@ -9,15 +9,17 @@ import safetensors.torch
 import torch
 
 from trainrig._checkpoints.state import StageState, own_state_in
-from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, CheckpointStore
-from trainrig._errors import ConfigError
+from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, CheckpointStore, Damaged
+from trainrig._checkpoints.top_k import ranked_name
+from trainrig._errors import ConfigError, listed
 from trainrig._terminal import notice
 
 
-def read_sound(store: CheckpointStore, path: Path) -> Any:
+def refuse_damaged(store: CheckpointStore, path: Path) -> None:
     if damage := store.damage(path):
-        raise ConfigError(f"{path} is damaged: {damage}.")
-    return store.read(path)
+        others = sorted(file.name for file in path.parent.glob("*.ckpt") if not file.samefile(path))
+        way_out = f"Restore it, or name another: {listed(others)}." if others else "Restore it from a copy."
+        raise Damaged(f"{path} is damaged: {damage}. {way_out}")
 
 
 def read_state(store: CheckpointStore, path: Path) -> StageState:
@@ -51,12 +53,36 @@ def newest_sound(store: CheckpointStore, folder: Path) -> Path | None:
     candidates = [folder / LAST, folder / PREVIOUS, *(file for _, file in sorted(numbered, reverse=True))]
     damaged = []
     for file in (file for file in [*candidates, folder / BEST] if file.is_file()):
-        if damage := store.damage(file):
-            damaged.append(f"{file} is damaged: {damage}.")
-        elif read_state(store, file).resumable:
-            if damaged:
-                notice(f"{damaged[0]} Falling back on {file.name}.")
+        state = _state_or_damage(store, file)
+        if isinstance(state, str):
+            damaged.append(state)
+        elif state.resumable:
+            if file.name != LAST:
+                notice(f"{damaged[0] if damaged else f'{folder / LAST} is missing.'} Falling back on {file.name}.")
             return file
     if damaged:
         raise ConfigError(*damaged, "No checkpoint is left to resume from. Start a new run, without --resume.")
     return None
+
+
+def sound_or_twin(store: CheckpointStore, file: Path, ranked: str) -> Path | None:
+    """`file` if it is sound. Otherwise any that holds the checkpoint which was ranked under the name `ranked`."""
+    if file.is_file() and not store.damage(file):
+        return file
+    for twin in (file.with_name(name) for name in (ranked, BEST, PREVIOUS, LAST)):
+        state = _state_or_damage(store, twin) if twin != file and twin.is_file() else None
+        if not isinstance(state, StageState) or ranked_name(state.stages[-1].name, state.step) != ranked:
+            continue
+        if twin.name in (ranked, BEST) or not state.stages[-1].ended_by:  # `on_train_end` may have changed the weights.
+            notice(f"{file} is damaged or missing. {twin.name} has the same weights, and is used.")
+            return twin
+    return None
+
+
+def _state_or_damage(store: CheckpointStore, file: Path) -> StageState | str:
+    if damage := store.damage(file):
+        return f"{file} is damaged: {damage}."
+    try:
+        return read_state(store, file)
+    except Damaged as error:
+        return str(error)

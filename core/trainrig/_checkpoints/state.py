@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainrig._errors import ConfigError
+from trainrig._checkpoints.store import Damaged
 from trainrig._runs.record import FORMAT, StageRecord, check_format
 
 SECTION = "trainrig"
@@ -76,7 +76,7 @@ def state_in(checkpoint: object, path: Path) -> StageState | None:
 
 def own_state_in(checkpoint: object, path: Path) -> StageState:
     if (state := state_in(checkpoint, path)) is None:
-        raise ConfigError(f"{path} was not written by trainrig.")
+        raise Damaged(f"{path} was not written by trainrig.")
     return state
 
 

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from trainrig._errors import ConfigError
+
 LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
+
+
+class Damaged(ConfigError):
+    """A file is no checkpoint that could be read with any settings, so an older one may stand in for it."""
 
 
 @dataclass(frozen=True, kw_only=True)

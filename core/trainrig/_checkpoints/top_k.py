@@ -45,7 +45,7 @@ class TopK:
             score = Score(step, "max")
         elif score is None or not self.wants(score):
             return Destination(step=step, last=last)
-        name = f"{self._stage}-step{step}.ckpt"
+        name = ranked_name(self._stage, step)
         ranked = [*(each for each in self.kept if each.file != name), Ranked(name, score.value)]
         ranked.sort(key=lambda each: each.score, reverse=score.mode == "max")
         self.kept = ranked[: self._k] if self._k > 0 else ranked
@@ -65,10 +65,13 @@ class TopK:
     def state_dict(self) -> dict[str, Any]:
         return {"kept": list(map(tuple, self.kept)), "best": self.best.model_dump() if self.best else None}
 
-    def load_state_dict(self, state: Mapping[str, Any], folder: Path) -> None:
-        # A file is missing if a better one replaced it just before the kill. That one comes again.
-        self.kept = [each for each in kept_in(state) if (folder / each.file).exists()]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.kept = kept_in(state)  # A file that is gone keeps its place, or a worse one would count as the best.
         self.best = best_in(state)
+
+
+def ranked_name(stage: str, step: int) -> str:
+    return f"{stage}-step{step}.ckpt"
 
 
 def kept_in(state: Mapping[str, Any]) -> list[Ranked]:

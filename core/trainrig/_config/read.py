@@ -33,7 +33,7 @@ class Patch(dict[Any, Node]):
 
 def read_file(path: Path) -> Node:
     folder = path.resolve().parent
-    is_in_run = os.path.isfile(folder / "run.json")
+    is_in_run = any(os.path.isfile(folder / name) for name in ("run.json", ".run.json"))
     is_recorded = is_in_run and path.resolve().name == "config.yaml"
     # A run records its Path arguments as absolute ones. Any that is still relative never meant the run's folder.
     origin = Origin(str(path), folder, paths_from_cwd=is_in_run, is_recorded=is_recorded)

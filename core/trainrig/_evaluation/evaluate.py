@@ -76,8 +76,10 @@ def predict(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice) -> 
 def load_model(plan: Plan, folder: Path, choice: Choice) -> torch.nn.Module:
     hardware, record = one_cpu(plan), read_record(folder)
     with process_state_kept(plan, hardware):
-        objects = RunObjects(plan, hardware, record.seed, build_store(plan), throwaway=True)
-        weights = Weights.read(plan, objects.store, folder, choice)
+        store = build_store(plan)
+        weights = Weights.read(plan, store, folder, choice)
+        weights.correct(record, folder)
+        objects = RunObjects(plan, hardware, record.seed, store, throwaway=True)
         module = objects.module(weights.stage)
         if isinstance(model := users_model(module), LightningModule):
             if weights.checkpoint and weights.checkpoint["state_dict"].keys() - model.state_dict().keys():
@@ -106,6 +108,7 @@ def _evaluation(
         record = hardware.world.on_rank_zero(lambda: current_record(folder) if folder else _record_of_no_run(plan))
         store = build_store(plan)
         weights = Weights.read(plan, store, folder, choice)
+        weights.correct(record, folder)
         stage, file = weights.stage, weights.file
         if file and hardware.world.is_rank_zero:
             say(f"Using {file}" + (f", as of the stage {stage.name}" if len(plan.stages) > 1 else ""), stderr=True)

@@ -12,7 +12,7 @@ from trainrig._build.objects import RunObjects
 from trainrig._build.stripped import restore_stripped
 from trainrig._build.weights import load_checkpoint, load_left_out, start_from_file
 from trainrig._checkpoints import users_files
-from trainrig._checkpoints.reading import read_weights
+from trainrig._checkpoints.reading import read_weights, refuse_damaged
 from trainrig._checkpoints.state import StageState, state_in
 from trainrig._checkpoints.store import CheckpointStore
 from trainrig._errors import ConfigError, listed
@@ -20,6 +20,7 @@ from trainrig._plan.plan import Plan, StagePlan
 from trainrig._registry.contracts import StageChanges
 from trainrig._runs.checkpoint_choice import Choice
 from trainrig._runs.evaluation_plan import is_override, refuse_overrides_of_other_stages
+from trainrig._runs.record import RunRecord
 from trainrig._terminal import notice
 
 
@@ -60,6 +61,11 @@ class Weights:
             return StageChanges()
         return StageChanges(**self.state.stages[-1].changes or {})
 
+    def correct(self, record: RunRecord, folder: Path | None) -> None:
+        """The seed decides how data are split, and the run's own checkpoint is surer of it than run.json."""
+        if folder and self.state and self.state.run and record.is_same_run(self.state.run):
+            record.correct(self.state.run, folder)
+
     def load(self, objects: RunObjects, module: LightningModule) -> None:
         if self.checkpoint is None:
             if self.stage.weights:
@@ -84,8 +90,8 @@ class Weights:
 
 
 def _read(store: CheckpointStore, file: Path) -> dict[str, Any]:
-    if file.suffix == ".ckpt" and (damage := store.damage(file)):
-        raise ConfigError(f"{file} is damaged: {damage}.")
+    if file.suffix == ".ckpt":
+        refuse_damaged(store, file)
     try:
         return read_weights(store, file)
     except ConfigError:

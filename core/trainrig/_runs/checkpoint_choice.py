@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from trainrig._errors import ConfigError
+from trainrig._errors import ConfigError, listed
 from trainrig._runs.record import read_record
+from trainrig._terminal import notice
 
 CheckpointName = str | os.PathLike[str] | None
 
@@ -24,7 +25,11 @@ def choose_checkpoint(folder: Path, name: CheckpointName) -> Choice:
         return Choice(_existing(Path(name), ours / name))
     if name == "last":
         return Choice(_existing(ours / "last.ckpt"))
-    if read_record(folder).best is not None:
+    if best := read_record(folder).best:
+        twin = ours / f"{best.stage}-step{best.step}.ckpt"
+        if twin.is_file() and not (ours / "best.ckpt").exists():
+            notice(f"{ours / 'best.ckpt'} is missing. {twin.name} has the same weights, and is used.")
+            return Choice(twin.resolve())
         return Choice(_existing(ours / "best.ckpt"))
     return Choice(_existing(ours / "last.ckpt"), "use" if name else "mention")
 
@@ -33,4 +38,5 @@ def _existing(*files: Path) -> Path:
     for file in files:
         if file.is_file():
             return file.resolve()
-    raise ConfigError(f"there is no checkpoint {files[0]}.")
+    others = sorted(file.name for file in files[-1].parent.glob("*.ckpt"))
+    raise ConfigError(f"there is no checkpoint {files[0]}." + (f" Name another: {listed(others)}." if others else ""))

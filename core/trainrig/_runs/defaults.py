@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from trainrig._config.read import read_file, read_mapping
+from trainrig._config.read import read_mapping
 from trainrig._config.schema import DEFAULTS
 from trainrig._config.tree import Node
 from trainrig._plan.plan import Plan
 from trainrig._plan.planner import make_plan
-from trainrig._runs.record import read_record
+from trainrig._runs.config_file import intact_config
+from trainrig._runs.record import record_if_any
 from trainrig._terminal import notice
 
 
@@ -15,9 +16,12 @@ def with_defaults_of(folder: Path | None, plan: Plan) -> Plan:
     """`folder` is the run that is being resumed, if there is one."""
     if folder is None:
         return plan
-    now, recorded = plan.defaults, read_file(folder / "config.yaml").get(DEFAULTS)
+    now, config = plan.defaults, intact_config(folder)
+    recorded = config.get(DEFAULTS) if config else None
     if recorded is None:  # run.json still says which plugins there were.
-        plugins = read_record(folder).plugins
+        if (record := record_if_any(folder)) is None:
+            return plan
+        plugins = record.plugins
         known = {kind: [name for name in names if name.rpartition("/")[0] in plugins] for kind, names in now.items()}
         recorded = read_mapping(known)
     if recorded.plain() == now:

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainrig._config.merge import merge
-from trainrig._config.read import Patch, read_file, read_mapping, read_override
+from trainrig._config.read import Patch, read_mapping, read_override
 from trainrig._config.record import LIVE
 from trainrig._config.schema import DEFAULTS, StageKeys, sections_in
 from trainrig._config.tree import Node, dotted
 from trainrig._errors import ConfigError
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.planner import make_plan
+from trainrig._runs.config_file import read_config
 from trainrig._runs.record import read_record
 from trainrig._runs.source import point_at_copy
 from trainrig._terminal import notice
@@ -77,12 +78,12 @@ def is_override(node: Node) -> bool:
 def evaluation_config(plan: Plan, folder: Path | None) -> dict[str, Any]:
     """What components see as `run.config`. The sections that no override names are as the run recorded them."""
     document = plan.document()
-    recorded = sections_in(read_file(folder / "config.yaml").plain()) if folder else {}
+    recorded = sections_in(read_config(folder).plain()) if folder else {}
     return document | {name: section for name, section in recorded.items() if name not in document}
 
 
 def _recorded(folder: Path, trained: Node | None, job: Job) -> Node:
-    tree = merge(None, read_file(folder / "config.yaml"))
+    tree = merge(None, read_config(folder))
     for path, node in list(tree.walk()):
         is_named_only = LIVE in node.children() or (isinstance(node.value, str) and "${env:" in node.value)
         if is_named_only and trained and (original := trained.get(*path)):

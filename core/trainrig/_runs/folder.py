@@ -10,8 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from trainrig._errors import ConfigError
-from trainrig._runs.record import RunRecord, error_summary, read_record
+from trainrig._errors import ConfigError, RunFailed
+from trainrig._runs.record import RunRecord, error_summary, is_record_sound, is_run, read_record, record_if_any
+from trainrig._terminal import notice
 
 _LOCK = ".lock"
 _locked_here: set[Path] = set()
@@ -19,16 +20,51 @@ _locked_here: set[Path] = set()
 
 def runs_in(parent: Path) -> list[Path]:
     """The versions of one run name."""
-    return sorted(file.parent for file in parent.glob("*/run.json") if not file.parent.name.endswith(".new"))
+    return sorted(folder for folder in parent.glob("*") if not folder.name.endswith(".new") and is_run(folder))
 
 
 def newest(parent: Path) -> Path | None:
-    return max(runs_in(parent), key=lambda folder: read_record(folder).created, default=None)
+    """A damaged neighbour does not stand in the way, and a damaged run is not taken for none."""
+    created: dict[Path, str] = {}
+    unreadable: list[Path] = []
+    for folder in runs_in(parent):
+        if record := record_if_any(folder):
+            created[folder] = record.created
+        else:
+            unreadable.append(folder)
+    # A copy of a run is as old as the run.
+    found = max(created, key=lambda folder: (created[folder], is_record_sound(folder)), default=None)
+    highest = max(unreadable, key=_number, default=None)
+    if found is None or (highest and 0 <= _number(found) < _number(highest)):
+        found = highest
+    for folder in runs_in(parent):
+        if folder != found and not is_record_sound(folder):
+            notice(f"{folder / 'run.json'} is damaged or missing. That run is passed over, as {found} seems newer.")
+    return found
+
+
+def _number(folder: Path) -> int:
+    return int(folder.name[1:]) if re.fullmatch(r"v[0-9]+", folder.name) else -1
 
 
 def with_id(parent: Path, run_id: str) -> Path | None:
-    """Read as text, so that a damaged neighbour does not matter."""
-    return next((each for each in runs_in(parent) if run_id.encode() in (each / "run.json").read_bytes()), None)
+    return next((each for each in runs_in(parent) if id_of(each) == run_id), None)
+
+
+def id_of(folder: Path) -> str | None:
+    with suppress(ConfigError):  # It is of a later format, so this process is not training it.
+        if record := record_if_any(folder):
+            return record.id
+    return None
+
+
+def check_is_own(folder: Path, record: RunRecord) -> None:
+    """The lock cannot tell: it stays with a folder that is deleted or moved, and another run may take the name."""
+    found = record_if_any(folder)
+    if found and not record.is_same_run(found.identity()):
+        raise RunFailed(f"{folder} now holds another run, which is left alone. This run's folder was deleted or moved.")
+    if not found and not (folder / "config.yaml").exists():
+        raise RunFailed(f"{folder} was deleted or moved during training. If it was moved, resume it where it is now.")
 
 
 def refuse_existing(folder: Path) -> None:
@@ -46,8 +82,7 @@ def create(parent: Path, version: str | None, fill: Callable[[Path], None]) -> P
     try:
         fill(draft)
         while True:
-            taken = [int(entry.name[1:]) for entry in parent.iterdir() if re.fullmatch(r"v[0-9]+", entry.name)]
-            folder = parent / (version or f"v{max(taken, default=-1) + 1}")
+            folder = parent / (version or f"v{max(map(_number, parent.iterdir())) + 1}")
             try:
                 return draft.rename(folder)
             except OSError:
@@ -59,12 +94,17 @@ def create(parent: Path, version: str | None, fill: Callable[[Path], None]) -> P
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def discard(folder: Path) -> None:
-    """Remove a run that never took a step, and the folders that held nothing else."""
+def discard(folder: Path, run_id: str, existed: Path) -> None:
+    """Remove a run that never took a step, and the folders below `existed`, which were made for it."""
+    if id_of(folder) != run_id:
+        return
     shutil.rmtree(folder)
+    if folder == existed:
+        folder.mkdir()
     with suppress(OSError):  # They hold other runs.
-        folder.parent.rmdir()
-        folder.parent.parent.rmdir()
+        for parent in folder.parents:
+            if existed in parent.parents:
+                parent.rmdir()
 
 
 @contextmanager
@@ -111,7 +151,9 @@ def _is_locked(folder: Path) -> bool:
         return True
 
 
-def mark_failed(folder: Path, error: Exception) -> None:
+def mark_failed(folder: Path, run_id: str, error: Exception) -> None:
+    if id_of(folder) != run_id:  # It is gone, or another run has its name.
+        return
     try:
         with locked(folder):
             record = read_record(folder)

@@ -1,6 +1,9 @@
 """run.json: what a run is, and how far it has come."""
 
 import math
+import os
+from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,10 +12,14 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from trainrig._errors import ConfigError
 from trainrig._runs.atomic import write_text
 from trainrig._secrets import hide_secrets
+from trainrig._terminal import notice
 
 FORMAT = 1
 RULES = 2
 """A run keeps the rules under which it began, so that it resumes to the same weights. docs/resume.md lists them."""
+
+FILE, SPARE = "run.json", ".run.json"
+_IN_EVERY_RELEASE = ("status", "step", "saved_step", "metrics", "best", "stages", "plugins", "source_root")
 
 Status = Literal["running", "finished", "interrupted", "failed"]
 
@@ -66,6 +73,7 @@ class RunRecord(_Section):
     source_root: str | None = None
     """The folder that source/ is a partial copy of."""
     live_objects: list[str] = []
+    config_checksum: str | None = None
 
     @field_validator("metrics", mode="before")
     @classmethod
@@ -78,8 +86,20 @@ class RunRecord(_Section):
         """What never changes once the run has a checkpoint."""
         return {"id": self.id, "created": self.created, "seed": self.seed, "rules": self.rules}
 
+    def is_same_run(self, identity: Mapping[str, Any]) -> bool:
+        """Damage may have changed one of the two."""
+        return bool(self.id == identity["id"] or self.created == identity["created"])
+
+    def correct(self, identity: Mapping[str, Any], folder: Path) -> None:
+        for key, value in identity.items():
+            if (found := getattr(self, key)) != value:
+                notice(f"{folder / FILE} has {key} {found}, but the run was trained with {value}, which is used.")
+                setattr(self, key, value)
+
     def write(self, folder: Path) -> None:
-        write_text(folder / "run.json", self.model_dump_json(indent=2) + "\n")
+        text = self.model_dump_json(indent=2) + "\n"
+        write_text(folder / FILE, text)
+        write_text(folder / SPARE, text)
 
 
 class _Format(_Section):
@@ -87,16 +107,50 @@ class _Format(_Section):
 
 
 def read_record(folder: Path) -> RunRecord:
-    file = folder / "run.json"
+    found = _read(folder / FILE)
+    if isinstance(found, RunRecord):
+        return found
+    if isinstance(spare := _read(folder / SPARE), RunRecord):
+        _tell_once(f"{found} Its spare copy is used.", (folder / SPARE).stat().st_ctime_ns)
+        return spare
+    if not is_run(folder):
+        raise ConfigError(f"{folder} is no run folder: it has no run.json. See: engine runs")
+    raise ConfigError(f"{found} To rebuild it, run its engine train command with version={folder.name} --resume.")
+
+
+def record_if_any(folder: Path) -> RunRecord | None:
+    """It says nothing of damage, which is for whoever needs the record to report."""
+    return next((found for name in (FILE, SPARE) if isinstance(found := _read(folder / name), RunRecord)), None)
+
+
+def is_record_sound(folder: Path) -> bool:
+    return isinstance(_read(folder / FILE), RunRecord)
+
+
+def is_run(folder: Path) -> bool:
+    has_other_files = all(os.path.isfile(folder / name) for name in ("config.yaml", "metrics.jsonl"))
+    return has_other_files or any(os.path.isfile(folder / name) for name in (FILE, SPARE))
+
+
+def _read(file: Path) -> RunRecord | str:
+    """The record, or what is wrong with the file."""
     try:
         data = file.read_bytes()
         check_format(_Format.model_validate_json(data).format, file)
-        return RunRecord.model_validate_json(data)
+        record = RunRecord.model_validate_json(data)
     except OSError as error:
-        raise ConfigError(f"{folder} is no run folder: run.json: {error.strerror}. See: engine runs") from None
+        return f"{file} cannot be read: {error.strerror}."
     except ValidationError as error:
         detail = error.errors()[0]
-        raise ConfigError(f"{file} is damaged: {' '.join(map(str, detail['loc']))} {detail['msg']}.") from None
+        return f"{file} is damaged: {' '.join(map(str, [*detail['loc'], detail['msg']]))}."
+    lacking = [key for key in _IN_EVERY_RELEASE if key not in record.model_fields_set]
+    return f"{file} is damaged: it has no {lacking[0]}." if lacking else record
+
+
+@lru_cache
+def _tell_once(message: str, version_of_file: int) -> None:
+    """A command reads the record many times."""
+    notice(message)
 
 
 def check_format(number: int, file: Path) -> None:

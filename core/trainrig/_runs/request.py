@@ -1,18 +1,23 @@
 """Which run a call of `train` is about. It is settled before any rank starts, so that a restart finds it again."""
 
+import os
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainrig._plan.plan import Plan
 from trainrig._runs import folder as folders
+from trainrig._runs.record import is_run
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunRequest:
     parent: Path
     """work_dir/name."""
+    existed: Path
+    """The deepest folder on the way to the run's that was there before."""
     resumed: Path | None = None
+    resumed_id: str | None = None
     new_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     """The id that the run gets if it is a new one."""
     is_check: bool = False
@@ -22,13 +27,28 @@ class RunRequest:
         """The run's folder, if it exists by now."""
         return self.resumed or folders.with_id(self.parent, self.new_id)
 
+    def mark_failed(self, error: Exception) -> None:
+        if folder := self.folder():
+            folders.mark_failed(folder, self.resumed_id or self.new_id, error)
+
+    def discard(self, folder: Path) -> None:
+        folders.discard(folder, self.new_id, folder.parent if self.is_check else self.existed)
+
 
 def request_run(plan: Plan, *, resume: bool = False, is_check: bool = False, profiles: bool = False) -> RunRequest:
     parent, resumed = Path(plan.keys.work_dir) / plan.keys.name, None
     if plan.keys.version is None:
         resumed = folders.newest(parent) if resume else None
-    elif resume and (parent / plan.keys.version / "run.json").is_file():
+    elif resume and is_run(parent / plan.keys.version):
         resumed = parent / plan.keys.version
     elif not is_check:
         folders.refuse_existing(parent / plan.keys.version)
-    return RunRequest(parent=parent, resumed=resumed, is_check=is_check, profiles=profiles)
+    place = parent / (plan.keys.version or "")
+    return RunRequest(
+        parent=parent,
+        existed=next((each for each in (place, *place.parents) if os.path.exists(each)), parent),
+        resumed=resumed,
+        resumed_id=folders.id_of(resumed) if resumed else None,
+        is_check=is_check,
+        profiles=profiles,
+    )

@@ -121,7 +121,7 @@ class Checkpointer:
         return self.top_k.state_dict() | (self._monitor.state_dict() if self._monitor else {"per_epoch": False})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.top_k.load_state_dict(state, self._folder)
+        self.top_k.load_state_dict(state)
         self.view.show(self.top_k)
         if self._monitor:
             best = self.top_k.best

@@ -1,12 +1,15 @@
 """Keeps run.json up to date while a run trains. Every rank has the record, and rank 0 writes it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from trainrig._build.objects import RunObjects
 from trainrig._checkpoints.store import Destination
+from trainrig._errors import RunFailed
 from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.metrics_log import MetricsLog
+from trainrig._runs.folder import check_is_own
 from trainrig._runs.record import Best, RunRecord, Status, error_summary
 from trainrig._terminal import notice
 from trainrig._training.length import Counters
@@ -35,7 +38,8 @@ class RecordKeeper:
         )
         record.status, record.error = "running", None
         if self._is_rank_zero and not self._is_described:
-            describe_run(self._objects.plan, self._objects.hardware, record, self._folder)
+            with self._writing():
+                describe_run(self._objects.plan, self._objects.hardware, record, self._folder)
         self._is_described = True
         self.write()
 
@@ -58,23 +62,37 @@ class RecordKeeper:
             self.current.saved_step, self.current.best = saved_step, best
             if frozen:
                 frozen.saved_step, frozen.best = saved_step, best
-                frozen.write(self._folder)
+                with self._writing():
+                    frozen.write(self._folder)
 
         return note
 
     def write(self) -> None:
         record = self._up_to_date()
         if self._is_rank_zero:
-            record.write(self._folder)
+            with self._writing():
+                record.write(self._folder)
+
+    def check_folder(self) -> None:
+        if self._is_rank_zero:
+            check_is_own(self._folder, self.current)
 
     def finish(self, status: Status, error: BaseException | None = None) -> None:
         self.current.status, self.current.error = status, error_summary(error) if error else None
         try:
             self.write()
-        except OSError as trouble:
+        except RunFailed as trouble:
             if error is None:
                 raise
-            notice(f"run.json could not be updated: {trouble.strerror}.")  # The first error matters more.
+            notice(f"run.json could not be updated: {trouble}")  # The first error matters more.
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        self.check_folder()
+        try:
+            yield
+        except OSError as error:
+            raise RunFailed(f"cannot write to {self._folder}: {error.strerror}. Mend that, then resume.") from error
 
     def _up_to_date(self) -> RunRecord:
         self._written_at = time.monotonic()

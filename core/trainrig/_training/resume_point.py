@@ -1,6 +1,7 @@
 """Finds where a run goes on from, and whether its config still allows that. Nothing on disk is changed."""
 
 import math
+import re
 import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,18 +13,23 @@ import torch
 
 from trainrig._checkpoints.reading import newest_sound, read_state
 from trainrig._checkpoints.state import StageState
-from trainrig._checkpoints.store import CheckpointStore
+from trainrig._checkpoints.store import LAST, CheckpointStore
 from trainrig._checkpoints.top_k import best_in
-from trainrig._config.read import read_file
+from trainrig._config.record import as_yaml
 from trainrig._errors import ConfigError, listed
 from trainrig._hardware.resolve import Hardware
 from trainrig._plan.plan import Plan, StagePlan
+from trainrig._runs import config_file
 from trainrig._runs import folder as folders
 from trainrig._runs.changes import Change, changes
 from trainrig._runs.history import Mark
-from trainrig._runs.record import RULES, RunRecord, StageRecord, read_record
+from trainrig._runs.record import RULES, RunRecord, StageRecord, error_summary, read_record, record_if_any
 from trainrig._runs.request import RunRequest
 from trainrig._runs.source import Source
+from trainrig._terminal import notice
+from trainrig._training.recovery import rebuilt_record, trust_checkpoint
+
+_LENGTH = re.compile(r"number of stages|(stages\[\d+]\.)?max_(steps|epochs)")
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class ResumePoint:
     remarks: tuple[str, ...] = ()
     history: Mark | None = None
     """How far metrics.jsonl had come at the checkpoint."""
+    lost_config: str | None = None
+    """What config.yaml held, if it is damaged."""
 
 
 def find_resume_point(
@@ -50,18 +58,24 @@ def find_resume_point(
     if folder is None:
         return ResumePoint(_new_record(plan, request.new_id))
 
-    was_finished = read_record(folder).status == "finished"
+    was_finished = (first_look := record_if_any(folder)) is not None and first_look.status == "finished"
     if not was_finished:
         held.enter_context(folders.locked(folder))
-    record, checkpoint = read_record(folder), newest_sound(store, folder / "checkpoints")
-    if checkpoint is None and was_finished:  # They were cleared away afterwards.
-        return ResumePoint(record, folder, stage=len(plan.stages))
-    if checkpoint is None and record.saved_step:
-        raise ConfigError(f"{folder} has lost its checkpoints, so it cannot be resumed. Start a new run.")
+    elif not (folder / "checkpoints" / LAST).exists():  # The checkpoints were cleared away afterwards.
+        record = read_record(folder)
+        if not any(_LENGTH.fullmatch(change.key) for change in _allowed_changes(plan, record, folder, None)):
+            return ResumePoint(record, folder, stage=len(plan.stages))
+    checkpoint = newest_sound(store, folder / "checkpoints")
     saved = read_state(store, checkpoint) if checkpoint else None
-    if saved is None and plan.keys.seed >= 0:
+    record = read_record(folder) if first_look else rebuilt_record(plan, folder, saved)
+    if checkpoint and saved:
+        trust_checkpoint(record, checkpoint, saved, plan)
+    elif record.saved_step:
+        raise ConfigError(f"{folder} has lost its checkpoints, so it cannot be resumed. Start a new run.")
+    elif plan.keys.seed >= 0:
         record.seed = plan.keys.seed
-    changed = _allowed_changes(plan, record, folder, saved)
+    lost_config = _lost_config(plan, record, folder)
+    changed = [] if lost_config else _allowed_changes(plan, record, folder, saved)
 
     begun = saved.stages if saved else []
     prepared = {} if changed else {each.name: each.changes for each in record.stages}
@@ -72,7 +86,8 @@ def find_resume_point(
     if was_finished and first < len(plan.stages):
         held.enter_context(folders.locked(folder))
     history = Mark() if saved is None else Mark(**saved.history) if saved.history else None
-    return ResumePoint(record, folder, checkpoint, first, _remarks(plan, hardware, folder, changed, saved), history)
+    remarks = _remarks(plan, hardware, folder, changed, saved)
+    return ResumePoint(record, folder, checkpoint, first, remarks, history, lost_config)
 
 
 def repeatable_config(plan: Plan, record: RunRecord) -> dict[str, Any]:
@@ -96,9 +111,22 @@ def _new_record(plan: Plan, run_id: str) -> RunRecord:
     )
 
 
+def _lost_config(plan: Plan, record: RunRecord, folder: Path) -> str | None:
+    if config_file.intact_config(folder):
+        return None
+    text = as_yaml(repeatable_config(plan, record))
+    if config_file.checksum(text.encode()) != record.config_checksum:
+        return None
+    notice(f"{folder / config_file.FILE} is damaged or missing. It held this very config, and is written again.")
+    return text
+
+
 def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageState | None) -> list[Change]:
-    before = read_file(folder / "config.yaml").plain()
-    changed = changes(before, repeatable_config(plan, record), saved.stage if saved else -1, plan.tree)
+    before = config_file.read_config(folder).plain()
+    try:
+        changed = changes(before, repeatable_config(plan, record), saved.stage if saved else -1, plan.tree)
+    except (ValueError, TypeError, AttributeError) as error:  # Unlike the plan, it has not been through the schema.
+        raise config_file.damaged_config(folder, error_summary(error)) from error
     if saved and (refused := [change for change in changed if not change.allowed]):
         raise ConfigError(
             f"{folder} cannot be resumed with these changes:",

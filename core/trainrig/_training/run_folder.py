@@ -11,15 +11,19 @@ from pathlib import Path
 from importlib_metadata import version
 
 from trainrig._build.objects import RunObjects
-from trainrig._checkpoints.store import LAST, CheckpointStore
+from trainrig._checkpoints.reading import sound_or_twin
+from trainrig._checkpoints.store import BEST, LAST, CheckpointStore
+from trainrig._checkpoints.top_k import ranked_name
 from trainrig._config.record import as_yaml, live_keys
+from trainrig._errors import ConfigError
 from trainrig._hardware.resolve import Hardware
 from trainrig._plan.plan import Plan
 from trainrig._registry.contracts import RunInfo
+from trainrig._runs import config_file
 from trainrig._runs import folder as folders
 from trainrig._runs.atomic import write_text
 from trainrig._runs.history import latest_metrics, rewind_history
-from trainrig._runs.record import RunRecord
+from trainrig._runs.record import Best, RunRecord, is_record_sound, read_record
 from trainrig._runs.request import RunRequest
 from trainrig._runs.source import Source
 from trainrig._terminal import notice, say
@@ -63,7 +67,12 @@ def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, he
         notice(remark)
     record.hardware = hardware_facts(hardware)
     record.metrics = latest_metrics(rewind_history(point.folder, record.step, point.history))
-    return OpenFolder(point.folder, record, point.checkpoint and _as_last(objects.store, point.checkpoint))
+    try:
+        if record.best:
+            _mend_best(objects.store, point.folder / "checkpoints" / BEST, record.best)
+        return OpenFolder(point.folder, record, point.checkpoint and _as_last(objects.store, point.checkpoint))
+    except OSError as error:
+        raise ConfigError(f"cannot write to {point.folder}: {error.strerror}. Mend that, then resume.") from None
 
 
 def report_finished(point: ResumePoint) -> None:
@@ -73,6 +82,10 @@ def report_finished(point: ResumePoint) -> None:
         record.status, record.error = "finished", None
         record.metrics |= latest_metrics(rewind_history(folder, record.step))
         record.write(folder)
+    elif not is_record_sound(folder) or read_record(folder).identity() != record.identity():
+        record.write(folder)
+    if point.lost_config:
+        write_text(folder / config_file.FILE, point.lost_config)
     how = "To go on, raise its length." if record.stages[-1].has_reached_length else "It stopped early."
     say(f"{folder} has already finished, at step {record.step}. Nothing was changed. {how}")
 
@@ -87,7 +100,9 @@ def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path
         else:
             copy.rename(earlier)
     source.copy_to(copy)
-    write_text(folder / "config.yaml", as_yaml(repeatable_config(plan, record)))
+    config = as_yaml(repeatable_config(plan, record))
+    write_text(folder / config_file.FILE, config)
+    record.config_checksum = config_file.checksum(config.encode())
     record.source_root = str(source.root) if source.root else None
     record.live_objects = live_keys(plan.tree)
     record.hardware = hardware_facts(hardware)
@@ -104,6 +119,16 @@ def _create(plan: Plan, hardware: Hardware, record: RunRecord, parent: Path) -> 
         record.write(folder)
 
     return folders.create(parent, plan.keys.version, fill)
+
+
+def _mend_best(store: CheckpointStore, file: Path, best: Best) -> None:
+    sound = sound_or_twin(store, file, ranked_name(best.stage, best.step))
+    if sound is None:
+        notice(
+            f"{file} is damaged or missing, and no other file has step {best.step}. Only a better score replaces it."
+        )
+    elif sound != file:
+        store.copy(sound, file)
 
 
 def _as_last(store: CheckpointStore, checkpoint: Path) -> Path:

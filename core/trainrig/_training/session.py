@@ -18,7 +18,6 @@ from trainrig._registry.catalogue import install_command
 from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.loggers import Loggers
 from trainrig._reporting.metrics_log import MetricsLog
-from trainrig._runs import folder as folders
 from trainrig._runs.record import RunRecord, Status
 from trainrig._runs.request import RunRequest
 from trainrig._terminal import notice
@@ -108,7 +107,7 @@ def open_session(
                 raise
             finish("failed", error)
             if is_refusal and world.is_rank_zero:
-                folders.discard(run.folder)
+                request.discard(run.folder)
             raise
         finish("finished")
 

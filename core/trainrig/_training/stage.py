@@ -216,8 +216,8 @@ class TrainingStage(Observer):
         if self.session.record.saved_end(self.plan.index) != self.stopping.ended_by(self.plan.keys.max_steps):
             self._save(done=True)
         self.checkpointer.wait()
-        self.checkpointer.remove_strays()
         self.session.record.write()
+        self.checkpointer.remove_strays()
         self.stopping.sync(False)  # The other ranks read the checkpoint next.
 
     @override
@@ -322,6 +322,7 @@ class TrainingStage(Observer):
         self.checkpointer.pass_boundary()
 
     def _save(self, *, resumable: bool = True, done: bool = False) -> None:
+        self.session.record.check_folder()
         with self.trainer.profiler.profile("logging"):
             self.session.metrics_log.save_loggers()
         with self.trainer.profiler.profile("checkpoints"), self.session.signals.saving():

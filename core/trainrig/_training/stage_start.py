@@ -14,7 +14,7 @@ from trainrig._build.objects import RunObjects
 from trainrig._build.parameters import is_covered, named_parameters
 from trainrig._build.stripped import restore_stripped, unpruned_name
 from trainrig._build.weights import load_checkpoint, load_left_out, start_from_file
-from trainrig._checkpoints.reading import read_sound, read_state
+from trainrig._checkpoints.reading import read_state, sound_or_twin
 from trainrig._checkpoints.state import own_state_in
 from trainrig._checkpoints.top_k import best_in, kept_in
 from trainrig._config.record import recorded
@@ -72,7 +72,7 @@ class StageStart:
             start_from_file(objects, stage, module)
         elif self._state:
             file = self._handed_over()
-            checkpoint = objects.store.read(file) if file == self._last else read_sound(objects.store, file)
+            checkpoint = objects.store.read(file)
             if self._is_model_new and not self._state.strict_loading:
                 load_left_out(objects, self._before, module, checkpoint)
             load_checkpoint(objects, stage, module, checkpoint, strict=self._state.strict_loading, loss=self._loss())
@@ -122,7 +122,13 @@ class StageStart:
             return self._last
         if not (kept := kept_in(self._state.ranking)):
             raise self._stage.error("the stage before has no best checkpoint: its metric was NaN.", "start_from")
-        return self._last.with_name(kept[0].file)
+        file = self._last.with_name(kept[0].file)
+        if sound := sound_or_twin(self._objects.store, file, file.name):
+            return sound
+        message = (
+            f"the best checkpoint of the stage before, {file}, is damaged or missing. Restore it, or set last here."
+        )
+        raise self._stage.error(message, "start_from")
 
     def _loss(self) -> Literal["same", "changed", "another"]:
         if self._is_as_before(("loss",)):

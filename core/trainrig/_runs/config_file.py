@@ -1,0 +1,71 @@
+"""A run's config.yaml, which run.json holds a checksum of."""
+
+import zlib
+from pathlib import Path
+
+from trainrig._config.merge import merge
+from trainrig._config.read import read_file
+from trainrig._config.tree import Node
+from trainrig._errors import ConfigError
+from trainrig._runs.record import record_if_any
+from trainrig._terminal import notice
+
+FILE = "config.yaml"
+
+
+def checksum(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def read_config(folder: Path) -> Node:
+    tree = _read(folder)
+    if _has_changed(folder):
+        notice(f"{folder / FILE} has been damaged or edited since the run wrote it, and is used as it is now.")
+    return tree
+
+
+def intact_config(folder: Path) -> Node | None:
+    """None for one that `read_config` would complain of."""
+    try:
+        tree = _read(folder)
+    except ConfigError:
+        return None
+    return None if _has_changed(folder) else tree
+
+
+def damaged_config(folder: Path, *problems: str) -> ConfigError:
+    record = record_if_any(folder)
+    command = f"engine config CONFIG seed={record.seed if record else 'SEED'} > {folder / FILE}"
+    return ConfigError(
+        *problems,
+        f"{folder / FILE} is damaged or missing. Write it again from what the run was trained with: {command}",
+    )
+
+
+def _read(folder: Path) -> Node:
+    try:
+        tree = read_file(folder / FILE)
+        merged = merge(None, tree)
+    except ConfigError as error:
+        raise damaged_config(folder, *error.args) from None
+    if not _has_a_configs_shape(merged):
+        raise damaged_config(folder)
+    return tree
+
+
+def _has_a_configs_shape(tree: Node) -> bool:
+    """What is relied on before the schema gets to see it."""
+    listing, model, seed = tree.get("stages"), tree.get("model"), tree.get("seed")
+    if model is None or seed is None or not isinstance(seed.value, int):
+        return False
+    if listing and not isinstance(listing.value, list):
+        return False
+    stages = [tree, *(listing.value if listing else ())]
+    return all(isinstance(each.value, dict) for stage in stages for each in (stage, stage.get("data")) if each)
+
+
+def _has_changed(folder: Path) -> bool:
+    record = record_if_any(folder)
+    if record is None or record.config_checksum is None:
+        return False
+    return record.config_checksum != checksum((folder / FILE).read_bytes())

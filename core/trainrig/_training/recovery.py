@@ -1,0 +1,56 @@
+"""Makes up for what a run's records have lost, from its checkpoint and from each other."""
+
+import re
+import uuid
+from datetime import UTC, datetime
+from pathlib import Path
+
+from trainrig._checkpoints.state import StageState
+from trainrig._config.record import live_keys
+from trainrig._errors import ConfigError
+from trainrig._plan.plan import Plan
+from trainrig._runs.config_file import read_config
+from trainrig._runs.record import RunRecord
+from trainrig._runs.source import Source
+from trainrig._terminal import notice
+
+
+def rebuilt_record(plan: Plan, folder: Path, saved: StageState | None) -> RunRecord:
+    """For a run with no readable run.json, and no spare copy of it."""
+    file = folder / "run.json"
+    if saved is None:
+        raise ConfigError(
+            f"{file} is damaged or missing, and no checkpoint is left to rebuild it from. Start a new run."
+        )
+    notice(f"{file} is damaged or missing, and is rebuilt from the checkpoint.")
+    identity = saved.run
+    if identity is None:  # Only runs under the first rules have such checkpoints.
+        remains = file.read_text(errors="replace") if file.is_file() else ""
+        identity = {"id": uuid.uuid4().hex[:12], "created": datetime.now(UTC).isoformat(timespec="microseconds")}
+        identity |= dict(re.findall(r'^  "(id|created)": "([\w:.+-]+)"', remains, re.MULTILINE))
+        identity |= {"seed": read_config(folder).plain()["seed"], "rules": 1}
+    root = Source(plan).root
+    return RunRecord(
+        name=plan.keys.name,
+        status="interrupted",
+        hardware=saved.hardware,
+        source_root=str(root) if root else None,
+        live_objects=live_keys(plan.tree),
+        **identity,
+    )
+
+
+def trust_checkpoint(record: RunRecord, checkpoint: Path, saved: StageState, plan: Plan) -> None:
+    """Unlike run.json, the checkpoint has passed a checksum."""
+    folder = checkpoint.parents[1]
+    if saved.run is None:  # config.yaml has the seed too, and a config that differs from that is refused.
+        seed = plan.keys.seed
+        if 0 <= seed != record.seed and read_config(folder).plain()["seed"] == seed:
+            record.correct({"seed": seed}, folder)
+    elif record.is_same_run(saved.run):
+        record.correct(saved.run, folder)
+    else:
+        raise ConfigError(
+            f"{checkpoint} was written by another run. Move it away to resume from this run's own checkpoints, or "
+            "start a new run from its weights, with start_from."
+        )

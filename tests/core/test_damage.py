@@ -1,0 +1,269 @@
+"""Whatever is damaged in a run folder, the engine falls back, or names the file and the way out."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+
+import zoo as models
+from support import PLAIN, REPO, assert_identical, record, train, weights, zoo
+from trainrig import ConfigError, Interrupted, Run, RunFailed
+from trainrig._checkpoints.file_store import FileStore
+from trainrig._checkpoints.reading import newest_sound
+
+FOLDER = Path("runs/t/v0")
+NOISY = [PLAIN, {"model": zoo("Net", noisy=True), "checkpoint": {"monitor": "val/loss"}}]
+
+
+def stopped(*sources, batch=7):
+    """Leaves an interrupted run in FOLDER, and returns its config and the same run unbroken."""
+    sources = [
+        *sources,
+        {"callbacks": [*sources[-1].get("callbacks", ()), zoo("Fault", fuse=str(Path.cwd() / "fuse"))]},
+    ]
+    whole = train(*sources, "work_dir=whole")
+    models.arm(Path.cwd() / "fuse", batch, "SIGTERM")
+    with pytest.raises(Interrupted):
+        train(*sources)
+    return sources, whole
+
+
+def edit(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new, 1))
+
+
+def flipped(data, at, bit):
+    return data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A run of the first release, which has no spare record and no checksums. Returns its weights when resumed."""
+    shutil.copytree(REPO / "tests" / "fixtures" / "format-1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree("runs", "whole")
+    return weights(train("config.yaml", "work_dir=whole", resume=True))
+
+
+OLD = Path("runs/fixture/v0")
+
+
+@pytest.mark.parametrize(("key", "value"), [("seed", 7), ("rules", 1), ("id", "0" * 12)])
+def test_the_checkpoint_wins_over_run_json(caplog, key, value):
+    sources, whole = stopped(*NOISY)
+    before = record(FOLDER)
+    (FOLDER / "run.json").write_text(json.dumps(before | {key: value}))
+    Run.open(FOLDER).validate()
+    assert f"run.json has {key} {value}, but" in caplog.text
+    resumed = train(*sources, resume=True)
+    assert_identical(weights(resumed), weights(whole))
+    assert record(resumed)[key] == before[key]
+
+
+def test_an_older_checkpoint_takes_its_seed_from_config_yaml(released):
+    edit(OLD / "run.json", '"seed": 1', '"seed": 3')
+    assert_identical(weights(train("config.yaml", resume=True)), released)
+
+
+@pytest.mark.parametrize("damage", ["cut", "gone", "gone with its spare"])
+def test_a_lost_run_json_is_recovered(engine, caplog, damage):
+    sources, whole = stopped(*NOISY)
+    before = record(FOLDER)
+    if damage == "cut":
+        (FOLDER / "run.json").write_text(json.dumps(before)[:300])
+    else:
+        (FOLDER / "run.json").unlink()
+    if damage == "gone with its spare":
+        (FOLDER / ".run.json").unlink()
+        with pytest.raises(ConfigError, match=r"run\.json.*version=v0 --resume"):
+            Run.open("runs/t")
+    else:
+        assert "interrupted" in engine("runs").out
+        assert "test/loss" in Run.open("runs/t").test()
+    resumed = train(*sources, resume=True)
+    assert "run.json" in caplog.text
+    assert (resumed.folder.name, record(resumed)["id"], resumed.history) == ("v0", before["id"], whole.history)
+    assert_identical(weights(resumed), weights(whole))
+
+
+def test_the_record_of_an_older_run_is_rebuilt(released):
+    before = record(OLD)
+    (OLD / "run.json").write_text((OLD / "run.json").read_text()[:300])
+    assert_identical(weights(train("config.yaml", resume=True)), released)
+    assert (record(OLD)["id"], record(OLD)["rules"]) == (before["id"], 1)
+
+
+def test_resuming_a_finished_run_mends_its_records():
+    run = train(*NOISY)
+    before = {name: (run.folder / name).read_text() for name in ("run.json", "config.yaml")}
+    for name in before:
+        (run.folder / name).write_text("")
+    train(*NOISY, resume=True)
+    assert {name: (run.folder / name).read_text() for name in before} == before
+
+
+@pytest.mark.parametrize("has_spare", [True, False])
+def test_a_damaged_neighbour_is_passed_over(caplog, has_spare):
+    sources, _ = stopped(*NOISY)
+    shutil.copytree(FOLDER, "runs/t/old", ignore=shutil.ignore_patterns("" if has_spare else ".run.json"))
+    Path("runs/t/old/run.json").write_text("")
+    assert Run.open("runs/t").folder.name == train(*sources, resume=True).folder.name == "v0"
+    assert "old/run.json is damaged" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ('"step": 1,', '"stEp": 1,', "metrics.jsonl:1: this line is damaged"),
+        ('{"stage": "main", "epoch": 0, "step": 2,', '5\n{"step": 2,', "metrics.jsonl:2: this line is damaged"),
+        ('"lr": 0.1', '"lr": [0.1]', "has lost 1 of its 7 rows"),
+        ('"lr": 0.1', '"lr": 0.3', "has been damaged or edited"),
+    ],
+)
+def test_damaged_rows_are_named_and_the_run_goes_on(engine, caplog, old, new, said):
+    sources, whole = stopped(*NOISY)
+    edit(FOLDER / "metrics.jsonl", old, new)
+    assert engine("runs").status == 0
+    assert train(*sources, resume=True).history[-8:] == whole.history[-8:]
+    assert said in caplog.text
+
+
+def test_lost_rows_are_counted(caplog):
+    sources, whole = stopped(*NOISY)
+    (FOLDER / "metrics.jsonl").write_text("".join((FOLDER / "metrics.jsonl").read_text().splitlines(True)[:3])[:-9])
+    assert train(*sources, resume=True).history == whole.history[:2] + whole.history[6:]
+    assert "has lost 4 of its 7 rows" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["", "model: [", "seed: 3\nmodel: a:b\nstages: 3"])
+def test_a_damaged_config_yaml_is_named_with_a_way_out_that_works(engine, config_file, text):
+    assert engine("train", config_file, "max_epochs=1").status == 0
+    (FOLDER / "config.yaml").write_text(text)
+    for refused in (engine("test", FOLDER), engine("train", config_file, "--resume")):
+        assert refused.status == 2
+        assert "config.yaml is damaged or missing" in refused.err
+        assert "engine config CONFIG seed=3 > " in refused.err
+    (FOLDER / "config.yaml").write_text(engine("config", config_file, "max_epochs=1", "seed=3").out)
+    assert_identical(weights(train(config_file, resume=True)), weights(train(config_file)))
+
+
+TWO_STAGES = {
+    "checkpoint": {"monitor": "val/scripted"},
+    "stages": [{"name": "a", "max_epochs": 4}, {"name": "b", "max_epochs": 1, "start_from": "best"}],
+    "callbacks": [zoo("Scripted", values=[1, 2, 3, 4])],
+}
+
+
+@pytest.mark.parametrize("name", ["a-step5.ckpt", "best.ckpt"])
+def test_a_deleted_checkpoint_does_not_change_which_is_the_best(caplog, name):
+    sources, whole = stopped(PLAIN, TWO_STAGES, batch=12)
+    (FOLDER / "checkpoints" / name).unlink()
+    resumed = train(*sources, resume=True)
+    assert f"{name} is damaged or missing" in caplog.text
+    assert_identical(weights(resumed), weights(whole))
+    assert_identical(weights(resumed, "best"), weights(whole, "best"))
+
+
+def test_a_stage_does_not_start_from_a_worse_checkpoint_than_it_asks_for():
+    sources, _ = stopped(PLAIN, TWO_STAGES, batch=17)
+    for name in ("a-step5.ckpt", "best.ckpt"):
+        (FOLDER / "checkpoints" / name).unlink()
+    with pytest.raises(ConfigError, match=r"a-step5\.ckpt, is damaged or missing.*set last"):
+        train(*sources, resume=True)
+    assert train(*sources, "stages.b.start_from=last", resume=True).status == "finished"
+
+
+def test_a_finished_run_that_keeps_only_its_best_is_not_trained_again(capsys):
+    sources = [PLAIN, TWO_STAGES, "stages=null"]
+    run = train(*sources)
+    for name in ("last.ckpt", "previous.ckpt"):
+        (run.folder / "checkpoints" / name).unlink()
+    train(*sources, resume=True)
+    assert "already finished" in capsys.readouterr().out
+    shutil.rmtree(run.folder / "checkpoints")
+    with pytest.raises(ConfigError, match="has lost its checkpoints"):
+        train(*sources, "max_epochs=3", resume=True)
+
+
+def test_the_checkpoint_of_another_run_is_not_resumed_from():
+    sources, whole = stopped(*NOISY)
+    shutil.copy(whole.folder / "checkpoints" / "last.ckpt", FOLDER / "checkpoints")
+    with pytest.raises(ConfigError, match=r"last\.ckpt was written by another run"):
+        train(*sources, resume=True)
+
+
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_a_run_whose_folder_is_gone_fails_and_touches_no_other(is_replaced):
+    other = train(PLAIN, "work_dir=other", "seed=4").folder
+    edit(other / "run.json", "finished", "running")
+
+    def files(folder):
+        return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()}
+
+    class Replace(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 7:
+                FOLDER.rename("moved")
+                if is_replaced:
+                    shutil.copytree(other, FOLDER)
+
+    sources = [PLAIN, {"callbacks": [Replace]}, "checkpoint.background=false"]
+    train(*sources, "max_epochs=1")
+    with pytest.raises(RunFailed, match="deleted or moved"):
+        train(*sources, resume=True)
+    assert files(FOLDER) == files(other) if is_replaced else not FOLDER.exists()
+
+
+@pytest.mark.parametrize("existing", ["mine", "mine/deep/t", "mine/deep/t/a"])
+def test_a_config_error_removes_only_the_folders_that_were_made_for_the_run(existing):
+    Path(existing).mkdir(parents=True)
+    before = sorted(Path().rglob("*"))
+    with pytest.raises(ConfigError, match="would never act"):
+        train(PLAIN, "work_dir=mine/deep", "version=a", "schedulers=[{name: polynomial, begin: 99}]")
+    assert sorted(Path().rglob("*")) == before
+
+
+def test_no_flip_in_an_archives_directory_is_read_wrongly_or_stops_a_fallback(tmp_path):
+    folder, store = train(PLAIN, "max_steps=1").folder / "checkpoints", FileStore()
+    last = folder / "last.ckpt"
+    data, sound = last.read_bytes(), store.read(last, lazily=False)["state_dict"]
+    last.unlink()  # It is linked to the ranked one.
+    name = data.rindex(b"archive/data/0")
+    entry, end = range(name - 46, name), range(len(data) - 98, len(data))
+    for at, bit in [(at, 4) for at in entry] + [(at, at % 8) for at in (*entry, *end)]:
+        last.write_bytes(flipped(data, at, bit))
+        assert_identical(store.read(newest_sound(store, folder), lazily=False)["state_dict"], sound)
+
+
+FILES = ["run.json", "config.yaml", "metrics.jsonl", "checkpoints/last.ckpt", "checkpoints/best.ckpt"]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_random_damage_gives_the_right_result_or_names_the_file(engine, caplog, name, rounds=4):
+    sources, whole = stopped(*NOISY)
+    scores = Run.open(FOLDER).validate()
+    shutil.copytree("runs", "saved")
+    rng, data = random.Random(name), (FOLDER / name).read_bytes()
+    for round_ in range(rounds):
+        shutil.rmtree("runs")
+        shutil.copytree("saved", "runs")
+        at = rng.randrange(len(data))
+        (FOLDER / name).write_bytes(flipped(data, at, rng.randrange(8)) if round_ % 4 else data[:at])
+        caplog.clear()
+        assert engine("runs").status == 0
+        try:
+            assert Run.open("runs/t").validate() == scores or Path(name).name in caplog.text
+        except ConfigError as error:
+            assert Path(name).name in f"{error} {caplog.text}"
+        try:
+            resumed = train(*sources, resume=True)
+        except ConfigError as error:
+            assert "run.json has format" in str(error)
+            continue
+        assert resumed.history == whole.history or "metrics.jsonl" in caplog.text
+        for kind in ("last", "best"):
+            torch.testing.assert_close(weights(resumed, kind), weights(whole, kind), rtol=0, atol=0)
