@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._config.resolve import Source, read_sources
-from trainrig._errors import ConfigError
+from trainrig._errors import ConfigError, NotExact
 from trainrig._launch import launch
 from trainrig._plan.plan import Plan
 from trainrig._plan.planner import make_plan
@@ -43,6 +43,11 @@ class Engine:
     def check(self) -> None:
         """Run a few batches of every stage, and leave nothing behind."""
         self._launch(request_run(self._plan, is_check=True))
+
+    def verify(self) -> None:
+        """Train a few steps unbroken and interrupted, and compare. Raises `RunFailed` with what differs and the fix."""
+        if problem := launch(self._plan, "trainrig._verification.verify:verify"):
+            raise NotExact(problem)
 
     def validate(self) -> dict[str, float]:
         """The validation metrics of the weights that training would start from. Nothing is written."""

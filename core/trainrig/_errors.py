@@ -27,6 +27,10 @@ class RunFailed(Exception):
         return hide_secrets(super().__str__())
 
 
+class NotExact(RunFailed):
+    """What `verify` has found."""
+
+
 class Interrupted(BaseException):
     """A signal stopped the run, and every step taken is in a checkpoint.
 

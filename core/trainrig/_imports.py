@@ -42,9 +42,7 @@ def project(roots: Sequence[Path]) -> Iterator[None]:
     way when they were edited, or when another project, which may have its own `model.py`, is entered.
     """
     if any(not _belongs(name, file, roots) or _stamp(file) != was for name, (file, was) in _borrowed.items()):
-        for name in _borrowed:
-            sys.modules.pop(name, None)
-        _borrowed.clear()
+        forget_projects()
     known, no_bytecode = set(sys.modules), sys.dont_write_bytecode
     added = [str(root) for root in roots]
     sys.path[:0] = added
@@ -61,6 +59,13 @@ def project(roots: Sequence[Path]) -> Iterator[None]:
         for entry in added:
             if entry in sys.path:
                 sys.path.remove(entry)
+
+
+def forget_projects() -> None:
+    """Have the users' modules imported anew when they are next needed."""
+    for name in _borrowed:
+        sys.modules.pop(name, None)
+    _borrowed.clear()
 
 
 def load(reference: str) -> Any:

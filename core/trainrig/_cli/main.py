@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from trainrig._errors import ConfigError, Interrupted, RunFailed
+from trainrig._errors import ConfigError, Interrupted, NotExact, RunFailed
 from trainrig._exit import exit_at_once
 from trainrig._registry.kinds import ALL_KINDS
 from trainrig._secrets import hide_secrets
@@ -67,6 +67,14 @@ def train(
         engine.check()
     elif engine.train(resume, profile=profile).status == "interrupted":
         raise typer.Exit(_WORK_LEFT)
+
+
+@app.command()
+def verify(sources: Sources) -> None:
+    """Prove on a few steps of your own config that a resume is exact. Keep nothing."""
+    from trainrig._engine import Engine
+
+    Engine.from_config(*sources).verify()
 
 
 @app.command()
@@ -183,6 +191,8 @@ def main() -> None:
         typer.main.get_command(_app_for(sys.argv[1] if sys.argv[1:] else ""))(prog_name="engine")
     except ConfigError as error:
         _exit(2, str(error))
+    except NotExact as error:
+        _exit(1, str(error))
     except RunFailed as error:
         _exit(1, _last_words(error))
     except Interrupted as error:

@@ -104,5 +104,6 @@ def trainrig_callbacks() -> list[Component]:
         callback("ema", "Ema", o.Ema, "Validates and saves a moving average of the weights", -10),
         callback("confusion_matrix", "ConfusionMatrix", o.Confusion, "Logs an image after each validation", 10),
         callback("device_memory", "DeviceMemory", o.NoOptions, "Logs the memory in use, and its peak", 20),
+        callback("grad_norm", "GradNorm", o.NoOptions, "Logs the gradient's norm, before clipping", 20),
         callback("early_stopping", "EarlyStopping", o.Stopping, "Ends the stage when a metric stalls", 30),
     ]

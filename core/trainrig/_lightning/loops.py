@@ -126,6 +126,8 @@ class EpochLoop(_TrainingEpochLoop):
     resume_position: int | None = None
     was_cut_short = False
     validates_at_stop = True
+    most_batches: int | None = None
+    """Ends each epoch early. Unlike `limit_train_batches`, it changes no length that the user's code sees."""
     _validates = False
 
     @property
@@ -169,6 +171,9 @@ class EpochLoop(_TrainingEpochLoop):
         if position and cycles:  # The epoch ends when each loader has reached its end once.
             loaders._iterator._consumed = [feed.has_cycled for feed in loaders.flattened]
         data_fetcher.fetched += position
+        if self.most_batches:
+            with_those_read_ahead = self.most_batches + len(getattr(data_fetcher, "batches", ()))
+            data_fetcher.length = min(data_fetcher.length or with_those_read_ahead, with_those_read_ahead)
         data_fetcher._start_profiler = self._on_before_fetch
         data_fetcher._stop_profiler = self._on_after_fetch
 
@@ -223,7 +228,7 @@ class EpochLoop(_TrainingEpochLoop):
         """The batch that turned out to be the last was not known to be, so nothing was validated after it."""
         trainer, progress = self.trainer, self.batch_progress
         was_foreseen = self.done and not self._was_skipped()
-        if not self.done and math.isfinite(data_fetcher.length or math.inf):
+        if not self.done and not self.most_batches and math.isfinite(data_fetcher.length or math.inf):
             notice(
                 f"An epoch ended after {progress.current.ready} batches, and its loader's length is "
                 f"{data_fetcher.length}. Whatever counts on that length, such as a scheduler, falls short."
@@ -258,6 +263,8 @@ class AutomaticOptimization(_AutomaticOptimization):
     @override
     def _training_step(self, kwargs: Any) -> Any:
         result = super()._training_step(kwargs)
+        if result.loss is not None:
+            self.trainer.observer.loss_computed(kwargs.get("batch"), result.loss, is_before_backward=True)
         weight = self.trainer.stage_setup.loss_weight(self.trainer.fit_loop.batch_idx)
         if weight != 1.0 and result.closure_loss is not None:
             result.closure_loss = result.closure_loss * weight
@@ -285,6 +292,8 @@ class ManualOptimization(_ManualOptimization):
     @override
     def run(self, kwargs: Any) -> Any:
         output = super().run(kwargs)
-        loss = output.get("loss")
-        self.trainer.observer.batch_trained(loss.detach() if isinstance(loss, torch.Tensor) else None)
+        loss = output["loss"].detach() if isinstance(output.get("loss"), torch.Tensor) else None
+        if loss is not None:
+            self.trainer.observer.loss_computed(kwargs.get("batch"), loss, is_before_backward=False)
+        self.trainer.observer.batch_trained(loss)
         return output

@@ -80,6 +80,9 @@ class Observer:
     def before_batches(self) -> None:
         """After `on_train_epoch_start`, or where a resume enters an epoch."""
 
+    def loss_computed(self, batch: Any, loss: torch.Tensor, *, is_before_backward: bool) -> None:
+        """After `training_step`, which with manual optimization has also taken the step."""
+
     def keeps_step(self, loss: torch.Tensor | None) -> bool:
         """After the last backward pass of an accumulation window. False drops its gradients."""
         return True

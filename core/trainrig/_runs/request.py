@@ -21,6 +21,10 @@ class RunRequest:
     new_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     """The id that the run gets if it is a new one."""
     is_check: bool = False
+    check_steps: int = 3
+    """How many steps a check takes in each stage."""
+    is_parent_temporary: bool = False
+    """Otherwise a check makes a temporary folder for itself."""
     profiles: bool = False
 
     def folder(self) -> Path | None:

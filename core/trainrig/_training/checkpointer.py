@@ -88,12 +88,13 @@ class Checkpointer:
                 keep_hyperparameters(checkpoint, holder, unsafe=self._store.unsafe)
         return checkpoint
 
-    def write(self, checkpoint: dict[str, Any], destination: Destination) -> None:
+    def write(self, checkpoint: dict[str, Any], destination: Destination, last_step: str) -> None:
+        """`last_step` describes the batches that are to blame if the weights are NaN."""
         note_saved = self._session.record.when_durable(destination, self.top_k.best)
         if self._store.writes_on(self._setup.world.rank):
             trained = [name for name, each in self._setup.module.named_parameters() if each.requires_grad]
             watched = [] if self._setup.stage.keys.on_nan == "ignore" else trained
-            self._writer.write(checkpoint, destination, watched, then=note_saved)
+            self._writer.write(checkpoint, destination, watched, last_step, then=note_saved)
             self._unannounced = destination
         else:
             note_saved()

@@ -2,14 +2,16 @@
 
 import math
 from collections import deque
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule
 
+from trainrig._build.setup import StageSetup
 from trainrig._errors import RunFailed
 from trainrig._hardware.world import World
 from trainrig._terminal import notice
+from trainrig._training.nan_report import NanReport
 
 _MOST_UNREAD = 50
 
@@ -17,20 +19,23 @@ _MOST_UNREAD = 50
 class _Unread(NamedTuple):
     loss: torch.Tensor
     step: int
+    position: int
     accumulate: int
 
 
 class Losses:
-    def __init__(self, batches_kept: int, on_nan: Literal["stop", "skip", "ignore"], has_scaler: bool) -> None:
-        self._recent: deque[float] = deque(maxlen=batches_kept or _MOST_UNREAD)
-        self._on_nan, self._has_scaler = on_nan, has_scaler
+    def __init__(self, setup: StageSetup, report: NanReport) -> None:
+        self._trainer, self._module, self._report = setup.trainer, setup.module, report
+        self._recent: deque[float] = deque(maxlen=setup.trainer.log_every_n_steps * setup.accumulate or _MOST_UNREAD)
+        self._on_nan, self._has_scaler = setup.stage.keys.on_nan, setup.trainer.scaler is not None
         self._unread: list[_Unread] = []
 
-    def add(self, loss: torch.Tensor, step: int, accumulate: int) -> None:
-        """Lightning has divided the loss by `accumulate`, which a callback may change between epochs."""
+    def add(self, loss: torch.Tensor, step: int) -> None:
+        """Lightning has divided the loss by the batches in a window, which a callback may change between epochs."""
+        accumulate, position = self._trainer.accumulate_grad_batches, self._trainer.epoch_loop.batch_idx
         if loss.is_cpu and loss.numel() == 1:
-            return self._accept(step, loss.item() * accumulate)
-        self._unread.append(_Unread(loss, step, accumulate))
+            return self._accept(step, position, loss.item() * accumulate)
+        self._unread.append(_Unread(loss, step, position, accumulate))
         if len(self._unread) >= _MOST_UNREAD:
             self.settle()
 
@@ -40,7 +45,7 @@ class Losses:
         if unread:
             values = torch.stack([each.loss.float().mean() for each in unread]).tolist()
             for each, value in zip(unread, values, strict=True):
-                self._accept(each.step, value * each.accumulate)
+                self._accept(each.step, each.position, value * each.accumulate)
 
     def mean(self) -> float | None:
         """Of this epoch's latest batches."""
@@ -57,14 +62,16 @@ class Losses:
     def load_state_dict(self, state: list[float]) -> None:
         self._recent.extend(state)
 
-    def _accept(self, step: int, value: float) -> None:
+    def _accept(self, step: int, position: int, value: float) -> None:
         if math.isfinite(value) or self._on_nan == "ignore":
             self._recent.append(value)
         elif self._on_nan == "stop" and (math.isnan(value) or not self._has_scaler):
+            skip = " To drop such steps, set on_nan: skip or return None from training_step."
             raise RunFailed(
-                f"the loss is {'NaN' if math.isnan(value) else 'infinite'} at step {step}. No checkpoint was "
-                "replaced. Lower the learning rate, or look for bad samples. To drop such steps, set on_nan: skip or "
-                "return None from training_step. If your code deals with them, set on_nan: ignore."
+                f"the loss is {'NaN' if math.isnan(value) else 'infinite'} at step {step}. "
+                f"{self._report.explain(position)} No checkpoint was replaced. Mend the samples, or lower the learning "
+                f"rate.{skip if self._module.automatic_optimization else ''} If your code deals with such a loss, set "
+                "on_nan: ignore."
             )
 
 

@@ -1,12 +1,13 @@
 """A whole training run, as each rank goes through it."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Callback, Checkpoint
 
 from trainrig._build.objects import RunObjects
 from trainrig._build.paths import with_absolute_paths
@@ -29,15 +30,20 @@ from trainrig._training.length import Counters
 from trainrig._training.preflight import preflight
 from trainrig._training.resume_point import ResumePoint, find_resume_point
 from trainrig._training.run_folder import open_folder, report_finished, run_info
-from trainrig._training.session import CHECK_STEPS, Session, open_session
+from trainrig._training.session import Session, open_session
 from trainrig._training.stage import TrainingStage
 from trainrig._training.stage_start import StageStart
 from trainrig._training.stopping import Stopping
 from trainrig._training.supervision import Supervision, supervised
 from trainrig._training.trial import prepare
 
+Probe = Callable[[Session, StagePlan], Callback]
+"""Gives a stage one more callback, before anything else is done for it."""
 
-def train(plan: Plan, hardware: Hardware, *, request: RunRequest) -> Path:
+_BATCHES_VALIDATED_IN_CHECK = 3
+
+
+def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe | None = None) -> Path:
     world, began = hardware.world, time.monotonic()
     with (
         process_state_kept(plan, hardware),
@@ -70,7 +76,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest) -> Path:
                 for stage in stages:
                     session.events.stage_started(stage.name)
                     start = StageStart(objects, stage, last, is_model_new=stage is stages[0])
-                    stopping = _train_stage(session, stage, start, began)
+                    stopping = _train_stage(session, stage, start, began, probe)
                     if stopping.end_reason:
                         break
                     if stopping.signal and stage is not stages[-1]:
@@ -105,7 +111,8 @@ def _finish_cut_off_run(
         pass
 
 
-def _train_stage(session: Session, plan: StagePlan, start: StageStart, began: float) -> Stopping:
+def _train_stage(session: Session, plan: StagePlan, start: StageStart, began: float, probe: Probe | None) -> Stopping:
+    probes = [probe(session, plan)] if probe else []
     objects, records = session.objects, session.record.current.stages
     objects.release_data(keep=plan)
     record, earlier = records[plan.index], records[: plan.index]
@@ -115,8 +122,10 @@ def _train_stage(session: Session, plan: StagePlan, start: StageStart, began: fl
     counters = Counters(sum(each.steps for each in earlier), sum(each.epochs for each in earlier))
     if start.resumed:
         counters.steps, counters.epochs_begun = record.steps, record.epochs
-    profiler = StepProfiler(objects.hardware.device.name != "cpu", session.loggers) if session.profiles else None
-    callbacks = build_callbacks(objects.plan, plan, session.run)
+    profiler = (
+        StepProfiler(objects.hardware.device.name != "cpu", session.loggers) if session.request.profiles else None
+    )
+    callbacks = build_callbacks(objects.plan, plan, session.run) + probes
     setup = StageSetup(
         objects,
         plan,
@@ -153,7 +162,7 @@ def _forced_arguments(
 ) -> dict[str, Any]:
     forced: dict[str, Any] = {"num_sanity_val_steps": 0} if start.resumed else {}
     if session.is_check and plan.keys.trainer.get("limit_val_batches") != 0:
-        forced["limit_val_batches"] = CHECK_STEPS
+        forced["limit_val_batches"] = _BATCHES_VALIDATED_IN_CHECK
     if profiler and plan.keys.trainer.get("profiler"):
         raise plan.error("--profile takes the place of this profiler. Use one.", "trainer", "profiler")
     return forced | ({"profiler": profiler} if profiler else {})

@@ -56,7 +56,7 @@ def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, he
     plan, hardware, record = objects.plan, objects.hardware, point.record
     if point.folder is None:
         parent = request.parent
-        if request.is_check:
+        if request.is_check and not request.is_parent_temporary:
             parent = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainrig-"))) / "check" / "check"
         folder = _create(plan, hardware, record, parent)
         held.enter_context(folders.locked(folder))

@@ -27,7 +27,6 @@ from trainrig._training.signals import OUT_OF_TIME, StopSignals
 from trainrig._training.stalls import Watchdog
 from trainrig._training.supervision import Supervision
 
-CHECK_STEPS = 3
 _NOT_HYPERPARAMETERS = ("work_dir", "version", "python_path", "plugins", "loggers", DEFAULTS)
 
 
@@ -41,8 +40,11 @@ class Session:
     signals: StopSignals
     watchdog: Watchdog
     events: Events
-    is_check: bool
-    profiles: bool
+    request: RunRequest
+
+    @property
+    def is_check(self) -> bool:
+        return self.request.is_check
 
     def interruption(self, signal: int) -> Interrupted:
         self.signals.leaving()
@@ -90,8 +92,7 @@ def open_session(
                     signals,
                     supervision.watchdog,
                     events,
-                    request.is_check,
-                    request.profiles,
+                    request,
                 )
                 signals.defer()  # There is nothing left to stop.
                 signals.leaving()

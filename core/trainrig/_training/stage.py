@@ -21,10 +21,11 @@ from trainrig._terminal import notice
 from trainrig._training.checkpointer import Checkpointer
 from trainrig._training.length import Counters, Length, is_in_batch_norm_epoch, stage_length
 from trainrig._training.losses import Losses, SkippedSteps
+from trainrig._training.nan_report import NanReport
 from trainrig._training.own_schedules import OwnSchedules
 from trainrig._training.position import Place, Position
 from trainrig._training.schedules import Schedules
-from trainrig._training.session import CHECK_STEPS, Session
+from trainrig._training.session import Session
 from trainrig._training.stage_start import StageStart, optimized_names
 from trainrig._training.step_metrics import StepMetrics
 from trainrig._training.stopping import Stopping
@@ -40,7 +41,8 @@ class TrainingStage(Observer):
         self.plan, self.trainer = setup.stage, setup.trainer
         trainer, on_nan, has_scaler = self.trainer, self.plan.keys.on_nan, self.trainer.scaler is not None
         self.stopping = Stopping(trainer, setup.world, session.signals)
-        self.losses = Losses(trainer.log_every_n_steps * setup.accumulate, on_nan, has_scaler)
+        self.nan_report = NanReport(setup)
+        self.losses = Losses(setup, self.nan_report)
         self.skipped = SkippedSteps(setup.module, setup.world, has_scaler)
         self.step_metrics = StepMetrics(setup, self.losses)
         self.schedules = Schedules(setup)
@@ -121,7 +123,13 @@ class TrainingStage(Observer):
     def before_batches(self) -> None:
         self.counters.epochs_begun = self.trainer.current_epoch + 1
         self.position.before_batches()
+        self.nan_report.begin_batches(self.trainer.epoch_loop.batch_idx + 1)
         self._begin_step()
+
+    @override
+    def loss_computed(self, batch: Any, loss: torch.Tensor, *, is_before_backward: bool) -> None:
+        if self.plan.keys.on_nan == "stop":
+            self.nan_report.see(batch, loss, is_before_backward=is_before_backward)
 
     @override
     def keeps_step(self, loss: torch.Tensor | None) -> bool:
@@ -131,7 +139,7 @@ class TrainingStage(Observer):
     def batch_trained(self, loss: torch.Tensor | None) -> None:
         self.session.record.has_trained = True
         if loss is not None:
-            self.losses.add(loss, self.counters.run_step + 1, self.trainer.accumulate_grad_batches)
+            self.losses.add(loss, self.counters.run_step + 1)
             if self.checks_gradients:
                 self.skipped.add(loss)
         self.step_metrics.note_rates()
@@ -140,7 +148,8 @@ class TrainingStage(Observer):
     def batch_done(self, stepped: bool, logs: bool) -> None:
         if stepped:
             self.counters.steps += 1
-        if self.session.is_check and self.counters.steps >= CHECK_STEPS:
+            self.nan_report.stepped(self.trainer.epoch_loop.batch_idx + 1)
+        if self.session.is_check and self.counters.steps >= self.session.request.check_steps:
             self.trainer.stop_regardless(validates=True)
         self.stopping.sync(self.checkpointer.is_overdue)
         if logs or (stepped and self.trainer.should_stop):
@@ -184,6 +193,8 @@ class TrainingStage(Observer):
 
     @override
     def batches_done(self) -> None:
+        self.losses.settle()
+        self.nan_report.end_batches()
         self.session.loggers.step = self.counters.run_step
 
     @override
@@ -333,7 +344,7 @@ class TrainingStage(Observer):
             checkpoint, place = self.checkpointer.lightnings_checkpoint(), self.position.state_dict()
             checkpoint["loops"] = place.loops or checkpoint["loops"]
             checkpoint[SECTION] = self.state_dict(place, resumable=resumable).as_section()
-            self.checkpointer.write(checkpoint, destination)
+            self.checkpointer.write(checkpoint, destination, self.nan_report.last_step())
 
     def _status(self) -> str:
         epochs = f"/{self._length.epochs}" if self._length.epochs else ""

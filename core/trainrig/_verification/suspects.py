@@ -1,0 +1,85 @@
+"""Digests of the state that a resume may have lost. It explains a difference, and is none by itself."""
+
+import inspect
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any, Literal, NamedTuple
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch.loggers import Logger
+from torch.utils.data import DataLoader, Dataset
+
+from trainrig._build.attributes import attributes_of
+from trainrig._data.digest import digest
+from trainrig._data.generators import GENERATORS
+from trainrig._lightning.trainer import ObservedTrainer
+
+_MOST_ITEMS = 200
+_MOST_ELEMENTS = 2**22
+_SEEN_ELSEWHERE = (Trainer, Callback, Logger, LightningDataModule, torch.optim.Optimizer, DataLoader, Dataset)
+
+
+class Suspect(NamedTuple):
+    kind: Literal["model", "holder", "data"]
+    """The model's attribute, that of something which can have a `state_dict`, or that of the training data."""
+    name: str
+    owner: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.owner}.{self.name}".strip(".")
+
+
+def suspects(trainer: ObservedTrainer, callbacks: list[Callback]) -> dict[Suspect, str]:
+    module = trainer.lightning_module
+    found = {Suspect("model", each.shown): fingerprint(each.value) for each in attributes_of(module)}
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    holders = [*callbacks, getattr(trainer, "datamodule", None), *trainer.optimizers, *schedulers]
+    for holder in holders:
+        if not type(holder).__module__.startswith(("trainrig.", "torch.")):
+            found |= {Suspect("holder", name, type(holder).__name__): each for name, each in _own(holder)}
+    for part in _parts_of_data(trainer):
+        found |= {Suspect("data", name, type(part).__name__): each for name, each in _own(part)}
+    return found
+
+
+def fingerprint(value: Any) -> str:
+    return digest(_bounded(value, depth=5))
+
+
+def _own(holder: Any) -> Iterator[tuple[str, str]]:
+    for name, value in getattr(holder, "__dict__", {}).items():
+        yield name, fingerprint(value)
+
+
+def _parts_of_data(trainer: ObservedTrainer) -> Iterator[Any]:
+    for feed in trainer.stage_setup.data.feeds_of("train"):  # type: ignore[attr-defined]
+        loader = feed.shown
+        parts = [getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler", "collate_fn")]
+        yield from parts if isinstance(loader, DataLoader) else [loader]
+        if (inner := getattr(parts[0], "dataset", None)) is not None:
+            yield inner
+
+
+def _bounded(value: Any, depth: int) -> Any:
+    """An attribute may lead to a whole data set, or back to its holder."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not torch.nn.parameter.is_lazy(value):
+        is_large = not value.is_nested and value.numel() > _MOST_ELEMENTS
+        return value.flatten()[:: value.numel() // _MOST_ELEMENTS + 1] if is_large else value
+    if isinstance(value, (torch.Tensor, *GENERATORS)) or hasattr(type(value), "tobytes"):
+        return value
+    if isinstance(value, str | bytes | int | float | None):
+        return value
+    if not depth or isinstance(value, (type, *_SEEN_ELSEWHERE)) or inspect.isroutine(value) or inspect.ismodule(value):
+        return type(value).__name__
+    if isinstance(value, torch.nn.Module):
+        return [_bounded(each, 1) for each in (*value.parameters(), *value.buffers())]
+    if isinstance(value, Mapping):
+        items = islice(value.items(), _MOST_ITEMS)
+        return len(value), {repr(_bounded(key, 0)): _bounded(item, depth - 1) for key, item in items}
+    if isinstance(value, list | tuple | deque):
+        return len(value), [_bounded(item, depth - 1) for item in islice(reversed(value), _MOST_ITEMS)]
+    if isinstance(value, set | frozenset):
+        return {each for each in value if isinstance(each, str | int | float)}, len(value)
+    return _bounded(vars(value), depth - 1) if hasattr(value, "__dict__") else type(value).__name__
