@@ -4,7 +4,7 @@ import torchmetrics
 
 import zoo as models
 from support import LIT, PLAIN, record, series, train, weights, zoo
-from trainrig import Interrupted
+from trainrig import Interrupted, Monitor
 
 
 class Rises(torchmetrics.Metric):
@@ -112,3 +112,41 @@ def test_a_guess_from_the_name_is_printed_before_training(capsys, name, word):
     run = train(PLAIN, {"callbacks": [zoo("Scripted", values=[1, 2], name=name)], "checkpoint": {"monitor": name}})
     assert record(run)["best"]["step"] == {"Higher": 10, "Lower": 5}[word]
     assert f"{word} {name} counts as better" in capsys.readouterr().out.partition("main: step")[0]
+
+
+@pytest.mark.parametrize(
+    ("mode", "names"),
+    [
+        ("max", "val/score val_spearman valPearsonR val/kendall_tau val/log_likelihood val/loglik val/ELBO val/r2"),
+        ("min", "val/neg_log_likelihood val/nll val/negative_elbo val/brier_score val/fid_score val/score_loss"),
+    ],
+)
+def test_the_guess_knows_the_common_names(mode, names):
+    assert {name: Monitor(name).mode for name in names.split()} == dict.fromkeys(names.split(), mode)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"checkpoint": {"monitor": "val/accuracy", "mode": "min"}},
+        {"callbacks": [{"name": "early_stopping", "args": {"monitor": "val/accuracy", "mode": "min"}}]},
+        {
+            "checkpoint": {"monitor": "val/loss", "mode": "min"},
+            "stages": [{}, {"checkpoint": {"monitor": "val/accuracy"}}],
+        },
+        {"checkpoint": {"monitor": "val/accuracy", "mode": "min"}, "trainer": {"num_sanity_val_steps": 0}},
+    ],
+)
+@pytest.mark.parametrize("base", [PLAIN, LIT], ids=["plain", "lit"])
+def test_a_mode_that_contradicts_the_metric_gets_one_notice(caplog, base, settings):
+    train(base, settings)
+    assert caplog.text.count("says that higher is better") == caplog.text.count("says that") == 1
+
+
+@pytest.mark.parametrize("stated_by", ["checkpoint.mode", "callbacks.0.args.mode", "schedulers.0.args.mode"])
+def test_a_mode_that_one_watcher_is_given_spares_the_others_their_guess(capsys, stated_by):
+    config = watching("val/scripted")
+    config["callbacks"][1] = zoo("Scripted", values=[1, 2, 3, 4])
+    run = train(PLAIN, config, f"{stated_by}=max")
+    assert (record(run)["best"]["step"], set(series(run, "lr"))) == (20, {0.1})
+    assert "by its name" not in capsys.readouterr().out

@@ -107,7 +107,8 @@ class Numbers(IterableDataset):
         (lambda b: b.float().mean(), lambda: DataLoader(range(4), 2), r"the shape \(\) for a batch of 2"),
         (lambda b: {"x": b.repeat(3)}, lambda: DataLoader(Numbers(), 2), r"\['x'\] has the shape \(6,\)"),
         (lambda b: object(), lambda: DataLoader(range(4), 2), "one object for a batch of 2"),
-        (lambda b: [b, b], lambda: DataLoader(Numbers(), 2), "Return a dict"),
+        (lambda b: [b, b], lambda: DataLoader(Numbers(), 2, collate_fn=torch.tensor), "Return a dict"),
+        (lambda b: b.outer(b), lambda: DataLoader(Numbers(), 2, collate_fn=torch.tensor), "another dimension"),
     ],
 )
 def test_what_is_not_one_for_each_sample_is_an_error(form, loader, cause):
@@ -168,3 +169,73 @@ def test_validating_a_config_measures_its_starting_weights_and_writes_nothing(en
     assert Engine.from_config(PLAIN, f"start_from={run.folder}/checkpoints/last.ckpt").validate() == run.validate()
     assert f"{run.metrics['val/loss']:.6g}" in engine("validate", "runs/t").out
     assert "no data to validate" in engine("validate", "runs/t", "data.val=null").err
+
+
+WEIGHTS = torch.tensor([0.2, 0.3, 0.5])
+
+
+class Six(IterableDataset):
+    def __iter__(self):
+        return iter(range(6))
+
+
+IN_THREES = {
+    "even": lambda: DataLoader(range(6), 3),
+    "one left over": lambda: DataLoader(range(7), 3),
+    "one batch": lambda: DataLoader(range(3), 3),
+    "a stream": lambda: DataLoader(Six(), 3),
+}
+
+
+@pytest.mark.parametrize("loader", IN_THREES)
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda b: torch.stack([b, 10 * b, 100 * b]),
+        lambda b: torch.stack([b, 10 * b, 100 * b]).squeeze(),
+        lambda b: {"y": b, "weights": WEIGHTS},
+        lambda b: (b, WEIGHTS.numpy()),
+        lambda b: {"y": b, "classes": ["ant", "bee", "cat"]},
+    ],
+    ids=["time-major", "squeezed", "a constant", "in a tuple", "names"],
+)
+def test_a_length_that_only_happens_to_be_the_batchs_is_an_error(form, loader):
+    with pytest.raises(ConfigError, match="one prediction for each sample"):
+        predictions(form, IN_THREES[loader])
+
+
+@pytest.mark.parametrize("loader", IN_THREES)
+def test_a_square_or_repeating_output_that_is_for_each_sample_keeps_its_rows(tmp_path, loader):
+    found = predictions(lambda b: {"y": torch.stack([b, 10 * b, 100 * b], 1), "rest": b % 3}, IN_THREES[loader])
+    count = sum(map(len, IN_THREES[loader]()))
+    assert rows(tmp_path, found) == [{"y": [i, 10 * i, 100 * i], "rest": i % 3} for i in range(count)]
+
+
+def test_an_output_that_leaves_no_doubt_is_predicted_once():
+    seen = []
+    predictions(lambda b: seen.extend(b.tolist()) or {"y": b, "label": b * 0}, IN_THREES["even"])
+    assert seen == list(range(6))
+
+
+def test_columns_whose_names_would_collide_stay_apart(tmp_path):
+    found = {"p": torch.tensor([[1, 2]]), "p_0": [3], "a": {"b": [4]}, "a_b": [5]}
+    write_predictions(found, tmp_path / "p.csv")
+    assert (tmp_path / "p.csv").read_text().split() == ["p[0],p[1],p_0,a.b,a_b", "1,2,3,4,5"]
+
+
+@pytest.mark.parametrize("name", ["p.json", "p.jsonl"])
+def test_json_has_null_for_what_is_not_finite(tmp_path, caplog, name):
+    write_predictions({"y": torch.tensor([[1, float("nan"), -float("inf")]])}, tmp_path / name)
+    assert '{"y": [1.0, null, null]}' in (tmp_path / name).read_text()
+    assert "2 of the predictions' numbers" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_outputs(tmp_path, layout):
+    found = predictions(
+        lambda b: torch.eye(3)[b].to_sparse(layout=layout), lambda: DataLoader(range(3), batch_sampler=[[2, 0], [1]])
+    )
+    write_predictions(found, tmp_path / "p.npy")
+    assert found.is_sparse
+    assert rows(tmp_path, found) == np.load(tmp_path / "p.npy").tolist() == torch.eye(3).tolist()

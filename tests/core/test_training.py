@@ -446,6 +446,30 @@ def test_the_speed_settings_keep_checkpoint_keys_and_results(setting):
     torch.testing.assert_close(weights(train(*sources, setting)), weights(train(*sources)), atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize("is_on", [True, False])
+def test_the_speed_settings_lay_out_weights_and_images(is_on):
+    model, seen = nn.Sequential(nn.Conv2d(2, 4, 2, padding=1), nn.Flatten(), nn.Linear(32, 3)), set()
+    model[0].register_forward_pre_hook(
+        lambda layer, inputs: seen.update(each.stride(1) == 1 for each in (layer.weight, *inputs))
+    )
+    x, y = models.points().tensors
+    images = torch.utils.data.TensorDataset(x.reshape(-1, 2, 3, 1), y)
+    train(PLAIN, {"model": model, "data": {"train": images, "val": images}, "channels_last": is_on})
+    assert seen == {is_on}
+
+
+@pytest.mark.parametrize("base", [PLAIN, LIT], ids=["plain", "lit"])
+def test_the_speed_settings_run_every_step_through_the_compiler(base):
+    calls = []
+
+    def backend(graph, example_inputs):
+        return lambda *inputs: calls.append(torch.is_grad_enabled()) or graph(*inputs)
+
+    torch.compiler.reset()
+    run = train(base, {"compile": {"backend": backend}})
+    assert calls.count(True) == record(run)["step"]
+
+
 @pytest.mark.parametrize(("is_native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_precision_auto_is_bf16_only_where_it_is_native(monkeypatch, is_native, dtype):
     monkeypatch.setattr("trainrig._hardware.devices.Cpu.has_native_bf16", lambda self, index: is_native)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+import torch
 from pydantic import BaseModel
 
 from trainrig._build.scalars import converted, takes_text
@@ -17,6 +18,7 @@ from trainrig._config.tree import Live, Node, Origin
 from trainrig._config.validate import validate
 from trainrig._errors import ConfigError, Problems
 from trainrig._plan.class_names import library_path, load_target
+from trainrig._plan.unfilled import unfilled
 
 Builder = Callable[[], Any]
 """Makes a value that has been checked. Nothing of the user's is called before it is."""
@@ -83,14 +85,20 @@ class ArgumentReader:
             return self._call(node, call, expected)
         if _is_ref(node):
             return _constant(load_target(node.value["ref"].value, node.origin))
+        if expected.kinds == [torch.Tensor] and _is_numbers(node):
+            return _tensor(node).clone
         if isinstance(node.value, list):
             return self._sequence(node, expected)
         if isinstance(node.value, dict):
             return self._mapping(node, expected)
         if named_class := _class_to_instantiate(node, expected):
             return self._instance(named_class, node.value, Arguments(), node.origin)
+        if _names_factory(node, expected):
+            return _constant(load_target(library_path(node.value) or node.value, node.origin))
         value = converted(node, expected)
         if isinstance(value, Path) and isinstance(node.value, str):
+            if problem := unfilled(node):
+                raise ConfigError(problem)
             self.paths.append((node, value))
         return _constant(value)
 
@@ -126,6 +134,11 @@ class ArgumentReader:
         return lambda: container(build() for build in items)
 
     def _mapping(self, node: Node, expected: Expected) -> Builder:
+        if expected.kinds == [Callable] and not expected.is_item:
+            raise node.origin.error(
+                "should be something to call, and this mapping names no class. Write {class_path: NAME, init_args: "
+                "{...}}, or override KEY.class_path=NAME beside KEY.init_args.ARGUMENT=VALUE."
+            )
         mapping = next((each for each in expected.types if (get_origin(each) or each) in _MAPPINGS), None)
         if mapping is None and Any not in expected.kinds:
             if model := _first_subclass(expected, BaseModel):
@@ -188,6 +201,29 @@ def _class_to_instantiate(node: Node, expected: Expected) -> type | None:
         raise
     is_subclass = isinstance(found, type) and any(base in found.__mro__ for base in bases)
     return found if is_subclass else None
+
+
+def _names_factory(node: Node, expected: Expected) -> bool:
+    """Where a parameter takes a callable, LightningCLI reads `Adam` as that class."""
+    is_class_name = isinstance(node.value, str) and node.value.isidentifier() and node.value[0].isupper()
+    return is_class_name and Callable in expected.kinds and not takes_text(expected) and not _first_subclass(expected, Enum)
+
+
+def _is_numbers(node: Node) -> bool:
+    return all(isinstance(each.value, list | int | float) for _, each in node.walk())
+
+
+def _tensor(node: Node) -> torch.Tensor:
+    """Whole numbers stay whole, as indices must. Weights cannot: torch's losses take only floating-point ones."""
+    try:
+        tensor = torch.tensor(node.plain())
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise node.origin.error(
+            f"should be a tensor, and this list is none: {error}. Write numbers in rows of one length, or "
+            "{ref: file.py:name}."
+        ) from None
+    is_weight = node.origin.key.endswith(("weight", "weights"))
+    return tensor.to(torch.get_default_dtype()) if is_weight else tensor
 
 
 def _wants_description(expected: Expected, target: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterator
+from typing import Literal
 
 from trainrig._config.tree import Origin
 from trainrig._errors import never_logged
@@ -20,6 +21,18 @@ def watched(stage: StagePlan) -> Iterator[tuple[str, Origin]]:
         arguments = dict(slot.options) if slot.options else slot.args.plain()
         if isinstance(arguments.get("monitor"), str) and arguments.get("strict") is not False:
             yield arguments["monitor"], (slot.args.get("monitor") or slot).origin
+
+
+def stated_mode(stage: StagePlan, name: str) -> Literal["min", "max"] | None:
+    """The mode that a stage's config gives for a metric, to whichever of its watchers, unless it gives both."""
+    stated = [(stage.keys.checkpoint.monitor, stage.keys.checkpoint.mode)]
+    for keys in stage.keys.schedulers:
+        stated.append((keys.monitor, keys.args.get("mode")))
+    for slot in stage.callbacks:
+        arguments = dict(slot.options) if slot.options else slot.args.plain()
+        stated.append((arguments.get("monitor"), arguments.get("mode")))
+    modes = {mode for monitor, mode in stated if monitor == name and mode in ("min", "max")}
+    return modes.pop() if len(modes) == 1 else None
 
 
 def check_after_sanity(stage: StagePlan, logged: Collection[str]) -> None:

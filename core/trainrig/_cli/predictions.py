@@ -5,15 +5,18 @@ import dataclasses
 import datetime
 import io
 import json
+import math
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from trainrig._components.csv_text import csv_text
+from trainrig._config.tree import KeyPath, dotted
 from trainrig._errors import ConfigError
 from trainrig._runs.atomic import replacing
-from trainrig._terminal import say
+from trainrig._terminal import notice, say
 
 _SUFFIXES = (".pt", ".npy", ".csv", ".json", ".jsonl")
 
@@ -59,14 +62,18 @@ def _write(predictions: Any, suffix: str, stream: BinaryIO, is_per_loader: bool)
         samples = [{"loader": i, "prediction": each} for i, part in enumerate(predictions) for each in _samples(part)]
     else:
         samples = _samples(predictions)
+    if suffix != ".csv":
+        samples = _with_nulls(samples)
     if suffix == ".json":
         stream.write(json.dumps(samples, ensure_ascii=False).encode())
     elif suffix == ".jsonl":
         stream.writelines(json.dumps(each, ensure_ascii=False).encode() + b"\n" for each in samples)
     else:
-        rows = [dict(_cells(sample, "")) for sample in samples]
+        cells = [dict(_cells(sample, ())) for sample in samples]
+        columns = _column_names(list(dict.fromkeys(place for row in cells for place in row)))
+        rows = [{columns[place]: value for place, value in row.items()} for row in cells]
         text = io.StringIO(newline="")
-        writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
+        writer = csv.DictWriter(text, list(columns.values()))
         writer.writeheader()
         writer.writerows(rows)
         stream.write(text.getvalue().encode())
@@ -77,6 +84,7 @@ def _as_array(predictions: Any) -> Any:
     import torch
 
     if isinstance(predictions, torch.Tensor):
+        predictions = predictions.to_dense()
         return (predictions.float() if predictions.dtype == torch.bfloat16 else predictions).numpy()
     if isinstance(predictions, list) and all(isinstance(each, str | int | float) for each in predictions):
         return np.array(predictions)
@@ -106,7 +114,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if hasattr(value, "tolist"):
-        return value.tolist()
+        return (value.to_dense() if hasattr(value, "to_dense") else value).tolist()
     if isinstance(value, os.PathLike | datetime.date | datetime.time):
         return str(value)
     if value is None or isinstance(value, str | int | float):
@@ -114,12 +122,45 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is neither a number nor text")
 
 
-def _cells(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _with_nulls(samples: list[Any]) -> list[Any]:
+    """JSON has no NaN and no infinity."""
+    replaced = 0
+
+    def finite(value: Any) -> Any:
+        nonlocal replaced
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [finite(item) for item in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            replaced += 1
+            return None
+        return value
+
+    samples = [finite(each) for each in samples]
+    if replaced:
+        notice(f"{replaced} of the predictions' numbers are NaN or infinite, and are written as null. .csv keeps them.")
+    return samples
+
+
+def _cells(value: Any, place: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    """A place has text for a mapping's key, and a number for a list's index."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _cells(item, f"{name}_{key}" if name else str(key))
+            yield from _cells(item, (*place, str(key)))
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _cells(item, f"{name or 'prediction'}_{index}")
+            yield from _cells(item, (*(place or ["prediction"]), index))
     else:
-        yield csv_text(name or "prediction"), csv_text(value) if isinstance(value, str) else value
+        yield place or ("prediction",), csv_text(value) if isinstance(value, str) else value
+
+
+def _column_names(places: list[KeyPath]) -> dict[KeyPath, str]:
+    """`p_0`, or `p[0]` for all of `p` where another output would get one of its names."""
+    names = {place: "_".join(map(str, place)) for place in places}
+    uses = Counter(names.values())
+    colliding = {place[0] for place, name in names.items() if uses[name] > 1}
+    names = {place: csv_text(dotted(place) if place[0] in colliding else name) for place, name in names.items()}
+    if repeated := [name for name, count in Counter(names.values()).items() if count > 1]:
+        raise ValueError(f"two outputs would share the column {repeated[0]!r}, so rename one")
+    return names

@@ -32,6 +32,14 @@ class CsvLogger(Logger):
     def save_dir(self) -> str:
         return str(self._run.folder)
 
+    @property
+    def log_dir(self) -> str:
+        return self.save_dir
+
+    @property
+    def root_dir(self) -> str:
+        return self.save_dir
+
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """config.yaml has them."""
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch.callbacks import BasePredictionWriter
 from PIL import Image
-from torch.utils.data import Subset
+from torch.utils.data import Subset, default_collate
 from typing_extensions import override
 
 from trainrig._build.setup import StageSetup
 from trainrig._data.feed import Feed
 from trainrig._data.indexed import IndexedFeed
 from trainrig._errors import ConfigError
+from trainrig._evaluation.coincidence import Doubt, doubt_about, other_rows, part_of
 from trainrig._evaluation.rows import Ambiguous, NotPerSample, PerLoader, joined, rows_in, taken
 from trainrig._lightning.observer import Observer
 from trainrig._reporting.loggers import Loggers
@@ -24,6 +25,8 @@ class _Batch(NamedTuple):
     size: int
     samples: list[int] | None
     """Their places in the data set, where that is known."""
+    resized: Any = None
+    """For the first batch of a stream, which cannot be read again: some of its samples, as a batch."""
 
 
 class Predictions(Observer):
@@ -42,7 +45,10 @@ class Predictions(Observer):
         size = feed.batch_sizes[len(batches)]
         if size is None:  # A list's own length may count fields, so the batch is asked first.
             size = rows_in(batch) or len(output) if isinstance(output, list) else rows_in(output) or 1
-        batches.append(_Batch(output, size, self._samples(feed, len(batches))))
+        is_default_batch = getattr(feed.shown, "collate_fn", None) is default_collate
+        keeps_part = not batches and size > 1 and is_default_batch and not isinstance(feed, IndexedFeed)
+        resized = part_of(batch, other_rows(size)) if keeps_part else None
+        batches.append(_Batch(output, size, self._samples(feed, len(batches)), resized))
         has_writer = any(isinstance(each, BasePredictionWriter) for each in self._setup.trainer.callbacks)
         if len(batches) == 1 and output is not None and not has_writer:  # Now, and not after hours of work.
             try:
@@ -83,15 +89,36 @@ class Predictions(Observer):
             return []
         rows = self._rows(batches, feed)
         try:
-            return taken(joined(outputs, sizes), rows)
-        except Ambiguous as doubt:
-            alone = feed.batch_indices[0][:1] if feed.batch_indices else (batches[0].samples or [])[:1]
-            if not isinstance(feed, IndexedFeed) or not isinstance(alone, list) or not alone:
-                raise NotPerSample(
-                    f"{doubt} has as many items as the batch has samples, and so has each item. Return a dict, or "
-                    "use another data.eval_batch_size"
-                ) from None
-            return taken(joined([*outputs, predict(feed.fetch(alone))], [*sizes, 1]), rows)
+            found, doubt = joined(outputs, sizes), doubt_about(outputs, sizes)
+        except Ambiguous as where:
+            found, doubt = None, Doubt(f"{where} has as many items as the batch has samples, and so has each item")
+        if doubt is None:
+            return taken(found, rows)
+        rows_of_probe = other_rows(max(sizes))
+        probe = self._probe(batches, feed, rows_of_probe)
+        if probe is None and doubt.is_faint:
+            return taken(found, rows)
+        if probe is None:
+            fix = "Return a dict, or use" if found is None else "Use"
+            raise NotPerSample(f"{doubt.reason}. {fix} another data.eval_batch_size")
+        try:
+            output = predict(probe)
+        except Exception as error:
+            error.add_note(f"The engine ran a batch of {len(rows_of_probe)} samples, because {doubt.reason}.")
+            raise
+        if found is None:
+            return taken(joined([*outputs, output], [*sizes, len(rows_of_probe)]), rows)
+        # This raises unless the probe's output is as long as its batch, too.
+        joined([outputs[sizes.index(max(sizes))], output], [max(sizes), len(rows_of_probe)])
+        return taken(found, rows)
+
+    def _probe(self, batches: list[_Batch], feed: Feed, rows: list[int]) -> Any:
+        """A batch of another size than the others, or None where the loader cannot give one."""
+        if not isinstance(feed, IndexedFeed):
+            return next((each.resized for each in batches if each.resized is not None), None)
+        candidates = (*feed.batch_indices, *(each.samples for each in batches))  # This rank may have had no batch.
+        indices = next((each for each in candidates if isinstance(each, list) and len(each) > 1), None)
+        return feed.fetch([indices[row] for row in rows]) if indices else None
 
     def _rows(self, batches: list[_Batch], feed: Feed) -> list[int]:
         """For each sample in the data set's order, its place among the outputs."""

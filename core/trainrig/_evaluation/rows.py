@@ -11,6 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+RESULT = "its result"
+"""What messages call the whole of an output."""
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
 
 class NotPerSample(Exception):
     """The outputs do not hold one entry for each sample."""
@@ -35,8 +39,8 @@ class NamedFields(tuple[Any, ...]):
         return self[self.names.index(name)]
 
 
-def joined(outputs: Sequence[Any], sizes: Sequence[int], where: str = "its result") -> Any:
-    outputs = [_as_builtin(each) for each in outputs]
+def joined(outputs: Sequence[Any], sizes: Sequence[int], where: str = RESULT) -> Any:
+    outputs = [as_builtin(each) for each in outputs]
     first = outputs[0]
     if all(isinstance(each, Mapping) for each in outputs):
         if any(each.keys() != first.keys() for each in outputs):
@@ -61,7 +65,9 @@ def taken(predictions: Any, rows: list[int]) -> Any:
         return _like(predictions, [taken(each, rows) for each in predictions])
     if rows == list(range(len(predictions))):
         return predictions
-    return predictions[rows] if isinstance(predictions, torch.Tensor) else [predictions[row] for row in rows]
+    if not isinstance(predictions, torch.Tensor):
+        return [predictions[row] for row in rows]
+    return predictions.index_select(0, torch.tensor(rows)) if predictions.is_sparse else predictions[rows]
 
 
 def samples_in(predictions: Any, rows_of: Callable[[Any], list[Any]] = list) -> list[Any]:
@@ -75,7 +81,7 @@ def samples_in(predictions: Any, rows_of: Callable[[Any], list[Any]] = list) -> 
 
 def rows_in(value: Any) -> int | None:
     """The length of the first array in a batch or an output, for a loader that does not tell its batches' sizes."""
-    value = _as_builtin(value)
+    value = as_builtin(value)
     if isinstance(value, torch.Tensor):
         return len(value) if value.dim() else None
     parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
@@ -91,7 +97,9 @@ def _like(model: Any, fields: list[Any]) -> tuple[Any, ...]:
     return named
 
 
-def _as_builtin(value: Any) -> Any:
+def as_builtin(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.layout in _COMPRESSED:
+        return value.to_sparse_coo()  # The only sparse layout that torch can join.
     if isinstance(value, torch.Tensor | Mapping | list | tuple | str | bytes):
         return value
     if dataclasses.is_dataclass(value):
@@ -130,15 +138,16 @@ def _joined_optional(values: list[Any], sizes: Sequence[int], where: str) -> Any
 
 
 def _is_single(value: Any) -> bool:
-    value = _as_builtin(value)
+    value = as_builtin(value)
     return value.dim() == 0 if isinstance(value, torch.Tensor) else not isinstance(value, Mapping | list | tuple)
 
 
 def _joined_tensors(tensors: list[torch.Tensor], sizes: Sequence[int], where: str) -> Any:
     dimensions = max(each.dim() for each in tensors)
     # `squeeze()` takes the batch's own dimension from a batch of one.
+    are_all_single = set(sizes) == {1}
     lost = [
-        size == 1 and (each.dim() < dimensions or each.shape[:1] != (1,))
+        size == 1 and (each.dim() < dimensions or (are_all_single and each.shape[:1] != (1,)))
         for each, size in zip(tensors, sizes, strict=True)
     ]
     tensors = [each.unsqueeze(0) if is_lost else each for each, is_lost in zip(tensors, lost, strict=True)]

@@ -18,6 +18,7 @@ from trainrig._plan.defaults import apply_recorded_defaults
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.sections import check_sections, sections_by_name
 from trainrig._plan.slots import Slot, component_slot, read_slot
+from trainrig._plan.unfilled import unfilled_paths
 from trainrig._registry.registry import Registry
 
 
@@ -57,7 +58,7 @@ def make_plan(tree: Node) -> Plan:
     stages = [_Slots(stage, registry, problems) for stage in merged_stages]
     for stage in stages:
         stage.check_all()
-    for problem in conflicts(tree, merged_stages, registry):
+    for problem in (*conflicts(tree, merged_stages, registry), *unfilled_paths(tree)):
         problems.add(problem)
     problems.raise_any()
 

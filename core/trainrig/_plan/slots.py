@@ -14,6 +14,7 @@ from trainrig._config.tree import KeyPath, Live, Node, Origin
 from trainrig._config.validate import validate, without_null_options
 from trainrig._errors import ConfigError
 from trainrig._plan.class_names import defining_module, load_target, no_import_path
+from trainrig._plan.unfilled import unfilled
 from trainrig._registry.component import Component, Options
 from trainrig._registry.kinds import kind_for_slot
 from trainrig._registry.registry import Entry, Registry
@@ -118,6 +119,8 @@ def read_options(model: type[Options], node: Node) -> Options:
     options = _validated(model, node)
     paths = [child for path in _paths_in(options) if (child := node.get(*path))]
     for child in paths:
+        if problem := unfilled(child):
+            raise ConfigError(problem)
         child.anchor_path()
     return _validated(model, node) if paths else options
 

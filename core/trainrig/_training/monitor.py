@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from trainrig._errors import ConfigError, never_logged
-from trainrig._terminal import say
+from trainrig._terminal import notice, say
 
 if TYPE_CHECKING:  # This module stays light, because plugins may import all of trainrig's public names.
     from lightning.pytorch import Trainer
@@ -17,9 +17,12 @@ Mode = Literal["min", "max"]
 _SCORES = re.compile(
     r"acc(uracy)?\d*|f1(score)?|fbeta(score)?|auc|au(ro|pr)c|ap\d*|map\d*|precision|recall|sensitivity|specificity"
     r"|m?iou|jaccard(index)?|dice|psnr|ssim|bleu|rouge\w*|r2(score)?|mcc|kappa|ndcg|mrr|cmc|reward|top\d+"
-    r"|corr(coef|elation)?|exactmatch"
+    r"|corr(coef|elation)?|exactmatch|spearman\w*|pearson\w*|kendall\w*"
 )
 _LOSSES = {"loss", "error", "err"}
+# These count as scores only where no other word of the name says otherwise: neg_log_likelihood, brier_score.
+_VAGUE_SCORES = re.compile(r"scores?|(log)?likelihood|loglik|logprob|elbo")
+_LOWER = re.compile(r"neg(ative)?|nll|brier|fid|kid|lpips|r?mse|mae|s?mape|crps|[wc]er|perplexity|ppl|dist(ance)?")
 
 
 class Monitor:
@@ -34,12 +37,15 @@ class Monitor:
         self.name, self._owner = name, owner
         self.mode: Mode = mode or guessed_mode(name)
         """If none was given, it is final from the first value on."""
-        self._is_settled = mode is not None
+        self._is_settled = self._is_unchecked = mode is not None
         self._is_per_epoch = name.startswith("train")
 
     def start(self, trainer: Trainer) -> None:
-        """Take the direction from the metric if it knows it, or else print the guess."""
-        if not self._is_settled and not self._ask_metric(trainer) and trainer.is_global_zero:
+        """Take the direction from the metric, or else from the config's other watchers, or else print the guess."""
+        self._check_given_mode(trainer)
+        if self._is_settled or self._ask_metric(trainer) or self._ask_config(trainer):
+            return
+        if trainer.is_global_zero:
             better, other = ("Higher", "min") if self.mode == "max" else ("Lower", "max")
             say(f"{self._prefix}{better} {self.name} counts as better, by its name. If not, set mode: {other}.")
 
@@ -71,6 +77,8 @@ class Monitor:
             guess, self._is_settled = self.mode, True
             if self._ask_metric(trainer) and self.mode != guess and trainer.is_global_zero:
                 say(f"{self._prefix}{self.name} says itself that its mode is {self.mode}, which is used.")
+        self._check_given_mode(trainer)
+        self._is_unchecked = False
         return float(metrics[self.name])
 
     def _ask_metric(self, trainer: Trainer) -> bool:
@@ -81,10 +89,34 @@ class Monitor:
             self.mode = "max" if higher_is_better else "min"
         return higher_is_better is not None
 
+    def _ask_config(self, trainer: Trainer) -> bool:
+        from trainrig._build.monitors import stated_mode
+
+        setup = getattr(trainer, "stage_setup", None)  # A plugin's callback may also run under the stock Trainer.
+        mode = stated_mode(setup.stage, self.name) if setup else None
+        self.mode = mode or self.mode
+        return mode is not None
+
+    def _check_given_mode(self, trainer: Trainer) -> None:
+        if not self._is_unchecked:
+            return
+        from trainrig._build.directions import known_direction
+
+        higher_is_better = known_direction(trainer, self.name)
+        self._is_unchecked = higher_is_better is None
+        if higher_is_better == (self.mode == "min") and trainer.is_global_zero:
+            better, right = ("higher", "max") if higher_is_better else ("lower", "min")
+            notice(
+                f"{self._prefix}the mode is {self.mode}, but {self.name} says that {better} is better, so its worst "
+                f"value counts as the best. If that is not meant, set mode: {right} beside the monitor."
+            )
+
 
 def guessed_mode(name: str) -> Mode:
     words = set(_words(name))
-    return "max" if any(map(_SCORES.fullmatch, words)) and not words & _LOSSES else "min"
+    is_score = any(map(_SCORES.fullmatch, words))
+    is_vague_score = any(map(_VAGUE_SCORES.fullmatch, words)) and not any(map(_LOWER.fullmatch, words))
+    return "max" if (is_score or is_vague_score) and not words & _LOSSES else "min"
 
 
 def _words(name: str) -> Iterator[str]:
