@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._config.tree import Node
+from trainrig._errors import ConfigError
 from trainrig._hardware.resolve import resolve_hardware
+from trainrig._hardware.world import is_in_event
 from trainrig._imports import load, project
 from trainrig._plan.plan import Plan
 from trainrig._plan.planner import make_plan
@@ -24,6 +26,11 @@ def launch(plan: Plan, work: str, **arguments: Any) -> Any:
     """
     with output_errors_forgiven(), project(plan.roots):
         hardware = resolve_hardware(plan)
+        if hardware.is_joined and hardware.world.size > 1 and is_in_event.get():
+            raise ConfigError(
+                f"a listener runs on rank 0 alone, and this needs all {hardware.world.size} ranks. "
+                "Do it once train has returned, or use Run.load_model()."
+            )
         if hardware.launcher is None:
             return _imported(work)(plan, hardware, **arguments)
         # A launcher returns nothing, and may run the job in other processes. So the result travels as a file.

@@ -155,7 +155,14 @@ def test_it_hears_the_end_of_a_run_that_was_killed_just_after_its_last_checkpoin
     assert (record(run), (run.folder / "metrics.csv").read_text()) == (finished, table)
 
 
+TESTER = "@hookimpl\ndef trainrig_run_ended(run):\n    Run.open(run.folder).test()"
+
+
 def test_a_listener_can_test_the_run_that_has_just_ended(plugin, caplog):
-    code = "@hookimpl\ndef trainrig_run_ended(run):\n    Run.open(run.folder).test()"
-    assert "test/loss" in train(PLAIN, {"plugins": [plugin("tester", code)]}).metrics
+    assert "test/loss" in train(PLAIN, {"plugins": [plugin("tester", TESTER)]}).metrics
     assert "another process" not in caplog.text
+
+
+def test_on_several_ranks_it_is_refused_instead_of_waiting_for_the_others(plugin, capfd):
+    assert train(PLAIN, {"plugins": [plugin("tester", TESTER)]}, "devices=2").status == "finished"
+    assert "this needs all 2 ranks" in capfd.readouterr().err

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
@@ -100,6 +101,10 @@ class World:
 
         groups: list[Any] = [dist.group.WORLD, self.group]
         return sum(group._get_sequence_number_for_group() for group in groups if group is not None)
+
+
+is_in_event: ContextVar[bool] = ContextVar("is_in_event", default=False)
+"""Plugins hear of events on rank 0 only. The other ranks are elsewhere, and would answer no collective."""
 
 
 def existing_world() -> World | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainrig._hardware.world import is_in_event
 from trainrig._registry.contracts import RunInfo
 from trainrig._registry.manager import Manager
 from trainrig._runs.record import Status
@@ -45,4 +46,10 @@ class Events:
             self._fire("trainrig_run_ended", status=status, error=error)
 
     def _fire(self, event: str, **arguments: Any) -> list[Any]:
-        return self._manager.fire(event, run=self._run, **arguments) if self._fires else []
+        if not self._fires:
+            return []
+        before = is_in_event.set(True)
+        try:
+            return self._manager.fire(event, run=self._run, **arguments)
+        finally:
+            is_in_event.reset(before)
