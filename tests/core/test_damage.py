@@ -151,6 +151,19 @@ def test_a_damaged_config_yaml_is_named_with_a_way_out_that_works(engine, config
     assert_identical(weights(train(config_file, resume=True)), weights(train(config_file)))
 
 
+def test_a_damaged_copy_of_the_code_gives_way_to_the_live_file_or_is_named(caplog):
+    live = Path("mine.py")
+    live.write_text("import torch\ndef net():\n    return torch.nn.Linear(6, 3)\n")
+    scores = train(PLAIN, "model=mine.py:net").test()
+    copy = next(FOLDER.glob("source/**/mine.py"))
+    edit(copy, "3)", "3(")
+    assert Run.open(FOLDER).test() == scores
+    assert "mine.py: this copy of the run's code is damaged" in caplog.text
+    edit(live, "3)", "4)")
+    with pytest.raises(ConfigError, match=r"source/.*mine\.py: .*Restore it"):
+        Run.open(FOLDER).test()
+
+
 TWO_STAGES = {
     "checkpoint": {"monitor": "val/scripted"},
     "stages": [{"name": "a", "max_epochs": 4}, {"name": "b", "max_epochs": 1, "start_from": "best"}],

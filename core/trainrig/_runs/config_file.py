@@ -1,26 +1,21 @@
 """A run's config.yaml, which run.json holds a checksum of."""
 
-import zlib
 from pathlib import Path
 
 from trainrig._config.merge import merge
 from trainrig._config.read import read_file
 from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
-from trainrig._runs.record import record_if_any
+from trainrig._runs.record import checksum, record_if_any
 from trainrig._terminal import notice
 
 FILE = "config.yaml"
 
 
-def checksum(data: bytes) -> str:
-    return f"{zlib.crc32(data):08x}"
-
-
 def read_config(folder: Path) -> Node:
     tree = _read(folder)
     if _has_changed(folder):
-        notice(f"{folder / FILE} has been damaged or edited since the run wrote it, and is used as it is now.")
+        notice(f"{folder / FILE} has been damaged or edited since, and is used as it is. {_way_out(folder)}")
     return tree
 
 
@@ -34,12 +29,13 @@ def intact_config(folder: Path) -> Node | None:
 
 
 def damaged_config(folder: Path, *problems: str) -> ConfigError:
+    return ConfigError(*problems, f"{folder / FILE} is damaged or missing. {_way_out(folder)}")
+
+
+def _way_out(folder: Path) -> str:
     record = record_if_any(folder)
     command = f"engine config CONFIG seed={record.seed if record else 'SEED'} > {folder / FILE}"
-    return ConfigError(
-        *problems,
-        f"{folder / FILE} is damaged or missing. Write it again from what the run was trained with: {command}",
-    )
+    return f"To write it again from what the run was trained with: {command}"
 
 
 def _read(folder: Path) -> Node:

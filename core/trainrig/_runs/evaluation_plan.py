@@ -94,8 +94,9 @@ def _recorded(folder: Path, trained: Node | None, job: Job) -> Node:
     if defaults := tree.get(DEFAULTS):
         used = () if job == "load_model" else ("logger", "callback")
         defaults.value = {kind: names for kind, names in defaults.children().items() if kind in used}
-    if root := read_record(folder).source_root:
-        point_at_copy(tree, Path(root), folder / "source")
+    record = read_record(folder)
+    if record.source_root:
+        point_at_copy(tree, Path(record.source_root), folder / "source", record.source_checksums)
     return tree
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import zlib
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -74,6 +75,7 @@ class RunRecord(_Section):
     """The folder that source/ is a partial copy of."""
     live_objects: list[str] = []
     config_checksum: str | None = None
+    source_checksums: dict[str, str] = {}
 
     @field_validator("metrics", mode="before")
     @classmethod
@@ -151,6 +153,10 @@ def _read(file: Path) -> RunRecord | str:
 def _tell_once(message: str, version_of_file: int) -> None:
     """A command reads the record many times."""
     notice(message)
+
+
+def checksum(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
 
 
 def check_format(number: int, file: Path) -> None:

@@ -5,13 +5,16 @@ import filecmp
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from trainrig._config.resolve import imports_of, references
 from trainrig._config.tree import Node
+from trainrig._errors import ConfigError, listed
 from trainrig._imports import file_of, import_root, is_users_file
 from trainrig._plan.plan import Plan
+from trainrig._runs.record import checksum
+from trainrig._terminal import notice
 
 # The parts are short, because a file system refuses even to look for a very long name.
 _IMPORT_PATH = re.compile(r"\w{1,60}([.:]\w{1,60}){1,10}")
@@ -37,16 +40,26 @@ class Source:
         names = {*live, *(file.relative_to(copy) for file in copy.rglob("*.py"))}
         return sorted(str(name) for name in names if name not in live or not _same(live[name], copy / name))
 
+    def checksums(self, copy: Path) -> dict[str, str]:
+        return {name.as_posix(): checksum((copy / name).read_bytes()) for name in self._by_name()}
+
     def _by_name(self) -> dict[Path, Path]:
         return {file.relative_to(self.root): file for file in self.files} if self.root else {}
 
 
-def point_at_copy(tree: Node, root: Path, copy: Path) -> None:
+def point_at_copy(tree: Node, root: Path, copy: Path, checksums: Mapping[str, str]) -> None:
     """Make a recorded config import from source/.
 
     Where every live file still equals its copy, the live ones are used: the code is the same, and it
     finds the data files that lie beside it.
     """
+    if damaged := _not_as_recorded(copy, checksums):
+        problem = f"{listed(damaged)}: this copy of the run's code is damaged, edited or missing."
+        if not _not_as_recorded(root, checksums):
+            return notice(f"{problem} The live files are still as they were, and are used.")
+        if not all(map(_parses, damaged)):
+            raise ConfigError(f"{problem} The live files have changed too. Restore it from {root}'s history.")
+        notice(f"{problem} It is used as it is.")
     copies = list(copy.rglob("*.py"))
     if all(_same(file, root / file.relative_to(copy)) for file in copies):
         return
@@ -54,6 +67,19 @@ def point_at_copy(tree: Node, root: Path, copy: Path) -> None:
     for node in (*references(tree), *(item for listing in listings for item in listing.children().values())):
         if Path(node.value).is_relative_to(root):
             node.value = str(copy / Path(node.value).relative_to(root))
+
+
+def _not_as_recorded(folder: Path, checksums: Mapping[str, str]) -> list[Path]:
+    files = {folder / name: expected for name, expected in checksums.items()}
+    return [file for file, expected in files.items() if not file.is_file() or checksum(file.read_bytes()) != expected]
+
+
+def _parses(file: Path) -> bool:
+    try:
+        ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError, OSError):
+        return False
+    return True
 
 
 def _same(one: Path, other: Path) -> bool:

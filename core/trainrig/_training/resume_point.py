@@ -23,7 +23,7 @@ from trainrig._runs import config_file
 from trainrig._runs import folder as folders
 from trainrig._runs.changes import Change, changes
 from trainrig._runs.history import Mark
-from trainrig._runs.record import RULES, RunRecord, StageRecord, error_summary, read_record, record_if_any
+from trainrig._runs.record import RULES, RunRecord, StageRecord, checksum, error_summary, read_record, record_if_any
 from trainrig._runs.request import RunRequest
 from trainrig._runs.source import Source
 from trainrig._terminal import notice
@@ -115,7 +115,7 @@ def _lost_config(plan: Plan, record: RunRecord, folder: Path) -> str | None:
     if config_file.intact_config(folder):
         return None
     text = as_yaml(repeatable_config(plan, record))
-    if config_file.checksum(text.encode()) != record.config_checksum:
+    if checksum(text.encode()) != record.config_checksum:
         return None
     notice(f"{folder / config_file.FILE} is damaged or missing. It held this very config, and is written again.")
     return text

@@ -23,7 +23,7 @@ from trainrig._runs import config_file
 from trainrig._runs import folder as folders
 from trainrig._runs.atomic import write_text
 from trainrig._runs.history import latest_metrics, rewind_history
-from trainrig._runs.record import Best, RunRecord, is_record_sound, read_record
+from trainrig._runs.record import Best, RunRecord, checksum, is_record_sound, read_record
 from trainrig._runs.request import RunRequest
 from trainrig._runs.source import Source
 from trainrig._terminal import notice, say
@@ -102,7 +102,8 @@ def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path
     source.copy_to(copy)
     config = as_yaml(repeatable_config(plan, record))
     write_text(folder / config_file.FILE, config)
-    record.config_checksum = config_file.checksum(config.encode())
+    record.config_checksum = checksum(config.encode())
+    record.source_checksums = source.checksums(copy)
     record.source_root = str(source.root) if source.root else None
     record.live_objects = live_keys(plan.tree)
     record.hardware = hardware_facts(hardware)
