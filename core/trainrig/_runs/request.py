@@ -14,7 +14,7 @@ from trainrig._runs.record import is_run
 class RunRequest:
     parent: Path
     """work_dir/name."""
-    existed: Path
+    existed: Path | None = None
     """The deepest folder on the way to the run's that was there before."""
     resumed: Path | None = None
     resumed_id: str | None = None
@@ -36,7 +36,7 @@ class RunRequest:
             folders.mark_failed(folder, self.resumed_id or self.new_id, error)
 
     def discard(self, folder: Path) -> None:
-        folders.discard(folder, self.new_id, folder.parent if self.is_check else self.existed)
+        folders.discard(folder, self.new_id, folder.parent if self.is_check else self.existed or self.parent)
 
 
 def request_run(plan: Plan, *, resume: bool = False, is_check: bool = False, profiles: bool = False) -> RunRequest:
