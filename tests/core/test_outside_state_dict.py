@@ -1,6 +1,7 @@
 """State that a module keeps outside its state_dict is resumed, handed to the next stage, and evaluated."""
 
 import collections
+import copy
 import random
 
 import lightning.pytorch as pl
@@ -234,3 +235,26 @@ class ByEpoch(models.Lit):
 def test_a_resume_rebuilds_the_loaders_of_the_last_reload(tmp_path, every):
     sources = [LIT, {"model": ByEpoch, "data": None}, "model.args.schedule=one_cycle", "max_epochs=5"]
     assert_resumes(tmp_path, [*sources, f"trainer.reload_dataloaders_every_n_epochs={every}"], [5, 7, 15, 18, 22])
+
+
+class Distils(models.Lit):
+    def setup(self, stage):
+        self.teacher = [copy.deepcopy(self.net)]
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * self.teacher[0].head.weight.detach().norm()
+
+
+def test_a_new_stages_setup_sees_the_trained_weights_in_their_precision(tmp_path):
+    assert_resumes(tmp_path, [LIT, {"model": Distils}, "precision=64-true", "max_epochs=1", TWO_STAGES], [5])
+
+
+def test_a_callbacks_average_keeps_the_buffers_that_are_not_persistent(tmp_path):
+    class Steady(Volatile):
+        def forward(self, x):
+            self.late = None
+            out, self.late = super().forward(x), None
+            return out
+
+    average = {"name": "lightning.pytorch.callbacks:EMAWeightAveraging", "args": {"decay": 0.9}}
+    assert_resumes(tmp_path, [PLAIN, {"model": Steady}], [3, 7], [average])

@@ -3,14 +3,22 @@
 import json
 import signal
 import subprocess
+import sys
 
 from e2e.soak import soak
-from support import ENGINE, PLAIN, wait_until, zoo
+from support import ENGINE, PLAIN, REPO, wait_until, zoo
 from trainrig import Run
 
 
 def test_runs_that_are_killed_at_random_end_bit_identical(tmp_path):
     assert soak(tmp_path, kills=3, seed=1).startswith("3 kills")
+
+
+def test_runs_of_random_configs_that_crash_end_bit_identical():
+    command = [sys.executable, REPO / "tests" / "e2e" / "random_runs.py", "40", "4", "0"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Every run is identical" in done.stdout
 
 
 def test_a_lock_keeps_a_second_process_out_and_a_second_ctrl_c_exits_at_once(tmp_path, engine):

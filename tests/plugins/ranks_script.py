@@ -1,6 +1,9 @@
 """Started once for each number of processes, by torchrun: many runs, for the price of one start."""
 
+import contextlib
+import io
 import json
+import logging
 import os
 import random
 import sys
@@ -13,8 +16,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import zoo as models
-from support import LIT, PLAIN, train, weights, zoo
-from trainrig import Interrupted
+from support import LIT, PLAIN, series, train, weights, zoo
+from trainrig import Engine, Interrupted, RunFailed
 
 RANK = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
 SIZE = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
@@ -144,6 +147,73 @@ def resumed():
     return same
 
 
+class Looks(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        loader = trainer.train_dataloader
+        self.found = {
+            "loader": [isinstance(loader, DataLoader), len(loader), len(list(loader)), trainer.num_training_batches],
+            "loggers": [type(each).__name__ for each in trainer.loggers],
+            "log_dir": trainer.log_dir,
+        }
+
+
+def visible():
+    looks = Looks()
+    train(LIT, {"callbacks": [looks], "loggers": ["csv"], "data": {"batch_size": 4}})
+    return looks.found
+
+
+def dropped():
+    """Only the first rank gets the bad sample."""
+    data, model = models.points(48), models.Net(noisy=True)
+    data.tensors[0][0] = float("nan")
+    run = train(PLAIN, {"model": model, "data": {"train": data, "shuffle": False}, "on_nan": "skip"})
+    return [series(run, "train/skipped_steps")[-1], [each.tolist() for each in model.parameters()]]
+
+
+def streams():
+    from e2e.variety import hub
+
+    fuse, found = Path("fuse").absolute(), {}
+    for shuffled, workers in [(False, 0), (True, 0), (False, 2), (True, 2)]:
+        data = {"train": lambda shuffled=shuffled: hub(shuffled, 48), "batch_size": 4, "num_workers": workers}
+        settings = {"data": data, "callbacks": [zoo("Fault", fuse=str(fuse))]}
+        whole = train(PLAIN, settings)
+        if RANK == 0:
+            models.arm(fuse, 2, "SIGTERM")
+        with contextlib.suppress(Interrupted):
+            train(PLAIN, settings)
+        run = train(PLAIN, settings, resume=True)
+        found[f"{shuffled} {workers}"] = [run.folder != whole.folder, run.history == whole.history, len(run.history)]
+    return found
+
+
+class CountsOnOneRank(models.Net):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += RANK
+        return super().forward(x) * (1 + self.calls / 10)
+
+
+def verified():
+    Engine.from_config(PLAIN, {"model": CountsOnOneRank}, "checkpoint.attributes=[calls]").verify()
+    try:
+        Engine.from_config(PLAIN, {"model": CountsOnOneRank}).verify()
+    except RunFailed as error:
+        return str(error)
+
+
+def thawed():
+    from e2e.variety import Thaws
+
+    lines = io.StringIO()
+    logging.getLogger("trainrig").addHandler(logging.StreamHandler(lines))
+    train(LIT, {"callbacks": [Thaws]})
+    return lines.getvalue()
+
+
 if __name__ == "__main__":
     parts = [metrics, parity, shards, agreement, resumed] if SIZE > 1 else [metrics, parity]
+    parts += [visible, dropped, streams, verified, thawed] if SIZE == 2 else []
     Path(f"rank{RANK}.json").write_text(json.dumps({part.__name__: part() for part in parts}))

@@ -111,6 +111,37 @@ def test_several_validation_sets_with_a_stream_and_an_almost_empty_one(results):
 
 
 @shared
+def test_each_rank_sees_a_real_loader_of_its_share_and_the_real_loggers(results):
+    first, second = (rank["visible"] for rank in results[2])
+    assert first == second
+    assert (first["loader"], first["loggers"]) == ([True, 5, 5, 5], ["CsvLogger"])
+
+
+@shared
+def test_a_step_that_one_rank_spoils_is_dropped_by_all(results):
+    first, second = (rank["dropped"] for rank in results[2])
+    assert first == second
+    assert first[0] == 2
+
+
+@shared
+def test_datasets_streams_resume_exactly_on_two_ranks(results):
+    assert list(results[2][0]["streams"].values()) == [[True, True, 12]] * 4
+
+
+@shared
+def test_verify_finds_what_one_rank_loses(results):
+    for rank in results[2]:
+        assert "checkpoint.attributes: ['calls']" in rank["verified"]
+        assert "rank 1" in rank["verified"]
+
+
+@shared
+def test_thawing_what_ddp_does_not_sync_is_mentioned(results):
+    assert "were thawed after DDP had wrapped the model" in results[2][0]["thawed"]
+
+
+@shared
 def test_two_ranks_at_batch_32_match_one_process_at_batch_64(results):
     for key, value in results[1][0]["parity"].items():
         np.testing.assert_allclose(results[2][0]["parity"][key], value, atol=1e-6)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 from torchmetrics import Metric
@@ -32,6 +32,13 @@ def module_state(module: LightningModule, as_built: AsBuilt, attributes: Sequenc
         "metrics": {name: metric_state(m) for name, m in modules.items() if isinstance(m, Metric) and m.update_called},
         "gradients": move_data_to_device(pending, "cpu") if pending else {},
     }
+
+
+def copies_in(callbacks: Sequence[Callback], module: LightningModule) -> dict[str, nn.Module]:
+    """The modules that callbacks hold, such as an average. Their `state_dict` lacks the same buffers as the model's."""
+    own = set(map(id, module.modules()))
+    held = [(f"{each.state_key}.{name}", value) for each in callbacks for name, value in vars(each).items()]
+    return {key: value for key, value in held if isinstance(value, nn.Module) and id(value) not in own}
 
 
 def latest(state: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -19,7 +19,7 @@ from trainrig._build.loggers import SilentLogger
 from trainrig._build.model import prepared_model
 from trainrig._build.objects import RunObjects
 from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rates
-from trainrig._build.parameters import Patterns
+from trainrig._build.parameters import Patterns, named_parameters
 from trainrig._build.plain import PlainModule
 from trainrig._build.stripped import pruned_like, restore_stripped
 from trainrig._build.trainer import make_trainer
@@ -27,7 +27,7 @@ from trainrig._checkpoints import users_files
 from trainrig._data.randomness import derive, seed_everything, undisturbed
 from trainrig._distributed.metrics import MetricPool, metrics_in
 from trainrig._distributed.ranks import without_wrapper
-from trainrig._errors import ConfigError
+from trainrig._errors import ConfigError, listed
 from trainrig._lightning import messages, patches
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.trainer import keyboard_interrupt_kept
@@ -91,6 +91,8 @@ class StageSetup:
         self._spare_logger = spare_logger or SilentLogger(run)
         self._undo, self._lent_optimizer = ExitStack(), ExitStack()
         self._metric_pool: MetricPool | None = None
+        self._unsynced: dict[str, torch.nn.Parameter] = {}
+        """Those that were frozen when the strategy wrapped the model."""
 
     @property
     def batch_size(self) -> int | None:
@@ -163,6 +165,8 @@ class StageSetup:
 
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()
+        if self.world.size > 1:
+            self._unsynced = {name: each for name, each in named_parameters(self.module).items() if not each.requires_grad}
         if (factor := self._changes.lr_scale) == 1:
             return
         for optimizer in self.trainer.optimizers:
@@ -190,6 +194,11 @@ class StageSetup:
         self.data.begin_epoch(self.epochs_before + epoch, are_reloaded=are_reloaded)
 
     def seek(self, position: int, cycles: bool) -> None:
+        if thawed := [name for name, each in self._unsynced.items() if each.requires_grad]:
+            notice(
+                f"{listed(thawed, 3)} were thawed after DDP had wrapped the model, so each rank trains a copy of its "
+                "own, as under the stock Trainer, and a resume is not exact. Thaw between stages, with freeze."
+            )
         self.data.seek(self.epochs_before + self.trainer.current_epoch, position, cycles)
 
     def loss_weight(self, position: int) -> float:

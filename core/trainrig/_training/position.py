@@ -89,6 +89,9 @@ class Position:
         module = self._setup.module
         modules = dict(module.named_modules())
         module_state.restore_values(module, rank.module, self._setup.objects, with_loss=True)
+        for key, copy in module_state.copies_in(self._trainer.callbacks, module).items():
+            saved = rank.module.get("copies", {}).get(key, {})
+            self._setup.objects.as_built.restore(dict(copy.named_modules()), saved, module.device)
         module_state.restore_modes(modules, rank.module)
         module_state.restore_gradients(module, rank.module)
         self._losses.load_state_dict(rank.losses)
@@ -102,6 +105,9 @@ class Position:
         if self._trainer.steps:
             mention_unmatched(setup.module, patterns)
         state = module_state.module_state(setup.module, setup.objects.as_built, patterns)
+        if state["buffers"]:
+            copies = module_state.copies_in(self._trainer.callbacks, setup.module).items()
+            state["copies"] = {key: setup.objects.as_built.state_of(each) for key, each in copies}
         return state | {module_state.FROZEN_AT_START: self._frozen_at_start}
 
     def _has_same_ranks(self, saved: StageState) -> bool:

@@ -139,7 +139,7 @@ def _train_stage(session: Session, plan: StagePlan, start: StageStart, began: fl
         steps_before=counters.steps_before,
         epochs_before=counters.epochs_before,
     )
-    start.take_over(setup.module)
+    start.take_over(setup.module, setup.trainer)
     stage, steps_at_start = TrainingStage(session, setup, start, counters), counters.steps
     if not session.is_check:
         stage.stopping.time_limit = _time_limit(setup, began)

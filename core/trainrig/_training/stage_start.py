@@ -13,7 +13,7 @@ from trainrig._build.model import frozen
 from trainrig._build.objects import RunObjects
 from trainrig._build.parameters import is_covered, named_parameters
 from trainrig._build.stripped import restore_stripped, unpruned_name
-from trainrig._build.weights import load_checkpoint, load_left_out, start_from_file
+from trainrig._build.weights import load_checkpoint, load_left_out, load_state, start_from_file, users_model
 from trainrig._checkpoints.reading import read_state, sound_or_twin
 from trainrig._checkpoints.state import own_state_in
 from trainrig._checkpoints.top_k import best_in, kept_in
@@ -44,15 +44,18 @@ class StageStart:
             return best_in(self._state.ranking)
         return None
 
-    def take_over(self, module: LightningModule) -> None:
-        """Before any hook, a new model gets what the stage before left on its own, beside the weights."""
-        if self._state is None or not self._is_model_new:
+    def take_over(self, module: LightningModule, trainer: Trainer) -> None:
+        """Before any hook, a new model gets what the stage before left on its own."""
+        if self._state is None or self._last is None or not self._is_model_new or not self._stage.index:
             return
+        trainer.precision_plugin.convert_module(users_model(module))
         state, modules = module_state.latest(self._own()), module_state.modules_of(module, with_loss=False)
         if self.resumed:
             if (names := self._own().get(module_state.FROZEN_AT_START)) is not None:
                 module_state.restore_frozen(modules, names)
             return
+        # For `setup` hooks that copy them. Layers that those hooks make get theirs in `load_weights`.
+        load_state(users_model(module), self._objects.store.read(self._last)["state_dict"])
         module_state.restore_values(module, state, self._objects, with_loss=False)
         if "settings" not in state:  # An earlier release wrote it, and took none of this over.
             return

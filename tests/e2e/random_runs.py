@@ -1,0 +1,155 @@
+"""Crashes and resumes runs of random configs, and compares each with the run that was left alone.
+
+python tests/e2e/random_runs.py CRASHES REAL_SIGNALS [SEED [CONFIG]]
+
+Each start of a run is a process of its own, forked from this one so that it need not import torch again. A planned
+crash is an exception, an exit or a SIGTERM, in a random hook. A real signal comes from outside, at a random time.
+"""
+
+import json
+import os
+import random
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+
+os.environ.update(OMP_NUM_THREADS="1", HF_DATASETS_OFFLINE="1", GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
+sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parent)]
+import torch._dynamo  # noqa: E402, F401 (the first optimizer would import it, in every process)
+import variety  # noqa: E402
+
+import trainrig._training.run  # noqa: E402, F401
+from support import assert_identical, checkpoint, record, train  # noqa: E402
+from trainrig import ConfigError, Interrupted  # noqa: E402
+
+REFUSED, STOPPED, CRASHED = 2, 143, 99
+REAL_SIGNALS = [signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
+
+
+def run_rank(config, rank, ranks, port, crash):
+    log = os.open(f"log{rank}", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    os.setsid()
+    if ranks > 1:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        os.environ.update({name: str(value) for name, value in place.items()})
+    variety.Crash.strikes_at, variety.Crash.how = crash
+    try:
+        train(config, resume=True)
+        Path(f"hooks{rank}").write_text(str(variety.Crash.seen))
+        return 0
+    except (Interrupted, KeyboardInterrupt):
+        return STOPPED
+    except BaseException as error:
+        traceback.print_exc()
+        return REFUSED if isinstance(error, ConfigError) else CRASHED if "planned crash" in str(error) else 1
+
+
+def start(config, ranks, crash=(None, None), victim=0, real=None):
+    """Runs to an end, and returns the first status that is not 0. `real` is a signal with its delay."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    sys.stdout.flush()
+    living = []
+    for rank in range(ranks):
+        if (pid := os.fork()) == 0:
+            status = run_rank(config, rank, ranks, port, crash if rank == victim else (None, None))
+            sys.stdout.flush()
+            os._exit(status)
+        living.append(pid)
+    groups, began, status = list(living), time.monotonic(), 0
+    try:
+        while living and status in (0, STOPPED):
+            assert time.monotonic() < began + 120, "it hangs"
+            if real and time.monotonic() > began + real[1] and groups[victim] in living:
+                os.kill(groups[victim], real[0])
+                real = None
+            time.sleep(0.002)
+            for pid in list(living):
+                if (found := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is not None:
+                    living.remove(pid)
+                    status = status or (found.si_status if found.si_code == os.CLD_EXITED else -found.si_status)
+    finally:  # As a launcher would. None has been reaped yet, so these ids are still theirs.
+        for pid in groups:
+            os.kill(pid, signal.SIGKILL)
+            if os.getpgid(pid) == pid:
+                os.killpg(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+    return status
+
+
+def compare(struck, whole):
+    assert record(struck)["status"] == "finished"
+    for name in ("last", "best") if record(whole)["best"] else ("last",):
+        assert_identical(checkpoint(struck, name)["state_dict"], checkpoint(whole, name)["state_dict"])
+    rows, expected = ((each / "metrics.jsonl").read_text().splitlines() for each in (struck, whole))
+    assert rows == expected, next(f"\n{a}\n{b}" for a, b in zip([*rows, ""], [*expected, ""], strict=False) if a != b)
+    for key in ("best", "stages", "step"):
+        assert record(struck)[key] == record(whole)[key], (record(struck)[key], record(whole)[key])
+
+
+def soak_one(rng, config, ranks, wants_real, done):
+    began = time.monotonic()
+    status = start(config | {"version": "whole"}, ranks)
+    if status == REFUSED:
+        done["refused configs"] += 1
+        print("Refused:", Path("log0").read_text().splitlines()[-1].partition("Error: ")[2][:160])
+        return
+    assert status == 0, f"the unbroken run gave status {status}"
+    seconds, hooks, count = time.monotonic() - began, int(Path("hooks0").read_text()), rng.randint(2, 5)
+    config = config | {"version": "struck"}
+    for _ in range(count):
+        victim, share = rng.randrange(ranks), rng.uniform(0, 1.6 / count)
+        if wants_real:
+            number = rng.choice(REAL_SIGNALS)
+            status, what = start(config, ranks, victim=victim, real=(number, seconds * (0.25 + share))), number.name
+            assert status in (0, STOPPED, -number), f"{what} gave status {status}"
+        else:
+            what = rng.choice(["exception", "exit", "stop"])
+            status = start(config, ranks, (1 + int(share * hooks), what), victim)
+            # The other rank may be first to exit, over its lost connection.
+            assert status in (0, STOPPED if what == "stop" else CRASHED) or (ranks, status) == (2, 1), (what, status)
+        if status == 0:
+            break
+        done["crashes"] += 1
+        done["real signals"] += wants_real
+        done[what] += 1
+    else:
+        assert start(config, ranks) == 0, "the last resume failed"
+    compare(Path("runs/t/struck"), Path("runs/t/whole"))
+    done["configs"] += 1
+    done["on two ranks"] += ranks == 2
+
+
+def soak(crashes, real_signals, seed, only=None):
+    done, failures, number = Counter(), 0, only or 0
+    while done["crashes"] < crashes or done["real signals"] < real_signals:
+        rng = random.Random(f"{seed} {number}")
+        config, ranks = variety.random_config(rng)
+        wants_real = done["real signals"] < real_signals * (done["crashes"] + 1) / crashes
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            try:
+                soak_one(rng, config, ranks, wants_real, done)
+            except AssertionError:
+                failures += 1
+                print(f"Config {number}, on {ranks} rank(s): {json.dumps(config)}", traceback.format_exc(), sep="\n")
+                print(*Path("log0").read_text().splitlines()[-12:], "", sep="\n")
+        if only is not None or failures == 20:
+            break
+        number += 1
+    print(f"{failures} runs differ." if failures else "Every run is identical to the one left alone.", dict(done))
+    return failures
+
+
+if __name__ == "__main__":
+    crashes, real_signals, *rest = map(int, sys.argv[1:])
+    seed, *only = rest or [random.randrange(10**6)]
+    print(f"seed {seed}")
+    sys.exit(bool(soak(crashes, real_signals, seed, *only)))
