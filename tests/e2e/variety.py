@@ -192,7 +192,9 @@ def random_config(rng):
         config |= {"max_epochs": None, "max_steps": rng.randrange(5, 14)}
     if maybe(0.35) and kind != "manual" and not is_tied_to_epochs:
         first = {"freeze": ["*backbone.*"]} if maybe(0.6) and "Lazy" not in str(config) else {}
-        second = {"keep_optimizer": maybe(0.5)} | ({"start_from": "best"} if "monitor" in checkpoint and maybe(0.5) else {})
+        second = {"keep_optimizer": maybe(0.5)} | (
+            {"start_from": "best"} if "monitor" in checkpoint and maybe(0.5) else {}
+        )
         config["stages"] = [first, second]
     return config | {"trainer": trainer, "checkpoint": checkpoint, "callbacks": [*callbacks, here("Crash")]}, ranks
 
@@ -216,7 +218,9 @@ def _callbacks(rng, config, kind, is_stream, ranks):
     reshapers = [*averages, stock("ModelPruning", pruning_fn="l1_unstructured", **pruning)]
     patience = {"patience": 2, "min_delta": 0.02}
     choices = [
-        rng.choice([{"name": "early_stopping", "args": patience}, stock("EarlyStopping", monitor="val/loss", **patience)]),
+        rng.choice(
+            [{"name": "early_stopping", "args": patience}, stock("EarlyStopping", monitor="val/loss", **patience)]
+        ),
         stock("ModelCheckpoint", monitor="val/loss"),
         stock("LearningRateMonitor"),
         {"name": "adaptive_validation", "args": {"min_steps": 6}},

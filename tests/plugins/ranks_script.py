@@ -158,8 +158,8 @@ class Looks(pl.Callback):
 
 
 def visible():
-    looks = Looks()
-    train(LIT, {"callbacks": [looks], "loggers": ["csv"], "data": {"batch_size": 4}})
+    looks, stock = Looks(), {"name": "lightning.pytorch.loggers:CSVLogger", "args": {"save_dir": "logs", "version": 0}}
+    train(LIT, {"callbacks": [looks], "loggers": [stock], "data": {"batch_size": 4}})
     return looks.found
 
 

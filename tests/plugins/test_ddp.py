@@ -114,7 +114,7 @@ def test_several_validation_sets_with_a_stream_and_an_almost_empty_one(results):
 def test_each_rank_sees_a_real_loader_of_its_share_and_the_real_loggers(results):
     first, second = (rank["visible"] for rank in results[2])
     assert first == second
-    assert (first["loader"], first["loggers"]) == ([True, 5, 5, 5], ["CsvLogger"])
+    assert (first["loader"], first["loggers"]) == ([True, 5, 5, 5], ["CSVLogger"])
 
 
 @shared

@@ -53,7 +53,7 @@ class Case:
     fixed_order: dict = field(default_factory=lambda: {"data": {"shuffle": False}})
     overrides: list[str] = field(default_factory=list)
     logs: bool = True  # Whether the module logs anything as it trains.
-    unsaved_state: str = ""  # What keeps a resume from being exact.
+    attributes: list[str] = field(default_factory=list)  # What `verify` must name, and an exact resume needs.
 
 
 CASES = [
@@ -71,7 +71,6 @@ CASES = [
         "photos",
         [],
         fixed_order={"model": {"args": {"fixed": True}}},
-        unsaved_state="criterion.memory_bank.bank and bank_ptr are buffers with persistent=False",
     ),
     Case("lightly_linear", OLD, "photos", ["validate"]),
     Case("neuralforecast_nhits", OLD, "sales", ["validate"], predicts=""),
@@ -99,7 +98,7 @@ CASES = [
         ["test"],
         predicts="anomaly_map",
         logs=False,
-        unsaved_state="model.memory_bank, the epoch's embeddings, is a plain list",
+        attributes=["model.memory_bank"],
     ),
     Case("tabular_embedding", OLD, "customers", ["validate", "test"], predicts="logits"),
 ]
@@ -112,6 +111,7 @@ def write_project(case, folder):
     own = YAML(typ="safe").load(folder / "config.yaml").get("callbacks", [])
     common = {"name": "project", "accelerator": "cpu", "trainer": {"log_every_n_steps": 1}}
     saving = {"every_steps": SAVED_AT, "background": False}  # Written by the time of the kill.
+    saving["attributes"] = case.attributes
     files = {
         "case.json": asdict(case),
         "comparable.json": common | case.fixed_order | {"callbacks": [*own, "probes:Reseed"]},
@@ -240,14 +240,15 @@ def test_a_killed_run_goes_on_from_the_middle_of_its_epoch(project):
     assert tally(project.folder, "killed") == BATCHES - SAVED_AT
 
 
-def resume_marks(case):
-    if not case.unsaved_state:
-        return []
-    return [pytest.mark.xfail(reason=case.unsaved_state, raises=AssertionError, strict=True)]
-
-
-@pytest.mark.parametrize("case", [pytest.param(case, id=case.name, marks=resume_marks(case)) for case in CASES])
+@each(CASES)
 def test_the_resumed_run_ends_as_the_unbroken_one(project):
     resumed, unbroken = project.result("resumed"), project.result("unbroken")
     assert_same(resumed["weights"], unbroken["weights"])
     assert resumed["history"] == unbroken["history"]
+
+
+@each(CASES)
+def test_verify_passes_it_or_names_what_it_needs(project):
+    assert project.result("verified") is None
+    for name in project.case.attributes:
+        assert f"'{name}'" in project.result("verified-without-attributes")

@@ -1,4 +1,4 @@
-"""Run in a project's folder: resumes its killed run, trains it unbroken, and trains it for the comparison."""
+"""Run in a project's folder: resumes its killed run, trains it unbroken and for the comparison, and verifies it."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from results import keep, part
 
-from trainrig import Engine, Run
+from trainrig import Engine, Run, RunFailed
 
 case = json.loads(Path("case.json").read_text())
 
@@ -17,6 +17,14 @@ def train(version, overlay, resume=False):
     run = Engine.from_config("config.yaml", *case["overrides"], overlay, f"version={version}").train(resume)
     saved = torch.load(run.folder / "checkpoints/last.ckpt", weights_only=False)
     return {"status": run.status, "history": run.history, "weights": dict(saved["state_dict"])}
+
+
+def verify(*overrides):
+    os.environ["TALLY"] = "verify.tally"
+    try:
+        Engine.from_config("config.yaml", *case["overrides"], "killable.json", *overrides).verify()
+    except RunFailed as error:
+        return str(error)
 
 
 def compared():
@@ -31,3 +39,6 @@ for method in case["evaluates"]:
     keep(f"our-{method}", lambda method=method: getattr(compared(), method)(checkpoint="last"))
 if case["predicts"] is not None:
     keep("our-predict", lambda: part(compared().predict(checkpoint="last"), case["predicts"]))
+keep("verified", verify)
+if case["attributes"]:
+    keep("verified-without-attributes", lambda: verify("checkpoint.attributes=[]"))
