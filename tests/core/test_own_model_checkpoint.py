@@ -5,6 +5,7 @@ import enum
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -40,6 +41,7 @@ def test_a_file_that_does_not_name_its_stage_goes_by_its_folder_or_gets_a_notice
     assert "does not say which stage" in caplog.text
 
 
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
 def test_best_is_its_best_and_the_default_says_that_it_is_not(engine, caplog):
     run = train(PLAIN, {"callbacks": [saving(monitor="val/loss", mode="max")]})
     worst, last = series(run, "val/loss")
@@ -89,6 +91,7 @@ class WithObjects(models.Lit):
 
     def on_train_start(self):
         self.hparams["tattles"] = Tattles()
+        self.trainer.optimizers[0].param_groups[0]["lr"] = np.float64(0.1)
 
 
 def test_objects_among_its_hyperparameters_are_kept_and_need_not_be_unpickled():

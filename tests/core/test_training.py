@@ -466,7 +466,7 @@ def test_the_speed_settings_run_every_step_through_the_compiler(base):
         return lambda *inputs: calls.append(torch.is_grad_enabled()) or graph(*inputs)
 
     torch.compiler.reset()
-    run = train(base, {"compile": {"backend": backend}})
+    run = train(base, {"compile": {"backend": {"class_path": backend, "_partial_": True}}})
     assert calls.count(True) == record(run)["step"]
 
 

@@ -149,8 +149,8 @@ class StageSetup:
 
     def model_ready(self) -> None:
         patterns = self._patterns if self.trainer.training else None
-        keys = self.objects.plan.keys
-        self._undo.enter_context(prepared_model(self.module, keys, lambda: self._load_weights(self.module), patterns))
+        plan = self.objects.plan
+        self._undo.enter_context(prepared_model(self.module, plan, lambda: self._load_weights(self.module), patterns))
 
     @contextmanager
     def restoring_weights(self, checkpoint: dict[str, Any], *, is_final: bool) -> Iterator[None]:

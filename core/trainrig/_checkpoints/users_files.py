@@ -12,6 +12,7 @@ FOLDER = "model_checkpoints"
 
 _MARK = "trainrig_written_at"
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "datamodule_hparams_type")
+_NOT_NEEDED = (*_HYPERPARAMETERS, "optimizer_states", "lr_schedulers")  # A schedule may leave NumPy's numbers there.
 
 
 class WrittenAt(NamedTuple):
@@ -40,8 +41,8 @@ def best_files(checkpoint: Mapping[str, Any], run_folder: Path) -> dict[Path, st
     return found
 
 
-def read_without_hyperparameters(path: Path) -> dict[str, Any] | None:
-    """Safely, although Lightning pickles any object among them. None if other parts are unsafe or damaged too."""
+def read_for_evaluation(path: Path) -> dict[str, Any] | None:
+    """Safely, without the objects in parts that an evaluation does not need. None if the rest is unsafe or damaged."""
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals([(_Skipped, name) for name in names]):
@@ -50,7 +51,7 @@ def read_without_hyperparameters(path: Path) -> dict[str, Any] | None:
         return None  # The caller has the store's own refusal to give.
     if not isinstance(found, dict) or "state_dict" not in found:
         return None
-    rest = {key: value for key, value in found.items() if key not in _HYPERPARAMETERS}
+    rest = {key: value for key, value in found.items() if not (key in _NOT_NEEDED and _holds_skipped(value))}
     return None if _holds_skipped(rest) else rest
 
 

@@ -95,7 +95,7 @@ def _read(store: CheckpointStore, file: Path) -> dict[str, Any]:
     try:
         return read_weights(store, file)
     except ConfigError:
-        checkpoint = users_files.read_without_hyperparameters(file)  # The config has built the model.
+        checkpoint = users_files.read_for_evaluation(file)  # The config has built the model.
         if checkpoint is None:
             raise
         return checkpoint
