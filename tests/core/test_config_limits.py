@@ -34,7 +34,7 @@ def bomb():
 FILES = {
     "text.yaml": (f"a: {ALIASED_TEXT}", TEXT),
     "aliased keys.yaml": (f"a: [&a {{{'k' * 900}: 1}}, {'*a, ' * 20_000}]", TEXT),
-    "values.yaml": (f"a: [{'1,' * 60_000}]", VALUES),
+    "values.yaml": (f"b: [?x]\na: [{'1,' * 60_000}]", VALUES),
     "values.json": (json.dumps({"a": [1] * 60_000}), VALUES),
     "merges.yaml": ("a: " + "{<<: " * 2000 + "{}" + "}" * 2000, DEEP),
     "key.json": (json.dumps({"k" * 100_000: [1] * 40_000}), KEY),
@@ -46,7 +46,8 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_past_a_limit_is_refused(name):
+def test_a_file_past_a_limit_is_refused(monkeypatch, name):
+    monkeypatch.delattr(YAML, "parse")  # The slow parser.
     text, limit = FILES[name]
     with pytest.raises(ConfigError, match=limit):
         Engine.from_config(written(name, text))

@@ -142,7 +142,8 @@ def test_a_second_signal_ends_a_stuck_run_and_its_workers_and_runs_shows_the_las
         wait_for("reached-deadlock_in_c")
         workers = process.children()
         process.terminate()
-        wait_until(lambda: re.search(r"running .* last progress 0:00:0[2-9] ago", engine("runs").out))
+        time.sleep(2)  # Any sooner, the second would count as the first's echo.
+        wait_until(lambda: re.search(r"running .* last progress 0:\d\d:\d\d ago", engine("runs").out))
         process.terminate()
         assert process.wait(30) == 143
     assert_all_end(workers)
@@ -237,7 +238,7 @@ def test_the_launcher_names_a_stopped_rank_and_a_second_signal_ends_the_group():
         wait_until(lambda: "Rank 1 is stopped" in log())
         ranks = process.children(recursive=True)
         process.send_signal(signal.SIGHUP)
-        time.sleep(1.5)
+        time.sleep(2)
         process.terminate()
         assert process.wait(30) == 143
     assert_all_end(ranks)

@@ -15,6 +15,10 @@ MAX_STAGE_VALUES = 200_000
 _FIX = "Keep data in files of its own."
 
 
+class PastLimit(ConfigError):
+    """No other way of reading the text is worth trying."""
+
+
 @dataclass
 class Budget:
     """What one file, mapping or override may hold, and what it has used."""
@@ -80,4 +84,4 @@ def _size(node: Node) -> int:
 
 
 def _refusal(origin: Origin, message: str) -> ConfigError:
-    return replace(origin, key="").error(message)
+    return PastLimit(replace(origin, key="").problem(message))

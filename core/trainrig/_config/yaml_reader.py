@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +9,9 @@ import yaml as libyaml
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from trainrig._config.limits import Budget
+from trainrig._config.limits import Budget, PastLimit
 from trainrig._config.tree import Node, Origin
+from trainrig._errors import ConfigError
 
 _WORDS: dict[str, Any] = {"": None, "~": None}
 for _word, _value in (("null", None), ("true", True), ("false", False)):
@@ -33,9 +33,16 @@ def read_yaml(text: str, origin: Origin, budget: Budget | None = None, *, depth:
     def read(events: Iterator[Any]) -> Node:
         return _Reader(events, replace(budget or Budget()), lines).document(origin, depth)
 
-    if not _DIFFERS_IN_1_1.search(text):
-        with suppress(libyaml.YAMLError, UnicodeError):
-            return read(libyaml.parse(text, libyaml.CBaseLoader))
+    may_differ = _DIFFERS_IN_1_1.search(text)
+    try:
+        tree = read(libyaml.parse(text, libyaml.CBaseLoader))
+        if not may_differ:
+            return tree
+    except ConfigError as error:
+        if isinstance(error, PastLimit) or not may_differ:
+            raise
+    except (libyaml.YAMLError, UnicodeError):
+        pass  # ruamel.yaml reads it, or says what is wrong.
     try:
         return read(YAML(typ="safe", pure=True).parse(text))
     except MarkedYAMLError as error:
