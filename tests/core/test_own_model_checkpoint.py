@@ -120,3 +120,10 @@ def test_an_override_for_another_stage_than_the_checkpoints_is_an_error():
     expected = run.test(fewer)
     assert run.test(f"stages.1.{fewer}") == run.test(f"stages.0.{fewer}", f"stages.1.{fewer}") == expected
     assert run.test({"stages": [{"name": "first"}, SMOOTHED | {"data": {"test": zoo("points", n=3)}}]}) == expected
+
+
+def test_an_override_holds_where_the_list_of_stages_is_empty_or_replaced():
+    fewer = {"data": {"test": zoo("points", n=3)}}
+    assert len(train(PLAIN, "stages=[]").predict(fewer)) == 3
+    run, stages = train(PLAIN, {"stages": [{}]}), {"stages": [{}]}
+    assert len(run.predict(fewer | stages)) == len(run.predict(fewer, stages)) == 3

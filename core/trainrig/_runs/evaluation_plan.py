@@ -115,9 +115,17 @@ def _trim(stage: Node, job: Job) -> None:
 
 
 def _overridden(tree: Node, layers: Sequence[Node]) -> Node:
-    for layer in map(Node.copy, layers):
-        if stages := tree.get("stages"):  # The stage that wrote the checkpoint must not keep its own value.
+    # A new list of stages goes first, or it would take the other overrides away with the old stages.
+    for layer in sorted(map(Node.copy, layers), key=lambda layer: not _replaces_stages(layer)):
+        stages = tree.get("stages")
+        if stages and stages.value and not _replaces_stages(layer):
+            # The stage that wrote the checkpoint must not keep its own value.
             own = {key: layer.value.pop(key) for key in list(layer.value) if key in _OF_A_STAGE}
             stages.value = [merge(stage, Node(own, layer.origin).copy()) for stage in stages.value]
         tree = merge(tree, layer)
     return tree
+
+
+def _replaces_stages(layer: Node) -> bool:
+    stages = layer.child("stages")
+    return stages is not None and not isinstance(stages.value, dict)
