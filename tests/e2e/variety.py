@@ -180,9 +180,11 @@ def random_config(rng):
         config["precision"] = rng.choice(["32-true"] * 4 + ["bf16-mixed", "64-true"])
         trainer["gradient_clip_val"] = 0.5 if maybe(0.2) else None
         checkpoint |= {"monitor": "val/loss", "top_k": rng.choice([1, 2])} if maybe(0.5) else {}
-        trainer |= rng.choice([{}, {}, {}, {"val_check_interval": 2}, {"check_val_every_n_epoch": 2}])
+        trainer |= (interval := rng.choice([{}, {}, {}, {"val_check_interval": 2}, {"check_val_every_n_epoch": 2}]))
         trainer |= {"limit_val_batches": 1} if maybe(0.15) else {}
         callbacks = _callbacks(rng, config, kind, is_stream, ranks)
+        if not interval and not is_stream and maybe(0.15):
+            callbacks.append({"name": "adaptive_validation", "args": {"min_steps": 6}})
     trainer |= {"limit_train_batches": 3} if maybe(0.1) and not is_stream else {}
     trainer |= {"reload_dataloaders_every_n_epochs": rng.choice([1, 2])} if maybe(0.15) else {}
     checkpoint |= {"every_steps": rng.choice([0, 1, 2, 3]), "background": maybe(0.6)}
@@ -223,13 +225,12 @@ def _callbacks(rng, config, kind, is_stream, ranks):
         ),
         stock("ModelCheckpoint", monitor="val/loss"),
         stock("LearningRateMonitor"),
-        {"name": "adaptive_validation", "args": {"min_steps": 6}},
         "grad_norm",
     ]
     choices += [] if "Lazy" in str(config) else [rng.choice(reshapers)] * 3
     choices += [stock("GradientAccumulationScheduler", scheduling={1: 2})] if config["accumulate"] == 1 else []
-    # Under the stock Trainer too, thawing goes with neither several ranks nor these schedulers.
+    # Under the stock Trainer too, thawing fails with several ranks, these schedulers, or a resume after pruning.
     if kind == "lightning" and ranks == 1 and "optimizer" not in config and "one_cycle" not in str(config):
-        choices += [] if "Stochastic" in str(choices) else [here("Thaws")] * 2
+        choices += [] if "Stochastic" in str(choices) or "Pruning" in str(choices) else [here("Thaws")] * 2
     unique = {str(each): each for each in rng.sample(choices, len(choices))}
     return list(islice(unique.values(), rng.randrange(4)))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
@@ -34,11 +35,12 @@ def module_state(module: LightningModule, as_built: AsBuilt, attributes: Sequenc
     }
 
 
-def copies_in(callbacks: Sequence[Callback], module: LightningModule) -> dict[str, nn.Module]:
-    """The modules that callbacks hold, such as an average. Their `state_dict` lacks the same buffers as the model's."""
+def buffers_of_copies(callbacks: Sequence[Callback], module: LightningModule) -> dict[str, torch.Tensor]:
+    """Those of the modules that callbacks hold, such as an average of the model."""
     own = set(map(id, module.modules()))
     held = [(f"{each.state_key}.{name}", value) for each in callbacks for name, value in vars(each).items()]
-    return {key: value for key, value in held if isinstance(value, nn.Module) and id(value) not in own}
+    copies = {key: value for key, value in held if isinstance(value, nn.Module) and id(value) not in own}
+    return {name: buffer for key, copy in copies.items() for name, buffer in copy.named_buffers(key)}
 
 
 def latest(state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -71,7 +73,7 @@ def restore_frozen(modules: Mapping[str, nn.Module], names: Sequence[str]) -> No
     for path, module in modules.items():
         for name, parameter in module.named_parameters(path, recurse=False):
             if parameter not in seen:
-                parameter.requires_grad_(unpruned_name(name) not in frozen)
+                parameter.requires_grad = unpruned_name(name) not in frozen
             seen.add(parameter)
 
 

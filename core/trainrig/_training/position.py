@@ -89,9 +89,9 @@ class Position:
         module = self._setup.module
         modules = dict(module.named_modules())
         module_state.restore_values(module, rank.module, self._setup.objects, with_loss=True)
-        for key, copy in module_state.copies_in(self._trainer.callbacks, module).items():
-            saved = rank.module.get("copies", {}).get(key, {})
-            self._setup.objects.as_built.restore(dict(copy.named_modules()), saved, module.device)
+        for name, buffer in module_state.buffers_of_copies(self._trainer.callbacks, module).items():
+            if (kept := rank.module.get("copies", {}).get(name)) is not None and kept.shape == buffer.shape:
+                buffer.copy_(kept)
         module_state.restore_modes(modules, rank.module)
         module_state.restore_gradients(module, rank.module)
         self._losses.load_state_dict(rank.losses)
@@ -105,9 +105,10 @@ class Position:
         if self._trainer.steps:
             mention_unmatched(setup.module, patterns)
         state = module_state.module_state(setup.module, setup.objects.as_built, patterns)
-        if state["buffers"]:
-            copies = module_state.copies_in(self._trainer.callbacks, setup.module).items()
-            state["copies"] = {key: setup.objects.as_built.state_of(each) for key, each in copies}
+        # A callback's own state has only the persistent buffers, and only those of rank 0.
+        if state["buffers"] or setup.world.rank:
+            buffers = module_state.buffers_of_copies(self._trainer.callbacks, setup.module)
+            state["copies"] = {name: each.cpu() for name, each in buffers.items()}
         return state | {module_state.FROZEN_AT_START: self._frozen_at_start}
 
     def _has_same_ranks(self, saved: StageState) -> bool:
