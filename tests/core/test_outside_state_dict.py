@@ -41,6 +41,12 @@ def test_changed_buffers_that_are_not_persistent_are_saved(tmp_path):
     assert whole.load_model().late.shape == (20, 3)
 
 
+def test_a_buffer_that_has_been_watched_for_changes_can_still_be_resized():
+    model = Volatile()
+    train(PLAIN, {"model": model})
+    assert len(model.constant.resize_(5000)) == 5000
+
+
 class Thaw(pl.callbacks.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.net.backbone, train_bn=False)

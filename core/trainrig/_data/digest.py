@@ -43,6 +43,11 @@ def _tensor_contents(tensor: torch.Tensor) -> Any:
         return None
     tensor = tensor.detach().cpu()
     dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense().resolve_conj()
-    parts = [each.contiguous() for each in (dense.unbind() if dense.is_nested else [dense])]
-    as_bytes = [each.view(-1).as_strided([each.numel()], [1]).view(torch.uint8).numpy() for each in parts]
-    return [(each.shape, hashlib.sha256(data.data).digest()) for each, data in zip(parts, as_bytes, strict=True)]
+    return [(each.shape, _hashed(each)) for each in (dense.unbind() if dense.is_nested else [dense])]
+
+
+def _hashed(tensor: torch.Tensor) -> bytes:
+    # A tensor that NumPy has seen can never be resized again, so it gets a copy.
+    copy = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    copy.view(tensor.shape).copy_(tensor)
+    return hashlib.sha256(copy.view(torch.uint8).numpy().data).digest()
