@@ -199,6 +199,31 @@ def test_pruning_resumes_with_its_masks(tmp_path, callback, length):
     assert whole.test()["test/loss"] > 0
 
 
+class HalvesAtTheEnd(pl.Callback):
+    def on_train_end(self, trainer, module):
+        module.model.head.weight.data /= 2
+
+
+def averaging():
+    return pl.callbacks.WeightAveraging(multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.5))
+
+
+@pytest.mark.parametrize(
+    ("callback", "short", "long"),
+    [
+        (pruning(), "max_epochs=2", "max_epochs=3"),
+        (averaging, "max_steps=7", "max_steps=12"),
+        (HalvesAtTheEnd, "max_steps=5", "max_steps=7"),
+    ],
+)
+def test_a_run_that_is_made_longer_goes_on_from_before_on_train_end(callback, short, long):
+    sources = [PLAIN, "max_epochs=4", {"callbacks": [callback]}]
+    train(*sources, short)
+    extended = train(*sources, long, resume=True)
+    assert extended.status == "finished"
+    assert_identical(weights(extended), weights(train(*sources, long)))
+
+
 class LeavesOutTheHead(models.Lit):
     def __init__(self):
         super().__init__(noisy=True)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,16 @@ def newest_sound(store: CheckpointStore, folder: Path) -> Path | None:
     if damaged:
         raise ConfigError(*damaged, "No checkpoint is left to resume from. Start a new run, without --resume.")
     return None
+
+
+def before_train_end(store: CheckpointStore, last: Path, ended: StageState) -> tuple[Path, StageState] | None:
+    """A stage with an `on_train_end` is saved before and after that hook. This finds the first of the two."""
+    file = last.with_name(PREVIOUS)
+    state = _state_or_damage(store, file) if file.is_file() else None
+    if not isinstance(state, StageState) or not state.resumable or state.stages[-1].ended_by:
+        return None
+    place = attrgetter("stage", "step", "epoch", "position")
+    return (file, state) if place(state) == place(ended) else None
 
 
 def sound_or_twin(store: CheckpointStore, file: Path, ranked: str) -> Path | None:

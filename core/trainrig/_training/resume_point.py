@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from trainrig._checkpoints.reading import newest_sound, read_state
+from trainrig._checkpoints.reading import before_train_end, newest_sound, read_state
 from trainrig._checkpoints.state import StageState
 from trainrig._checkpoints.store import LAST, CheckpointStore
 from trainrig._checkpoints.top_k import best_in
@@ -47,6 +47,8 @@ class ResumePoint:
     """How far metrics.jsonl had come at the checkpoint."""
     lost_config: str | None = None
     """What config.yaml held, if it is damaged."""
+    before_end: Path | None = None
+    """Where a finished stage that is made longer goes on from: it has not reached its `on_train_end` after all."""
 
 
 def find_resume_point(
@@ -85,9 +87,12 @@ def find_resume_point(
     first = _first_unfinished_stage(plan, saved, changed)
     if was_finished and first < len(plan.stages):
         held.enter_context(folders.locked(folder))
+    before_end = None
+    if checkpoint and saved and first == saved.stage and saved.stages[-1].ended_by and record.rules >= 2:
+        before_end, saved = before_train_end(store, checkpoint, saved) or (None, saved)
     history = Mark() if saved is None else Mark(**saved.history) if saved.history else None
     remarks = _remarks(plan, hardware, folder, changed, saved)
-    return ResumePoint(record, folder, checkpoint, first, remarks, history, lost_config)
+    return ResumePoint(record, folder, checkpoint, first, remarks, history, lost_config, before_end)
 
 
 def repeatable_config(plan: Plan, record: RunRecord) -> dict[str, Any]:

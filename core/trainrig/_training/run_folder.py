@@ -70,7 +70,8 @@ def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, he
     try:
         if record.best:
             _mend_best(objects.store, point.folder / "checkpoints" / BEST, record.best)
-        return OpenFolder(point.folder, record, point.checkpoint and _as_last(objects.store, point.checkpoint))
+        last = point.checkpoint and _as_last(objects.store, point.checkpoint)
+        return OpenFolder(point.folder, record, point.before_end or last)
     except OSError as error:
         raise ConfigError(f"cannot write to {point.folder}: {error.strerror}. Mend that, then resume.") from None
 
