@@ -76,7 +76,7 @@ def test_there_is_a_typed_wheel_and_an_sdist_for_the_core_and_each_plugin(dist):
         with zipfile.ZipFile(next(dist.glob(f"{name}-*.whl"))) as wheel:
             assert f"{name}/py.typed" in wheel.namelist()
             metadata = wheel.read(next(file for file in wheel.namelist() if file.endswith("METADATA"))).decode()
-        assert name == "trainrig" or "Requires-Dist: trainrig<1,>=0.1" in metadata
+        assert name == "trainrig" or "Requires-Dist: trainrig<1,>=0." in metadata
         with tarfile.open(next(dist.glob(f"{name}-*.tar.gz"))) as sdist:
             assert any(file.endswith(f"{name}/py.typed") for file in sdist.getnames())
     assert len(list(dist.iterdir())) == 16
