@@ -65,7 +65,7 @@ def _in_epoch_of_last_reload(trainer: ObservedTrainer) -> Iterator[None]:
     """The loaders that a resume builds stand for those of an earlier epoch, and may depend on `current_epoch`."""
     progress: Any = trainer.fit_loop.epoch_progress.current
     before = progress.processed, progress.completed
-    if trainer.state.fn == "fit" and not trainer.fit_loop.has_started:
+    if trainer.state.fn == "fit" and trainer._checkpoint_connector.given and not trainer.fit_loop.has_started:
         progress.processed = progress.completed = last_reload_epoch(trainer)
     try:
         yield
