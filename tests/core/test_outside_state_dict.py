@@ -150,6 +150,23 @@ def test_evaluation_gets_the_attributes_of_the_stages_very_end():
     assert run.load_model().centre.tolist() == [1, 1]
 
 
+def test_a_crash_in_on_train_end_hands_the_next_stage_the_state_of_the_very_end(tmp_path):
+    fuse = tmp_path / "fuse"
+
+    class FailsOnce(pl.Callback):
+        def on_train_end(self, trainer, module):
+            if fuse.exists():
+                fuse.unlink()
+                raise ArithmeticError
+
+    sources = [LIT, "max_epochs=null", "max_steps=8", TWO_STAGES, {"callbacks": [FailsOnce]}]
+    whole = train(*sources)
+    fuse.touch()
+    with pytest.raises(ArithmeticError):
+        train(*sources)
+    assert train(*sources, resume=True).history == whole.history
+
+
 def test_a_pattern_that_matches_nothing_is_mentioned(caplog):
     train(PLAIN, {"model": Hoarder}, "checkpoint.attributes=[cuont]")
     assert caplog.text.count("no attribute matches 'cuont' so far. Did you mean 'count'?") == 1

@@ -88,16 +88,18 @@ class Position:
         rank, is_own = self._rank_in(saved), self._has_same_ranks(saved)
         module = self._setup.module
         modules = dict(module.named_modules())
-        module_state.restore_values(module, rank.module, self._setup.objects, with_loss=True)
+        # A held epoch has been closed, and is not entered again.
+        state = module_state.latest(rank.module) if self._held else rank.module
+        module_state.restore_values(module, state, self._setup.objects, with_loss=True)
         for name, buffer in module_state.buffers_of_copies(self._trainer.callbacks, module).items():
-            if (kept := rank.module.get("copies", {}).get(name)) is not None and kept.shape == buffer.shape:
+            if (kept := state.get("copies", {}).get(name)) is not None and kept.shape == buffer.shape:
                 buffer.copy_(kept)
-        module_state.restore_modes(modules, rank.module)
-        module_state.restore_gradients(module, rank.module)
+        module_state.restore_modes(modules, state)
+        module_state.restore_gradients(module, state)
         self._losses.load_state_dict(rank.losses)
         if is_own:  # A rank that borrowed these would count their samples twice.
-            module_state.restore_metrics(modules, rank.module)
-            self._trainer.restore_running_sums(rank.sums)
+            module_state.restore_metrics(modules, state)
+            self._trainer.restore_running_sums({} if self._held else rank.sums)
             set_rng_state(rank.rng, *self._device)
 
     def _module_state(self) -> dict[str, Any]:
