@@ -49,6 +49,14 @@ def test_adaptive_validation_validates_less_and_scales_patience():
     )
 
 
+def test_adaptive_validation_has_lightnings_early_stopping_count_validations():
+    seen = models.Recorder()
+    stock = {"name": "lightning.pytorch.callbacks:EarlyStopping", "args": {"monitor": "val/scripted", "patience": 6}}
+    adaptive = {"name": "adaptive_validation", "args": {"min_steps": 15}}
+    train(PLAIN, "max_epochs=30", {"callbacks": [stock, zoo("Scripted", values=[1]), seen, adaptive]})
+    assert seen.validations == [2, 5, 8]
+
+
 def test_a_stage_always_ends_with_a_validation():
     seen = models.Recorder()
     train(

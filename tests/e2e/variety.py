@@ -177,6 +177,8 @@ def random_config(rng):
         config["schedulers"] = _schedulers(rng, knows_length=not is_stream)
     if kind != "manual":
         config["accumulate"] = rng.choice([1, 1, 2, 3])
+        if "on_nan" in config and ranks == 2:  # A window that holds the whole epoch would always have the NaN.
+            config["accumulate"] = 1
         config["precision"] = rng.choice(["32-true"] * 4 + ["bf16-mixed", "64-true"])
         trainer["gradient_clip_val"] = 0.5 if maybe(0.2) else None
         checkpoint |= {"monitor": "val/loss", "top_k": rng.choice([1, 2])} if maybe(0.5) else {}
@@ -185,7 +187,7 @@ def random_config(rng):
         callbacks = _callbacks(rng, config, kind, is_stream, ranks)
         if not interval and not is_stream and maybe(0.15):
             callbacks.append({"name": "adaptive_validation", "args": {"min_steps": 6}})
-    trainer |= {"limit_train_batches": 3} if maybe(0.1) and not is_stream else {}
+    trainer |= {"limit_train_batches": 3} if maybe(0.1) and not is_stream and "on_nan" not in config else {}
     trainer |= {"reload_dataloaders_every_n_epochs": rng.choice([1, 2])} if maybe(0.15) else {}
     checkpoint |= {"every_steps": rng.choice([0, 1, 2, 3]), "background": maybe(0.6)}
 

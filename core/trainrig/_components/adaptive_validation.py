@@ -15,6 +15,13 @@ class AdaptiveValidation(Callback):
     def __init__(self, min_steps: int, max_interval: int) -> None:
         self._min_steps, self._max_interval = min_steps, max_interval
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Lightning's EarlyStopping decides in its `setup` to look at each epoch's end, unless validation is rarer."""
+        every, trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch, self._max_interval
+        for callback in _stoppers(trainer):
+            EarlyStopping.setup(callback, trainer, pl_module, stage)
+        trainer.check_val_every_n_epoch = every
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.check_val_every_n_epoch != 1 or getattr(trainer, "val_check_interval", None) != 1.0:
             raise ConfigError(
@@ -30,14 +37,19 @@ class AdaptiveValidation(Callback):
         trainer.check_val_every_n_epoch = interval
         message = "An epoch has only %d step(s), so validation runs every %d epochs."
         logging.getLogger("trainrig").warning(message, steps, interval)
-        for callback in vars(trainer)["callbacks"]:
-            if isinstance(callback, EarlyStopping) and not callback.monitor.startswith("train"):
-                _shorten(callback, interval)
+        for callback in _stoppers(trainer):
+            _shorten(callback, interval)
         for config in trainer.lr_scheduler_configs:
             is_plateau = isinstance(config.scheduler, ReduceLROnPlateau) and config.interval == "epoch"
             if is_plateau and not (config.monitor or "").startswith("train"):
                 _shorten(config.scheduler, interval)
                 config.frequency *= interval  # Lightning would step it with stale values in between.
+
+
+def _stoppers(trainer: Trainer) -> list[EarlyStopping]:
+    """Those that wait for a validation metric."""
+    callbacks = vars(trainer)["callbacks"]
+    return [each for each in callbacks if isinstance(each, EarlyStopping) and not each.monitor.startswith("train")]
 
 
 def _shorten(waiter: Any, interval: int) -> None:
