@@ -31,8 +31,10 @@ _ISSUED = re.compile(
     r"(?<![\w-])(?:gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|hf_[A-Za-z]{30,}|sk-[\w-]{32,}"
     r"|xox[abp]-[\w-]{20,})|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----"
 )
-_URL_USER = re.compile(r"://([^/@:\s]*+)(?::([^/\s]+))?@")
+# A password may have an unescaped slash, but what begins like a port is none.
+_URL_USER = re.compile(r"://([^/@:\s\[]*+)(?::([^/\s]+|(?!\d*+/)[^\s]{1,256}))?@")
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]++)=(?=([^\s&;'\"]{1,4096}))")
+_QUOTED_PAIR = re.compile(r"""["']([\w-]++)["']\s*+:\s*+["']([^"']{1,4096})""")
 
 _SHORTEST = 4
 _SURELY_UNIQUE = 8
@@ -49,6 +51,8 @@ def is_secret(key: object, value: object) -> bool:
         return True
     if not isinstance(value, str) or _NO_SECRET.fullmatch(name):
         return False
+    if name == "pwd":  # Or else it is the working directory.
+        return not value.startswith(("/", ".", "~"))
     if _TOKEN.fullmatch(name) and not _SPECIAL_TOKEN.fullmatch(value):
         return True
     return bool(_CREDENTIAL.fullmatch(name) or (_KEY.fullmatch(name) and _RANDOM.search(value)))
@@ -61,11 +65,12 @@ def is_secret_variable(name: str) -> bool:
 
 
 def secrets_within(text: str) -> list[str]:
-    """Those in a URL, a connection string or a command line, and those that a service's prefix gives away."""
+    """Those in a URL, a connection string, JSON or a command line, and those that a service's prefix gives away."""
     found = _ISSUED.findall(text)
     for user, password in _URL_USER.findall(text):
         if password or _RANDOM.search(user):
             found.append(password or user)
+    found += [value for key, value in _QUOTED_PAIR.findall(text) if is_secret(key, value)]
     end = 0
     for match in _ASSIGNMENT.finditer(text):  # They overlap, as in `url=http://host?token=...`.
         if match.start() >= end and is_secret(match[1], match[2]):
