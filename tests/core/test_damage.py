@@ -90,6 +90,15 @@ def test_a_lost_run_json_is_recovered(engine, caplog, damage):
     assert_identical(weights(resumed), weights(whole))
 
 
+def test_a_run_that_has_only_its_checkpoints_left_is_not_started_over():
+    sources, _ = stopped(*NOISY)
+    for name in ("run.json", ".run.json", "config.yaml", "metrics.jsonl"):
+        (FOLDER / name).unlink()
+    with pytest.raises(ConfigError, match=r"config\.yaml.*engine config"):
+        train(*sources, resume=True)
+    assert [each.name for each in FOLDER.parent.iterdir()] == ["v0"]
+
+
 def test_the_record_of_an_older_run_is_rebuilt(released):
     before = record(OLD)
     (OLD / "run.json").write_text((OLD / "run.json").read_text()[:300])

@@ -130,8 +130,13 @@ def is_record_sound(folder: Path) -> bool:
 
 
 def is_run(folder: Path) -> bool:
-    has_other_files = all(os.path.isfile(folder / name) for name in ("config.yaml", "metrics.jsonl"))
-    return has_other_files or any(os.path.isfile(folder / name) for name in (FILE, SPARE))
+    """Also if it has lost its records. A stock Trainer's folder may have a config.yaml and a last.ckpt."""
+
+    def has(*names: str) -> bool:
+        return any(os.path.isfile(folder / name) for name in names)
+
+    is_ours = has("metrics.jsonl", ".lock", "checkpoints/previous.ckpt")
+    return has(FILE, SPARE) or (is_ours and has("config.yaml", "checkpoints/last.ckpt"))
 
 
 def _read(file: Path) -> RunRecord | str:
