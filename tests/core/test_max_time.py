@@ -62,3 +62,8 @@ def test_a_check_is_not_interrupted_and_refuses_a_bad_time(capsys):
     assert "The check passed" in capsys.readouterr().out
     with pytest.raises(ConfigError, match="DD:HH:MM:SS"):
         Engine.from_config(PLAIN, "trainer.max_time=soon").check()
+
+
+def test_a_number_is_seconds():
+    assert train(PLAIN, "trainer.max_time=3600").status == "finished"
+    assert train(PLAIN, "trainer.max_time=0.000001").status == "interrupted"

@@ -1,6 +1,7 @@
 """The Trainer's arguments."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -67,6 +68,8 @@ def make_trainer(
             f"The run's checkpoints do not go through {type(strategy).__name__}.save_checkpoint. Use a CheckpointIO."
         )
 
+    if isinstance(users.get("max_time"), int | float):
+        users["max_time"] = timedelta(seconds=users["max_time"])
     if "max_time" in users and (stage.max_epochs or stage.keys.max_steps):  # Otherwise it is the stage's length.
         with blamed_on(section.origin, plan.roots, "the Trainer"):
             limit = TimeLimit(users.pop("max_time"))
