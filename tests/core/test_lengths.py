@@ -133,3 +133,29 @@ def test_a_modules_own_schedule_follows_a_longer_stage(name, caplog):
     extended, long = train(*sources, "max_epochs=4", resume=True), train(*sources, "max_epochs=4")
     assert series(extended, "lr")[10:] == series(long, "lr")[10:]
     assert ("is stretched" in caplog.text) == (name != "of no length")
+
+
+@pytest.mark.parametrize("epochs", [4, 6])
+def test_a_stage_that_swa_had_ended_with_an_epoch_of_its_own_can_be_made_longer(epochs):
+    swa = {"name": "StochasticWeightAveraging", "args": {"swa_lrs": 0.01, "swa_epoch_start": 2}}
+    sources = [PLAIN, {"model": zoo("Net", noisy=True), "callbacks": [swa]}]
+    short = train(*sources, "max_epochs=3")
+    assert train(*sources, "max_epochs=3", resume=True).history == short.history
+    extended, long = (train(*sources, f"max_epochs={epochs}", resume=each) for each in (True, False))
+    assert_identical(weights(extended), weights(long))
+    assert extended.history == long.history
+
+
+@pytest.mark.parametrize(
+    ("short", "long", "extra"),
+    [
+        ("max_epochs=2", "max_epochs=4", None),
+        ("max_epochs=3", "max_epochs=4", "a validation,"),
+        ("max_steps=7", "max_steps=9", "a validation and an epoch's end,"),
+    ],
+)
+def test_a_stage_that_is_made_longer_says_what_its_first_end_has_left(short, long, extra, caplog):
+    sources = [PLAIN, "max_epochs=9", "trainer.check_val_every_n_epoch=2"]
+    train(*sources, short)
+    train(*sources, long, resume=True)
+    assert f"had ended with {extra}" in caplog.text if extra else "had ended with" not in caplog.text

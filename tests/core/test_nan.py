@@ -81,6 +81,29 @@ def test_manual_optimization_gets_no_advice_that_it_cannot_take():
     assert "on_nan: skip" not in text
 
 
+class KeepsItsLoss(models.Lit):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(self(batch[0]).mean())
+        self.optimizers().step()
+
+    validation_step = None
+
+
+def test_no_batch_is_blamed_where_no_loss_was_returned():
+    text = failure(LIT, {"model": KeepsItsLoss, "data": None}, marked(float("nan")))
+    assert "return the loss from training_step" in text
+    assert ("went first" in text, "on_nan: skip" in text) == (False, False)
+
+
+def test_grad_norm_has_no_value_for_a_dropped_step():
+    run = train(PLAIN, marked(float("nan")), "on_nan=skip", "callbacks=[grad_norm]", "max_epochs=1")
+    assert [row["step"] for row in run.history if not (row["train/grad_norm"] or 0) > 0] == [3]
+
+
 def test_dropped_steps_are_counted_and_resume_exactly(tmp_path):
     sources = [PLAIN, marked(float("nan")), {"model": zoo("Net", noisy=True)}, "on_nan=skip", "optimizer=adamw"]
     whole = assert_resumes(tmp_path, sources, [2, 3, 4, 8])

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -66,14 +65,13 @@ def newest_sound(store: CheckpointStore, folder: Path) -> Path | None:
     return None
 
 
-def before_train_end(store: CheckpointStore, last: Path, ended: StageState) -> tuple[Path, StageState] | None:
-    """A stage with an `on_train_end` is saved before and after that hook. This finds the first of the two."""
+def previous_in_stage(store: CheckpointStore, last: Path, stage: int) -> tuple[Path, StageState] | None:
+    """The checkpoint before the last one, if it is sound and that stage could go on from it."""
     file = last.with_name(PREVIOUS)
     state = _state_or_damage(store, file) if file.is_file() else None
-    if not isinstance(state, StageState) or not state.resumable or state.stages[-1].ended_by:
-        return None
-    place = attrgetter("stage", "step", "epoch", "position")
-    return (file, state) if place(state) == place(ended) else None
+    if isinstance(state, StageState) and state.stage == stage and state.resumable and not state.stages[-1].ended_by:
+        return file, state
+    return None
 
 
 def sound_or_twin(store: CheckpointStore, file: Path, ranked: str) -> Path | None:

@@ -59,7 +59,7 @@ class Snapshots:
         if isinstance(value, dict) and not loads_safely(value):
             return self._copy(dict(value), path)
         if not loads_safely(value):
-            self._unsafe.append(f"{dotted(path)} ({kind.__name__})")
+            self._unsafe.append(f"{dotted([key for key in path if key != ''])} ({kind.__name__})")
             return None
         return pickle.loads(pickle.dumps(value))
 

@@ -49,6 +49,8 @@ class StageState:
     skipped_steps: int = 0
     end_reason: str | None = None
     """Why a plugin has ended the whole run."""
+    closed_with: str | None = None
+    """What happened at this step only because the stage ends here."""
     length: State | None = None
     history: State | None = None
     """How far metrics.jsonl had come."""

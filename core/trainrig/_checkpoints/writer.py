@@ -24,7 +24,7 @@ class Writer:
         return self._thread is None or not self._thread.is_alive()
 
     def write(
-        self, checkpoint: dict[str, Any], to: Destination, trained: Sequence[str], blamed: str, then: Callable[[], None]
+        self, checkpoint: dict[str, Any], to: Destination, trained: Sequence[str], if_nan: str, then: Callable[[], None]
     ) -> None:
         """`trained` names the weights that must not be NaN. `then` runs once the files are in place."""
         self.wait()  # The buffers are in use until then.
@@ -32,7 +32,7 @@ class Writer:
 
         def work() -> None:
             try:
-                _refuse_nan(snapshot["state_dict"], trained, to.step, blamed)
+                _refuse_nan(snapshot["state_dict"], trained, to.step, if_nan)
                 self._store.write(snapshot, self._folder, to)
                 then()
             except BaseException as error:  # Raised again on the training thread.
@@ -65,7 +65,7 @@ class Writer:
         ) from error
 
 
-def _refuse_nan(weights: dict[str, Any], trained: Sequence[str], step: int, blamed: str) -> None:
+def _refuse_nan(weights: dict[str, Any], trained: Sequence[str], step: int, if_nan: str) -> None:
     def has_nan(tensor: Any) -> bool:
         if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
             return False
@@ -73,7 +73,4 @@ def _refuse_nan(weights: dict[str, Any], trained: Sequence[str], step: int, blam
         return bool(tensor.sum().isnan()) and bool(tensor.isnan().any())
 
     if bad := [name for name in trained if has_nan(weights.get(name))]:
-        raise RunFailed(
-            f"the weights are NaN at step {step}: {listed(bad, 3)}. A gradient went first, from a finite loss, on "
-            f"{blamed}. No checkpoint was replaced. Mend the samples, lower the learning rate, or set on_nan: skip."
-        )
+        raise RunFailed(f"the weights are NaN at step {step}: {listed(bad, 3)}. No checkpoint was replaced. {if_nan}")

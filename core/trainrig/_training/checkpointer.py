@@ -48,7 +48,7 @@ class Checkpointer:
 
     def start(self, data_state: Any) -> None:
         """State that cannot be saved shows now, and not after the first epoch."""
-        Snapshots(copies=False, unsafe=self._store.unsafe).take(self.lightnings_checkpoint() | {"data": data_state})
+        Snapshots(copies=False, unsafe=self._store.unsafe).take(self.lightnings_checkpoint() | {"rank": data_state})
         if self._monitor:
             self._monitor.start(self._trainer)
         self._restart_clock()
@@ -88,13 +88,13 @@ class Checkpointer:
                 keep_hyperparameters(checkpoint, holder, unsafe=self._store.unsafe)
         return checkpoint
 
-    def write(self, checkpoint: dict[str, Any], destination: Destination, last_step: str) -> None:
-        """`last_step` describes the batches that are to blame if the weights are NaN."""
+    def write(self, checkpoint: dict[str, Any], destination: Destination, if_nan: str) -> None:
+        """`if_nan` explains it, should the weights be NaN."""
         note_saved = self._session.record.when_durable(destination, self.top_k.best)
         if self._store.writes_on(self._setup.world.rank):
             trained = [name for name, each in self._setup.module.named_parameters() if each.requires_grad]
             watched = [] if self._setup.stage.keys.on_nan == "ignore" else trained
-            self._writer.write(checkpoint, destination, watched, last_step, then=note_saved)
+            self._writer.write(checkpoint, destination, watched, if_nan, then=note_saved)
             self._unannounced = destination
         else:
             note_saved()

@@ -20,6 +20,7 @@ class NanReport:
         self._setup, self._trainer = setup, setup.trainer
         self._looks_on_any_device = bool(setup.stage.keys.trainer.get("detect_anomaly"))
         self._finding: str | None = None
+        self._has_seen_loss = False
         self._window_start = 0
         self._last_step: range | str = "the step before"
         """The batches of the last step, or their description once their epoch is over."""
@@ -42,6 +43,7 @@ class NanReport:
 
     def see(self, batch: Any, loss: torch.Tensor, *, is_before_backward: bool) -> None:
         """Elsewhere than on a CPU, reading the loss here would make the host wait at every batch."""
+        self._has_seen_loss = True
         if not (loss.is_cpu or self._looks_on_any_device) or loss.numel() != 1 or math.isfinite(loss.item()):
             self._finding = None
             return
@@ -65,6 +67,17 @@ class NanReport:
         return self._finding or (
             f"That is the loss of {self._batch(position)}. To learn whether the input, the output or a gradient went "
             "first, resume with trainer.detect_anomaly=true."
+        )
+
+    def explain_weights(self) -> str:
+        """What to say if the weights turn out to be NaN at a save."""
+        is_automatic = self._setup.module.automatic_optimization
+        if not (is_automatic or self._has_seen_loss):
+            return "To learn at which batch it began, return the loss from training_step, and resume."
+        skip = " To drop such steps, set on_nan: skip." if is_automatic else ""
+        return (
+            f"A gradient went first, from a finite loss, on {self.last_step()}. Mend the samples, or lower the "
+            f"learning rate.{skip}"
         )
 
     def _bad_input(self, batch: Any, position: int) -> str | None:

@@ -6,12 +6,13 @@ import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainrig._checkpoints.reading import before_train_end, newest_sound, read_state
+from trainrig._checkpoints.reading import newest_sound, previous_in_stage, read_state
 from trainrig._checkpoints.state import StageState
 from trainrig._checkpoints.store import LAST, CheckpointStore
 from trainrig._checkpoints.top_k import best_in
@@ -79,6 +80,10 @@ def find_resume_point(
     lost_config = _lost_config(plan, record, folder)
     changed = [] if lost_config else _allowed_changes(plan, record, folder, saved)
 
+    before_end = None
+    if checkpoint and saved and record.rules >= 2:
+        before_end, saved = _before_end(store, checkpoint, saved, plan.stages[saved.stage]) or (None, saved)
+
     begun = saved.stages if saved else []
     prepared = {} if changed else {each.name: each.changes for each in record.stages}
     ahead = [StageRecord(name=stage.name, changes=prepared.get(stage.name)) for stage in plan.stages[len(begun) :]]
@@ -87,11 +92,8 @@ def find_resume_point(
     first = _first_unfinished_stage(plan, saved, changed)
     if was_finished and first < len(plan.stages):
         held.enter_context(folders.locked(folder))
-    before_end = None
-    if checkpoint and saved and first == saved.stage and saved.stages[-1].ended_by and record.rules >= 2:
-        before_end, saved = before_train_end(store, checkpoint, saved) or (None, saved)
     history = Mark() if saved is None else Mark(**saved.history) if saved.history else None
-    remarks = _remarks(plan, hardware, folder, changed, saved)
+    remarks = _remarks(plan, hardware, folder, changed, saved, first)
     return ResumePoint(record, folder, checkpoint, first, remarks, history, lost_config, before_end)
 
 
@@ -141,6 +143,21 @@ def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageSt
     return changed
 
 
+def _before_end(
+    store: CheckpointStore, last: Path, saved: StageState, stage: StagePlan
+) -> tuple[Path, StageState] | None:
+    """For a finished stage that is made longer: its state before `on_train_end`, or before the epoch that SWA adds."""
+    if saved.end_reason or saved.length is None or not saved.stages[-1].has_reached_length:
+        return None
+    epoch = min(saved.epoch, saved.length["limits"][1] or saved.epoch)
+    if not _is_below_limits(stage, saved.stages[-1].steps, epoch):
+        return None
+    if (found := previous_in_stage(store, last, saved.stage)) is None:
+        return None
+    place = attrgetter("step", "epoch", "position")
+    return found if epoch < saved.epoch or place(found[1]) == place(saved) else None
+
+
 def _first_unfinished_stage(plan: Plan, saved: StageState | None, changed: list[Change]) -> int:
     if saved is None:
         return 0
@@ -165,16 +182,26 @@ def _has_work_left(stage: StagePlan, saved: StageState) -> bool:
     record = saved.stages[-1]
     if not record.has_reached_length:
         return record.ended_by is None
-    return record.steps < (stage.keys.max_steps or math.inf) and saved.epoch < (stage.max_epochs or math.inf)
+    return _is_below_limits(stage, record.steps, saved.epoch)
+
+
+def _is_below_limits(stage: StagePlan, steps: int, epochs: int) -> bool:
+    return steps < (stage.keys.max_steps or math.inf) and epochs < (stage.max_epochs or math.inf)
 
 
 def _remarks(
-    plan: Plan, hardware: Hardware, folder: Path, changed: list[Change], saved: StageState | None
+    plan: Plan, hardware: Hardware, folder: Path, changed: list[Change], saved: StageState | None, first: int
 ) -> tuple[str, ...]:
     remarks = [f"The config has changed, and the change is applied: {change}" for change in changed]
     if edited := Source(plan).differences(folder / "source"):
         remarks.append(
             f"These files differ from the run's copy in source/, and are used as they are now: {listed(edited)}"
+        )
+    is_longer = saved and first == saved.stage and any(_LENGTH.fullmatch(change.key) for change in changed)
+    if saved and saved.closed_with and is_longer:
+        remarks.append(
+            f"Stage {saved.stages[-1].name} had ended with {saved.closed_with}, which a longer one would not have had "
+            f"at step {saved.step}. That still counts, as for early stopping and the best checkpoint."
         )
     now, before = hardware_facts(hardware), saved.hardware if saved else {}
     if reasons := [f"{key} was {was}, and is {now[key]}" for key, was in before.items() if now.get(key, was) != was]:

@@ -54,6 +54,7 @@ class TrainingStage(Observer):
         self.checks_gradients = on_nan == "skip"
         self._length = Length()
         self._validated_at = counters.steps
+        self._closed_with: str | None = None
         self._has_row_on_every_rank = False
         self._tuners_off = ExitStack()
         trainer.engine_checkpoints = self.checkpointer.view
@@ -175,6 +176,8 @@ class TrainingStage(Observer):
         self.stopping.sync(self.checkpointer.is_overdue)
         if scheduled:
             self.schedules.end_validation()
+        else:
+            self._closed_with = "a validation"
         self.checkpointer.after_validation()
         if not stepped and self.checkpointer.has_top_score:  # By the next boundary, the weights will differ.
             self._save(resumable=False)
@@ -189,6 +192,7 @@ class TrainingStage(Observer):
 
     @override
     def epoch_cut_short(self) -> None:
+        self._closed_with = " and ".join(filter(None, [self._closed_with, "an epoch's end"]))
         self.position.hold()
 
     @override
@@ -262,6 +266,7 @@ class TrainingStage(Observer):
             tuned=tuned_values(trainer),
             skipped_steps=self.skipped.count,
             end_reason=self.stopping.state_dict(),
+            closed_with=self._closed_with,
             length=self._length.state_dict(),
             history=self.session.metrics_log.state_dict(),
             run=record.identity(),
@@ -278,6 +283,7 @@ class TrainingStage(Observer):
             self.own_schedules.stretch()
         self.schedules.load_state_dict(saved.schedules)
         self.skipped.count = saved.skipped_steps
+        self._closed_with = saved.closed_with if self.trainer.is_over else None
         self.position.load_state_dict(saved)
         self.session.metrics_log.forget_pending()
 
@@ -344,7 +350,7 @@ class TrainingStage(Observer):
             checkpoint, place = self.checkpointer.lightnings_checkpoint(), self.position.state_dict()
             checkpoint["loops"] = place.loops or checkpoint["loops"]
             checkpoint[SECTION] = self.state_dict(place, resumable=resumable).as_section()
-            self.checkpointer.write(checkpoint, destination, self.nan_report.last_step())
+            self.checkpointer.write(checkpoint, destination, self.nan_report.explain_weights())
 
     def _status(self) -> str:
         epochs = f"/{self._length.epochs}" if self._length.epochs else ""
