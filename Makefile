@@ -66,7 +66,7 @@ test-ipex:
 	python3 -m venv .venv-ipex
 	.venv-ipex/bin/python -m pip install --quiet "torch==2.8.*" -e ".[examples,testing]" \
 		-e "plugins/xpu_single[ipex]" $(addprefix -e ,$(filter-out plugins/xpu_single,$(PLUGINS))) \
-		hypothesis jsonschema matplotlib pytest-xdist
+		datasets hypothesis jsonschema matplotlib pandas pytest-xdist
 	.venv-ipex/bin/python -m pytest -q -n auto --maxprocesses 4 tests/core tests/plugins/test_xpu_single.py
 
 digests: $(READY)

@@ -6,9 +6,10 @@ import time
 from pathlib import Path
 
 import lightning.pytorch as pl
+import pandas
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 import zoo as models
 from support import LIT, PLAIN, assert_identical, zoo
@@ -78,6 +79,49 @@ def test_it_names_a_lost_attribute_and_its_fix_works(engine, config_file):
     fix = re.search(r"checkpoint.attributes: (.*)", done.err)[1]
     assert "head.calls" in fix
     assert engine(*arguments, f"checkpoint.attributes={fix}").status == 0
+
+
+class Anneals(models.Lit):
+    def training_step(self, batch, batch_idx):
+        self.hparams.lr *= 1.1
+        return super().training_step(batch, batch_idx) * self.hparams.lr
+
+
+def test_it_names_a_hyperparameter_that_training_changes():
+    assert "checkpoint.attributes: ['hparams.lr']" in finding(LIT, {"model": Anneals})
+    verify(LIT, {"model": Anneals}, "checkpoint.attributes=[hparams.lr]")
+
+
+class Grows(models.Lit):
+    def on_train_epoch_end(self):
+        self.teacher = torch.nn.Linear(1, 1).requires_grad_(False)
+
+
+class GrowsAsItLoads(Grows):
+    def on_load_checkpoint(self, checkpoint):
+        if "teacher.bias" in checkpoint["state_dict"]:
+            self.on_train_epoch_end()
+
+
+def test_it_says_where_to_make_a_layer_that_training_adds():
+    text = finding(LIT, {"model": Grows})
+    assert ("Unexpected: teacher.weight" in text, "on_load_checkpoint" in text) == (True, True)
+    assert "checkpoint.attributes" not in text
+    verify(LIT, {"model": GrowsAsItLoads})
+
+
+class LooksUpAColumn(models.Lit):
+    def train_dataloader(self):
+        columns = pandas.Index(["x", "y"])
+        return DataLoader(models.points(), 8, collate_fn=lambda rows: [*default_collate(rows), columns])
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step([batch[batch[2].get_loc(name)] for name in "xy"], batch_idx)
+
+
+def test_a_cache_within_a_batch_is_no_difference(capsys):
+    verify(LIT, {"model": LooksUpAColumn, "data": None})
+    assert "The resume is exact" in capsys.readouterr().out
 
 
 def test_live_objects_are_copied_for_each_run_and_left_as_they_were():

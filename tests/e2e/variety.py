@@ -232,7 +232,8 @@ def _callbacks(rng, config, kind, is_stream, ranks):
     choices += [] if "Lazy" in str(config) else [rng.choice(reshapers)] * 3
     choices += [stock("GradientAccumulationScheduler", scheduling={1: 2})] if config["accumulate"] == 1 else []
     # Under the stock Trainer too, thawing fails with several ranks, these schedulers, or a resume after pruning.
-    if kind == "lightning" and ranks == 1 and "optimizer" not in config and "one_cycle" not in str(config):
+    has_fixed_groups = "one_cycle" in str(config) or "Sequenced" in str(config)
+    if kind == "lightning" and ranks == 1 and "optimizer" not in config and not has_fixed_groups:
         choices += [] if "Stochastic" in str(choices) or "Pruning" in str(choices) else [here("Thaws")] * 2
     unique = {str(each): each for each in rng.sample(choices, len(choices))}
     return list(islice(unique.values(), rng.randrange(4)))

@@ -22,6 +22,7 @@ from trainrig._terminal import notice
 
 _KIND = "trainrig_kind"
 """Marks a mapping that stands for a value which would not load safely as it is."""
+_HPARAMS = "hparams."
 
 
 class Attribute(NamedTuple):
@@ -40,7 +41,8 @@ def attributes_of(root: LightningModule) -> Iterator[Attribute]:
         if isinstance(module, Metric | PlainModule):
             continue
         inherited = _inherited(LightningModule if isinstance(module, LightningModule) else nn.Module)
-        for name, value in vars(module).items():
+        hyperparameters = {f"{_HPARAMS}{name}": value for name, value in vars(module).get("_hparams", {}).items()}
+        for name, value in (vars(module) | hyperparameters).items():
             if name not in inherited and not (inspect.isroutine(value) or isinstance(value, type | partial)):
                 dotted = f"{path}.{name}".removeprefix("model." if is_plain else ".")
                 yield Attribute(path, name, dotted, value)
@@ -64,9 +66,10 @@ def mention_unmatched(root: LightningModule, patterns: Sequence[str]) -> None:
 
 def restore_attributes(modules: Mapping[str, nn.Module], saved: Mapping[str, Any], device: str) -> None:
     for path in saved.keys() & modules.keys():
-        own = vars(modules[path])
         for name, value in saved[path].items():
-            own[name] = _decoded(value, own.get(name), device, name)
+            own = vars(modules[path])["_hparams"] if name.startswith(_HPARAMS) else vars(modules[path])
+            key = name.removeprefix(_HPARAMS)
+            own[key] = _decoded(value, own.get(key), device, name)
 
 
 @cache

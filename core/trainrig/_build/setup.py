@@ -22,6 +22,7 @@ from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rat
 from trainrig._build.parameters import Patterns, named_parameters
 from trainrig._build.plain import PlainModule
 from trainrig._build.stripped import pruned_like, restore_stripped
+from trainrig._build.weights import misfit_explained
 from trainrig._build.trainer import make_trainer
 from trainrig._checkpoints import users_files
 from trainrig._data.randomness import derive, seed_everything, undisturbed
@@ -155,7 +156,8 @@ class StageSetup:
     @contextmanager
     def restoring_weights(self, checkpoint: dict[str, Any], *, is_final: bool) -> Iterator[None]:
         checkpoint["state_dict"] = pruned_like(self.module, checkpoint["state_dict"])
-        yield
+        with misfit_explained(self.module, checkpoint["state_dict"]):
+            yield
         restore_stripped(checkpoint, self.module, prunes=is_final)  # `configure_optimizers` expects whole layers.
         if self.hardware.device.name == "cpu" and any(map(patches.draws_lottery_ticket, self.trainer.callbacks)):
             notice(

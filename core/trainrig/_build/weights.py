@@ -1,7 +1,8 @@
 """Loads given weights into a model, and reports the keys that do not fit."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -85,6 +86,22 @@ def load_checkpoint(
     misfit = load_state(users_model(module), state)
     if misfit.misshapen or (misfit and strict and module.strict_loading):
         raise ConfigError(f"the checkpoint does not fit the model. {misfit}")
+
+
+@contextmanager
+def misfit_explained(module: LightningModule, state: Mapping[str, Any]) -> Iterator[None]:
+    """Around Lightning's load of the checkpoint that a run resumes from."""
+    try:
+        yield
+    except RuntimeError as error:
+        own = module.state_dict()
+        misfit = Misfit([key for key in own if key not in state], [key for key in state if key not in own], [])
+        if not (misfit and module.strict_loading):
+            raise
+        raise ConfigError(
+            f"the checkpoint does not fit the model. {misfit} If your code adds layers while it trains, add them in "
+            "on_load_checkpoint too. If you have edited the model, start a new run, with start_from."
+        ) from error
 
 
 def load_left_out(objects: RunObjects, stage: StagePlan, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:

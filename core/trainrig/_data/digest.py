@@ -15,6 +15,11 @@ def digest(value: Any) -> str:
     return hashlib.sha256(repr(_contents(value)).encode()).hexdigest()
 
 
+def attributes(value: Any) -> dict[str, Any]:
+    """What a cache holds, as in a pandas Index, depends on how the object has been used."""
+    return {name: each for name, each in vars(value).items() if name != "_cache"}
+
+
 def _contents(value: Any, depth: int = 16) -> Any:
     if isinstance(value, torch.Tensor):
         return _tensor_contents(value)
@@ -33,7 +38,7 @@ def _contents(value: Any, depth: int = 16) -> Any:
     if depth and isinstance(value, set | frozenset):
         return sorted(repr(_contents(item, depth - 1)) for item in value)
     if depth and hasattr(value, "__dict__"):
-        return _contents(vars(value), depth - 1)
+        return _contents(attributes(value), depth - 1)
     kind: Any = type(value)
     return kind.__name__ if kind.__repr__ is object.__repr__ else repr(value)
 

@@ -209,7 +209,7 @@ class StreamFeed(Feed):
     def _mention_other_batch(self) -> None:
         fix = "its state lacks something. Set data.resume: replay"
         if not self._is_state_loaded:
-            fix = "its order does not repeat. Seed it, or give it state_dict() and load_state_dict()"
+            fix = "its order does not repeat. Seed it anew in each epoch, or give it state_dict() and load_state_dict()"
         name = type(self.stream).__name__
         notice(f"This resume is not bit-exact: {name} goes on with another batch. Unless the data changed, {fix}.")
 

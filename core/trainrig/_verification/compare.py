@@ -63,8 +63,8 @@ def advice(difference: Difference, suspects: Sequence[Suspect], named: Sequence[
     if BATCH in difference.facts:
         lines.append(
             f"The data {f'lose {listed(of_data)}' if of_data else 'keep state of their own'}. Make a sample depend "
-            "only on its index, its epoch and the global generators. A stream needs all of its state in state_dict() "
-            "and load_state_dict(), or else data.resume: replay."
+            "only on its index, its epoch and the global generators. A stream needs all of its state, buffers too, in "
+            "state_dict() and load_state_dict(). Or seed it anew in each epoch, with data.resume: replay."
         )
     return lines or [
         "No attribute of the model or of a callback is lost, so look for state in a global variable, a class, a "

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import Logger
 from torch.utils.data import DataLoader, Dataset
 
 from trainrig._build.attributes import attributes_of
-from trainrig._data.digest import digest
+from trainrig._data.digest import attributes, digest
 from trainrig._data.generators import GENERATORS
 from trainrig._lightning.trainer import ObservedTrainer
 
@@ -82,4 +82,4 @@ def _bounded(value: Any, depth: int) -> Any:
         return len(value), [_bounded(item, depth - 1) for item in islice(reversed(value), _MOST_ITEMS)]
     if isinstance(value, set | frozenset):
         return {each for each in value if isinstance(each, str | int | float)}, len(value)
-    return _bounded(vars(value), depth - 1) if hasattr(value, "__dict__") else type(value).__name__
+    return _bounded(attributes(value), depth - 1) if hasattr(value, "__dict__") else type(value).__name__

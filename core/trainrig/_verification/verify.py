@@ -18,7 +18,7 @@ from torch.utils.data import Dataset, IterableDataset
 from trainrig._config.merge import merge
 from trainrig._config.read import read_mapping
 from trainrig._config.tree import Live, Node
-from trainrig._errors import Interrupted, NotExact, RunFailed, listed
+from trainrig._errors import ConfigError, Interrupted, NotExact, RunFailed, listed
 from trainrig._hardware.resolve import Hardware
 from trainrig._imports import forget_projects
 from trainrig._plan.plan import Plan
@@ -148,10 +148,13 @@ class _ShortRuns:
             if request.resumed is None:
                 raise
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            problem = NotExact(
-                f"The resume after step {trace.stopped_at[-1]} fails, where the unbroken run does not: "
+            cause = (
                 f"{error_summary(error)} (at {frame.filename}:{frame.lineno})\n"
                 "If it misses something that earlier steps made, name that in checkpoint.attributes."
+            )
+            problem = NotExact(
+                f"The resume after step {trace.stopped_at[-1]} fails, where the unbroken run does not: "
+                f"{error if isinstance(error, ConfigError) else cause}"
             )
             raise (problem if self._hardware.world.size == 1 else RunFailed(str(problem))) from error
         return True
