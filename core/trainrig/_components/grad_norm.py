@@ -14,10 +14,9 @@ class GradNorm(Callback):
         if not Step(trainer).is_logged:
             return
         gradients = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
-        # A step that was dropped has none, and Lightning would repeat the value before.
-        values = [each.coalesce().values() if each.is_sparse else each for each in gradients] or [
-            torch.tensor(torch.nan)
-        ]
+        if not gradients:  # The step was dropped, and Lightning would repeat the value before.
+            gradients = [torch.tensor(torch.nan)]
+        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
         norm = torch.stack([torch.linalg.vector_norm(each).float() for each in values]).norm()
         # A fused optimizer unscales by itself, later.
         scaler = getattr(trainer.precision_plugin, "scaler", None)
