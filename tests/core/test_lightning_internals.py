@@ -12,7 +12,7 @@ import pytest
 from lightning.pytorch.loops import fetchers
 from lightning.pytorch.utilities import combined_loader
 
-from support import LIT, REPO, assert_identical, train, weights
+from support import LIT, PLAIN, REPO, assert_identical, checkpoint, train, weights
 
 OURS = sorted((REPO / "core" / "trainrig" / "_lightning").glob("*.py"))
 DIGESTS = Path(__file__).with_name("lightning_digests.json")
@@ -132,6 +132,17 @@ def test_an_untested_lightning_gets_a_notice_and_the_same_weights_without_the_fa
     assert_identical(weights(train(LIT, {"callbacks": [Kinds]}, "stages=[{}]")), weights(tested))
     assert caplog.text.count("Lightning 2.6.99 has not been tested") == 1
     assert Kinds.seen == ("trainrig._lightning.speed", "trainrig._lightning.loops")
+
+
+@pytest.mark.parametrize("hook", ["before_zero_grad", "before_backward", "after_backward", "before_optimizer_step"])
+def test_a_step_that_nobody_watches_is_the_same_as_one_that_is_watched(hook):
+    seen = []
+    watcher = pl.callbacks.LambdaCallback(**{f"on_{hook}": lambda *_: seen.append(hook)})
+    sources = [PLAIN, "accumulate=2", "optimizer=adamw", "schedulers=[cosine_annealing]"]
+    watched, direct = checkpoint(train(*sources, {"callbacks": [watcher]})), checkpoint(train(*sources))
+    assert len(seen) == (10 if "backward" in hook else 6)
+    assert_identical(direct["state_dict"], watched["state_dict"])
+    assert direct["loops"] == watched["loops"]
 
 
 if __name__ == "__main__":

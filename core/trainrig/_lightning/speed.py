@@ -1,21 +1,28 @@
 """What is overridden only to save time. None of it changes a result, and on an untested Lightning it is off."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import move_data_to_device
 from typing_extensions import override
 
-from trainrig._lightning.loops import EpochLoop
+from trainrig._lightning.loops import AutomaticOptimization, EpochLoop
 from trainrig._lightning.results import LoggerConnector
 from trainrig._lightning.schedulers import EngineScheduler
 from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._lightning.version import is_tested
+
+_WITHIN_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+_OF_MODULE = frozenset([*_WITHIN_STEP, "backward", "optimizer_step", "configure_gradient_clipping"])
 
 
 def speed_up(trainer: ObservedTrainer) -> None:
@@ -27,6 +34,8 @@ def speed_up(trainer: ObservedTrainer) -> None:
     trainer.epoch_loop.automatic_optimization.output_result_cls = _StepResult
     if type(trainer.profiler) is PassThroughProfiler:
         trainer.profiler.__class__ = _IdleProfiler
+        if type(trainer.strategy) is SingleDeviceStrategy and type(trainer.precision_plugin) is Precision:
+            trainer.epoch_loop.automatic_optimization.__class__ = _AutomaticOptimization
 
 
 class _Trainer(ObservedTrainer):
@@ -55,6 +64,48 @@ class _EpochLoop(EpochLoop):
         for config in self.trainer.strategy.lr_scheduler_configs:
             if not (isinstance(config, EngineScheduler) and config.is_intact):
                 return super().update_lr_schedulers(interval, update_plateau_schedulers)
+
+
+class _AutomaticOptimization(AutomaticOptimization):
+    """For a strategy and a precision that add nothing to a step. If no hook does either, torch is called directly."""
+
+    _is_unwatched = False
+
+    @override
+    def run(self, optimizer: Any, batch_idx: int, kwargs: Any) -> Any:
+        module, callbacks = self.trainer.lightning_module, vars(self.trainer)["callbacks"]
+        self._is_unwatched = (
+            isinstance(module, _LeanModule)
+            and vars(module).keys().isdisjoint(_OF_MODULE)
+            and not any(map(_watches_step, callbacks))
+        )
+        return super().run(optimizer, batch_idx, kwargs)
+
+    @override
+    def _on_before_zero_grad(self, optimizer: Any) -> None:
+        if not self._is_unwatched:
+            return super()._on_before_zero_grad(optimizer)
+        self.optim_progress.optimizer.zero_grad.increment_ready()
+        self.optim_progress.optimizer.zero_grad.increment_started()
+
+    @override
+    def _make_backward_fn(self, optimizer: Any) -> Callable[[torch.Tensor], None] | None:
+        if not self._is_unwatched or self._skip_backward:
+            return super()._make_backward_fn(optimizer)
+        return methodcaller("backward")
+
+    @override
+    def _optimizer_step(self, batch_idx: int, train_step_and_backward_closure: Callable[[], Any]) -> None:
+        trainer, progress = self.trainer, self.optim_progress.optimizer.step
+        if not self._is_unwatched or trainer.gradient_clip_val or trainer.observer.checks_gradients:
+            return super()._optimizer_step(batch_idx, train_step_and_backward_closure)
+        progress.increment_ready()
+        trainer.optimizers[0].step(closure=train_step_and_backward_closure)
+        progress.increment_completed()
+
+
+def _watches_step(callback: Callback) -> bool:
+    return any(getattr(getattr(callback, name), "__func__", None) is not vars(Callback)[name] for name in _WITHIN_STEP)
 
 
 class _LoggerConnector(LoggerConnector):
@@ -91,7 +142,7 @@ class _IdleProfiler(PassThroughProfiler):
 
 
 class _LeanModule(LightningModule):
-    """The base of a module of our own, which is known to have no hooks for moving batches or clipping."""
+    """The base of a module of our own, which is known to have no hooks for moving batches, or within a step."""
 
     @override
     def __setattr__(self, name: str, value: Any) -> None:
