@@ -10,12 +10,14 @@ HUB := $(VENV)/hub
 PROJECTS := .venv-projects
 
 .DELETE_ON_ERROR:
-.PHONY: demo test lint soak bench bench-fashion test-hub test-ipex test-projects digests docs dist dist-only
+.PHONY: demo test pytest lint soak bench bench-fashion test-hub test-ipex test-projects digests docs dist dist-only
 
+# pip would compile on one core, and the libraries' own tests too. Like pip, we pass over files for other Pythons.
 $(READY): requirements-dev.txt constraints.txt pyproject.toml $(PLUGINS:=/pyproject.toml)
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet --upgrade pip
-	$(PYTHON) -m pip install --quiet -r requirements-dev.txt
+	$(PYTHON) -m pip install --quiet --no-compile -r requirements-dev.txt
+	$(PYTHON) -W ignore -m compileall -qq -j0 -x /tests/ $(VENV)/lib core plugins || true
 	touch $@
 
 demo: $(READY)
@@ -23,7 +25,10 @@ demo: $(READY)
 	$(PYTHON) -m trainrig train demo/config.yaml
 	@echo "See the curves with: $(VENV)/bin/tensorboard --logdir runs"
 
-test: lint
+test: $(READY)
+	$(MAKE) --no-print-directory -j2 lint pytest
+
+pytest: $(READY)
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 4
 
 lint: $(READY)
