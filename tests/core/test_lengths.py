@@ -73,6 +73,12 @@ def test_a_run_resumes_around_the_batch_norm_epoch_of_swa(tmp_path):
     assert_resumes(tmp_path, [*AVERAGED, "stages=[{}, {max_epochs: 1, callbacks: []}]"], [12, 15, 17], [averaging])
 
 
+def test_the_steps_that_an_accumulation_scheduler_adds_to_that_epoch_are_resumed(tmp_path):
+    """A validation after the last batch would clear the gradients that they use."""
+    sources = [*AVERAGED, "trainer.val_check_interval=2"]
+    assert_resumes(tmp_path, sources, [15], [averaging, lambda: GradientAccumulationScheduler({0: 1})])
+
+
 def test_a_finished_swa_run_has_finished(capsys):
     sources = [*AVERAGED, {"callbacks": [averaging]}]
     train(*sources)

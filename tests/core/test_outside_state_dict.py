@@ -216,6 +216,26 @@ def test_pruning_resumes_with_its_masks(tmp_path, callback, length):
     assert whole.test()["test/loss"] > 0
 
 
+class PrunesBiasesFirst(pl.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        for layer in (module.model.backbone[0], module.model.head):
+            prune.l1_unstructured(layer, "bias", 0.1)
+            prune.l1_unstructured(layer, "weight", 0.1)
+
+
+class LogsOrder(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        trained = trainer.optimizers[0].param_groups[0]["params"]
+        for name, parameters in {"optimizer": trained, "model": module.parameters()}.items():
+            module.log(name, float(sum(place * each.numel() for place, each in enumerate(parameters))))
+
+
+@pytest.mark.parametrize("callback", [pruning(), PrunesBiasesFirst])
+def test_parameters_keep_the_order_that_pruning_left(tmp_path, callback):
+    """Gradient clipping adds their norms up in that order."""
+    assert_resumes(tmp_path, [PLAIN, TWO_STAGES, "trainer.log_every_n_steps=1"], [7, 10, 13], [callback, LogsOrder])
+
+
 class HalvesAtTheEnd(pl.Callback):
     def on_train_end(self, trainer, module):
         module.model.head.weight.data /= 2

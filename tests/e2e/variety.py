@@ -150,6 +150,8 @@ def random_config(rng):
         samplers = ["class_balance", {"name": "mini_epoch", "args": {"length": 24}}, balance]
         config["sampler"] = rng.choice([*samplers, {"name": "random", "args": {"replacement": True}}])
         data["batch_size"] = None if config["sampler"] is balance else data["batch_size"]
+        if config["sampler"] == "class_balance":  # Its length may leave one sample over, which batch norm refuses.
+            data["drop_last"] = True
     elif not is_stream and maybe(0.15):
         data |= {"train": here("weighted"), "batch_size": None}
     elif not is_stream and maybe(0.15):

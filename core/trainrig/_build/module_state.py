@@ -22,14 +22,16 @@ FROZEN_AT_START = "frozen_at_start"
 """What earlier stages left frozen. The optimizer and the strategy of a later one were built around that."""
 
 
-def module_state(module: LightningModule, as_built: AsBuilt, attributes: Sequence[str]) -> dict[str, Any]:
+def module_state(
+    module: LightningModule, as_built: AsBuilt, attributes: Sequence[str], *, with_gradients: bool
+) -> dict[str, Any]:
     modules, parameters = dict(module.named_modules()), dict(module.named_parameters())
-    # With manual optimization, gradients may be on their way to a later step.
-    pending = {} if module.automatic_optimization else {k: p.grad for k, p in parameters.items() if p.grad is not None}
+    pending = {name: each.grad for name, each in parameters.items() if with_gradients and each.grad is not None}
     return as_built.state_of(module) | {
         "attributes": saved_attributes(module, attributes),
         "in_eval_mode": [name for name, each in modules.items() if not each.training],
         "frozen": frozen_names(module),
+        "order": [name for name, _ in module.named_parameters(remove_duplicate=False)],
         "metrics": {name: metric_state(m) for name, m in modules.items() if isinstance(m, Metric) and m.update_called},
         "gradients": move_data_to_device(pending, "cpu") if pending else {},
     }
@@ -56,11 +58,23 @@ def modules_of(module: LightningModule, *, with_loss: bool) -> dict[str, nn.Modu
 
 
 def restore_values(module: LightningModule, state: Mapping[str, Any], objects: RunObjects, *, with_loss: bool) -> None:
-    """Buffers, settings and attributes: the part that bears on what the model computes."""
+    """Buffers, settings, attributes and the parameters' order: the part that bears on what the model computes."""
     modules, hardware = modules_of(module, with_loss=with_loss), objects.hardware
     objects.as_built.restore(modules, state, module.device)
     device = "cpu" if hardware.device.name == "cpu" else f"{hardware.device.name}:{hardware.index}"
     restore_attributes(modules, state.get("attributes", {}), device)
+    _restore_order(modules, state.get("order", []))
+
+
+def _restore_order(modules: Mapping[str, nn.Module], names: Sequence[str]) -> None:
+    """Pruning moves a parameter to the end of its layer, and a sum over parameters rounds by their order."""
+    places = {unpruned_name(name): place for place, name in enumerate(names)}
+    for path, module in modules.items():
+        own = {key: places.get(unpruned_name(f"{path}.{key}".lstrip("."))) for key in dict(module._parameters.items())}
+        known = {key: place for key, place in own.items() if place is not None}
+        if (order := sorted(known, key=known.__getitem__)) != list(known):
+            for key in order:
+                module._parameters[key] = module._parameters.pop(key)
 
 
 def frozen_names(module: LightningModule) -> list[str]:

@@ -34,7 +34,8 @@ def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, as_built: AsBuilt
 def restore_stripped(checkpoint: Mapping[str, Any], root: nn.Module, *, prunes: bool) -> None:
     """Without `prunes`, a layer that is not pruned stays so, with the zeros in its weights."""
     kept = checkpoint.get(STRIPPED, {})
-    for name in _pruned(kept) & dict(root.named_parameters()).keys() if prunes else set():
+    unpruned = dict(root.named_parameters()) if prunes else {}
+    for name in filter(unpruned.__contains__, _pruned(kept)):
         prune.identity(*_owner(root, name))
     with torch.no_grad():
         for name, tensor in (*root.named_parameters(), *root.named_buffers()) if kept else ():
@@ -47,7 +48,7 @@ def restore_stripped(checkpoint: Mapping[str, Any], root: nn.Module, *, prunes: 
 def pruned_like(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """The same weights, with a mask for exactly those layers that are pruned in the model."""
     own = dict(model.named_parameters()) | dict(model.named_buffers())
-    here, there = _pruned(own), _pruned(state)
+    here, there = set(_pruned(own)), set(_pruned(state))
     to_merge, to_split = (there - here) & own.keys(), (here - there) & state.keys()
     if not to_merge and not to_split:
         return state
@@ -64,9 +65,10 @@ def unpruned_name(name: str) -> str:
     return name.removesuffix(_WHOLE)
 
 
-def _pruned(keys: Iterable[Any]) -> set[str]:
-    names = set(map(str, keys))
-    return {unpruned_name(name) for name in names if name.endswith(_WHOLE) and unpruned_name(name) + _MASK in names}
+def _pruned(keys: Iterable[Any]) -> list[str]:
+    """In the order given, which pruning them again then repeats."""
+    names = dict.fromkeys(map(str, keys))
+    return [unpruned_name(name) for name in names if name.endswith(_WHOLE) and unpruned_name(name) + _MASK in names]
 
 
 def _owner(root: nn.Module, name: str) -> tuple[nn.Module, str]:

@@ -78,8 +78,17 @@ def stage_length(setup: StageSetup, resumed: StageState | None = None, position:
 
 def is_in_batch_norm_epoch(setup: StageSetup, counters: Counters) -> bool:
     """Lightning's SWA adds this epoch, and saves nothing of what it needs to finish it."""
-    averagers = [each for each in setup.trainer.callbacks if isinstance(each, StochasticWeightAveraging)]
-    return any(counters.epochs_begun - 1 > each.swa_end for each in averagers)
+    return any(counters.epochs_begun - 1 > each.swa_end for each in _averagers(setup))
+
+
+def is_batch_norm_epoch_next(setup: StageSetup) -> bool:
+    """That epoch neither computes gradients nor clears them, so any step in it uses those of the step before."""
+    trainer = setup.trainer
+    return any(each.swa_end < trainer.current_epoch < (trainer.max_epochs or 0) for each in _averagers(setup))
+
+
+def _averagers(setup: StageSetup) -> list[StochasticWeightAveraging]:
+    return [each for each in setup.trainer.callbacks if isinstance(each, StochasticWeightAveraging)]
 
 
 def _length(setup: StageSetup, basis: Basis) -> Length:

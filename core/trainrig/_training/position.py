@@ -9,6 +9,7 @@ from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.snapshot import Snapshots
 from trainrig._checkpoints.state import RankState, StageState
 from trainrig._data.randomness import rng_state, set_rng_state
+from trainrig._training.length import is_batch_norm_epoch_next
 from trainrig._training.losses import Losses
 
 
@@ -106,7 +107,9 @@ class Position:
         setup, patterns = self._setup, self._setup.stage.keys.checkpoint.attributes
         if self._trainer.steps:
             mention_unmatched(setup.module, patterns)
-        state = module_state.module_state(setup.module, setup.objects.as_built, patterns)
+        # With manual optimization, gradients may be on their way to a later step.
+        are_pending = not setup.module.automatic_optimization or is_batch_norm_epoch_next(setup)
+        state = module_state.module_state(setup.module, setup.objects.as_built, patterns, with_gradients=are_pending)
         # A callback's own state has only the persistent buffers, and only those of rank 0.
         if state["buffers"] or setup.world.rank:
             buffers = module_state.buffers_of_copies(self._trainer.callbacks, setup.module)
