@@ -10,23 +10,9 @@ from torch.optim import lr_scheduler as lr
 from torch.utils.data import DataLoader
 
 import zoo as models
+from resuming import assert_resumes
 from support import LIT, PLAIN, assert_identical, record, series, train, weights, zoo
-from trainrig import Interrupted
 from trainrig._training import resume_point
-
-
-def assert_resumes(tmp_path, sources, batches, callbacks=()):
-    sources = [*sources, {"callbacks": [*callbacks, zoo("Fault", fuse=str(tmp_path / "fuse"))]}]
-    whole = train(*sources)
-    for batch in batches:
-        models.arm(tmp_path / "fuse", batch, "SIGTERM")
-        with pytest.raises(Interrupted):
-            train(*sources)
-        resumed = train(*sources, resume=True)
-        assert resumed.history == whole.history, f"stopped after batch {batch}"
-        assert_identical(weights(resumed), weights(whole))
-    return whole
-
 
 COSINE = [PLAIN, "schedulers=[cosine_annealing]", "max_epochs=3"]
 
@@ -58,7 +44,7 @@ class Shrinking(models.Lit):
 def test_no_other_change_of_pace_changes_the_length_on_resume(tmp_path, caplog):
     assert_resumes(tmp_path, COSINE, [7], [Accumulating])
     reloading = {"model": Shrinking, "data": None, "trainer": {"reload_dataloaders_every_n_epochs": 1}}
-    assert_resumes(tmp_path, [LIT, reloading, *COSINE[1:]], [7, 10])
+    assert_resumes(tmp_path, [LIT, reloading, *COSINE[1:], "name=reloading"], [7, 10])
     assert "length has changed" not in caplog.text
 
 
