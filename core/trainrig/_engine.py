@@ -1,15 +1,18 @@
 """The way from a config to a finished run."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainrig._config.resolve import Source, read_sources
+from trainrig._config.sources import Layers, Source, read_layers
 from trainrig._errors import ConfigError, NotExact
-from trainrig._launch import launch
-from trainrig._plan.plan import Plan
-from trainrig._plan.planner import make_plan
+from trainrig._launch import launch, run_here
+from trainrig._plan.planner import plan_of
 from trainrig._run import Run
+from trainrig._runs.changes import changes
 from trainrig._runs.defaults import with_defaults_of
+from trainrig._runs.parent import with_start_versions
 from trainrig._runs.request import RunRequest, request_run
 
 
@@ -19,30 +22,52 @@ class Engine:
     `_training/run.py` shows what each rank then does.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, layers: Layers) -> None:
         """Use `Engine.from_config`."""
-        self._plan = plan
+        self._layers, self._plan = layers, plan_of(layers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, (self._layers,)
 
     @classmethod
     def from_config(cls, config: Source, *overrides: Source) -> "Engine":
         """Merge files, mappings and `key.path=value` overrides, and check the result. Raises `ConfigError`."""
-        return cls(make_plan(read_sources([config, *overrides])))
+        return cls(read_layers([config, *overrides]))
+
+    def with_overrides(self, *overrides: str) -> "Engine":
+        """Another engine, with further `key.path=value` overrides. The files count as this one has read them."""
+        return Engine(self._layers.under(overrides))
 
     @property
     def config(self) -> dict[str, Any]:
         """The resolved config, without keys and tokens."""
         return self._plan.document()
 
-    def train(self, resume: bool = False, *, profile: bool = False) -> Run:
+    def differences(self, earlier: Mapping[str, Any]) -> list[str]:
+        """A line for each setting that makes this train otherwise than an earlier `config` did."""
+        found = changes(earlier, self.config, len(self._plan.stages) + 1, self._plan.tree)
+        return [str(change) for change in found if not change.allowed]
+
+    def train(
+        self, resume: bool = False, *, profile: bool = False, parent: str | os.PathLike[str] | None = None
+    ) -> Run:
         """Train, or with `resume` continue the newest run of this name, if there is one.
 
+        With `parent`, a run's folder or one of its checkpoints, a new run starts from all the state in it.
         Where `trainer.max_time` ends it with work left, the run's status is `interrupted`.
         """
-        return Run(self._launch(request_run(self._plan, resume=resume, profiles=profile)), self._plan.tree)
+        request = request_run(self._plan, resume=resume, profiles=profile, branch_of=parent)
+        return Run(self._launch(request), self._plan.tree)
 
-    def check(self) -> None:
-        """Run a few batches of every stage, and leave nothing behind."""
-        self._launch(request_run(self._plan, is_check=True))
+    def check(self, *, batches: bool = True) -> None:
+        """Run a few batches of every stage, and leave nothing behind.
+
+        Without `batches`, only import the targets, and check their arguments and the hardware.
+        """
+        if batches:
+            self._launch(request_run(self._plan, is_check=True))
+        else:
+            run_here(self._plan, "trainrig._training.run:check_imports")
 
     def verify(self) -> None:
         """Train a few steps unbroken and interrupted, and compare. Raises `RunFailed` with what differs and the fix."""
@@ -57,7 +82,8 @@ class Engine:
         return metrics
 
     def _launch(self, request: RunRequest) -> Path:
-        plan = with_defaults_of(request.resumed, self._plan)
+        earlier = request.branch_of.folder if request.branch_of else request.resumed
+        plan = with_start_versions(with_defaults_of(earlier, self._plan), earlier)
         try:
             folder: Path = launch(plan, "trainrig._training.run:train", request=request)
         except Exception as error:

@@ -50,6 +50,13 @@ def launch(plan: Plan, work: str, **arguments: Any) -> Any:
             return pickle.loads(result.read_bytes())
 
 
+def run_here(plan: Plan, work: str) -> Any:
+    """Call `work(plan, hardware)` in this process, however many ranks the plan has."""
+    with project(plan.roots):
+        function = _imported(work)
+        return function(plan, resolve_hardware(plan))
+
+
 def _imported(work: str) -> Any:
     """Lightning's import makes a million objects that all stay, and collecting meanwhile adds seconds."""
     was_enabled = gc.isenabled()

@@ -14,9 +14,9 @@ from trainrig._launch import launch
 from trainrig._runs.checkpoint_choice import CheckpointName, choose_checkpoint
 from trainrig._runs.config_file import read_config
 from trainrig._runs.evaluation_plan import Job, Override, evaluation_plan
-from trainrig._runs.folder import current_record, has_just_ended_here, locked, newest
+from trainrig._runs.folder import current_record, has_just_ended_here, locked, readable_runs, run_at
 from trainrig._runs.history import read_history
-from trainrig._runs.record import is_run, read_record
+from trainrig._runs.record import read_record
 from trainrig._terminal import notice
 
 if TYPE_CHECKING:
@@ -32,11 +32,12 @@ class Run:
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Run:
         """Open `work_dir/name/version`, or the newest version in `work_dir/name`."""
-        path = Path(folder).resolve()
-        if not is_run(path):
-            path = newest(path) or path
-        read_record(path)
-        return cls(path)
+        return cls(run_at(Path(folder).resolve()))
+
+    @classmethod
+    def find(cls, folder: str | os.PathLike[str] = "runs") -> list[Run]:
+        """The runs in a `work_dir`, or those of one name: by name, and then from old to new."""
+        return [cls(path) for path, _ in readable_runs(Path(folder).resolve())]
 
     def __repr__(self) -> str:
         return f"Run.open({str(self.folder)!r})"
@@ -56,6 +57,17 @@ class Run:
     def metrics(self) -> dict[str, float]:
         """The latest value of each metric."""
         return read_record(self.folder).metrics
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The `monitor`, `mode`, `value`, `stage` and `step` of best.ckpt."""
+        best = read_record(self.folder).best
+        return best.model_dump() if best else None
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """All of run.json, such as `step`, `error`, `stages` and `parent`."""
+        return current_record(self.folder).model_dump()
 
     @property
     def history(self) -> list[dict[str, Any]]:

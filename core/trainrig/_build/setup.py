@@ -64,7 +64,7 @@ class StageSetup:
         self.objects, self.stage, self.run, self.hardware = objects, stage, run, objects.hardware
         self.world, self.epochs_before = objects.hardware.world, epochs_before
         self.accumulate = changes.accumulate or stage.keys.accumulate
-        self.module = objects.module(stage)
+        self.module, self.callbacks = objects.module(stage), callbacks
         self.data_module = objects.data_module(stage)
         plan = objects.plan
         self.data = StageData(

@@ -18,6 +18,8 @@ from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.reading import read_weights
 from trainrig._errors import ConfigError, listed
 from trainrig._plan.plan import StagePlan
+from trainrig._runs.checkpoint_choice import choose_checkpoint
+from trainrig._runs.folder import run_at
 from trainrig._terminal import notice
 
 _WRAPPERS = ("model.", "module.", "_orig_mod.", "net.")
@@ -51,7 +53,11 @@ def start_from_file(objects: RunObjects, stage: StagePlan, module: LightningModu
     except AttributeError as error:
         raise stage.error(f"{error}.", "start_from", "into") from None
     try:
-        checkpoint = read_weights(FileStore(unsafe=True) if weights.unsafe else objects.store, Path(weights.path))
+        file = Path(weights.path)
+        if file.is_dir():
+            file = choose_checkpoint(run_at(file), None).file
+            notice(f"Stage {stage.name} starts from the weights in {file}")
+        checkpoint = read_weights(FileStore(unsafe=True) if weights.unsafe else objects.store, file)
     except ConfigError as error:
         raise stage.error(str(error), "start_from") from None
     state = checkpoint["state_dict"]
@@ -95,12 +101,13 @@ def misfit_explained(module: LightningModule, state: Mapping[str, Any]) -> Itera
         yield
     except RuntimeError as error:
         own = module.state_dict()
-        misfit = Misfit([key for key in own if key not in state], [key for key in state if key not in own], [])
-        if not (misfit and module.strict_loading):
+        missing, unexpected = [key for key in own if key not in state], [key for key in state if key not in own]
+        misfit = Misfit(missing, unexpected, list(_misshapen(state, own).values()))
+        if not (misfit.misshapen or (misfit and module.strict_loading)):
             raise
         raise ConfigError(
             f"the checkpoint does not fit the model. {misfit} If your code adds layers while it trains, add them in "
-            "on_load_checkpoint too. If you have edited the model, start a new run, with start_from."
+            "on_load_checkpoint too. If you have changed the model, start a new run, with start_from."
         ) from error
 
 
@@ -126,12 +133,7 @@ def load_state(model: torch.nn.Module, state: Mapping[str, Any]) -> Misfit:
     try:
         result = model.load_state_dict(state, strict=False)
     except RuntimeError:
-        own = model.state_dict()
-        misshapen = {
-            key: f"{key} {tuple(value.shape)} for {tuple(own[key].shape)}"
-            for key, value in state.items()
-            if _has_shape(value) and _has_shape(own.get(key)) and value.shape != own[key].shape
-        }
+        misshapen = _misshapen(state, model.state_dict())
         if not misshapen:
             raise
         result = model.load_state_dict({k: v for k, v in state.items() if k not in misshapen}, strict=False)
@@ -141,6 +143,14 @@ def load_state(model: torch.nn.Module, state: Mapping[str, Any]) -> Misfit:
     loaded = {value.data_ptr() for key, value in own.items() if key in state}
     missing = [key for key in missing if key not in state and not (key in own and own[key].data_ptr() in loaded)]
     return Misfit(missing, list(unexpected), list(misshapen.values()))
+
+
+def _misshapen(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: f"{key} {tuple(value.shape)} for {tuple(own[key].shape)}"
+        for key, value in state.items()
+        if _has_shape(value) and _has_shape(own.get(key)) and value.shape != own[key].shape
+    }
 
 
 def _respelt(state: Mapping[str, Any], own: set[str]) -> Mapping[str, Any]:

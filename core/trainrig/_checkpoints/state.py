@@ -1,7 +1,8 @@
 """The section that the engine adds to Lightning's checkpoint. docs/resume.md describes each field."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,6 +25,27 @@ class RankState:
     module: State
     sums: State
     losses: list[float]
+
+
+@dataclass(kw_only=True)
+class BranchNote:
+    """In the checkpoint that a branch has from its parent: how the two differ. Its own checkpoints have none."""
+
+    changed: list[str]
+    """The stage's config keys that a resume would not let change."""
+    new_callbacks: list[int] = field(default_factory=list)
+    """The places of those that the parent did not have, or had with other arguments."""
+    restarts_data: bool = False
+    scores_compare: bool = True
+    kept: list[str] = field(default_factory=list)
+    reset: list[str] = field(default_factory=list)
+
+    def has(self, pattern: str) -> bool:
+        """Whether a key that matches, or one below it, has changed."""
+        return any(re.fullmatch(rf"({pattern})([.\[].*)?", key, re.DOTALL) for key in self.changed)
+
+    def account(self) -> list[str]:
+        return [f"kept:    {'; '.join(self.kept)}", f"reset:   {'; '.join(self.reset) or 'nothing'}"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,12 +78,16 @@ class StageState:
     """How far metrics.jsonl had come."""
     run: State | None = None
     """The run's `id`, `created`, `seed` and `rules`, which win over those in run.json."""
+    built_as: State | None = None
+    """The optimizers' settings as they were built."""
+    branch: BranchNote | None = None
     format: int = field(default=FORMAT)
 
     def as_section(self) -> dict[str, Any]:
         return vars(self) | {
             "stages": [each.model_dump() for each in self.stages],
             "ranks": [dict(vars(each)) for each in self.ranks],
+            "branch": self.branch and asdict(self.branch),
         }
 
 
@@ -73,7 +99,8 @@ def state_in(checkpoint: object, path: Path) -> StageState | None:
     check_format(section["format"], path)
     stages = [StageRecord(**each) for each in section["stages"]]
     ranks = [_from_known_keys(RankState, each) for each in section["ranks"]]
-    return _from_known_keys(StageState, section | {"stages": stages, "ranks": ranks})
+    branch = BranchNote(**note) if (note := section.get("branch")) else None
+    return _from_known_keys(StageState, section | {"stages": stages, "ranks": ranks, "branch": branch})
 
 
 def own_state_in(checkpoint: object, path: Path) -> StageState:

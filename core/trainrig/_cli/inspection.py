@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 
 from trainrig._config.record import as_yaml
-from trainrig._config.resolve import read_sources
+from trainrig._config.sources import read_layers
 from trainrig._errors import listed
 from trainrig._plan.json_schema import json_schema
-from trainrig._plan.planner import make_plan
+from trainrig._plan.planner import plan_of
 from trainrig._registry.registry import Registry
 from trainrig._terminal import say
 
@@ -17,9 +17,9 @@ _NAME_KEY = re.compile(r"\.(name|class_path|_target_)$")
 
 def show_config(sources: Sequence[str], schema: bool) -> None:
     if schema:
-        print(json.dumps(json_schema(make_plan(read_sources(sources)).registry if sources else Registry()), indent=2))
+        print(json.dumps(json_schema(plan_of(read_layers(sources)).registry if sources else Registry()), indent=2))
         return
-    plan = make_plan(read_sources(sources))
+    plan = plan_of(read_layers(sources))
     print(as_yaml(plan.document()), end="")
     unchecked = [_NAME_KEY.sub("", slot.origin.key) for slot in plan.slots() if slot.options is None]
     unchecked += ["trainer"] if any(stage.keys.trainer for stage in plan.stages) else []

@@ -8,7 +8,7 @@ import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -51,21 +51,40 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 @app.command()
 def train(
-    sources: Sources,
+    sources: Annotated[
+        list[str] | None, typer.Argument(metavar="CONFIG... [KEY=VALUE...]", help="Later ones win.")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the newest run, if there is one.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Run a few batches of every stage. Keep nothing.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Show where a step's time goes.")] = False,
+    parent: Annotated[
+        Path | None,
+        typer.Option(
+            "--from",
+            metavar="RUN_OR_CHECKPOINT",
+            help="Start a new run from all the state of another. Its config is used if none is given.",
+        ),
+    ] = None,
 ) -> None:
     """Train a model."""
+    from trainrig._config.sources import is_override
     from trainrig._engine import Engine
+    from trainrig._runs.parent import config_of
 
-    if check and (resume or profile):
-        raise ConfigError("--check starts afresh and keeps nothing, so it goes with neither --resume nor --profile.")
+    if check and (resume or profile or parent):
+        raise ConfigError(
+            "--check starts afresh and keeps nothing, so it goes with neither --resume nor --profile nor --from."
+        )
+    sources = sources or []
+    if parent and all(map(is_override, sources)):
+        sources = [str(config_of(parent, resume=resume)), *sources]
+    if not sources:
+        raise ConfigError("no config was given. Write a starter with: engine init DIR")
     forgive_output_errors()  # Up to the exit, where Python fails a process whose output it cannot flush.
     engine = Engine.from_config(*sources)
     if check:
         engine.check()
-    elif engine.train(resume, profile=profile).status == "interrupted":
+    elif engine.train(resume, profile=profile, parent=parent).status == "interrupted":
         raise typer.Exit(_WORK_LEFT)
 
 
@@ -132,11 +151,26 @@ def predict(
 
 
 @app.command()
-def runs(work_dir: Annotated[Path, typer.Argument()] = Path("runs")) -> None:
-    """List the runs in a folder."""
-    from trainrig._cli.runs import show_runs
+def runs(
+    work_dir: Annotated[Path, typer.Argument(help="Or the folder of one name.")] = Path("runs"),
+    sort: Annotated[str | None, typer.Option(metavar="METRIC", help="The best first. A setting sorts upwards.")] = None,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only these runs. Also !=, <, <=, > and >=.")
+    ] = None,
+    mean_over: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Average the runs that differ only in this, such as seed.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the curves as .png, .svg or .pdf.")] = None,
+) -> None:
+    """List and compare the runs in a folder."""
+    from trainrig._cli.comparing.command import show_runs
 
-    show_runs(work_dir)
+    if as_json and as_csv:
+        raise ConfigError("--json and --csv both print the runs. Give one.")
+    form: Literal["table", "json", "csv"] = "json" if as_json else "csv" if as_csv else "table"
+    show_runs(work_dir, sort=sort, conditions=where or (), mean_over=mean_over or (), form=form, plot=plot)
 
 
 @app.command("list-plugins")

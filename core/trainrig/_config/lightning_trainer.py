@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from trainrig._config.merge import SLOT_KEYS, merge, with_arguments
-from trainrig._config.read import Patch
+from trainrig._config.read import Append, Patch, Reference
 from trainrig._config.tree import Live, Node
 from trainrig._errors import Problems
 from trainrig._terminal import notice
@@ -112,6 +112,8 @@ def _is_passed_on(argument: str, node: Node, base: Node) -> bool:
 
 
 def _setting(argument: str, node: Node, earlier: Node | None) -> Node:
+    if isinstance(node.value, Reference | Append):
+        return node
     if is_default(argument, node):
         return replace(node, value=None)
     if argument == "accelerator":
@@ -196,5 +198,5 @@ def _without_environments(plugins: Node) -> Node:
         else:
             kept.append(plugin)
     if isinstance(plugins.value, list) or not kept:
-        return Node(kept, plugins.origin)
+        return Node(Append(kept) if isinstance(plugins.value, Append) else kept, plugins.origin)
     return plugins

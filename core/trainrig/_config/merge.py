@@ -4,7 +4,7 @@ import re
 from collections.abc import Set
 from dataclasses import replace
 
-from trainrig._config.read import Patch
+from trainrig._config.read import Append, Patch, Reference
 from trainrig._config.tree import KeyPath, Live, Node, slot_kind
 from trainrig._errors import listed
 
@@ -19,6 +19,12 @@ ALWAYS_PARTIAL = ("optimizer", "scheduler", "sampler")
 
 def merge(base: Node | None, over: Node, path: KeyPath = ()) -> Node:
     """Lay `over` on `base`. Every slot in the result has the long form, `{name, args}`."""
+    if isinstance(over.value, Reference):
+        return over
+    if base is not None and isinstance(base.value, Reference) and isinstance(over.value, dict | Append):
+        return replace(base, value=base.value.under(over))
+    if isinstance(over.value, Append):
+        return over if base is None or base.value is None else appended(base, over, path)
     if is_data_section(path) and CLASS_KEYS & over.children().keys():
         over = _with_data_module(over)
     if (kind := slot_kind(path)) and over.value is not None:
@@ -39,6 +45,20 @@ def merge(base: Node | None, over: Node, path: KeyPath = ()) -> Node:
     for key, child in over.value.items():
         merged[key] = merge(merged.get(key), child, (*path, key))
     return Node(merged, base.origin)
+
+
+def appended(base: Node, over: Node, path: KeyPath) -> Node:
+    """A list that is appended adds its items, unless it goes into a list of lists."""
+    if isinstance(base.value, dict) and path[-1] in ("callbacks", "loggers", "schedulers"):  # Hydra's named entries.
+        base = replace(base, value=[entry for entry in base.value.values() if entry.value is not None])
+    if not isinstance(base.value, list):
+        raise over.origin.error(f"+= adds to a list, and this is none. Write {over.origin.key}=...")
+    items = type(base.value)(base.value)
+    holds_lists = not isinstance(items, Append) and any(isinstance(item.value, list) for item in items)
+    for given in over.value:
+        for item in given.value if isinstance(given.value, list) and not holds_lists else [given]:
+            items.append(merge(None, item, (*path, len(items))))
+    return replace(base, value=items)
 
 
 def stage_trees(tree: Node) -> list[Node]:
@@ -123,7 +143,7 @@ def _same_target(base: Node, over: Node) -> bool:
 
 
 def _patch_list(base: Node, patch: Node, path: KeyPath) -> Node:
-    items = list(base.value)
+    items = type(base.value)(base.value)
     names = [name.value if (name := item.get("name")) else None for item in items]
     for key, child in patch.value.items():
         index = int(key) if key.isdecimal() else names.index(key) if names.count(key) == 1 else len(items)

@@ -24,11 +24,31 @@ _TOML_TEXT = re.compile(
     re.DOTALL,
 )
 _TOML_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_DEPTH}}}")
-OVERRIDE = re.compile(r"([\w-]+(?:\.[^.=\[\]]+|\[\d+\])*)=(.*)", re.DOTALL)
+OVERRIDE = re.compile(r"([\w-]+(?:\.[^.=\[\]]+?|\[\d+\])*)(\+?)=(.*)", re.DOTALL)
 
 
 class Patch(dict[Any, Node]):
     """A level of an override's key path. Unlike other mappings, it can address the items of a list."""
+
+
+class Append(list[Node]):
+    """What `KEY+=ITEM` adds to a list."""
+
+
+class Reference(str):
+    """A value that is `${config:KEY}` and nothing else."""
+
+    layers: tuple[Node, ...] = ()
+    """What later layers have to merge over that key's value."""
+
+    @property
+    def key(self) -> str:
+        return self.removeprefix("${config:").removesuffix("}")
+
+    def under(self, layer: Node) -> "Reference":
+        reference = Reference(self)
+        reference.layers = (*self.layers, layer)
+        return reference
 
 
 def read_file(path: Path) -> Node:
@@ -61,14 +81,16 @@ def read_override(text: str) -> Node:
     match = OVERRIDE.fullmatch(text)
     if not match:
         raise ConfigError(f"{text!r} is no override. Write key.path=value, such as optimizer.args.lr=1e-3.")
-    origin = Origin("override", Path.cwd(), key=match[1])
-    word, keys = match[2].strip(), re.findall(r"[^.\[\]]+", match[1])
+    origin = Origin("override", Path.cwd(), key=match[1], is_override=True)
+    word, keys = match[3].strip(), re.findall(r"[^.\[\]]+", match[1])
     check_bytes(origin, len(text))
     Budget().add_value(origin, len(keys))
     if word[:1] in ("{", '"', "'") or (word[:1] == "[" and (word[-1] == "]" or "]" not in word)):
         node = read_yaml(word, origin, depth=len(keys), lines=False)
     else:  # A shell word has no comments, anchors or block syntax: `name=a #1` is text.
-        node = Node(scalar(match[2]), origin, match[2])
+        node = Node(scalar(match[3]), origin, match[3])
+    if match[2]:
+        node = Node(Append([node]), origin)
     while keys:
         key = keys.pop()
         node = Node(Patch({key: node}), replace(origin, key=dotted(keys)))

@@ -1,47 +1,17 @@
-"""From files, mappings and overrides to one tree, with variables filled in and paths made absolute."""
+"""Fills in a merged tree's variables, and makes its paths absolute."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from trainrig._config import hydra, lightning_cli
-from trainrig._config.limits import Budget, check_stages
-from trainrig._config.merge import merge
-from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read_override
-from trainrig._config.schema import DEFAULTS
+from trainrig._config.limits import Budget
 from trainrig._config.tree import KeyPath, Node, slot_kind
-from trainrig._errors import ConfigError, Problems
+from trainrig._errors import Problems
 from trainrig._imports import file_of, is_installed
-
-Source = str | os.PathLike[str] | Mapping[str, Any]
 
 VARIABLE = re.compile(r"\$\{(?:config_dir|env:([^{}]*))\}")
 _URL_SCHEME = re.compile(r"[A-Za-z][\w+.:-]*://")
-
-
-def read_sources(sources: Sequence[Source]) -> Node:
-    """Merge files and mappings in their order, then the `key.path=value` overrides."""
-    overrides = [source for source in sources if _is_override(source)]
-    configs = [source for source in sources if not _is_override(source)]
-    if not configs:
-        raise ConfigError("no config was given. Write a starter with: engine init DIR")
-    problems, layers = Problems(), []
-    for source in configs:
-        with problems.gathering():
-            layers.append(read_mapping(source) if isinstance(source, Mapping) else read_file(Path(source)))
-    for override in overrides:
-        with problems.gathering():
-            layers.append(read_override(str(override)))
-    problems.raise_any()
-    tree = _merged(layers[: len(configs)], layers[len(configs) :])
-    tree.value = {key: node for key, node in tree.value.items() if not _is_ignored(key)}
-    check_stages(tree)
-    if not tree.get("name"):
-        first = configs[0]
-        tree.value["name"] = Node("run" if isinstance(first, Mapping) else Path(first).stem, tree.origin)
-    return tree
 
 
 def resolve(tree: Node, problems: Problems) -> None:
@@ -50,7 +20,7 @@ def resolve(tree: Node, problems: Problems) -> None:
     for path, node in tree.walk():
         if isinstance(node.value, str) and VARIABLE.search(node.value):
             with problems.gathering():
-                _interpolate(node, budget)
+                interpolate(node, budget)
         if _is_label(path) and type(node.value) in (int, float):
             node.value = node.text or str(node.value)  # `version: 1.10` is not 1.1.
         if isinstance(node.value, str) and "\0" in node.value:
@@ -94,36 +64,6 @@ def imports_of(tree: Node) -> list[Node]:
     return [node for node in listing.children().values() if isinstance(node.value, str)] if listing else []
 
 
-def _merged(files: list[Node], overrides: list[Node]) -> Node:
-    is_lightning_cli = lightning_cli.is_lightning_cli(files, overrides)
-    translates_overrides = is_lightning_cli or lightning_cli.has_class_path_sections(files)
-    if is_lightning_cli:
-        files = [layer for file in files for layer in lightning_cli.fit_layers(file)]
-    tree = Node({}, files[0].origin)
-    for layers, translates in ((files, is_lightning_cli), (overrides, translates_overrides)):
-        for layer in layers:
-            if translates:
-                layer = lightning_cli.translate(layer, tree, arguments_first=is_lightning_cli)
-            tree = merge(tree, hydra.with_siblings_as_arguments(layer, tree))
-    hydra.list_named_entries(tree)
-    lightning_cli.finish_scheduler(tree)
-    if is_lightning_cli:
-        lightning_cli.require_classes(tree)
-    _require_optimizer_name(tree, overrides)
-    return tree
-
-
-def _require_optimizer_name(tree: Node, overrides: list[Node]) -> None:
-    """`optimizer.args.lr=0.1` adjusts the default optimizer. `optimizer={...}` gives a whole one, which has a name."""
-    if tree.get("optimizer", "name") or tree.get("optimizer", "ref"):
-        return
-    for override in overrides:
-        slot = override.get("optimizer")
-        if slot and isinstance(slot.value, dict) and not isinstance(slot.value, Patch):
-            fix = "Write {name: NAME, args: {...}}, or optimizer.args.KEY=VALUE for the default one."
-            raise slot.origin.error(f"this optimizer has no name. {fix}")
-
-
 def _module_folders(node: Node, tree: Node) -> list[Path]:
     """Where a user's module is: beside the config that names it, beside the first config, or in the current folder."""
     top = re.split(r"[.:]", node.value)[0]
@@ -155,15 +95,6 @@ def _resolve_work_dir(tree: Node) -> None:
     tree.value["work_dir"] = Node(str(Path(work_dir.value).expanduser().absolute()), work_dir.origin)
 
 
-def _is_ignored(key: object) -> bool:
-    """Users' keys that start with x- only hold YAML anchors, and $schema is for editors."""
-    return str(key).startswith(("x-", "$schema")) and key != DEFAULTS
-
-
-def _is_override(source: Source) -> bool:
-    return isinstance(source, str) and bool(OVERRIDE.fullmatch(source)) and not os.path.isfile(source)
-
-
 def _is_label(path: KeyPath) -> bool:
     return path in (("name",), ("version",)) or (len(path) == 3 and (path[0], path[2]) == ("stages", "name"))
 
@@ -179,7 +110,7 @@ def _is_path(path: KeyPath, value: str) -> bool:
     return False
 
 
-def _interpolate(node: Node, budget: Budget) -> None:
+def interpolate(node: Node, budget: Budget) -> None:
     def value_of(match: re.Match[str]) -> str:
         if match[1] is not None and match[1] not in os.environ:
             raise node.origin.error(f"the environment variable {match[1]} is not set. Set it, or give a value.")

@@ -135,7 +135,7 @@ class CheckpointKeys(Options):
 
 
 class WeightsKeys(Options):
-    path: str = Field(description="A checkpoint, a state dict or a safetensors file")
+    path: str = Field(description="A run's folder, a checkpoint, a state dict or a safetensors file")
     strict: bool = Field(True, description="False loads the keys that fit, and reports the others")
     into: str = Field("", description="The submodule that takes the weights, such as backbone")
     unsafe: bool = Field(False, description="Unpickle anything. The file can then run code")
@@ -163,7 +163,7 @@ class _SharedKeys(Options):
     )
     freeze: list[str] = Field([], description="Patterns for the parameters that are not trained")
     start_from: str | WeightsKeys | None = Field(
-        None, description="A file of weights, or the previous stage's last (the default) or best"
+        None, description="A file of weights, a run's folder, or the previous stage's last (the default) or best"
     )
     checkpoint: CheckpointKeys = Field(default_factory=CheckpointKeys, description="What is saved, and when")
     trainer: dict[str, Any] = Field({}, description="Any other argument of Lightning's Trainer")
@@ -175,6 +175,7 @@ class StageKeys(_SharedKeys):
 
 
 class ConfigKeys(_SharedKeys):
+    extends: str | list[str] = Field([], description="Files that this one merges over")
     name: FolderName = Field("run", description="Default: the first config's file name")
     work_dir: str = Field("runs", description="Runs go into work_dir/name/version")
     version: FolderName | None = Field(None, description="Default: the next free v0, v1, ...")

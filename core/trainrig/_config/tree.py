@@ -27,12 +27,14 @@ class Origin:
     """The modules and files in which a bare class name is looked up, each with the place that names it."""
     is_recorded: bool = False
     """The file is the config.yaml of a run folder."""
+    is_override: bool = False
+    """An override has put the value here, though it may have been written elsewhere."""
 
     def child(self, key: object, line: int | None = None, *, index: bool = False) -> Origin:
         label = f"{self.key}[{key}]" if index else f"{self.key}.{key}".removeprefix(".")
         # This runs for every value, and `replace` takes twice as long.
-        line = line or self.line
-        return Origin(self.source, self.folder, line, label, self.paths_from_cwd, self.imports, self.is_recorded)
+        rest = (self.paths_from_cwd, self.imports, self.is_recorded, self.is_override)
+        return Origin(self.source, self.folder, line or self.line, label, *rest)
 
     def problem(self, message: str) -> str:
         place = self.source if self.line is None else f"{self.source}:{self.line}"
@@ -99,7 +101,7 @@ class Node:
         if isinstance(self.value, dict):
             return replace(self, value=type(self.value)((key, child.copy()) for key, child in self.value.items()))
         if isinstance(self.value, list):
-            return replace(self, value=[child.copy() for child in self.value])
+            return replace(self, value=type(self.value)(child.copy() for child in self.value))
         return replace(self)
 
     def walk(self, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:

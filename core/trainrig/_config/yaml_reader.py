@@ -50,6 +50,8 @@ def read_yaml(text: str, origin: Origin, budget: Budget | None = None, *, depth:
         message = f"this is not valid YAML: {' '.join(filter(None, (error.context, error.problem)))}."
         if "\t" in "".join(text.split("\n")[line : line + 1]):
             message = "this line has a tab, which YAML does not allow here. Use spaces."
+        elif re.search(r"[\[{,][^'\"]*\$\{", "".join(text.split("\n")[line : line + 1])):
+            message = "within {...} or [...], YAML needs quotes around ${...}. Add them."
         elif odd := [n for n, each in enumerate(text.split("\n")[: line + 1]) if re.search(r"(^ *|:)\xa0", each)]:
             line, message = odd[0], "this line has a no-break space, which YAML takes for a letter. Use a plain one."
         elif error.context_mark is not None and error.context_mark.line != line:

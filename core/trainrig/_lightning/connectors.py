@@ -85,6 +85,11 @@ class CheckpointConnector(_CheckpointConnector):
         with only_lightnings_schedulers(self.trainer):
             super().restore_lr_schedulers()
 
+    def change(self, entries: dict[str, Any]) -> None:
+        assert self._kept is not None
+        self._loaded_checkpoint |= entries
+        self._kept |= _containers_copied(entries)
+
     def restore_again(self) -> None:
         """Load the checkpoint once more, over whatever the start hooks did to the state in it."""
         assert self._kept is not None

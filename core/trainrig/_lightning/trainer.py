@@ -165,6 +165,14 @@ class ObservedTrainer(Trainer):
     def load_from(self, checkpoint: GivenCheckpoint | None) -> None:
         self._checkpoint_connector.given = checkpoint
 
+    @property
+    def checkpoint_being_loaded(self) -> Mapping[str, Any]:
+        return self._checkpoint_connector._loaded_checkpoint
+
+    def change_checkpoint(self, **entries: Any) -> None:
+        """Replace parts of it that have yet to be loaded."""
+        self._checkpoint_connector.change(entries)
+
     def count_as_after_fit(self, checkpoint: Mapping[str, Any]) -> None:
         """Give an evaluation the `current_epoch` and `global_step` of the training that wrote a checkpoint."""
         if counters := checkpoint.get("loops", {}).get("fit_loop"):

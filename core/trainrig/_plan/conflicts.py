@@ -21,7 +21,7 @@ def conflicts(tree: Node, stages: list[Node], registry: Registry) -> Iterator[st
     in_use = {id(node) for stage in stages for _, node in stage.walk()}
     for path, node in tree.walk():
         is_setting = node.value is not None and not node.children() and path[:1] not in (("stages",), ("name",))
-        if is_setting and node.origin.source == "override" and id(node) not in in_use and node.value not in ([], {}):
+        if is_setting and node.origin.is_override and id(node) not in in_use and node.value not in ([], {}):
             yield node.origin.problem(f"every stage sets this for itself. Write stages.0.{node.origin.key}=...")
     names = [name.plain() if (name := stage.get("name")) else f"stage{i + 1}" for i, stage in enumerate(stages)]
     uses = Counter(map(repr, names))
@@ -77,8 +77,8 @@ def _handover(before: Node | None, stage: Node) -> Iterator[str]:
         yield start.origin.problem("the first stage has none before it. Give a file, or use --resume.")
     elif start and start.value == "best" and before and not before.get("checkpoint", "monitor"):
         yield start.origin.problem("the stage before has no best checkpoint. Set its checkpoint.monitor.")
-    elif start and is_file and isinstance(start.value, str) and not Path(start.value).is_file():
-        yield start.origin.problem(f"there is no file {start.value}.")
+    elif start and is_file and isinstance(start.value, str) and not Path(start.value).exists():
+        yield start.origin.problem(f"there is no file or run {start.value}.")
     if keep and str(keep.value).lower() in ("true", "yes", "on"):
         names = [name.value if each and (name := each.get("optimizer", "name")) else None for each in (before, stage)]
         if before is None or is_file:

@@ -2,6 +2,7 @@
 
 from pydantic import TypeAdapter, ValidationError
 
+from trainrig._config.read import Append
 from trainrig._config.schema import DEFAULTS
 from trainrig._config.tree import Node
 from trainrig._errors import Problems
@@ -25,6 +26,15 @@ def defaults_in_use(stages: list[Node], registry: Registry) -> dict[str, list[st
         for kind in _KEYS
         if any(_leaves_open(stage, kind) for stage in stages)
     }
+
+
+def append_to_defaults(tree: Node, registry: Registry) -> None:
+    """For `loggers+=csv` where no list of loggers is written. In place."""
+    for path, node in [(path, node) for path, node in tree.walk() if isinstance(node.value, Append)]:
+        defaults = [entry for entry in registry.usable(path[-1].removesuffix("s")) if entry.component.default]
+        added = [name.value for item in node.value if (name := item.get("name"))]
+        names = [name for name in map(registry.unique_name, defaults) if name not in added]
+        node.value = [*(Node({"name": Node(name, node.origin)}, node.origin) for name in names), *node.value]
 
 
 def apply_recorded_defaults(tree: Node, stages: list[Node], registry: Registry, problems: Problems) -> None:

@@ -8,18 +8,32 @@ from trainrig._config.record import LIVE
 from trainrig._config.resolve import imports_of, references, resolve
 from trainrig._config.schema import DEFAULTS, ConfigKeys, SchedulerKeys, SlotKeys, StageKeys
 from trainrig._config.secrets import remember_secrets
+from trainrig._config.sources import Layers, merged
 from trainrig._config.tree import Node, dotted, is_split, slot_kind
 from trainrig._config.validate import settings_of, validate
 from trainrig._errors import ConfigError, Problems
 from trainrig._imports import file_of, import_root, project
 from trainrig._plan.class_names import resolve_class_names
 from trainrig._plan.conflicts import conflicts
-from trainrig._plan.defaults import apply_recorded_defaults
+from trainrig._plan.defaults import append_to_defaults, apply_recorded_defaults
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.sections import check_sections, sections_by_name
 from trainrig._plan.slots import Slot, component_slot, read_slot
 from trainrig._plan.unfilled import unfilled_paths
 from trainrig._registry.registry import Registry
+from trainrig._terminal import notice
+
+
+def plan_of(layers: Layers) -> Plan:
+    config = merged(layers)
+    try:
+        plan = make_plan(config.tree)
+    except ConfigError as error:
+        error.args += tuple(config.hints)
+        raise
+    for hint in config.hints:
+        notice(hint)
+    return plan
 
 
 def make_plan(tree: Node) -> Plan:
@@ -41,6 +55,7 @@ def make_plan(tree: Node) -> Plan:
         if plugin.distribution is None and plugin.status in ("broken", "incompatible"):
             place = tree.nearest("plugins").origin
             problems.add(place.problem(f"{plugin.name} is {plugin.status}: {plugin.detail}"))
+    append_to_defaults(tree, registry)
     sections = sections_by_name(registry)
     with problems.gathering():
         own = {key: value for key, value in settings_of(tree).items() if key not in sections and key != DEFAULTS}

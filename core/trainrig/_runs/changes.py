@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from trainrig._config.merge import merge, stage_trees
 from trainrig._config.read import read_mapping
-from trainrig._config.record import flattened
+from trainrig._config.record import LIVE, flattened
 from trainrig._config.resolve import VARIABLE
 from trainrig._config.schema import DEFAULTS, ConfigKeys, StageKeys, sections_in
 from trainrig._config.secrets import key_of, placeholders, variables_of
@@ -66,6 +66,20 @@ def changes(
             label = key if whole_run or len(after) == 1 else f"stages[{index}].{key}"
             found[label] = Change(label, was.get(key), now.get(key), allowed)
     return [*found.values(), *moved, *_section_changes(old, new)]
+
+
+def has_callback(old: Mapping[str, Any], new: Mapping[str, Any], stage: int, name: str, args: Any) -> bool:
+    """Whether a stage of `old` has one of `new`'s callbacks, wherever in its list."""
+
+    def settings(slot_name: Any, slot_args: Any, config: Mapping[str, Any]) -> dict[str, Any]:
+        slot = {"name": slot_name[LIVE] if isinstance(slot_name, Mapping) else slot_name, "args": slot_args or None}
+        return {key: _comparable(value, config) for key, value in flattened(slot).items() if value is not None}
+
+    listing = stage_trees(merge(None, read_mapping(old, is_recorded=True)))[stage].get("callbacks")
+    slots = listing.plain() if listing else []
+    return settings(name, args, new) in [
+        settings(each.get("name") or each.get("ref"), each.get("args"), old) for each in slots
+    ]
 
 
 def _reconciled(old: Mapping[str, Any], new: Mapping[str, Any], tree: Node) -> tuple[Mapping[str, Any], list[Change]]:

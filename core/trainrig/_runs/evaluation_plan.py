@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from trainrig._config.appends import settle_appends
+from trainrig._config.key_references import fill_references, mark_references
 from trainrig._config.merge import merge
 from trainrig._config.read import Patch, read_mapping, read_override
 from trainrig._config.record import LIVE
@@ -31,6 +33,8 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
     """`trained` is the config of the process that trained, which still has live objects and secrets."""
     layers = [read_override(each) if isinstance(each, str) else read_mapping(each) for each in overrides]
     for layer in layers:
+        if extends := layer.child("extends"):
+            raise extends.origin.error("a run is evaluated with its own config. Give the settings as overrides.")
         stages = layer.get("stages")
         patched = stages.value.values() if stages and isinstance(stages.value, Patch) else ()
         for section in (layer, *patched):
@@ -72,7 +76,7 @@ def refuse_overrides_of_other_stages(plan: Plan, used: StagePlan) -> None:
 
 
 def is_override(node: Node) -> bool:
-    return node.origin.source in ("override", "mapping")
+    return node.origin.is_override or node.origin.source == "mapping"
 
 
 def evaluation_config(plan: Plan, folder: Path | None) -> dict[str, Any]:
@@ -107,7 +111,7 @@ def _trim(stage: Node, job: Job) -> None:
         stage.value.pop("strategy", None)
     # A file of weights is needed only for what a hook has left out of the checkpoint.
     start = stage.get("start_from", "path") or stage.get("start_from")
-    if start and not (isinstance(start.value, str) and Path(start.value).is_absolute() and Path(start.value).is_file()):
+    if start and not (isinstance(start.value, str) and Path(start.value).is_absolute() and Path(start.value).exists()):
         del stage.value["start_from"]
     if data := stage.get("data"):
         others = ("train", "test", "predict") if job == "validate" else ("train", "val")
@@ -116,13 +120,17 @@ def _trim(stage: Node, job: Job) -> None:
 
 def _overridden(tree: Node, layers: Sequence[Node]) -> Node:
     # A new list of stages goes first, or it would take the other overrides away with the old stages.
-    for layer in sorted(map(Node.copy, layers), key=lambda layer: not _replaces_stages(layer)):
+    for layer in sorted(
+        (mark_references(each.copy()) for each in layers), key=lambda layer: not _replaces_stages(layer)
+    ):
         stages = tree.get("stages")
         if stages and stages.value and not _replaces_stages(layer):
             # The stage that wrote the checkpoint must not keep its own value.
             own = {key: layer.value.pop(key) for key in list(layer.value) if key in _OF_A_STAGE}
             stages.value = [merge(stage, Node(own, layer.origin).copy()) for stage in stages.value]
         tree = merge(tree, layer)
+    fill_references(tree)
+    settle_appends(tree)
     return tree
 
 

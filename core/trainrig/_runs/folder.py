@@ -23,11 +23,41 @@ def runs_in(parent: Path) -> list[Path]:
     return sorted(folder for folder in parent.glob("*") if not folder.name.endswith(".new") and is_run(folder))
 
 
-def newest(parent: Path) -> Path | None:
+def runs_under(folder: Path) -> list[Path]:
+    """The runs of a work_dir or of one name, or a run itself."""
+    if is_run(folder):
+        return [folder]
+    found = []
+    for child in sorted(each for each in folder.glob("*") if each.is_dir() and not each.name.endswith(".new")):
+        found += [child] if is_run(child) else runs_in(child)
+    return found
+
+
+def readable_runs(folder: Path) -> list[tuple[Path, RunRecord]]:
+    """By name, and then from old to new. Any other run gets a notice."""
+    if not folder.is_dir():
+        raise ConfigError(f"there is no folder {folder}. Give the work_dir of the runs.")
+    found = []
+    for path in runs_under(folder):
+        try:
+            found.append((path, current_record(path)))
+        except ConfigError as error:
+            notice(str(error))
+    return sorted(found, key=lambda run: (run[0].parent, run[1].created))
+
+
+def run_at(path: Path) -> Path:
+    """`work_dir/name/version`, or the newest version in `work_dir/name`."""
+    folder = path if is_run(path) else newest(path) or path
+    read_record(folder)
+    return folder
+
+
+def newest(parent: Path, wanted: Callable[[Path], bool] = lambda folder: True) -> Path | None:
     """A damaged neighbour does not stand in the way, and a damaged run is not taken for none."""
     created: dict[Path, str] = {}
     unreadable: list[Path] = []
-    for folder in runs_in(parent):
+    for folder in filter(wanted, runs_in(parent)):
         if record := record_if_any(folder):
             created[folder] = record.created
         else:

@@ -53,6 +53,13 @@ class Best(_Section):
     step: int
 
 
+class Parent(_Section):
+    folder: str
+    id: str
+    checkpoint: str
+    step: int
+
+
 class RunRecord(_Section):
     format: int = FORMAT
     rules: int = 1
@@ -66,6 +73,7 @@ class RunRecord(_Section):
     saved_step: int = 0
     metrics: dict[str, float] = {}
     best: Best | None = None
+    parent: Parent | None = None
     stages: list[StageRecord] = []
     hardware: dict[str, Any] = {}
     versions: dict[str, str] = {}

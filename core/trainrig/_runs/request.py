@@ -5,8 +5,10 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trainrig._errors import ConfigError
 from trainrig._plan.plan import Plan
 from trainrig._runs import folder as folders
+from trainrig._runs.parent import BranchSource, branch_source, is_branch_of
 from trainrig._runs.record import is_run
 
 
@@ -18,6 +20,8 @@ class RunRequest:
     """The deepest folder on the way to the run's that was there before."""
     resumed: Path | None = None
     resumed_id: str | None = None
+    branch_of: BranchSource | None = None
+    """What the run starts from if it is a new one."""
     new_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     """The id that the run gets if it is a new one."""
     is_check: bool = False
@@ -39,12 +43,24 @@ class RunRequest:
         folders.discard(folder, self.new_id, folder.parent if self.is_check else self.existed or self.parent)
 
 
-def request_run(plan: Plan, *, resume: bool = False, is_check: bool = False, profiles: bool = False) -> RunRequest:
+def request_run(
+    plan: Plan,
+    *,
+    resume: bool = False,
+    is_check: bool = False,
+    profiles: bool = False,
+    branch_of: str | os.PathLike[str] | None = None,
+) -> RunRequest:
+    def may_resume(folder: Path) -> bool:
+        return branch_of is None or is_branch_of(folder, branch_of)
+
     parent, resumed = Path(plan.keys.work_dir) / plan.keys.name, None
     if plan.keys.version is None:
-        resumed = folders.newest(parent) if resume else None
+        resumed = folders.newest(parent, may_resume) if resume else None
     elif resume and is_run(parent / plan.keys.version):
         resumed = parent / plan.keys.version
+        if not may_resume(resumed):
+            raise ConfigError(f"{resumed} is no branch of {branch_of}. Choose another version, or leave --from out.")
     elif not is_check:
         folders.refuse_existing(parent / plan.keys.version)
     place = parent / (plan.keys.version or "")
@@ -53,6 +69,7 @@ def request_run(plan: Plan, *, resume: bool = False, is_check: bool = False, pro
         existed=next((each for each in (place, *place.parents) if os.path.exists(each)), parent),
         resumed=resumed,
         resumed_id=folders.id_of(resumed) if resumed else None,
+        branch_of=None if branch_of is None or resumed else branch_source(branch_of),
         is_check=is_check,
         profiles=profiles,
     )

@@ -8,9 +8,8 @@ from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrig._terminal import notice
-from trainrig._training.schedules import replaying
+from trainrig._training.schedules import SCHEDULED, replaying
 
-_SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas", "max_momentum", "base_momentum")
 _FOLLOW_THE_RATE = ("_last_lr", "base_lrs")
 
 
@@ -60,7 +59,9 @@ def _replay(schedulers: list[Any], fresh: _Moment, saved: _Moment) -> str | None
     if len(fresh.groups) != len(saved.groups):
         return "its optimizer has gained parameter groups."
     turns: list[tuple[float, int]] = []
-    for index, (first, last) in enumerate(zip(map(_count, fresh.states), map(_count, saved.states), strict=True)):
+    for index, (first, last) in enumerate(
+        zip(map(steps_taken, fresh.states), map(steps_taken, saved.states), strict=True)
+    ):
         if first is None or last is None:
             return "it does not count its steps in last_epoch."
         turns += [(turn / (last - first), index) for turn in range(1, last - first + 1)]
@@ -74,9 +75,9 @@ def _replay(schedulers: list[Any], fresh: _Moment, saved: _Moment) -> str | None
     return None
 
 
-def _count(state: Mapping[str, Any]) -> int | None:
+def steps_taken(state: Mapping[str, Any]) -> int | None:
     if "last_epoch" not in state and state.get("_schedulers"):  # A ChainedScheduler.
-        return _count(state["_schedulers"][0])
+        return steps_taken(state["_schedulers"][0])
     count = state.get("last_epoch")
     return count if isinstance(count, int) else None
 
@@ -103,7 +104,7 @@ def _settings(value: Any) -> Any:
 
 
 def _moment(schedulers: list[Any]) -> _Moment:
-    groups = [{key: each[key] for key in _SCHEDULED if key in each} for each in schedulers[0].optimizer.param_groups]
+    groups = [{key: each[key] for key in SCHEDULED if key in each} for each in schedulers[0].optimizer.param_groups]
     return _Moment(_copied([each.state_dict() for each in schedulers]), _copied(groups))
 
 

@@ -85,7 +85,7 @@ class Position:
             set_rng_state(rank.epoch_rng, *self._device)
         self._trainer.reenter_epoch(batch)
 
-    def load_state_dict(self, saved: StageState) -> None:
+    def load_state_dict(self, saved: StageState, *, with_modes: bool) -> None:
         rank, is_own = self._rank_in(saved), self._has_same_ranks(saved)
         module = self._setup.module
         modules = dict(module.named_modules())
@@ -95,12 +95,14 @@ class Position:
         for name, buffer in module_state.buffers_of_copies(self._trainer.callbacks, module).items():
             if (kept := state.get("copies", {}).get(name)) is not None and kept.shape == buffer.shape:
                 buffer.copy_(kept)
-        module_state.restore_modes(modules, state)
+        if with_modes:
+            module_state.restore_modes(modules, state)
         module_state.restore_gradients(module, state)
         self._losses.load_state_dict(rank.losses)
         if is_own:  # A rank that borrowed these would count their samples twice.
             module_state.restore_metrics(modules, state)
             self._trainer.restore_running_sums({} if self._held else rank.sums)
+        if is_own and rank.rng:  # A branch with another seed has none.
             set_rng_state(rank.rng, *self._device)
 
     def _module_state(self) -> dict[str, Any]:

@@ -25,9 +25,9 @@ from trainrig._runs import folder as folders
 from trainrig._runs.changes import Change, changes
 from trainrig._runs.history import Mark
 from trainrig._runs.record import RULES, RunRecord, StageRecord, checksum, error_summary, read_record, record_if_any
-from trainrig._runs.request import RunRequest
 from trainrig._runs.source import Source
 from trainrig._terminal import notice
+from trainrig._training.inheritance import Inheritance
 from trainrig._training.recovery import rebuilt_record, trust_checkpoint
 
 _LENGTH = re.compile(r"number of stages|(stages\[\d+]\.)?max_(steps|epochs)")
@@ -50,23 +50,22 @@ class ResumePoint:
     """What config.yaml held, if it is damaged."""
     before_end: Path | None = None
     """Where a finished stage that is made longer goes on from: it has not reached its `on_train_end` after all."""
+    inheritance: Inheritance | None = None
+    """For a new run that is a branch."""
+    account: tuple[str, ...] = ()
+    """What it has changed, kept and reset."""
 
 
 def find_resume_point(
-    plan: Plan, hardware: Hardware, store: CheckpointStore, request: RunRequest, held: ExitStack
+    plan: Plan, hardware: Hardware, store: CheckpointStore, folder: Path, held: ExitStack
 ) -> ResumePoint:
     """`held` takes the lock of a run that has work left."""
-    # Only a launcher starts a request twice, and then the run may have been made by the first attempt.
-    folder = request.folder() if hardware.launcher else request.resumed
-    if folder is None:
-        return ResumePoint(_new_record(plan, request.new_id))
-
     was_finished = (first_look := record_if_any(folder)) is not None and first_look.status == "finished"
     if not was_finished:
         held.enter_context(folders.locked(folder))
     elif not (folder / "checkpoints" / LAST).exists():  # The checkpoints were cleared away afterwards.
         record = read_record(folder)
-        if not any(_LENGTH.fullmatch(change.key) for change in _allowed_changes(plan, record, folder, None)):
+        if not any(is_length(change) for change in _allowed_changes(plan, record, folder, None)):
             return ResumePoint(record, folder, stage=len(plan.stages))
     checkpoint = newest_sound(store, folder / "checkpoints")
     saved = read_state(store, checkpoint) if checkpoint else None
@@ -80,21 +79,22 @@ def find_resume_point(
     lost_config = _lost_config(plan, record, folder)
     changed = [] if lost_config else _allowed_changes(plan, record, folder, saved)
 
-    before_end = None
+    earlier = None
     if checkpoint and saved and record.rules >= 2:
-        before_end, saved = _before_end(store, checkpoint, saved, plan.stages[saved.stage]) or (None, saved)
+        earlier, saved = before_end(store, checkpoint, saved, plan.stages[saved.stage]) or (None, saved)
 
     begun = saved.stages if saved else []
     prepared = {} if changed else {each.name: each.changes for each in record.stages}
     ahead = [StageRecord(name=stage.name, changes=prepared.get(stage.name)) for stage in plan.stages[len(begun) :]]
     record.stages, record.best = begun + ahead, best_in(saved.ranking) if saved else None
     record.step = record.saved_step = saved.step if saved else 0
-    first = _first_unfinished_stage(plan, saved, changed)
+    first = first_unfinished_stage(plan, saved, changed)
     if was_finished and first < len(plan.stages):
         held.enter_context(folders.locked(folder))
     history = Mark() if saved is None else Mark(**saved.history) if saved.history else None
-    remarks = _remarks(plan, hardware, folder, changed, saved, first)
-    return ResumePoint(record, folder, checkpoint, first, remarks, history, lost_config, before_end)
+    applied = [f"The config has changed, and the change is applied: {change}" for change in changed]
+    remarks = (*applied, *remarks_on(plan, hardware, folder, changed, saved, first))
+    return ResumePoint(record, folder, checkpoint, first, remarks, history, lost_config, earlier)
 
 
 def repeatable_config(plan: Plan, record: RunRecord) -> dict[str, Any]:
@@ -107,7 +107,11 @@ def hardware_facts(hardware: Hardware) -> dict[str, Any]:
     return facts | ({"threads": torch.get_num_threads()} if hardware.device.name == "cpu" else {})
 
 
-def _new_record(plan: Plan, run_id: str) -> RunRecord:
+def is_length(change: Change) -> bool:
+    return bool(_LENGTH.fullmatch(change.key))
+
+
+def new_record(plan: Plan, run_id: str) -> RunRecord:
     return RunRecord(
         rules=RULES,
         name=plan.keys.name,
@@ -138,19 +142,20 @@ def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageSt
         raise ConfigError(
             f"{folder} cannot be resumed with these changes:",
             *(f"  {change}" for change in refused),
-            "Undo them, or start a new run from its weights: without --resume, and with start_from.",
+            f"Undo them. Or, in place of --resume, take its state into a new run with --from {folder}, or its weights "
+            "alone with start_from.",
         )
     return changed
 
 
-def _before_end(
+def before_end(
     store: CheckpointStore, last: Path, saved: StageState, stage: StagePlan
 ) -> tuple[Path, StageState] | None:
     """For a finished stage that is made longer: its state before `on_train_end`, or before the epoch that SWA adds."""
     if saved.end_reason or saved.length is None or not saved.stages[-1].has_reached_length:
         return None
     epoch = min(saved.epoch, saved.length["limits"][1] or saved.epoch)
-    if not _is_below_limits(stage, saved.stages[-1].steps, epoch):
+    if not is_below_limits(stage, saved.stages[-1].steps, epoch):
         return None
     if (found := previous_in_stage(store, last, saved.stage)) is None:
         return None
@@ -158,7 +163,7 @@ def _before_end(
     return found if epoch < saved.epoch or place(found[1]) == place(saved) else None
 
 
-def _first_unfinished_stage(plan: Plan, saved: StageState | None, changed: list[Change]) -> int:
+def first_unfinished_stage(plan: Plan, saved: StageState | None, changed: list[Change]) -> int:
     if saved is None:
         return 0
     if saved.end_reason and saved.stages[-1].ended_by:
@@ -182,22 +187,22 @@ def _has_work_left(stage: StagePlan, saved: StageState) -> bool:
     record = saved.stages[-1]
     if not record.has_reached_length:
         return record.ended_by is None
-    return _is_below_limits(stage, record.steps, saved.epoch)
+    return is_below_limits(stage, record.steps, saved.epoch)
 
 
-def _is_below_limits(stage: StagePlan, steps: int, epochs: int) -> bool:
+def is_below_limits(stage: StagePlan, steps: int, epochs: int) -> bool:
     return steps < (stage.keys.max_steps or math.inf) and epochs < (stage.max_epochs or math.inf)
 
 
-def _remarks(
+def remarks_on(
     plan: Plan, hardware: Hardware, folder: Path, changed: list[Change], saved: StageState | None, first: int
 ) -> tuple[str, ...]:
-    remarks = [f"The config has changed, and the change is applied: {change}" for change in changed]
+    remarks = []
     if edited := Source(plan).differences(folder / "source"):
         remarks.append(
             f"These files differ from the run's copy in source/, and are used as they are now: {listed(edited)}"
         )
-    is_longer = saved and first == saved.stage and any(_LENGTH.fullmatch(change.key) for change in changed)
+    is_longer = saved and first == saved.stage and any(is_length(change) for change in changed)
     if saved and saved.closed_with and is_longer:
         remarks.append(
             f"Stage {saved.stages[-1].name} had ended with {saved.closed_with}, which a longer one would not have had "

@@ -26,9 +26,10 @@ from trainrig._reporting.summary import summarise
 from trainrig._runs.history import latest_metrics, rewind_history
 from trainrig._runs.request import RunRequest
 from trainrig._terminal import say
+from trainrig._training.branch_point import find_branch_point
 from trainrig._training.length import Counters
 from trainrig._training.preflight import preflight
-from trainrig._training.resume_point import ResumePoint, find_resume_point
+from trainrig._training.resume_point import ResumePoint, find_resume_point, new_record
 from trainrig._training.run_folder import open_folder, report_finished, run_info
 from trainrig._training.session import Session, open_session
 from trainrig._training.stage import TrainingStage
@@ -53,7 +54,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
         check_targets(plan)
         plan = with_absolute_paths(plan)
         store = build_store(plan)
-        point = world.on_rank_zero(lambda: find_resume_point(plan, hardware, store, request, held))
+        point = world.on_rank_zero(lambda: _starting_point(plan, hardware, store, request, held))
         if point.folder and point.stage == len(plan.stages):
             if point.record.status != "finished":
                 _finish_cut_off_run(plan, hardware, store, point, request, supervision)
@@ -90,6 +91,22 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
                 summarise(opened.record, None if request.is_check else run.folder, time.monotonic() - began)
         world.barrier()
         return run.folder
+
+
+def check_imports(plan: Plan, hardware: Hardware) -> None:
+    """The checks that build nothing. Afterwards, all that `train` needs has been imported."""
+    check_targets(plan)
+
+
+def _starting_point(
+    plan: Plan, hardware: Hardware, store: CheckpointStore, request: RunRequest, held: ExitStack
+) -> ResumePoint:
+    # Only a launcher starts a request twice, and then the run may have been made by the first attempt.
+    if folder := request.folder() if hardware.launcher else request.resumed:
+        return find_resume_point(plan, hardware, store, folder, held)
+    if request.branch_of:
+        return find_branch_point(plan, hardware, store, request)
+    return ResumePoint(new_record(plan, request.new_id))
 
 
 def _finish_cut_off_run(

@@ -58,8 +58,15 @@ def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, he
         parent = request.parent
         if request.is_check and not request.is_parent_temporary:
             parent = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainrig-"))) / "check" / "check"
-        folder = _create(plan, hardware, record, parent)
+        folder = _create(objects, point, parent)
         held.enter_context(folders.locked(folder))
+        if record.parent:
+            say(f"Training {folder} on {hardware}, from step {record.step} of {record.parent.folder}")
+            for line in point.account:
+                say(f"  {line}")
+            for remark in point.remarks:
+                notice(remark)
+            return OpenFolder(folder, record, folder / "checkpoints" / LAST)
         say(f"Checking {plan.keys.name} on {hardware}" if request.is_check else f"Training {folder} on {hardware}")
         return OpenFolder(folder, record)
     say(f"Resuming {point.folder} from step {record.step} on {hardware}")
@@ -114,10 +121,17 @@ def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path
     record.git_commit = _git_commit(plan.roots[0] if plan.roots else Path.cwd())
 
 
-def _create(plan: Plan, hardware: Hardware, record: RunRecord, parent: Path) -> Path:
+def _create(objects: RunObjects, point: ResumePoint, parent: Path) -> Path:
+    plan, record = objects.plan, point.record
+
     def fill(folder: Path) -> None:
         (folder / "checkpoints").mkdir()
-        describe_run(plan, hardware, record, folder)
+        if point.inheritance:
+            try:
+                record.metrics = point.inheritance.write(objects.store, folder)
+            except OSError as error:
+                raise ConfigError(f"cannot copy the parent's state into {parent}: {error.strerror}.") from error
+        describe_run(plan, objects.hardware, record, folder)
         record.write(folder)
 
     return folders.create(parent, plan.keys.version, fill)

@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 
 from trainrig._build.construct import build, target_of
 from trainrig._build.setup import StageSetup
+from trainrig._checkpoints.state import StageState
 from trainrig._config.schema import SchedulerKeys
 from trainrig._lightning.schedulers import EngineScheduler
 from trainrig._plan.slots import Slot
@@ -22,6 +23,8 @@ from trainrig._training.length import Length
 from trainrig._training.monitor import Monitor
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+SCHEDULED = (*_RATES, "momentum", "betas", "max_momentum", "base_momentum")
+"""What a scheduler may set in a parameter group."""
 _EPOCH_END = -1
 
 Interval = Literal["step", "epoch"]
@@ -69,6 +72,7 @@ class Schedules:
         self._scales: list[float] = []
         """For each group, what callbacks have done to its rate, as a factor."""
         self._applied: list[float] = []
+        self._as_attached: list[dict[str, Any]] = []
         self._counts = {"step": 0, "epoch": 0}
         self._events: list[_Event] = []
 
@@ -98,6 +102,8 @@ class Schedules:
         if self._links:
             self._trainer.lr_scheduler_configs.extend(self._shown)
             self._apply()
+            groups = self._optimizer.param_groups[: len(self._base)]
+            self._as_attached = [{key: each[key] for key in SCHEDULED if key in each} for each in groups]
 
     def start(self) -> None:
         for link in self._links:
@@ -155,6 +161,25 @@ class Schedules:
         for link, saved in pairs:
             link.scheduler.load_state_dict(saved["scheduler"])
             link.rates, link.values_seen = saved["rates"], saved["values_seen"]
+
+    def play_again(self, saved: StageState) -> None:
+        """For a branch with other schedulers or rates. A plateau scheduler that has stayed sees its values again."""
+        assert saved.branch is not None
+        if not self._is_in_charge():
+            return
+        for group, settings in zip(self._optimizer.param_groups, self._as_attached, strict=False):
+            group.update(settings)
+        state = saved.schedules or {"links": [], "events": [(0, _EPOCH_END, None)] * saved.epoch}
+        watching = {_EPOCH_END}
+        for index, (link, before) in enumerate(zip(self._links, state["links"], strict=False)):
+            is_same = not saved.branch.has(rf"schedulers\[{index}]\.(name|monitor)") and saved.branch.scores_compare
+            if link.monitor and is_same:
+                link.monitor.load_state_dict(before)
+                watching.add(index)
+        if len(state.get("scales", ())) == len(self._scales):
+            self._scales = state["scales"]
+        events = [_Event(*each) for each in state["events"]]
+        self._replay([each for each in events if each.link in watching], saved.stages[-1].steps)
 
     def _is_in_charge(self) -> bool:
         if not self._links:

@@ -18,6 +18,8 @@ from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned, tuned_values
 from trainrig._reporting.progress import Progress
 from trainrig._terminal import notice
+from trainrig._training.branch import Branch
+from trainrig._training.built_as import BuiltAs
 from trainrig._training.checkpointer import Checkpointer
 from trainrig._training.length import Counters, Length, is_in_batch_norm_epoch, stage_length
 from trainrig._training.losses import Losses, SkippedSteps
@@ -50,15 +52,18 @@ class TrainingStage(Observer):
         self.position = Position(setup, self.losses)
         self.checkpointer = Checkpointer(session, setup, start.best)
         self.progress = Progress(self.plan.name, self._status)
+        resumed = start.resumed
+        self.branch = Branch(setup, resumed, resumed.branch) if resumed and resumed.branch else None
 
         self.checks_gradients = on_nan == "skip"
         self._length = Length()
+        self._built_as = resumed.built_as if resumed and not self.branch else None
         self._validated_at = counters.steps
         self._closed_with: str | None = None
         self._has_row_on_every_rank = False
         self._tuners_off = ExitStack()
         trainer.engine_checkpoints = self.checkpointer.view
-        trainer.load_from(start.given_checkpoint)
+        trainer.load_from(start.given_checkpoint(self.branch.with_weights_fitted if self.branch else dict))
 
     def train(self) -> None:
         self.session.loggers.steps_before = self.session.loggers.step = self.counters.steps_before
@@ -87,9 +92,14 @@ class TrainingStage(Observer):
     def optimizers_ready(self) -> None:
         self.start.order_parameters(self.trainer)
         self.start.carry_optimizer_state(self.trainer)
-        self.schedules.note_base_rates(self.start.resumed.schedules if self.start.resumed else None)
-        if self.start.resumed:
+        resumed, built = self.start.resumed, BuiltAs.of(self.trainer)
+        self._built_as = self._built_as or vars(built)
+        if resumed:
             self.own_schedules.note_fresh()
+        if self.branch:
+            self.branch.fit_optimizers(built)
+        is_replayed = self.branch and self.branch.replays_schedules
+        self.schedules.note_base_rates(resumed.schedules if resumed and not is_replayed else None)
 
     @override
     def before_training(self) -> None:
@@ -102,6 +112,8 @@ class TrainingStage(Observer):
         session, trainer = self.session, self.trainer
         if self.start.resumed:
             self.load_state_dict(self.start.resumed)
+        if self.branch:
+            self.branch.report()
         self._tuners_off.close()
         self.checkpointer.start(vars(self.position.state_dict().rank))
         self.schedules.start()
@@ -270,6 +282,7 @@ class TrainingStage(Observer):
             length=self._length.state_dict(),
             history=self.session.metrics_log.state_dict(),
             run=record.identity(),
+            built_as=self._built_as,
         )
 
     def load_state_dict(self, saved: StageState) -> None:
@@ -281,10 +294,13 @@ class TrainingStage(Observer):
         self.trainer.restore_again()
         if self._length.may_differ_from(saved):
             self.own_schedules.stretch()
-        self.schedules.load_state_dict(saved.schedules)
+        if self.branch and self.branch.replays_schedules:
+            self.schedules.play_again(saved)
+        else:
+            self.schedules.load_state_dict(saved.schedules)
         self.skipped.count = saved.skipped_steps
         self._closed_with = saved.closed_with if self.trainer.is_over else None
-        self.position.load_state_dict(saved)
+        self.position.load_state_dict(saved, with_modes=not self.branch or self.branch.keeps_modes)
         self.session.metrics_log.forget_pending()
 
     def _begin_step(self) -> None:

@@ -1,7 +1,7 @@
 """What a stage starts from: its own checkpoint, the stage before it, a file, or the model as it was built."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,11 +31,10 @@ class StageStart:
         self.resumed = self._state if self._state and self._state.stage == stage.index else None
         """The state to go on from, if the stage has begun before."""
 
-    @property
-    def given_checkpoint(self) -> GivenCheckpoint | None:
+    def given_checkpoint(self, fitted: Callable[[dict[str, Any]], dict[str, Any]]) -> GivenCheckpoint | None:
         if self.resumed is None or (last := self._last) is None:
             return None
-        return GivenCheckpoint(last, lambda: self._objects.store.read(last, lazily=False))
+        return GivenCheckpoint(last, lambda: fitted(self._objects.store.read(last, lazily=False)))
 
     @property
     def best(self) -> Best | None:
@@ -98,16 +97,11 @@ class StageStart:
         if self.resumed or not self._stage.keys.keep_optimizer:
             return
         checkpoint = self._objects.store.read(file := self._handed_over())
-        names_before, parameters = own_state_in(checkpoint, file).optimized, named_parameters(trainer.lightning_module)
+        names_before = own_state_in(checkpoint, file).optimized
         for optimizer, names, saved, before in zip(
             trainer.optimizers, optimized_names(trainer), checkpoint["optimizer_states"], names_before, strict=False
         ):
-            by_name = {before[index]: state for index, state in saved["state"].items()}
-            kept = {
-                index: copy.deepcopy(by_name[name])
-                for index, name in enumerate(names)
-                if name is not None and name in by_name and _fits(by_name[name], parameters[name])
-            }
+            kept = copy.deepcopy(state_by_name(trainer, names, saved, before))
             optimizer.load_state_dict(optimizer.state_dict() | {"state": kept})
 
     def _own(self) -> Mapping[str, Any]:
@@ -158,6 +152,19 @@ def optimized_names(trainer: Trainer) -> list[list[str | None]]:
     """For each optimizer, the name of the parameter at each index of its state."""
     names = {parameter: name for name, parameter in named_parameters(trainer.lightning_module).items()}
     return [[names.get(p) for group in each.param_groups for p in group["params"]] for each in trainer.optimizers]
+
+
+def state_by_name(
+    trainer: Trainer, names: list[str | None], saved: Mapping[str, Any], names_before: list[str | None]
+) -> dict[int, Any]:
+    """What a saved optimizer has for the parameters of these names, by their places now."""
+    parameters = named_parameters(trainer.lightning_module)
+    by_name = {names_before[index]: state for index, state in saved["state"].items()}
+    return {
+        index: by_name[name]
+        for index, name in enumerate(names)
+        if name is not None and name in by_name and _fits(by_name[name], parameters[name])
+    }
 
 
 def _fits(state: Mapping[str, Any], parameter: torch.Tensor) -> bool:

@@ -18,7 +18,7 @@ from trainrig._build.feeding import StageData
 from trainrig._build.objects import RunObjects
 from trainrig._build.signature import Signature
 from trainrig._checkpoints.file_store import FileStore
-from trainrig._config.resolve import read_sources
+from trainrig._config.sources import read_sources
 from trainrig._data.indexed import IndexedFeed
 from trainrig._data.order import Order
 from trainrig._engine import Engine

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from trainrig._config.resolve import Source
+from trainrig._config.sources import Source
 from trainrig._engine import Engine
 from trainrig._run import Run
 

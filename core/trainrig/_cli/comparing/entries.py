@@ -1,0 +1,141 @@
+"""What is compared: a run, or the mean over runs that differ only in some keys."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainrig._config.read import read_file
+from trainrig._config.record import flattened
+from trainrig._config.schema import DEFAULTS, ConfigKeys
+from trainrig._errors import ConfigError
+from trainrig._runs.folder import readable_runs
+from trainrig._runs.record import RunRecord
+from trainrig._terminal import notice
+
+_NOT_SETTINGS = ("name", "version", "work_dir", "python_path", DEFAULTS)
+
+
+@dataclass(frozen=True)
+class ListedRun:
+    folder: Path
+    record: RunRecord
+    settings: dict[str, Any]
+    """The config by dotted key."""
+
+    def score(self, metric: str) -> float | None:
+        """The best value of the metric that picks best.ckpt, and the latest of any other."""
+        best = self.record.best
+        return best.value if best and best.monitor == metric else self.record.metrics.get(metric)
+
+
+class Mean(NamedTuple):
+    value: float
+    spread: float | None
+    """The sample standard deviation. None for one value."""
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Mean":
+        is_measurable = len(values) > 1 and all(map(math.isfinite, values))
+        return cls(sum(values) / len(values), statistics.stdev(values) if is_measurable else None)
+
+
+@dataclass(frozen=True)
+class Entry:
+    runs: list[ListedRun]
+    settings: dict[str, Any]
+    is_mean: bool = False
+
+    @property
+    def first(self) -> ListedRun:
+        return self.runs[0]
+
+    @property
+    def counted(self) -> list[ListedRun]:
+        """A run that is not finished would pull a mean down."""
+        return [run for run in self.runs if run.record.status == "finished" or not self.is_mean]
+
+    @property
+    def status(self) -> str:
+        statuses = [run.record.status for run in self.runs]
+        return next(each for each in ("running", "failed", "interrupted", "finished") if each in statuses)
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(dict.fromkeys(name for run in self.counted for name in run.record.metrics))
+
+    @property
+    def headline(self) -> str | None:
+        """The monitored metric, or else a loss."""
+        if best := next((run.record.best for run in self.runs if run.record.best), None):
+            return best.monitor
+        monitor = self.settings.get("checkpoint.monitor")
+        return monitor if isinstance(monitor, str) else loss_among(self.metrics)
+
+    def score(self, metric: str) -> Mean | None:
+        values = [value for run in self.counted if (value := run.score(metric)) is not None]
+        return Mean.of(values) if values else None
+
+
+def loss_among(metrics: Iterable[str]) -> str | None:
+    losses = [name for name in metrics if "loss" in name and not name.startswith("test")]
+    return next((name for name in losses if name.startswith("val")), losses[0] if losses else None)
+
+
+def listed_runs(work_dir: Path) -> list[ListedRun]:
+    found = []
+    for folder, record in readable_runs(work_dir):
+        try:
+            config = read_file(folder / "config.yaml").plain()
+        except ConfigError as error:
+            notice(str(error))
+            config = {}
+        settings = {key: value for key, value in config.items() if key not in _NOT_SETTINGS}
+        found.append(ListedRun(folder, record, flattened(settings) if settings else {}))
+    return found
+
+
+def means(runs: Sequence[ListedRun], over: Sequence[str]) -> list[Entry]:
+    """A key that has the same value as one of `over` in every run, such as the fold of another split, goes with it."""
+    left_out = {*over, *(key for key in differing([run.settings for run in runs]) if _follows(key, over, runs))}
+    groups: dict[tuple[Path, str], Entry] = {}
+    for run in runs:
+        shared = {key: value for key, value in run.settings.items() if key not in left_out and is_ours(key)}
+        group = groups.setdefault((run.folder.parent, repr(sorted(shared.items()))), Entry([], shared, is_mean=True))
+        group.runs.append(run)
+    return list(groups.values())
+
+
+def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
+    """The keys that have not one value in all. A plugin's section has no say in how a run trains, and is left out."""
+    first_values: dict[str, Any] = {}
+    equal_to_first: Counter[str] = Counter()
+    for each in settings:
+        for key, value in each.items():
+            equal_to_first[key] += first_values.setdefault(key, value) == value
+    return [key for key in first_values if equal_to_first[key] < len(settings) and is_ours(key)]
+
+
+def differing_by_name(entries: Sequence[Entry]) -> dict[Path, list[str]]:
+    """For each folder of versions, what tells them apart. Of keys that always go together, the first stands for all."""
+    versions: dict[Path, list[dict[str, Any]]] = {}
+    for entry in entries:
+        versions.setdefault(entry.first.folder.parent, []).append(entry.settings)
+    found = {}
+    for folder, settings in versions.items():
+        by_values: dict[tuple[str, str], str] = {}
+        for key in differing(settings):
+            by_values.setdefault((key.rpartition(".")[2], repr([each.get(key) for each in settings])), key)
+        found[folder] = list(by_values.values())
+    return found
+
+
+def _follows(key: str, leaders: Sequence[str], runs: Sequence[ListedRun]) -> bool:
+    return any(all(run.settings.get(key) == run.settings.get(leader) for run in runs) for leader in leaders)
+
+
+def is_ours(key: str) -> bool:
+    return key.partition(".")[0].partition("[")[0] in ConfigKeys.model_fields

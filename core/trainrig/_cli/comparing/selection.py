@@ -1,0 +1,105 @@
+"""`--where` and `--sort`, and the keys that they name."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from trainrig._cli.comparing.entries import Entry, ListedRun, is_ours
+from trainrig._config.read import read_override
+from trainrig._errors import ConfigError, listed, suggest
+from trainrig._training.monitor import guessed_mode
+
+_CONDITION = re.compile(r"(.+?)(!=|<=|>=|=|<|>)(.*)", re.DOTALL)
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_FACTS: dict[str, Callable[[ListedRun], Any]] = {
+    "name": lambda run: run.folder.parent.name,
+    "version": lambda run: run.folder.name,
+    "status": lambda run: run.record.status,
+    "step": lambda run: run.record.step,
+}
+
+
+class Keys:
+    """The settings and metrics that any of the runs has."""
+
+    def __init__(self, runs: Sequence[ListedRun]) -> None:
+        self._runs = runs
+        self.settings = dict.fromkeys(key for run in runs for key in run.settings)
+        self.metrics = dict.fromkeys(name for run in runs for name in run.record.metrics)
+        self.metrics |= dict.fromkeys(run.record.best.monitor for run in runs if run.record.best)
+
+    def find(self, word: str, flag: str, *among: Collection[str]) -> str:
+        """A key may be written as in an override, as a slot for its name, or by an ending that tells its value."""
+        known = [key for each in among for key in each]
+        key = re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", word)
+        for spelling in (word, key, f"{key}.name"):
+            if spelling in known:
+                return spelling
+        endings = [each for each in known if each.endswith(f".{key}")]
+        endings = [each for each in endings if is_ours(each)] or endings
+        values = {repr([run.settings.get(each) for run in self._runs]) for each in endings}
+        if len(values) == 1:
+            return endings[0]
+        if endings:
+            raise ConfigError(f"{flag}: {word} may be any of {listed(endings)}. Write one out.")
+        raise ConfigError(f"{flag}: no run has {word!r}. {suggest(word, known)}")
+
+
+def where(runs: Iterable[ListedRun], condition: str, keys: Keys) -> list[ListedRun]:
+    if not (match := _CONDITION.fullmatch(condition)):
+        raise ConfigError(f"--where: {condition!r} is no condition. Write KEY=VALUE, or use !=, <, <=, > or >=.")
+    key, relation, text = (
+        keys.find(match[1].strip(), "--where", _FACTS, keys.settings, keys.metrics),
+        match[2],
+        match[3],
+    )
+    wanted = read_override(f"where={text.strip()}").plain()["where"]
+    if relation in _ORDERS and not _is_number(wanted):
+        raise ConfigError(f"--where: {relation} compares numbers, and {text!r} is none.")
+    if key == "status" and wanted not in (statuses := ("running", "finished", "interrupted", "failed")):
+        raise ConfigError(f"--where: there is no status {text!r}. {suggest(text, statuses)}")
+
+    def holds(run: ListedRun) -> bool:
+        value: Any = (
+            _FACTS[key](run) if key in _FACTS else run.settings.get(key) if key in keys.settings else run.score(key)
+        )
+        if relation in _ORDERS:
+            return _is_number(value) and bool(_ORDERS[relation](value, wanted))
+        # A run records its paths as absolute ones.
+        is_equal = value in (wanted, text) or (
+            isinstance(value, str) and value.startswith("/") and value.endswith(f"/{text}")
+        )
+        return is_equal == (relation == "=")
+
+    return list(filter(holds, runs))
+
+
+def by_metric(entries: Sequence[Entry], metric: str) -> list[Entry]:
+    """The best first, and those without a value last."""
+    bests = [run.record.best for entry in entries for run in entry.runs]
+    mode = next((best.mode for best in bests if best and best.monitor in (metric, _validated(metric))), None)
+    sign = -1 if (mode or guessed_mode(metric)) == "max" else 1
+
+    def rank(entry: Entry) -> float:
+        score = entry.score(metric)
+        return math.inf if score is None or math.isnan(score.value) else sign * score.value
+
+    return sorted(entries, key=rank)
+
+
+def by_setting(entries: Sequence[Entry], key: str) -> list[Entry]:
+    def rank(entry: Entry) -> tuple[bool, float, str]:
+        value = entry.settings.get(key)
+        return (False, float(entry.settings[key]), "") if _is_number(value) else (True, value is None, str(value))
+
+    return sorted(entries, key=rank)
+
+
+def _validated(metric: str) -> str:
+    return re.sub("^test", "val", metric)
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)

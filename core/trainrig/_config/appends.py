@@ -1,0 +1,41 @@
+"""What `KEY+=ITEM` adds to where no layer has written that list."""
+
+from trainrig._config.merge import appended
+from trainrig._config.read import Append
+from trainrig._config.tree import KeyPath, Node, dotted
+
+WITH_DEFAULTS = ("loggers", "callbacks", "schedulers")
+"""Absent, these are the installed defaults. They stay an `Append` until the plugins are known."""
+
+_EMPTY_UNLESS_SET = [
+    "freeze",
+    "plugins",
+    "python_path",
+    "imports",
+    "trainer.plugins",
+    "optimizer.groups",
+    "checkpoint.attributes",
+]
+
+
+def settle_appends(tree: Node) -> None:
+    """In place. The top level goes first, since a stage adds to the list that it inherits."""
+    found = [(path, node) for path, node in tree.walk() if isinstance(node.value, Append)]
+    for path, node in sorted(found, key=lambda each: len(each[0])):
+        is_in_stage = path[0] == "stages" and len(path) > 2
+        own = path[2:] if is_in_stage else path
+        if is_in_stage and (inherited := tree.get(*own)):
+            node.value = appended(inherited.copy(), node, path).value
+        elif path == ("stages",):  # A config without stages has one.
+            node.value = [Node({"name": Node("main", node.origin)}, node.origin), *_items(node, path)]
+        elif dotted(own) in _EMPTY_UNLESS_SET:
+            node.value = _items(node, path)
+        elif len(own) == 1 and own[0] in WITH_DEFAULTS:
+            node.value = Append(_items(node, path))
+        else:
+            raise node.origin.error(f"the config has no list here to add to. Give all of it: {node.origin.key}=[...]")
+
+
+def _items(node: Node, path: KeyPath) -> list[Node]:
+    items: list[Node] = appended(Node([], node.origin), node, path).value
+    return items

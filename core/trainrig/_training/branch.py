@@ -1,0 +1,106 @@
+"""Fits the checkpoint that a branch has inherited to the objects which its own config has built."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+
+from trainrig._build.setup import StageSetup
+from trainrig._build.weights import load_checkpoint
+from trainrig._checkpoints.state import BranchNote, StageState
+from trainrig._errors import listed
+from trainrig._terminal import say
+from trainrig._training.branch_optimizers import refit_optimizers
+from trainrig._training.built_as import BuiltAs
+
+
+class Branch:
+    def __init__(self, setup: StageSetup, saved: StageState, note: BranchNote) -> None:
+        self._setup, self._saved, self._note = setup, saved, note
+        self._rates_before: list[float] = []
+        self.replays_schedules = False
+        """Whether the config's schedulers go on as if they had always been as they are now."""
+        self.keeps_modes = True
+        """Whether what the parent had frozen stays so."""
+
+    def with_weights_fitted(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Once the model is ready, and before anything is loaded."""
+        setup, note = self._setup, self._note
+        if note.has(r"data\.module") and setup.data_module:
+            checkpoint.pop(type(setup.data_module).__qualname__, None)
+        self._drop_callback_states(checkpoint)
+        if note.has("loss"):
+            loss: Literal["changed", "another"] = "another" if note.has(r"loss\.(name|ref)") else "changed"
+            load_checkpoint(setup.objects, setup.stage, setup.module, checkpoint, strict=True, loss=loss)
+            checkpoint["state_dict"] = setup.module.state_dict()
+        return checkpoint
+
+    def fit_optimizers(self, built: BuiltAs) -> None:
+        """Once they are built, and before their state is loaded."""
+        trainer, note = self._setup.trainer, self._note
+        before = BuiltAs(**self._saved.built_as) if self._saved.built_as else None
+        checkpoint = trainer.checkpoint_being_loaded
+        self._rates_before = _rates([each["param_groups"] for each in checkpoint["optimizer_states"]])
+        refit = refit_optimizers(trainer, checkpoint, self._saved, note, before, built)
+        trainer.change_checkpoint(optimizer_states=refit.optimizer_states, lr_schedulers=refit.lr_schedulers)
+        self.replays_schedules = refit.is_replayed and bool(self._setup.stage.schedulers)
+        if trainer.lr_scheduler_configs or self._setup.stage.schedulers:
+            note.kept.append("the schedules" + (", played again with the new settings" if refit.is_replayed else ""))
+        if note.has("freeze") or (before and before.frozen != built.frozen and note.has("model|callbacks")):
+            self.keeps_modes = False
+            note.reset.append("which parameters are frozen")
+
+    def report(self) -> None:
+        if not self._setup.world.is_rank_zero:
+            return
+        lines = self._note.account()
+        if (rates := _rates([each.param_groups for each in self._setup.trainer.optimizers])) != self._rates_before:
+            now, before = (listed(f"{rate:.4g}" for rate in each) for each in (rates, self._rates_before))
+            lines.append(f"rate:    {now}, where the parent had {before}")
+        for line in lines:
+            say(f"  {line}")
+
+    def _drop_callback_states(self, checkpoint: dict[str, Any]) -> None:
+        """A callback's state may hold its settings, so one that has changed starts afresh."""
+        setup, note = self._setup, self._note
+        fresh: list[Callback] = [setup.callbacks[index] for index in note.new_callbacks]
+        fresh += [
+            each for each in setup.trainer.callbacks if isinstance(each, EarlyStopping) and not note.scores_compare
+        ]
+        # A ModelCheckpoint's state names the parent's files, which it would delete as it finds better ones.
+        kept = [each for each in setup.trainer.callbacks if each not in fresh and not isinstance(each, ModelCheckpoint)]
+        states: dict[str, Any] = checkpoint.get("callbacks", {})
+        kinds_kept = {_kind(each.state_key) for each in kept} - {_kind(each.state_key) for each in fresh}
+        keys_kept = {each.state_key for each in kept}
+        dropped = {
+            key: states.pop(key) for key in list(states) if key not in keys_kept and _kind(key) not in kinds_kept
+        }
+        if states:
+            note.kept.append(f"the state of {listed(dict.fromkeys(map(_kind, states)))}")
+        if dropped:
+            note.reset.append(f"the state of {listed(dict.fromkeys(map(_kind, dropped)))}")
+
+        # These two save their average as the model's weights, and training goes on from the ones that it had reached.
+        if "Ema" in dropped:
+            _put_back(checkpoint["state_dict"], dropped["Ema"].get("weights", {}))
+        if "current_model_state" in checkpoint and not any(isinstance(each, WeightAveraging) for each in kept):
+            checkpoint["state_dict"] = checkpoint.pop("current_model_state")
+
+
+def _kind(state_key: str) -> str:
+    return re.split(r"[^\w.<>]", state_key)[0]
+
+
+def _put_back(state: dict[str, Any], weights: Mapping[str, torch.Tensor]) -> None:
+    """By address, which covers tied weights under each of their names."""
+    trained = {state[name].data_ptr(): each for name, each in weights.items() if name in state}
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and value.numel():
+            state[key] = trained.get(value.data_ptr(), value)
+
+
+def _rates(groups_of_each: list[list[dict[str, Any]]]) -> list[float]:
+    return [float(group["lr"]) for groups in groups_of_each for group in groups if group.get("lr") is not None]

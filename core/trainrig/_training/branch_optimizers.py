@@ -1,0 +1,160 @@
+"""The optimizers of a branch: the parent's state, under the settings that the branch has built them with.
+
+Loading the state as it is would put the parent's learning rate back, in silence.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from trainrig._build.stripped import unpruned_name
+from trainrig._checkpoints.state import BranchNote, StageState
+from trainrig._errors import ConfigError
+from trainrig._training.built_as import BuiltAs, settings_of
+from trainrig._training.own_schedules import steps_taken
+from trainrig._training.schedules import SCHEDULED, replaying
+from trainrig._training.stage_start import optimized_names, state_by_name
+
+# Turned on, each of these needs an entry that the state does not have.
+_WITH_OWN_STATE = ("amsgrad", "centered", "momentum")
+
+
+@dataclass(frozen=True)
+class Refit:
+    optimizer_states: list[dict[str, Any]]
+    lr_schedulers: list[dict[str, Any]]
+    is_replayed: bool
+
+
+def refit_optimizers(
+    trainer: Trainer,
+    checkpoint: Mapping[str, Any],
+    saved: StageState,
+    note: BranchNote,
+    before: BuiltAs | None,
+    now: BuiltAs,
+) -> Refit:
+    """`before` is None where an earlier release wrote the checkpoint."""
+    states, schedules = checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
+    names = optimized_names(trainer)
+    has_same_groups = _has_same_groups(trainer, states) and (_bare(names) == _bare(saved.optimized) or not note.changed)
+    if before is None and not note.has("model|optimizer"):
+        before = now
+    if has_same_groups and not note.has("schedulers") and before and _is_unchanged(before, now):
+        note.kept.append("the optimizer")
+        return Refit(states, schedules, is_replayed=False)
+
+    before = before or _inferred(trainer, checkpoint, now)
+    configs = trainer.lr_scheduler_configs
+    lr_schedulers = [_scheduler_state(each, i, schedules, saved, before, now) for i, each in enumerate(configs)]
+    is_scheduled = bool(saved.schedules) or any(not isinstance(each.scheduler, ReduceLROnPlateau) for each in configs)
+    refitted = []
+    for index, optimizer in enumerate(trainer.optimizers):
+        fresh, label = optimizer.state_dict(), "the optimizer" if len(names) == 1 else f"optimizer {index}"
+        if not _state_fits(index, before, now):
+            note.reset.append(f"{label}, as the parent's state does not fit it")
+            refitted.append(fresh)
+            continue
+        note.kept.append(f"{label}'s state, under the new settings")
+        kept = state_by_name(trainer, names[index], states[index], saved.optimized[index])
+        groups = fresh["param_groups"]
+        if has_same_groups:
+            kept = states[index]["state"] if _bare(names) == _bare(saved.optimized) else kept
+            groups = _groups(
+                groups, states[index]["param_groups"], before.groups[index], now.groups[index], is_scheduled
+            )
+        refitted.append(fresh | {"state": kept, "param_groups": groups})
+    return Refit(refitted, lr_schedulers, is_replayed=True)
+
+
+def _bare(names: list[list[str | None]]) -> list[list[str]]:
+    return [[unpruned_name(name or "") for name in each] for each in names]
+
+
+def _has_same_groups(trainer: Trainer, states: list[dict[str, Any]]) -> bool:
+    sizes = [[len(group["params"]) for group in each.param_groups] for each in trainer.optimizers]
+    return sizes == [[len(group["params"]) for group in each["param_groups"]] for each in states]
+
+
+def _is_unchanged(before: BuiltAs, now: BuiltAs) -> bool:
+    """A callback may have added groups since, and a resume has them at once."""
+    groups = [each[: len(first)] for first, each in zip(before.groups, now.groups, strict=False)]
+    return (before.optimizers, before.groups, before.schedulers) == (now.optimizers, groups, now.schedulers)
+
+
+def _inferred(trainer: Trainer, checkpoint: Mapping[str, Any], now: BuiltAs) -> BuiltAs:
+    """A class shows in the keys that it keeps."""
+    groups = [list(map(settings_of, each["param_groups"])) for each in checkpoint["optimizer_states"]]
+    kinds = [
+        kind if optimizer.defaults.keys() <= each[0].keys() else ""
+        for kind, optimizer, each in zip(now.optimizers, trainer.optimizers, groups, strict=False)
+    ]
+    schedulers = [
+        {"": each[""] if each.keys() - {""} == state.keys() else ""}
+        for each, state in zip(now.schedulers, checkpoint["lr_schedulers"], strict=False)
+    ]
+    return BuiltAs(kinds, groups, schedulers, now.frozen)
+
+
+def _state_fits(index: int, before: BuiltAs, now: BuiltAs) -> bool:
+    if before.optimizers[index : index + 1] != [now.optimizers[index]]:
+        return False
+    first, current = before.groups[index][0], now.groups[index][0]
+    return not any(current.get(key) and key in first and not first[key] for key in _WITH_OWN_STATE)
+
+
+def _groups(
+    fresh: list[dict[str, Any]],
+    saved: list[dict[str, Any]],
+    built_before: list[dict[str, Any]],
+    built_now: list[dict[str, Any]],
+    is_scheduled: bool,
+) -> list[dict[str, Any]]:
+    """A group may hold state too. Without a schedule, what a plateau or a callback has done to the rate stays."""
+    groups: list[dict[str, Any]] = []
+    for index, (new, old) in enumerate(zip(fresh, saved, strict=True)):
+        if index >= len(built_before):  # A callback has added it, and it moves as the first does.
+            first = float(saved[0]["lr"])
+            groups.append(old | {"lr": old["lr"] * (groups[0]["lr"] / first)} if first else old)
+            continue
+        was, now = built_before[index], built_now[index]
+        kept = {key: value for key, value in old.items() if was.get(key) == now.get(key) and key not in SCHEDULED}
+        group = new | kept
+        if not is_scheduled and "initial_lr" not in old and was.get("lr") and float(old["lr"]) != was["lr"]:
+            group["lr"] = new["lr"] * (float(old["lr"]) / was["lr"])
+        groups.append(group)
+    return groups
+
+
+def _scheduler_state(
+    config: LRSchedulerConfig,
+    index: int,
+    states: list[dict[str, Any]],
+    saved: StageState,
+    before: BuiltAs,
+    now: BuiltAs,
+) -> dict[str, Any]:
+    """Steps the scheduler, and so its optimizer's rates, to where the stage stands."""
+    scheduler, built = config.scheduler, now.schedulers[index]
+    was = before.schedulers[index] if index < len(before.schedulers) else {}
+    state = states[index] if was.get("") == built[""] else None
+    fresh: dict[str, Any] = scheduler.state_dict()
+    if isinstance(scheduler, ReduceLROnPlateau):
+        return fresh | {key: value for key, value in (state or {}).items() if was.get(key) == built.get(key)}
+    count, first = steps_taken(state or {}), steps_taken(fresh) or 0
+    if count is None:
+        count = first + (saved.stages[-1].steps if config.interval == "step" else saved.epoch) // config.frequency
+    try:
+        with replaying():
+            for _ in range(count - first):
+                scheduler.step()
+    except (ValueError, TypeError) as error:  # It has passed its new end, or its `step` takes arguments.
+        raise ConfigError(
+            f"{built['']} cannot be played again with the new settings: {error}. Leave the optimizer's settings as "
+            "they were, or start from the weights alone, with start_from."
+        ) from error
+    return dict(scheduler.state_dict())

@@ -1,0 +1,177 @@
+"""`engine train --from`."""
+
+import shutil
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import zoo as models
+from resuming import interrupted
+from support import LIT, PLAIN, assert_identical, checkpoint, record, series, train, weights, zoo
+from trainrig import ConfigError, Engine, Run
+
+NOISY = {"model": zoo("Net", noisy=True), "data": {"train": zoo("Augmented")}, "optimizer": {"name": "adamw"}}
+BEST = {"checkpoint": {"monitor": "val/loss"}}
+STAGES = {"stages": [{"name": "a", "freeze": ["backbone.*"]}, {"name": "b", "start_from": "best"}]}
+
+
+def branch(parent, *sources, resume=False):
+    return Engine.from_config(*sources).train(resume, parent=getattr(parent, "folder", parent))
+
+
+def stopped(tmp_path, *sources, batch=7, callbacks=()):
+    sources = interrupted(tmp_path, *sources, batch=batch, callbacks=callbacks)
+    return Run.open("runs/t"), sources
+
+
+def rates(parent, *sources):
+    recorder = models.Recorder()
+    added = {"callbacks": [recorder]}
+    branch(parent, *sources, added) if parent else train(*sources, added)
+    return [each[0] for each in recorder.rates]
+
+
+def contents(folder):
+    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("sources", "callbacks", "batch"),
+    [
+        ((PLAIN, NOISY, BEST, {"schedulers": ["cosine_annealing"], "accumulate": 2}), ["ema"], 7),
+        ((PLAIN, NOISY, BEST, STAGES), [], 5),
+        ((PLAIN, NOISY, BEST, STAGES), [], 13),
+        ((LIT, {"model": zoo("Lit", noisy=True, schedule="one_cycle")}), [], 3),
+        (({**LIT, "model": zoo("Gan"), "data": None},), [], 7),
+    ],
+)
+def test_with_no_change_a_branch_ends_as_its_parent_does(tmp_path, sources, callbacks, batch):
+    parent, sources = stopped(tmp_path, *sources, batch=batch, callbacks=callbacks)
+    before, step = contents(parent.folder), parent.record["step"]
+    child = branch(parent, *sources)
+    assert contents(parent.folder) == before
+    assert child.record["parent"] == {
+        "folder": str(parent.folder),
+        "id": parent.record["id"],
+        "checkpoint": str(parent.folder / "checkpoints" / "last.ckpt"),
+        "step": step,
+    }
+    whole = train(*sources)
+    assert_identical(weights(child), weights(whole))
+    assert (child.history, child.best) == (whole.history, whole.best)
+    if whole.best:
+        assert_identical(weights(child, "best"), weights(whole, "best"))
+
+
+def test_a_new_rate_and_clipping_apply_to_the_parents_momentum():
+    start = [PLAIN, "data.shuffle=false", "optimizer.args.momentum=0.9"]
+    parent = train(*start, "max_epochs=1")
+    child = branch(parent, *start, "optimizer.args.lr=0.01", "trainer.gradient_clip_val=0.1")
+
+    net = models.Net()
+    net.load_state_dict({key.removeprefix("model."): value for key, value in weights(parent).items()})
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+    optimizer.load_state_dict(checkpoint(parent)["optimizer_states"][0])
+    optimizer.param_groups[0]["lr"] = 0.01
+    for x, y in torch.utils.data.DataLoader(models.points(), 8):
+        optimizer.zero_grad()
+        F.cross_entropy(net(x), y).backward()
+        torch.nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+        optimizer.step()
+    assert_identical(child.load_model().state_dict(), net.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("sources", "change"),
+    [
+        ((LIT,), "model.args.lr=0.001"),
+        ((LIT, "model.args.schedule=one_cycle"), "model.args.lr=0.001"),
+        ((LIT, "model.args.schedule=one_cycle"), "max_epochs=3"),
+        ((LIT,), "model.args.schedule=one_cycle"),
+        ((PLAIN, "schedulers=[{name: cosine_annealing, interval: step}]"), "optimizer.args.lr=0.5"),
+        ((PLAIN, "schedulers=[{name: cosine_annealing, interval: step}]"), "schedulers=[]"),
+        ((PLAIN,), "schedulers=[{name: cosine_annealing, interval: step}]"),
+        ((PLAIN,), "optimizer={name: adam, args: {lr: 0.002}}"),
+    ],
+)
+def test_the_rates_go_on_as_in_a_run_that_always_had_the_change(tmp_path, sources, change):
+    parent, _ = stopped(tmp_path, *sources)
+    assert rates(parent, *sources, change) == pytest.approx(rates(None, *sources, change)[7:])
+
+
+def test_the_command_takes_the_parents_config_and_says_what_it_kept(engine, tmp_path):
+    parent, _ = stopped(tmp_path, PLAIN, BEST, callbacks=["ema"])
+    done = engine("train", "--from", "runs/t", "data.batch_size=4", "callbacks=[]", "optimizer.args.lr=0.01")
+    assert done.status == 0
+    kept, reset = (next(line for line in done.out.splitlines() if word in line) for word in ("kept:", "reset:"))
+    assert "the weights" in kept
+    assert "the optimizer's state" in kept
+    assert "epoch 2 begins again" in reset
+    assert "Ema" in reset
+    assert "0.01, where the parent had 0.1" in done.out
+    child = Run.open("runs/t")
+    assert (child.folder.name, child.record["step"]) == ("v1", 7 + 10)
+    assert series(child, "train/loss")[:7] == series(parent, "train/loss")
+
+
+def test_dropping_an_average_goes_on_from_the_trained_weights():
+    parent = train(PLAIN, "callbacks=[ema]", "max_epochs=1")
+    assert_identical(weights(branch(parent, PLAIN)), weights(train(PLAIN)))
+
+
+@pytest.mark.parametrize(("batch", "how"), [(1, "raise"), (4, "SIGTERM")])
+def test_a_branch_resumes_exactly_and_needs_no_parent_for_it(tmp_path, batch, how):
+    parent, sources = stopped(tmp_path, PLAIN, NOISY, "schedulers=[cosine_annealing]")
+    sources += ["optimizer.args.lr=0.02", "max_epochs=3"]
+    whole = branch(parent, *sources)
+    models.arm(tmp_path / "fuse", batch, how)
+    with pytest.raises(BaseException, match=r"planned fault|SIGTERM"):
+        branch(parent, *sources)
+    shutil.rmtree(parent.folder)
+    resumed = branch(parent, *sources, resume=True)
+    assert resumed.folder.name == "v2"
+    assert_identical(weights(resumed), weights(whole))
+    assert resumed.history == whole.history
+
+
+def test_an_earlier_checkpoint_branches_at_its_own_step():
+    parent = train(
+        PLAIN,
+        BEST,
+        "max_epochs=3",
+        {"callbacks": [zoo("Scripted", values=[1, 2, 3])]},
+        "checkpoint.monitor=val/scripted",
+        "checkpoint.mode=min",
+    )
+    child = branch(parent.folder / "checkpoints" / "best.ckpt", parent.folder / "config.yaml")
+    assert child.record["parent"]["step"] == 5
+    assert child.history == parent.history
+    assert_identical(weights(child), weights(parent))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (["optimizer.args.lr=0.5"], "no steps left"),
+        (["model.args.hidden=5", "max_epochs=3"], "does not fit the model"),
+        (["start_from=runs/t/v0", "max_epochs=3"], "Remove one of the two"),
+    ],
+)
+def test_a_change_that_makes_no_sense_is_refused_and_leaves_no_run(changes, words):
+    parent = train(PLAIN)
+    with pytest.raises(ConfigError, match=words):
+        branch(parent, PLAIN, *changes)
+    assert [run.folder for run in Run.find()] == [parent.folder]
+
+
+def test_start_from_takes_the_best_weights_of_a_run_and_stays_with_that_version(tmp_path):
+    scripted = {"callbacks": [zoo("Scripted", values=[1, 2])], "checkpoint": {"monitor": "val/scripted", "mode": "min"}}
+    first = train(PLAIN, scripted, "name=first")
+    from_file = train(PLAIN, f"start_from={first.folder}/checkpoints/best.ckpt", "name=other")
+    sources = interrupted(tmp_path, PLAIN, "start_from=runs/first", batch=1, how="raise")
+    train(PLAIN, "name=first", "seed=9")
+    resumed = train(*sources, resume=True)
+    assert resumed.config["start_from"] == str(first.folder)
+    assert_identical(weights(resumed), weights(from_file))
+    assert record(resumed)["parent"] is None
