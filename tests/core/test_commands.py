@@ -72,7 +72,8 @@ def test_bad_usage_exits_2_with_a_message(engine, config_file, arguments, messag
     assert (done.status, message in done.err) == (2, True), done.err
 
 
-def test_runs_shows_status_progress_best_and_the_settings_that_differ(engine):
+def test_runs_shows_status_progress_best_and_the_settings_that_differ(engine, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "160")
     for rate in (0.1, 0.2):
         run = train(PLAIN, "name=[red]x", "checkpoint.monitor=val/loss", f"optimizer.args.lr={rate}")
     (run.folder / "run.json").write_text(json.dumps(record(run) | {"status": "running"}))

@@ -104,7 +104,7 @@ def test_two_plugins_that_give_one_command_clash(engine, greeter):
 def test_a_plugin_cannot_take_one_of_our_commands(engine, greeter):
     greeter("a", "runs")
     assert "There are no runs" in engine("runs", ".").out
-    assert "List the runs" in engine("--help").out
+    assert "List and compare the runs" in engine("--help").out
     assert "the engine's own: write engine a/runs" in rows(engine)["a"]["detail"]
     assert engine("a/runs", "you").out.startswith("plugin_a")
     assert engine("new-plugin", "train", "--kind", "command").status == 2

@@ -18,9 +18,11 @@ _SAMPLERS = (
 )
 PROVIDERS = {
     ("callback", "batchsize_finder"): "batchsize_finder",
+    ("command", "sweep"): "sweep",
     ("logger", "mlflow"): "mlflow",
     ("logger", "tensorboard"): "tensorboard",
     ("logger", "wandb"): "wandb",
+    ("section", "sweep"): "sweep",
     ("strategy", "ddp"): "ddp",
     ("strategy", "xpu_single"): "xpu_single",
     **{("sampler", name): "samplers" for name in _SAMPLERS},

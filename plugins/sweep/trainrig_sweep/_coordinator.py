@@ -1,0 +1,127 @@
+"""Keeps the workers busy until the sweep is done, or is told to stop."""
+
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from trainrig import ConfigError, Interrupted
+from trainrig_sweep._design import Design
+from trainrig_sweep._display import Display
+from trainrig_sweep._folder import SweepFolder
+from trainrig_sweep._messages import STOP_SIGNALS, Ended, Train
+from trainrig_sweep._options import PRUNED_RUN
+from trainrig_sweep._schedule import Claim, Schedule
+from trainrig_sweep._workers import Workers
+
+_MOST_KILLS = 3
+_SECONDS_FOR_OTHERS = 3
+"""A run that another process has may be about to be free: that process may just have been killed."""
+_ECHO_SECONDS = 1
+"""SLURM may deliver a signal twice."""
+
+
+class Coordinator:
+    def __init__(
+        self, design: Design, folder: SweepFolder, schedule: Schedule, workers: Workers, display: Display
+    ) -> None:
+        self._design, self._folder, self._schedule = design, folder, schedule
+        self._workers, self._display = workers, display
+        self._seed = folder.header().seed
+        self._running: dict[int, Claim] = {}
+        self._kills: Counter[str] = Counter()
+        self._signals: list[int] = []
+        self._refusal: ConfigError | None = None
+
+    def run(self) -> None:
+        with self._noting_signals():
+            try:
+                self._work()
+                self._stop()
+            finally:
+                self._schedule.release_all()
+        if self._signals:
+            raise Interrupted(self._signals[0])
+        if self._refusal:
+            raise self._refusal
+
+    def _work(self) -> None:
+        busy_at = time.monotonic()
+        while not (self._signals or self._refusal):
+            free = (slot for slot in range(self._design.options.workers) if slot not in self._running)
+            while (slot := next(free, None)) is not None and (claim := self._schedule.claim()):
+                self._start(slot, claim)
+            if self._running:
+                busy_at = time.monotonic()
+            elif not self._schedule.has_work_elsewhere() or time.monotonic() - busy_at > _SECONDS_FOR_OTHERS:
+                return
+            self._display.update(self._running.values())
+            if ended := self._workers.wait(0.25):
+                self._end(ended)
+                busy_at = time.monotonic()
+
+    def _stop(self) -> None:
+        if self._running:
+            self._workers.send(signal.SIGTERM)
+            self._display.say("Saving the runs that are under way. A second signal or Ctrl-C ends them at once.")
+        while self._running:
+            if len(self._signals) > 1:
+                self._workers.send(signal.SIGKILL)
+            if ended := self._workers.wait(0.1):
+                self._end(ended)
+
+    def _start(self, slot: int, claim: Claim) -> None:
+        design, trial, name = self._design, claim.trial, self._folder.path.name
+        repeat = design.repeats_by_label[claim.label]
+        overrides = design.overrides(trial.settings, repeat, self._seed)
+        overrides += design.labels(name, claim.version, trial.number, trial.settings, repeat)
+        is_judged = design.options.prune and claim.label == design.first_label
+        environment = {PRUNED_RUN: f"{name}/{claim.version}"} if is_judged else {}
+        self._running[slot] = claim
+        self._workers.send(Train(slot, overrides, self._folder.log_of(claim.version), environment))
+
+    def _end(self, ended: Ended) -> None:
+        claim = self._running.pop(ended.slot)
+        if ended.status == "killed" and not self._signals:
+            self._kills[claim.version] += 1
+            if self._kills[claim.version] < _MOST_KILLS:
+                self._display.say(f"{claim.version} was killed, and goes on from its last checkpoint.")
+            else:
+                self._record(claim, f"it was killed {_MOST_KILLS} times, perhaps for lack of memory")
+        elif ended.status == "finished":
+            self._record(claim, None)
+        elif ended.status == "failed" and not self._signals:  # The signal may be the cause.
+            self._record(claim, ended.problems[0])
+        else:
+            self._schedule.set_aside.add(claim.version)
+            self._display.say(f"{claim.version} has stopped, with work left.")
+        self._schedule.release(claim)
+
+    def _record(self, claim: Claim, error: str | None) -> None:
+        try:
+            self._display.run_ended(claim, self._schedule.record(claim, error))
+        except ConfigError as refusal:  # The other runs get to save first.
+            self._refusal = refusal
+
+    @contextmanager
+    def _noting_signals(self) -> Iterator[None]:
+        noted_at = 0.0
+
+        def note(number: int, frame: FrameType | None) -> None:
+            nonlocal noted_at
+            if not self._signals or number == signal.SIGINT or time.monotonic() - noted_at > _ECHO_SECONDS:
+                self._signals.append(number)
+                noted_at = time.monotonic()
+
+        is_main = threading.current_thread() is threading.main_thread()
+        is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        wanted = [each for each in STOP_SIGNALS if is_main and not (each == signal.SIGHUP and is_nohup)]
+        before = {number: signal.signal(number, note) for number in wanted}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)

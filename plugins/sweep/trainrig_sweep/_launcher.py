@@ -1,0 +1,131 @@
+"""A process that imports torch, Lightning and the user's code once, and forks a worker for each run.
+
+It is apart from the sweep's own process, which may be a notebook with threads or a GPU in use, and unfit to fork.
+"""
+
+import gc
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+
+from trainrig_sweep._messages import STOP_SIGNALS, Check, Ended, Setup, Train
+from trainrig_sweep._shares import Gpus
+from trainrig_sweep._worker import Context, work
+
+# torch imports its compiler with the first optimizer, which takes as long as a short trial.
+_LIBRARIES = ("lightning.pytorch", "torchmetrics", "torch._dynamo")
+
+
+@dataclass
+class _Worker:
+    process: BaseProcess
+    reports: Connection
+    ended: Ended | None = None
+
+    def hear(self) -> None:
+        if not self.reports.closed and self.reports.poll():
+            with suppress(EOFError, OSError):  # It died first, which its exit status shows.
+                self.ended = self.reports.recv()
+            self.reports.close()
+
+    def kill_group(self) -> None:
+        assert self.process.pid is not None
+        with suppress(ProcessLookupError, PermissionError):  # They have all gone.
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+
+def _serve(sweep: Connection) -> None:
+    context = _preload(sweep.recv())
+    workers: dict[int, _Worker] = {}
+    try:
+        while True:
+            reports = [each.reports for each in workers.values() if not each.reports.closed]
+            # A worker's children may keep its sentinel open after its death, hence the timeout.
+            if sweep in wait([sweep, *reports, *(each.process.sentinel for each in workers.values())], timeout=0.2):
+                message: Check | Train | signal.Signals = sweep.recv()
+                if isinstance(message, signal.Signals):
+                    for worker in workers.values():
+                        worker.process.kill() if message == signal.SIGKILL else worker.process.terminate()
+                else:
+                    workers[message.slot] = _start(context, message, [sweep, *reports])
+            for slot, worker in list(workers.items()):
+                status = worker.process.exitcode
+                worker.hear()
+                if status is not None:
+                    worker.kill_group()
+                    sweep.send(workers.pop(slot).ended or _without_report(slot, status))
+    except (EOFError, ConnectionError):  # The sweep has ended, or was killed.
+        pass
+    finally:
+        for worker in workers.values():
+            worker.process.kill()
+            worker.kill_group()
+
+
+def _preload(setup: Setup) -> Context:
+    sys.path[:] = setup.sys_path
+    logging.getLogger("trainrig").disabled = True  # Each run gives its own notices.
+    gc.disable()
+    engine = pickle.loads(setup.engine)
+    if setup.preloaded is not None:
+        with suppress(Exception):  # The check of all points comes next, and reports it.
+            engine.with_overrides(*setup.preloaded).check(batches=False)
+    for module in (*_LIBRARIES, *(["trainrig_sweep._pruning"] if setup.prunes else [])):
+        import_module(module)
+    gc.freeze()
+    gc.enable()
+    gpus = Gpus.find()
+    return Context(setup, gpus, multiprocessing.get_start_method(allow_none=True), engine if _may_fork(gpus) else None)
+
+
+def _may_fork(gpus: Gpus | None) -> bool:
+    import torch
+
+    if sys.platform != "linux" or (gpus and gpus.kind != "cuda"):
+        return False
+    cause = "uses the GPU" if torch.cuda.is_initialized() else "starts a thread" if threading.active_count() > 1 else ""
+    if cause:
+        print(f"Each run starts Python anew, which takes seconds, because an import {cause}.", file=sys.stderr)
+    return not cause
+
+
+def _start(context: Context, task: Check | Train, own: list[Connection]) -> _Worker:
+    reports, report = multiprocessing.Pipe(duplex=False)
+    process: BaseProcess
+    if context.engine:
+        process = multiprocessing.get_context("fork").Process(
+            target=work, args=(context, task, report, [*own, reports])
+        )
+    else:
+        process = multiprocessing.get_context("spawn").Process(target=work, args=(context, task, report, []))
+    # If an import has used OpenMP, this thread has a pool, and a fork of it would wait for that pool for ever.
+    with ThreadPoolExecutor(1) as new_thread:
+        new_thread.submit(process.start).result()
+    report.close()
+    return _Worker(process, reports)
+
+
+def _without_report(slot: int, status: int) -> Ended:
+    if -status in STOP_SIGNALS or status - 128 in STOP_SIGNALS:
+        return Ended(slot, "interrupted")
+    if -status == signal.SIGKILL:
+        return Ended(slot, "killed")
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    return Ended(slot, "failed", [f"its process {how}"])
+
+
+if __name__ == "__main__":
+    # SLURM signals every process of a job. The workers save and stop, and this one must stay to report it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    os.set_inheritable(int(sys.argv[1]), False)
+    _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,42 @@
+"""What the sweep's process and its launcher tell each other."""
+
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@dataclass(frozen=True)
+class Setup:
+    sys_path: list[str]
+    engine: bytes
+    preloaded: list[str] | None
+    """The overrides of a run whose imports suit all runs. None if the runs differ in what they import."""
+    prunes: bool
+    workers: int
+    threads: int | None
+    """A worker's share of the cores. None where the sweep does not divide them."""
+
+
+@dataclass(frozen=True)
+class Check:
+    runs: list[tuple[str, list[str]]]
+    """The description and the overrides of each."""
+    slot: int = 0
+
+
+@dataclass(frozen=True)
+class Train:
+    slot: int
+    overrides: list[str]
+    log: Path
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Ended:
+    slot: int
+    status: Literal["finished", "interrupted", "killed", "failed"]
+    problems: list[str] = field(default_factory=list)

@@ -1,0 +1,116 @@
+"""What a sweep has found."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from trainrig import Run
+from trainrig_sweep._design import Design
+from trainrig_sweep._folder import Objective, SweepFolder, Trial, as_yaml
+from trainrig_sweep._options import notice
+
+Status = Literal["finished", "pruned", "failed", "unfinished"]
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    number: int
+    settings: dict[str, Any]
+    status: Status
+    scores: list[float]
+    """One for each repeat that has one."""
+    runs: list[Run]
+    """Those that have a score, or finished with none to rank them by."""
+    error: str | None
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.scores) if self.scores else None
+
+    @property
+    def spread(self) -> float | None:
+        """The sample standard deviation over the repeats."""
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    folder: Path
+    status: Literal["finished", "interrupted", "running"]
+    """`interrupted`: a run has stopped with work left. `running`: other processes have the last runs."""
+    metric: str | None
+    mode: Literal["min", "max"]
+    trials: list[TrialResult]
+    """By number."""
+    best: TrialResult | None
+    """Among those whose repeats have all finished."""
+    config: Path | None
+    """A file that repeats the best trial's first run."""
+
+
+def result_of(trial: Trial, design: Design, folder: Path) -> TrialResult:
+    outcomes = {label: trial.outcomes[label] for label in design.repeats_by_label if label in trial.outcomes}
+    errors = [each.error for each in outcomes.values() if each.status == "failed"]
+    status: Status = "failed" if errors else "finished"
+    if trial.has("pruned"):
+        status = "pruned"
+    elif len(outcomes) < len(design.repeats_by_label):
+        status = "unfinished"
+    return TrialResult(
+        trial.number,
+        trial.settings,
+        status,
+        [each.score for each in outcomes.values() if each.score is not None],
+        [Run(folder / trial.version(label)) for label, each in outcomes.items() if each.status != "failed"],
+        next(iter(errors), None),
+    )
+
+
+def ranked(results: Iterable[TrialResult], objective: Objective | None) -> list[TrialResult]:
+    sign = -1 if objective and objective.mode == "max" else 1
+    order = ["finished", "unfinished", "pruned", "failed"]
+    return sorted(results, key=lambda each: (order.index(each.status), each.mean is None, sign * (each.mean or 0)))
+
+
+def conclude(design: Design, folder: SweepFolder, *, has_set_aside: bool) -> SweepResult:
+    with folder.lock:
+        objective = folder.header().objective or Objective(metric=None, mode="min")
+        results = [result_of(trial, design, folder.path) for trial in folder.trials()]
+        best = next((each for each in ranked(results, objective) if each.status == "finished" and each.scores), None)
+        config = _write_best(design, folder, best.runs[0]) if best else None
+    _mention_edits([run for each in results for run in each.runs])
+    is_done = all(each.status != "unfinished" for each in results)
+    status: Any = "finished" if is_done else "interrupted" if has_set_aside else "running"
+    return SweepResult(folder.path, status, objective.metric, objective.mode, results, best, config)
+
+
+def _write_best(design: Design, folder: SweepFolder, run: Run) -> Path | None:
+    """The run's own file has its paths made absolute, and its secrets as variables."""
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width = True, 4096
+    yaml.indent(sequence=4, offset=2)
+    try:
+        config = yaml.load(run.folder / "config.yaml")
+        del config["version"], config["sweep"]
+    except (OSError, YAMLError, KeyError, TypeError) as error:
+        notice(f"There is no best.yaml, because {run.folder / 'config.yaml'} is damaged or missing: {error}")
+        return None
+    config["name"] = design.config["name"]
+    folder.write("best.yaml", as_yaml(config, yaml))
+    return folder.path / "best.yaml"
+
+
+def _mention_edits(runs: Sequence[Run]) -> None:
+    first: dict[tuple[str, str], tuple[str, Run]] = {}
+    for run in (run for run in runs if (run.folder / "run.json").exists()):
+        record = run.record
+        for file, checksum in record["source_checksums"].items():
+            earlier, other = first.setdefault((record["source_root"], file), (checksum, run))
+            if earlier != checksum:
+                notice(f"{file} was edited during the sweep: {other.folder.name} and {run.folder.name} ran other code.")
+                return

@@ -1,0 +1,89 @@
+"""The sweep's end of the launcher."""
+
+import multiprocessing
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+
+import cloudpickle
+
+from trainrig import ConfigError, RunFailed
+from trainrig_sweep._design import Design
+from trainrig_sweep._messages import Check, Ended, Setup, Train
+from trainrig_sweep._options import identity
+from trainrig_sweep._shares import threads_for_each
+
+# With these, a run would take the sweep's other processes for its ranks.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS", "SLURM_PROCID")
+_IMPORT_PATH = re.compile(r'"[^"]*\.py(:[\w.]+)?"|"[A-Za-z_]\w*([.:][A-Za-z_]\w*)+"')
+
+
+class Workers:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def send(self, message: Check | Train | signal.Signals) -> None:
+        with suppress(ConnectionError):  # `wait` reports it.
+            self._connection.send(message)
+
+    def wait(self, seconds: float | None) -> Ended | None:
+        try:
+            return self._connection.recv() if self._connection.poll(seconds) else None
+        except (EOFError, ConnectionError):
+            raise RunFailed("the process that starts the runs has died. To go on, add --resume.") from None
+
+    def check(self, runs: list[tuple[str, list[str]]]) -> None:
+        """Import the runs' targets, and check their arguments and the hardware."""
+        self.send(Check(runs))
+        ended = self.wait(None)
+        assert ended is not None
+        if ended.status != "finished":
+            raise ConfigError(*ended.problems or [f"the check of the points was {ended.status}."])
+
+
+@contextmanager
+def workers_for(design: Design, first_run: list[str]) -> Iterator[Workers]:
+    """When it ends, in whatever way, so do the workers."""
+    try:
+        engine = cloudpickle.dumps(design.engine)
+    except (TypeError, pickle.PicklingError) as error:
+        raise ConfigError(f"the config's live objects cannot be sent to other processes: {error}.") from error
+    count = min(design.options.workers, design.trials * len(design.repeats_by_label))
+    threads = threads_for_each(count)
+    environment = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
+    environment.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Otherwise counting GPUs spoils CUDA for a fork.
+    if threads:
+        environment["OMP_NUM_THREADS"] = str(threads)
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        # Its own session keeps the terminal's Ctrl-C from arriving twice.
+        launcher = subprocess.Popen(
+            [sys.executable, "-P", "-m", "trainrig_sweep._launcher", str(theirs.fileno())],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    try:
+        preloaded = None if _sweeps_code(design) else first_run
+        ours.send(Setup(sys.path, engine, preloaded, bool(design.options.prune), count, threads))
+        yield Workers(ours)
+    finally:
+        launcher.kill()
+        launcher.wait()
+        ours.close()
+
+
+def _sweeps_code(design: Design) -> bool:
+    """Importing one trial's module may change what another trial does."""
+    dimensions = design.parameters.dimensions | design.repeats.dimensions
+    return any(
+        key.startswith(("imports", "plugins", "python_path")) or _IMPORT_PATH.search(identity(each.corners))
+        for key, each in dimensions.items()
+    )
