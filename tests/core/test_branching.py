@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import zoo as models
 from resuming import interrupted
-from support import LIT, PLAIN, assert_identical, checkpoint, record, series, train, weights, zoo
+from support import LIT, PLAIN, REPO, assert_identical, checkpoint, record, series, train, weights, zoo
 from trainrig import ConfigError, Engine, Run
 
 NOISY = {"model": zoo("Net", noisy=True), "data": {"train": zoo("Augmented")}, "optimizer": {"name": "adamw"}}
@@ -175,3 +175,17 @@ def test_start_from_takes_the_best_weights_of_a_run_and_stays_with_that_version(
     assert resumed.config["start_from"] == str(first.folder)
     assert_identical(weights(resumed), weights(from_file))
     assert record(resumed)["parent"] is None
+
+
+def test_a_run_of_the_first_release_branches(tmp_path):
+    shutil.copytree(REPO / "tests/fixtures/format-1", tmp_path, dirs_exist_ok=True)
+    child = branch("runs/fixture/v0", "config.yaml")
+    assert_identical(weights(child), weights(train("config.yaml", "version=v0", resume=True)))
+
+
+def test_two_ranks_branch_exactly():
+    sources = PLAIN, NOISY, "devices=2", "checkpoint.every_steps=2", "checkpoint.top_k=-1"
+    parent = train(*sources)
+    child = branch(next(parent.folder.glob("checkpoints/main-*4.ckpt")), *sources)
+    assert child.record["parent"]["step"] == 4
+    assert_identical(weights(child), weights(parent))

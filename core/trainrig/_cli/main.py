@@ -77,7 +77,7 @@ def train(
         )
     sources = sources or []
     if parent and all(map(is_override, sources)):
-        sources = [str(config_of(parent, resume=resume)), *sources]
+        sources = [str(config_of(parent, resume=resume)), "version=null", *sources]
     if not sources:
         raise ConfigError("no config was given. Write a starter with: engine init DIR")
     forgive_output_errors()  # Up to the exit, where Python fails a process whose output it cannot flush.
