@@ -8,6 +8,7 @@ from typing import Any
 from trainrig._config.sources import Layers, Source, read_layers
 from trainrig._errors import ConfigError, NotExact
 from trainrig._launch import launch, run_here
+from trainrig._plan.plan import Plan
 from trainrig._plan.planner import plan_of
 from trainrig._run import Run
 from trainrig._runs.changes import changes
@@ -22,9 +23,10 @@ class Engine:
     `_training/run.py` shows what each rank then does.
     """
 
-    def __init__(self, layers: Layers) -> None:
+    def __init__(self, layers: Layers, like: "Engine | None" = None) -> None:
         """Use `Engine.from_config`."""
-        self._layers, self._plan = layers, plan_of(layers)
+        self._layers = layers
+        self._plan: Plan = plan_of(layers, like._plan.registry if like else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self._layers,)
@@ -35,8 +37,8 @@ class Engine:
         return cls(read_layers([config, *overrides]))
 
     def with_overrides(self, *overrides: str) -> "Engine":
-        """Another engine, with further `key.path=value` overrides. The files count as this one has read them."""
-        return Engine(self._layers.under(overrides))
+        """Another engine, with further `key.path=value` overrides. Files and plugins count as this one found them."""
+        return Engine(self._layers.under(overrides), self)
 
     @property
     def config(self) -> dict[str, Any]:

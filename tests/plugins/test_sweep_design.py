@@ -163,7 +163,7 @@ def test_pruning_ends_laggards_after_their_grace_and_never_the_leader(pruner):
         trial.curve, trial.outcomes = curve, {"": Outcome(status="pruned" if trial.pruned_at else "finished")}
     leaders, laggards = [each.pruned_at for each in trials[5::2]], [each.pruned_at for each in trials[6::2]]
     assert not any(leaders)
-    assert set(laggards) == {2} if pruner == "median" else {2, 6} <= set(laggards) <= {2, 6, None}
+    assert set(laggards) == ({2} if pruner == "median" else {2, None})  # Hyperband's last bracket lets all finish.
 
 
 def test_a_long_curve_is_thinned():

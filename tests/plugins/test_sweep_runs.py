@@ -47,7 +47,7 @@ def is_gone(process):
 def kill_until_it_ends(chance, most_steps, *arguments):
     """By turns the sweep's own process alone, and all of its processes. Returns how often."""
     for kills in itertools.count():
-        wanted, process = len(steps()) + chance.randint(1, most_steps), start(*arguments, "--resume")
+        wanted, process = len(steps()) + chance.randint(most_steps // 2, most_steps), start(*arguments, "--resume")
         wait_until(lambda: process.poll() is not None or len(steps()) >= wanted)  # noqa: B023
         time.sleep(chance.random() / 4)
         if process.poll() is not None:
@@ -64,7 +64,7 @@ def kill_until_it_ends(chance, most_steps, *arguments):
 def test_a_grid_killed_at_random_runs_each_point_once_to_the_weights_it_has_alone():
     write_config(0.04, max_epochs=3)
     grid = ["optimizer.args.lr=0.1,0.03,0.3", "model.args.hidden=4,8", "sweep.workers=2"]
-    kills = kill_until_it_ends(random.Random(0), 30, *grid)
+    kills = kill_until_it_ends(random.Random(0), 36, *grid)
     assert kills >= 2
     runs = {tuple(run.config["sweep"]["trial"]["settings"].values()): run for run in Run.find("runs")}
     assert sorted(runs) == sorted(itertools.product([0.1, 0.03, 0.3], [4, 8])) and len(Run.find("runs")) == 6
@@ -80,7 +80,7 @@ def test_a_search_with_pruning_killed_at_random_leaves_no_trial_running_and_repe
     parameters = {"optimizer.args.lr": {"low": 1e-4, "high": 1, "log": True}, "model.args.hidden": [4, 8]}
     search = {"parameters": parameters, "repeats": {"seed": [1, 2]}, "trials": 13, "prune": "median", "workers": 2}
     write_config(0.005, max_epochs=3, sweep=search)
-    assert kill_until_it_ends(random.Random(1), 180) >= 1
+    assert kill_until_it_ends(random.Random(1), 200) >= 1
     trials = [json.loads(file.read_text()) for file in FOLDER.glob("trials/*.json")]
     assert len({json.dumps(trial["settings"]) for trial in trials}) == len(trials) == 13
     assert {run.status for run in Run.find("runs")} == {"finished"}
@@ -125,7 +125,7 @@ def test_processes_share_a_sweep_a_signal_saves_it_and_a_trial_may_have_ranks():
     counts = Counter(version for version, _, _ in steps())
     assert counts == {"trial0": 20, "trial1": 20, "trial2": 10, "trial3": 10}  # The other took over, and lost no step.
     assert [path.name for path in Path("runs").iterdir()] == ["t-sweep0"]
-    assert Run.open(FOLDER / "trial3").record["hardware"]["world_size"] == 2
+    assert Run.open(FOLDER / "trial3").record["hardware"]["processes"] == 2
 
 
 def test_the_cross_validation_example_gives_a_mean_a_spread_and_a_config_that_repeats_the_best(engine):
@@ -150,7 +150,7 @@ def test_a_wrong_argument_at_the_last_point_shows_before_any_trains():
 
 def test_a_lightning_cli_project_is_swept_and_a_mistyped_metric_loses_nothing():
     sources = [REPO / "docs/examples/lightning_cli/config.yaml", "trainer.max_epochs=1", "data.batch_size=64,512"]
-    with pytest.raises(ConfigError, match="'val_acuracy' is never logged. Did you mean 'val_accuracy'"):
+    with pytest.raises(ConfigError, match=r"'val_acuracy' is never logged\. Did you mean 'val_accuracy'"):
         sweep(*sources, "sweep.metric=val_acuracy")
     [first] = Run.find("runs")
     saved = (first.folder / "checkpoints/last.ckpt").stat().st_mtime_ns

@@ -24,10 +24,10 @@ from trainrig._registry.registry import Registry
 from trainrig._terminal import notice
 
 
-def plan_of(layers: Layers) -> Plan:
+def plan_of(layers: Layers, like: Registry | None = None) -> Plan:
     config = merged(layers)
     try:
-        plan = make_plan(config.tree)
+        plan = make_plan(config.tree, like)
     except ConfigError as error:
         error.args += tuple(config.hints)
         raise
@@ -36,7 +36,7 @@ def plan_of(layers: Layers) -> Plan:
     return plan
 
 
-def make_plan(tree: Node) -> Plan:
+def make_plan(tree: Node, like: Registry | None = None) -> Plan:
     tree, problems = tree.copy(), Problems()
     resolve(tree, problems)
     remember_secrets(tree)
@@ -50,7 +50,7 @@ def make_plan(tree: Node) -> Plan:
     folders = [Path(node.value) for node in _items(tree, "python_path") if isinstance(node.value, str)]
     roots = tuple(dict.fromkeys([*map(import_root, files + plugins), *folders]))
     with project(roots):
-        registry = Registry(plugins)
+        registry = Registry(plugins, like)
     for plugin in registry.plugins:
         if plugin.distribution is None and plugin.status in ("broken", "incompatible"):
             place = tree.nearest("plugins").origin

@@ -47,7 +47,7 @@ class Display:
         design = self._design
         repeats = f" of {len(design.repeats_by_label)} runs each" if design.repeats.dimensions else ""
         how = ", ".join(filter(None, [design.method, design.options.prune and f"{design.options.prune} pruning"]))
-        self.say(f"Sweeping {self._folder}: {design.trials} trial{'s' * (design.trials > 1)}{repeats} ({how})")
+        self.say(f"Sweeping {_typed(self._folder)}: {design.trials} trial{'s' * (design.trials > 1)}{repeats} ({how})")
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             self._live = Live(console=self._console, auto_refresh=False, transient=True)
             self._live.start()

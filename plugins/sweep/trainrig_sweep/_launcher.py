@@ -3,6 +3,7 @@
 It is apart from the sweep's own process, which may be a notebook with threads or a GPU in use, and unfit to fork.
 """
 
+import atexit
 import gc
 import logging
 import multiprocessing
@@ -46,6 +47,7 @@ class _Worker:
 
 def _serve(sweep: Connection) -> None:
     context = _preload(sweep.recv())
+    sys.stdout.flush()
     workers: dict[int, _Worker] = {}
     try:
         while True:
@@ -129,3 +131,5 @@ if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     os.set_inheritable(int(sys.argv[1]), False)
     _serve(Connection(int(sys.argv[1])))
+    atexit._run_exitfuncs()
+    os._exit(0)  # A thread that an import has started may never end.

@@ -74,6 +74,9 @@ def workers_for(design: Design, first_run: list[str]) -> Iterator[Workers]:
         preloaded = None if _sweeps_code(design) else first_run
         ours.send(Setup(sys.path, engine, preloaded, bool(design.options.prune), count, threads))
         yield Workers(ours)
+        ours.close()
+        with suppress(subprocess.TimeoutExpired):  # It cleans up what imports have made, such as temporary folders.
+            launcher.wait(5)
     finally:
         launcher.kill()
         launcher.wait()
