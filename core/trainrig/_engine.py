@@ -51,14 +51,15 @@ class Engine:
         return [str(change) for change in found if not change.allowed]
 
     def train(
-        self, resume: bool = False, *, profile: bool = False, parent: str | os.PathLike[str] | None = None
+        self, resume: bool = False, *, profile: bool = False, parent: Run | str | os.PathLike[str] | None = None
     ) -> Run:
         """Train, or with `resume` continue the newest run of this name, if there is one.
 
-        With `parent`, a run's folder or one of its checkpoints, a new run starts from all the state in it.
+        With `parent`, a run, its folder or one of its checkpoints, a new run starts from all the state in it.
         Where `trainer.max_time` ends it with work left, the run's status is `interrupted`.
         """
-        request = request_run(self._plan, resume=resume, profiles=profile, branch_of=parent)
+        source = parent.folder if isinstance(parent, Run) else parent
+        request = request_run(self._plan, resume=resume, profiles=profile, branch_of=source)
         return Run(self._launch(request), self._plan.tree)
 
     def check(self, *, batches: bool = True) -> None:

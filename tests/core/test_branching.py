@@ -189,3 +189,43 @@ def test_two_ranks_branch_exactly():
     child = branch(next(parent.folder.glob("checkpoints/main-*4.ckpt")), *sources)
     assert child.record["parent"]["step"] == 4
     assert_identical(weights(child), weights(parent))
+
+
+@pytest.mark.parametrize("change", ["data.module.args.batch_size=20", "data.module.args.batch_size=2", "seed=5"])
+def test_a_modules_own_cycle_ends_with_the_branch_also_after_a_resume(tmp_path, change):
+    parent, sources = stopped(tmp_path, LIT, "model.args.schedule=one_cycle", "max_epochs=3")
+    whole = branch(parent, *sources, change)
+    assert checkpoint(whole)["lr_schedulers"][0]["total_steps"] == whole.record["step"]
+    models.arm(tmp_path / "fuse", 2, "SIGTERM")
+    with pytest.raises(BaseException, match="SIGTERM"):
+        branch(parent, *sources, change)
+    assert_identical(weights(branch(parent, *sources, change, resume=True)), weights(whole))
+
+
+def test_a_plateau_does_not_compare_a_new_loss_with_the_old():
+    sources = PLAIN, {"schedulers": [{"name": "reduce_on_plateau", "args": {"patience": 0}}]}, "optimizer.args.lr=0.01"
+    parent = train(*sources)
+    child = Engine.from_config(*sources, "loss.args.reduction=sum", "max_epochs=4").train(parent=parent)
+    losses = series(child, "val/loss")
+    assert losses[1] < losses[3] < losses[2]
+    assert set(series(child, "lr")) == {0.01}
+
+
+def test_a_new_argument_reaches_the_function_of_a_lambda_schedule(tmp_path):
+    (tmp_path / "decaying.py").write_text(
+        "import torch\nfrom zoo import Lit\n"
+        "class Decaying(Lit):\n"
+        "    def __init__(self, gamma):\n        super().__init__()\n        self.gamma = gamma\n"
+        "    def configure_optimizers(self):\n        sgd = torch.optim.SGD(self.parameters(), 1.0)\n"
+        "        return [sgd], [torch.optim.lr_scheduler.LambdaLR(sgd, lambda epoch: self.gamma**epoch)]\n"
+    )
+    sources = LIT, {"model": {"name": "decaying.py:Decaying", "args": {"gamma": 0.5}}}
+    parent, _ = stopped(tmp_path, *sources)
+    assert rates(parent, *sources, "model.args.gamma=0.25") == [0.25] * 3
+
+
+def test_swa_can_join_in_the_middle_of_an_epoch(tmp_path):
+    parent, _ = stopped(tmp_path, PLAIN, "max_epochs=3")
+    swa = {"name": "StochasticWeightAveraging", "args": {"swa_lrs": 0.05, "swa_epoch_start": 2}}
+    child = branch(parent, PLAIN, "max_epochs=3", {"callbacks": [swa]})
+    assert checkpoint(child)["callbacks"]["StochasticWeightAveraging"]["n_averaged"] == 2

@@ -12,7 +12,7 @@ import pytest
 from rich.cells import cell_len
 
 from support import PLAIN, series, train, zoo
-from trainrig import Run
+from trainrig import Engine, Run
 from trainrig._cli.comparing.entries import listed_runs, means
 from trainrig._cli.comparing.plot import figure
 
@@ -128,3 +128,17 @@ def test_users_text_stays_text(engine):
     done = engine("runs", "--plot", "curves.svg")
     assert all(name in done.out for name in names)
     assert set(names) <= {"".join(each.itertext()).strip() for each in ElementTree.parse("curves.svg").iter()}
+
+
+def test_lr_is_the_setting_and_a_branch_is_not_taken_for_a_fresh_run(engine, caplog):
+    common = PLAIN, "schedulers=[cosine_annealing]"
+    for seed in SEEDS:
+        parent = train(*common, f"seed={seed}", "max_epochs=1", "optimizer.args.lr=0.3")
+        Engine.from_config(*common, f"seed={seed}").train(parent=parent)
+        fresh = train(*common, f"seed={seed}")
+    fresh.test()
+    assert [each["version"] for each in listed(engine, "--where", "lr==0.1")] == ["v1", "v2", "v4", "v5"]
+    assert "parent=v3@5" in engine("runs", "--where", "seed=2").out
+    groups = listed(engine, "--where", "lr=0.1", "--mean-over", "seed")
+    assert [[Path(folder).name for folder in each["runs"]] for each in groups] == [["v1", "v4"], ["v2", "v5"]]
+    assert "v2+1 has 2 runs, but is a mean of test/loss over 1" in caplog.text

@@ -140,3 +140,29 @@ def test_further_overrides_go_over_the_files_as_they_were_read():
     assert (first.config["max_steps"], second.config["max_steps"]) == (3, 5)
     assert first.with_overrides("loggers=[]").differences(first.config) == []
     assert any("max_epochs" in line for line in second.differences(first.config))
+
+
+@pytest.mark.parametrize(
+    ("value", "referring", "literal"),
+    [
+        ("sgd", "optimizer: {name: '${config:x-v}'}", "optimizer: {name: sgd}"),
+        ("adam", "optimizer: {name: '${config:x-v}'}", "optimizer: {name: adam}"),
+        ("sgd", "optimizer: ${config:x-v}", "optimizer: sgd"),
+        ("{args: {momentum: 0.5}}", "optimizer: ${config:x-v}", "optimizer: {args: {momentum: 0.5}}"),
+        ("{batch_size: 2}", "data: ${config:x-v}", "data: {batch_size: 2}"),
+    ],
+)
+@pytest.mark.parametrize("overrides", [[], ["optimizer.name=sgd"]])
+def test_a_reference_merges_as_its_value_would(value, referring, literal, overrides):
+    write(referring=f"x-v: {value}\n{referring}\n", literal=literal)
+    assert config(PLAIN, "referring.yaml", *overrides) == config(PLAIN, "literal.yaml", *overrides)
+
+
+def test_a_reference_to_a_merged_reference_has_all_of_it():
+    write(both="x-v: sgd\noptimizer: ${config:x-v}\nstages: [{optimizer: '${config:optimizer}'}]\n")
+    assert config(PLAIN, "both.yaml")["stages"][0]["optimizer"] == PLAIN["optimizer"]
+
+
+def test_the_last_named_callback_can_be_removed():
+    write(named=MODEL + "callbacks: {bar: {_target_: lightning.pytorch.callbacks.RichProgressBar}}\n")
+    assert config("named.yaml", "callbacks.bar=null")["callbacks"] == []

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import PLAIN, REPO, train
-from trainrig import ConfigError
+from trainrig import ConfigError, Engine
 from trainrig_sweep._arguments import read_arguments
 from trainrig_sweep._design import Design
 from trainrig_sweep._folder import Objective, Outcome, Trial
@@ -64,9 +64,16 @@ def test_overrides_narrow_replace_and_pin_what_the_file_sweeps(caplog):
     assert "max_epochs is not swept" in caplog.text
 
 
-def test_a_swept_slot_keeps_the_arguments_given_beneath_it():
-    found = [each["optimizer"] for each in configs(design_of(f"{RATE}=0.5", "optimizer=sgd,adam"))]
+@pytest.mark.parametrize("key", ["optimizer", "optimizer.name"])
+def test_a_swept_slot_keeps_the_arguments_given_beneath_it(key):
+    found = [each["optimizer"] for each in configs(design_of(f"{RATE}=0.5", f"{key}=sgd,adam"))]
     assert found == [{"name": name, "args": {"lr": 0.5}} for name in ("sgd", "adam")]
+
+
+@pytest.mark.parametrize("key", ["optimizer", "optimizer.name"])
+def test_a_point_has_the_config_that_its_override_gives_alone(key):
+    alone = [Engine.from_config(PLAIN, f"{key}={name}").config["optimizer"] for name in ("sgd", "adam")]
+    assert [each["optimizer"] for each in configs(design_of(f"{key}=sgd,adam"))] == alone
 
 
 def test_a_swept_path_starts_at_its_own_file_and_a_secret_stays_one(tmp_path, monkeypatch):
@@ -108,6 +115,13 @@ def test_a_mistake_is_named_before_anything_is_written(engine, config_file, sect
     done = engine("sweep", config_file, "s.yaml")
     assert (done.status, Path("runs").exists()) == (2, False)
     assert words in done.err
+
+
+def test_a_value_that_cannot_be_swept_is_named_by_its_own_key():
+    with pytest.raises(ConfigError, match=r"sweep\.parameters\.loss: a live object"):
+        design_of(parameters={"loss": [math.sin, math.cos]})
+    with pytest.raises(ConfigError, match=r"model\.args\.widths: this is not valid YAML"):
+        design_of("model.args.widths=[8,8],[16")
 
 
 def test_tasks_that_would_each_start_a_sweep_are_told_to_share_one(engine, config_file, monkeypatch):

@@ -76,12 +76,18 @@ def train(
             "--check starts afresh and keeps nothing, so it goes with neither --resume nor --profile nor --from."
         )
     sources = sources or []
-    if parent and all(map(is_override, sources)):
+    has_parents_config = bool(parent) and all(map(is_override, sources))
+    if parent and has_parents_config:
         sources = [str(config_of(parent, resume=resume)), "version=null", *sources]
     if not sources:
         raise ConfigError("no config was given. Write a starter with: engine init DIR")
     forgive_output_errors()  # Up to the exit, where Python fails a process whose output it cannot flush.
-    engine = Engine.from_config(*sources)
+    try:
+        engine = Engine.from_config(*sources)
+    except ConfigError as error:
+        if has_parents_config and "there is no file" in str(error):
+            error.args += ("That is the parent's config. If the project has moved, give its config too.",)
+        raise
     if check:
         engine.check()
     elif engine.train(resume, profile=profile, parent=parent).status == "interrupted":

@@ -3,6 +3,7 @@
 from trainrig._config.merge import appended
 from trainrig._config.read import Append
 from trainrig._config.tree import KeyPath, Node, dotted
+from trainrig._errors import suggest
 
 WITH_DEFAULTS = ("loggers", "callbacks", "schedulers")
 """Absent, these are the installed defaults. They stay an `Append` until the plugins are known."""
@@ -33,7 +34,9 @@ def settle_appends(tree: Node) -> None:
         elif len(own) == 1 and own[0] in WITH_DEFAULTS:
             node.value = Append(_items(node, path))
         else:
-            raise node.origin.error(f"the config has no list here to add to. Give all of it: {node.origin.key}=[...]")
+            hint = suggest(dotted(own), [*WITH_DEFAULTS, *_EMPTY_UNLESS_SET, "stages"])
+            fix = hint if hint.startswith("Did") and len(own) == 1 else f"Give all of it: {node.origin.key}=[...]"
+            raise node.origin.error(f"the config has no list here to add to. {fix}")
 
 
 def _items(node: Node, path: KeyPath) -> list[Node]:

@@ -33,8 +33,10 @@ def list_named_entries(tree: Node) -> None:
     for holder in (tree, *(stages.children().values() if stages else ())):
         for key in ("callbacks", "loggers", "schedulers"):
             section = holder.get(key)
-            if section and isinstance(section.value, dict) and any(map(_has_target, section.value.values())):
-                section.value = [entry for entry in section.value.values() if entry.value is not None]
+            if section and isinstance(section.value, dict) and section.value:
+                left = [entry for entry in section.value.values() if entry.value is not None]
+                if any(map(_has_target, left)) or not (left or section.value.keys() & SLOT_KEYS):
+                    section.value = left
 
 
 def _has_target(slot: Node) -> bool:

@@ -8,7 +8,7 @@ from trainrig._config.lightning_trainer import OUR_KEYS
 from trainrig._config.limits import MAX_REFERENCE_CHAIN, Budget, PastLimit
 from trainrig._config.merge import merge
 from trainrig._config.read import Reference
-from trainrig._config.tree import KeyPath, Live, Node, Origin, dotted
+from trainrig._config.tree import KeyPath, Live, Node, Origin, dotted, slot_kind
 from trainrig._errors import ConfigError, suggest
 
 _REFERENCE = re.compile(r"\$\{config:([^{}]*)\}")
@@ -42,10 +42,34 @@ def fill_references(tree: Node) -> None:
         raise ConfigError(*problems)
 
 
+def fill_before_merging(layers: Sequence[Node], tree: Node) -> bool:
+    """In place, the references on which merging depends: mappings, slots and their names. Returns whether any was.
+
+    `tree` is an earlier merge of the layers, and is used up. What it cannot answer is left for `fill_references`.
+    """
+    filler, is_changed, failures = _Filler(tree), False, 0
+    for index, layer in enumerate(layers):
+        for path, node in [(path, node) for path, node in layer.walk() if _has_reference(node)]:
+            is_name = len(path) > 1 and path[-1] in ("name", "ref", "class_path", "_target_")
+            if failures >= _MOST_PROBLEMS or not (is_name or (index and isinstance(node.value, Reference))):
+                continue
+            probe = replace(node)
+            try:
+                filler.fill(probe, ("x-",))
+            except ConfigError:
+                failures += 1
+                continue
+            if is_name or isinstance(probe.value, dict) or slot_kind(path):
+                node.value, node.origin, node.text, is_changed = probe.value, probe.origin, probe.text, True
+    return is_changed
+
+
 def literal_references(settings: Node, whole: Node) -> Iterator[str]:
     """A hint for each `${a.b}` that names a key of `whole`."""
     for _, node in settings.walk():
         if isinstance(node.value, str) and not node.origin.is_recorded:
+            if "${config:" in node.value:
+                yield node.origin.problem("this reference has no closing brace, so it stays text.")
             for key in dict.fromkeys(_LITERAL.findall(node.value)):
                 if _Filler(whole).has(key):
                     yield node.origin.problem(f"${{{key}}} stays text. For that key's value, write ${{config:{key}}}.")

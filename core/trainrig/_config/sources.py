@@ -8,15 +8,17 @@ from typing import Any
 
 from trainrig._config import extends, hydra, lightning_cli
 from trainrig._config.appends import settle_appends
-from trainrig._config.key_references import fill_references, literal_references, mark_references
+from trainrig._config.key_references import fill_before_merging, fill_references, literal_references, mark_references
 from trainrig._config.limits import check_stages
 from trainrig._config.merge import merge
 from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read_override
 from trainrig._config.schema import DEFAULTS
-from trainrig._config.tree import Node, Origin
+from trainrig._config.tree import Live, Node, Origin
 from trainrig._errors import ConfigError, Problems
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
+
+_MOST_MERGES = 4
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,17 @@ def read_layers(sources: Sequence[Source]) -> Layers:
 
 def merged(layers: Layers) -> Merged:
     """The files and mappings in their order, then the overrides."""
-    configs, overrides = (
-        [mark_references(each.copy()) for each in part] for part in (layers.configs, layers.overrides)
-    )
+    configs, overrides = _copies(layers)
     is_lightning_cli = lightning_cli.is_lightning_cli(configs, overrides)
     tree = _laid_over_each_other(layers.origin, configs, overrides, is_lightning_cli)
+    # A reference merges as its value would, and that value is known only from a merge.
+    for _ in range(_MOST_MERGES if len(configs) + len(overrides) > 1 else 0):
+        before, (configs, overrides) = _leaves(tree), _copies(layers)
+        if not fill_before_merging([*configs, *overrides], tree.copy()):
+            break
+        tree = _laid_over_each_other(layers.origin, configs, overrides, is_lightning_cli)
+        if _leaves(tree) == before:
+            break
     if not tree.get("name"):
         tree.value["name"] = Node(layers.default_name, tree.origin)
     fill_references(tree)
@@ -86,6 +94,15 @@ def read_sources(sources: Sequence[Source]) -> Node:
 
 def is_override(source: Source) -> bool:
     return isinstance(source, str) and bool(OVERRIDE.fullmatch(source)) and not os.path.isfile(source)
+
+
+def _copies(layers: Layers) -> tuple[list[Node], list[Node]]:
+    marked = [mark_references(each.copy()) for each in (*layers.configs, *layers.overrides)]
+    return marked[: len(layers.configs)], marked[len(layers.configs) :]
+
+
+def _leaves(tree: Node) -> list[object]:
+    return [(path, None if isinstance(node.value, dict | list | Live) else node.value) for path, node in tree.walk()]
 
 
 def _read_overrides(texts: Sequence[str]) -> tuple[Node, ...]:

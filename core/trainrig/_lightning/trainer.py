@@ -42,6 +42,8 @@ class ObservedTrainer(Trainer):
         """True while users' code runs the Trainer from within one of its hooks, as the tuners do."""
         self.is_running = False
         self.edit_users_checkpoint: Callable[[dict[str, Any]], None] = lambda checkpoint: None
+        self.uneven_length: Callable[[], int | None] = lambda: None
+        """The stage's steps, where its earlier epochs had another length than they have now."""
         super().__init__(**arguments)
         epochs = self.fit_loop.epoch_loop
         evaluations = (epochs.val_loop, self.validate_loop, self.test_loop)
@@ -84,6 +86,12 @@ class ObservedTrainer(Trainer):
     @override
     def predict_dataloaders(self) -> Any:
         return shown_loaders(self.predict_loop._combined_loader)
+
+    @property
+    @override
+    def estimated_stepping_batches(self) -> int | float:
+        estimate = super().estimated_stepping_batches  # It sets the data up.
+        return self.uneven_length() or estimate
 
     @property
     @override

@@ -7,14 +7,17 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrig._build.setup import StageSetup
 from trainrig._build.weights import load_checkpoint
 from trainrig._checkpoints.state import BranchNote, StageState
+from trainrig._data.digest import digest
 from trainrig._errors import listed
 from trainrig._terminal import say
 from trainrig._training.branch_optimizers import refit_optimizers
 from trainrig._training.built_as import BuiltAs
+from trainrig._training.schedules import Schedules, forget_best
 
 
 class Branch:
@@ -32,6 +35,8 @@ class Branch:
         if note.has(r"data\.module") and setup.data_module:
             checkpoint.pop(type(setup.data_module).__qualname__, None)
         self._drop_callback_states(checkpoint)
+        if note.has("model") and (names := _overwritten_buffers(setup.module, checkpoint["state_dict"])):
+            note.kept.append(f"the parent's values in the buffers {listed(names)}, whatever the new arguments set")
         if note.has("loss"):
             loss: Literal["changed", "another"] = "another" if note.has(r"loss\.(name|ref)") else "changed"
             load_checkpoint(setup.objects, setup.stage, setup.module, checkpoint, strict=True, loss=loss)
@@ -52,6 +57,16 @@ class Branch:
         if note.has("freeze") or (before and before.frozen != built.frozen and note.has("model|callbacks")):
             self.keeps_modes = False
             note.reset.append("which parameters are frozen")
+
+    def reset_plateaus(self, schedules: Schedules) -> None:
+        """Once all is loaded. They keep what they have taken off the rate."""
+        schedulers = [each.scheduler for each in self._setup.trainer.lr_scheduler_configs]
+        plateaus = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
+        if plateaus and not self._note.scores_compare:
+            schedules.forget_scores()
+            for each in plateaus:
+                forget_best(each)
+            self._note.reset.append("the best value that ReduceLROnPlateau has seen")
 
     def report(self) -> None:
         if not self._setup.world.is_rank_zero:
@@ -88,6 +103,17 @@ class Branch:
             _put_back(checkpoint["state_dict"], dropped["Ema"].get("weights", {}))
         if "current_model_state" in checkpoint and not any(isinstance(each, WeightAveraging) for each in kept):
             checkpoint["state_dict"] = checkpoint.pop("current_model_state")
+
+
+def _overwritten_buffers(module: torch.nn.Module, state: Mapping[str, Any]) -> list[str]:
+    """But for a norm layer's statistics, which everyone expects to come along."""
+    return [
+        name
+        for name, buffer in module.named_buffers()
+        if not name.endswith(("running_mean", "running_var", "num_batches_tracked"))
+        and name in state
+        and digest(state[name]) != digest(buffer)
+    ]
 
 
 def _kind(state_key: str) -> str:

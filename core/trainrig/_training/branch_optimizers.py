@@ -15,7 +15,7 @@ from trainrig._build.stripped import unpruned_name
 from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._errors import ConfigError
 from trainrig._training.built_as import BuiltAs, settings_of
-from trainrig._training.own_schedules import steps_taken
+from trainrig._training.own_schedules import has_function, steps_taken
 from trainrig._training.schedules import SCHEDULED, replaying
 from trainrig._training.stage_start import optimized_names, state_by_name
 
@@ -44,7 +44,9 @@ def refit_optimizers(
     has_same_groups = _has_same_groups(trainer, states) and (_bare(names) == _bare(saved.optimized) or not note.changed)
     if before is None and not note.has("model|optimizer"):
         before = now
-    if has_same_groups and not note.has("schedulers") and before and _is_unchanged(before, now):
+    # What a LambdaLR's function reads from the model is in no state.
+    has_new_schedule = note.has("schedulers") or (note.has("model") and any(map(has_function, schedules)))
+    if has_same_groups and not has_new_schedule and before and _is_unchanged(before, now):
         note.kept.append("the optimizer")
         return Refit(states, schedules, is_replayed=False)
 

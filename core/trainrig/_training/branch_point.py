@@ -9,6 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.callbacks import StochasticWeightAveraging
+
+from trainrig._build.construct import target_of
 from trainrig._checkpoints.reading import newest_sound, refuse_damaged
 from trainrig._checkpoints.state import SECTION, BranchNote, RankState, StageState, own_state_in, state_in
 from trainrig._checkpoints.store import BEST, LAST, CheckpointStore, Destination
@@ -17,6 +20,7 @@ from trainrig._config.record import recorded
 from trainrig._errors import ConfigError, listed
 from trainrig._hardware.resolve import Hardware
 from trainrig._plan.plan import Plan, StagePlan
+from trainrig._plan.slots import Slot
 from trainrig._runs import config_file
 from trainrig._runs import folder as folders
 from trainrig._runs.changes import Change, changes, has_callback
@@ -204,7 +208,9 @@ def _with_changes(
         ranks = [replace(rank, rng={}) for rank in ranks]
         note.reset.append("the generators, by the new seed")
     is_prepared_anew = record.changes is not None and note.has(r"callbacks|accumulate|data\.batch_size")
-    note.restarts_data = note.has(_ORDER_OF_DATA) or is_prepared_anew
+    # SWA takes the optimizer over as an epoch starts, and the parent's state of the same epoch would undo that.
+    is_swa_new = any(_is_swa(stage.callbacks[index]) for index in note.new_callbacks)
+    note.restarts_data = note.has(_ORDER_OF_DATA) or is_prepared_anew or (is_swa_new and saved.position is not None)
     if not note.restarts_data:
         note.kept.append("the place in the data")
         return replace(saved, ranks=ranks)
@@ -212,6 +218,11 @@ def _with_changes(
     note.reset.append(f"the place in the data: epoch {saved.epoch + 1} {how}")
     record = record.model_copy(update={"epochs": saved.epoch, "changes": None if is_prepared_anew else record.changes})
     return replace(saved, ranks=list(map(_between_epochs, ranks)), position=None, stages=[*saved.stages[:-1], record])
+
+
+def _is_swa(slot: Slot) -> bool:
+    target = target_of(slot)
+    return issubclass(target if isinstance(target, type) else type(target), StochasticWeightAveraging)
 
 
 def _between_epochs(rank: RankState) -> RankState:

@@ -74,7 +74,7 @@ def stage_length(setup: StageSetup, resumed: StageState | None = None, position:
     if resumed is None or batches is None:
         return from_start
     pace = _Pace(setup, batches)  # The number of ranks or the data have changed.
-    return _length(setup, Basis(batches, trainer.steps - pace.steps_until(trainer.current_epoch, position)))
+    return _length(setup, Basis(batches, resumed.stages[-1].steps - pace.steps_until(resumed.epoch, position)))
 
 
 def is_in_batch_norm_epoch(setup: StageSetup, counters: Counters) -> bool:

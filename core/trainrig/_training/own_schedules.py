@@ -86,11 +86,11 @@ def _depends_on_length(saved: _Moment, replayed: _Moment) -> bool:
     if _settings(saved.states) != _settings(replayed.states):
         return True
     # A function's length is in no state, and shows only in the rate.
-    return any(map(_has_function, saved.states)) and _settings(saved.groups) != _settings(replayed.groups)
+    return any(map(has_function, saved.states)) and _settings(saved.groups) != _settings(replayed.groups)
 
 
-def _has_function(state: Mapping[str, Any]) -> bool:
-    return "lr_lambdas" in state or any(map(_has_function, state.get("_schedulers", ())))
+def has_function(state: Mapping[str, Any]) -> bool:
+    return "lr_lambdas" in state or any(map(has_function, state.get("_schedulers", ())))
 
 
 def _settings(value: Any) -> Any:

@@ -139,11 +139,12 @@ def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageSt
     except (ValueError, TypeError, AttributeError) as error:  # Unlike the plan, it has not been through the schema.
         raise config_file.damaged_config(folder, error_summary(error)) from error
     if saved and (refused := [change for change in changed if not change.allowed]):
+        sibling = " For another branch of its parent, use --from without --resume." if record.parent else ""
         raise ConfigError(
             f"{folder} cannot be resumed with these changes:",
             *(f"  {change}" for change in refused),
             f"Undo them. Or, in place of --resume, take its state into a new run with --from {folder}, or its weights "
-            "alone with start_from.",
+            f"alone with start_from.{sibling}",
         )
     return changed
 
@@ -180,7 +181,9 @@ def _refuse_shortening(stage: StagePlan, saved: StageState) -> None:
     limits = {"max_steps": (stage.keys.max_steps, record.steps), "max_epochs": (stage.max_epochs, record.epochs)}
     for key, (limit, taken) in limits.items():
         if limit and taken > limit:
-            raise stage.error(f"the stage has taken {taken} already, so it cannot be shortened to {limit}.", key)
+            raise stage.error(
+                f"the stage has taken {taken} {key[4:]} already, so it cannot be shortened to {limit}.", key
+            )
 
 
 def _has_work_left(stage: StagePlan, saved: StageState) -> bool:

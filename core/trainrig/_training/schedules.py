@@ -37,6 +37,7 @@ class _Event(NamedTuple):
     link: int
     """The index of the scheduler that saw a value, or `_EPOCH_END`."""
     value: float | None
+    """None where a branch has made that scheduler forget the values before."""
 
 
 @dataclass
@@ -172,7 +173,7 @@ class Schedules:
         state = saved.schedules or {"links": [], "events": [(0, _EPOCH_END, None)] * saved.epoch}
         watching = {_EPOCH_END}
         for index, (link, before) in enumerate(zip(self._links, state["links"], strict=False)):
-            is_same = not saved.branch.has(rf"schedulers\[{index}]\.(name|monitor)") and saved.branch.scores_compare
+            is_same = not saved.branch.has(rf"schedulers\[{index}]\.(name|monitor)")
             if link.monitor and is_same:
                 link.monitor.load_state_dict(before)
                 watching.add(index)
@@ -180,6 +181,15 @@ class Schedules:
             self._scales = state["scales"]
         events = [_Event(*each) for each in state["events"]]
         self._replay([each for each in events if each.link in watching], saved.stages[-1].steps)
+
+    def forget_scores(self) -> None:
+        for index, link in enumerate(self._links):
+            if link.monitor:
+                self._forget(index)
+
+    def _forget(self, index: int) -> None:
+        self._events.append(_Event(self._counts["step"], index, None))
+        forget_best(self._links[index].scheduler)
 
     def _is_in_charge(self) -> bool:
         if not self._links:
@@ -205,6 +215,8 @@ class Schedules:
                 if event.link == _EPOCH_END:
                     self._events.append(event)
                     self._advance("epoch")
+                elif event.value is None:
+                    self._forget(event.link)
                 else:
                     self._watch([event.value if index == event.link else None for index in range(len(self._links))])
             while self._counts["step"] < steps:
@@ -334,6 +346,10 @@ class Schedules:
                 rate = own if rate == base else rate * (own / base if base else 1.0)
             group["lr"] = rate * self._scales[index]
         self._applied = self._rates()
+
+
+def forget_best(scheduler: lr_scheduler.ReduceLROnPlateau) -> None:
+    scheduler.best, scheduler.num_bad_epochs = math.inf if scheduler.mode == "min" else -math.inf, 0
 
 
 @contextmanager

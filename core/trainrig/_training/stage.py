@@ -63,6 +63,7 @@ class TrainingStage(Observer):
         self._has_row_on_every_rank = False
         self._tuners_off = ExitStack()
         trainer.engine_checkpoints = self.checkpointer.view
+        trainer.uneven_length = self._uneven_length
         trainer.load_from(start.given_checkpoint(self.branch.with_weights_fitted if self.branch else dict))
 
     def train(self) -> None:
@@ -103,8 +104,7 @@ class TrainingStage(Observer):
 
     @override
     def before_training(self) -> None:
-        batch = self.start.resumed and self.position.batch_to_resume_at(self.start.resumed)
-        self._length = stage_length(self.setup, self.start.resumed, batch or 0)
+        self._length = self._measured_length()
         self.schedules.attach(self._length)
 
     @override
@@ -298,10 +298,22 @@ class TrainingStage(Observer):
             self.schedules.play_again(saved)
         else:
             self.schedules.load_state_dict(saved.schedules)
+        if self.branch:
+            self.branch.reset_plateaus(self.schedules)
         self.skipped.count = saved.skipped_steps
         self._closed_with = saved.closed_with if self.trainer.is_over else None
         self.position.load_state_dict(saved, with_modes=not self.branch or self.branch.keeps_modes)
         self.session.metrics_log.forget_pending()
+
+    def _measured_length(self) -> Length:
+        batch = self.start.resumed and self.position.batch_to_resume_at(self.start.resumed)
+        return stage_length(self.setup, self.start.resumed, batch or 0)
+
+    def _uneven_length(self) -> int | None:
+        if self.start.resumed is None:
+            return None
+        length = self._length if self._length.steps else self._measured_length()
+        return length.steps if length.basis.surplus else None
 
     def _begin_step(self) -> None:
         self.session.loggers.step = self.counters.run_step + 1

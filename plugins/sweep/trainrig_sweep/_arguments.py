@@ -40,7 +40,12 @@ def read_arguments(sources: Sequence[Source]) -> Arguments:
     if not plain:
         raise ConfigError("no config was given. Write: engine sweep CONFIG KEY=A,B")
     engine = _engine(plain, grid)
-    return Arguments(engine.with_overrides(*_as_section(grid, engine)) if grid else engine, fixed)
+    try:
+        return Arguments(engine.with_overrides(*_as_section(grid, engine)) if grid else engine, fixed)
+    except ConfigError as error:
+        keys = list(grid)
+        named = (re.sub(r"x-sweep\.key(\d+)\.value\d+", lambda at: keys[int(at[1])], each) for each in error.problems)
+        raise ConfigError(*named) from None
 
 
 def _split(text: str) -> list[str]:

@@ -38,8 +38,9 @@ class Design:
     def overrides(self, settings: Point, repeat: Point, seed: int) -> list[str]:
         """`seed` is for a config that would draw its own, since trials should differ only in their settings."""
         texts = self.parameters.texts(settings) | self.repeats.texts(repeat)
-        swept = [(key, f"{key}={text}") for key, text in texts.items()]
-        beneath = [(key, text) for key, text in self._fixed if any(_is_beneath(key, each) for each in texts)]
+        swept = [(_reach(key), f"{key}={text}") for key, text in texts.items()]
+        # A slot that changes its name drops its arguments, but those on the command line are meant for every trial.
+        beneath = [(_reach(key), text) for key, text in self._fixed if any(_is_beneath(key, each) for each, _ in swept)]
         drawn = [f"seed={seed}"] if self.config["seed"] < 0 else []
         return [*drawn, *(text for _, text in sorted([*swept, *beneath], key=lambda each: _depth(each[0])))]
 
@@ -96,6 +97,11 @@ class Design:
                 yield f"a grid cannot try every number in the range of {key}. Give it a step, or set sweep.trials."
         if options.prune_after and not options.prune:
             yield "sweep.prune_after has no effect without sweep.prune. Set that to median or hyperband."
+
+
+def _reach(key: str) -> str:
+    """A slot's name bears on the whole slot."""
+    return re.sub(r"\.(name|ref|class_path|_target_)$", "", key)
 
 
 def _is_beneath(key: str, other: str) -> bool:

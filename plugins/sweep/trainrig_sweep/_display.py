@@ -88,6 +88,8 @@ class Display:
         objective = Objective(metric=result.metric, mode=result.mode)
         with self._forgiving():
             self._console.print(self._table(ranked(result.trials, objective)[:_MOST_ROWS], objective), soft_wrap=True)
+        if len(result.trials) > _MOST_ROWS:
+            self.say(f"... and {len(result.trials) - _MOST_ROWS} more")
         self.say(self._counts(result.trials))
         if any(each.error for each in result.trials):
             self.say(f"What failed is in {_typed(self._folder / 'logs')}. To run it again, add --retry-failed.")
@@ -110,17 +112,21 @@ class Display:
     def _table(
         self, results: Sequence[TrialResult], objective: Objective | None, progress: Mapping[int, str] = {}
     ) -> Text:
-        """One line for each trial. What does not fit a terminal is cut, from the widest column first."""
+        """One line for each trial. What does not fit a terminal is cut, from the widest setting first."""
         keys, repeats = short_keys(list(self._design.parameters.dimensions)), len(self._design.repeats_by_label)
         lines = [["trial", "status", "runs", (objective and objective.metric) or "", *keys.values()]]
         for each in results:
             status = f"running {progress[each.number]}" if each.number in progress else each.status
             runs = f"{len(each.runs)}/{repeats}" if repeats > 1 else ""
             lines.append([str(each.number), status, runs, _score(each), *(shown(each.settings[key]) for key in keys)])
-        columns = [[printable(cell) for cell in column] for column in zip(*lines, strict=True) if any(column[1:])]
+        columns = [[printable(cell) for cell in column] for column in zip(*lines, strict=True)]
+        columns = [*(each for each in columns[:4] if any(each[1:])), *columns[4:]]
         widths = [max(map(cell_len, column)) for column in columns]
-        while self._console.is_terminal and sum(widths) + 2 * len(widths) - 2 > self._console.width and max(widths) > 5:
-            widths[widths.index(max(widths))] -= 1
+        settings = range(len(widths) - len(keys), len(widths))
+        while keys and self._console.is_terminal and sum(widths) + 2 * len(widths) - 2 > self._console.width:
+            if widths[widest := max(settings, key=widths.__getitem__)] <= 5:
+                break
+            widths[widest] -= 1
         table = []
         for index, cells in enumerate(zip(*columns, strict=True)):
             line = Text("  ").join(_fitted(cell, width) for cell, width in zip(cells, widths, strict=True))

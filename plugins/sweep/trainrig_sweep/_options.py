@@ -65,7 +65,11 @@ def _listed(values: Any) -> Any:
         raise ValueError("should be a list of the values to try, such as [1, 2]")
     if len(values) > MAX_RUNS:
         raise ValueError(f"a sweep has at most {MAX_RUNS:,} runs, and this lists {len(values):,} values")
-    if len(set(map(identity, values))) < len(values):
+    try:
+        distinct = set(map(identity, values))
+    except TypeError:
+        raise ValueError("a live object cannot be recorded, and so not swept. Give its import path") from None
+    if len(distinct) < len(values):
         raise ValueError("lists a value twice. Keep one")
     return values
 

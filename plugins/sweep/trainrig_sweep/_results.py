@@ -50,7 +50,7 @@ class SweepResult:
     best: TrialResult | None
     """Among those whose repeats have all finished."""
     config: Path | None
-    """A file that repeats the best trial's first run."""
+    """A file that repeats the best trial's first run. None where that had live objects."""
 
 
 def result_of(trial: Trial, design: Design, folder: Path) -> TrialResult:
@@ -80,10 +80,16 @@ def ranked(results: Iterable[TrialResult], objective: Objective | None) -> list[
 def conclude(design: Design, folder: SweepFolder, *, has_set_aside: bool) -> SweepResult:
     with folder.lock:
         objective = folder.header().objective or Objective(metric=None, mode="min")
-        results = [result_of(trial, design, folder.path) for trial in folder.trials()]
+        trials = folder.trials()
+        results = [result_of(trial, design, folder.path) for trial in trials]
         best = next((each for each in ranked(results, objective) if each.status == "finished" and each.scores), None)
         config = _write_best(design, folder, best.runs[0]) if best else None
     _mention_edits([run for each in results for run in each.runs])
+    longest = max((max(trial.curve) for trial in trials if trial.curve), default=None)
+    if design.options.prune and longest and not any(trial.has("pruned") for trial in trials):
+        first = design.options.prune_after or 1
+        if longest <= first:
+            notice(f"No trial could be pruned: that begins at validation {first}, and the runs end at {longest}.")
     is_done = all(each.status != "unfinished" for each in results)
     status: Any = "finished" if is_done else "interrupted" if has_set_aside else "running"
     return SweepResult(folder.path, status, objective.metric, objective.mode, results, best, config)
@@ -98,7 +104,9 @@ def _write_best(design: Design, folder: SweepFolder, run: Run) -> Path | None:
         config = yaml.load(run.folder / "config.yaml")
         del config["version"], config["sweep"]
     except (OSError, YAMLError, KeyError, TypeError) as error:
-        notice(f"There is no best.yaml, because {run.folder / 'config.yaml'} is damaged or missing: {error}")
+        notice(f"best.yaml is not written again, because the best run has lost its config: {error}")
+        return None
+    if run.record["live_objects"]:  # No file could repeat it.
         return None
     config["name"] = design.config["name"]
     folder.write("best.yaml", as_yaml(config, yaml))

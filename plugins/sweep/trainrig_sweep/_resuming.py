@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from trainrig import ConfigError
 from trainrig_sweep._design import Design
 from trainrig_sweep._folder import Header, SweepFolder, taken
+from trainrig_sweep._options import identity, notice
 from trainrig_sweep._space import Point, Space, shown
 
 
@@ -14,6 +15,8 @@ def check_folder(design: Design, *, resume: bool) -> None:
     folder = SweepFolder.existing(design.config)
     if folder and resume:
         _check_same_sweep(design, folder)
+        if '"live_object"' in identity(design.config):
+            notice("Live objects are compared by their class alone. Give the same ones as when the sweep began.")
     elif folder and design.config["version"]:
         raise taken(folder.path)
 

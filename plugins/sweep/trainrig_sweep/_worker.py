@@ -20,6 +20,8 @@ from trainrig_sweep._messages import STOP_SIGNALS, Check, Ended, Setup, Train
 from trainrig_sweep._shares import Gpus, share
 
 _LONGEST_PROBLEM = 4000
+_SECONDS_FOR_THREADS = 10
+"""Python waits for the user's threads as it exits, and one that never ends would hold the worker for ever."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,9 @@ def work(context: Context, task: Check | Train, report: Connection, inherited: I
         ended = _failure(task, error)
     report.send(ended)
     atexit._run_exitfuncs()  # A fork would skip them, and loggers finish their files there.
+    last_call = threading.Timer(_SECONDS_FOR_THREADS if isinstance(task, Train) else 0, os._exit, [0])
+    last_call.daemon = True
+    last_call.start()
 
 
 def in_full(error: BaseException) -> list[str]:

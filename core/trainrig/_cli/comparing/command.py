@@ -6,9 +6,11 @@ from typing import Literal
 
 from trainrig._cli.comparing import formats, selection
 from trainrig._cli.comparing.entries import Entry, listed_runs, means
+from trainrig._cli.comparing.labels import name_of
 from trainrig._cli.comparing.plot import check_plot_file, write_plot
 from trainrig._cli.comparing.table import show_table
-from trainrig._terminal import say
+from trainrig._errors import listed
+from trainrig._terminal import notice, say
 
 
 def show_runs(
@@ -32,13 +34,16 @@ def show_runs(
     entries = [Entry([run], run.settings) for run in runs]
     if mean_over:
         words = [word for each in mean_over for word in each.split(",")]
-        entries = means(runs, [keys.find(word, "--mean-over", keys.settings) for word in words])
+        entries = means(runs, [keys.find(word, "--mean-over", keys.settings) for word in words], everything)
+        _mention_gaps(entries, base)
     if sort:
         key = keys.find(sort, "--sort", keys.metrics, keys.settings)
         metric = key if key in keys.metrics else None
         entries = selection.by_metric(entries, key) if metric else selection.by_setting(entries, key)
 
-    if plot:
+    if plot and not entries:
+        notice(f"There is no run to draw, so {plot} is not written.")
+    elif plot:
         write_plot(entries, base, metric, plot)
     if form == "json":
         formats.print_json(entries)
@@ -48,3 +53,11 @@ def show_runs(
         show_table(entries, base, metric)
     else:
         say(f"None of the {len(everything)} runs fits --where." if everything else f"There are no runs in {work_dir}.")
+
+
+def _mention_gaps(entries: Sequence[Entry], base: Path) -> None:
+    """Such as a test that only some of the seeds have had."""
+    for entry in entries:
+        counts = {name: sum(name in run.record.metrics for run in entry.counted) for name in entry.metrics}
+        if gaps := [f"{name} over {count}" for name, count in counts.items() if count < len(entry.counted)]:
+            notice(f"{name_of(entry, base)} has {len(entry.counted)} runs, but is a mean of {listed(gaps, 3)}.")

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from trainrig._runs.record import RunRecord
 from trainrig._terminal import notice
 
 _NOT_SETTINGS = ("name", "version", "work_dir", "python_path", DEFAULTS)
+_PARENT = "parent"
+"""It stands among a branch's settings, since it tells as much about the run as they do."""
 
 
 @dataclass(frozen=True)
@@ -94,18 +96,33 @@ def listed_runs(work_dir: Path) -> list[ListedRun]:
             notice(str(error))
             config = {}
         settings = {key: value for key, value in config.items() if key not in _NOT_SETTINGS}
+        if parent := record.parent:
+            path = Path(parent.folder)
+            name = path.name if path.parent.name == folder.parent.name else f"{path.parent.name}/{path.name}"
+            settings = {_PARENT: f"{name}@{parent.step}"} | settings
         found.append(ListedRun(folder, record, flattened(settings) if settings else {}))
     return found
 
 
-def means(runs: Sequence[ListedRun], over: Sequence[str]) -> list[Entry]:
-    """A key that has the same value as one of `over` in every run, such as the fold of another split, goes with it."""
+def means(runs: Sequence[ListedRun], over: Sequence[str], others: Sequence[ListedRun] = ()) -> list[Entry]:
+    """A key that has the same value as one of `over` in every run, such as the fold of another split, goes with it.
+
+    Branches go together if their parents would, and they began at the same step. `others` may hold those parents.
+    """
     left_out = {*over, *(key for key in differing([run.settings for run in runs]) if _follows(key, over, runs))}
     groups: dict[tuple[Path, str], Entry] = {}
+    by_id = {run.record.id: run for run in (*others, *runs)}
+
+    def shared(run: ListedRun) -> dict[str, Any]:
+        settings = {key: value for key, value in run.settings.items() if key not in left_out and is_ours(key)}
+        return settings | ({_PARENT: f"@{run.record.parent.step}"} if run.record.parent and _PARENT in settings else {})
+
+    def lineage(run: ListedRun) -> str:
+        parent = by_id.get(run.record.parent.id) if run.record.parent and _PARENT not in over else None
+        return repr(sorted(shared(run).items())) + (lineage(parent) if parent else "")
+
     for run in runs:
-        shared = {key: value for key, value in run.settings.items() if key not in left_out and is_ours(key)}
-        group = groups.setdefault((run.folder.parent, repr(sorted(shared.items()))), Entry([], shared, is_mean=True))
-        group.runs.append(run)
+        groups.setdefault((run.folder.parent, lineage(run)), Entry([], shared(run), is_mean=True)).runs.append(run)
     return list(groups.values())
 
 
@@ -133,9 +150,23 @@ def differing_by_name(entries: Sequence[Entry]) -> dict[Path, list[str]]:
     return found
 
 
+def rarest_first(entries: Sequence[Entry], keys: Mapping[Path, list[str]]) -> list[list[str]]:
+    """Each entry's keys, with those first that set it apart, since a narrow line loses its end."""
+    pairs = [
+        [
+            (entry.first.folder.parent, key, repr(entry.settings[key]))
+            for key in keys[entry.first.folder.parent]
+            if key in entry.settings
+        ]
+        for entry in entries
+    ]
+    uses = Counter(pair for each in pairs for pair in each)
+    return [[key for _, key, _ in sorted(each, key=uses.__getitem__)] for each in pairs]
+
+
 def _follows(key: str, leaders: Sequence[str], runs: Sequence[ListedRun]) -> bool:
     return any(all(run.settings.get(key) == run.settings.get(leader) for run in runs) for leader in leaders)
 
 
 def is_ours(key: str) -> bool:
-    return key.partition(".")[0].partition("[")[0] in ConfigKeys.model_fields
+    return key == _PARENT or key.partition(".")[0].partition("[")[0] in ConfigKeys.model_fields

@@ -48,6 +48,7 @@ def _described(entry: Entry) -> dict[str, Any]:
         "metrics": run.record.metrics,
         "best": run.record.best.model_dump() if run.record.best else None,
         "settings": entry.settings,
+        "parent": run.record.parent.model_dump() if run.record.parent else None,
         "error": next((each.record.error for each in entry.runs if each.record.error), None),
     }
     if not entry.is_mean:

@@ -11,7 +11,7 @@ from trainrig._config.read import read_override
 from trainrig._errors import ConfigError, listed, suggest
 from trainrig._training.monitor import guessed_mode
 
-_CONDITION = re.compile(r"(.+?)(!=|<=|>=|=|<|>)(.*)", re.DOTALL)
+_CONDITION = re.compile(r"(.+?)(!=|<=|>=|==?|<|>)(.*)", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _FACTS: dict[str, Callable[[ListedRun], Any]] = {
     "name": lambda run: run.folder.parent.name,
@@ -33,7 +33,9 @@ class Keys:
     def find(self, word: str, flag: str, *among: Collection[str]) -> str:
         """A key may be written as in an override, as a slot for its name, or by an ending that tells its value."""
         known = [key for each in among for key in each]
-        key = re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", word)
+        if word == "lr" and any(each.endswith(".lr") for each in known):
+            known = [each for each in known if each != "lr"]  # Every run logs a metric of that name: its latest rate.
+        key = re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", word).replace(".init_args.", ".args.")
         for spelling in (word, key, f"{key}.name"):
             if spelling in known:
                 return spelling
@@ -71,7 +73,7 @@ def where(runs: Iterable[ListedRun], condition: str, keys: Keys) -> list[ListedR
         is_equal = value in (wanted, text) or (
             isinstance(value, str) and value.startswith("/") and value.endswith(f"/{text}")
         )
-        return is_equal == (relation == "=")
+        return is_equal == (relation != "!=")
 
     return list(filter(holds, runs))
 

@@ -13,7 +13,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from trainrig._cli.comparing.curves import Curve
-from trainrig._cli.comparing.entries import Entry, Mean, differing_by_name
+from trainrig._cli.comparing.entries import Entry, Mean, differing_by_name, rarest_first
 from trainrig._cli.comparing.labels import name_of, short_keys, short_value
 from trainrig._errors import listed
 from trainrig._runs.heartbeat import last_progress
@@ -56,7 +56,7 @@ def show_table(entries: Sequence[Entry], base: Path, metric: str | None) -> None
     widths = _column_widths(lines)
     text = Text()
     for index, cells in enumerate(lines):
-        line = _line(cells, widths, width)
+        line = _line(cells, widths, width, may_shift=index > 0 and rows[index - 1].entry.status == "failed")
         line.stylize(_STYLES.get(rows[index - 1].entry.status, "") if index else "bold")
         text.append_text(line).append("\n")
     screen.print(text, soft_wrap=True, end="")
@@ -74,11 +74,11 @@ def _row(entry: Entry, metric: str | None) -> _Row:
 
 def _wide(rows: Sequence[_Row], base: Path, keys: dict[Path, list[str]]) -> list[list[str]]:
     lines = [["run", "status", "progress", "best", "test", "curve", "settings that differ"]]
-    for row in rows:
+    for row, own in zip(rows, rarest_first([row.entry for row in rows], keys), strict=True):
         entry = row.entry
         best = f"{row.metric} {_number(row.score)}" + (" (last)" if row.is_latest else "") if row.score else ""
         tests = listed((f"{name} {_number(entry.score(name))}" for name in row.tests), 3)
-        settings = [f"{key}={entry.settings[key]}" for key in keys[entry.first.folder.parent] if key in entry.settings]
+        settings = [f"{key}={entry.settings[key]}" for key in own]
         progress = _progress(row) + ("" if entry.is_mean else " steps") + (f", {age}" if (age := _age(entry)) else "")
         notes = _GAP.join(filter(None, [_reason(entry), listed(settings, 6)]))
         lines.append([name_of(entry, base), entry.status, progress, best, tests, row.bars, notes])
@@ -94,17 +94,15 @@ def _narrow(rows: Sequence[_Row], base: Path, keys: dict[Path, list[str]], width
     short = {folder: short_keys(each) for folder, each in keys.items()}
     lines = [["run", "status", "runs" if rows[0].entry.is_mean else "step"]]
     lines[0] += [_only(metrics, "best"), _only(tests, "test"), "curve", "settings"]
-    for row in rows:
+    for row, own in zip(rows, rarest_first([row.entry for row in rows], keys), strict=True):
         entry, test = row.entry, next(iter(row.tests), None)
         best = _labelled(row.metric if len(metrics) > 1 else None, row.score)
         tested = _labelled(test if len(tests) > 1 else None, entry.score(test) if test else None)
         names = short[entry.first.folder.parent]
-        settings = " ".join(
-            f"{names[key]}={short_value(entry.settings[key])}" for key in names if key in entry.settings
-        )
+        settings = " ".join(f"{names[key]}={short_value(entry.settings[key])}" for key in own)
         reason = _reason(entry).removeprefix("RunFailed: ") or _age(entry)
         notes = [reason, settings] if entry.status != "finished" else [settings, reason]
-        progress = _progress(row).rpartition(": ")[2].removesuffix(" runs").replace(" of ", "/")
+        progress = _progress(row).rpartition(": ")[2].removesuffix(" runs").removesuffix(" run").replace(" of ", "/")
         lines.append(
             [name_of(entry, base), entry.status, progress, best, tested, row.bars, _GAP.join(filter(None, notes))]
         )
@@ -134,7 +132,8 @@ def _number(score: Mean | None) -> str:
 def _progress(row: _Row) -> str:
     entry, record = row.entry, row.entry.first.record
     if entry.is_mean:
-        return (f"{len(entry.counted)} of " if entry.status != "finished" else "") + f"{len(entry.runs)} runs"
+        count = "1 run" if len(entry.runs) == 1 else f"{len(entry.runs)} runs"
+        return (f"{len(entry.counted)} of " if entry.status != "finished" else "") + count
     if record.status == "finished" or not record.stages:
         return str(row.step)
     index = next((i for i, stage in enumerate(record.stages) if stage.ended_by is None), len(record.stages) - 1)
@@ -182,10 +181,10 @@ def _width(lines: Sequence[list[str]], most_for_notes: int) -> int:
     return sum(each + len(_GAP) for each in _column_widths(lines)) + notes
 
 
-def _line(cells: list[str], widths: list[int], width: int) -> Text:
-    """Notes that have no room in their column begin right after the last cell that is filled."""
+def _line(cells: list[str], widths: list[int], width: int, *, may_shift: bool) -> Text:
+    """A failure's reason that has no room in its column begins right after the last cell that is filled."""
     padded = "".join(cell + " " * (each - cell_len(cell)) + _GAP for cell, each in zip(cells, widths, strict=False))
-    if cell_len(padded + cells[-1]) > width:
+    if may_shift and cell_len(padded + cells[-1]) > width:
         filled = max(i for i, cell in enumerate(cells[:-1]) if cell)
         padded = padded.rstrip() + " " * (widths[filled] - cell_len(cells[filled])) + _GAP
     line = Text((padded + cells[-1]).rstrip())
