@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trainrig._bytecode import UncachedLoader, without_bytecode
 from trainrig._errors import ConfigError, suggest
 
 # The users' modules that `project` brought in, with each file's modification time and size.
@@ -43,19 +44,18 @@ def project(roots: Sequence[Path]) -> Iterator[None]:
     """
     if any(not _belongs(name, file, roots) or _stamp(file) != was for name, (file, was) in _borrowed.items()):
         forget_projects()
-    known, no_bytecode = set(sys.modules), sys.dont_write_bytecode
-    added = [str(root) for root in roots]
+    known = set(sys.modules)
+    added = tuple(map(str, roots))
     sys.path[:0] = added
-    sys.dont_write_bytecode = True
     importlib.invalidate_caches()
     try:
-        yield
+        with without_bytecode(lambda folder: folder.startswith(added) and is_users_file(folder, roots)):
+            yield
     finally:
         for name in set(sys.modules) - known:
             file = _location(sys.modules[name])
             if file and _belongs(name, file, roots):
                 _borrowed[name] = (file, _stamp(file))
-        sys.dont_write_bytecode = no_bytecode
         for entry in added:
             if entry in sys.path:
                 sys.path.remove(entry)
@@ -115,7 +115,7 @@ def load_file(file: Path) -> ModuleType:
         return importlib.import_module(name)
     alias = _alias(file)
     if alias not in sys.modules:
-        spec = importlib.util.spec_from_file_location(alias, file)
+        spec = importlib.util.spec_from_file_location(alias, file, loader=UncachedLoader(alias, str(file)))
         assert spec is not None and spec.loader is not None
         module = sys.modules[alias] = importlib.util.module_from_spec(spec)
         try:

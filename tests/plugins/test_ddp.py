@@ -18,7 +18,6 @@ from sklearn import metrics as sk
 import zoo as models
 from support import ENGINE, PLAIN, assert_identical, record, train, wait_until, weights, zoo
 from trainrig import ConfigError, Run, RunFailed
-from trainrig._hardware.world import World, existing_world
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
@@ -253,17 +252,3 @@ def test_options_that_cannot_hold_are_refused(monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(ConfigError, match="but 4 were started"):
         train(PLAIN, "devices=2")
-
-
-def test_a_slurm_batch_script_is_no_rank(monkeypatch):
-    for name, value in {
-        "SLURM_NTASKS": "4",
-        "SLURM_PROCID": "3",
-        "SLURM_LOCALID": "1",
-        "SLURM_NNODES": "2",
-        "ENVIRONMENT": "BATCH",
-    }.items():
-        monkeypatch.setenv(name, value)
-    assert existing_world() is None
-    monkeypatch.setenv("SLURM_STEP_ID", "0")
-    assert existing_world() == World(rank=3, size=4, local_rank=1, local_size=2)

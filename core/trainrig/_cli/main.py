@@ -280,5 +280,8 @@ def _exit(status: int, message: str) -> None:
 def _is_rank_zero() -> bool:
     from trainrig._hardware.world import existing_world
 
-    world = existing_world()
+    try:
+        world = existing_world()
+    except ConfigError:  # Then the ranks are not known, and that is what each of them has to say.
+        return True
     return world is None or world.is_rank_zero

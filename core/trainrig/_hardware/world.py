@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from trainrig._errors import ConfigError
+from trainrig._hardware import slurm
 
 T = TypeVar("T")
 
@@ -113,12 +114,7 @@ def existing_world() -> World | None:
     if {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= env.keys():
         size = int(env["WORLD_SIZE"])
         return World(int(env["RANK"]), size, int(env["LOCAL_RANK"]), int(env.get("LOCAL_WORLD_SIZE", size)))
-    # A batch script or an interactive shell has SLURM's variables too, but is no task of an srun.
-    is_shell = env.get("SLURM_JOB_NAME") in ("bash", "interactive") or (
-        env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env
-    )
-    size = int(env.get("SLURM_NTASKS", 1))
-    if size == 1 or is_shell or "SLURM_PROCID" not in env:
+    if not slurm.is_task_among_several():
         return None
-    nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES") or 1)
-    return World(int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), size // nodes)
+    size = int(env["SLURM_NTASKS"])
+    return World(int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), slurm.tasks_on_each_node(size))

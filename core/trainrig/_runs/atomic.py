@@ -1,5 +1,6 @@
 """Replaces files so that a kill or a full disk leaves the old one whole."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,5 +43,8 @@ def sync_folder(folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some shared file systems cannot sync a folder.
+                raise
         finally:
             os.close(descriptor)
