@@ -17,6 +17,23 @@ settings.register_profile("quick", derandomize=True, max_examples=40, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _entry_points_read_once():
+    """For each set of installed distributions. Reading all of them again would be a sixth of a small run."""
+    from trainrig._registry import discovery
+
+    found, read = {}, discovery.entry_points
+
+    def entry_points(group):
+        folders = filter(os.path.isdir, sys.path)
+        installed = tuple((each, name) for each in folders for name in os.listdir(each) if name.endswith("-info"))
+        if installed not in found:
+            found[installed] = read(group=group)
+        return found[installed]
+
+    discovery.entry_points = entry_points
+
+
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -133,4 +133,7 @@ def test_the_catalogue_of_install_hints_matches_the_plugins(engine):
     from trainrig._registry.catalogue import PROVIDERS
 
     rows = [row for row in json.loads(engine("list-plugins", "--json").out) if row["name"] != "core"]
-    assert {(each["kind"], each["name"]): row["name"] for row in rows for each in row["components"]} == PROVIDERS
+    given = {(each["kind"], each["name"]): row["name"] for row in rows for each in row["components"]}
+    for kind in ("command", "section"):
+        given |= {(kind, each["name"]): row["name"] for row in rows for each in row[f"{kind}s"]}
+    assert given == PROVIDERS

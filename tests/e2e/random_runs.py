@@ -20,6 +20,7 @@ from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", HF_DATASETS_OFFLINE="1", GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
 sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parent)]
+import pydantic  # noqa: E402
 import torch._dynamo  # noqa: E402, F401 (the first optimizer would import it, in every process)
 import variety  # noqa: E402
 
@@ -29,6 +30,17 @@ from trainrig import ConfigError, Interrupted  # noqa: E402
 
 REFUSED, STOPPED, CRASHED = 2, 143, 99
 REAL_SIGNALS = [signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
+
+
+def build_schemas(model=pydantic.BaseModel):
+    """Every process would build them again, and pydantic turns a Ctrl-C meanwhile into an error of its own."""
+    for each in model.__subclasses__():
+        if each.__module__.startswith("trainrig"):
+            each.model_rebuild()
+        build_schemas(each)
+
+
+build_schemas()
 
 
 def run_rank(config, rank, ranks, port, crash):

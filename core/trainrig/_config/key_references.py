@@ -28,6 +28,10 @@ def mark_references(layer: Node) -> Node:
     return layer
 
 
+def has_references(layer: Node) -> bool:
+    return any(_has_reference(node) for _, node in layer.walk())
+
+
 def fill_references(tree: Node) -> None:
     """In place."""
     filler, problems = _Filler(tree), []

@@ -8,7 +8,13 @@ from typing import Any
 
 from trainrig._config import extends, hydra, lightning_cli
 from trainrig._config.appends import settle_appends
-from trainrig._config.key_references import fill_before_merging, fill_references, literal_references, mark_references
+from trainrig._config.key_references import (
+    fill_before_merging,
+    fill_references,
+    has_references,
+    literal_references,
+    mark_references,
+)
 from trainrig._config.limits import check_stages
 from trainrig._config.merge import merge
 from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read_override
@@ -65,9 +71,10 @@ def merged(layers: Layers) -> Merged:
     """The files and mappings in their order, then the overrides."""
     configs, overrides = _copies(layers)
     is_lightning_cli = lightning_cli.is_lightning_cli(configs, overrides)
+    may_differ = len(configs) + len(overrides) > 1 and any(map(has_references, (*configs, *overrides)))
     tree = _laid_over_each_other(layers.origin, configs, overrides, is_lightning_cli)
     # A reference merges as its value would, and that value is known only from a merge.
-    for _ in range(_MOST_MERGES if len(configs) + len(overrides) > 1 else 0):
+    for _ in range(_MOST_MERGES if may_differ else 0):
         before, (configs, overrides) = _leaves(tree), _copies(layers)
         if not fill_before_merging([*configs, *overrides], tree.copy()):
             break

@@ -18,6 +18,10 @@ class _Holder:
     def __init__(self, hook: str, function: Callable[..., Any]) -> None:
         setattr(self, hook, function)
 
+    def __dir__(self) -> list[str]:
+        """pluggy inspects each name, and those of `object` would take most of its time."""
+        return list(vars(self))
+
 
 class Manager:
     def __init__(self, plugins: Sequence[Plugin]) -> None:

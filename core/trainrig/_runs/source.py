@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from trainrig._config.resolve import imports_of, references
@@ -112,16 +113,20 @@ def _is_import_path(value: object) -> bool:
     return isinstance(value, str) and bool(_IMPORT_PATH.fullmatch(value)) and not file_of(value)
 
 
-def _imported_by(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
+@lru_cache(maxsize=256)
+def _imports_in(code: bytes) -> list[ast.Import | ast.ImportFrom]:
     try:
-        statements = list(ast.walk(ast.parse(file.read_bytes())))
+        return [each for each in ast.walk(ast.parse(code)) if isinstance(each, ast.Import | ast.ImportFrom)]
     except SyntaxError:  # Python reports it if the file is ever imported.
-        return
-    for statement in statements:
+        return []
+
+
+def _imported_by(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
+    for statement in _imports_in(file.read_bytes()):
         if isinstance(statement, ast.Import):
             for alias in statement.names:
                 yield from _module_files(alias.name.split("."), roots)
-        elif isinstance(statement, ast.ImportFrom):
+        else:
             starts = file.parents[statement.level - 1 : statement.level] if statement.level else roots
             package = statement.module.split(".") if statement.module else []
             for alias in statement.names:

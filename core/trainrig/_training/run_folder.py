@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from importlib_metadata import version
@@ -115,10 +116,15 @@ def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path
     record.source_root = str(source.root) if source.root else None
     record.live_objects = live_keys(plan.tree)
     record.hardware = hardware_facts(hardware)
-    record.versions = {name: version(name) for name in ("trainrig", "torch", "lightning", "torchmetrics", "numpy")}
-    record.versions["python"] = platform.python_version()
+    record.versions = dict(_versions())
     record.plugins = {plugin.name: plugin.version for plugin in plan.registry.plugins if plugin.status == "ok"}
     record.git_commit = _git_commit(plan.roots[0] if plan.roots else Path.cwd())
+
+
+@cache
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("trainrig", "torch", "lightning", "torchmetrics", "numpy")}
+    return libraries | {"python": platform.python_version()}
 
 
 def _create(objects: RunObjects, point: ResumePoint, parent: Path) -> Path:
