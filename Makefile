@@ -10,7 +10,7 @@ HUB := $(VENV)/hub
 PROJECTS := .venv-projects
 
 .DELETE_ON_ERROR:
-.PHONY: demo test pytest lint soak bench bench-fashion test-hub test-ipex test-projects digests docs dist dist-only
+.PHONY: demo test test-slow pytest lint soak bench bench-fashion test-hub test-ipex test-projects digests docs dist dist-only
 
 # pip would compile on one core, and the libraries' own tests too. Like pip, we pass over files for other Pythons.
 $(READY): requirements-dev.txt constraints.txt pyproject.toml $(PLUGINS:=/pyproject.toml)
@@ -29,7 +29,10 @@ test: $(READY)
 	$(MAKE) --no-print-directory -j2 lint pytest
 
 pytest: $(READY)
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 4
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 -m "not slow"
+
+test-slow: $(READY)
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 -m slow
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .

@@ -30,6 +30,7 @@ def test_code_that_imports_the_old_package_trains_as_that_of_the_new_one(old_pro
     assert run.test().keys() == {"test/loss", "test/accuracy"}
 
 
+@pytest.mark.slow
 def test_it_runs_on_ranks_and_in_the_finders_trials(old_project):
     finder = {"name": "batchsize_finder", "args": {"max_batch_size": 8}}
     assert train(LIT, old_project, {"devices": 2, "callbacks": [finder]}).status == "finished"

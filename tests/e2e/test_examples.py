@@ -41,6 +41,7 @@ def test_fine_tuning_trains_the_head_and_then_the_whole_network():
     assert record(run)["best"]["value"] >= 0.97
 
 
+@pytest.mark.slow
 def test_metric_learning_gives_one_checkpoint_the_same_metric_on_one_and_two_processes():
     run = train(EXAMPLES / "metric_learning/config.yaml")
     assert record(run)["best"]["monitor"] == "val/map_at_r"

@@ -127,6 +127,7 @@ def test_a_save_is_excused_only_so_long(monkeypatch):
         train(PLAIN, {"callbacks": [part("SlowToSave", step=5)], "stall_seconds": 0.5})
 
 
+@pytest.mark.slow
 def test_a_suspended_process_is_no_stall_but_a_call_that_holds_pythons_lock_is():
     with started(PLAIN | {"callbacks": [at(2, "suspend"), at(7, "hold_the_lock")], "stall_seconds": 2}) as process:
         wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
@@ -222,6 +223,7 @@ def test_a_stall_names_the_rank_that_the_others_wait_for_but_waiting_for_a_busy_
     assert state()[0] == "failed" and "Behind: rank 1" in state()[1]
 
 
+@pytest.mark.slow
 def test_under_torchrun_another_rank_records_that_rank_0_does_not_answer():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -233,6 +235,7 @@ def test_under_torchrun_another_rank_records_that_rank_0_does_not_answer():
         assert state()[0] == "failed" and "Behind: rank 0" in state()[1]
 
 
+@pytest.mark.slow
 def test_the_launcher_names_a_stopped_rank_and_a_second_signal_ends_the_group():
     with started(TWO_RANKS | {"callbacks": [at(3, "suspend", 1)]}) as process:
         wait_until(lambda: "Rank 1 is stopped" in log())

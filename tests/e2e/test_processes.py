@@ -5,15 +5,19 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from e2e.soak import soak
 from support import ENGINE, PLAIN, REPO, wait_until, zoo
 from trainrig import Run
 
 
+@pytest.mark.slow
 def test_runs_that_are_killed_at_random_end_bit_identical(tmp_path):
     assert soak(tmp_path, kills=3, seed=1).startswith("3 kills")
 
 
+@pytest.mark.slow
 def test_runs_of_random_configs_that_crash_end_bit_identical():
     command = [sys.executable, REPO / "tests" / "e2e" / "random_runs.py", "40", "4", "0"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -38,6 +38,7 @@ def in_own_process(tmp_path, *sources):
     return Run.open("runs/t"), tried
 
 
+@pytest.mark.slow
 def test_full_lands_within_a_tenth_of_the_largest_size_and_training_stays_under_the_limit(tmp_path):
     run, tried = in_own_process(tmp_path, HUNGRY, finder(mode="full", memory_limit="1.5GB"))
     size = record(run)["stages"][0]["batch_size"]
@@ -49,6 +50,7 @@ def test_full_lands_within_a_tenth_of_the_largest_size_and_training_stays_under_
     assert_identical(weights(run), weights(train(HUNGRY, f"data.batch_size={size}")))
 
 
+@pytest.mark.slow
 def test_safe_rescues_a_size_that_is_too_large_on_two_ranks(tmp_path):
     settings = {"devices": 2, "data": {"batch_size": 960}, "max_steps": 2}
     run, tried = in_own_process(

@@ -185,6 +185,7 @@ TWO_STAGES = PLAIN | {
 }
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_job_and_the_group_restarts_bit_identically(tmp_path, caplog):
     sources = [TWO_STAGES, {"callbacks": [zoo("Fault", fuse=str(tmp_path / "fuse"))]}]
     environment, children = dict(os.environ), set(psutil.Process().children(recursive=True))

@@ -114,6 +114,7 @@ def test_failures_are_recorded_the_rest_go_on_and_no_trial_sees_another(engine):
     assert "more has been tried" in engine("sweep", "config.json", grid, "--resume").err
 
 
+@pytest.mark.slow
 def test_processes_share_a_sweep_a_signal_saves_it_and_a_trial_may_have_ranks():
     write_config(0.1)
     grid = ["devices=1,2", "optimizer.args.lr=0.1,0.2", "data.batch_size=4", "--resume"]
@@ -148,6 +149,7 @@ def test_a_wrong_argument_at_the_last_point_shows_before_any_trains():
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_lightning_cli_project_is_swept_and_a_mistyped_metric_loses_nothing():
     sources = [REPO / "docs/examples/lightning_cli/config.yaml", "trainer.max_epochs=1", "data.batch_size=64,512"]
     with pytest.raises(ConfigError, match=r"'val_acuracy' is never logged\. Did you mean 'val_accuracy'"):
