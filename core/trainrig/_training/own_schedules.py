@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrig._terminal import notice
-from trainrig._training.schedules import SCHEDULED, replaying
+from trainrig._training.schedules import replaying, scheduled_settings
 
 _FOLLOW_THE_RATE = ("_last_lr", "base_lrs")
 
@@ -104,7 +104,7 @@ def _settings(value: Any) -> Any:
 
 
 def _moment(schedulers: list[Any]) -> _Moment:
-    groups = [{key: each[key] for key in SCHEDULED if key in each} for each in schedulers[0].optimizer.param_groups]
+    groups = scheduled_settings(schedulers[0].optimizer.param_groups)
     return _Moment(_copied([each.state_dict() for each in schedulers]), _copied(groups))
 
 

@@ -103,8 +103,7 @@ class Schedules:
         if self._links:
             self._trainer.lr_scheduler_configs.extend(self._shown)
             self._apply()
-            groups = self._optimizer.param_groups[: len(self._base)]
-            self._as_attached = [{key: each[key] for key in SCHEDULED if key in each} for each in groups]
+            self._as_attached = scheduled_settings(self._optimizer.param_groups[: len(self._base)])
 
     def start(self) -> None:
         for link in self._links:
@@ -346,6 +345,10 @@ class Schedules:
                 rate = own if rate == base else rate * (own / base if base else 1.0)
             group["lr"] = rate * self._scales[index]
         self._applied = self._rates()
+
+
+def scheduled_settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{key: each[key] for key in SCHEDULED if key in each} for each in groups]
 
 
 def forget_best(scheduler: lr_scheduler.ReduceLROnPlateau) -> None:
