@@ -10,7 +10,7 @@ HUB := $(VENV)/hub
 PROJECTS := .venv-projects
 
 .DELETE_ON_ERROR:
-.PHONY: demo test test-slow pytest lint soak bench bench-fashion test-hub test-ipex test-projects digests docs dist dist-only
+.PHONY: demo test test-slow pytest lint soak bench bench-fashion test-hub test-ipex test-newest test-gpu test-projects digests docs dist dist-only
 
 # pip would compile on one core, and the libraries' own tests too. Like pip, we pass over files for other Pythons.
 $(READY): requirements-dev.txt constraints.txt pyproject.toml $(PLUGINS:=/pyproject.toml)
@@ -77,8 +77,12 @@ test-ipex:
 		datasets hypothesis jsonschema matplotlib pandas pytest-xdist
 	.venv-ipex/bin/python -m pytest -q -n auto --maxprocesses 4 tests/core tests/plugins/test_xpu_single.py
 
+test-newest:
+	tests/newest.sh .venv-newest $(NEWEST_PYTHON)
+
 digests: $(READY)
 	PYTHONPATH=tests $(PYTHON) tests/core/test_lightning_internals.py
+
 $(PROJECTS)/.installed: tests/projects/requirements.txt tests/projects/requirements-no-deps.txt pyproject.toml
 	python3 -m venv $(PROJECTS)
 	$(PROJECTS)/bin/python -m pip install --quiet -e ".[testing]" -e plugins/tensorboard -r tests/projects/requirements.txt
