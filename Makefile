@@ -8,6 +8,8 @@ PEERS := $(VENV)/peers
 # Wherever transformers is installed, Lightning takes seconds longer to import.
 HUB := $(VENV)/hub
 PROJECTS := .venv-projects
+# With the torch that pip picks for this machine.
+GPU := .venv-gpu
 
 .DELETE_ON_ERROR:
 .PHONY: demo test test-slow pytest lint soak bench bench-fashion test-hub test-ipex test-newest test-gpu test-projects digests docs dist dist-only
@@ -76,6 +78,14 @@ test-ipex:
 		-e "plugins/xpu_single[ipex]" $(addprefix -e ,$(filter-out plugins/xpu_single,$(PLUGINS))) \
 		datasets hypothesis jsonschema matplotlib pandas pytest-xdist
 	.venv-ipex/bin/python -m pytest -q -n auto --maxprocesses 4 tests/core tests/plugins/test_xpu_single.py
+
+test-gpu: $(GPU)/.installed
+	TEST_DEVICE=cuda $(GPU)/bin/python -m pytest -q -rs tests/devices/test_any_device.py
+
+$(GPU)/.installed: pyproject.toml
+	python3 -m venv $(GPU)
+	$(GPU)/bin/python -m pip install --quiet -e ".[testing]" -e plugins/batchsize_finder -e plugins/ddp hypothesis pytest-xdist
+	touch $@
 
 test-newest:
 	tests/newest.sh .venv-newest $(NEWEST_PYTHON)

@@ -6,7 +6,7 @@ Importing this package imports neither torch nor Lightning. From then on, `pytor
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from trainrig import _old_package
+from trainrig import _frozen, _old_package
 from trainrig._errors import ConfigError, Interrupted, RunFailed
 from trainrig._registry.component import Command, Component, Options, Section
 from trainrig._registry.contracts import Device, Job, RunInfo, Stage, StageChanges, Trial
@@ -42,6 +42,7 @@ __all__ = [
 ]
 
 _old_package.serve_from_lightning()
+_frozen.import_from_copies()
 
 _ON_FIRST_USE = {
     "Engine": "_engine",

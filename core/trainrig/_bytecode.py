@@ -17,17 +17,21 @@ class UncachedLoader(machinery.SourceFileLoader):
         """The import system writes bytecode through this."""
 
 
+def uncached_finder(folder: str) -> machinery.FileFinder:
+    return machinery.FileFinder(
+        folder,
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (UncachedLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
+
+
 @contextmanager
 def without_bytecode(is_users_folder: Callable[[str], bool]) -> Iterator[None]:
     def finder_for(folder: str) -> machinery.FileFinder:
         if not (is_users_folder(folder) and os.path.isdir(folder)):
             raise ImportError("the next hook has this folder")
-        return machinery.FileFinder(
-            folder,
-            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-            (UncachedLoader, machinery.SOURCE_SUFFIXES),
-            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
-        )
+        return uncached_finder(folder)
 
     def forget_finders() -> None:
         for folder in [each for each in sys.path_importer_cache if is_users_folder(each)]:

@@ -7,14 +7,18 @@ from typing import Any
 
 from trainrig._config.sources import Layers, Source, read_layers
 from trainrig._errors import ConfigError, NotExact
+from trainrig._hardware.resolve import check_processes, resolve_hardware
 from trainrig._launch import launch, run_here
 from trainrig._plan.plan import Plan
 from trainrig._plan.planner import plan_of
 from trainrig._run import Run
 from trainrig._runs.changes import changes
 from trainrig._runs.defaults import with_defaults_of
+from trainrig._runs.freezing import freeze
 from trainrig._runs.parent import with_start_versions
-from trainrig._runs.request import RunRequest, request_run
+from trainrig._runs.request import RunRequest, destination, request_run
+
+_CHECK_IMPORTS = "trainrig._training.run:check_imports"
 
 
 class Engine:
@@ -62,6 +66,11 @@ class Engine:
         request = request_run(self._plan, resume=resume, profiles=profile, branch_of=source)
         return Run(self._launch(request), self._plan.tree)
 
+    def destination(self, resume: bool = False, *, parent: Run | str | os.PathLike[str] | None = None) -> Path:
+        """The folder that `train` would use now. Nothing is written."""
+        source = parent.folder if isinstance(parent, Run) else parent
+        return destination(self._plan, request_run(self._plan, resume=resume, branch_of=source))
+
     def check(self, *, batches: bool = True) -> None:
         """Run a few batches of every stage, and leave nothing behind.
 
@@ -70,7 +79,15 @@ class Engine:
         if batches:
             self._launch(request_run(self._plan, is_check=True))
         else:
-            run_here(self._plan, "trainrig._training.run:check_imports")
+            run_here(self._plan, _CHECK_IMPORTS, resolve_hardware)
+
+    def freeze(self, folder: str | os.PathLike[str]) -> None:
+        """Check what can be checked for another machine, and copy the config's files and code into `folder`.
+
+        With that folder in the variable TRAINRIG_FROZEN, a process reads the copies in place of the live files.
+        """
+        run_here(self._plan, _CHECK_IMPORTS, check_processes)
+        freeze(self._layers, self._plan, Path(folder).absolute())
 
     def verify(self) -> None:
         """Train a few steps unbroken and interrupted, and compare. Raises `RunFailed` with what differs and the fix."""

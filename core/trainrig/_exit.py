@@ -1,9 +1,19 @@
-"""Leaves the process without waiting for anything."""
+"""Leaves the process quickly."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
 from typing import NoReturn
+
+
+def skip_last_collection() -> None:
+    """Python would spend a second looking for garbage in torch as it exits.
+
+    But nanobind, with which triton is built, prints each of its objects that is left.
+    """
+    if not any(each.__module__ == "nanobind" for each in type.__subclasses__(type)):
+        gc.freeze()
 
 
 def exit_at_once(status: int) -> NoReturn:

@@ -12,8 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trainrig._bytecode import UncachedLoader, without_bytecode
+from trainrig._bytecode import without_bytecode
 from trainrig._errors import ConfigError, suggest
+from trainrig._frozen import CopyLoader, frozen, is_copy, live
 
 # The users' modules that `project` brought in, with each file's modification time and size.
 _borrowed: dict[str, tuple[Path, tuple[int, int] | None]] = {}
@@ -48,8 +49,12 @@ def project(roots: Sequence[Path]) -> Iterator[None]:
     added = tuple(map(str, roots))
     sys.path[:0] = added
     importlib.invalidate_caches()
+
+    def is_live_folder(folder: str) -> bool:
+        return folder.startswith(added) and is_users_file(folder, roots) and not is_copy(Path(folder))
+
     try:
-        with without_bytecode(lambda folder: folder.startswith(added) and is_users_file(folder, roots)):
+        with without_bytecode(is_live_folder):
             yield
     finally:
         for name in set(sys.modules) - known:
@@ -107,6 +112,7 @@ def is_installed(name: str, besides: Path) -> bool:
 
 def load_file(file: Path) -> ModuleType:
     """Import a file once: under its natural name, or under an alias if another module has that name."""
+    file = frozen(file)
     if not file.is_file():
         raise ConfigError(f"there is no file {file}.")
     parts = file.relative_to(import_root(file)).with_suffix("").parts
@@ -115,7 +121,7 @@ def load_file(file: Path) -> ModuleType:
         return importlib.import_module(name)
     alias = _alias(file)
     if alias not in sys.modules:
-        spec = importlib.util.spec_from_file_location(alias, file, loader=UncachedLoader(alias, str(file)))
+        spec = importlib.util.spec_from_file_location(alias, file, loader=CopyLoader(alias, str(file)))
         assert spec is not None and spec.loader is not None
         module = sys.modules[alias] = importlib.util.module_from_spec(spec)
         try:
@@ -154,7 +160,7 @@ def _resolves_to(name: str, file: Path) -> bool:
 
 
 def _alias(file: Path) -> str:
-    return f"_trainrig_file_{hashlib.sha256(os.fsencode(file)).hexdigest()[:12]}"
+    return f"_trainrig_file_{hashlib.sha256(os.fsencode(live(file))).hexdigest()[:12]}"
 
 
 def _belongs(name: str, file: Path, roots: Sequence[Path]) -> bool:

@@ -3,6 +3,7 @@
 import gc
 import pickle
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -50,11 +51,11 @@ def launch(plan: Plan, work: str, **arguments: Any) -> Any:
             return pickle.loads(result.read_bytes())
 
 
-def run_here(plan: Plan, work: str) -> Any:
-    """Call `work(plan, hardware)` in this process, however many ranks the plan has."""
+def run_here(plan: Plan, work: str, then: Callable[[Plan], object]) -> None:
+    """Call `work(plan)` and `then(plan)` in this process, however many ranks the plan has."""
     with project(plan.roots):
-        function = _imported(work)
-        return function(plan, resolve_hardware(plan))
+        _imported(work)(plan)
+        then(plan)
 
 
 def _imported(work: str) -> Any:

@@ -25,6 +25,8 @@ def process_state_kept(plan: Plan, hardware: Hardware) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(project(plan.roots))
         undo.enter_context(notices_once(silent=not hardware.world.is_rank_zero))
+        _select_device(hardware)
+        undo.enter_context(_matmul_precision(plan))
         undo.enter_context(undisturbed(hardware.device, hardware.index))
         undo.enter_context(quiet_about_our_choices())
         mention_if_untested()
@@ -40,6 +42,26 @@ def process_state_kept(plan: Plan, hardware: Hardware) -> Iterator[None]:
         if dist.is_available() and not dist.is_initialized():
             undo.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         yield
+
+
+def _select_device(hardware: Hardware) -> None:
+    """Lightning does it only once the model is built. A bare `.cuda()` before that would take device 0 on each rank."""
+    select = getattr(getattr(torch, hardware.device.name, None), "set_device", None)
+    if select and hardware.device.name != "cpu":
+        select(hardware.index)
+
+
+@contextmanager
+def _matmul_precision(plan: Plan) -> Iterator[None]:
+    if plan.keys.matmul_precision is None:
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(plan.keys.matmul_precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def _set_variable(name: str, value: str | None) -> None:

@@ -14,8 +14,9 @@ from trainrig._launch import launch
 from trainrig._runs.checkpoint_choice import CheckpointName, choose_checkpoint
 from trainrig._runs.config_file import read_config
 from trainrig._runs.evaluation_plan import Job, Override, evaluation_plan
-from trainrig._runs.folder import current_record, has_just_ended_here, locked, readable_runs, run_at
+from trainrig._runs.folder import current_record, has_just_ended_here, readable_runs, run_at
 from trainrig._runs.history import read_history
+from trainrig._runs.locks import locked
 from trainrig._runs.record import read_record
 from trainrig._terminal import notice
 

@@ -9,7 +9,7 @@ from support import PLAIN, record, train
 from trainrig import Run
 from trainrig._cli.predictions import write_predictions
 from trainrig._hardware.devices import cgroup_headroom
-from trainrig._runs.folder import locked
+from trainrig._runs.locks import locked
 
 
 def test_the_starter_trains_tests_and_predicts(engine, tmp_path):

@@ -79,7 +79,7 @@ def test_there_is_a_typed_wheel_and_an_sdist_for_the_core_and_each_plugin(dist):
         assert name == "trainrig" or "Requires-Dist: trainrig<1,>=0." in metadata
         with tarfile.open(next(dist.glob(f"{name}-*.tar.gz"))) as sdist:
             assert any(file.endswith(f"{name}/py.typed") for file in sdist.getnames())
-    assert len(list(dist.iterdir())) == 18
+    assert len(list(dist.iterdir())) == 2 * (1 + len(PLUGINS))
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import os
 import random
 import sys
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -61,6 +62,44 @@ def metrics():
     data = {"val": zoo("Stream", n=21), "val_few": zoo("points", n=1), "train": zoo("points"), "module": None}
     found["several"] = train(LIT, STILL, {"data": data | {"batch_size": 4}}).metrics
     return found
+
+
+class OwnSync(torchmetrics.CatMetric):
+    """As MeanAveragePrecision does, it adds to torchmetrics' sync."""
+
+    def _sync_dist(self, *args, **kwargs):
+        super()._sync_dist(*args, **kwargs)
+        self.ranks = torch.ones(1)
+        torch.distributed.all_reduce(self.ranks)
+
+    def update(self, logits, target):
+        super().update(target)
+
+    def compute(self):
+        return {"samples": super().compute().numel(), "ranks": self.ranks}
+
+
+class Strided(models.Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.zeros(2, 3).T)
+
+    def forward(self, x):
+        self.table += RANK + 1 if self.training else 0
+        return super().forward(x)
+
+
+def synced():
+    """The broadcast refuses what NCCL's would."""
+    real, model = torch.distributed.broadcast, Strided()
+
+    def broadcast(tensor, *args, **kwargs):
+        assert tensor.is_contiguous()
+        return real(tensor, *args, **kwargs)
+
+    with mock.patch("torch.distributed.broadcast", broadcast):
+        run = train(PLAIN, STILL, {"model": model, "metrics": {"own": OwnSync}, "data": {"val": zoo("points", n=1)}})
+    return [run.metrics["val/own/samples"], run.metrics["val/own/ranks"], model.table.unique().tolist()]
 
 
 def parity():
@@ -215,5 +254,5 @@ def thawed():
 
 if __name__ == "__main__":
     parts = [metrics, parity, shards, agreement, resumed] if SIZE > 1 else [metrics, parity]
-    parts += [visible, dropped, streams, verified, thawed] if SIZE == 2 else []
+    parts += [visible, dropped, streams, verified, thawed, synced] if SIZE == 2 else []
     Path(f"rank{RANK}.json").write_text(json.dumps({part.__name__: part() for part in parts}))

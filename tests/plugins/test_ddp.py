@@ -141,6 +141,11 @@ def test_thawing_what_ddp_does_not_sync_is_mentioned(results):
 
 
 @shared
+def test_a_metric_with_a_sync_of_its_own_and_a_strided_buffer_are_shared(results):
+    assert [rank["synced"] for rank in results[2]] == [[1, 2, [1]]] * 2
+
+
+@shared
 def test_two_ranks_at_batch_32_match_one_process_at_batch_64(results):
     for key, value in results[1][0]["parity"].items():
         np.testing.assert_allclose(results[2][0]["parity"][key], value, atol=1e-6)

@@ -1,14 +1,18 @@
 import csv
 import json
+import os
 import subprocess
 import sys
 
 import pytest
-from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
-from tensorboard.plugins.hparams import metadata
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator, plugin_event_multiplexer
+from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
+from tensorboard.context import RequestContext
+from tensorboard.plugins.base_plugin import TBContext
+from tensorboard.plugins.hparams import backend_context, metadata
 
 import zoo as models
-from support import PLAIN, record, series, train, zoo
+from support import ENGINE, PLAIN, record, series, train, zoo
 from trainrig import ConfigError, Engine, testing
 
 
@@ -55,7 +59,7 @@ def test_the_logger_holds_each_step_after_a_crash_and_a_resume(name, read):
     testing.check_logger(name, read)
 
 
-def test_tensorboard_is_the_default_and_shows_hyperparameters_against_the_monitor():
+def test_tensorboard_is_the_default_and_shows_curves_images_and_hyperparameters():
     settings = {
         "loggers": None,
         "name": "$HOME",
@@ -68,11 +72,34 @@ def test_tensorboard_is_the_default_and_shows_hyperparameters_against_the_monito
     assert [event.step for event in read.Scalars("lr")] == list(range(1, 21))
     assert [event.step for event in read.Images("val/confusion_matrix")] == [5, 10, 15, 20]
     content = read.PluginTagToContent("hparams")
-    experiment = metadata.parse_experiment_plugin_data(content[metadata.EXPERIMENT_TAG])
     session = metadata.parse_session_start_info_plugin_data(content[metadata.SESSION_START_INFO_TAG])
-    assert [metric.name.tag for metric in experiment.metric_infos] == ["val/accuracy"]
     assert session.hparams["optimizer.args.lr"].number_value == 0.1
     assert "hp_metric" not in read.Tags()["scalars"]
+
+
+def test_tensorboards_hparams_tab_has_the_columns_of_every_run():
+    train(PLAIN, "loggers=[tensorboard]", "optimizer.args.momentum=0.5", "metrics=null")
+    train(PLAIN, "loggers=[tensorboard]", "optimizer.args.weight_decay=0.1")
+    runs = plugin_event_multiplexer.EventMultiplexer().AddRunsFromDirectory("runs").Reload()
+    server = backend_context.Context(TBContext(data_provider=MultiplexerDataProvider(runs, "runs")))
+    request = RequestContext()
+    found = server.experiment_from_metadata(
+        request, "", True, server.hparams_metadata(request, ""), server.hparams_from_data_provider(request, "", None)
+    )
+    assert {"optimizer.args.momentum", "optimizer.args.weight_decay"} <= {each.name for each in found.hparam_infos}
+    assert {"val/loss", "val/accuracy"} <= {each.name.tag for each in found.metric_infos}
+
+
+def test_wandb_takes_its_variables_and_a_stop_that_has_saved_is_no_failure(tmp_path):
+    """wandb reads its variables once in a process."""
+    models.arm(tmp_path / "fuse", 3, "SIGUSR1")
+    (tmp_path / "c.json").write_text(
+        json.dumps(PLAIN | {"loggers": ["wandb"], "callbacks": [zoo("Fault", fuse="fuse")]})
+    )
+    environment = os.environ | {"WANDB_NAME": "mine", "WANDB_TAGS": "a,b"}
+    assert subprocess.run([*ENGINE, "train", "c.json"], env=environment).returncode == 138
+    (started,), (ended,) = (wandb_records(tmp_path / "runs/t/v0", kind) for kind in ("run", "exit"))
+    assert (started["display_name"], started["tags"], ended.get("exit_code", 0)) == ("mine", ["a", "b"], 0)
 
 
 def net_with_key(hub_token):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainrig._signatures import signature
 from trainrig._data.digest import digest
 
 _NO_LAYERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -81,7 +82,7 @@ def _arguments_of_torch(kind: type) -> tuple[str, ...]:
     """Those of the layers of torch's that a class is or extends. The user's own attributes may guard unsaved state."""
     layers = [each for each in kind.__mro__ if each.__module__.startswith("torch.nn.") and each not in _NO_LAYERS]
     constructors = [vars(each)["__init__"] for each in layers if "__init__" in vars(each)]
-    return tuple(dict.fromkeys(name for each in constructors for name in inspect.signature(each).parameters))
+    return tuple(dict.fromkeys(name for each in constructors for name in signature(each).parameters))
 
 
 def _is_plain(value: Any) -> bool:

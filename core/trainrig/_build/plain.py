@@ -14,6 +14,7 @@ from trainrig._build.loss_state import FIRST_LOSS_STATE, digests
 from trainrig._distributed.metrics import MetricPool, metrics_in
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World
+from trainrig._signatures import signature
 from trainrig._lightning.speed import LeanModule
 
 _TARGET_KEYS = ("target", "labels", "label", "y")
@@ -183,7 +184,7 @@ class PlainModule(LeanModule):
         if self._batch_length is not None:
             return len(batch) >= self._batch_length
         # The weights come from elsewhere, so there is only the model's signature to go by.
-        parameters = inspect.signature(self.model.forward).parameters.values()
+        parameters = signature(self.model.forward).parameters.values()
         positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
         if len(batch) > len(positional) or self.predicts_test_set:
             return True

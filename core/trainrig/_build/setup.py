@@ -233,9 +233,9 @@ class StageSetup:
     def _lend_optimizer(self, slot: Slot) -> None:
         if is_overridden("configure_optimizers", self.module):
             notice("The config's optimizer is used, and the LightningModule's configure_optimizers is not.")
-        # Lightning's mixed precision refuses to clip the gradients of a fused optimizer.
+        # Lightning's mixed precision refuses to clip the gradients of a fused optimizer, and does not unscale them.
         may_clip = self.trainer.gradient_clip_val or self.module is self.objects.model
-        may_fuse = not (may_clip and "mixed" in str(self.trainer.precision))
+        may_fuse = not (may_clip and "mixed" in str(self.trainer.precision)) and self.trainer.scaler is None
 
         def configure_optimizers() -> torch.optim.Optimizer:
             roots = self.objects.plan.roots

@@ -11,6 +11,7 @@ from types import SimpleNamespace, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from trainrig._config.tree import Node
+from trainrig._signatures import signature
 from trainrig._errors import suggest
 
 Parameter = inspect.Parameter
@@ -46,7 +47,7 @@ class Signature:
     @classmethod
     def of(cls, target: Any) -> "Signature":
         try:
-            parameters = list(inspect.signature(target).parameters.values())
+            parameters = list(signature(target).parameters.values())
         except (TypeError, ValueError):  # Written in C.
             return cls(target, {}, [], takes_any=True)
         by_name = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)

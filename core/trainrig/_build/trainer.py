@@ -34,6 +34,19 @@ def precision_of(plan: Plan, hardware: Hardware) -> str:
     return "bf16-mixed" if hardware.device.has_native_bf16(hardware.index) else "32-true"
 
 
+def mention_tensor_cores(plan: Plan, hardware: Hardware) -> None:
+    """In place of Lightning's hint, which names a function where we have a key."""
+    if hardware.device.name != "cuda" or plan.keys.matmul_precision or precision_of(plan, hardware) != "32-true":
+        return
+    matmul = torch.backends.cuda.matmul  # Once its newer attribute has been set, reading the older one raises.
+    is_fast = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    if hardware.device.has_native_bf16(hardware.index) and not is_fast:
+        notice(
+            "This GPU has tensor cores, which full 32-bit precision leaves idle. For speed, set matmul_precision: high "
+            "or precision: bf16-mixed. To keep full precision without this notice, set matmul_precision: highest."
+        )
+
+
 def make_trainer(
     setup: Setup,
     plan: Plan,
@@ -63,6 +76,9 @@ def make_trainer(
     place = torch.device("cpu") if device.name == "cpu" else torch.device(device.name, hardware.index)
     strategy = build(hardware.strategy, plan.roots, run=lambda: run, device=lambda: place)
     _refuse_sharding(hardware.strategy, type(strategy))
+    visible = list(dict.fromkeys(hardware.indices))
+    if len(visible) < len(hardware.indices):  # Each rank sees one GPU. Lightning's `devices` takes no number twice.
+        strategy.parallel_devices = [place] * len(hardware.indices)
     if type(strategy).save_checkpoint is not Strategy.save_checkpoint:
         notice(
             f"The run's checkpoints do not go through {type(strategy).__name__}.save_checkpoint. Use a CheckpointIO."
@@ -82,7 +98,7 @@ def make_trainer(
     }
     ours = {
         "accelerator": device.accelerator(),
-        "devices": len(hardware.indices) if device.name == "cpu" else list(hardware.indices),
+        "devices": len(hardware.indices) if device.name == "cpu" else visible,
         "num_nodes": hardware.nodes,
         "strategy": strategy,
         "plugins": plugins,

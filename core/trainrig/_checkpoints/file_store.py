@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 import shutil
+import sys
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,9 @@ import torch
 from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Damaged, Destination
 from trainrig._errors import ConfigError
 from trainrig._runs.atomic import PARTIAL, staged, sync_folder
+from trainrig._terminal import notice
+
+_FIRST_SAFE_TORCH = "2.10"
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,8 @@ class FileStore:
             if to.ranked and to.best:
                 _duplicate(folder / to.ranked, folder / BEST, link=True)
             if to.last:
-                if (folder / LAST).exists():
-                    _duplicate(folder / LAST, folder / PREVIOUS, link=True)
+                if (folder / LAST).exists() and not _link(folder / LAST, folder / PREVIOUS):
+                    os.replace(folder / LAST, folder / PREVIOUS)  # A kill just now leaves that one to resume from.
                 os.replace(new, folder / LAST)
         finally:
             new.unlink(missing_ok=True)
@@ -48,8 +52,13 @@ class FileStore:
             self.remove(folder / name)
 
     def read(self, path: Path, *, lazily: bool = True) -> Any:
+        if not self.unsafe and torch.__version__ < _FIRST_SAFE_TORCH:
+            notice(
+                f"In torch before {_FIRST_SAFE_TORCH}, a crafted checkpoint can run code (CVE-2026-24747). Upgrade it."
+            )
         try:
-            is_mapped = lazily and zipfile.is_zipfile(path)
+            # Windows cannot replace a file that is mapped, and an optimizer keeps the tensors that it has loaded.
+            is_mapped = lazily and sys.platform != "win32" and zipfile.is_zipfile(path)
             return torch.load(path, map_location="cpu", weights_only=not self.unsafe, mmap=is_mapped)
         except (ImportError, AttributeError) as error:
             raise ConfigError(f"{path} holds an object whose class cannot be imported: {error}.") from error
@@ -81,13 +90,20 @@ class FileStore:
         path.unlink(missing_ok=True)
 
 
+def _link(source: Path, target: Path) -> bool:
+    """False if this file system has no hard links. Any other trouble shows in what is done instead."""
+    try:
+        with staged(target) as partial:
+            os.link(source, partial)
+    except OSError:
+        return False
+    return True
+
+
 def _duplicate(source: Path, target: Path, *, link: bool) -> None:
+    if link and _link(source, target):
+        return
     with staged(target) as partial:
-        if link:
-            try:
-                return os.link(source, partial)
-            except OSError:
-                pass  # This file system has no hard links. Any other trouble shows in the copy.
         shutil.copyfile(source, partial)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())

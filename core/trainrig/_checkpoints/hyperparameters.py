@@ -17,6 +17,7 @@ from trainrig._checkpoints.snapshot import ATOMS, loads_safely
 from trainrig._errors import listed
 from trainrig._lightning.results import wants_hyperparameters_logged
 from trainrig._secrets import hide_secrets, is_secret, remember, secrets_in
+from trainrig._signatures import signature
 from trainrig._terminal import notice
 
 _LEFT_OUT = "pass it to load_from_checkpoint, or use Run.load_model()"
@@ -112,7 +113,7 @@ def _placeholder() -> Mapping[str, str]:
 
 def _would_be_replaced(holder: Holder, name: str, value: Any) -> bool:
     """Whether `load_from_checkpoint` would build the model with another value, if it found none under this name."""
-    own = inspect.signature(type(holder).__init__).parameters
+    own = signature(type(holder).__init__).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in own.values())
     if name not in own and not takes_any:
         return False
@@ -129,7 +130,7 @@ def _would_be_replaced(holder: Holder, name: str, value: Any) -> bool:
 def _parameter(holder: Holder, name: Any) -> inspect.Parameter | None:
     """That of the nearest class that takes the argument, since a subclass may pass `**kwargs` on."""
     for kind in type(holder).__mro__:
-        found = inspect.signature(vars(kind)["__init__"]).parameters.get(name) if "__init__" in vars(kind) else None
+        found = signature(vars(kind)["__init__"]).parameters.get(name) if "__init__" in vars(kind) else None
         if found and found.kind not in (found.VAR_POSITIONAL, found.VAR_KEYWORD):
             return found
     return None

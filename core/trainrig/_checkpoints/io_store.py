@@ -1,6 +1,5 @@
 """Keeps checkpoints through a Lightning CheckpointIO of the user's."""
 
-import inspect
 import os
 import zipfile
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Destination
 from trainrig._errors import ConfigError, RunFailed
+from trainrig._signatures import signature
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class IoStore:
             self.remove(folder / name)
 
     def read(self, path: Path, *, lazily: bool = True) -> Any:
-        takes_flag = "weights_only" in inspect.signature(self.io.load_checkpoint).parameters
+        takes_flag = "weights_only" in signature(self.io.load_checkpoint).parameters
         try:
             if takes_flag:
                 return self.io.load_checkpoint(str(path), weights_only=not self.unsafe)

@@ -12,6 +12,8 @@ from trainrig._config.tree import KeyPath, dotted
 from trainrig._errors import ConfigError, listed
 
 ATOMS = frozenset({type(None), bool, int, float, str})
+_MOST_PINNED_BYTES = 4 * 2**30
+"""A GPU copies into pinned memory several times as fast. But that cannot be swapped, and torch may take double."""
 
 
 class Snapshots:
@@ -25,6 +27,7 @@ class Snapshots:
         """The snapshot is valid until the next one is taken."""
         self._unsafe: list[str] = []
         self._seen: dict[Any, torch.Tensor] = {}
+        self._bytes_from_devices = 0
         self._earlier, self._buffers = self._buffers, {}
         snapshot: dict[str, Any] = self._copy(checkpoint, ())
         self._earlier, self._seen = {}, {}
@@ -74,9 +77,12 @@ class Snapshots:
             return tensor.detach().clone()
         identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if identity not in self._seen:  # Tied weights stay tied.
-            buffer = self._earlier.get(path)
+            buffer, is_on_device = self._earlier.get(path), tensor.device.type not in ("cpu", "mps", "meta")
+            self._bytes_from_devices += tensor.nbytes if is_on_device else 0
             if buffer is None or (buffer.dtype, buffer.shape, buffer.stride()) != identity[2:]:
                 buffer = torch.empty_like(tensor, device="cpu", requires_grad=False)
+                if is_on_device and self._bytes_from_devices <= _MOST_PINNED_BYTES:
+                    buffer = buffer.pin_memory()
             self._seen[identity] = self._buffers[path] = buffer.copy_(tensor.detach())
         return self._seen[identity]
 

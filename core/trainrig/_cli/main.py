@@ -2,7 +2,6 @@
 
 import atexit
 import codecs
-import gc
 import json
 import signal
 import sys
@@ -13,7 +12,7 @@ from typing import Annotated, Literal
 import typer
 
 from trainrig._errors import ConfigError, Interrupted, NotExact, RunFailed
-from trainrig._exit import exit_at_once
+from trainrig._exit import exit_at_once, skip_last_collection
 from trainrig._registry.kinds import ALL_KINDS
 from trainrig._secrets import hide_secrets
 from trainrig._terminal import forgive_output_errors, say, show_table
@@ -222,7 +221,7 @@ def main() -> None:
             is_ascii = codecs.lookup(stream.encoding).name == "ascii"
             stream.reconfigure(encoding="utf-8" if is_ascii else None, errors="backslashreplace")
     sys.excepthook = lambda kind, error, trace: say(_last_words(error), stderr=True)
-    atexit.register(gc.freeze)  # Python would spend a second looking for garbage in torch as it exits.
+    atexit.register(skip_last_collection)
     # Training puts its own handlers over these, and calls this one on a second Ctrl-C.
     signal.signal(signal.SIGINT, lambda number, frame: exit_at_once(128 + number))
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -12,6 +12,7 @@ from trainrig._imports import load
 from trainrig._plan.slots import FUNCTION_KINDS
 from trainrig._registry.kinds import KINDS
 from trainrig._registry.registry import Entry
+from trainrig._signatures import signature
 
 
 class Option(NamedTuple):
@@ -30,7 +31,7 @@ def options_of(entry: Entry) -> list[Option]:
 def parameters_of(target: Any, kind: str | None) -> list[Option]:
     """Those that are left to the config."""
     try:
-        parameters = list(inspect.signature(target).parameters.values())
+        parameters = list(signature(target).parameters.values())
     except ValueError:
         raise ConfigError(f"{target.__name__} is built in, and does not tell its arguments. See its manual.") from None
     required = [each for each in parameters if each.default is each.empty]

@@ -18,56 +18,71 @@ class Ema(Callback):
     def __init__(self, decay: float, warmup: bool) -> None:
         self._decay, self._warmup = decay, warmup
         self._updates = 0
-        self._weights: dict[str, torch.Tensor] = {}
-        self._other: dict[str, torch.Tensor] = {}
-        """The average, except during validation, when it has changed places with the weights."""
-        self._is_swapped = False
+        self._parameters: dict[str, torch.nn.Parameter] = {}
+        """Not their `.data`, which cuDNN's `flatten_parameters` replaces."""
+        self._averages: dict[str, torch.Tensor] = {}
+        """In 32 bits or more. With 16, a small share of a difference would be rounded away."""
+        self._set_aside: dict[str, torch.Tensor] = {}
+        """The weights that train, while the model is validated with the average."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._weights = {name: each.data for name, each in pl_module.named_parameters() if each.is_floating_point()}
-        self._other = {name: each.clone() for name, each in self._weights.items()}
+        self._parameters = {name: each for name, each in pl_module.named_parameters() if each.is_floating_point()}
+        self._averages = {
+            name: each.detach().to(torch.promote_types(each.dtype, torch.float32), copy=True)
+            for name, each in self._parameters.items()
+        }
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if Step(trainer).is_closing:
-            self._updates += 1
-            decay = min(self._decay, (1 + self._updates) / (10 + self._updates)) if self._warmup else self._decay
-            # As in torch's AveragedModel, the average starts at the weights after the first step.
-            share = 1.0 if self._updates == 1 else 1 - decay
-            torch._foreach_lerp_(list(self._other.values()), list(self._weights.values()), share)
+        if not Step(trainer).is_closing:
+            return
+        self._updates += 1
+        decay = min(self._decay, (1 + self._updates) / (10 + self._updates)) if self._warmup else self._decay
+        # As in torch's AveragedModel, the average starts at the weights after the first step.
+        share = 1.0 if self._updates == 1 else 1 - decay
+        averages, weights = [], []
+        for name, average in self._averages.items():
+            weight = self._parameters[name].data
+            if weight.dtype == average.dtype:
+                averages.append(average)
+                weights.append(weight)
+            else:  # One at a time, so that there is never a second model in 32 bits.
+                average.lerp_(weight.to(average.dtype), share)
+        if averages:
+            torch._foreach_lerp_(averages, weights, share)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._updates:
-            self._swap()
+            for name, parameter in self._parameters.items():
+                self._set_aside[name] = parameter.data.clone()
+                parameter.data.copy_(self._averages[name])
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._is_swapped:
-            self._swap()
+        for name, weight in self._set_aside.items():
+            self._parameters[name].data.copy_(weight)
+        self._set_aside = {}
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._updates:
-            averages = {self._weights[name].data_ptr(): average for name, average in self._other.items()}
+            averages = {self._parameters[name].data_ptr(): average for name, average in self._averages.items()}
             state = checkpoint["state_dict"]
             for key, value in state.items():  # By address, which covers tied weights under each of their names.
                 if isinstance(value, torch.Tensor) and value.numel():
                     state[key] = averages.get(value.data_ptr(), value)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self._updates, "weights": self._weights if self._updates else {}}
+        if not self._updates:
+            return {"updates": 0, "weights": {}}
+        weights = self._set_aside or {name: each.data for name, each in self._parameters.items()}
+        wider = {name: each for name, each in self._averages.items() if each.dtype != weights[name].dtype}
+        return {"updates": self._updates, "weights": weights, "averages": wider}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The model has just been given the checkpoint's `state_dict`, which is the average."""
+        """The model has just been given the checkpoint's `state_dict`: the average, in the model's own precision."""
         self._updates = state_dict["updates"]
         if not self._updates:
             return
-        for name, weights in self._weights.items():
-            self._other[name].copy_(weights)
-            weights.copy_(state_dict["weights"][name])
-
-    def _swap(self) -> None:
-        for name, weights in self._weights.items():
-            held = weights.clone()
-            weights.copy_(self._other[name])
-            self._other[name].copy_(held)
-        self._is_swapped = not self._is_swapped
+        for name, parameter in self._parameters.items():
+            self._averages[name].copy_(state_dict.get("averages", {}).get(name, parameter.data))
+            parameter.data.copy_(state_dict["weights"][name])

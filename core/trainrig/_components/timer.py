@@ -4,6 +4,7 @@ import time
 import warnings
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -33,6 +34,10 @@ class Timer(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if (
+            pl_module.device.type != "cpu"
+        ):  # Otherwise the next batch's transfer waits for this step, and counts as data.
+            torch.get_device_module(pl_module.device).synchronize()
         now = time.perf_counter()
         self._total, self._since = self._total + now - self._since, now
         self._samples += _samples(batch) * trainer.world_size

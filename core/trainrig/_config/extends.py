@@ -7,6 +7,7 @@ from trainrig._config.limits import MAX_EXTENDED_FILES, Budget
 from trainrig._config.read import read_file
 from trainrig._config.resolve import interpolate
 from trainrig._config.tree import Node
+from trainrig._frozen import frozen
 
 KEY = "extends"
 
@@ -32,7 +33,7 @@ class Extender:
                 self._count += 1
                 if self._count > MAX_EXTENDED_FILES:
                     raise node.origin.error(f"a config may extend at most {MAX_EXTENDED_FILES} files in all.")
-                layers += self.layers(read_file(_as_shown(base)), base, chain)
+                layers += self.layers(read_file(_as_shown(base), may_be_frozen=True), base, chain)
         return [*layers, replace(config, value={key: node for key, node in config.value.items() if key != KEY})]
 
 
@@ -52,7 +53,7 @@ def _named_files(config: Node) -> list[Node]:
 def _path(node: Node) -> Path:
     interpolate(node, Budget())
     path = node.anchor_path()
-    if not path.is_file():
+    if not frozen(path).is_file():
         raise node.origin.error(f"there is no file {path}. Paths start at the config's folder.")
     return path
 

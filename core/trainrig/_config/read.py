@@ -15,6 +15,7 @@ from trainrig._config.limits import MAX_BYTES, MAX_DEPTH, Budget, check_bytes
 from trainrig._config.tree import KeyPath, Live, Node, Origin, dotted, slot_kind
 from trainrig._config.yaml_reader import read_yaml, scalar
 from trainrig._errors import ConfigError
+from trainrig._frozen import frozen
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[][{},:\n]|[^][{},:\s"]+')
 _TOML_KEY = r"""(?:[\w-]+|"[^"]*"|'[^']*')"""
@@ -51,14 +52,14 @@ class Reference(str):
         return reference
 
 
-def read_file(path: Path) -> Node:
+def read_file(path: Path, *, may_be_frozen: bool = False) -> Node:
     folder = path.resolve().parent
     is_in_run = any(os.path.isfile(folder / name) for name in ("run.json", ".run.json"))
     is_recorded = is_in_run and path.resolve().name == "config.yaml"
     # A run records its Path arguments as absolute ones. Any that is still relative never meant the run's folder.
     origin = Origin(str(path), folder, paths_from_cwd=is_in_run, is_recorded=is_recorded)
     try:
-        with path.open("rb") as file:
+        with (frozen(path) if may_be_frozen else path).open("rb") as file:
             data = file.read(None if is_recorded else MAX_BYTES + 1)
     except OSError as error:
         raise origin.error(f"cannot read this config: {error.strerror}.") from None

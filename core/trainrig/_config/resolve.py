@@ -8,6 +8,7 @@ from pathlib import Path
 from trainrig._config.limits import Budget
 from trainrig._config.tree import KeyPath, Node, slot_kind
 from trainrig._errors import Problems
+from trainrig._frozen import frozen
 from trainrig._imports import file_of, is_installed
 
 VARIABLE = re.compile(r"\$\{(?:config_dir|env:([^{}]*))\}")
@@ -73,10 +74,10 @@ def _module_folders(node: Node, tree: Node) -> list[Path]:
     named = [Path(str(item.value)) for item in listing.children().values()] if listing else []
     found = []
     for folder in dict.fromkeys((node.origin.folder, *named, tree.origin.folder, Path.cwd())):
-        is_module = (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()
-        if not is_module and not (folder / top).exists():
+        is_module = frozen(folder / f"{top}.py").is_file() or frozen(folder / top / "__init__.py").is_file()
+        if not is_module and not frozen(folder / top).exists():
             continue
-        if folder == node.origin.folder or not is_installed(top, besides=folder):
+        if folder == node.origin.folder or not is_installed(top, besides=frozen(folder)):
             found.append(folder)
         if is_module:  # A bare folder may be a namespace package, or may only hold configs or data.
             break

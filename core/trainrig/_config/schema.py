@@ -195,6 +195,9 @@ class ConfigKeys(_SharedKeys):
     precision: Annotated[str | int, BeforeValidator(_precision)] = Field(
         "32-true", description="Lightning's values, or auto: bf16-mixed where the hardware has it natively"
     )
+    matmul_precision: Literal["highest", "high", "medium"] | None = Field(
+        None, description="Of 32-bit matrix products. high uses TF32 on recent GPUs. Default: torch's, highest"
+    )
     channels_last: bool = Field(False, description="Lay images and convolution weights out as NHWC")
     compile: bool | dict[str, Any] = Field(False, description="True, or arguments for torch.compile")
     stall_seconds: PositiveFloat | None = Field(

@@ -10,6 +10,7 @@ from trainrig._config.tree import KeyPath, Node, slot_kind
 from trainrig._secrets import is_secret, is_secret_variable, pattern_for, remember, secrets_in, secrets_within
 
 _GROUPS = ("credentials", "secrets", "passwords", "api_keys")
+_ANY_VARIABLE = re.compile(r"\$\{[^{}]*\}|\$[A-Z_]+")
 _TARGET_KEYS = ("class_path", "_target_", "ref")
 # A secret that took one of these names would be filled in with something else, and no error.
 _SHELL_VARIABLES = ("PATH", "HOME", "USER", "USERNAME", "HOST", "HOSTNAME", "PWD", "LANG", "SHELL")
@@ -41,6 +42,17 @@ def placeholders(tree: Node, start: KeyPath = ()) -> dict[KeyPath, str]:
             taken.add(name)
             by_value[node.value] = "${env:" + name + "}"
     return {path: written.get(path) or by_value[node.value] for path, node in hidden.items()}
+
+
+def written_secrets(layer: Node) -> list[Node]:
+    """The values of one file or override that hold a secret as it is, and not a variable or a reference for it."""
+
+    def is_written(path: KeyPath, node: Node) -> bool:
+        if isinstance(node.value, str) and _ANY_VARIABLE.search(node.value):
+            return bool(secrets_within(_ANY_VARIABLE.sub(" ", node.value)))
+        return bool(_secrets_at(path, node))
+
+    return [node for path, node in layer.walk() if is_written(path, node)]
 
 
 def variables_of(node: Node) -> list[str]:

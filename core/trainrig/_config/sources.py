@@ -21,6 +21,7 @@ from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read
 from trainrig._config.schema import DEFAULTS
 from trainrig._config.tree import Live, Node, Origin
 from trainrig._errors import ConfigError, Problems
+from trainrig._frozen import frozen, require_copies
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -49,6 +50,7 @@ class Merged:
 
 
 def read_layers(sources: Sequence[Source]) -> Layers:
+    require_copies()
     configs = [source for source in sources if not is_override(source)]
     if not configs:
         raise ConfigError("no config was given. Write a starter with: engine init DIR")
@@ -59,7 +61,7 @@ def read_layers(sources: Sequence[Source]) -> Layers:
             if isinstance(source, Mapping):
                 layers.append(extender.layers(read_mapping(source), None))
             else:
-                layers.append(extender.layers(read_file(Path(source)), Path(source)))
+                layers.append(extender.layers(read_file(Path(source), may_be_frozen=True), Path(source)))
     with problems.gathering():
         overrides = _read_overrides([str(source) for source in sources if is_override(source)])
     problems.raise_any()
@@ -100,7 +102,7 @@ def read_sources(sources: Sequence[Source]) -> Node:
 
 
 def is_override(source: Source) -> bool:
-    return isinstance(source, str) and bool(OVERRIDE.fullmatch(source)) and not os.path.isfile(source)
+    return isinstance(source, str) and bool(OVERRIDE.fullmatch(source)) and not os.path.isfile(frozen(Path(source)))
 
 
 def _copies(layers: Layers) -> tuple[list[Node], list[Node]]:

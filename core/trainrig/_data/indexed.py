@@ -14,6 +14,7 @@ from trainrig._data.feed import Feed, Seek
 from trainrig._data.fetch import Contents, Fetch, Task, whole_batches
 from trainrig._data.generators import Twins, own_generators
 from trainrig._data.order import Order, Pass
+from trainrig._data.pinning import pinned
 from trainrig._data.randomness import derive
 from trainrig._hardware.world import World
 from trainrig._terminal import notice
@@ -179,12 +180,10 @@ class IndexedFeed(Feed):
         number, skip = self._next_pass, self._skip
         batches = self._training_indices() if self.training else self._evaluation_indices()
         self._read_loader()
-        if self._fetch.is_plain_tensors:
-            yield from whole_batches(self._fetch.dataset, batches)
-            return
         tasks = (Task(number, position, batch) for position, batch in enumerate(batches, skip))
-        if not self.shown.num_workers:
-            yield from map(self._fetch.__getitem__, tasks)
+        if (is_plain := self._fetch.is_plain_tensors) or not self.shown.num_workers:
+            loaded = whole_batches(self._fetch.dataset, batches) if is_plain else map(self._fetch.__getitem__, tasks)
+            yield from map(pinned, loaded) if self._policy.pins(self.shown) else loaded
             return
         if self._pool is None:
             arguments = self._policy.loader_arguments(self.shown, self._worker_seeds)

@@ -13,6 +13,7 @@ from trainrig._data import workers
 from trainrig._data.digest import digest
 from trainrig._data.feed import Feed, Seek
 from trainrig._data.order import length_of
+from trainrig._data.pinning import pinned
 from trainrig._data.randomness import derive, seeded
 from trainrig._data.stream_batches import Batches
 from trainrig._data.stream_state import END, StreamState, is_stateful
@@ -29,6 +30,11 @@ class StreamSettings:
     resume: Literal["auto", "state", "replay"]
 
 
+def _allow_torchdata() -> None:
+    """Its loader calls `torch.set_vital`, which torch keeps only as a stub that warns, and is to drop."""
+    vars(torch).setdefault("set_vital", lambda *arguments: None)
+
+
 class StreamFeed(Feed):
     """Reads a DataLoader over a stream through a stateful loader of its `Batches`, and anything else as it is."""
 
@@ -42,7 +48,9 @@ class StreamFeed(Feed):
         self._state: StreamState | None = None
         self._source = self.stream = shown
         self._may_load = training and settings.resume != "replay"
+        self._pins = policy is not None and policy.pins(shown) and not shown.num_workers
         if policy is not None:
+            _allow_torchdata()
             self.stream, self._state = shown.dataset, StreamState(shown.dataset)
             self._may_load &= settings.resume == "state" or self._state.is_whole
             self._own = Batches(shown, keeps_state=self._may_load, rewinds=None if training else self._state)
@@ -170,7 +178,7 @@ class StreamFeed(Feed):
             if not self.training:
                 self.batch_sizes.append(size)
             self._given, self._last_batch, expected = self._given + 1, batch, None
-            yield batch
+            yield pinned(batch) if self._pins else batch
 
     def _open(self, resume: Mapping[str, Any] | None) -> Iterator[Any]:
         self._forget_loaded_state()

@@ -8,6 +8,7 @@ from typing import Any
 from trainrig._data.digest import digest
 from trainrig._data.generators import parts_of
 from trainrig._data.randomness import seeded
+from trainrig._signatures import signature
 
 END = object()
 
@@ -21,7 +22,7 @@ def is_stateful(thing: Any) -> bool:
 def _needs_no_arguments(kind: Any) -> bool:
     """Some libraries' streams have a `state_dict` that only their own loader can call."""
     method = getattr(kind, "state_dict", None)
-    parameters = list(inspect.signature(method).parameters.values())[1:] if inspect.isfunction(method) else []
+    parameters = list(signature(method).parameters.values())[1:] if inspect.isfunction(method) else []
     return all(
         each.default is not each.empty or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters
     )

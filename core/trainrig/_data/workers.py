@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import dropwhile
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakSet
 
 import torch
@@ -20,6 +20,8 @@ from trainrig._terminal import forgive_output_errors, say
 
 _STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
+
+_PRELOADED = "trainrig._data.forkserver"
 
 _started: WeakSet[Any] = WeakSet()
 
@@ -32,18 +34,21 @@ class WorkerPolicy:
     """Workers persist from epoch to epoch, whatever the loader says."""
     can_pin: bool
 
+    def pins(self, loader: DataLoader[Any]) -> bool:
+        return loader.pin_memory and self.can_pin
+
     def loader_arguments(self, loader: DataLoader[Any], seeds: torch.Generator) -> dict[str, Any]:
         """For a loader that works as the given one does, over a data set that returns whole batches."""
         arguments = {
             "batch_size": None,
             "collate_fn": _unchanged,
-            "pin_memory": loader.pin_memory and self.can_pin,
             "generator": seeds,
         }
         if not loader.num_workers:
             return arguments
         return arguments | {
             "num_workers": loader.num_workers,
+            "pin_memory": self.pins(loader),
             "persistent_workers": loader.persistent_workers or self.keeps_workers,
             "worker_init_fn": _WorkerStart(loader.worker_init_fn),
             "prefetch_factor": loader.prefetch_factor,
@@ -56,6 +61,7 @@ def start(loader: Iterable[Any]) -> Iterator[Any]:
     """Start iterating. New workers inherit blocked signals, which covers the time until they ignore them."""
     if not hasattr(signal, "pthread_sigmask"):
         return iter(loader)
+    _preload_in_fork_server()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         iterator = iter(loader)
@@ -63,6 +69,20 @@ def start(loader: Iterable[Any]) -> Iterator[Any]:
         return iterator
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _preload_in_fork_server() -> None:
+    from multiprocessing import forkserver
+
+    wanted: list[str] = vars(forkserver._forkserver)["_preload_modules"]
+    if _PRELOADED not in wanted:
+        forkserver.set_forkserver_preload([_PRELOADED, *wanted])
+
+
+def unblock_signals_unless_worker() -> None:
+    """A fork server that a loader has started keeps them blocked. The user's own processes come from it too."""
+    if not _WorkerStart.has_arrived:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def stop(iterator: Any) -> None:
@@ -96,6 +116,12 @@ def show_stacks() -> None:
 @dataclass(frozen=True)
 class _WorkerStart:
     users_own: Callable[[int], None] | None
+    has_arrived: ClassVar[bool] = False
+    """Whether one has been sent to this process, which makes it a loader's worker."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _WorkerStart.has_arrived = True
 
     def __call__(self, worker: int) -> None:
         for number in STOP_SIGNALS:

@@ -38,7 +38,7 @@ class MetricPool:
 
     def __init__(self, metrics: Iterable[Metric], world: World) -> None:
         self.world, self.is_open = world, False
-        self._metrics = [each for each in metrics if type(each)._sync_dist is Metric._sync_dist]
+        self._metrics = list(metrics)
         for metric in self._metrics:
             vars(metric)["_sync_dist"] = _PooledSync(metric, self)
 
@@ -56,10 +56,21 @@ class _PooledSync:
     def __init__(self, metric: Metric, pool: MetricPool) -> None:
         self._metric, self._pool = metric, pool
 
-    def __call__(self, *_: Any, **__: Any) -> None:
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
         if not self._pool.is_open:
             return
-        metric = self._metric
+        stock, own = Metric._sync_dist, type(self._metric)._sync_dist
+        # MeanAveragePrecision adds only a way to gather its masks, which are pooled like any other state.
+        if own is stock or own.__module__.startswith("torchmetrics.detection."):
+            return self._pool_states(self._metric)
+        base: Any = Metric  # The metric's own sync runs, and gets ours where it calls `super()`.
+        base._sync_dist = lambda metric, *_, **__: self._pool_states(metric)
+        try:
+            own(self._metric, *arguments, **keywords)
+        finally:
+            base._sync_dist = stock
+
+    def _pool_states(self, metric: Metric) -> None:
         own = move_data_to_device(metric.metric_state, "cpu") if metric.update_called else None
         states = [move_data_to_device(s, metric.device) for s in self._pool.world.gather(own) if s is not None]
         for name, reduce in metric._reductions.items() if states else ():

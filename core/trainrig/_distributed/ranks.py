@@ -76,7 +76,10 @@ def without_wrapper(trainer: Trainer) -> Iterator[None]:
     ignored = wrapper.parameters_to_ignore
     for name, buffer in wrapper.module.named_buffers():
         if name not in ignored and wrapper.broadcast_buffers is not False:
-            torch.distributed.broadcast(buffer, src=0)
+            sent = buffer.detach().contiguous()  # NCCL takes no other.
+            torch.distributed.broadcast(sent, src=0)
+            if not buffer.is_contiguous():
+                buffer.data = sent if 0 in buffer.stride() else buffer.data.copy_(sent)
     trainer.strategy.model = wrapper.module
     try:
         yield

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from trainrig._errors import ConfigError
+from trainrig._hardware import slurm
 from trainrig._hardware.devices import Cpu, Cuda, Mps
 from trainrig._hardware.world import World, existing_world
 from trainrig._imports import load
@@ -37,9 +38,7 @@ class Hardware:
 def resolve_hardware(plan: Plan) -> Hardware:
     world = existing_world()
     device, owner = _device(plan)
-    launchers = [entry for entry in plan.registry.usable("strategy") if entry.component.launcher]
-    launcher = next((entry for entry in launchers if entry.component.default), None)
-    can_spread = _is_parallel(plan.strategy) if plan.strategy else launcher is not None and owner is None
+    can_spread = _is_parallel(plan.strategy) if plan.strategy else bool(_default_launcher(plan)) and owner is None
     indices = _indices(plan, device, world, can_spread)
     nodes = plan.keys.num_nodes or (world.size // world.local_size if world else 1)
     size = len(indices) * nodes
@@ -52,10 +51,31 @@ def resolve_hardware(plan: Plan) -> Hardware:
     if nodes > 1 and not world:
         raise plan.error("several nodes need torchrun or SLURM's srun to start their processes.", "num_nodes")
 
+    strategy, launcher = _strategy(plan, size, owner)
+    return Hardware(device, indices, nodes, strategy, launcher, world or World(), world is not None)
+
+
+def check_processes(plan: Plan) -> None:
+    """Whether the strategy can run as many as the config asks for, on a machine that has the devices."""
+    devices = plan.keys.devices
+    count = len(devices) if isinstance(devices, list) else max(devices, 1) if isinstance(devices, int) else 1
+    _strategy(plan, count * (plan.keys.num_nodes or 1), None)
+    if plan.keys.accelerator not in ("auto", "gpu"):  # Otherwise it depends on the machine.
+        _fitting_devices(plan)
+
+
+def _default_launcher(plan: Plan) -> Entry | None:
+    entries = plan.registry.usable("strategy")
+    return next((each for each in entries if each.component.launcher and each.component.default), None)
+
+
+def _strategy(plan: Plan, size: int, owner: Entry | None) -> tuple[Slot, str | None]:
+    """The strategy for so many processes, and what starts or joins them."""
+    launcher = _default_launcher(plan)
     strategy = plan.strategy or _default_strategy(plan, owner or (launcher if size > 1 else None))
     own_launcher = strategy.component.launcher if strategy.component else None
     if size == 1 or own_launcher:
-        return Hardware(device, indices, nodes, strategy, own_launcher, world or World(), world is not None)
+        return strategy, own_launcher
     if (plan.strategy or owner) and not _is_parallel(strategy):
         message = f"the strategy {strategy.name} runs one process, not {size}. Use one device, or strategy: auto."
         raise plan.error(message, "devices")
@@ -66,7 +86,7 @@ def resolve_hardware(plan: Plan) -> Hardware:
         known = next((plugin for plugin in plan.registry.plugins if plugin.name == "ddp"), None)
         fix = f"which is {known.status}: {known.detail}" if known else f"from: {install_command('ddp')}"
         raise plan.error(f"{size} processes need the plugin trainrig-ddp, {fix}", "devices")
-    return Hardware(device, indices, nodes, strategy, launcher.component.launcher, world or World(), world is not None)
+    return strategy, launcher.component.launcher
 
 
 def alone(plan: Plan, hardware: Hardware) -> Hardware:
@@ -90,8 +110,8 @@ def _is_parallel(strategy: Slot) -> bool:
     return hasattr(strategy.load(), "parallel_devices")
 
 
-def _device(plan: Plan) -> tuple[Device, Entry | None]:
-    """The hardware, and the plugin's strategy that brings it."""
+def _fitting_devices(plan: Plan) -> list[tuple[Device, Entry | None]]:
+    """The hardware that the config allows, each with the plugin's strategy that brings it."""
     wanted = "cpu" if plan.keys.devices == 0 else plan.keys.accelerator
     named = plan.strategy.component if plan.strategy else None
     candidates: list[tuple[Device, Entry | None]]
@@ -110,13 +130,18 @@ def _device(plan: Plan) -> tuple[Device, Entry | None]:
     if not fitting:
         detail = plan.registry.explain_absence("strategy", f"{wanted}_single").partition("\n")[2]
         raise plan.error(f"no installed strategy runs on {wanted}. {detail}", "accelerator")
-    reasons = []
+    return fitting
+
+
+def _device(plan: Plan) -> tuple[Device, Entry | None]:
+    fitting, reasons = _fitting_devices(plan), []
     for device, owner in fitting:
         if (reason := device.unavailable()) is None:
             return device, owner
         reasons.append(reason)
+    named = plan.strategy.component if plan.strategy else None
     key = "strategy" if named and named.device else "accelerator"
-    name = fitting[0][0].name if len(fitting) == 1 else wanted
+    name = fitting[0][0].name if len(fitting) == 1 else plan.keys.accelerator
     raise plan.error(f"{name} is unavailable: {'; '.join(reasons)}. Use accelerator: cpu instead.", key)
 
 
@@ -141,6 +166,8 @@ def _indices(plan: Plan, device: Device, world: World | None, can_spread: bool) 
         indices = tuple(range(world.local_size))
     else:
         indices = tuple(range(count if can_spread or wanted == -1 else 1))
+    if device.name != "cpu" and count == 1 and world and slurm.binds_gpus_to_tasks():
+        return (0,) * len(indices)  # Each task sees its own GPU, and no other.
     if device.name != "cpu" and max(indices) >= count:
         raise ConfigError(
             plan.tree.nearest("devices").origin.problem(

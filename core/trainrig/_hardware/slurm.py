@@ -35,6 +35,12 @@ def tasks_on_each_node(size: int) -> int:
     return size // nodes
 
 
+def binds_gpus_to_tasks() -> bool:
+    env = os.environ
+    names = ("SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
+    return any(env.get(name) for name in names) or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+
+
 def _is_typed_into_a_shell() -> bool:
     """Under `srun --ntasks=4 --pty bash`, the task is the shell, and the other three never run this command."""
     if "SLURM_PTY_PORT" not in os.environ or "SLURM_TASK_PID" not in os.environ:

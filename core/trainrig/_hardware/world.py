@@ -35,7 +35,11 @@ class World:
             return self
         import torch.distributed as dist
 
-        return self if dist.get_backend() == "gloo" else replace(self, group=dist.new_group(backend="gloo"))
+        if dist.get_backend() == "gloo":
+            return self
+        default: Any = dist.group.WORLD  # A new group would not inherit its timeout, which torch tells in no other way.
+        timeout = getattr(getattr(default._get_backend(default._device_types[0]), "options", None), "_timeout", None)
+        return replace(self, group=dist.new_group(backend="gloo", timeout=timeout))
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
@@ -112,9 +116,15 @@ def existing_world() -> World | None:
     """The ranks that torchrun, SLURM or a launcher has started, if this process is one of them."""
     env = os.environ
     if {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= env.keys():
-        size = int(env["WORLD_SIZE"])
-        return World(int(env["RANK"]), size, int(env["LOCAL_RANK"]), int(env.get("LOCAL_WORLD_SIZE", size)))
-    if not slurm.is_task_among_several():
-        return None
-    size = int(env["SLURM_NTASKS"])
-    return World(int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), slurm.tasks_on_each_node(size))
+        size = local_size = int(env["WORLD_SIZE"])
+        if "LOCAL_WORLD_SIZE" in env:
+            local_size = int(env["LOCAL_WORLD_SIZE"])
+        elif env.get("SLURM_NTASKS") == str(size) and slurm.is_task_among_several():  # A script has set the others.
+            local_size = slurm.tasks_on_each_node(size)
+        return World(int(env["RANK"]), size, int(env["LOCAL_RANK"]), local_size)
+    if slurm.is_task_among_several():
+        size = int(env["SLURM_NTASKS"])
+        return World(int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), slurm.tasks_on_each_node(size))
+    if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys() and env["WORLD_SIZE"] != "1":
+        return World(int(env["RANK"]), int(env["WORLD_SIZE"]))  # Kubernetes' operators start one in each pod.
+    return None

@@ -109,6 +109,36 @@ def _watches_step(callback: Callback) -> bool:
 
 
 class _LoggerConnector(LoggerConnector):
+    @property
+    @override
+    def metrics(self) -> Any:
+        """Lightning reads each value with `prog_bar=True` off the device at every step. We wait until it is shown."""
+        results = self.trainer._results
+        if self.trainer.strategy.root_device.type == "cpu" or results is None:
+            return super().metrics
+        shown, on_step = (
+            [each for _, each in results.valid_items() if each.meta.prog_bar],
+            self._first_loop_iter is not None,
+        )
+        for each in shown:
+            each.meta.prog_bar = False
+        try:
+            metrics: Any = super().metrics
+        finally:
+            for each in shown:
+                each.meta.prog_bar = True
+        for each in shown:
+            if isinstance(value := results._get_cache(each, on_step), torch.Tensor):
+                metrics["pbar"][results._forked_name(each, on_step)[1]] = value
+        return metrics
+
+    @property
+    @override
+    def progress_bar_metrics(self) -> Any:
+        metrics: dict[str, Any] = super().progress_bar_metrics
+        metrics.update({name: value.item() for name, value in metrics.items() if isinstance(value, torch.Tensor)})
+        return metrics
+
     @override
     def on_batch_end(self) -> None:
         if results := self.trainer._results:

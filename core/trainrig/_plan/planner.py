@@ -12,6 +12,7 @@ from trainrig._config.sources import Layers, merged
 from trainrig._config.tree import Node, dotted, is_split, slot_kind
 from trainrig._config.validate import settings_of, validate
 from trainrig._errors import ConfigError, Problems
+from trainrig._frozen import frozen
 from trainrig._imports import file_of, import_root, project
 from trainrig._plan.class_names import resolve_class_names
 from trainrig._plan.conflicts import conflicts
@@ -47,7 +48,7 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
     plugins = _existing(_items(tree, "plugins"), problems)
     files = _existing([node for node in references(tree) if file_of(node.value)], problems)
     files += _imported_files(tree, problems)
-    folders = [Path(node.value) for node in _items(tree, "python_path") if isinstance(node.value, str)]
+    folders = [frozen(Path(node.value)) for node in _items(tree, "python_path") if isinstance(node.value, str)]
     roots = tuple(dict.fromkeys([*map(import_root, files + plugins), *folders]))
     with project(roots):
         registry = Registry(plugins, like)
@@ -91,7 +92,7 @@ def _existing(nodes: list[Node], problems: Problems) -> list[Path]:
     files = []
     for node in nodes:
         if isinstance(node.value, str):
-            file = file_of(node.value) or Path(node.value)
+            file = frozen(file_of(node.value) or Path(node.value))
             if file.is_file():
                 files.append(file)
             else:

@@ -18,10 +18,12 @@ _SAMPLERS = (
 )
 PROVIDERS = {
     ("callback", "batchsize_finder"): "batchsize_finder",
+    ("command", "submit"): "slurm",
     ("command", "sweep"): "sweep",
     ("logger", "mlflow"): "mlflow",
     ("logger", "tensorboard"): "tensorboard",
     ("logger", "wandb"): "wandb",
+    ("section", "slurm"): "slurm",
     ("section", "sweep"): "sweep",
     ("strategy", "ddp"): "ddp",
     ("strategy", "xpu_single"): "xpu_single",

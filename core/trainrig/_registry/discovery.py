@@ -23,7 +23,7 @@ from trainrig._terminal import notice
 
 DISABLE = "TRAINRIG_DISABLE_PLUGINS"
 
-_ALL_HOOKS = (*hooks.RECORD_TYPES, *hooks.EVENTS)
+_ALL_HOOKS = (*hooks.RECORD_TYPES, *hooks.CALLED_ON_DEMAND)
 
 Status = Literal["ok", "disabled", "unavailable", "incompatible", "broken"]
 
@@ -109,7 +109,11 @@ def _beside(file: Path, component: Component) -> Component:
 def _load(plugin: Plugin, load: Callable[[], object]) -> None:
     try:
         with redirect_stdout(sys.stderr):  # A plugin that prints must not spoil JSON output.
-            plugin.hooks, plugin.records = _checked_alone(load())
+            module = load()
+            if reason := getattr(module, "UNAVAILABLE", None):
+                plugin.status, plugin.detail = "unavailable", str(reason)
+                return
+            plugin.hooks, plugin.records = _checked_alone(module)
         missing = sorted({name for _, each in plugin.components for name in missing_modules(each)})
     except _Incompatible as error:
         plugin.status, plugin.detail = "incompatible", str(error)
@@ -145,7 +149,7 @@ def _checked_alone(module: object) -> tuple[dict[str, list[pluggy.HookImpl]], di
             impls[hook] = caller.get_hookimpls()
         elif hasattr(module, hook):
             raise TypeError(f"{hook} lacks the @hookimpl decorator")
-        if hook in impls and hook not in hooks.EVENTS:
+        if hook in impls and hook in hooks.RECORD_TYPES:
             records[hook] = _once_each(hook, hooks.checked_records(hook, hooks.flattened(caller())))
     if not manager.get_hookcallers(module):
         raise TypeError(f"it has no function marked @hookimpl. The hooks: {', '.join(_ALL_HOOKS)}")

@@ -27,6 +27,8 @@ EVENTS = (
     "trainrig_checkpoint_saved",
     "trainrig_run_ended",
 )
+JOB_STATES = "trainrig_job_states"
+CALLED_ON_DEMAND = (*EVENTS, JOB_STATES)
 
 
 @hookspec
@@ -124,6 +126,12 @@ def trainrig_checkpoint_saved(run: RunInfo, path: Path, step: int) -> None:
 @hookspec
 def trainrig_run_ended(run: RunInfo, status: str, error: BaseException | None) -> None:
     """After run.json has the status: finished, interrupted or failed."""
+
+
+@hookspec
+def trainrig_job_states(folders: list[Path]) -> dict[Path, str]:
+    """For `engine runs`: a few words on the job of each submitted run or sweep, among those that the plugin knows."""
+    return {}
 
 
 def flattened(results: Iterable[Any]) -> list[Any]:

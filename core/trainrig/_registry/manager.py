@@ -34,7 +34,7 @@ class Manager:
                 wrappers = [each for each in impls if each.wrapper or each.hookwrapper]
                 plain = [each for each in impls if each not in wrappers]
                 # The records of all its functions for one hook were gathered together.
-                for impl in (*(plain if hook in hooks.EVENTS else plain[:1]), *wrappers):
+                for impl in (*(plain if hook in hooks.CALLED_ON_DEMAND else plain[:1]), *wrappers):
                     self._pluggy.register(_Holder(hook, self._guarded(plugin, hook, impl)))
 
     def records(self, hook: str) -> list[tuple[Any, Plugin]]:
@@ -55,7 +55,7 @@ class Manager:
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
-            if hook not in hooks.EVENTS:  # It was called when the plugin was checked.
+            if hook not in hooks.CALLED_ON_DEMAND:  # It was called when the plugin was checked.
                 return self._credited(plugin, list(plugin.records[hook]))
             try:
                 return function(*arguments)
@@ -73,7 +73,7 @@ class Manager:
             inner = yield
             try:
                 result = _finish(wrapper, inner)
-                if hook not in hooks.EVENTS:
+                if hook not in hooks.CALLED_ON_DEMAND:
                     given = hooks.flattened(inner.get_result() if impl.hookwrapper else result)
                     self._credited(plugin, hooks.checked_records(hook, given))
                 return result

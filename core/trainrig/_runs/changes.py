@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -17,17 +18,21 @@ from trainrig._config.schema import DEFAULTS, ConfigKeys, StageKeys, sections_in
 from trainrig._config.secrets import key_of, placeholders, variables_of
 from trainrig._config.tree import KeyPath, Node, dotted
 from trainrig._config.validate import settings_of
+from trainrig._errors import ConfigError
+from trainrig._runs.record import RunRecord
 from trainrig._secrets import is_secret, is_secret_variable
 
 # These do not enter the arithmetic, or say where and with which kernels it is done.
 _FREE = re.compile(
-    r"(work_dir|version|plugins|python_path|loggers|accelerator|devices|num_nodes|strategy|compile"
+    r"(work_dir|version|plugins|python_path|loggers|accelerator|devices|num_nodes|strategy|compile|matmul_precision"
     r"|data\.(num_workers|resume|test|predict)|checkpoint\.(every_\w+|top_k|background|unsafe|attributes)|on_nan|stall_seconds"
     r"|trainer\.(log_every_n_steps|enable_progress_bar|enable_model_summary|num_sanity_val_steps|profiler"
     r"|deterministic|benchmark|detect_anomaly|enable_autolog_hparams|inference_mode"
     r"|max_time|limit_test_batches|limit_predict_batches))([.\[].*)?"
 )
-_WHOLE_RUN = re.compile(r"(seed|model|imports|precision|channels_last|loggers|accelerator|devices|strategy)([.\[].*)?")
+_WHOLE_RUN = re.compile(
+    r"(seed|model|imports|precision|channels_last|matmul_precision|loggers|accelerator|devices|strategy)([.\[].*)?"
+)
 _LENGTH = ("max_epochs", "max_steps")
 _PATH_START = re.compile(r"[/~]|\.\.?/|\w+://")
 
@@ -66,6 +71,17 @@ def changes(
             label = key if whole_run or len(after) == 1 else f"stages[{index}].{key}"
             found[label] = Change(label, was.get(key), now.get(key), allowed)
     return [*found.values(), *moved, *_section_changes(old, new)]
+
+
+def refuse_changes(folder: Path, record: RunRecord, changed: list[Change]) -> None:
+    if refused := [change for change in changed if not change.allowed]:
+        sibling = " For another branch of its parent, use --from without --resume." if record.parent else ""
+        raise ConfigError(
+            f"{folder} cannot be resumed with these changes:",
+            *(f"  {change}" for change in refused),
+            f"Undo them. Or, in place of --resume, take its state into a new run with --from {folder}, or its weights "
+            f"alone with start_from.{sibling}",
+        )
 
 
 def has_callback(old: Mapping[str, Any], new: Mapping[str, Any], stage: int, name: str, args: Any) -> bool:

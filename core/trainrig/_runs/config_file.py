@@ -1,15 +1,22 @@
 """A run's config.yaml, which run.json holds a checksum of."""
 
 from pathlib import Path
+from typing import Any
 
 from trainrig._config.merge import merge
 from trainrig._config.read import read_file
 from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
-from trainrig._runs.record import checksum, record_if_any
+from trainrig._plan.plan import Plan
+from trainrig._runs.record import RunRecord, checksum, record_if_any
 from trainrig._terminal import notice
 
 FILE = "config.yaml"
+
+
+def repeatable_config(plan: Plan, record: RunRecord) -> dict[str, Any]:
+    """The config from which training repeats the run, as a new version."""
+    return plan.document() | {"version": None, "seed": plan.keys.seed if plan.keys.seed >= 0 else record.seed}
 
 
 def read_config(folder: Path) -> Node:

@@ -1,21 +1,26 @@
 """Creates, finds and locks run folders."""
 
-import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from trainrig._errors import ConfigError, RunFailed
-from trainrig._runs.record import RunRecord, error_summary, is_record_sound, is_run, read_record, record_if_any
+from trainrig._runs.jobs import has_job_folder, is_reserved
+from trainrig._runs.locks import is_locked, is_locked_here, locked
+from trainrig._runs.record import (
+    FILE,
+    SPARE,
+    RunRecord,
+    error_summary,
+    is_record_sound,
+    is_run,
+    read_record,
+    record_if_any,
+)
 from trainrig._terminal import notice
-
-_LOCK = ".lock"
-_locked_here: set[Path] = set()
 
 
 def runs_in(parent: Path) -> list[Path]:
@@ -31,6 +36,15 @@ def runs_under(folder: Path) -> list[Path]:
     for child in sorted(each for each in folder.glob("*") if each.is_dir() and not each.name.endswith(".new")):
         found += [child] if is_run(child) else runs_in(child)
     return found
+
+
+def reserved_under(folder: Path) -> list[Path]:
+    """The versions and sweeps that have been submitted, and have no run yet."""
+    if is_reserved(folder) and not runs_in(folder):
+        return [folder]
+    children = sorted(folder.glob("*"))
+    places = [*children, *(each for child in children if not is_run(child) for each in sorted(child.glob("*")))]
+    return [each for each in places if is_reserved(each) and not runs_in(each)]
 
 
 def readable_runs(folder: Path) -> list[tuple[Path, RunRecord]]:
@@ -111,8 +125,10 @@ def create(parent: Path, version: str | None, fill: Callable[[Path], None]) -> P
         raise ConfigError(f"cannot create {parent}: {error.strerror}. Choose another work_dir.") from None
     try:
         fill(draft)
+        if version and is_reserved(parent / version):
+            return _move_in(draft, parent / version)
         while True:
-            folder = parent / (version or f"v{max(map(_number, parent.iterdir())) + 1}")
+            folder = parent / (version or next_version(parent))
             try:
                 return draft.rename(folder)
             except OSError:
@@ -124,9 +140,25 @@ def create(parent: Path, version: str | None, fill: Callable[[Path], None]) -> P
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def next_version(parent: Path) -> str:
+    return f"v{max(map(_number, parent.glob('*')), default=-1) + 1}"
+
+
+def _move_in(draft: Path, folder: Path) -> Path:
+    """The job's log is open in there. The folder counts as a run once it has a record, and then it has the rest."""
+    with locked(folder):
+        if is_run(folder):
+            refuse_existing(folder)
+        for entry in sorted(draft.iterdir(), key=lambda each: (each.is_file(), each.name not in (FILE, SPARE))):
+            if entry.is_dir():  # A job that was killed right here has left one.
+                shutil.rmtree(folder / entry.name, ignore_errors=True)
+            entry.replace(folder / entry.name)
+    return folder
+
+
 def discard(folder: Path, run_id: str, existed: Path) -> None:
     """Remove a run that never took a step, and the folders below `existed`, which were made for it."""
-    if id_of(folder) != run_id:
+    if id_of(folder) != run_id or has_job_folder(folder):
         return
     shutil.rmtree(folder)
     if folder == existed:
@@ -137,48 +169,19 @@ def discard(folder: Path, run_id: str, existed: Path) -> None:
                 parent.rmdir()
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / _LOCK)
-    try:
-        lock.acquire(timeout=2)  # Long enough to outlast `engine runs` looking in.
-    except Timeout:
-        raise ConfigError(f"another process is training {folder}. Wait for it, or stop it.") from None
-    except OSError as error:
-        raise ConfigError(f"cannot write to {folder}: {error.strerror}.") from None
-    _locked_here.add(path := folder.resolve())
-    try:
-        yield
-    finally:
-        _locked_here.discard(path)
-        lock.release()
-
-
 def has_just_ended_here(folder: Path) -> bool:
     """Plugins hear of a run's end while its process still has the lock."""
-    return folder.resolve() in _locked_here and read_record(folder).status != "running"
+    return is_locked_here(folder) and read_record(folder).status != "running"
 
 
 def current_record(folder: Path) -> RunRecord:
     """The record, in which a run that was killed shows as interrupted."""
     record = read_record(folder)
-    if record.status == "running" and not _is_locked(folder):
+    if record.status == "running" and not is_locked(folder):
         record = read_record(folder)  # It may have finished meanwhile.
         if record.status == "running":
             record.status = "interrupted"
     return record
-
-
-def _is_locked(folder: Path) -> bool:
-    if not (folder / _LOCK).exists():
-        return False
-    if not os.access(folder / _LOCK, os.W_OK):
-        return True  # Someone else's run: its record is all there is to go by.
-    try:
-        with FileLock(folder / _LOCK, timeout=0):
-            return False
-    except Timeout:
-        return True
 
 
 def mark_failed(folder: Path, run_id: str, error: Exception) -> None:

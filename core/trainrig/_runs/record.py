@@ -60,6 +60,11 @@ class Parent(_Section):
     step: int
 
 
+class Job(_Section):
+    id: str
+    array_task: str | None = None
+
+
 class RunRecord(_Section):
     format: int = FORMAT
     rules: int = 1
@@ -79,6 +84,8 @@ class RunRecord(_Section):
     versions: dict[str, str] = {}
     plugins: dict[str, str | None] = {}
     git_commit: str | None = None
+    job: Job | None = None
+    """The SLURM job that trained it last."""
     source_root: str | None = None
     """The folder that source/ is a partial copy of."""
     live_objects: list[str] = []

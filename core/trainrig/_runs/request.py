@@ -2,14 +2,19 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainrig._errors import ConfigError
 from trainrig._plan.plan import Plan
 from trainrig._runs import folder as folders
+from trainrig._runs.changes import changes, refuse_changes
+from trainrig._runs.config_file import intact_config, repeatable_config
+from trainrig._runs.jobs import current_job, is_reserved
 from trainrig._runs.parent import BranchSource, branch_source, is_branch_of
-from trainrig._runs.record import is_run
+from trainrig._runs.record import is_run, record_if_any
+from trainrig._terminal import notice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,12 +61,12 @@ def request_run(
 
     parent, resumed = Path(plan.keys.work_dir) / plan.keys.name, None
     if plan.keys.version is None:
-        resumed = folders.newest(parent, may_resume) if resume else None
+        resumed = _newest_of_this_task(parent, may_resume) if resume else None
     elif resume and is_run(parent / plan.keys.version):
         resumed = parent / plan.keys.version
         if not may_resume(resumed):
             raise ConfigError(f"{resumed} is no branch of {branch_of}. Choose another version, or leave --from out.")
-    elif not is_check:
+    elif not is_check and not (resume and is_reserved(parent / plan.keys.version)):
         folders.refuse_existing(parent / plan.keys.version)
     place = parent / (plan.keys.version or "")
     return RunRequest(
@@ -73,3 +78,28 @@ def request_run(
         is_check=is_check,
         profiles=profiles,
     )
+
+
+def _newest_of_this_task(parent: Path, may_resume: Callable[[Path], bool]) -> Path | None:
+    """The tasks of a SLURM array run one command side by side, and must not take each other's runs."""
+    job = current_job()
+    if job is None or job.array_task is None:
+        return folders.newest(parent, may_resume)
+    records = {folder: record_if_any(folder) for folder in folders.runs_in(parent)}
+    tasks = {folder: record.job.array_task for folder, record in records.items() if record and record.job}
+    found = folders.newest(parent, lambda folder: tasks.get(folder) in (None, job.array_task) and may_resume(folder))
+    if found is None and any(tasks.values()):
+        notice("Each task of an array has a run of its own. To take one run through all of them, give it a version.")
+    return found
+
+
+def destination(plan: Plan, request: RunRequest) -> Path:
+    """Where a request leads. A resume that the run's record rules out is refused, with no checkpoint read."""
+    if request.resumed is None:
+        return request.parent / (plan.keys.version or folders.next_version(request.parent))
+    record, before = record_if_any(request.resumed), intact_config(request.resumed)
+    if record and record.saved_step and before:
+        begun = [index for index, stage in enumerate(record.stages) if stage.steps]
+        now = repeatable_config(plan, record)
+        refuse_changes(request.resumed, record, changes(before.plain(), now, max(begun, default=0), plan.tree))
+    return request.resumed

@@ -12,6 +12,7 @@ from pathlib import Path
 from trainrig._config.resolve import imports_of, references
 from trainrig._config.tree import Node
 from trainrig._errors import ConfigError, listed
+from trainrig._frozen import frozen
 from trainrig._imports import file_of, import_root, is_users_file
 from trainrig._plan.plan import Plan
 from trainrig._runs.record import checksum
@@ -100,7 +101,7 @@ def _reachable(plan: Plan) -> list[Path]:
         waiting += [file] if file else _module_files(re.split(r"[.:]", reference), plan.roots)
     found: set[Path] = set()
     while waiting:
-        file = waiting.pop()
+        file = frozen(waiting.pop())
         if file not in found and is_users_file(str(file), plan.roots):
             found.add(file)
             root = import_root(file)

@@ -24,6 +24,7 @@ from trainrig._plan.slots import Slot
 from trainrig._runs import config_file
 from trainrig._runs import folder as folders
 from trainrig._runs.changes import Change, changes, has_callback
+from trainrig._runs.config_file import repeatable_config
 from trainrig._runs.history import Mark
 from trainrig._runs.parent import BranchSource
 from trainrig._runs.record import Parent, StageRecord, read_record
@@ -52,7 +53,7 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
         raise plan.error(f"{file} is from stage {saved.stage + 1}, and this config has {len(plan.stages)}.", "stages")
 
     stage, before = plan.stages[saved.stage], config_file.read_config(folder).plain()
-    changed = changes(before, resume_point.repeatable_config(plan, record), saved.stage, plan.tree)
+    changed = changes(before, repeatable_config(plan, record), saved.stage, plan.tree)
     source = file
     if record.rules >= 2 and (found := resume_point.before_end(store, file, saved, stage)):
         checkpoint = store.read(source := found[0])
@@ -69,7 +70,7 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
     note.scores_compare = not note.has(f"{_MEANING_OF_SCORES}|loss")
     saved, ranked = _with_ranking(saved, note, store, folder, (file, source), is_over=first > stage.index)
     if first == stage.index:
-        saved = _with_changes(saved, note, stage, before, resume_point.repeatable_config(plan, record))
+        saved = _with_changes(saved, note, stage, before, repeatable_config(plan, record))
     begun = [each.model_copy(update={"name": plan.stages[index].name}) for index, each in enumerate(saved.stages)]
     saved = replace(saved, stages=begun, run=record.identity(), branch=note if first == stage.index else None)
 

@@ -14,6 +14,8 @@ from trainrig._terminal import notice
 from trainrig._training.nan_report import NanReport
 
 _MOST_UNREAD = 50
+_MOST_OVERFLOWS = 10
+"""A gradient scaler drops a step whose loss is not finite. So many in a row are no overflow that will pass."""
 
 
 class _Unread(NamedTuple):
@@ -29,6 +31,8 @@ class Losses:
         self._recent: deque[float] = deque(maxlen=setup.trainer.log_every_n_steps * setup.accumulate or _MOST_UNREAD)
         self._on_nan, self._has_scaler = setup.stage.keys.on_nan, setup.trainer.scaler is not None
         self._unread: list[_Unread] = []
+        self._overflows: list[int] = []
+        """The steps of the latest unbroken series that the scaler has dropped for their loss."""
 
     def add(self, loss: torch.Tensor, step: int) -> None:
         """Lightning has divided the loss by the batches in a window, which a callback may change between epochs."""
@@ -65,14 +69,26 @@ class Losses:
     def _accept(self, step: int, position: int, value: float) -> None:
         if math.isfinite(value) or self._on_nan == "ignore":
             self._recent.append(value)
-        elif self._on_nan == "stop" and (math.isnan(value) or not self._has_scaler):
+        elif self._on_nan == "stop" and not (self._has_scaler and self._is_passing_overflow(step)):
+            series = f", and has not been finite since step {self._overflows[0]}" if self._overflows else ""
             skip = " To drop such steps, set on_nan: skip or return None from training_step."
             raise RunFailed(
-                f"the loss is {'NaN' if math.isnan(value) else 'infinite'} at step {step}. "
+                f"the loss is {'NaN' if math.isnan(value) else 'infinite'} at step {step}{series}. "
                 f"{self._report.explain(position)} No checkpoint was replaced. Mend the samples, or lower the learning "
                 f"rate.{skip if self._module.automatic_optimization else ''} If your code deals with such a loss, set "
                 "on_nan: ignore."
             )
+
+    def _is_passing_overflow(self, step: int) -> bool:
+        if not self._overflows:
+            notice(
+                f"The loss is not finite at step {step}, as after an overflow in 16 bits. The scaler drops such steps."
+            )
+        if not self._overflows or step > self._overflows[-1] + 1:
+            self._overflows = [step]
+        elif step > self._overflows[-1]:
+            self._overflows.append(step)
+        return len(self._overflows) < _MOST_OVERFLOWS
 
 
 class SkippedSteps:

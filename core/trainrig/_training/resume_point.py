@@ -21,9 +21,10 @@ from trainrig._errors import ConfigError, listed
 from trainrig._hardware.resolve import Hardware
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._runs import config_file
-from trainrig._runs import folder as folders
-from trainrig._runs.changes import Change, changes
+from trainrig._runs.changes import Change, changes, refuse_changes
+from trainrig._runs.config_file import repeatable_config
 from trainrig._runs.history import Mark
+from trainrig._runs.locks import locked
 from trainrig._runs.record import RULES, RunRecord, StageRecord, checksum, error_summary, read_record, record_if_any
 from trainrig._runs.source import Source
 from trainrig._terminal import notice
@@ -62,7 +63,7 @@ def find_resume_point(
     """`held` takes the lock of a run that has work left."""
     was_finished = (first_look := record_if_any(folder)) is not None and first_look.status == "finished"
     if not was_finished:
-        held.enter_context(folders.locked(folder))
+        held.enter_context(locked(folder))
     elif not (folder / "checkpoints" / LAST).exists():  # The checkpoints were cleared away afterwards.
         record = read_record(folder)
         if not any(is_length(change) for change in _allowed_changes(plan, record, folder, None)):
@@ -90,16 +91,11 @@ def find_resume_point(
     record.step = record.saved_step = saved.step if saved else 0
     first = first_unfinished_stage(plan, saved, changed)
     if was_finished and first < len(plan.stages):
-        held.enter_context(folders.locked(folder))
+        held.enter_context(locked(folder))
     history = Mark() if saved is None else Mark(**saved.history) if saved.history else None
     applied = [f"The config has changed, and the change is applied: {change}" for change in changed]
     remarks = (*applied, *remarks_on(plan, hardware, folder, changed, saved, first))
     return ResumePoint(record, folder, checkpoint, first, remarks, history, lost_config, earlier)
-
-
-def repeatable_config(plan: Plan, record: RunRecord) -> dict[str, Any]:
-    """The config from which training repeats the run, as a new version."""
-    return plan.document() | {"version": None, "seed": plan.keys.seed if plan.keys.seed >= 0 else record.seed}
 
 
 def hardware_facts(hardware: Hardware) -> dict[str, Any]:
@@ -138,14 +134,8 @@ def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageSt
         changed = changes(before, repeatable_config(plan, record), saved.stage if saved else -1, plan.tree)
     except (ValueError, TypeError, AttributeError) as error:  # Unlike the plan, it has not been through the schema.
         raise config_file.damaged_config(folder, error_summary(error)) from error
-    if saved and (refused := [change for change in changed if not change.allowed]):
-        sibling = " For another branch of its parent, use --from without --resume." if record.parent else ""
-        raise ConfigError(
-            f"{folder} cannot be resumed with these changes:",
-            *(f"  {change}" for change in refused),
-            f"Undo them. Or, in place of --resume, take its state into a new run with --from {folder}, or its weights "
-            f"alone with start_from.{sibling}",
-        )
+    if saved:
+        refuse_changes(folder, record, changed)
     return changed
 
 

@@ -15,6 +15,7 @@ from trainrig._build.setup import StageSetup, build_callbacks
 from trainrig._build.store import build_store
 from trainrig._build.targets import check_targets
 from trainrig._build.time_limit import TimeLimit
+from trainrig._build.trainer import mention_tensor_cores
 from trainrig._checkpoints.store import LAST, CheckpointStore
 from trainrig._errors import OutOfTime
 from trainrig._hardware.resolve import Hardware
@@ -66,6 +67,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
         )
         run, stages = run_info(plan, hardware, point.record), plan.stages[point.stage :]
         preflight(objects, stages, run)
+        mention_tensor_cores(plan, hardware)
 
         opened = world.on_rank_zero(lambda: open_folder(objects, point, request, held))
         run, last = replace(run, folder=opened.folder, version=opened.folder.name), opened.checkpoint
@@ -93,7 +95,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
         return run.folder
 
 
-def check_imports(plan: Plan, hardware: Hardware) -> None:
+def check_imports(plan: Plan) -> None:
     """The checks that build nothing. Afterwards, all that `train` needs has been imported."""
     check_targets(plan)
 

@@ -2,7 +2,6 @@
 
 import platform
 import shutil
-import subprocess
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,18 +16,23 @@ from trainrig._checkpoints.store import BEST, LAST, CheckpointStore
 from trainrig._checkpoints.top_k import ranked_name
 from trainrig._config.record import as_yaml, live_keys
 from trainrig._errors import ConfigError
+from trainrig._frozen import live
 from trainrig._hardware.resolve import Hardware
 from trainrig._plan.plan import Plan
 from trainrig._registry.contracts import RunInfo
 from trainrig._runs import config_file
 from trainrig._runs import folder as folders
 from trainrig._runs.atomic import write_text
+from trainrig._runs.config_file import repeatable_config
+from trainrig._runs.freezing import git_commit
 from trainrig._runs.history import latest_metrics, rewind_history
+from trainrig._runs.jobs import current_job
+from trainrig._runs.locks import locked
 from trainrig._runs.record import Best, RunRecord, checksum, is_record_sound, read_record
 from trainrig._runs.request import RunRequest
 from trainrig._runs.source import Source
 from trainrig._terminal import notice, say
-from trainrig._training.resume_point import ResumePoint, hardware_facts, repeatable_config
+from trainrig._training.resume_point import ResumePoint, hardware_facts
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, he
         if request.is_check and not request.is_parent_temporary:
             parent = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainrig-"))) / "check" / "check"
         folder = _create(objects, point, parent)
-        held.enter_context(folders.locked(folder))
+        held.enter_context(locked(folder))
         if record.parent:
             say(f"Training {folder} on {hardware}, from step {record.step} of {record.parent.folder}")
             for line in point.account:
@@ -113,12 +117,13 @@ def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path
     write_text(folder / config_file.FILE, config)
     record.config_checksum = checksum(config.encode())
     record.source_checksums = source.checksums(copy)
-    record.source_root = str(source.root) if source.root else None
+    record.source_root = str(live(source.root)) if source.root else None
     record.live_objects = live_keys(plan.tree)
     record.hardware = hardware_facts(hardware)
     record.versions = dict(_versions())
     record.plugins = {plugin.name: plugin.version for plugin in plan.registry.plugins if plugin.status == "ok"}
-    record.git_commit = _git_commit(plan.roots[0] if plan.roots else Path.cwd())
+    record.git_commit = git_commit(plan)
+    record.job = current_job()
 
 
 @cache
@@ -161,10 +166,3 @@ def _as_last(store: CheckpointStore, checkpoint: Path) -> Path:
             last.replace(last.with_name(f"{LAST}.damaged"))
         store.copy(checkpoint, last)
     return last
-
-
-def _git_commit(folder: Path) -> str | None:
-    if shutil.which("git") is None:
-        return None
-    answer = subprocess.run(["git", "rev-parse", "HEAD"], cwd=folder, capture_output=True, text=True, check=False)
-    return answer.stdout.strip() if answer.returncode == 0 else None

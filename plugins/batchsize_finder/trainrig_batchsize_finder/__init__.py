@@ -1,5 +1,6 @@
 """Fits each stage's batch size to the memory at hand."""
 
+import sys
 from typing import Literal
 
 from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
@@ -7,6 +8,9 @@ from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
 from trainrig import Component, Options, hookimpl
 
 API_VERSION = 1
+UNAVAILABLE = "it forks a process for each trial, which Windows cannot. Use WSL" if sys.platform == "win32" else None
+
+_NOT_ON_APPLE_GPUS = ". Unavailable on mps, which a fork cannot use" if sys.platform == "darwin" else ""
 
 
 class FinderOptions(Options):
@@ -33,7 +37,7 @@ def trainrig_callbacks() -> list[Component]:
             "batchsize_finder",
             "trainrig_batchsize_finder.finder:idle_callback",
             FinderOptions,
-            "Tries batch sizes before each stage, each in a process of its own",
+            "Tries batch sizes before each stage, each in a process of its own" + _NOT_ON_APPLE_GPUS,
             requires=["cloudpickle"],
             prepare="trainrig_batchsize_finder.finder:prepare",
         )

@@ -1,7 +1,6 @@
 """The `prepare` step: sets the budget, searches on all ranks in step, and reports."""
 
 import math
-import os
 
 import psutil
 from lightning.pytorch import Callback
@@ -24,8 +23,8 @@ def idle_callback(**options: object) -> Callback:
 
 
 def prepare(stage: Stage, options: FinderOptions) -> StageChanges:
-    if not hasattr(os, "fork"):
-        raise ConfigError("batchsize_finder needs a system that can fork, such as Linux or macOS.")
+    if stage.device.name == "mps":
+        raise ConfigError("batchsize_finder forks its trials, and a fork cannot use an Apple GPU. Set data.batch_size.")
     with Trials(stage, options.steps_per_trial, options.trial_timeout) as trials:
         finder, changes = _Finder(stage, options, trials), None
         try:

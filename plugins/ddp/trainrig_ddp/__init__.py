@@ -1,5 +1,6 @@
 """Distributed data-parallel training. It is chosen whenever a run has more than one process."""
 
+import sys
 from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
@@ -7,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 from trainrig import Component, Options, hookimpl
 
 API_VERSION = 1
+UNAVAILABLE = "Windows lacks the signals and process groups that it needs. Use WSL" if sys.platform == "win32" else None
 
 
 class DdpOptions(Options):

@@ -13,13 +13,17 @@ import time
 import traceback
 from contextlib import suppress
 from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import NoReturn
+from types import FunctionType
+from typing import Any, NoReturn
 
+import cloudpickle
 import psutil
 
 from trainrig import ConfigError, Interrupted, Job, RunFailed
 from trainrig_ddp import DdpOptions
+from trainrig_ddp.meeting import meet
 
 SHOW_STACK = signal.SIGQUIT
 _PR_SET_PDEATHSIG = 1
@@ -37,32 +41,19 @@ def join(job: Job, options: DdpOptions, meeting: Path | None) -> None:
 
     if dist.is_initialized():
         return
-    rank, method = job.rank, "env://"
-    if meeting is not None:
-        rank, method = int(os.environ["RANK"]), f"file://{meeting}"
-    elif "RANK" not in os.environ:
-        method = _slurm_meeting_place()
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", max(usable_cores() // job.processes, 1))))
-    assert rank is not None
-    dist.init_process_group(
-        options.backend or ("nccl" if job.device_type == "cuda" else "gloo"),
-        init_method=method,
-        timeout=timedelta(seconds=options.timeout),
-        world_size=job.processes * job.nodes,
-        rank=rank,
-    )
+    size, timeout = job.processes * job.nodes, timedelta(seconds=options.timeout)
+    rank = int(os.environ["RANK"]) if job.rank is None else job.rank
+    if "RANK" not in os.environ and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", max(usable_cores() // job.processes, 1))))
+    store: dist.Store
+    if meeting is None:
+        store = meet(rank, size, timeout)
+    else:
+        store = dist.FileStore(str(meeting), size)
+        store.set_timeout(timeout)
+    backend = options.backend or ("nccl" if job.device_type == "cuda" else "gloo")
+    dist.init_process_group(backend, store=store, timeout=timeout, world_size=size, rank=rank)
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-
-
-def _slurm_meeting_place() -> str:
-    """The step's first node, at a port that follows from the job's number."""
-    from lightning.pytorch.plugins.environments import SLURMEnvironment
-
-    env = os.environ
-    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST") or "127.0.0.1"
-    address = env.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(nodes)
-    return f"tcp://{address}:{env.get('MASTER_PORT') or 15000 + int(env.get('SLURM_JOB_ID', 0)) % 10000}"
 
 
 def _main(folder: Path) -> None:
@@ -113,5 +104,14 @@ def _end_with_launcher() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+def _by_value(pickler: object, thing: object) -> Any:
+    """What a script or a notebook defines came here by value. A spawned loader worker cannot import it either."""
+    if isinstance(thing, type | FunctionType) and thing.__module__ == "__main__" and thing.__name__ not in globals():
+        return pickle.loads, (cloudpickle.dumps(thing),)
+    return NotImplemented
+
+
+if __name__ in ("__main__", "__mp_main__"):  # The latter in such a worker, whose batches may hold those classes.
+    ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign]
 if __name__ == "__main__":
     _main(Path(sys.argv[1]))

@@ -1,6 +1,7 @@
 """Many runs of one config: `engine sweep`, and `trainrig_sweep.sweep` for Python."""
 
 import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +9,14 @@ from trainrig import Command, RunInfo, Section, hookimpl
 from trainrig_sweep._options import PRUNED_RUN, SweepOptions, notice
 
 if TYPE_CHECKING:
+    from trainrig_sweep._planning import SweepPlan
     from trainrig_sweep._results import SweepResult, TrialResult
     from trainrig_sweep._sweep import sweep
 
-__all__ = ["SweepResult", "TrialResult", "sweep"]
+__all__ = ["SweepPlan", "SweepResult", "TrialResult", "sweep"]
 
 API_VERSION = 1
+UNAVAILABLE = "Windows lacks the signals and process groups that it needs. Use WSL" if sys.platform == "win32" else None
 
 
 @hookimpl
@@ -41,7 +44,7 @@ def trainrig_metrics_logged(run: RunInfo, row: dict[str, Any]) -> str | None:
     return judge(run, row)
 
 
-_ON_FIRST_USE = {"SweepResult": "_results", "TrialResult": "_results", "sweep": "_sweep"}
+_ON_FIRST_USE = {"SweepPlan": "_planning", "SweepResult": "_results", "TrialResult": "_results", "sweep": "_sweep"}
 
 if not TYPE_CHECKING:
 

@@ -1,5 +1,6 @@
 """A sweep's own files, which any number of processes share. Its runs lie beside them."""
 
+import errno
 import io
 import json
 import os
@@ -15,6 +16,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from trainrig import ConfigError
+from trainrig_sweep._options import notice
 
 FORMAT = 1
 _HEADER, _FIRST_CONFIG = "sweep.json", "trials/first.yaml"
@@ -75,6 +77,10 @@ class SweepFolder:
         path = _path(config, max(_numbers(config), default=0))
         return cls(path) if (path / "trials").is_dir() else None
 
+    @staticmethod
+    def next_path(config: dict[str, Any]) -> Path:
+        return _path(config, max(_numbers(config), default=-1) + 1)
+
     @classmethod
     def create(cls, config: dict[str, Any], header: Header, first_config: dict[str, Any], join: bool) -> "SweepFolder":
         """A folder is whole or absent. With `join`, one that another process has just made will do."""
@@ -82,6 +88,7 @@ class SweepFolder:
         try:
             for name in ("trials", "locks", "logs"):
                 (draft.path / name).mkdir(parents=True)
+            _check_locks(draft.path / "locks")
             draft.write_header(header)
             draft.write(_FIRST_CONFIG, as_yaml(first_config, YAML(typ="safe", pure=True)))
             return draft._renamed(config, join)
@@ -136,7 +143,7 @@ class SweepFolder:
 
     def _renamed(self, config: dict[str, Any], join: bool) -> "SweepFolder":
         while True:
-            path = _path(config, max(_numbers(config), default=-1) + 1)
+            path = self.next_path(config)
             if join and (found := self.existing(config)):
                 return found
             try:
@@ -158,6 +165,19 @@ class SweepFolder:
         return ConfigError(
             f"{self.path / name} is damaged or missing ({cause}). Restore it, or start a new sweep. "
             "The runs do not need it, and engine runs still compares them."
+        )
+
+
+def _check_locks(folder: Path) -> None:
+    try:
+        with FileLock(folder / "sweep.lock", fallback_to_soft=False):
+            pass
+    except OSError as error:
+        if error.errno != errno.ENOSYS:
+            raise
+        notice(
+            "This file system has no locks, so a process that is killed on another machine keeps its runs. To free "
+            "them, stop the sweep and delete the files in its locks folder."
         )
 
 

@@ -38,14 +38,16 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
-        """Name the monitored metric, so that the HPARAMS tab reads its real curve. No placeholder is logged."""
+        """The HPARAMS tab reads the real curves, so no placeholder is logged.
+
+        Nor is a list of its columns. TensorBoard would take that of one run for all, and without one it finds them all.
+        """
         self.hparams = {**self.hparams, **(params if isinstance(params, dict) else vars(params))}
         values = {key: each if isinstance(each, int | float) else str(each) for key, each in self.hparams.items()}
-        names = metrics or dict.fromkeys([self._run.monitor] if self._run.monitor else ["val/loss", "train/loss"], 0)
         writer = self.experiment.file_writer
         assert writer is not None
-        for summary in hparams(values, names)[:2]:
-            writer.add_summary(summary)
+        _, session_start, _ = hparams(values, {})
+        writer.add_summary(session_start)
         if metrics:
             self.log_metrics(metrics, step)
 

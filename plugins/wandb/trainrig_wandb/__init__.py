@@ -15,10 +15,10 @@ _NOT_IN_ID = ":;,#?/'"
 class WandbOptions(Options):
     project: str | None = Field(None, max_length=128, description="Default: WANDB_PROJECT, or the run's name")
     entity: str | None = Field(None, description="The team or user that owns the project")
-    name: str | None = Field(None, description="Default: the run's version")
+    name: str | None = Field(None, description="Default: WANDB_NAME, or the run's version")
     id: str | None = Field(None, min_length=1, description="Default: the run's own, which a resume keeps")
     group: str | None = Field(None, description="A group of runs")
-    tags: list[str] = Field([], description="Tags")
+    tags: list[str] = Field([], description="Default: WANDB_TAGS")
     mode: Literal["online", "offline", "disabled"] | None = Field(None, description="Default: wandb's own setting")
     upload_best: bool = Field(False, description="Upload best.ckpt as an artifact when the run finishes")
 

@@ -13,7 +13,7 @@ from lightning.pytorch import loggers
 from lightning.pytorch.loggers.logger import rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 
-from trainrig import ConfigError, RunInfo
+from trainrig import ConfigError, Interrupted, RunInfo
 from trainrig_wandb import NOT_IN_PROJECT
 
 STEP = "trainer/global_step"
@@ -38,7 +38,8 @@ class WandbLogger(loggers.WandbLogger):
         project = project or os.environ.get("WANDB_PROJECT") or from_name
         self._id_file = run.folder / "wandb" / "id"
         id = id or (self._id_file.read_text(encoding="utf-8") if self._id_file.is_file() else "") or run.id
-        super().__init__(name=name or run.version, save_dir=run.folder, id=id, project=project)
+        name = name or os.environ.get("WANDB_NAME") or run.version
+        super().__init__(name=name, save_dir=run.folder, id=id, project=project)
 
         mode = _usable_mode(mode)
         self._run, self._upload_best = run, upload_best
@@ -46,10 +47,10 @@ class WandbLogger(loggers.WandbLogger):
         self._arguments: dict[str, Any] = {
             "project": project,
             "entity": entity,
-            "name": name or run.version,
+            "name": name,
             "id": id,
             "group": group,
-            "tags": list(tags),
+            "tags": list(tags) or None,  # An empty list would win over WANDB_TAGS.
             "mode": mode,
             "resume": "allow" if mode == "online" else None,
         }
@@ -88,7 +89,8 @@ class WandbLogger(loggers.WandbLogger):
                 artifact.add_file(str(best))
                 self._open.log_artifact(artifact, aliases=["best"])
         finally:
-            self._open.finish(exit_code=0 if status == "success" else 1)
+            has_saved = isinstance(sys.exception(), Interrupted)  # As before a time limit. That is no failure.
+            self._open.finish(exit_code=0 if status == "success" or has_saved else 1)
 
 
 @rank_zero_only

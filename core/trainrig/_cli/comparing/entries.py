@@ -12,11 +12,14 @@ from trainrig._config.read import read_file
 from trainrig._config.record import flattened
 from trainrig._config.schema import DEFAULTS, ConfigKeys
 from trainrig._errors import ConfigError
-from trainrig._runs.folder import readable_runs
+from trainrig._registry.hooks import JOB_STATES
+from trainrig._runs.folder import readable_runs, reserved_under
+from trainrig._runs.jobs import has_job_folder
 from trainrig._runs.record import RunRecord
 from trainrig._terminal import notice
 
 _NOT_SETTINGS = ("name", "version", "work_dir", "python_path", DEFAULTS)
+_SUBMITTED = "submitted"
 _PARENT = "parent"
 """It stands among a branch's settings, since it tells as much about the run as they do."""
 
@@ -27,6 +30,8 @@ class ListedRun:
     record: RunRecord
     settings: dict[str, Any]
     """The config by dotted key."""
+    job: str | None = None
+    """A few words on the batch job that trains it."""
 
     def score(self, metric: str) -> float | None:
         """The best value of the metric that picks best.ckpt, and the latest of any other."""
@@ -63,7 +68,7 @@ class Entry:
     @property
     def status(self) -> str:
         statuses = [run.record.status for run in self.runs]
-        return next(each for each in ("running", "failed", "interrupted", "finished") if each in statuses)
+        return next(each for each in ("running", "failed", "interrupted", _SUBMITTED, "finished") if each in statuses)
 
     @property
     def metrics(self) -> list[str]:
@@ -88,10 +93,13 @@ def loss_among(metrics: Iterable[str]) -> str | None:
 
 
 def listed_runs(work_dir: Path) -> list[ListedRun]:
-    found = []
-    for folder, record in readable_runs(work_dir):
+    found, records = [], dict(readable_runs(work_dir))
+    records |= {each: _record_of_submitted(each) for each in reserved_under(work_dir)}
+    states = _job_states([folder for folder, record in records.items() if record.status != "finished"])
+    for folder, record in sorted(records.items(), key=lambda run: run[0].parent):
+        job = states.get(folder) or (f"job {record.job.id}" if record.job else None)
         try:
-            config = read_file(folder / "config.yaml").plain()
+            config = {} if record.status == _SUBMITTED else read_file(folder / "config.yaml").plain()
         except ConfigError as error:
             notice(str(error))
             config = {}
@@ -100,8 +108,25 @@ def listed_runs(work_dir: Path) -> list[ListedRun]:
             path = Path(parent.folder)
             name = path.name if path.parent.name == folder.parent.name else f"{path.parent.name}/{path.name}"
             settings = {_PARENT: f"{name}@{parent.step}"} | settings
-        found.append(ListedRun(folder, record, flattened(settings) if settings else {}))
+        found.append(ListedRun(folder, record, flattened(settings) if settings else {}, job))
     return found
+
+
+def _record_of_submitted(folder: Path) -> RunRecord:
+    """No file has this status."""
+    return RunRecord(name=folder.parent.name, id=str(folder), created="", seed=0).model_copy(
+        update={"status": _SUBMITTED}
+    )
+
+
+def _job_states(folders: list[Path]) -> dict[Path, str]:
+    """Finding the plugins takes longer than listing a few runs, so it waits until one of them has a job."""
+    if not (submitted := list(filter(has_job_folder, folders))):
+        return {}
+    from trainrig._registry.registry import Registry
+
+    answers = Registry().manager.fire(JOB_STATES, folders=submitted)
+    return {folder: str(state) for answer in answers for folder, state in answer.items()}
 
 
 def means(runs: Sequence[ListedRun], over: Sequence[str], others: Sequence[ListedRun] = ()) -> list[Entry]:

@@ -50,6 +50,7 @@ def _described(entry: Entry) -> dict[str, Any]:
         "settings": entry.settings,
         "parent": run.record.parent.model_dump() if run.record.parent else None,
         "error": next((each.record.error for each in entry.runs if each.record.error), None),
+        "job": None if entry.is_mean else run.job,
     }
     if not entry.is_mean:
         return facts

@@ -80,7 +80,7 @@ def _wide(rows: Sequence[_Row], base: Path, keys: dict[Path, list[str]]) -> list
         tests = listed((f"{name} {_number(entry.score(name))}" for name in row.tests), 3)
         settings = [f"{key}={entry.settings[key]}" for key in own]
         progress = _progress(row) + ("" if entry.is_mean else " steps") + (f", {age}" if (age := _age(entry)) else "")
-        notes = _GAP.join(filter(None, [_reason(entry), listed(settings, 6)]))
+        notes = _GAP.join(filter(None, [_job(entry), _reason(entry), listed(settings, 6)]))
         lines.append([name_of(entry, base), entry.status, progress, best, tests, row.bars, notes])
     return _tidied(lines)
 
@@ -101,7 +101,7 @@ def _narrow(rows: Sequence[_Row], base: Path, keys: dict[Path, list[str]], width
         names = short[entry.first.folder.parent]
         settings = " ".join(f"{names[key]}={short_value(entry.settings[key])}" for key in own)
         reason = _reason(entry).removeprefix("RunFailed: ") or _age(entry)
-        notes = [reason, settings] if entry.status != "finished" else [settings, reason]
+        notes = [_job(entry), reason, settings] if entry.status != "finished" else [settings, reason]
         progress = _progress(row).rpartition(": ")[2].removesuffix(" runs").removesuffix(" run").replace(" of ", "/")
         lines.append(
             [name_of(entry, base), entry.status, progress, best, tested, row.bars, _GAP.join(filter(None, notes))]
@@ -146,6 +146,11 @@ def _age(entry: Entry) -> str:
     if entry.is_mean or entry.status != "running" or (moment := last_progress(entry.first.folder)) is None:
         return ""
     return f"last progress {timedelta(seconds=max(round(time.time() - moment), 0))} ago"
+
+
+def _job(entry: Entry) -> str:
+    """For as long as there is work left."""
+    return "" if entry.is_mean or entry.status == "finished" else entry.first.job or ""
 
 
 def _reason(entry: Entry) -> str:

@@ -1,0 +1,86 @@
+"""Makes the copies that `trainrig._frozen` reads."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from trainrig._config.secrets import written_secrets
+from trainrig._config.sources import Layers
+from trainrig._errors import ConfigError
+from trainrig._frozen import IMPORT_ROOTS, frozen_root, place_in
+from trainrig._imports import import_root
+from trainrig._plan.plan import Plan
+from trainrig._runs.source import Source
+
+_COMMIT = ".commit"
+
+
+def freeze(layers: Layers, plan: Plan, root: Path) -> None:
+    """Add to what `root` has. The plan's targets have been imported, which shows what else they need."""
+    if secrets := [node for layer in (*layers.configs, *layers.overrides) for node in written_secrets(layer)]:
+        fix = "this holds a secret, which the job's files would keep. Export it, and write ${env:NAME} in its place."
+        raise ConfigError(*(node.origin.problem(fix) for node in secrets))
+    configs = [Path(layer.origin.source) for layer in layers.configs if layer.origin.source != "mapping"]
+    imported = _checked_out_modules()
+    elsewhere = {import_root(file) for file in imported if not any(map(file.is_relative_to, plan.roots))}
+    files = {*configs, *imported, *Source(plan).files}
+    if (root / IMPORT_ROOTS).exists() and all(place_in(root, file).exists() for file in files):
+        return  # As for most points of a sweep.
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            _copy(file, root)
+        for folder in {*filter(Path.is_dir, plan.roots), *(file.parent for file in imported)}:
+            _copy_modules(folder, root)
+        with (root / IMPORT_ROOTS).open("a+b") as listing:
+            listing.seek(0)
+            known = listing.read().split(b"\0")
+            listing.writelines(each + b"\0" for each in sorted(map(os.fsencode, elsewhere)) if each not in known)
+        if not (root / _COMMIT).exists():
+            (root / _COMMIT).write_text(git_commit(plan) or "")
+    except OSError as error:
+        raise ConfigError(f"cannot copy the project's code: {error}.") from error
+
+
+def git_commit(plan: Plan) -> str | None:
+    """That of the project, as it was when it was frozen."""
+    if (root := frozen_root()) and (root / _COMMIT).is_file():
+        return (root / _COMMIT).read_text() or None
+    if shutil.which("git") is None:
+        return None
+    folder = plan.roots[0] if plan.roots else Path.cwd()
+    answer = subprocess.run(["git", "rev-parse", "HEAD"], cwd=folder, capture_output=True, text=True, check=False)
+    return answer.stdout.strip() if answer.returncode == 0 else None
+
+
+def _checked_out_modules() -> list[Path]:
+    """The imported files that belong to no installed copy of a package, and not to the engine."""
+    installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+    names = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    files = [
+        Path(file)
+        for name, file in names.items()
+        if isinstance(file, str) and file.endswith(".py") and not name.startswith(("trainrig", "__"))
+        if "site-packages" not in file and not file.startswith(installed)
+    ]
+    return [file for file in files if file.is_absolute() and file.is_file()]
+
+
+def _copy_modules(folder: Path, root: Path) -> None:
+    """With the packages below, since code may import a module by a name that it works out."""
+    place_in(root, folder).mkdir(parents=True, exist_ok=True)
+    for entry in folder.iterdir():
+        if entry.suffix == ".py" and os.path.isfile(entry) and os.access(entry, os.R_OK):
+            _copy(entry, root)
+        elif os.path.isfile(entry / "__init__.py") and not folder.resolve().is_relative_to(entry.resolve()):
+            _copy_modules(entry, root)
+
+
+def _copy(file: Path, root: Path) -> None:
+    if not (copy := place_in(root, file)).exists():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)

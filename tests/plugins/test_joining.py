@@ -1,0 +1,144 @@
+"""Ranks that something else has started, on loopback."""
+
+import json
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+import zoo as models
+from support import PLAIN, assert_identical, record, weights, zoo
+from trainrig import ConfigError, RunFailed
+from trainrig._hardware.world import World
+from trainrig_ddp import meeting
+
+SECOND = timedelta(seconds=1)
+
+
+@pytest.fixture(autouse=True)
+def port(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        free = server.getsockname()[1]
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", str(free))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    return free
+
+
+def test_a_rank_that_waits_says_for_which_and_where(port, caplog):
+    with pytest.raises(RunFailed, match=rf"rank 2 has waited 1 s at 127.0.0.1:{port} for rank 0 \(Connection refused"):
+        meeting.meet(2, 4, SECOND)
+    with ThreadPoolExecutor() as threads:
+        threads.submit(meeting.meet, 2, 4, 5 * SECOND)
+        with pytest.raises(RunFailed, match="for ranks 1, 3 of 4"):
+            meeting.meet(0, 4, 2 * SECOND)
+    assert f"Rank 0 has waited 1 s at 127.0.0.1:{port} for ranks 1, 3 of 4." in caplog.text
+
+
+def test_a_second_attempt_in_torchruns_store_reads_nothing_of_the_first(port, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    agents = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    for _ in range(2):
+        with ThreadPoolExecutor() as threads:
+            first, second = threads.map(lambda rank: meeting.meet(rank, 2, 30 * SECOND), range(2))
+        assert not second.check(["address"])
+        first.set("address", "here")
+        assert (second.get("address"), agents.check(["address"])) == (b"here", False)
+
+
+def test_a_port_that_is_taken_and_a_missing_address_are_named(port, monkeypatch):
+    with socket.create_server(("127.0.0.1", port)), pytest.raises(ConfigError, match="Set MASTER_PORT to a free one"):
+        meeting.meet(0, 2, SECOND)
+    monkeypatch.delenv("MASTER_ADDR")
+    with pytest.raises(ConfigError, match="MASTER_ADDR and MASTER_PORT must say"):
+        meeting.meet(0, 2, SECOND)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("gpu[007-009,011],cpu1", "gpu007"), ("a,b", "a"), ("r[1-2]n[3,5]", "r1n3")]
+)
+def test_the_first_of_slurms_nodes(nodes, first):
+    assert meeting._address_of_first(nodes) == first
+
+
+def test_the_first_nodes_address_is_the_one_that_slurm_has(tmp_path, monkeypatch):
+    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "NodeName=$3 NodeAddr=127.0.0.$3 NodeHostName=x"')
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    assert meeting._address_of_first("[7-8]") == "127.0.0.7"
+
+
+@pytest.mark.parametrize("handled", ["SIGTERM", "SIGTERM,SIGUSR1"])
+def test_a_torchrun_that_slurms_warning_would_kill_is_mentioned(monkeypatch, caplog, handled):
+    for name in ("TORCHELASTIC_RUN_ID", "SLURM_STEP_ID"):
+        monkeypatch.setenv(name, "0")
+    monkeypatch.setenv("TORCHELASTIC_SIGNALS_TO_HANDLE", handled)
+    meeting.meet(0, 1, SECOND)
+    assert ("--signals-to-handle" in caplog.text) == (handled == "SIGTERM")
+
+
+def test_the_engines_own_group_beside_nccl_has_the_same_timeout():
+    """Any backend but plain gloo gets that group."""
+    dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=7 * SECOND)
+    try:
+        group = World(size=2).connected().group
+        assert group._get_backend(group._device_types[0]).options._timeout == 7 * SECOND
+    finally:
+        dist.destroy_process_group()
+
+
+_RESTARTS = """
+import os, sys
+from trainrig import Engine
+
+Engine.from_config("c.json", "version=restarted").train(resume=True)
+Engine.from_config("c.json", "version=whole").train()
+"""
+
+
+def test_torchrun_restarts_a_killed_rank_and_the_run_ends_bit_identically(tmp_path, port):
+    settings = {"model": zoo("Net", noisy=True), "callbacks": [zoo("Fault", fuse="fuse")]}
+    (tmp_path / "c.json").write_text(json.dumps(PLAIN | settings | {"checkpoint": {"every_steps": 1}}))
+    (tmp_path / "script.py").write_text(_RESTARTS)
+    models.arm(tmp_path / "fuse", 4, "SIGKILL", rank=1)
+    place = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", *place]
+    done = subprocess.run([*command, "script.py"], capture_output=True, text=True, timeout=400)
+    assert (done.returncode, "Resuming" in done.stdout) == (0, True), done.stderr
+    assert record(tmp_path / "runs/t/restarted")["hardware"]["processes"] == 2
+    assert_identical(weights(tmp_path / "runs/t/restarted"), weights(tmp_path / "runs/t/whole"))
+
+
+_IN_MAIN = """
+from typing import NamedTuple
+import torch
+from trainrig import Engine
+
+class Sample(NamedTuple):
+    x: torch.Tensor
+    y: int
+
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return Sample(torch.ones(6), index % 3)
+
+def loader():
+    return torch.utils.data.DataLoader(Data(), 2, num_workers=1, multiprocessing_context="spawn")
+
+data = {"train": loader, "val": None, "batch_size": None}
+print(Engine.from_config("plain.json", {"data": data}, "devices=2", "max_epochs=1").train().status)
+"""
+
+
+@pytest.mark.slow
+def test_a_scripts_own_classes_reach_the_spawned_workers_of_its_ranks(tmp_path, config_file):
+    (tmp_path / "script.py").write_text(_IN_MAIN)
+    assert subprocess.check_output([sys.executable, "script.py"], text=True, timeout=400).endswith("finished\n")
