@@ -102,7 +102,6 @@ def test_every_error_is_reported_at_once_with_its_place_and_a_suggestion(problem
         ),
         ("c.yaml", "#" * 300_000, "c.yaml: a config may be at most 256 KiB"),
         ("c.yaml", "a: " + "[" * 5000, "c.yaml:1: a config may nest at most 32"),
-        ("c.json", "[" * 50_000 + "]" * 50_000, " nest"),
         ("c.toml", "a = " + "[" * 50_000, "c.toml: this TOML nests too deep"),
         (
             "c.yaml",
@@ -114,6 +113,12 @@ def test_every_error_is_reported_at_once_with_its_place_and_a_suggestion(problem
 )
 def test_a_bad_file_gets_its_line(problems, name, text, start):
     assert problems(text, name=name)[0].startswith(start)
+
+
+def test_json_that_nests_too_deep_is_refused(problems):
+    """Which limit is met first depends on Python's own parser."""
+    [problem] = problems("[" * 50_000 + "]" * 50_000, name="c.json")
+    assert problem.startswith("c.json:") and " nest" in problem
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from trainrig._build.loaders import LoaderSettings, OwnLoader, altered, is_transparent
@@ -42,7 +43,7 @@ class StageData:
         """`sets_epoch` is about streams. Samplers always hear of the epoch."""
         self._sets_epoch = sets_epoch
         self._stage, self._run, self._world, self._first_states = stage, run, hardware.world, first_states
-        self._can_pin = hardware.device.name not in ("cpu", "mps")
+        self._can_pin = hardware.device.name not in ("cpu", "mps") and torch.accelerator.is_available()
         self._settings = LoaderSettings(stage, run, roots, batch_size, self._can_pin)
         self._shards = not stage.turns_off("use_distributed_sampler")
         self._feeds: dict[str, list[Feed]] = {}
