@@ -61,7 +61,7 @@ $(PEERS): tests/benchmarks/requirements.txt | $(READY)
 
 $(HUB): | $(READY)
 	$(layered)
-	$@/bin/python -m pip install --quiet -c constraints.txt transformers
+	$@/bin/python -m pip install --quiet -c constraints.txt transformers peft accelerate
 
 bench: $(PEERS)
 	$(PEERS)/bin/python tests/benchmarks/run.py $(ONLY)
@@ -70,7 +70,7 @@ bench-fashion: $(PEERS)
 	FASHION_MNIST=$(FASHION_MNIST) $(PEERS)/bin/python tests/benchmarks/run.py fashion
 
 test-hub: $(HUB)
-	$(HUB)/bin/python -m pytest -q tests/e2e/test_examples.py -k hugging_face
+	$(HUB)/bin/python -m pytest -q tests/e2e/test_examples.py tests/e2e/test_hub.py -k "hugging_face or test_hub"
 
 test-ipex:
 	python3 -m venv .venv-ipex

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from trainrig import _frozen, _old_package
+from trainrig._checkpoints.store import CheckpointStore, Destination
 from trainrig._errors import ConfigError, Interrupted, RunFailed
 from trainrig._registry.component import Command, Component, Options, Section
 from trainrig._registry.contracts import Device, Job, RunInfo, Stage, StageChanges, Trial
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
     from trainrig._training.monitor import Monitor
 
 __all__ = [
+    "CheckpointStore",
     "Command",
     "Component",
     "ConfigError",
+    "Destination",
     "Device",
     "Engine",
     "Interrupted",

@@ -85,6 +85,15 @@ class Run:
         plan = evaluation_plan(self.folder, self._tree, overrides, "load_model")
         return load_model(plan, self.folder, choose_checkpoint(self.folder, checkpoint))
 
+    def example_call(self, *overrides: Override) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+        """How the model is called for one real batch, on the CPU: `(name, args, kwargs)`.
+
+        `name` is empty, unless the model is a LightningModule with no `forward` for it. It is then a submodule's.
+        """
+        from trainrig._evaluation.example import example_call
+
+        return example_call(evaluation_plan(self.folder, self._tree, overrides, "example_call"), self.folder)
+
     def validate(self, *overrides: Override, checkpoint: CheckpointName = None) -> dict[str, float]:
         """The metrics on the validation sets."""
         metrics: dict[str, float] = self._evaluate("validate", overrides, checkpoint)

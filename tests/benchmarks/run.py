@@ -21,6 +21,7 @@ from harness import alternate, table, timed
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from many_runs import listing, sweep
+from sharding import sharding
 from torch.utils.data import DataLoader
 
 from trainrig import Engine
@@ -265,7 +266,7 @@ def fashion():
     print(f"\nTest accuracy: {accuracy}")
 
 
-SECTIONS = [steps, module, checkpoint, ranks, startup, scaling, samplers, sweep, listing]
+SECTIONS = [steps, module, checkpoint, ranks, sharding, startup, scaling, samplers, sweep, listing]
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")

@@ -114,3 +114,30 @@ def test_the_configs_schedulers_drive_a_lightning_modules_own_optimizer():
 def test_a_scheduler_that_needs_a_length_says_so_for_a_stream():
     with pytest.raises(ConfigError, match="Set max_steps"):
         rates("cosine_annealing", data={"train": zoo("Stream")})
+
+
+def _in_shares(end):
+    return {"schedulers": [{"name": "linear_warmup", "end": end}, {"name": "cosine_annealing", "begin": end}]}
+
+
+def test_begin_and_end_may_be_shares_of_the_stage_which_follow_its_length(tmp_path):
+    steps = {"schedulers": [{**each, "interval": "step"} for each in _in_shares("12.5%")["schedulers"]]}
+    counted = {"schedulers": [{**each, "interval": "step"} for each in _in_shares(3)["schedulers"]]}
+    expected = series(train(PLAIN, counted, "max_epochs=4"), "lr")
+    assert series(train(PLAIN, steps, "max_epochs=4"), "lr") == expected  # 2.5 of 20 steps.
+    train(PLAIN, steps, "max_epochs=1")
+    assert series(train(PLAIN, steps, "max_epochs=4", resume=True), "lr")[5:] == pytest.approx(expected[5:])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (_in_shares("110%"), "up to 100%"),
+        (_in_shares(0.1), "such as 10%"),
+        ({"schedulers": [{"name": "linear_warmup", "begin": "50%", "end": 4}]}, "this is step 4, and begin is step 5"),
+        (_in_shares("10%") | {"data": {"train": zoo("Stream")}}, "needs the stage's length in steps. Set max_steps"),
+    ],
+)
+def test_a_share_that_cannot_hold_is_named(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        train(PLAIN, settings)

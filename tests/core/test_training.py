@@ -508,3 +508,10 @@ def test_a_callback_may_change_the_accumulation_and_the_loss_stays_the_batches_m
     run = train(PLAIN, {"callbacks": [scheduler], "trainer": {"log_every_n_steps": 50}}, "optimizer.args.lr=0")
     assert [row["step"] for row in run.history] == [5, 6]
     assert run.history[1]["train/loss"] == pytest.approx(run.history[0]["train/loss"])
+
+
+def test_a_stage_starts_by_showing_its_parameters_and_data(capsys):
+    train(PLAIN, {"freeze": ["backbone"], "data": {"val_more": zoo("Stream")}})
+    shown = capsys.readouterr().out
+    assert "parameters: 83, 27 trainable (32.5%)" in shown
+    assert "train 40 samples, 5 batches an epoch; val 13 samples; val_more a stream" in shown

@@ -216,4 +216,4 @@ def test_a_pattern_reaches_tied_weights_by_any_of_their_names(caplog, pattern):
     assert "freeze also holds first.weight" in caplog.text
     grouped = train(PLAIN, {"model": Tied, "optimizer": {"groups": [{"match": pattern, "lr_mult": 0}]}})
     assert torch.equal(grouped.load_model().first.weight, before)
-    assert (record(grouped)["rules"], checkpoint(grouped)["trainrig"]["format"]) == (2, 1)
+    assert (record(grouped)["rules"], checkpoint(grouped)["trainrig"]["format"]) == (3, 1)

@@ -16,7 +16,7 @@ def known_direction(trainer: Trainer, name: str) -> bool | None:
     module = trainer.lightning_module
     if isinstance(module, PlainModule):
         name = name.partition("/")[2]  # Without its data set's name.
-        if name == "loss":
+        if name in ("loss", "perplexity") and name not in module.metrics_by_name:
             return False
     # The longest name wins. One that only begins so is an entry of the metric's result, such as a class.
     for own, metric in sorted(_named_metrics(module), key=lambda pair: -len(pair[0])):

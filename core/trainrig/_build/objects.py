@@ -1,6 +1,8 @@
 """What the stages of a run share: the plan, the hardware, the model, the data sets and the store."""
 
 import copy
+import gc
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import Dataset, IterableDataset
 
 from trainrig._build.as_built import AsBuilt
+from trainrig._build.base_weights import Digest
+from trainrig._imports import load
 from trainrig._build.construct import build
 from trainrig._build.loaders import as_loader
 from trainrig._build.plain import PlainModule
@@ -22,9 +26,12 @@ from trainrig._plan.slots import Slot
 from trainrig._runs.record import RULES
 
 
-def _build_model(plan: Plan, seed: int, *, throwaway: bool = False) -> torch.nn.Module:
+def _build_model(plan: Plan, hardware: Hardware, seed: int, *, throwaway: bool) -> torch.nn.Module:
+    strategy, construct = hardware.strategy, partial(build, plan.model, plan.roots)
+    if strategy.component and strategy.component.construct:
+        construct = partial(load(strategy.component.construct), construct, strategy.options)
     seed_everything(seed)
-    model: torch.nn.Module = build(plan.model, plan.roots)
+    model: torch.nn.Module = construct()
     if is_from_old_package(type(model)):
         raise plan.model.origin.error(f"the Trainer cannot run {type(model).__name__}. {IMPORTED_FIRST}")
     is_users_own = isinstance(plan.model.target, Live) and plan.model.target.value is model
@@ -44,8 +51,10 @@ class RunObjects:
     ) -> None:
         """With `throwaway`, a live model is copied, so that the user's own is left as it is."""
         self.plan, self.hardware, self.seed, self.store, self.rules = plan, hardware, seed, store, rules
-        self.model = _build_model(plan, seed, throwaway=throwaway)
+        self.model = _build_model(plan, hardware, seed, throwaway=throwaway or hardware.shards)
         self.as_built = AsBuilt(self.model)
+        self.base: dict[str, Digest] = {}
+        """For `trained_only`: the tensors that are as the config builds them, as far as is known."""
         self.first_states = FirstStates() if rules >= 2 else None
         self._datasets: dict[str, Any] = {}
         self._unused: dict[tuple[int, str], Any] = {}
@@ -53,12 +62,21 @@ class RunObjects:
     def spare(self) -> "RunObjects":
         """The same data sets with a model of its own."""
         spare = copy.copy(self)
-        spare.model = _build_model(self.plan, self.seed, throwaway=True)
-        spare.as_built = AsBuilt(spare.model)
+        spare.renew_model()
         return spare
+
+    def renew_model(self) -> None:
+        """A sharded model cannot be made whole again, so each stage builds its own, as a resumed one does."""
+        del self.model, self.as_built
+        if self.hardware.shards:
+            gc.collect()  # The Trainer's cycles hold the weights and the optimizer's state.
+        self.model = _build_model(self.plan, self.hardware, self.seed, throwaway=True)
+        self.as_built, self.base = AsBuilt(self.model), {}
 
     def module(self, stage: StagePlan) -> LightningModule:
         if isinstance(self.model, LightningModule):
+            if stage.weight_by:
+                raise stage.error("a LightningModule weights its own loss. Remove this.", "weight_by")
             for key in ("loss", "metrics"):
                 if getattr(stage, key):
                     raise stage.error(f"a LightningModule computes its own {key}. Remove this.", key)
@@ -71,6 +89,7 @@ class RunObjects:
                 self.model,
                 build(stage.loss, self.plan.roots) if stage.loss else None,
                 {name: build(slot, self.plan.roots) for name, slot in stage.metrics.items()},
+                weight_by=build(count, self.plan.roots) if isinstance(count := stage.weight_by, Slot) else count,
                 set_names=stage.validation_sets,
                 target_key=stage.keys.data.target_key,
                 input_keys=stage.keys.data.input_keys,

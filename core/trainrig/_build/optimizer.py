@@ -12,6 +12,7 @@ from torch import nn
 
 from trainrig._build.construct import build, target_of
 from trainrig._build.parameters import Patterns, named_parameters
+from trainrig._hardware.shards import local
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot, component_slot
 from trainrig._registry.contracts import RunInfo
@@ -103,7 +104,7 @@ def _can_fuse(slot: Slot, parameters: list[nn.Parameter]) -> bool:
         target_of(slot) in (torch.optim.Adam, torch.optim.AdamW)
         and not any(slot.args.get(name) for name in _NOT_WITH_FUSED)
         and all(
-            type(each) is nn.Parameter
+            (type(each) is nn.Parameter or type(local(each)) is torch.Tensor)
             and each.dtype == torch.float32
             and each.device.type in ("cpu", "cuda")
             and (each.is_contiguous() or each.is_contiguous(memory_format=torch.channels_last))

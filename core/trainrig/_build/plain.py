@@ -11,7 +11,9 @@ from torchmetrics import Metric, MetricCollection
 from typing_extensions import override
 
 from trainrig._build.loss_state import FIRST_LOSS_STATE, digests
-from trainrig._distributed.metrics import MetricPool, metrics_in
+from trainrig._build.tally import Tally
+from trainrig._build.weighting import IGNORED, Count, WeightBy, count_in, counts_tokens
+from trainrig._terminal import notice
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World
 from trainrig._signatures import signature
@@ -32,6 +34,7 @@ class PlainModule(LeanModule):
         loss: Callable[..., Any] | None,
         metrics: Mapping[str, Any],
         *,
+        weight_by: WeightBy | None,
         set_names: Sequence[str],
         target_key: int | str | None,
         input_keys: Sequence[int | str] | None,
@@ -43,13 +46,20 @@ class PlainModule(LeanModule):
         self.loss = loss
         self.metrics_by_name = dict(metrics)
         self.first_loss_state = digests(loss)
+        self.weight_by = weight_by
+        self._looks_for_masks = weight_by is None
         self._set_names, self._target_key, self._input_keys = set_names, target_key, input_keys
         self._channels_last, self._world = channels_last, world
-        self._tallies: list[_Tally] = []
+        self._tallies: list[Tally] = []
         self._batch_length: int | None = None
         """The items in a training batch, which tells whether a batch to predict on has a target."""
         self._target_place = target_key if isinstance(target_key, int) and target_key >= 0 else None
         """In a training batch that is a tuple, counted from its start."""
+
+    @property
+    def plain_model(self) -> torch.nn.Module:
+        """Tells a plugin that this is the engine's wrapper, and that users know the names within `model`."""
+        return self.model
 
     @override
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +69,14 @@ class PlainModule(LeanModule):
     def training_step(self, batch: Any) -> torch.Tensor:
         if self._batch_length is None and isinstance(batch, list | tuple):
             self._batch_length, self._target_place = len(batch), self._place_of_target(batch)
-        return self._step(batch)[0]
+        loss, _, target = self._step(batch)
+        if self._looks_for_masks and isinstance(target, torch.Tensor) and target.dtype == torch.int64:
+            self._mention_masks(target)
+        return loss
+
+    def count(self, batch: Any) -> Count:
+        """What the batch's loss is a mean over."""
+        return count_in(batch, self._target_in(batch), self.weight_by or "samples")
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -77,8 +94,9 @@ class PlainModule(LeanModule):
         if isinstance(output, torch.Tensor) and output.dtype in (torch.float16, torch.bfloat16):
             output = output.float()
         samples = extract_batch_size(target if isinstance(target, torch.Tensor) else batch)
+        count = samples if self.weight_by in (None, "samples") else self.count(batch)
         with torch.autocast(self.device.type, enabled=False):
-            self._tallies[dataloader_idx].add(loss, output, target, samples)
+            self._tallies[dataloader_idx].add(loss, count, output, target, samples)
         return {"loss": loss, "output": output, "target": target}
 
     @override
@@ -102,17 +120,17 @@ class PlainModule(LeanModule):
     @override
     def on_validation_start(self) -> None:
         names = self._set_names or _numbered("val", len(self.trainer.num_val_batches))
-        self._tallies = [_Tally(name, self.metrics_by_name, self.device) for name in names]
+        self._tallies = [Tally(name, self.metrics_by_name, self.device) for name in names]
 
     @override
     def on_test_start(self) -> None:
         names = _numbered("test", len(self.trainer.num_test_batches))
-        self._tallies = [_Tally(name, self.metrics_by_name, self.device) for name in names]
+        self._tallies = [Tally(name, self.metrics_by_name, self.device) for name in names]
 
     @override
     def on_validation_epoch_end(self) -> None:
         for tally in self._tallies:
-            self.log_dict(tally.results(self._world), prog_bar=True)
+            self.log_dict(tally.results(self._world, with_perplexity=counts_tokens(self.weight_by)), prog_bar=True)
 
     @override
     def on_test_epoch_end(self) -> None:
@@ -152,6 +170,22 @@ class PlainModule(LeanModule):
             fix = "Give it a reduction." if has_loss else "Name a loss in the config, or have the model return it."
             raise ConfigError(f"loss: it should be one number, and is {found}. {fix}")
         return loss, _logits(output), target
+
+    def _target_in(self, batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            return batch.get(self._key_of_target(batch))
+        return batch[self._place_of_target(batch)] if isinstance(batch, list | tuple) else None
+
+    def _mention_masks(self, target: torch.Tensor) -> None:
+        if target.numel() and target.min().item() == IGNORED:
+            self._looks_for_masks = False
+            notice(
+                f"Some labels are {IGNORED}, so a batch's loss is a mean over the others, and results depend on how "
+                "the batches are cut. Set weight_by: tokens, or next_tokens if the model shifts the labels, as Hugging "
+                "Face's language models do. To keep it as it is, set weight_by: samples."
+            )
+        elif not target.is_cpu and self.trainer.fit_loop.total_batch_idx >= 2:  # Each look waits for the device.
+            self._looks_for_masks = False
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         if self._channels_last:
@@ -216,55 +250,6 @@ class PlainModule(LeanModule):
     def _without_target(self, batch: Sequence[Any]) -> list[Any]:
         place = self._place_of_target(batch)
         return [*batch[:place], *batch[place + 1 :]]
-
-
-class _Tally:
-    """The loss and metrics of one data set over one evaluation. Nothing leaves the device before its end."""
-
-    def __init__(self, name: str, metrics: Mapping[str, Any], device: torch.device) -> None:
-        self._name = name
-        self._metrics = {key: _fresh(metric, device) for key, metric in metrics.items()}
-        self._means: dict[str, list[torch.Tensor]] = {}
-        self._samples: list[int] = []
-
-    def add(self, loss: torch.Tensor, output: Any, target: Any, samples: int) -> None:
-        self._samples.append(samples)
-        self._means.setdefault("loss", []).append(loss.detach().reshape(()))
-        for name, metric in self._metrics.items():
-            if isinstance(metric, Metric | MetricCollection):
-                metric.update(output, target)
-            else:
-                self._means.setdefault(name, []).append(torch.as_tensor(metric(output, target)).float().mean())
-
-    def results(self, world: World) -> dict[str, float]:
-        weights = torch.tensor(self._samples, dtype=torch.float64)
-        own = {name: float(torch.stack(means).cpu().double() @ weights) for name, means in self._means.items()}
-        ranks = world.gather((own, sum(self._samples)))
-        total = sum(samples for _, samples in ranks)
-        names = dict.fromkeys(name for sums, _ in ranks for name in sums)
-        values: dict[str, Any] = {name: sum(sums.get(name, 0.0) for sums, _ in ranks) / total for name in names}
-        stateful = {name: each for name, each in self._metrics.items() if isinstance(each, Metric | MetricCollection)}
-        MetricPool(metrics_in(stateful.values()) if world.size > 1 else (), world).open()
-        values |= {name: metric.compute() for name, metric in stateful.items()}
-        return _scalars(self._name, values)
-
-
-def _fresh(metric: Any, device: torch.device) -> Any:
-    if isinstance(metric, torch.nn.Module):
-        metric = copy.deepcopy(metric).to(device)
-    if isinstance(metric, Metric | MetricCollection):
-        metric.reset()
-    return metric
-
-
-def _scalars(name: str, value: Any) -> dict[str, float]:
-    """A metric that gives a mapping or one value for each class is logged as NAME/KEY."""
-    if isinstance(value, torch.Tensor):
-        value = value.item() if value.numel() == 1 else value.tolist()
-    if not isinstance(value, Mapping | list | tuple):
-        return {name: float(value)}
-    items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {label: number for key, item in items for label, number in _scalars(f"{name}/{key}", item).items()}
 
 
 def _logits(output: Any) -> Any:

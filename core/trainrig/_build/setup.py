@@ -3,8 +3,10 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+from trainrig._lightning.step import Step
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -22,7 +24,9 @@ from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rat
 from trainrig._build.parameters import Patterns, named_parameters
 from trainrig._build.plain import PlainModule
 from trainrig._build.stripped import pruned_like, restore_stripped
-from trainrig._build.weights import misfit_explained
+from trainrig._build.misfit import misfit_explained
+from trainrig._build.base_weights import filled
+from trainrig._build.weighting import StepWeights
 from trainrig._build.trainer import make_trainer
 from trainrig._checkpoints import users_files
 from trainrig._data.randomness import derive, seed_everything, undisturbed
@@ -88,6 +92,8 @@ class StageSetup:
             loggers=loggers,
             forced=forced or {},
         )
+        is_weighted = isinstance(self.module, PlainModule) and (objects.rules >= 3 or stage.weight_by)
+        self.step_weights = StepWeights(self.trainer, self.world) if is_weighted else None
         self._changes, self._load_weights = changes, load_weights
         self._spare_logger = spare_logger or SilentLogger(run)
         self._undo, self._lent_optimizer = ExitStack(), ExitStack()
@@ -150,12 +156,12 @@ class StageSetup:
 
     def model_ready(self) -> None:
         patterns = self._patterns if self.trainer.training else None
-        plan = self.objects.plan
-        self._undo.enter_context(prepared_model(self.module, plan, lambda: self._load_weights(self.module), patterns))
+        load_weights = partial(self._load_weights, self.module)
+        self._undo.enter_context(prepared_model(self.module, self.objects.plan, self.stage, load_weights, patterns))
 
     @contextmanager
     def restoring_weights(self, checkpoint: dict[str, Any], *, is_final: bool) -> Iterator[None]:
-        checkpoint["state_dict"] = pruned_like(self.module, checkpoint["state_dict"])
+        checkpoint["state_dict"] = pruned_like(self.module, filled(checkpoint, self.module)["state_dict"])
         with misfit_explained(self.module, checkpoint["state_dict"]):
             yield
         restore_stripped(checkpoint, self.module, prunes=is_final)  # `configure_optimizers` expects whole layers.
@@ -167,7 +173,7 @@ class StageSetup:
 
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()
-        if self.world.size > 1:
+        if self.world.size > 1 and not self.hardware.shards:
             self._unsynced = {name: each for name, each in named_parameters(self.module).items() if not each.requires_grad}
         if (factor := self._changes.lr_scale) == 1:
             return
@@ -203,9 +209,16 @@ class StageSetup:
             )
         self.data.seek(self.epochs_before + self.trainer.current_epoch, position, cycles)
 
-    def loss_weight(self, position: int) -> float:
-        feeds = self.data.feeds_of("train")
-        return feeds[0].weight(position) if len(feeds) == 1 else 1.0
+    def weighted(self, loss: torch.Tensor, batch: Any) -> torch.Tensor:
+        feeds, weights, trainer = self.data.feeds_of("train"), self.step_weights, self.trainer
+        position, window = trainer.epoch_loop.batch_idx, trainer.accumulate_grad_batches
+        is_known = self.world.size == 1 or (len(feeds) == 1 and feeds[0].knows_weights)
+        if weights and not (window == 1 and is_known and self.stage.weight_by in (None, "samples")):
+            count = cast(PlainModule, self.module).count(batch)
+            return weights.weighted(loss, count, window, opens=position % window == 0, closes=Step(trainer).is_closing)
+        if len(feeds) == 1 and (weight := feeds[0].weight(position)) != 1:
+            loss = loss * weight
+        return weights.alone(loss) if weights else loss
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -218,6 +231,8 @@ class StageSetup:
             yield
 
     def evaluation_batches_done(self) -> None:
+        if self.hardware.shards and (finish := getattr(self.trainer.strategy, "on_evaluation_batches_end", None)):
+            finish()
         if self._metric_pool:
             self._metric_pool.open()
 

@@ -79,7 +79,7 @@ def make_trainer(
     visible = list(dict.fromkeys(hardware.indices))
     if len(visible) < len(hardware.indices):  # Each rank sees one GPU. Lightning's `devices` takes no number twice.
         strategy.parallel_devices = [place] * len(hardware.indices)
-    if type(strategy).save_checkpoint is not Strategy.save_checkpoint:
+    if type(strategy).save_checkpoint is not Strategy.save_checkpoint and not hardware.shards:
         notice(
             f"The run's checkpoints do not go through {type(strategy).__name__}.save_checkpoint. Use a CheckpointIO."
         )
@@ -142,6 +142,6 @@ def check_strategy(slot: Slot) -> None:
 def _refuse_sharding(slot: Slot, kind: type) -> None:
     if issubclass(kind, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy):
         raise slot.origin.error(
-            f"{kind.__name__} shards the model, and the engine saves, resumes and evaluates only whole ones. "
-            "Use strategy: ddp."
+            f"{kind.__name__} shards the model in a way that the engine cannot save, resume or evaluate. "
+            "Use strategy: fsdp, from the plugin trainrig-fsdp."
         )

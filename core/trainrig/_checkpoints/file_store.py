@@ -27,6 +27,9 @@ class FileStore:
     def writes_on(self, rank: int) -> bool:
         return rank == 0
 
+    def prepare(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        return checkpoint
+
     def write(self, checkpoint: dict[str, Any], folder: Path, to: Destination) -> None:
         """It is serialised once, however many names it gets."""
         new = folder / f".new{PARTIAL}"

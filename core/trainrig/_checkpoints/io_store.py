@@ -24,6 +24,9 @@ class IoStore:
     def writes_on(self, rank: int) -> bool:
         return rank == 0
 
+    def prepare(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        return checkpoint
+
     def write(self, checkpoint: dict[str, Any], folder: Path, to: Destination) -> None:
         if to.ranked:
             self._save(checkpoint, folder / to.ranked)

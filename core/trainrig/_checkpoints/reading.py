@@ -8,6 +8,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from trainrig._checkpoints import pretrained
 from trainrig._checkpoints.state import StageState, own_state_in
 from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, CheckpointStore, Damaged
 from trainrig._checkpoints.top_k import ranked_name
@@ -28,6 +29,9 @@ def read_state(store: CheckpointStore, path: Path) -> StageState:
 
 def read_weights(store: CheckpointStore, path: Path) -> dict[str, Any]:
     """One of our checkpoints or a Lightning one as it is, and any other weights under the key `state_dict`."""
+    if path.name.endswith(pretrained.INDEX):
+        shards = [read_weights(store, file)["state_dict"] for file in pretrained.shards_of(path)]
+        return {"state_dict": {key: value for shard in shards for key, value in shard.items()}}
     if path.suffix == ".safetensors":
         try:
             return {"state_dict": safetensors.torch.load_file(path)}

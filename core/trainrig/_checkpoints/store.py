@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from trainrig._errors import ConfigError
 
 LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
+WRITTEN_BY = "trainrig_store"
+"""In a checkpoint that only a strategy's store can read: the name of that strategy."""
 
 
 class Damaged(ConfigError):
@@ -27,12 +29,17 @@ class Destination:
 
 
 class CheckpointStore(Protocol):
+    """Each checkpoint is a file under its name, which may point to further ones."""
+
     @property
     def unsafe(self) -> bool:
         """Whether checkpoints may hold any pickled object."""
 
     def writes_on(self, rank: int) -> bool:
         """Whether `write` is called on a rank."""
+
+    def prepare(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """On the training thread. `write` gets a copy of the result, which must have only plain tensors."""
 
     def write(self, checkpoint: dict[str, Any], folder: Path, to: Destination) -> None:
         """In an order that leaves the folder resumable whenever the process dies. It may run on another thread."""

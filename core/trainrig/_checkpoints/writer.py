@@ -28,7 +28,7 @@ class Writer:
     ) -> None:
         """`trained` names the weights that must not be NaN. `then` runs once the files are in place."""
         self.wait()  # The buffers are in use until then.
-        snapshot = self._snapshots.take(checkpoint)
+        snapshot = self._snapshots.take(self._store.prepare(checkpoint))
 
         def work() -> None:
             try:

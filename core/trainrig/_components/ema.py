@@ -1,5 +1,6 @@
 """An exponential moving average of the weights."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ class Ema(Callback):
     """Validation uses the average, and checkpoints hold it as their `state_dict`.
 
     So `test`, `predict`, `load_model` and the next stage all get the weights that were validated. The weights
-    that training goes on from are in this callback's state. Buffers are the model's own, not averaged.
+    that training goes on from are in this callback's state. Buffers and frozen weights are the model's own.
     """
 
     def __init__(self, decay: float, warmup: bool) -> None:
@@ -27,10 +28,18 @@ class Ema(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._parameters = {name: each for name, each in pl_module.named_parameters() if each.is_floating_point()}
-        self._averages = {
-            name: each.detach().to(torch.promote_types(each.dtype, torch.float32), copy=True)
-            for name, each in self._parameters.items()
-        }
+        self._averages = {}
+        self._add(name for name, each in self._parameters.items() if each.requires_grad)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if len(self._averages) < len(self._parameters):  # A callback may have thawed some.
+            self._add(name for name, each in self._parameters.items() if each.requires_grad)
+
+    def _add(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._averages:
+                weight = self._parameters[name].detach()
+                self._averages[name] = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -54,9 +63,9 @@ class Ema(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._updates:
-            for name, parameter in self._parameters.items():
-                self._set_aside[name] = parameter.data.clone()
-                parameter.data.copy_(self._averages[name])
+            for name, average in self._averages.items():
+                self._set_aside[name] = self._parameters[name].data.clone()
+                self._parameters[name].data.copy_(average)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for name, weight in self._set_aside.items():
@@ -65,16 +74,16 @@ class Ema(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._updates:
-            averages = {self._parameters[name].data_ptr(): average for name, average in self._averages.items()}
+            averages = {_address(self._parameters[name]): average for name, average in self._averages.items()}
             state = checkpoint["state_dict"]
             for key, value in state.items():  # By address, which covers tied weights under each of their names.
-                if isinstance(value, torch.Tensor) and value.numel():
-                    state[key] = averages.get(value.data_ptr(), value)
+                if isinstance(value, torch.Tensor) and value.layout == torch.strided and value.numel():
+                    state[key] = averages.get(_address(value), value)
 
     def state_dict(self) -> dict[str, Any]:
         if not self._updates:
             return {"updates": 0, "weights": {}}
-        weights = self._set_aside or {name: each.data for name, each in self._parameters.items()}
+        weights = self._set_aside or {name: self._parameters[name].data for name in self._averages}
         wider = {name: each for name, each in self._averages.items() if each.dtype != weights[name].dtype}
         return {"updates": self._updates, "weights": weights, "averages": wider}
 
@@ -83,6 +92,16 @@ class Ema(Callback):
         self._updates = state_dict["updates"]
         if not self._updates:
             return
-        for name, parameter in self._parameters.items():
-            self._averages[name].copy_(state_dict.get("averages", {}).get(name, parameter.data))
-            parameter.data.copy_(state_dict["weights"][name])
+        saved = [name for name in self._parameters if name in state_dict["weights"]]
+        self._averages = {name: self._averages[name] for name in saved if name in self._averages}
+        self._add(saved)
+        for name in saved:
+            weight = self._parameters[name].data
+            self._averages[name].copy_(state_dict.get("averages", {}).get(name, weight))
+            weight.copy_(state_dict["weights"][name])
+
+
+def _address(tensor: torch.Tensor) -> tuple[object, int]:
+    """It also tells apart sharded tensors of which this rank has no row."""
+    tensor = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
+    return tensor.untyped_storage(), int(tensor.storage_offset())

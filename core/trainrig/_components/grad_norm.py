@@ -18,6 +18,8 @@ class GradNorm(Callback):
             gradients = [torch.tensor(torch.nan)]
         values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
         norm = torch.stack([torch.linalg.vector_norm(each).float() for each in values]).norm()
+        if hasattr(norm, "full_tensor"):  # Each rank has a shard.
+            norm = norm.full_tensor()
         # A fused optimizer unscales by itself, later.
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):

@@ -61,6 +61,24 @@ def _epochs(value: int) -> int:
     return value
 
 
+def _moment(value: object) -> object:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = str(value).strip()
+    if re.fullmatch(r"\d+", text):
+        return int(text)
+    if (share := re.fullmatch(r"(\d+\.?\d*|\.\d+) *%", text)) and float(share[1]) <= 100:
+        return f"{share[1]}%"
+    raise ValueError("should be a whole number, 0 or more, or a share of the stage up to 100%, such as 10%")
+
+
+def _end(value: object) -> object:
+    moment = _moment(value)
+    if float(str(moment).rstrip("%")) == 0:
+        raise ValueError("should be greater than 0")
+    return moment
+
+
 FolderName = Annotated[str, AfterValidator(_folder_name)]
 
 
@@ -74,8 +92,12 @@ class SchedulerKeys(SlotKeys):
     interval: Literal["step", "epoch"] | None = Field(None, description="The default is the scheduler's own")
     frequency: PositiveInt = Field(1, description="Step it every so many intervals")
     monitor: str | None = Field(None, description="The metric that a plateau scheduler watches")
-    begin: NonNegativeInt = Field(0, description="The interval within the stage at which it starts")
-    end: PositiveInt | None = Field(None, description="The interval from which it holds its last value")
+    begin: Annotated[int | str, BeforeValidator(_moment)] = Field(
+        0, description="The interval within the stage at which it starts, or a share of the stage, such as 10%"
+    )
+    end: Annotated[int | str, BeforeValidator(_end)] | None = Field(
+        None, description="The interval or the share from which it holds its last value"
+    )
 
 
 class GroupKeys(Options):
@@ -132,10 +154,15 @@ class CheckpointKeys(Options):
         False, description="Save and load any pickled object, in every stage. Loading a checkpoint can then run code"
     )
     attributes: list[str] = Field([], description="Patterns for attributes of the model's modules that are saved too")
+    trained_only: bool = Field(
+        False, description="In every stage, leave out tensors that are still as the config built them"
+    )
 
 
 class WeightsKeys(Options):
-    path: str = Field(description="A run's folder, a checkpoint, a state dict or a safetensors file")
+    path: str = Field(
+        description="A run's folder, a checkpoint, a state dict, safetensors, or what save_pretrained wrote"
+    )
     strict: bool = Field(True, description="False loads the keys that fit, and reports the others")
     into: str = Field("", description="The submodule that takes the weights, such as backbone")
     unsafe: bool = Field(False, description="Unpickle anything. The file can then run code")
@@ -146,6 +173,11 @@ class _SharedKeys(Options):
 
     loss: SlotKeys | None = Field(None, description="Plain modules only. Its parameters are trained too")
     metrics: dict[str, SlotKeys | None] = Field({}, description="Plain modules only. Logged as val/NAME and test/NAME")
+    weight_by: SlotKeys | None = Field(
+        None,
+        description="What a plain module's loss is a mean over: samples (the default), tokens, next_tokens, or a "
+        "function of the batch",
+    )
     data: DataKeys = Field(default_factory=DataKeys, description="Absent: the LightningModule's own loaders")
     sampler: SlotKeys | None = Field(None, description="A sampler or batch sampler for the training set")
     optimizer: OptimizerKeys | None = Field(
@@ -162,6 +194,7 @@ class _SharedKeys(Options):
         "stop", description="What a NaN or infinite loss does: fail the run, drop that step, or nothing"
     )
     freeze: list[str] = Field([], description="Patterns for the parameters that are not trained")
+    recompute: list[str] = Field([], description="Patterns for submodules that run again in the backward pass")
     start_from: str | WeightsKeys | None = Field(
         None, description="A file of weights, a run's folder, or the previous stage's last (the default) or best"
     )

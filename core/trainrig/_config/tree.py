@@ -125,7 +125,7 @@ def slot_kind(path: KeyPath) -> str | None:
     if path[:1] == ("stages",):
         path = path[2:]
     match path:
-        case ("model" | "loss" | "sampler" | "optimizer" | "strategy" as kind,):
+        case ("model" | "loss" | "weight_by" | "sampler" | "optimizer" | "strategy" as kind,):
             return str(kind)
         case ("schedulers" | "loggers" | "callbacks" | "metrics" as section, _):
             return str(section).removesuffix("s")

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from trainrig._data.generators import GENERATORS, generator_state
+from trainrig._hardware.shards import local
 
 
 def digest(value: Any) -> str:
@@ -46,7 +47,7 @@ def _contents(value: Any, depth: int = 16) -> Any:
 def _tensor_contents(tensor: torch.Tensor) -> Any:
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         return None
-    tensor = tensor.detach().cpu()
+    tensor = local(tensor).detach().cpu()
     dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense().resolve_conj()
     return [(each.shape, _hashed(each)) for each in (dense.unbind() if dense.is_nested else [dense])]
 

@@ -77,6 +77,11 @@ class Feed(ABC):
         return 1.0
 
     @property
+    def knows_weights(self) -> bool:
+        """Whether `weight` allows for all that the other ranks' batches may hold."""
+        return False
+
+    @property
     def stated_length(self) -> int | None:
         """The number of batches that the loader promises now, whatever the pass in progress has."""
         return self.length

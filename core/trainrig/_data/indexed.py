@@ -46,6 +46,7 @@ class IndexedFeed(Feed):
         self.world = world
         if self.order.is_sharded_by_user(shown.dataset):
             self.world = World()
+        self._splits_batches = self.world.size > 1 and self.order.batch_size is not None
         self._fetch = self._new_fetch()
         self._tasks = _Tasks()
         self._pool: data.DataLoader[Any] | None = None
@@ -92,6 +93,11 @@ class IndexedFeed(Feed):
     def weight(self, position: int) -> float:
         drawn = self._pass
         return drawn.last_weight if drawn is not None and position + 1 == drawn.length else 1.0
+
+    @property
+    @override
+    def knows_weights(self) -> bool:
+        return self._splits_batches
 
     @property
     @override

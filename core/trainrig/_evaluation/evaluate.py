@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from PIL import Image
 from typing_extensions import override
 
+from trainrig._build.base_weights import TRUE_PRECISIONS, left_out_of
 from trainrig._build.loggers import build_loggers, silent_loggers
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
@@ -23,6 +24,7 @@ from trainrig._build.targets import check_targets
 from trainrig._build.weights import users_model
 from trainrig._checkpoints.top_k import TopK
 from trainrig._checkpoints.view import RunCheckpoints
+from trainrig._data.randomness import seed_everything
 from trainrig._evaluation.predictions import Predictions
 from trainrig._evaluation.weights import Weights
 from trainrig._hardware.resolve import Hardware, one_cpu
@@ -38,8 +40,6 @@ from trainrig._runs.folder import current_record
 from trainrig._runs.history import read_history
 from trainrig._runs.record import RULES, RunRecord, read_record
 from trainrig._terminal import notice, say
-
-_TRUE_PRECISIONS = {"64-true": torch.float64, "16-true": torch.float16, "bf16-true": torch.bfloat16}
 
 
 def validate(plan: Plan, hardware: Hardware, *, folder: Path | None, choice: Choice | None) -> dict[str, float]:
@@ -82,12 +82,12 @@ def load_model(plan: Plan, folder: Path, choice: Choice) -> torch.nn.Module:
         objects = RunObjects(plan, hardware, record.seed, store, throwaway=True)
         module = objects.module(weights.stage)
         if isinstance(model := users_model(module), LightningModule):
-            if weights.checkpoint and weights.checkpoint["state_dict"].keys() - model.state_dict().keys():
+            checkpoint = weights.checkpoint or {"state_dict": {}}
+            seed_everything(record.seed)  # As in training, for layers that the checkpoint has left out.
+            if {*checkpoint["state_dict"], *left_out_of(checkpoint)} - model.state_dict().keys():
                 model.setup("test")  # It builds some of its layers there.
             model.configure_model()
-        if dtype := _TRUE_PRECISIONS.get(str(plan.keys.precision)):
-            model.to(dtype)
-        weights.load(objects, module)
+        weights.load(objects, module, TRUE_PRECISIONS.get(str(plan.keys.precision)))
         return model.eval()
 
 

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 
 from trainrig._build import module_state
 from trainrig._build.loss_state import FIRST_LOSS_STATE
 from trainrig._build.objects import RunObjects
 from trainrig._build.stripped import restore_stripped
-from trainrig._build.weights import load_checkpoint, load_left_out, start_from_file
+from trainrig._build.weights import load_checkpoint, load_left_out, restore_base, start_from_file, users_model
 from trainrig._checkpoints import users_files
 from trainrig._checkpoints.reading import read_weights, refuse_damaged
 from trainrig._checkpoints.state import StageState, state_in
@@ -66,7 +67,8 @@ class Weights:
         if folder and self.state and self.state.run and record.is_same_run(self.state.run):
             record.correct(self.state.run, folder)
 
-    def load(self, objects: RunObjects, module: LightningModule) -> None:
+    def load(self, objects: RunObjects, module: LightningModule, dtype: torch.dtype | None = None) -> None:
+        """The model gets `dtype` first, so that wider weights lose nothing."""
         if self.checkpoint is None:
             if self.stage.weights:
                 start_from_file(objects, self.stage, module)
@@ -74,6 +76,9 @@ class Weights:
         strict = self.state is None or self.state.strict_loading
         if not (strict and module.strict_loading):
             load_left_out(objects, self.stage, module, self.checkpoint)
+        restore_base(objects, self.stage, module, self.checkpoint)
+        if dtype:
+            users_model(module).to(dtype)
         # Where the checkpoint says how its loss began, that decides entry by entry.
         is_same = self.state is not None and FIRST_LOSS_STATE not in self.checkpoint and not self._is_overridden("loss")
         load_checkpoint(

@@ -31,6 +31,11 @@ class Hardware:
     def index(self) -> int:
         return self.indices[self.world.local_rank]
 
+    @property
+    def shards(self) -> bool:
+        """Whether each rank holds only a part of the model."""
+        return bool(self.strategy.component and self.strategy.component.store)
+
     def __str__(self) -> str:
         return self.device.name + (f", {self.world.size} processes" if self.world.size > 1 else "")
 

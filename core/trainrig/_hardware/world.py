@@ -95,6 +95,19 @@ class World:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
         return tensor.tolist()
 
+    def all_reduce_sum(self, number: Any) -> Any:
+        """A tensor stays on its device, so that the host does not wait for it."""
+        if self.size == 1:
+            return number
+        import torch
+        import torch.distributed as dist
+
+        if isinstance(number, torch.Tensor):
+            dist.all_reduce(total := number.clone())
+            return total
+        dist.all_reduce(total := torch.tensor(number, dtype=torch.float64), group=self.group)
+        return total.item()
+
     def barrier(self) -> None:
         self.all_reduce_max(0)
 

@@ -101,6 +101,7 @@ class PredictionLoop(_PredictionLoop):
 
     @override
     def on_run_end(self) -> Any:
+        self.trainer.stage_setup.evaluation_batches_done()
         self.trainer.observer.predictions_done(self._predict_unseen)
         return super().on_run_end()
 

@@ -263,12 +263,13 @@ class AutomaticOptimization(_AutomaticOptimization):
     @override
     def _training_step(self, kwargs: Any) -> Any:
         result = super()._training_step(kwargs)
-        if result.loss is not None:
-            self.trainer.observer.loss_computed(kwargs.get("batch"), result.loss, is_before_backward=True)
-        weight = self.trainer.stage_setup.loss_weight(self.trainer.fit_loop.batch_idx)
-        if weight != 1.0 and result.closure_loss is not None:
-            result.closure_loss = result.closure_loss * weight
+        if result.closure_loss is None:
+            return result
+        weighted = self.trainer.stage_setup.weighted(result.closure_loss, kwargs.get("batch"))
+        if weighted is not result.closure_loss:
+            result.closure_loss = weighted
             result._clone_loss()
+        self.trainer.observer.loss_computed(kwargs.get("batch"), weighted.detach(), is_before_backward=True)
         return result
 
     @override

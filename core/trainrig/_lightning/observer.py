@@ -43,12 +43,13 @@ class Setup(Protocol):
     def seek(self, position: int, cycles: bool) -> None:
         """The epoch's loaders are about to be read, from this batch on."""
 
-    def loss_weight(self, position: int) -> float: ...
+    def weighted(self, loss: torch.Tensor, batch: Any) -> torch.Tensor:
+        """The batch's loss, by its share of the step. The backward pass comes next."""
 
     def evaluating(self) -> AbstractContextManager[object]: ...
 
     def evaluation_batches_done(self) -> None:
-        """Before the hooks at the end of an evaluation."""
+        """Before the hooks at the end of a validation, a test or a prediction."""
 
     def metric_name(self, name: str, loader_index: int) -> str | None:
         """The name for a metric of one among several loaders, or None for Lightning's own."""

@@ -26,6 +26,8 @@ class StagePlan:
     tree: Node
     """The stage laid over the top level."""
     loss: Slot | None
+    weight_by: Slot | str | None
+    """A function, or the name of one of the engine's own counts."""
     metrics: Mapping[str, Slot]
     splits: Mapping[str, Slot]
     data_module: Slot | None
@@ -67,6 +69,8 @@ class StagePlan:
     def slots(self) -> Iterator[Slot]:
         yield from filter(None, (self.loss, self.data_module, self.collate, self.train_collate))
         yield from filter(None, (self.sampler, self.optimizer))
+        if isinstance(self.weight_by, Slot):
+            yield self.weight_by
         yield from (*self.metrics.values(), *self.splits.values(), *self.schedulers, *self.callbacks)
 
 
@@ -89,6 +93,10 @@ class Plan:
         yield from filter(None, (self.model, self.strategy, *self.loggers))
         for stage in self.stages:
             yield from stage.slots()
+
+    @property
+    def saves_trained_only(self) -> bool:
+        return any(stage.keys.checkpoint.trained_only for stage in self.stages)
 
     @property
     def defaults(self) -> dict[str, list[str]]:

@@ -160,7 +160,7 @@ class _Slots:
         metrics = {name: self.one("metrics", name) for name in keys.metrics}
         has_order = keys.sampler or keys.data.shuffle is not None
         callbacks = sorted(self.several("callbacks"), key=lambda s: s.component.order if s.component else 0)
-        schedulers = self.several("schedulers")
+        schedulers, weight_by = self.several("schedulers"), self.one("weight_by")
         if not keys.schedulers:  # Any that there are, are plugins' defaults.
             keys = keys.model_copy(update={"schedulers": [SchedulerKeys() for _ in schedulers]})
         return StagePlan(
@@ -169,6 +169,7 @@ class _Slots:
             keys=keys,
             tree=self.tree,
             loss=self.one("loss"),
+            weight_by=weight_by.name if weight_by and weight_by.kind == "count" else weight_by,
             metrics={name: slot for name, slot in metrics.items() if slot},
             splits={name: slot for name, slot in splits.items() if slot},
             data_module=self.one("data", "module"),

@@ -12,7 +12,7 @@ from trainrig._config.calls import read_arguments
 from trainrig._config.merge import ALWAYS_PARTIAL
 from trainrig._config.tree import KeyPath, Live, Node, Origin
 from trainrig._config.validate import validate, without_null_options
-from trainrig._errors import ConfigError
+from trainrig._errors import ConfigError, suggest
 from trainrig._plan.class_names import defining_module, load_target, no_import_path
 from trainrig._plan.unfilled import unfilled
 from trainrig._registry.component import Component, Options
@@ -20,7 +20,9 @@ from trainrig._registry.kinds import kind_for_slot
 from trainrig._registry.registry import Entry, Registry
 from trainrig._secrets import hide_secrets
 
-FUNCTION_KINDS = ("loss", "metric", "collate")
+FUNCTION_KINDS = ("loss", "metric", "collate", "weight_by")
+COUNTS = ("samples", "tokens", "next_tokens")
+"""What `weight_by` may name in place of a function."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,18 @@ def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
     if ref:
         forms = f"package.module:{target.value} or file.py:{target.value}"
         raise target.origin.error(f"{target.value!r} is no import path. Write {forms}.")
+    if kind == "weight_by" and (target.value in COUNTS or not target.origin.imports):
+        return _count_slot(target, args)
     return _named_slot(kind, target.value, args, target.origin, registry)
+
+
+def _count_slot(name: Node, args: Node) -> Slot:
+    if name.value not in COUNTS:
+        hint = suggest(name.value, COUNTS)
+        raise name.origin.error(f"there is no count {name.value!r}. {hint} For a function, write file.py:NAME.")
+    if args.value:
+        raise args.origin.error(f"{name.value} takes no arguments. To count otherwise, name a function of the batch.")
+    return Slot("count", name.value, name.value, args, name.origin)
 
 
 def _named_slot(slot_kind: str, name: str, args: Node, origin: Origin, registry: Registry) -> Slot:

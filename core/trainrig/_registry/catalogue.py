@@ -18,6 +18,7 @@ _SAMPLERS = (
 )
 PROVIDERS = {
     ("callback", "batchsize_finder"): "batchsize_finder",
+    ("command", "export"): "export",
     ("command", "submit"): "slurm",
     ("command", "sweep"): "sweep",
     ("logger", "mlflow"): "mlflow",
@@ -26,6 +27,7 @@ PROVIDERS = {
     ("section", "slurm"): "slurm",
     ("section", "sweep"): "sweep",
     ("strategy", "ddp"): "ddp",
+    ("strategy", "fsdp"): "fsdp",
     ("strategy", "xpu_single"): "xpu_single",
     **{("sampler", name): "samplers" for name in _SAMPLERS},
 }

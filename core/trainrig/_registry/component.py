@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
-PATH_FIELDS = ("target", "prepare", "device", "launcher")
+PATH_FIELDS = ("target", "prepare", "device", "launcher", "store", "construct")
 
 
 class Options(BaseModel):
@@ -57,6 +57,10 @@ class Component:
     """A strategy's `Device` subclass. Without it, the strategy runs on cpu, cuda and mps."""
     launcher: str | None = None
     """A strategy's `function(job)`, which starts or joins its processes."""
+    store: str | None = None
+    """For a strategy that shards the model: `function(files) -> CheckpointStore`, given the store of whole files."""
+    construct: str | None = None
+    """A strategy's `function(build, options) -> model`, which calls `build()` to construct the model on each rank."""
     every_rank: bool = False
     """A logger that keeps to rank 0 by itself, as Lightning's do. Any other is built on rank 0 alone."""
 

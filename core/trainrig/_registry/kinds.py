@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 # The fields of a Component that only some of the engine's own machinery reads.
-_SPECIAL_FIELDS = ("default", "order", "interval", "device", "launcher", "every_rank")
+_SPECIAL_FIELDS = ("default", "order", "interval", "device", "launcher", "store", "construct", "every_rank")
 
 
 @dataclass(frozen=True)

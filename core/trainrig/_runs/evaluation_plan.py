@@ -20,13 +20,14 @@ from trainrig._runs.source import point_at_copy
 from trainrig._terminal import notice
 
 Override = str | Mapping[str, Any]
-Job = Literal["validate", "test", "predict", "load_model"]
+Job = Literal["validate", "test", "predict", "load_model", "example_call"]
 
 _OF_A_STAGE = StageKeys.model_fields.keys() - {"name"}
-_TRAINING_ONLY = ("start_from", "keep_optimizer", "sampler", "optimizer", "schedulers", "on_nan")
+_TRAINING_ONLY = ("start_from", "keep_optimizer", "sampler", "optimizer", "schedulers", "on_nan", "recompute")
 # What is dropped need not be there any more: its files, plugins and secrets, or the nodes that trained.
 _DROPPED = ("keep_optimizer", "sampler", "optimizer", "schedulers", "num_nodes")
-_NOT_FOR_A_MODEL = ("data", "loss", "metrics", "callbacks", "loggers")
+_NOT_FOR_A_BATCH = ("weight_by", "metrics", "callbacks", "loggers", "strategy")
+_ALSO_DROPPED = {"example_call": _NOT_FOR_A_BATCH, "load_model": (*_NOT_FOR_A_BATCH, "data", "loss")}
 
 
 def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Override], job: Job) -> Plan:
@@ -96,7 +97,7 @@ def _recorded(folder: Path, trained: Node | None, job: Job) -> Node:
     for stage in (tree, *(stages.value if stages else ())):
         _trim(stage, job)
     if defaults := tree.get(DEFAULTS):
-        used = () if job == "load_model" else ("logger", "callback")
+        used = () if job in _ALSO_DROPPED else ("logger", "callback")
         defaults.value = {kind: names for kind, names in defaults.children().items() if kind in used}
     record = read_record(folder)
     if record.source_root:
@@ -105,15 +106,14 @@ def _recorded(folder: Path, trained: Node | None, job: Job) -> Node:
 
 
 def _trim(stage: Node, job: Job) -> None:
-    for key in (*_DROPPED, *(_NOT_FOR_A_MODEL if job == "load_model" else ())):
-        stage.value.pop(key, None)
-    if job == "load_model" and not stage.get("strategy", "args", "checkpoint_io"):
-        stage.value.pop("strategy", None)
-    # A file of weights is needed only for what a hook has left out of the checkpoint.
+    for key in (*_DROPPED, *_ALSO_DROPPED.get(job, ())):
+        if key != "strategy" or not stage.get("strategy", "args", "checkpoint_io"):
+            stage.value.pop(key, None)
+    # A file of weights is needed only for what has been left out of the checkpoint.
     start = stage.get("start_from", "path") or stage.get("start_from")
     if start and not (isinstance(start.value, str) and Path(start.value).is_absolute() and Path(start.value).exists()):
         del stage.value["start_from"]
-    if data := stage.get("data"):
+    if job != "example_call" and (data := stage.get("data")):
         others = ("train", "test", "predict") if job == "validate" else ("train", "val")
         data.value = {key: node for key, node in data.value.items() if not key.startswith(others)}
 

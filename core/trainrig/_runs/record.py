@@ -16,7 +16,7 @@ from trainrig._secrets import hide_secrets
 from trainrig._terminal import notice
 
 FORMAT = 1
-RULES = 2
+RULES = 3
 """A run keeps the rules under which it began, so that it resumes to the same weights. docs/resume.md lists them."""
 
 FILE, SPARE = "run.json", ".run.json"

@@ -37,7 +37,7 @@ _ORDER_OF_DATA = (
     r"seed|sampler|accumulate|data\.(train|module|batch_size|shuffle|drop_last)"
     r"|trainer\.(limit_train_batches|overfit_batches|use_distributed_sampler)"
 )
-_MEANING_OF_SCORES = r"seed|data\.(module|val\w*|collate|target_key|input_keys)|trainer\.limit_val_batches"
+_MEANING_OF_SCORES = r"seed|weight_by|data\.(module|val\w*|collate|target_key|input_keys)|trainer\.limit_val_batches"
 _IN_A_STAGE = re.compile(r"stages\[(\d+)]\.(.*)")
 
 
@@ -160,7 +160,7 @@ def _with_ranking(
         ranking: dict[str, Any] = {"best": None} if note.has("checkpoint") else saved.ranking
         return replace(saved, ranking=ranking | {"kept": []}), []
     measure = best.monitor.partition("/")[2].partition("/")[0]
-    computed_by = "loss" if measure == "loss" else re.escape(f"metrics.{measure}")
+    computed_by = "loss" if measure in ("loss", "perplexity") else re.escape(f"metrics.{measure}")
     compares = not note.has(f"{_MEANING_OF_SCORES}|checkpoint|{computed_by}")
     best_name = ranked_name(best.stage, best.step)
     wanted = [best_name] if compares else []

@@ -5,6 +5,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from lightning.pytorch import LightningModule
+from torch.nn.parameter import is_lazy
+
+from trainrig._build.base_weights import leave_out
 from trainrig._build.setup import StageSetup
 from trainrig._build.stripped import keep_stripped
 from trainrig._checkpoints.hyperparameters import keep_hyperparameters
@@ -14,6 +18,7 @@ from trainrig._checkpoints.top_k import Score, TopK
 from trainrig._checkpoints.view import RunCheckpoints
 from trainrig._checkpoints.writer import Writer
 from trainrig._runs.record import Best
+from trainrig._terminal import notice
 from trainrig._training.monitor import Monitor
 from trainrig._training.session import Session
 
@@ -48,7 +53,10 @@ class Checkpointer:
 
     def start(self, data_state: Any) -> None:
         """State that cannot be saved shows now, and not after the first epoch."""
-        Snapshots(copies=False, unsafe=self._store.unsafe).take(self.lightnings_checkpoint() | {"rank": data_state})
+        checkpoint = self._store.prepare(self.lightnings_checkpoint() | {"rank": data_state})
+        Snapshots(copies=False, unsafe=self._store.unsafe).take(checkpoint)
+        if not any(each.tree.get("checkpoint", "trained_only") for each in self._setup.objects.plan.stages):
+            _mention_frozen(self._setup.module)
         if self._monitor:
             self._monitor.start(self._trainer)
         self._restart_clock()
@@ -92,6 +100,8 @@ class Checkpointer:
         """`if_nan` explains it, should the weights be NaN."""
         note_saved = self._session.record.when_durable(destination, self.top_k.best)
         if self._store.writes_on(self._setup.world.rank):
+            if self._setup.objects.plan.saves_trained_only:
+                leave_out(checkpoint, self._setup.objects.base)
             trained = [name for name, each in self._setup.module.named_parameters() if each.requires_grad]
             watched = [] if self._setup.stage.keys.on_nan == "ignore" else trained
             self._writer.write(checkpoint, destination, watched, if_nan, then=note_saved)
@@ -130,3 +140,15 @@ class Checkpointer:
 
     def _restart_clock(self) -> None:
         self._save_by = time.monotonic() + (self._keys.every_seconds or math.inf)
+
+
+def _mention_frozen(module: LightningModule) -> None:
+    sizes = [
+        (each.numel() * each.element_size(), each.requires_grad) for each in module.parameters() if not is_lazy(each)
+    ]
+    frozen, trained = (sum(size for size, trains in sizes if trains is wanted) for wanted in (False, True))
+    if frozen > max(3 * trained, 10**6):  # Adam keeps two more copies of what is trained.
+        notice(
+            f"Most of each checkpoint is frozen weights ({frozen / 10**6:,.0f} MB). To leave them out, set "
+            "checkpoint.trained_only: true. To keep them without this notice, set it to false."
+        )

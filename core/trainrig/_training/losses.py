@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 
 from trainrig._build.setup import StageSetup
 from trainrig._errors import RunFailed
+from trainrig._hardware.shards import local
 from trainrig._hardware.world import World
 from trainrig._terminal import notice
 from trainrig._training.nan_report import NanReport
@@ -23,12 +24,15 @@ class _Unread(NamedTuple):
     step: int
     position: int
     accumulate: int
+    is_shown: bool
 
 
 class Losses:
     def __init__(self, setup: StageSetup, report: NanReport) -> None:
         self._trainer, self._module, self._report = setup.trainer, setup.module, report
-        self._recent: deque[float] = deque(maxlen=setup.trainer.log_every_n_steps * setup.accumulate or _MOST_UNREAD)
+        self._weights = setup.step_weights
+        per_step = 1 if self._weights else setup.accumulate
+        self._recent: deque[float] = deque(maxlen=setup.trainer.log_every_n_steps * per_step or _MOST_UNREAD)
         self._on_nan, self._has_scaler = setup.stage.keys.on_nan, setup.trainer.scaler is not None
         self._unread: list[_Unread] = []
         self._overflows: list[int] = []
@@ -37,9 +41,12 @@ class Losses:
     def add(self, loss: torch.Tensor, step: int) -> None:
         """Lightning has divided the loss by the batches in a window, which a callback may change between epochs."""
         accumulate, position = self._trainer.accumulate_grad_batches, self._trainer.epoch_loop.batch_idx
+        is_shown = True
+        if self._weights:  # The batches' losses add up to the step's, and only that is shown.
+            loss, accumulate, is_shown = self._weights.loss, 1, self._weights.is_complete
         if loss.is_cpu and loss.numel() == 1:
-            return self._accept(step, position, loss.item() * accumulate)
-        self._unread.append(_Unread(loss, step, position, accumulate))
+            return self._accept(step, position, loss.item() * accumulate, is_shown)
+        self._unread.append(_Unread(loss, step, position, accumulate, is_shown))
         if len(self._unread) >= _MOST_UNREAD:
             self.settle()
 
@@ -49,7 +56,7 @@ class Losses:
         if unread:
             values = torch.stack([each.loss.float().mean() for each in unread]).tolist()
             for each, value in zip(unread, values, strict=True):
-                self._accept(each.step, each.position, value * each.accumulate)
+                self._accept(each.step, each.position, value * each.accumulate, each.is_shown)
 
     def mean(self) -> float | None:
         """Of this epoch's latest batches."""
@@ -66,9 +73,10 @@ class Losses:
     def load_state_dict(self, state: list[float]) -> None:
         self._recent.extend(state)
 
-    def _accept(self, step: int, position: int, value: float) -> None:
+    def _accept(self, step: int, position: int, value: float, is_shown: bool) -> None:
         if math.isfinite(value) or self._on_nan == "ignore":
-            self._recent.append(value)
+            if is_shown:
+                self._recent.append(value)
         elif self._on_nan == "stop" and not (self._has_scaler and self._is_passing_overflow(step)):
             series = f", and has not been finite since step {self._overflows[0]}" if self._overflows else ""
             skip = " To drop such steps, set on_nan: skip or return None from training_step."
@@ -111,7 +119,7 @@ class SkippedSteps:
     def keeps_step(self, loss: torch.Tensor | None, step: int) -> bool:
         watched = [*self._losses, *([] if loss is None else [loss])]
         if not self._has_scaler:  # It skips a step whose gradients overflow, and must see them to lower its scale.
-            watched += [each.grad for each in self._module.parameters() if each.grad is not None]
+            watched += [local(each.grad) for each in self._module.parameters() if each.grad is not None]
         finite = [(each.coalesce().values() if each.is_sparse else each).isfinite().all() for each in watched]
         is_bad = bool(finite) and not torch.stack(finite).all()
         if not self._world.all_reduce_max(is_bad)[0]:

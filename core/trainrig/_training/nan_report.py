@@ -9,6 +9,7 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 from trainrig._build.parameters import named_parameters
 from trainrig._build.setup import StageSetup
 from trainrig._errors import listed
+from trainrig._hardware.shards import local
 
 _MOST_SAMPLES = 64
 
@@ -49,7 +50,7 @@ class NanReport:
             return
         position = self._trainer.epoch_loop.batch_idx
         trained = {name: each for name, each in named_parameters(self._setup.module).items() if each.requires_grad}
-        if is_before_backward and (bad := [name for name, each in trained.items() if not _is_finite(each)]):
+        if is_before_backward and (bad := [name for name, each in trained.items() if not _is_finite(local(each))]):
             self._finding = (
                 f"A gradient went first: from a finite loss it spoilt {listed(bad, 3)}, on {self.last_step()}."
             )

@@ -15,6 +15,7 @@ from trainrig._build.loggers import silent_loggers
 from trainrig._build.monitors import check_after_sanity, watched
 from trainrig._build.objects import RunObjects
 from trainrig._build.setup import StageSetup, build_callbacks
+from trainrig._build.weighting import counts_tokens
 from trainrig._build.weights import start_from_file
 from trainrig._data.randomness import seeded
 from trainrig._errors import ConfigError, Problems, never_logged
@@ -38,8 +39,12 @@ def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo) ->
             with problems.gathering():
                 _check_stage(objects, stage, run)
         problems.raise_any()
-        spare = objects.spare() if len(stages) > 1 else objects
+        spare = None
         for stage in stages[1:]:
+            if spare is None:
+                spare = objects.spare()
+            elif objects.hardware.shards:
+                spare.renew_model()
             with problems.gathering():
                 _rehearse(spare, stage, run)
     problems.raise_any()
@@ -76,7 +81,8 @@ def _check_monitors_of_plain_module(stage: StagePlan) -> None:
     if not all(map(_is_core, stage.callbacks)):
         return  # Any other callback may log anything.
     sets = ["val"] if stage.data_module else stage.validation_sets
-    names = ["train/loss", *(f"{each}/{name}" for each in sets for name in ("loss", *stage.metrics))]
+    own = ["loss", "perplexity"] if counts_tokens(stage.weight_by) else ["loss"]
+    names = [*(f"train/{name}" for name in own), *(f"{each}/{x}" for each in sets for x in (*own, *stage.metrics))]
     open_ended = (
         "time/",
         "memory/",

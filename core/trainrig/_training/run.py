@@ -35,7 +35,6 @@ from trainrig._training.run_folder import open_folder, report_finished, run_info
 from trainrig._training.session import Session, open_session
 from trainrig._training.stage import TrainingStage
 from trainrig._training.stage_start import StageStart
-from trainrig._training.stopping import Stopping
 from trainrig._training.supervision import Supervision, supervised
 from trainrig._training.trial import prepare
 
@@ -78,12 +77,14 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
             ):
                 for stage in stages:
                     session.events.stage_started(stage.name)
-                    start = StageStart(objects, stage, last, is_model_new=stage is stages[0])
-                    stopping = _train_stage(session, stage, start, began, probe)
-                    if stopping.end_reason:
+                    if hardware.shards and stage is not stages[0]:
+                        objects.renew_model()
+                    start = StageStart(objects, stage, last, is_model_new=hardware.shards or stage is stages[0])
+                    end_reason, signal = _train_stage(session, stage, start, began, probe)
+                    if end_reason:
                         break
-                    if stopping.signal and stage is not stages[-1]:
-                        raise session.interruption(stopping.signal)
+                    if signal and stage is not stages[-1]:
+                        raise session.interruption(signal)
                     last = run.folder / "checkpoints" / LAST
         except OutOfTime as stop:
             if world.is_rank_zero:
@@ -130,7 +131,10 @@ def _finish_cut_off_run(
         pass
 
 
-def _train_stage(session: Session, plan: StagePlan, start: StageStart, began: float, probe: Probe | None) -> Stopping:
+def _train_stage(
+    session: Session, plan: StagePlan, start: StageStart, began: float, probe: Probe | None
+) -> tuple[str | None, int]:
+    """Returns a plugin's reason to end the run, and the signal that has come."""
     probes = [probe(session, plan)] if probe else []
     objects, records = session.objects, session.record.current.stages
     objects.release_data(keep=plan)
@@ -165,7 +169,7 @@ def _train_stage(session: Session, plan: StagePlan, start: StageStart, began: fl
     stage.train()
     if profiler and objects.hardware.world.is_rank_zero:
         profiler.report(plan.name, counters.steps - steps_at_start)
-    return stage.stopping
+    return stage.stopping.end_reason, stage.stopping.signal
 
 
 def _time_limit(setup: StageSetup, began: float) -> TimeLimit | None:

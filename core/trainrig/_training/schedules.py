@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -44,6 +45,8 @@ class _Event(NamedTuple):
 class _Link:
     keys: SchedulerKeys
     interval: Interval
+    begin: int
+    end: int | None
     rates: list[dict[str, Any]]
     """This scheduler's own view of each parameter group's rates."""
     scheduler: Any = None
@@ -55,7 +58,11 @@ class _Link:
 
     def is_active(self, count: int) -> bool:
         """Whether it acts once `count` of its intervals are complete."""
-        return self.keys.begin < count <= (self.keys.end or count)
+        return self.begin < count <= (self.end or count)
+
+    def has_moved_from(self, saved: Mapping[str, Any]) -> bool:
+        window = self.begin, self.end
+        return bool(self.total != saved["total"] or window != saved.get("window", window))
 
 
 class Schedules:
@@ -91,11 +98,12 @@ class Schedules:
 
     def attach(self, length: Length) -> None:
         for slot, keys in zip(self._stage.schedulers, self._stage.keys.schedulers, strict=True):
-            link = _Link(keys, _interval(slot, keys), [{"lr": rate} for rate in self._base])
+            interval = _interval(slot, keys)
+            link = _Link(keys, interval, *self._window(keys, interval, length), [{"lr": rate} for rate in self._base])
             before = [dict(group) for group in self._optimizer.param_groups]
             with self._without_added_groups(follow=False), self._own_rates(link):
                 self._build(link, slot, length)
-            if keys.begin:  # A cycle has set the momentum already.
+            if link.begin:  # A cycle has set the momentum already.
                 for group, settings in zip(self._optimizer.param_groups, before, strict=True):
                     group.update({key: settings[key] for key in ("momentum", "betas") if key in settings})
             self._links.append(link)
@@ -133,6 +141,7 @@ class Schedules:
                 "scheduler": link.scheduler.state_dict(),
                 "rates": link.rates,
                 "total": link.total,
+                "window": (link.begin, link.end),
                 "values_seen": link.values_seen,
                 **(link.monitor.state_dict() if link.monitor else {}),
             }
@@ -153,7 +162,7 @@ class Schedules:
             if link.monitor:
                 has_acted = saved["scheduler"].get("last_epoch", 0) > 0
                 link.monitor.load_state_dict({"mode": saved["scheduler"].get("mode") if has_acted else None, **saved})
-        if any(link.total != saved["total"] for link, saved in pairs):
+        if any(link.has_moved_from(saved) for link, saved in pairs):
             notice("The stage's length has changed, so the schedulers go on as if it had always been the new one.")
             return self._replay([_Event(*each) for each in state["events"]], state["counts"]["step"])
         self._counts, self._events = dict(state["counts"]), [_Event(*each) for each in state["events"]]
@@ -223,16 +232,34 @@ class Schedules:
         for group, rate in zip(self._optimizer.param_groups[len(self._base) :], added, strict=True):
             group["lr"] = rate
 
+    def _window(self, keys: SchedulerKeys, interval: Interval, length: Length) -> tuple[int, int | None]:
+        """`begin` and `end` in intervals. A share is rounded up, as Hugging Face's warm-up is."""
+        whole, place = length.steps if interval == "step" else length.epochs, ("schedulers", len(self._links))
+
+        def counted(moment: int | str, key: str) -> int:
+            if isinstance(moment, int):
+                return moment
+            if whole is None:
+                limit = "max_steps" if interval == "step" else "max_epochs"
+                raise self._stage.error(f"a share needs the stage's length in {interval}s. Set {limit}.", *place, key)
+            return math.ceil(Fraction(moment.removesuffix("%")) * whole / 100)
+
+        begin, end = counted(keys.begin, "begin"), None if keys.end is None else counted(keys.end, "end")
+        if whole is not None and begin >= whole:
+            message = f"this scheduler would never act: the stage has only {whole} {interval}s."
+            raise self._stage.error(message, *place, "begin")
+        if end is not None and end <= begin:
+            message = f"this is {interval} {end}, and begin is {interval} {begin}. It should be greater."
+            raise self._stage.error(message, *place, "end")
+        return begin, end
+
     def _build(self, link: _Link, slot: Slot, length: Length) -> None:
         keys, index = link.keys, len(self._links)
         whole = length.steps if link.interval == "step" else length.epochs
-        if whole is not None and keys.begin >= whole:
-            message = f"this scheduler would never act: the stage has only {whole} {link.interval}s."
-            raise self._stage.error(message, "schedulers", index, "begin")
 
         def total_steps() -> int | None:
-            end = keys.end or whole
-            link.total = end and math.ceil((end - keys.begin) / keys.frequency)
+            end = link.end or whole
+            link.total = end and math.ceil((end - link.begin) / keys.frequency)
             return link.total
 
         link.scheduler = build(
@@ -254,10 +281,10 @@ class Schedules:
     def _advance(self, interval: Interval) -> None:
         count = self._counts[interval] = self._counts[interval] + 1
         for link in self._links:
-            is_due = link.interval == interval and (count - link.keys.begin) % link.keys.frequency == 0
+            is_due = link.interval == interval and (count - link.begin) % link.keys.frequency == 0
             if is_due and link.monitor is None and link.is_active(count):
                 self._step(link, None)
-            elif link.interval == interval and count == link.keys.begin:
+            elif link.interval == interval and count == link.begin:
                 with self._without_added_groups():
                     self._note_changes_by_callbacks()
                     self._apply()
@@ -282,7 +309,7 @@ class Schedules:
     def _step(self, link: _Link, value: float | None) -> None:
         if link.left_at in (None, getattr(link.scheduler, "last_epoch", None)):  # Or the module has stepped it.
             with self._without_added_groups():
-                if len(self._links) == 1 and not link.keys.begin:  # Alone, it has the optimizer as in torch.
+                if len(self._links) == 1 and not link.begin:  # Alone, it has the optimizer as in torch.
                     self._call(link.scheduler, value)
                 else:
                     self._note_changes_by_callbacks()
@@ -337,7 +364,7 @@ class Schedules:
                 self._scales[index] *= now / applied
 
     def _apply(self) -> None:
-        begun = [link for link in self._links if self._counts[link.interval] >= link.keys.begin]
+        begun = [link for link in self._links if self._counts[link.interval] >= link.begin]
         for index, (group, base) in enumerate(zip(self._optimizer.param_groups, self._base, strict=False)):
             rate = base
             for link in begun:

@@ -17,6 +17,7 @@ from trainrig._errors import RunFailed
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned, tuned_values
 from trainrig._reporting.progress import Progress
+from trainrig._reporting.sizes import show_sizes
 from trainrig._terminal import notice
 from trainrig._training.branch import Branch
 from trainrig._training.built_as import BuiltAs
@@ -114,11 +115,13 @@ class TrainingStage(Observer):
             self.load_state_dict(self.start.resumed)
         if self.branch:
             self.branch.report()
+        if self.setup.world.is_rank_zero:
+            show_sizes(self.setup)
         self._tuners_off.close()
         self.checkpointer.start(vars(self.position.state_dict().rank))
         self.schedules.start()
         session.record.stage_started(self.plan.index, self.setup.batch_size, self.setup.accumulate, self._length.steps)
-        if self.counters.run_step == 0:
+        if self.counters.run_step == 0 and not self.setup.hardware.shards:  # Rank 0 cannot run the model alone.
             session.loggers.log_graph(self.setup.module)
         session.signals.defer()
         has_own_bar = any(isinstance(each, ProgressBar) for each in trainer.callbacks)
@@ -161,6 +164,7 @@ class TrainingStage(Observer):
     def batch_done(self, stepped: bool, logs: bool) -> None:
         if stepped:
             self.counters.steps += 1
+            self.step_metrics.end_step()
             self.nan_report.stepped(self.trainer.epoch_loop.batch_idx + 1)
         if self.session.is_check and self.counters.steps >= self.session.request.check_steps:
             self.trainer.stop_regardless(validates=True)
@@ -317,6 +321,7 @@ class TrainingStage(Observer):
 
     def _begin_step(self) -> None:
         self.session.loggers.step = self.counters.run_step + 1
+        self.step_metrics.begin_step()
         if self.checks_gradients:
             self.skipped.begin_step()
 

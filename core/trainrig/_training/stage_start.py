@@ -9,11 +9,20 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from trainrig._build import module_state
+from trainrig._build.base_weights import Digest, differing, digests_of, left_out_of
 from trainrig._build.model import frozen
 from trainrig._build.objects import RunObjects
 from trainrig._build.parameters import is_covered, named_parameters
+from trainrig._build.state_dicts import load_state
 from trainrig._build.stripped import restore_stripped, unpruned_name
-from trainrig._build.weights import load_checkpoint, load_left_out, load_state, start_from_file, users_model
+from trainrig._build.weights import (
+    load_checkpoint,
+    load_left_out,
+    restore_base,
+    start_from_file,
+    start_from_files,
+    users_model,
+)
 from trainrig._checkpoints.reading import read_state, sound_or_twin
 from trainrig._checkpoints.state import own_state_in
 from trainrig._checkpoints.top_k import best_in, kept_in
@@ -59,26 +68,55 @@ class StageStart:
         if "settings" not in state:  # An earlier release wrote it, and took none of this over.
             return
         module_state.restore_metrics(modules, state)
-        parameters, patterns = named_parameters(module, every_name=True).items(), self._before.keys.freeze
-        with frozen(module, {each for name, each in parameters if any(is_covered(name, p) for p in patterns)}):
+        with frozen(module, _frozen_by(self._before, module)):
             module_state.restore_modes(modules, state)  # On leaving, the part that the config froze is thawed.
 
     def load_weights(self, module: LightningModule) -> None:
         objects, stage = self._objects, self._stage
         if self.resumed and self._last:  # Lightning loads them. The run's own checkpoint wins over `start_from`.
+            checkpoint = objects.store.read(self._last)
             if not self.resumed.strict_loading:
-                load_left_out(objects, stage, module, objects.store.read(self._last))
+                load_left_out(objects, stage, module, checkpoint)
+            if objects.plan.saves_trained_only and not left_out_of(checkpoint):  # `trained_only` has been set since.
+                start_from_files(objects, stage, module)
+                objects.base = self._digests(module)
+            self._restore_base(stage, module, checkpoint)
             # What the start hooks derive from these is then right. They are restored again after those hooks.
             module_state.restore_values(module, self._own(), objects, with_loss=True)
+        elif self._state is None:
+            start_from_files(objects, stage, module)
+            objects.base = self._digests(module)
         elif stage.weights:
-            start_from_file(objects, stage, module)
-        elif self._state:
-            file = self._handed_over()
-            checkpoint = objects.store.read(file)
+            self._start_later_stage_from_file(module)
+        else:
+            checkpoint = objects.store.read(self._handed_over())
             if self._is_model_new and not self._state.strict_loading:
                 load_left_out(objects, self._before, module, checkpoint)
+            is_best = stage.keys.start_from == "best"
+            if is_best and not self._is_model_new and differing(module, left_out_of(checkpoint)):
+                load_state(users_model(module), objects.spare().model.state_dict())  # They were thawed after the best.
+            self._restore_base(self._before, module, checkpoint)
             load_checkpoint(objects, stage, module, checkpoint, strict=self._state.strict_loading, loss=self._loss())
             restore_stripped(checkpoint, module, prunes=True)
+
+    def _start_later_stage_from_file(self, module: LightningModule) -> None:
+        """What the file does not have stays as the stage before left it."""
+        assert self._last is not None
+        objects = self._objects
+        if self._is_model_new and left_out_of(checkpoint := objects.store.read(self._last)):
+            self._restore_base(self._before, module, checkpoint)
+            load_state(module, checkpoint["state_dict"])
+        before = self._digests(module)
+        start_from_file(objects, self._stage, module)
+        objects.base |= {key: each for key, each in self._digests(module).items() if each != before.get(key)}
+
+    def _restore_base(self, stage: StagePlan, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
+        restore_base(self._objects, stage, module, checkpoint)
+        self._objects.base |= left_out_of(checkpoint)
+
+    def _digests(self, module: LightningModule) -> dict[str, Digest]:
+        plan = self._objects.plan
+        return digests_of(module, plan, _frozen_by(self._stage, module)) if plan.saves_trained_only else {}
 
     def order_parameters(self, trainer: Trainer) -> None:
         """An optimizer's state goes by position, and a list made from a set or after pruning has another order."""
@@ -98,11 +136,13 @@ class StageStart:
             return
         checkpoint = self._objects.store.read(file := self._handed_over())
         names_before = own_state_in(checkpoint, file).optimized
-        for optimizer, names, saved, before in zip(
-            trainer.optimizers, optimized_names(trainer), checkpoint["optimizer_states"], names_before, strict=False
-        ):
-            kept = copy.deepcopy(state_by_name(trainer, names, saved, before))
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": kept})
+        states = [
+            optimizer.state_dict() | {"state": copy.deepcopy(state_by_name(trainer, names, saved, before))}
+            for optimizer, names, saved, before in zip(
+                trainer.optimizers, optimized_names(trainer), checkpoint["optimizer_states"], names_before, strict=False
+            )
+        ]
+        trainer.strategy.load_optimizer_state_dict({"optimizer_states": states})
 
     def _own(self) -> Mapping[str, Any]:
         assert self._state is not None
@@ -136,9 +176,9 @@ class StageStart:
         """Whether this stage's monitored metric means the same as that of the stage before."""
         stage = self._stage
         data = [("data", name) for name in {"module", *self._before.validation_sets, *stage.validation_sets}]
-        is_loss = (stage.keys.checkpoint.monitor or "").partition("/")[2] == "loss"
-        computed_by = ("loss",) if is_loss else ("metrics",)
-        return self._is_as_before(("checkpoint", "monitor"), ("checkpoint", "mode"), computed_by, *data)
+        is_loss = (stage.keys.checkpoint.monitor or "").partition("/")[2] in ("loss", "perplexity")
+        computed_by = [("loss",), ("weight_by",)] if is_loss else [("metrics",)]
+        return self._is_as_before(("checkpoint", "monitor"), ("checkpoint", "mode"), *computed_by, *data)
 
     def _is_as_before(self, *paths: tuple[str, ...]) -> bool:
         def setting(stage: StagePlan, path: tuple[str, ...]) -> Any:
@@ -146,6 +186,11 @@ class StageStart:
             return node and recorded(node, path)
 
         return all(setting(self._before, path) == setting(self._stage, path) for path in paths)
+
+
+def _frozen_by(stage: StagePlan, module: LightningModule) -> set[torch.nn.Parameter]:
+    parameters = named_parameters(module, every_name=True).items()
+    return {each for name, each in parameters if any(is_covered(name, pattern) for pattern in stage.keys.freeze)}
 
 
 def optimized_names(trainer: Trainer) -> list[list[str | None]]:

@@ -1,11 +1,13 @@
 """The metrics that the engine itself logs for a step, and the line that the progress bar shows."""
 
+import time
 from typing import Any
 
 import torch
 
 from trainrig._build.plain import PlainModule
 from trainrig._build.setup import StageSetup
+from trainrig._build.weighting import counts_tokens, perplexity
 from trainrig._reporting.progress import described
 from trainrig._training.losses import Losses
 
@@ -16,6 +18,18 @@ class StepMetrics:
         self._is_plain = isinstance(setup.module, PlainModule)
         self._rates: list[Any] = []
         self._scores: dict[str, float] = {}
+        self._tokens = setup.step_weights if counts_tokens(setup.stage.weight_by) else None
+        self._seconds = self._began = 0.0
+        self._is_part_of_loss = setup.world.size > 1 and setup.stage.weight_by not in (None, "samples")
+        """A rank's loss then rises and falls with its share of the step."""
+
+    def begin_step(self) -> None:
+        """Validating and saving lie between steps, and are not timed."""
+        self._began = time.perf_counter()
+
+    def end_step(self) -> None:
+        now = time.perf_counter()
+        self._seconds, self._began = self._seconds + now - self._began, now
 
     def note_rates(self) -> None:
         """Before any scheduler moves on, so that a row has the rate that its step used."""
@@ -40,10 +54,20 @@ class StepMetrics:
         if self._is_plain and (means := [each for each in self._world.gather(loss) if each is not None]):
             metrics["train/loss"] = sum(means) / len(means)
             self._trainer.callback_metrics["train/loss"] = torch.tensor(metrics["train/loss"])
+        if self._tokens and "train/loss" in metrics:
+            metrics["train/perplexity"] = perplexity(metrics["train/loss"])
+            self._trainer.callback_metrics["train/perplexity"] = torch.tensor(metrics["train/perplexity"])
+        if self._tokens:
+            tokens = float(self._tokens.counted)
+            self.end_step()  # Only now has a device caught up.
+            metrics["time/tokens_per_second"] = tokens / self._seconds
+            self._tokens.counted = self._seconds = 0.0
         return metrics
 
     def for_display(self) -> str:
         loss = self._losses.mean()
+        if self._is_part_of_loss and (whole := self._trainer.callback_metrics.get("train/loss")) is not None:
+            loss = float(whole)
         shown = ({} if loss is None else {"loss": loss}) | self._scores
         if not self._is_plain and self._trainer.state.stage:
             shown |= self._trainer.progress_bar_metrics

@@ -98,6 +98,9 @@ class _PendingStage:
 
     def trial(self, batch_size: int | None, steps: int, on_start: OnStart | None = None) -> Trial:
         plan = make_plan(self._tree)
+        if plan.strategy and resolve_hardware(plan).shards:
+            message = f"{plan.strategy.name} shards the model, and a trial needs it whole on one device."
+            raise plan.error(f"{message} Remove batchsize_finder, or whatever else tries the stage out.", "strategy")
         hardware = alone(plan, resolve_hardware(plan))
         with process_state_kept(plan, hardware), tempfile.TemporaryDirectory(prefix="trainrig-") as folder:
             if self.world_size > 1 and not dist.is_initialized():  # The user's code may count on a group.

@@ -110,6 +110,7 @@ class _Tracer(Callback):
 
 
 def _tensors(module: LightningModule) -> dict[str, str]:
+    """Other ranks' buffers are not saved, as rank 0's replace them before they are used."""
     prefix = "model." if isinstance(module, PlainModule) else ""
-    tensors = (*module.named_parameters(), *module.named_buffers())
+    tensors = (*module.named_parameters(), *(module.named_buffers() if module.global_rank == 0 else ()))
     return {f"the tensor {name.removeprefix(prefix)}": digest(each) for name, each in tensors}

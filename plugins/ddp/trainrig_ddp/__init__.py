@@ -11,16 +11,21 @@ API_VERSION = 1
 UNAVAILABLE = "Windows lacks the signals and process groups that it needs. Use WSL" if sys.platform == "win32" else None
 
 
-class DdpOptions(Options):
+class LaunchOptions(Options):
+    """What the launcher reads. The options of another strategy that uses it extend these."""
+
+    timeout: PositiveFloat = Field(1800, description="Seconds that a rank waits for the others")
+    backend: Literal["gloo", "nccl"] | None = Field(None, description="Default: nccl on CUDA, else gloo")
+    max_restarts: NonNegativeInt = Field(0, description="How often a failed group resumes by itself")
+
+
+class DdpOptions(LaunchOptions):
     find_unused_parameters: bool | None = Field(
         None, description="Allow parameters that get no gradient. Default: only with manual optimization"
     )
-    timeout: PositiveFloat = Field(1800, description="Seconds that a rank waits for the others")
-    backend: Literal["gloo", "nccl"] | None = Field(None, description="Default: nccl on CUDA, else gloo")
     static_graph: bool = Field(False, description="Promise that every step uses the same parameters")
     sync_batchnorm: bool = Field(False, description="BatchNorm statistics over all ranks. GPUs only")
     compression: Literal["fp16", "bf16"] | None = Field(None, description="Send gradients at half precision")
-    max_restarts: NonNegativeInt = Field(0, description="How often a failed group resumes by itself")
 
 
 @hookimpl

@@ -21,7 +21,7 @@ import cloudpickle
 import psutil
 
 from trainrig import ConfigError, Interrupted, Job, RunFailed
-from trainrig_ddp import DdpOptions
+from trainrig_ddp import LaunchOptions
 from trainrig_ddp.rank import SHOW_STACK, join, usable_cores
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -35,7 +35,7 @@ _log = logging.getLogger("trainrig")
 
 
 def launch(job: Job) -> None:
-    options = found if isinstance(found := job.options, DdpOptions) else DdpOptions()
+    options = found if isinstance(found := job.options, LaunchOptions) else LaunchOptions()
     if options.backend == "nccl" and job.device_type != "cuda":
         raise ConfigError(f"strategy.args.backend: nccl needs CUDA, and this run is on {job.device_type}. Use gloo.")
     if job.rank is not None:

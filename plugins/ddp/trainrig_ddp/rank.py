@@ -22,7 +22,7 @@ import cloudpickle
 import psutil
 
 from trainrig import ConfigError, Interrupted, Job, RunFailed
-from trainrig_ddp import DdpOptions
+from trainrig_ddp import LaunchOptions
 from trainrig_ddp.meeting import meet
 
 SHOW_STACK = signal.SIGQUIT
@@ -34,7 +34,7 @@ def usable_cores() -> int:
     return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
 
 
-def join(job: Job, options: DdpOptions, meeting: Path | None) -> None:
+def join(job: Job, options: LaunchOptions, meeting: Path | None) -> None:
     """Bring torch's default group up. It stays up until the process ends, for a later job to use too."""
     import torch
     import torch.distributed as dist

@@ -1,0 +1,74 @@
+"""Loads what fits of a state dict, however its keys are prefixed."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from trainrig._build.base_weights import Digest, differing
+from trainrig._build.misfit import Misfit, has_shape, misshapen_in
+from trainrig._build.stripped import pruned_like
+from trainrig._errors import ConfigError, listed
+
+_WRAPPERS = ("model.", "module.", "_orig_mod.", "net.")
+
+
+def load_state(model: torch.nn.Module, state: Mapping[str, Any]) -> Misfit:
+    """Load what fits. Only loading can tell, because a module may resize or rename as it loads."""
+    state = pruned_like(model, _with_base(model, _respelt(model, state)))
+    misshapen: dict[str, str] = {}
+    try:
+        result = model.load_state_dict(state, strict=False)
+    except RuntimeError:
+        misshapen = misshapen_in(state, model.state_dict())
+        if not misshapen:
+            raise
+        result = model.load_state_dict({k: v for k, v in state.items() if k not in misshapen}, strict=False)
+    missing, unexpected = result or ([], [])  # An override may return nothing.
+    # safetensors stores tied weights once.
+    own = {key: value for key, value in model.state_dict().items() if has_shape(value) and value.numel()}
+    loaded = {value.data_ptr() for key, value in own.items() if key in state}
+    missing = [key for key in missing if key not in state and not (key in own and own[key].data_ptr() in loaded)]
+    return Misfit(missing, list(unexpected), list(misshapen.values()))
+
+
+def _with_base(model: torch.nn.Module, state: Any) -> Mapping[str, Any]:
+    """A digest stands for a tensor that another run has left out of its checkpoint. The model must have that one."""
+    own = model.state_dict()
+    digests = {key: each for key, each in state.items() if isinstance(each, Digest) and key in own}
+    if different := differing(model, digests):
+        raise ConfigError(
+            f"that checkpoint has only what was trained, and this model has other base weights: {listed(different, 3)}. "
+            "Build the model as that run did, or start from its whole weights, which engine export writes."
+        )
+    state.update({key: own[key] for key in digests})
+    return state  # type: ignore[no-any-return]
+
+
+def _respelt(model: torch.nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Add or remove the prefix of a wrapper, if more keys fit that way. A Hugging Face model names its own."""
+    own, base = set(model.state_dict()), getattr(model, "base_model_prefix", None)
+    wrappers = [*_WRAPPERS, *([f"{base}."] if base else [])]
+    prefixes = [*wrappers, *(outer + inner for outer in wrappers for inner in wrappers)]
+    spellings: list[Callable[[str], str]] = [
+        str,
+        *(lambda key, prefix=prefix: key.removeprefix(prefix) for prefix in prefixes),
+        *(prefix.__add__ for prefix in wrappers),
+    ]
+    return _renamed(state, max(spellings, key=lambda spell: sum(spell(str(key)) in own for key in state)))
+
+
+def _renamed(state: Mapping[str, Any], spell: Callable[[str], str]) -> Mapping[str, Any]:
+    renamed: Any = OrderedDict((spell(str(key)), value) for key, value in state.items())
+    if versions := getattr(state, "_metadata", None):  # Modules read the version in which they were saved.
+        renamed._metadata = {spell(f"{name}." if name else "").removesuffix("."): v for name, v in versions.items()}
+    return renamed  # type: ignore[no-any-return]
+
+
+def under(prefix: str, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    part: Any = OrderedDict((key, value) for key, value in state.items() if key.startswith(prefix))
+    part._metadata = {k: v for k, v in getattr(state, "_metadata", {}).items() if f"{k}.".startswith(prefix)}
+    return _renamed(part, lambda key: key.removeprefix(prefix))
+
+

@@ -1,0 +1,12 @@
+"""`engine export`: a run's model as a file that needs no trainrig."""
+
+from trainrig import Command, hookimpl
+
+API_VERSION = 1
+
+
+@hookimpl
+def trainrig_commands() -> list[Command]:
+    return [
+        Command("export", "trainrig_export._command:export", "Write a run's model for use elsewhere, and check it.")
+    ]

@@ -1,0 +1,56 @@
+"""`engine export`."""
+
+import importlib.util
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainrig import ConfigError, Run
+
+_FORMATS = (".safetensors", ".pt2", ".onnx")
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".h5", ".gguf", ".zip")
+
+
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", metavar="PATH", help=".safetensors, .pt2, .onnx, or a folder for save_pretrained."),
+    ],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE...]")] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option("--checkpoint", help="best, last or a file. Default: the best, or else the last.")
+    ] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Fold a peft adapter into the base weights.")] = False,
+) -> None:
+    """Write a run's model for use elsewhere. It is read back, and must give the same outputs on a real batch."""
+    output = output.expanduser().absolute()
+    _check(output)
+    opened = Run.open(run)
+    from trainrig_export._export import write_checked
+
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent)
+    except OSError as error:
+        raise ConfigError(f"--output: cannot write to {output.parent}: {error.strerror}.") from None
+    with scratch as folder:
+        draft = Path(folder) / output.name
+        report = write_checked(opened, overrides or [], checkpoint, draft, merge=merge)
+        for file in sorted(draft.parent.iterdir(), key=draft.__eq__):  # ONNX keeps large weights in a second file.
+            os.replace(file, output.with_name(file.name))
+    print(f"Wrote {str(output)!r}: {report}")
+
+
+def _check(output: Path) -> None:
+    if output.suffix in _OTHER_FORMATS:
+        raise ConfigError(f"--output: there is no format {output.suffix}. Use {', '.join(_FORMATS)} or a folder.")
+    is_empty_folder = output.is_dir() and output.suffix not in _FORMATS and not any(output.iterdir())
+    if output.exists() and not is_empty_folder:
+        raise ConfigError(f"--output: {output} exists, and is left as it is. Remove it, or give another path.")
+    needed = ("onnx", "onnxruntime", "onnxscript") if output.suffix == ".onnx" else ()
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+        raise ConfigError(f"--output: writing and checking ONNX needs more packages: pip install {' '.join(missing)}")

@@ -1,0 +1,86 @@
+"""Loads a run's model, writes it in the format that the path asks for, and checks the result."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from trainrig import ConfigError, Run, RunFailed
+from trainrig_export import _graphs, _pretrained
+from trainrig_export._example import Example, largest_difference
+
+
+def write_checked(run: Run, overrides: list[str], checkpoint: str | None, path: Path, *, merge: bool) -> str:
+    """Returns what was checked."""
+    model = run.load_model(*overrides, checkpoint=checkpoint)
+    example = _own_example(model) or Example(*run.example_call(*overrides))
+    try:
+        expected = example.outputs_of(model)
+    except Exception as error:
+        error.add_note(
+            "The export called the model with a real batch. If forward takes others, set example_input_array."
+        )
+        raise
+    if not expected:
+        raise ConfigError("the model's output holds no tensor, so an export could not be checked. Return tensors.")
+    if merge:
+        model = _pretrained.merged(model)
+
+    remark = ""
+    try:
+        if path.suffix in (".pt2", ".onnx"):
+            found, remark = _graphs.write(model, example, path)
+            hint = "Its forward may branch on values, or draw random numbers. Export .safetensors instead."
+        elif path.suffix == ".safetensors":
+            safetensors.torch.save_model(model, str(path), metadata={"format": "pt"})
+            found = example.outputs_of(_emptied_and_loaded(model, path) if merge else _built_anew(run, overrides, path))
+            hint = "The model has state outside its state_dict. Keep that in buffers, or export .pt2."
+        else:
+            found = example.outputs_of(_pretrained.saved_and_loaded(model, path))
+            hint = "Part of what was trained is not among what save_pretrained writes. For an adapter, add --merge."
+    except (OSError, safetensors.SafetensorError) as error:
+        raise RunFailed(f"nothing was exported: {error}") from error
+    difference = largest_difference(found, expected, hint)
+    result = f"differ by at most {difference:.2g}" if difference else "are the same"
+    return f"read back, its outputs for {example.samples} samples {result}.{remark}"
+
+
+def _own_example(model: nn.Module) -> Example | None:
+    """A LightningModule's, in any of the forms that Lightning takes."""
+    given: Any = getattr(model, "example_input_array", None)
+    if given is None:
+        return None
+    if isinstance(given, dict):
+        return Example("", (), given)
+    return Example("", tuple(given) if isinstance(given, list | tuple) else (given,), {})
+
+
+def _built_anew(run: Run, overrides: list[str], path: Path) -> nn.Module:
+    with _without_notices():
+        return run.load_model(*overrides, checkpoint=path)
+
+
+def _emptied_and_loaded(model: nn.Module, path: Path) -> nn.Module:
+    """The config builds no merged model."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+    safetensors.torch.load_model(model, path)
+    return model
+
+
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    """They would be about a file that the user has never named."""
+    log = logging.getLogger("trainrig")
+    before = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(before)

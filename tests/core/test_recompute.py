@@ -1,0 +1,62 @@
+"""Activation checkpointing saves memory and changes no result."""
+
+import copy
+
+import lightning.pytorch as pl
+import pytest
+import torch
+
+from language import PLAIN_LM, named
+from support import LIT, PLAIN, assert_identical, train, weights, zoo
+from trainrig import ConfigError
+
+
+class KeptForBackward(pl.Callback):
+    elements = 0
+
+    def on_train_batch_start(self, *_):
+        def count(tensor):
+            KeptForBackward.elements += tensor.numel()
+            return tensor
+
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor)
+        self._hooks.__enter__()
+
+    def on_before_backward(self, *_):
+        self._hooks.__exit__()
+
+
+@pytest.mark.parametrize(
+    ("sources", "patterns"),
+    [
+        ([PLAIN_LM, {"model": named("LM", dropout=0.2)}], ["blocks.*"]),
+        ([PLAIN_LM, {"freeze": ["embedding"]}], ["blocks"]),
+        ([PLAIN, {"model": zoo("Net", hidden=64, noisy=True)}], ["backbone"]),
+        ([LIT, {"model": zoo("Lit", noisy=True)}], ["net"]),
+    ],
+    ids=["dropout", "a list, after a frozen layer", "batch norm", "a LightningModule"],
+)
+def test_far_less_is_kept_and_the_weights_are_the_same_bit_for_bit(sources, patterns):
+    runs, kept = [], []
+    for recompute in ([], patterns):
+        KeptForBackward.elements = 0
+        runs.append(train(*sources, {"recompute": recompute, "callbacks": [KeptForBackward]}))
+        kept.append(KeptForBackward.elements)
+    assert_identical(weights(runs[1]), weights(runs[0]))
+    assert kept[1] < 0.6 * kept[0]
+
+
+class Copies(pl.Callback):
+    def on_train_start(self, trainer, module):
+        twin = copy.deepcopy(module.model)
+        twin(torch.ones(2, 6)).sum().backward()
+        assert twin.backbone[0].weight.grad is not None and module.model.backbone[0].weight.grad is None
+
+
+def test_a_copy_of_the_model_runs_its_own_layers():
+    assert train(PLAIN, {"recompute": ["backbone"], "callbacks": [Copies]}).status == "finished"
+
+
+def test_a_pattern_that_matches_nothing_is_an_error():
+    with pytest.raises(ConfigError, match=r"recompute\[0]: no submodule matches 'layers\.\*'.* backbone, head"):
+        train(PLAIN, {"recompute": ["layers.*"]})

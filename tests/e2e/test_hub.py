@@ -1,0 +1,127 @@
+"""Real models from huggingface.co, with transformers and peft. make test-hub has those."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from language import PLAIN_LM, padded, rows, timeless
+from support import ENGINE, REPO, assert_identical, record, train, wait_until, weights
+from trainrig import ConfigError, Engine, Run
+
+REASON = "it slows every import of Lightning: make test-hub"
+transformers, peft = (pytest.importorskip(name, reason=REASON) for name in ("transformers", "peft"))
+
+LORA = REPO / "docs/examples/lora/config.yaml"
+BASE = "distilbert/distilgpt2"
+TOKENS = torch.tensor([[37148, 513, 329, 262, 2139, 284]])
+STILL = ["max_steps=1", "optimizer.args.lr=0", "schedulers=[]", "loggers=[]", "trainer.limit_val_batches=1"]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return train(LORA, {"work_dir": str(tmp_path_factory.mktemp("lora"))})
+
+
+def _size(folder):
+    files = {each.stat().st_ino: each.stat().st_size for each in Path(folder).rglob("*") if each.is_file()}
+    return sum(files.values())
+
+
+def _logits(model):
+    with torch.no_grad():
+        return model(input_ids=TOKENS).logits
+
+
+def test_it_learns_and_its_folder_is_under_twenty_times_the_adapter(run, engine):
+    assert run.metrics["val/perplexity"] < Engine.from_config(LORA).validate()["val/perplexity"] / 4
+    assert engine("export", run.folder, "--output", "adapter").status == 0
+    assert _size(run.folder) < 20 * Path("adapter/adapter_model.safetensors").stat().st_size
+    loaded = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(BASE), "adapter")
+    assert torch.equal(_logits(loaded), _logits(run.load_model()))
+
+
+def test_a_killed_run_resumes_exactly(run, tmp_path):
+    command, folder = [*ENGINE, "train", LORA, "checkpoint.every_steps=5", "--resume"], tmp_path / "runs/lora/v0"
+    with subprocess.Popen(command) as process:
+        wait_until(lambda: (folder / "checkpoints/previous.ckpt").exists())
+        process.kill()
+    assert process.returncode == -signal.SIGKILL and record(folder)["step"] < 24
+    subprocess.run(command, check=True)
+    assert_identical(weights(folder), weights(run))
+    assert timeless(Run.open(folder)) == timeless(run)
+
+
+def test_the_merged_folder_loads_in_plain_transformers_and_gives_the_same_logits(run, engine):
+    assert engine("export", run.folder, "--output", "merged", "--merge").status == 0
+    code = f"""
+import sys, torch
+sys.modules.update(peft=None, trainrig=None)
+from transformers import AutoModelForCausalLM
+torch.save(AutoModelForCausalLM.from_pretrained("merged")(torch.tensor({TOKENS.tolist()})).logits, "logits.pt")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    torch.testing.assert_close(torch.load("logits.pt"), _logits(run.load_model()), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["m.pt2", "m.onnx", "m.safetensors"])
+def test_the_other_formats_pass_their_check(run, engine, name):
+    result = engine("export", run.folder, "--output", name, "--merge")
+    assert result.status == 0, result.err
+
+
+def test_start_from_reads_an_adapter_and_a_sharded_folder(run):
+    model = run.load_model()
+    expected = _logits(model)
+    model.save_pretrained("adapter")
+    assert torch.equal(_logits(train(LORA, "start_from=adapter", *STILL).load_model()), expected)
+    with pytest.raises(ConfigError, match="Of another shape"):
+        train(LORA, "start_from=adapter", "model.args.rank=2", *STILL)
+
+    model.merge_and_unload().save_pretrained("sharded", max_shard_size="100MB")
+    assert Path("sharded/model.safetensors.index.json").exists()
+    untrained = {"model": lambda: transformers.GPT2LMHeadModel(model.config)}
+    loaded = train(LORA, {"model": None}, untrained, "start_from=sharded", "optimizer.name=sgd", *STILL).load_model()
+    torch.testing.assert_close(_logits(loaded), expected, rtol=1e-4, atol=1e-3)
+
+
+def test_under_fsdp_it_trains_as_under_ddp():
+    settings = [LORA, "devices=2", "max_steps=2", "schedulers=[]", "optimizer={name: sgd, args: {lr: 0.1}}"]
+    whole, sharded = (train(*settings, f"strategy={name}", "recompute=['*.h']") for name in ("ddp", "fsdp"))
+    torch.testing.assert_close(sharded.load_model().state_dict(), whole.load_model().state_dict())
+    assert sharded.metrics["val/loss"] == pytest.approx(whole.metrics["val/loss"], rel=1e-5)
+
+
+def _tiny_gpt2():
+    torch.manual_seed(0)
+    dropouts = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    sizes = {"vocab_size": 23, "n_positions": 64, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **dropouts))
+
+
+def test_a_step_is_that_of_the_hugging_face_trainer():
+    def collate(samples):
+        return padded([each["input_ids"] for each in samples])
+
+    samples = [{"input_ids": each} for each in rows(8)]
+    arguments = transformers.TrainingArguments(
+        "theirs",
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=4,
+        max_steps=3,
+        optim="sgd",
+        learning_rate=0.5,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        report_to="none",
+        save_strategy="no",
+        use_cpu=True,
+    )
+    transformers.Trainer(theirs := _tiny_gpt2(), arguments, collate, samples).train()
+    ours = [PLAIN_LM, {"model": _tiny_gpt2, "data": {"train": {"args": {"n": 8}}, "batch_size": 2}}, "accumulate=4"]
+    torch.testing.assert_close(train(*ours, "max_epochs=3").load_model().state_dict(), theirs.state_dict())
+    by_samples = train(*ours, "max_epochs=3", "weight_by=samples").load_model()
+    assert not torch.allclose(by_samples.lm_head.weight, theirs.lm_head.weight, atol=1e-3)
