@@ -95,11 +95,11 @@ def test_under_fsdp_it_trains_as_under_ddp():
     assert sharded.metrics["val/loss"] == pytest.approx(whole.metrics["val/loss"], rel=1e-5)
 
 
-def _tiny_gpt2():
+def _tiny_llama():
+    """Not GPT-2, for which the Trainer also counts each row's first label, which is never predicted."""
     torch.manual_seed(0)
-    dropouts = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
-    sizes = {"vocab_size": 23, "n_positions": 64, "n_embd": 16, "n_layer": 2, "n_head": 2}
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **dropouts))
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=23, **sizes))
 
 
 def test_a_step_is_that_of_the_hugging_face_trainer():
@@ -120,8 +120,8 @@ def test_a_step_is_that_of_the_hugging_face_trainer():
         save_strategy="no",
         use_cpu=True,
     )
-    transformers.Trainer(theirs := _tiny_gpt2(), arguments, collate, samples).train()
-    ours = [PLAIN_LM, {"model": _tiny_gpt2, "data": {"train": {"args": {"n": 8}}, "batch_size": 2}}, "accumulate=4"]
+    transformers.Trainer(theirs := _tiny_llama(), arguments, collate, samples).train()
+    ours = [PLAIN_LM, {"model": _tiny_llama, "data": {"train": {"args": {"n": 8}}, "batch_size": 2}}, "accumulate=4"]
     torch.testing.assert_close(train(*ours, "max_epochs=3").load_model().state_dict(), theirs.state_dict())
     by_samples = train(*ours, "max_epochs=3", "weight_by=samples").load_model()
     assert not torch.allclose(by_samples.lm_head.weight, theirs.lm_head.weight, atol=1e-3)

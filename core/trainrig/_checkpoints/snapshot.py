@@ -38,6 +38,10 @@ class Snapshots:
             )
         return snapshot
 
+    def drop_buffers(self) -> None:
+        """They then live as long as the last snapshot does."""
+        self._buffers = {}
+
     def _copy(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
         if kind in ATOMS:

@@ -13,7 +13,9 @@ from trainrig._errors import RunFailed, listed
 
 
 class Writer:
-    def __init__(self, store: CheckpointStore, folder: Path, background: bool) -> None:
+    def __init__(self, store: CheckpointStore, folder: Path, background: bool, *, is_short_of_memory: bool) -> None:
+        """With `is_short_of_memory`, the copy is freed once it is written, and the next takes longer to make."""
+        self._keeps_buffers = not is_short_of_memory
         self._store, self._folder, self._background = store, folder, background
         self._snapshots = Snapshots(copies=background, unsafe=store.unsafe)
         self._thread: threading.Thread | None = None
@@ -29,6 +31,8 @@ class Writer:
         """`trained` names the weights that must not be NaN. `then` runs once the files are in place."""
         self.wait()  # The buffers are in use until then.
         snapshot = self._snapshots.take(self._store.prepare(checkpoint))
+        if not self._keeps_buffers:
+            self._snapshots.drop_buffers()
 
         def work() -> None:
             try:
