@@ -1,7 +1,9 @@
 """Started on each rank: many runs, for the price of one start. Each part asserts, and rank 0 lists those passed."""
 
+import contextlib
 import copy
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -16,8 +18,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import language
 import zoo as models
 from language import LIT_LM, PLAIN_LM, named, timeless
-from support import LIT, PLAIN, assert_identical, series, train, zoo
-from trainrig import ConfigError, Engine, Interrupted
+from support import LIT, PLAIN, REPO, assert_identical, series, train, zoo
+from trainrig import ConfigError, Engine, Interrupted, Run
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 FSDP = {"strategy": {"name": "fsdp", "args": {"build_megabytes": 0.001}}}
@@ -153,6 +155,19 @@ def a_run_changes_strategy_on_resume_and_is_branched():
         torch.testing.assert_close(state(branch), state(whole))
 
 
+def the_fixture_of_this_format_resumes():
+    Engine.from_config(PLAIN).validate()  # It brings the group up.
+    if RANK == 0:
+        shutil.copytree(REPO / "tests/fixtures/sharded", "fixture")
+    torch.distributed.barrier()
+    with contextlib.chdir("fixture"):
+        old = Run.open("runs/fixture/v0")
+        assert old.status == "interrupted" and old.load_model()(torch.zeros(1, 4)).shape == (1, 2)
+        resumed, whole = train("config.yaml", resume=True), train("config.yaml")
+        assert resumed.folder == old.folder
+        torch.testing.assert_close(state(resumed), state(whole))  # Another processor may round differently.
+
+
 class Intricate(nn.Module):
     """Its constructor copies layers, reads weights back, and keeps views of them."""
 
@@ -267,6 +282,7 @@ ON_TWO = [
     a_run_changes_strategy_on_resume_and_is_branched,
     a_model_checkpoint_of_the_users_has_whole_weights,
     a_bad_step_is_skipped_on_all_ranks,
+    the_fixture_of_this_format_resumes,
     what_cannot_work_is_refused_before_training,
 ]
 

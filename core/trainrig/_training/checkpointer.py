@@ -28,7 +28,9 @@ class Checkpointer:
         stage, self._keys = setup.stage, setup.stage.keys.checkpoint
         self._session, self._setup, self._trainer = session, setup, setup.trainer
         self._store, self._folder = setup.objects.store, session.run.folder / "checkpoints"
-        self._writer = Writer(self._store, self._folder, self._keys.background, is_short_of_memory=setup.hardware.shards)
+        self._writer = Writer(
+            self._store, self._folder, self._keys.background, is_short_of_memory=setup.hardware.shards
+        )
         self._monitor = None
         if self._keys.monitor:
             place = stage.tree.nearest("checkpoint", "monitor").origin.problem("").removesuffix(": ")

@@ -79,6 +79,8 @@ class ShardStore:
             return None
 
         rest = mapped(rest, take)
+        if dist.get_rank() == 0:  # What a failed save has left may be what fills the disk.
+            self._remove_unnamed(folder)
         name = [f"step{to.step}-{uuid.uuid4().hex[:8]}"]
         dist.broadcast_object_list(name, src=0, group=group)
         shards = folder / FOLDER / name[0]
