@@ -10,7 +10,7 @@ import torch
 import zoo as models
 from resuming import assert_resumes, interrupted
 from support import LIT, PLAIN, assert_identical, checkpoint, train, weights, zoo
-from trainrig import ConfigError, Engine
+from trainrig import ConfigError, Engine, Run
 
 SMALL = {"checkpoint": {"trained_only": True}}
 HEAD = {"freeze": ["backbone"], "model": zoo("Net", noisy=True), "optimizer": {"name": "adamw", "args": {"lr": 0.05}}}
@@ -58,6 +58,20 @@ def test_other_base_weights_are_an_error_and_the_run_is_left_as_it_was(tmp_path,
     for use in (run.test, run.load_model):
         with pytest.raises(ConfigError, match="other base weights"):
             use()
+
+
+def test_the_base_is_found_in_a_project_that_has_moved_or_is_named_anew(tmp_path, base, caplog):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "base.pt").rename("old/base.pt")
+    expected = train(PLAIN, HEAD, SMALL, "start_from=old/base.pt", "work_dir=old/runs").test()
+    (tmp_path / "old").rename("new")
+    run = Run.open("new/runs/t")
+    assert run.test() == expected
+    (tmp_path / "new/base.pt").rename("elsewhere.pt")
+    with pytest.raises(ConfigError, match="other base weights"):
+        run.test()
+    assert "old/base.pt, which is gone. If it has moved, add start_from=PATH" in caplog.text
+    assert run.test("start_from=elsewhere.pt") == expected
 
 
 class NudgesFrozen(pl.Callback):

@@ -1,5 +1,6 @@
 """The plan for evaluating a run: its recorded config, without what only training needs, under the overrides."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -33,15 +34,20 @@ _ALSO_DROPPED = {"example_call": _NOT_FOR_A_BATCH, "load_model": (*_NOT_FOR_A_BA
 def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Override], job: Job) -> Plan:
     """`trained` is the config of the process that trained, which still has live objects and secrets."""
     layers = [read_override(each) if isinstance(each, str) else read_mapping(each) for each in overrides]
+    tree = _recorded(folder, trained, job)
+    needs_base = any(node.value is True for path, node in tree.walk() if path[-2:] == ("checkpoint", "trained_only"))
+    unused = set(_TRAINING_ONLY) - ({"start_from"} if needs_base else set())
     for layer in layers:
         if extends := layer.child("extends"):
             raise extends.origin.error("a run is evaluated with its own config. Give the settings as overrides.")
         stages = layer.get("stages")
         patched = stages.value.values() if stages and isinstance(stages.value, Patch) else ()
         for section in (layer, *patched):
-            for key in section.children().keys() & _TRAINING_ONLY:
+            for key in section.children().keys() & unused:
                 raise section.value[key].origin.error("this has no effect outside training. Remove it.")
-    tree = _recorded(folder, trained, job)
+    gone = _find_start_files(tree, folder)
+    if gone and needs_base and not any(path[-1:] == ("start_from",) for layer in layers for path, _ in layer.walk()):
+        notice(f"The run started from {gone[0]}, which is gone. If it has moved, add start_from=PATH.")
     for name in sections_in(tree.value):
         if not any(name in layer.value for layer in layers):  # It is not checked again, so its plugin may be gone.
             del tree.value[name]
@@ -109,13 +115,26 @@ def _trim(stage: Node, job: Job) -> None:
     for key in (*_DROPPED, *_ALSO_DROPPED.get(job, ())):
         if key != "strategy" or not stage.get("strategy", "args", "checkpoint_io"):
             stage.value.pop(key, None)
-    # A file of weights is needed only for what has been left out of the checkpoint.
-    start = stage.get("start_from", "path") or stage.get("start_from")
-    if start and not (isinstance(start.value, str) and Path(start.value).is_absolute() and Path(start.value).exists()):
-        del stage.value["start_from"]
     if job != "example_call" and (data := stage.get("data")):
         others = ("train", "test", "predict") if job == "validate" else ("train", "val")
         data.value = {key: node for key, node in data.value.items() if not key.startswith(others)}
+
+
+def _find_start_files(tree: Node, folder: Path) -> list[str]:
+    """They are needed only for what a checkpoint leaves out. Those that are gone are dropped, and returned."""
+    gone, stages, work_dir = [], tree.get("stages"), tree.get("work_dir")
+    for stage in (tree, *(stages.value if stages else ())):
+        if (start := stage.get("start_from", "path") or stage.get("start_from")) is None:
+            continue
+        places = [Path(start.value)] if isinstance(start.value, str) and os.path.isabs(start.value) else []
+        if places and work_dir and os.path.isabs(work_dir.value):  # The project may have moved as a whole.
+            places.append((folder.parents[1] / os.path.relpath(start.value, work_dir.value)).resolve())
+        if found := next(filter(Path.exists, places), None):
+            start.value = str(found)
+        else:
+            gone += map(str, places[:1])
+            del stage.value["start_from"]
+    return gone
 
 
 def _overridden(tree: Node, layers: Sequence[Node]) -> Node:
