@@ -206,7 +206,12 @@ def _class_to_instantiate(node: Node, expected: Expected) -> type | None:
 def _names_factory(node: Node, expected: Expected) -> bool:
     """Where a parameter takes a callable, LightningCLI reads `Adam` as that class."""
     is_class_name = isinstance(node.value, str) and node.value.isidentifier() and node.value[0].isupper()
-    return is_class_name and Callable in expected.kinds and not takes_text(expected) and not _first_subclass(expected, Enum)
+    return (
+        is_class_name
+        and Callable in expected.kinds
+        and not takes_text(expected)
+        and not _first_subclass(expected, Enum)
+    )
 
 
 def _is_numbers(node: Node) -> bool:

@@ -1,6 +1,5 @@
 """Finds the buffers and layer settings that are no longer as the model's constructor left them."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainrig._signatures import signature
 from trainrig._data.digest import digest
+from trainrig._signatures import signature
 
 _NO_LAYERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 

@@ -11,7 +11,6 @@ from torch.utils.data import Dataset, IterableDataset
 
 from trainrig._build.as_built import AsBuilt
 from trainrig._build.base_weights import Digest
-from trainrig._imports import load
 from trainrig._build.construct import build
 from trainrig._build.loaders import as_loader
 from trainrig._build.plain import PlainModule
@@ -20,6 +19,7 @@ from trainrig._config.tree import Live
 from trainrig._data.generators import FirstStates
 from trainrig._data.randomness import derive, seed_everything, seeded
 from trainrig._hardware.resolve import Hardware
+from trainrig._imports import load
 from trainrig._old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot

@@ -1,23 +1,21 @@
 """The LightningModule around a plain nn.Module, its loss and its metrics."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities.data import extract_batch_size
-from torchmetrics import Metric, MetricCollection
 from typing_extensions import override
 
 from trainrig._build.loss_state import FIRST_LOSS_STATE, digests
 from trainrig._build.tally import Tally
 from trainrig._build.weighting import IGNORED, Count, WeightBy, count_in, counts_tokens
-from trainrig._terminal import notice
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World
-from trainrig._signatures import signature
 from trainrig._lightning.speed import LeanModule
+from trainrig._signatures import signature
+from trainrig._terminal import notice
 
 _TARGET_KEYS = ("target", "labels", "label", "y")
 _BATCH_LENGTH = "trainrig_batch_length"

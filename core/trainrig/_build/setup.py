@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
-from trainrig._lightning.step import Step
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -15,19 +14,19 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from trainrig._build.base_weights import filled
 from trainrig._build.construct import build
 from trainrig._build.feeding import StageData
 from trainrig._build.loggers import SilentLogger
+from trainrig._build.misfit import misfit_explained
 from trainrig._build.model import prepared_model
 from trainrig._build.objects import RunObjects
 from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rates
 from trainrig._build.parameters import Patterns, named_parameters
 from trainrig._build.plain import PlainModule
 from trainrig._build.stripped import pruned_like, restore_stripped
-from trainrig._build.misfit import misfit_explained
-from trainrig._build.base_weights import filled
-from trainrig._build.weighting import StepWeights
 from trainrig._build.trainer import make_trainer
+from trainrig._build.weighting import StepWeights
 from trainrig._checkpoints import users_files
 from trainrig._data.randomness import derive, seed_everything, undisturbed
 from trainrig._distributed.metrics import MetricPool, metrics_in
@@ -35,6 +34,7 @@ from trainrig._distributed.ranks import without_wrapper
 from trainrig._errors import ConfigError, listed
 from trainrig._lightning import messages, patches
 from trainrig._lightning.observer import Observer
+from trainrig._lightning.step import Step
 from trainrig._lightning.trainer import keyboard_interrupt_kept
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot
@@ -174,7 +174,9 @@ class StageSetup:
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()
         if self.world.size > 1 and not self.hardware.shards:
-            self._unsynced = {name: each for name, each in named_parameters(self.module).items() if not each.requires_grad}
+            self._unsynced = {
+                name: each for name, each in named_parameters(self.module).items() if not each.requires_grad
+            }
         if (factor := self._changes.lr_scale) == 1:
             return
         for optimizer in self.trainer.optimizers:

@@ -11,8 +11,8 @@ from types import SimpleNamespace, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from trainrig._config.tree import Node
-from trainrig._signatures import signature
 from trainrig._errors import suggest
+from trainrig._signatures import signature
 
 Parameter = inspect.Parameter
 

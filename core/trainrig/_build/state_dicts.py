@@ -39,8 +39,8 @@ def _with_base(model: torch.nn.Module, state: Any) -> Mapping[str, Any]:
     digests = {key: each for key, each in state.items() if isinstance(each, Digest) and key in own}
     if different := differing(model, digests):
         raise ConfigError(
-            f"that checkpoint has only what was trained, and this model has other base weights: {listed(different, 3)}. "
-            "Build the model as that run did, or start from its whole weights, which engine export writes."
+            f"that checkpoint has only what was trained, and this model has other base weights: {listed(different, 3)}"
+            ". Build the model as that run did, or start from its whole weights, which engine export writes."
         )
     state.update({key: own[key] for key in digests})
     return state  # type: ignore[no-any-return]
@@ -70,5 +70,3 @@ def under(prefix: str, state: Mapping[str, Any]) -> Mapping[str, Any]:
     part: Any = OrderedDict((key, value) for key, value in state.items() if key.startswith(prefix))
     part._metadata = {k: v for k, v in getattr(state, "_metadata", {}).items() if f"{k}.".startswith(prefix)}
     return _renamed(part, lambda key: key.removeprefix(prefix))
-
-

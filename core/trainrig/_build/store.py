@@ -11,11 +11,11 @@ from trainrig._build.construct import blamed_on, keywords
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.io_store import IoStore
 from trainrig._checkpoints.store import WRITTEN_BY, CheckpointStore, Destination
+from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
 from trainrig._imports import load
-from trainrig._registry.registry import Registry
-from trainrig._config.tree import Node
 from trainrig._plan.plan import Plan, StagePlan
+from trainrig._registry.registry import Registry
 
 
 def build_store(plan: Plan, *, unsafe: bool = False) -> CheckpointStore:

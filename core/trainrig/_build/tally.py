@@ -71,5 +71,3 @@ def _scalars(name: str, value: Any) -> dict[str, float]:
         return {name: float(value)}
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
     return {label: number for key, item in items for label, number in _scalars(f"{name}/{key}", item).items()}
-
-

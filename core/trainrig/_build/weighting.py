@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils._pytree import tree_leaves
 
-from trainrig._hardware.shards import local
 from trainrig._errors import ConfigError
+from trainrig._hardware.shards import local
 from trainrig._hardware.world import World
 
 IGNORED = -100

@@ -109,7 +109,9 @@ def load_checkpoint(
         raise ConfigError(f"the checkpoint does not fit the model. {misfit}")
 
 
-def load_left_out(objects: RunObjects, stage: StagePlan, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
+def load_left_out(
+    objects: RunObjects, stage: StagePlan, module: LightningModule, checkpoint: Mapping[str, Any]
+) -> None:
     """A hook has left weights out of a checkpoint. Give a new model those that the run started from."""
     saved = {*pruned_like(module, checkpoint["state_dict"]), *checkpoint.get(STRIPPED, {}), *left_out_of(checkpoint)}
     left_out = [key for key in module.state_dict() if key not in saved]
@@ -138,5 +140,3 @@ def _load_loss(
         misfit = load_state(loss, loss.state_dict() | {key: value for key, value in saved.items() if key in keys})
     if misfit:
         notice(f"Part of the loss starts afresh, because its saved state does not fit. {misfit}")
-
-
