@@ -76,7 +76,7 @@ test-ipex:
 	python3 -m venv .venv-ipex
 	.venv-ipex/bin/python -m pip install --quiet "torch==2.8.*" -e ".[examples,testing]" \
 		-e "plugins/xpu_single[ipex]" $(addprefix -e ,$(filter-out plugins/xpu_single,$(PLUGINS))) \
-		datasets hypothesis jsonschema matplotlib pandas pytest-xdist
+		datasets hypothesis jsonschema matplotlib pandas pyte pytest-xdist
 	.venv-ipex/bin/python -m pytest -q -n auto --maxprocesses 4 tests/core tests/plugins/test_xpu_single.py
 
 test-gpu: $(GPU)/.installed

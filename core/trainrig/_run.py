@@ -11,6 +11,7 @@ from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World, existing_world
 from trainrig._launch import launch
+from trainrig._runs.atomic import nearest_folder
 from trainrig._runs.checkpoint_choice import CheckpointName, choose_checkpoint
 from trainrig._runs.config_file import read_config
 from trainrig._runs.evaluation_plan import Job, Override, evaluation_plan
@@ -22,6 +23,8 @@ from trainrig._terminal import notice
 
 if TYPE_CHECKING:
     import torch
+
+_OUTPUT_SUFFIXES = (".pt", ".npy", ".csv", ".json", ".jsonl")
 
 
 class Run:
@@ -112,13 +115,27 @@ class Run:
                 notice(f"The test metrics are not recorded in run.json: {error}")
         return metrics
 
-    def predict(self, *overrides: Override, checkpoint: CheckpointName = None) -> Any:
-        """One prediction for each sample, in the data set's order: a tensor, or whatever the model gives."""
-        return self._evaluate("predict", overrides, checkpoint)
+    def predict(
+        self, *overrides: Override, checkpoint: CheckpointName = None, output: str | os.PathLike[str] | None = None
+    ) -> Any:
+        """One prediction for each sample, in the data set's order: a tensor, or whatever the model gives.
 
-    def _evaluate(self, job: Job, overrides: tuple[Override, ...], checkpoint: CheckpointName) -> Any:
-        plan, choice = (
-            evaluation_plan(self.folder, self._tree, overrides, job),
-            choose_checkpoint(self.folder, checkpoint),
-        )
-        return launch(plan, f"trainrig._evaluation.evaluate:{job}", folder=self.folder, choice=choice)
+        With `output`, they go to that file as for `engine predict`, and its path is returned.
+        """
+        file = None if output is None else _writable(Path(output))
+        return self._evaluate("predict", overrides, checkpoint, output=file)
+
+    def _evaluate(self, job: Job, overrides: tuple[Override, ...], checkpoint: CheckpointName, **more: Any) -> Any:
+        plan = evaluation_plan(self.folder, self._tree, overrides, job)
+        choice = choose_checkpoint(self.folder, checkpoint)
+        return launch(plan, f"trainrig._evaluation.evaluate:{job}", folder=self.folder, choice=choice, **more)
+
+
+def _writable(file: Path) -> Path:
+    """Before the predictions are computed, which may take long."""
+    if file.suffix.lower() not in _OUTPUT_SUFFIXES or file.is_dir():
+        raise ConfigError(f"--output: {file} should be a file whose name ends in {', '.join(_OUTPUT_SUFFIXES)}.")
+    folder = nearest_folder(file)
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ConfigError(f"--output: cannot write in {folder}.")
+    return file

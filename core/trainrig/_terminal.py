@@ -25,7 +25,7 @@ def printable(text: object) -> str:
 
 
 def console(stderr: bool = False) -> Console:
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, force_jupyter=False)
     if not made.is_terminal:
         made.width = 10_000  # A log file has no right edge, and a wrapped path cannot be copied.
     return made

@@ -1,6 +1,7 @@
 """One training job, written as each framework's quick start would write it."""
 
 import math
+import random
 
 import lightning as L
 import torch
@@ -37,17 +38,19 @@ class WholeBatches:
             yield [tensor[rows] for tensor in self.tensors]
 
 
-def loader(data, tuned):
-    return WholeBatches(data) if tuned else DataLoader(data, BATCH, shuffle=True)
+def loader(data, tuned, workers=0):
+    if tuned:
+        return WholeBatches(data)
+    return DataLoader(data, BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
 
 
 def adamw(model, tuned):
     return torch.optim.AdamW(model.parameters(), fused=tuned or None)
 
 
-def plain_loop(data, epochs, tuned=False):
+def plain_loop(data, epochs, tuned=False, workers=0):
     model = mlp()
-    optimizer, batches = adamw(model, tuned), loader(data, tuned)
+    optimizer, batches = adamw(model, tuned), loader(data, tuned, workers)
     for _ in range(epochs):
         for x, y in batches:
             optimizer.zero_grad()
@@ -103,8 +106,13 @@ def trainrig(data, epochs, *overrides):
     ).train()
 
 
-def trainrig_module(data, epochs):
-    Engine.from_config({"model": Module(data), "max_epochs": epochs, "accelerator": "cpu"}).train()
+def trainrig_module(module, epochs, *overrides):
+    Engine.from_config({"model": module, "max_epochs": epochs, "accelerator": "cpu"}, *overrides).train()
+
+
+class Silent(Module):
+    def training_step(self, batch, batch_idx):
+        return cross_entropy(self.model(batch[0]), batch[1])
 
 
 class Rows(torch.utils.data.Dataset):
@@ -118,3 +126,9 @@ class Rows(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return self.x[index], self.y[index]
+
+
+class NoisyRows(Rows):
+    def __getitem__(self, index):
+        image = self.x[index].flip(0) if random.random() < 0.5 else self.x[index]
+        return image + 0.1 * torch.randn(64), self.y[index]

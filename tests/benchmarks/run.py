@@ -22,7 +22,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from many_runs import listing, sweep
 from sharding import sharding
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from trainrig import Engine
 
@@ -49,11 +49,37 @@ def steps():
         table(title, seconds, "µs a step", 1e6 / STEPS, ["plain loop", STOCK])
 
 
+def datasets():
+    for workers in (0, 2):
+        for kind in (peers.Rows, peers.NoisyRows):
+            data, epochs = kind(peers.digits()), EPOCHS // 4
+            work = {
+                "plain loop": partial(peers.plain_loop, data, epochs, workers=workers),
+                "trainrig": partial(peers.trainrig, data, epochs, f"data.num_workers={workers}"),
+            }
+            seconds = alternate({name: timed(each) for name, each in work.items()}, rounds=5)
+            table(f"A Dataset: {kind.__name__}, {workers} workers", seconds, "µs a step", 4e6 / STEPS, ["plain loop"])
+
+
 def module():
-    data = peers.Rows(peers.digits())
-    work = {STOCK: peers.lightning, "trainrig": peers.trainrig_module}
-    seconds = alternate({name: timed(partial(each, data, EPOCHS // 2)) for name, each in work.items()}, rounds=5)
+    data, epochs = peers.Rows(peers.digits()), EPOCHS // 2
+    work = {
+        STOCK: lambda: peers.lightning(data, epochs),
+        "trainrig": lambda: peers.trainrig_module(peers.Module(data), epochs),
+    }
+    seconds = alternate({name: timed(each) for name, each in work.items()}, rounds=5)
     table("An unchanged LightningModule with its own DataLoader", seconds, "µs a step", 2e6 / STEPS, [STOCK])
+
+
+def short_epochs():
+    """With no bar and nothing logged, which would cost the stock Trainer more than they cost us."""
+    data = TensorDataset(*peers.digits()[: 2 * peers.BATCH])
+    work = {
+        STOCK: lambda: L.Trainer(max_epochs=200, accelerator="cpu", enable_progress_bar=False).fit(peers.Silent(data)),
+        "trainrig": lambda: peers.trainrig_module(peers.Silent(data), 200, "trainer.enable_progress_bar=false"),
+    }
+    seconds = alternate({name: timed(each) for name, each in work.items()}, rounds=7)
+    table("200 epochs of 2 steps", seconds, "s", 1, [STOCK])
 
 
 class Heavy(L.LightningModule):
@@ -113,10 +139,11 @@ def ranks():
         return result["seconds"] / result["steps"]
 
     contenders = {
+        "DDP by hand": partial(a_step, "ddp_by_hand"),
         "Lightning's DDP": partial(a_step, "lightning_ddp"),
         "trainrig": partial(a_step, "trainrig_ddp"),
     }
-    table("Two CPU ranks", alternate(contenders, 3, False), "µs a step", 1e6, ["Lightning's DDP"])
+    table("Two CPU ranks", alternate(contenders, 3, False), "µs a step", 1e6, ["DDP by hand", "Lightning's DDP"])
 
 
 def startup():
@@ -143,6 +170,34 @@ def scaling():
     seconds = alternate({name: partial(measure, name, *size) for name, size in sizes.items()}, 3, False)
     table("Scaling: time", seconds, "s", 1, ["base"])
     table("Scaling: memory at the end", memory, "MB", 1e-6, ["base"])
+
+
+def long_epoch():
+    memory = {}
+
+    def measure(name):
+        result = job(name)
+        memory.setdefault(name, []).append(result["memory"])
+        return result["seconds"]
+
+    seconds = alternate({name: partial(measure, name) for name in ("randperm", "epoch_start")}, 3, False)
+    table("Starting an epoch of 50 million samples: time", seconds, "s", 1, ["randperm"])
+    table("The same: peak memory above the imports", memory, "MB", 1e-6, ["randperm"])
+
+
+def predict():
+    for suffix in ("csv", "jsonl", "npy"):
+        memory = {}
+
+        def measure(name, rows, suffix=suffix, memory=memory):
+            result = job("predicted", rows, suffix)
+            memory.setdefault(name, []).append(result["memory"])
+            return result["seconds"]
+
+        sizes = {"base": 100_000, "ten times the rows": 1_000_000}
+        seconds = alternate({name: partial(measure, name, rows) for name, rows in sizes.items()}, 3, False)
+        table(f"Predicting to .{suffix}: time", seconds, "s", 1, ["base"])
+        table("The same: peak memory", memory, "MB", 1e-6, ["base"])
 
 
 def samplers():
@@ -266,7 +321,8 @@ def fashion():
     print(f"\nTest accuracy: {accuracy}")
 
 
-SECTIONS = [steps, module, checkpoint, ranks, sharding, startup, scaling, samplers, sweep, listing]
+SECTIONS = [steps, datasets, module, short_epochs, checkpoint, ranks, sharding, startup, scaling, long_epoch, predict]
+SECTIONS += [samplers, sweep, listing]
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")

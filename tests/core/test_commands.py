@@ -1,4 +1,3 @@
-import csv
 import json
 
 import numpy as np
@@ -7,7 +6,6 @@ import torch
 
 from support import PLAIN, record, train
 from trainrig import Run
-from trainrig._cli.predictions import write_predictions
 from trainrig._hardware.devices import cgroup_headroom
 from trainrig._runs.locks import locked
 
@@ -85,26 +83,11 @@ def test_runs_shows_status_progress_best_and_the_settings_that_differ(engine, mo
         assert engine("runs").out.splitlines()[2].split()[1] == "running"
 
 
-def test_a_terminal_gets_a_bar_with_the_time_left(capsys, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("COLUMNS", "160")
-    train(PLAIN, {"stages": [{"name": "[b]old"}]})
-    out = capsys.readouterr().out
-    assert all(part in out for part in ("[b]old", "━", "10/10", "val/accuracy", "0:00:0"))
-
-
 def test_with_the_core_alone_it_says_once_how_to_get_tensorboard(monkeypatch, caplog):
     monkeypatch.setattr("trainrig._registry.discovery.entry_points", lambda group: [])
     train(PLAIN, "loggers=null", "stages=[{}, {}]")
     assert len(caplog.messages) == 1
     assert "pip install" in caplog.text
-
-
-def test_predicted_text_stays_text_in_a_csv(tmp_path):
-    write_predictions({"word": ["=1+1", 'a,"b"'], "score": torch.tensor([-1.0, 2.0])}, tmp_path / "p.csv")
-    with (tmp_path / "p.csv").open() as file:
-        assert list(csv.reader(file)) == [["word", "score"], ["'=1+1", "-1.0"], ['a,"b"', "2.0"]]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from lightning.pytorch.loops import fetchers
 from lightning.pytorch.utilities import combined_loader
 
 from support import LIT, PLAIN, REPO, assert_identical, checkpoint, train, weights
+from zoo import Lit
 
 OURS = sorted((REPO / "core" / "trainrig" / "_lightning").glob("*.py"))
 DIGESTS = Path(__file__).with_name("lightning_digests.json")
@@ -21,7 +22,7 @@ WATCHED_WHOLE = [fetchers._DataFetcher, fetchers._PrefetchDataFetcher, fetchers.
 WATCHED_WHOLE += [combined_loader._MaxSizeCycle, combined_loader.CombinedLoader, pl.callbacks.ModelPruning]
 # Private names of torch and torchmetrics, and those of namedtuple.
 OF_OTHERS = {"_shutdown_workers", "_workers", "_sync_dist", "_reductions", "_computed", "_update_count"}
-OF_OTHERS |= {"_foreach_lerp_", "_metadata", "_fields", "_asdict", "_exit", "_get_iterator", "_version"}
+OF_OTHERS |= {"_foreach_lerp_", "_metadata", "_fields", "_asdict", "_replace", "_exit", "_get_iterator", "_version"}
 OF_OTHERS |= {"_non_persistent_buffers_set", "_get_sequence_number_for_group", "_get_backend", "_device_types"}
 OF_OTHERS |= {"_current_frames", "_forkserver", "_ex_iterable"}  # Of sys, multiprocessing and datasets.
 OF_OTHERS |= {"_clear", "_run_exitfuncs"}  # Of atexit, as multiprocessing itself uses them from Python 3.12.4 on.
@@ -144,6 +145,32 @@ def test_a_step_that_nobody_watches_is_the_same_as_one_that_is_watched(hook):
     assert len(seen) == (10 if "backward" in hook else 6)
     assert_identical(direct["state_dict"], watched["state_dict"])
     assert direct["loops"] == watched["loops"]
+
+
+WITHIN_STEP = ["on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"]
+WITHIN_STEP += ["backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping", "clip_gradients"]
+
+
+@pytest.mark.parametrize("hook", WITHIN_STEP)
+def test_a_modules_only_hook_within_a_step_is_called_and_one_without_any_trains_alike(hook):
+    seen = []
+
+    def own(self, *args, **kwargs):
+        seen.append(hook)
+        return getattr(pl.LightningModule, hook)(self, *args, **kwargs)
+
+    watched, direct = train(LIT, {"model": type("Own", (Lit,), {hook: own})}), train(LIT)
+    assert len(seen) == direct.history[-1]["step"]
+    assert_identical(weights(direct), weights(watched))
+    assert (direct.history, checkpoint(direct)["loops"]) == (watched.history, checkpoint(watched)["loops"])
+
+
+def test_a_tensors_hook_may_log_in_a_step_that_is_not_watched():
+    class Logs(Lit):
+        def on_train_start(self):
+            self.net.head.bias.register_hook(lambda gradient: self.log("bias_gradient", gradient.norm()))
+
+    assert train(LIT, {"model": Logs}).metrics["bias_gradient"] > 0
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 import csv
+import gc
 import json
+import weakref
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import zoo as models
 from support import LIT, PLAIN, train, weights, zoo
 from trainrig import ConfigError, Engine
-from trainrig._cli.predictions import write_predictions
+from trainrig._evaluation.formats import _plain
+from trainrig._evaluation.rows import samples_in
 
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel"])
 
@@ -49,16 +52,27 @@ class Predicts(pl.LightningModule):
         return self.form(batch)
 
 
-def predictions(form, loader, *more):
-    return train(LIT | {"data": None}, {"model": lambda: Predicts(form, loader)}, *more).predict()
+@pytest.fixture(autouse=True)
+def _a_part_for_each_batch(monkeypatch):
+    monkeypatch.setattr("trainrig._evaluation.spool._PART_BYTES", 1)
 
 
-def rows(tmp_path, found):
-    write_predictions(found, tmp_path / "p.jsonl")
-    write_predictions(found, tmp_path / "p.csv")
-    written = [json.loads(line) for line in (tmp_path / "p.jsonl").read_text().splitlines()]
-    with (tmp_path / "p.csv").open() as file:
-        assert len(list(csv.DictReader(file))) == len(written)
+def trained(form, loader, *more):
+    return train(LIT | {"data": None}, {"model": lambda: Predicts(form, loader)}, *more)
+
+
+def predictions(form, loader):
+    return trained(form, loader).predict()
+
+
+def table(run):
+    with run.predict(output="p.csv").open(newline="") as file:
+        return list(csv.reader(file))
+
+
+def rows(run):
+    written = [json.loads(line) for line in run.predict(output="p.jsonl").read_text().splitlines()]
+    assert len(table(run)) == 1 + len(written)
     return written
 
 
@@ -79,21 +93,20 @@ FORMS = {
 
 @pytest.mark.parametrize("batches", [[[0, 1], [2, 3]], [[3, 1], [4], [0, 2]]], ids=["even", "bucketed"])
 @pytest.mark.parametrize("name", FORMS)
-def test_any_ordinary_shape_gives_one_row_a_sample_in_the_data_sets_order(tmp_path, name, batches):
+def test_any_ordinary_shape_gives_one_row_a_sample_in_the_data_sets_order(name, batches):
     count, (form, row) = sum(map(len, batches)), FORMS[name]
-    found = predictions(form, lambda: DataLoader(range(count), batch_sampler=batches))
-    assert rows(tmp_path, found) == [row(index) for index in range(count)]
+    run = trained(form, lambda: DataLoader(range(count), batch_sampler=batches))
+    assert rows(run) == samples_in(run.predict(), _plain) == [row(index) for index in range(count)]
 
 
-def test_a_named_tuple_keeps_its_names_and_saves_as_a_plain_one(tmp_path):
-    found = predictions(lambda b: Pair(b, b + 1), lambda: DataLoader(range(3), 2))
-    write_predictions(found, tmp_path / "p.pt")
-    assert found.high.tolist() == torch.load(tmp_path / "p.pt")[1].tolist() == [1, 2, 3]
+def test_a_named_tuple_keeps_its_names_and_saves_as_a_plain_one():
+    run = trained(lambda b: Pair(b, b + 1), lambda: DataLoader(range(3), 2))
+    assert run.predict().high.tolist() == torch.load(run.predict(output="p.pt"))[1].tolist() == [1, 2, 3]
 
 
-def test_a_field_may_be_none_in_some_batches(tmp_path):
-    found = predictions(lambda b: {"i": b, "mask": b if b[0] else None}, lambda: DataLoader(range(4), 2))
-    assert [row["mask"] for row in rows(tmp_path, found)] == [None, None, 2, 3]
+def test_a_field_may_be_none_in_some_batches():
+    run = trained(lambda b: {"i": b, "mask": b if b[0] == 6 else None}, lambda: DataLoader(range(10), 2))
+    assert [row["mask"] for row in rows(run)] == [*[None] * 6, 6, 7, None, None]
 
 
 class Numbers(IterableDataset):
@@ -123,10 +136,11 @@ def test_a_sampler_that_drops_repeats_or_skips_samples(caplog):
     assert all(part in caplog.text for part in ("more than once", "2 of 5 samples"))
 
 
-def test_several_loaders_give_rows_that_name_theirs(tmp_path):
-    found = predictions(lambda b: b, lambda: [DataLoader(range(2), 2), DataLoader(range(5, 6))])
-    assert [each.tolist() for each in found] == [[0, 1], [5]]
-    assert [(row["loader"], row["prediction"]) for row in rows(tmp_path, found)] == [(0, 0), (0, 1), (1, 5)]
+def test_several_loaders_give_rows_that_name_theirs():
+    run = trained(lambda b: b, lambda: [DataLoader(range(2), 2), DataLoader(range(5, 6))])
+    assert [each.tolist() for each in run.predict()] == [[0, 1], [5]]
+    assert [(row["loader"], row["prediction"]) for row in rows(run)] == [(0, 0), (0, 1), (1, 5)]
+    assert table(run) == [["loader", "prediction"], ["0", "0"], ["0", "1"], ["1", "5"]]
 
 
 class Masked(torch.nn.Linear):
@@ -205,10 +219,10 @@ def test_a_length_that_only_happens_to_be_the_batchs_is_an_error(form, loader):
 
 
 @pytest.mark.parametrize("loader", IN_THREES)
-def test_a_square_or_repeating_output_that_is_for_each_sample_keeps_its_rows(tmp_path, loader):
-    found = predictions(lambda b: {"y": torch.stack([b, 10 * b, 100 * b], 1), "rest": b % 3}, IN_THREES[loader])
+def test_a_square_or_repeating_output_that_is_for_each_sample_keeps_its_rows(loader):
+    run = trained(lambda b: {"y": torch.stack([b, 10 * b, 100 * b], 1), "rest": b % 3}, IN_THREES[loader])
     count = sum(map(len, IN_THREES[loader]()))
-    assert rows(tmp_path, found) == [{"y": [i, 10 * i, 100 * i], "rest": i % 3} for i in range(count)]
+    assert rows(run) == [{"y": [i, 10 * i, 100 * i], "rest": i % 3} for i in range(count)]
 
 
 def test_an_output_that_leaves_no_doubt_is_predicted_once():
@@ -217,25 +231,85 @@ def test_an_output_that_leaves_no_doubt_is_predicted_once():
     assert seen == list(range(6))
 
 
-def test_columns_whose_names_would_collide_stay_apart(tmp_path):
-    found = {"p": torch.tensor([[1, 2]]), "p_0": [3], "a": {"b": [4]}, "a_b": [5]}
-    write_predictions(found, tmp_path / "p.csv")
-    assert (tmp_path / "p.csv").read_text().split() == ["p[0],p[1],p_0,a.b,a_b", "1,2,3,4,5"]
+def one_sample():
+    return DataLoader(range(1))
+
+
+def test_columns_whose_names_would_collide_stay_apart():
+    run = trained(lambda b: {"p": torch.tensor([[1, 2]]), "p_0": [3], "a": {"b": [4]}, "a_b": [5]}, one_sample)
+    assert table(run) == [["p[0]", "p[1]", "p_0", "a.b", "a_b"], ["1", "2", "3", "4", "5"]]
+
+
+def test_text_stays_text_in_a_csv():
+    words = ["=1+1", 'a,"b"\nc', "é"]
+    run = trained(lambda b: {"word": [words[i] for i in b], "score": b - 1.0}, lambda: DataLoader([0, 1, 2], 2))
+    assert table(run) == [["word", "score"], ["'=1+1", "-1.0"], [words[1], "0.0"], ["é", "1.0"]]
+
+
+def test_a_column_that_only_a_late_batch_has_is_in_the_header():
+    run = trained(lambda b: b[:, None].expand(-1, 3 if b[0] == 6 else 1), lambda: DataLoader(range(9), 2))
+    found = table(run)
+    assert (found[0], found[1], found[7]) == ([f"prediction_{i}" for i in range(3)], ["0", "", ""], ["6"] * 3)
+    with pytest.raises(ConfigError, match=r"do not fit \.npy.*They are in p\.npy\.pt"):
+        run.predict(output="p.npy")
+    assert [len(row) for row in torch.load("p.npy.pt")] == [1] * 6 + [3, 3, 1]
 
 
 @pytest.mark.parametrize("name", ["p.json", "p.jsonl"])
-def test_json_has_null_for_what_is_not_finite(tmp_path, caplog, name):
-    write_predictions({"y": torch.tensor([[1, float("nan"), -float("inf")]])}, tmp_path / name)
-    assert '{"y": [1.0, null, null]}' in (tmp_path / name).read_text()
+def test_json_has_null_for_what_is_not_finite(caplog, name):
+    run = trained(lambda b: {"y": torch.tensor([[1, float("nan"), -float("inf")]])}, one_sample)
+    assert '{"y": [1.0, null, null]}' in run.predict(output=name).read_text()
     assert "2 of the predictions' numbers" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
-def test_sparse_outputs(tmp_path, layout):
-    found = predictions(
+def test_sparse_outputs(layout):
+    run = trained(
         lambda b: torch.eye(3)[b].to_sparse(layout=layout), lambda: DataLoader(range(3), batch_sampler=[[2, 0], [1]])
     )
-    write_predictions(found, tmp_path / "p.npy")
-    assert found.is_sparse
-    assert rows(tmp_path, found) == np.load(tmp_path / "p.npy").tolist() == torch.eye(3).tolist()
+    assert run.predict().is_sparse
+    assert rows(run) == np.load(run.predict(output="p.npy")).tolist() == torch.eye(3).tolist()
+
+
+@pytest.mark.parametrize("form", [lambda b: b.bfloat16() / 2, lambda b: ["x" * i for i in b.tolist()], lambda b: b > 2])
+def test_npy_and_json_have_each_sample_once_and_in_order_whatever_the_sampler_gives(form):
+    run = trained(form, lambda: DataLoader(range(7), 2, sampler=[3, 0, 1, 2, 0, 4, 6, 5]))
+    expected = _plain(form(torch.arange(7)))
+    assert np.load(run.predict(output="p.npy")).tolist() == expected
+    assert json.loads(run.predict(output="new/p.json").read_text()) == expected
+
+
+def test_a_class_that_cannot_be_imported_by_name_can_be_written():
+    @dataclass
+    class Local:
+        score: torch.Tensor
+
+    assert rows(trained(Local, lambda: DataLoader(range(3), 2))) == [{"score": i} for i in range(3)]
+
+
+def test_no_earlier_batch_is_held_while_predicting_to_a_file():
+    given, alive = [], []
+
+    def form(batch):
+        if batch[0] == 18:
+            gc.collect()
+            alive.append(sum(each() is not None for each in given))
+        given.append(weakref.ref(output := batch * 2))
+        return output
+
+    run = trained(form, lambda: DataLoader(range(20), 2))
+    run.predict(output="p.npy")
+    given.clear()
+    run.predict()
+    assert alive == [0, 9]
+
+
+def test_a_hook_at_the_end_still_finds_all_predictions_in_lightnings_loop():
+    class Reads(pl.Callback):
+        def on_predict_epoch_end(self, trainer, module):
+            found.extend(trainer.predict_loop.predictions)
+
+    found = []
+    trained(lambda b: b, lambda: DataLoader(range(5), 2), {"callbacks": [Reads]}).predict(output="p.npy")
+    assert torch.cat(found).tolist() == list(range(5))

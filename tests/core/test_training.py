@@ -47,7 +47,8 @@ def test_weights_equal_those_of_a_hand_written_loop(slot, make, accumulate):
     optimizer = make(net.parameters())
     torch.manual_seed(3)
     for index, (x, y) in enumerate(seen.batches):
-        (nn.functional.cross_entropy(net(x), y) / accumulate).backward()
+        batches_in_step = 1 if index % 5 == 4 else accumulate
+        (nn.functional.cross_entropy(net(x), y) / batches_in_step).backward()
         if (index % 5 + 1) % accumulate == 0 or index % 5 == 4:
             optimizer.step()
             optimizer.zero_grad()

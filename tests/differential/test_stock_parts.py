@@ -360,8 +360,8 @@ def test_on_nan_skip_leaves_that_step_out(tmp_path, part, accumulate):
     optimizer = torch.optim.SGD(net.parameters(), 0.1, 0.9)
     for epoch in (seen.batches[:5], seen.batches[5:]):
         for start in set(range(0, 5, accumulate)) - {2}:
-            for x, y in epoch[start : start + accumulate]:
-                (torch.nn.functional.cross_entropy(net(x), y) / accumulate).backward()
+            for x, y in (window := epoch[start : start + accumulate]):
+                (torch.nn.functional.cross_entropy(net(x), y) / len(window)).backward()
             optimizer.step()
             optimizer.zero_grad()
     assert_identical(run.load_model().state_dict(), net.state_dict())

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import random
+import signal
 import sys
 from pathlib import Path
 from unittest import mock
@@ -59,6 +60,8 @@ def metrics():
         for kind, base in (("plain", [PLAIN]), ("lightning", [LIT, {"model": Careless}])):
             run = train(*base, STILL, {"data": data if kind == "plain" else data | {"val_again": None}})
             found[f"{kind} {samples}"] = {**run.metrics, **run.test(), "predictions": run.predict().tolist()}
+        file = run.predict(output=f"{samples}.json")
+        assert RANK or json.loads(file.read_text()) == found[f"lightning {samples}"]["predictions"]
     data = {"val": zoo("Stream", n=21), "val_few": zoo("points", n=1), "train": zoo("points"), "module": None}
     found["several"] = train(LIT, STILL, {"data": data | {"batch_size": 4}}).metrics
     return found
@@ -252,7 +255,28 @@ def thawed():
     return lines.getvalue()
 
 
+class Signals(models.Net):
+    calls_left = -1
+
+    def forward(self, x):
+        Signals.calls_left -= 1
+        if Signals.calls_left == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().forward(x)
+
+
+@mock.patch("trainrig._training.stopping._MICROSECONDS_BETWEEN_SYNCS", 10**9)
+def quick_batches():
+    """With no hook within a batch. By that patch, every batch counts as quick."""
+    settings = {"model": Signals, "data": {"train": zoo("points", n=100), "val": None, "batch_size": 2}}
+    whole, Signals.calls_left = train(PLAIN, settings), 5 * RANK
+    try:
+        train(PLAIN, settings)
+    except Interrupted as stop:
+        return [stop.step, train(PLAIN, settings, resume=True).history == whole.history]
+
+
 if __name__ == "__main__":
     parts = [metrics, parity, shards, agreement, resumed] if SIZE > 1 else [metrics, parity]
-    parts += [visible, dropped, streams, verified, thawed, synced] if SIZE == 2 else []
+    parts += [visible, dropped, streams, verified, thawed, synced, quick_batches] if SIZE == 2 else []
     Path(f"rank{RANK}.json").write_text(json.dumps({part.__name__: part() for part in parts}))

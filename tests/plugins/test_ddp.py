@@ -69,6 +69,11 @@ def results(tmp_path_factory):
 
 
 @shared
+def test_quick_batches_share_a_sync_and_a_signal_to_one_rank_still_stops_all_at_one_step(results):
+    assert [rank["quick_batches"] for rank in results[2]] == [[18, True]] * 2
+
+
+@shared
 @pytest.mark.parametrize("kind", ["plain", "lightning"])
 @pytest.mark.parametrize("samples", [1, 7, 101])
 def test_metrics_and_predictions_are_the_same_on_any_number_of_ranks_and_equal_scikit_learns(results, kind, samples):

@@ -1,6 +1,5 @@
 """One stage, put together: module, data, optimizer and the Trainer that runs them."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -122,13 +121,11 @@ class StageSetup:
     def running(self, observer: Observer) -> Iterator[None]:
         """Whatever is done to the user's objects for this stage is undone at its end."""
         self.trainer.observer = observer
-        with self._undo, keyboard_interrupt_kept(), warnings.catch_warnings():
+        with self._undo, keyboard_interrupt_kept():
             self._undo.callback(self.data.close)
             self._undo.callback(setattr, self.module, "trainer", None)
             self._undo.enter_context(self.data.batch_size_set_on(self.data_module or self.module))
             self._undo.enter_context(patches.with_empty_shares(self.module))
-            if isinstance(self.module, PlainModule):  # Its optimizer_zero_grad is ours, and expects accumulation.
-                warnings.filterwarnings("ignore", messages.OWN_ZERO_GRAD)
             seed_everything(self.run.seed)
             try:
                 yield

@@ -34,6 +34,11 @@ def build_store(plan: Plan, *, unsafe: bool = False) -> CheckpointStore:
     return _Stores(own, files, plan.registry)
 
 
+def writes_own_files(store: CheckpointStore) -> bool:
+    """Whether rank 0 alone writes, and no code of the user's or of a plugin's takes part."""
+    return isinstance(store, _Stores) and isinstance(store.own, FileStore)
+
+
 @dataclass(frozen=True)
 class _Stores:
     """Writes with the store of the plan's strategy, and reads each checkpoint with the one that wrote it."""

@@ -1,9 +1,11 @@
 """Hands checkpoints to the store, while training goes on."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +13,27 @@ from trainrig._checkpoints.snapshot import Snapshots
 from trainrig._checkpoints.store import CheckpointStore, Destination
 from trainrig._errors import RunFailed, listed
 
+_LONGEST_REST = 1.0
+_RESTS_PER_WRITE = 50
+
+
+class Occasion(NamedTuple):
+    """What goes with one checkpoint."""
+
+    to: Destination
+    check: Callable[[dict[str, Any]], None]
+    """Raises if the weights must not be saved."""
+    begin: Callable[[], Callable[[], None]]
+    """Runs on the training thread just before the write. What it returns runs once the files are in place."""
+
 
 class Writer:
+    """Writes one checkpoint at a time.
+
+    Where epochs are so short that saving would take a noticeable share of them, an epoch's checkpoint is held in
+    memory while the writer rests. The next one then takes its place, and only that is written.
+    """
+
     def __init__(self, store: CheckpointStore, folder: Path, background: bool, *, is_short_of_memory: bool) -> None:
         """With `is_short_of_memory`, the copy is freed once it is written, and the next takes longer to make."""
         self._keeps_buffers = not is_short_of_memory
@@ -20,27 +41,56 @@ class Writer:
         self._snapshots = Snapshots(copies=background, unsafe=store.unsafe)
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
+        self._held: tuple[dict[str, Any], Occasion] | None = None
+        self._rests_until = 0.0
+
+    @property
+    def is_holding(self) -> bool:
+        return self._held is not None
 
     @property
     def is_idle(self) -> bool:
-        return self._thread is None or not self._thread.is_alive()
+        return self._held is None and (self._thread is None or not self._thread.is_alive())
 
-    def write(
-        self, checkpoint: dict[str, Any], to: Destination, trained: Sequence[str], if_nan: str, then: Callable[[], None]
-    ) -> None:
-        """`trained` names the weights that must not be NaN. `then` runs once the files are in place."""
-        self.wait()  # The buffers are in use until then.
-        snapshot = self._snapshots.take(self._store.prepare(checkpoint))
+    def write(self, checkpoint: dict[str, Any], occasion: Occasion, *, may_hold: bool) -> None:
+        """A checkpoint that is being held is dropped. To keep it, call `wait` first."""
+        self._join()  # The buffers are in use until then.
+        if self._held:
+            occasion.check(checkpoint["state_dict"])  # Bad weights must not take the place of good ones.
+            dropped, to, self._held = self._held[1].to, occasion.to, None
+            obsolete = [name for name in (*dropped.obsolete, *to.obsolete) if name != dropped.ranked]
+            occasion = occasion._replace(to=replace(to, obsolete=obsolete))
+        self._held = self._snapshots.take(self._store.prepare(checkpoint)), occasion
         if not self._keeps_buffers:
             self._snapshots.drop_buffers()
+        if not (may_hold and self._background):
+            self._release()
+
+    def release_if_rested(self) -> None:
+        if self._held and time.monotonic() >= self._rests_until:
+            self._release()
+
+    def wait(self) -> None:
+        """Until the newest checkpoint is on disk."""
+        self._release()
+        self._join()
+
+    def _release(self) -> None:
+        if self._held is None:
+            return
+        (snapshot, occasion), self._held = self._held, None
+        then = occasion.begin()
 
         def work() -> None:
+            began = time.monotonic()
             try:
-                _refuse_nan(snapshot["state_dict"], trained, to.step, if_nan)
-                self._store.write(snapshot, self._folder, to)
+                occasion.check(snapshot["state_dict"])
+                self._store.write(snapshot, self._folder, occasion.to)
                 then()
             except BaseException as error:  # Raised again on the training thread.
                 self._failure = error
+            ended = time.monotonic()
+            self._rests_until = ended + min(_RESTS_PER_WRITE * (ended - began), _LONGEST_REST)
 
         if self._background:
             self._thread = threading.Thread(target=work, name="checkpoint writer", daemon=True)
@@ -49,7 +99,7 @@ class Writer:
             work()
             self.raise_failure()
 
-    def wait(self) -> None:
+    def _join(self) -> None:
         if self._thread is not None:
             self._thread.join()
             self._thread = None
@@ -69,7 +119,7 @@ class Writer:
         ) from error
 
 
-def _refuse_nan(weights: dict[str, Any], trained: Sequence[str], step: int, if_nan: str) -> None:
+def refuse_nan(weights: dict[str, Any], trained: Sequence[str], step: int, if_nan: str) -> None:
     def has_nan(tensor: Any) -> bool:
         if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
             return False

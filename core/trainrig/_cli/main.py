@@ -146,13 +146,9 @@ def predict(
     checkpoint: Checkpoint = None,
 ) -> None:
     """Write a run's predictions, one for each sample."""
-    from trainrig._cli.predictions import check_output, write_predictions
     from trainrig._run import Run
 
-    check_output(output)
-    predictions = Run.open(run).predict(*overrides or (), checkpoint=checkpoint)
-    if _is_rank_zero():
-        write_predictions(predictions, output)
+    Run.open(run).predict(*overrides or (), checkpoint=checkpoint, output=output)
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """What Lightning's loops iterate in place of a loader."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,7 @@ class Feed(ABC):
 
     def __init__(self, shown: Any, training: bool) -> None:
         self.shown, self.training = shown, training
-        self.batch_indices: list[Any] = []
+        self.batch_indices: Sequence[Any] = []
         """The indices of each batch of an evaluation's pass, where there are such."""
         self.batch_sizes: list[int | None] = []
         """The number of samples in each batch of an evaluation's pass, as far as it has been read."""

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
 from trainrig._data.generators import Twins, parts_of
-from trainrig._data.randomness import derive, seeded
+from trainrig._data.randomness import derive, seed_host, seeded
 
 _GATHERED_BYTES = 2**20
 _MOST_GATHERED = 64
@@ -34,14 +34,21 @@ class Fetch(Dataset[Any]):
         return self._batched and self._collate is default_collate and bool(_tensors_in(self.dataset))
 
     def __getitem__(self, task: Task) -> Any:
-        with seeded(derive(self._seed, task.pass_number, task.position)):
-            for generator in self._generators:
-                generator.reseed(task.pass_number, task.position)
-            if not self._batched:
-                return self._collate(self.dataset[task.indices])
-            if several := getattr(self.dataset, "__getitems__", None):
-                return self._collate(several(task.indices))
-            return self._collate([self.dataset[index] for index in task.indices])
+        seed = derive(self._seed, task.pass_number, task.position)
+        if get_worker_info() is None:
+            with seeded(seed):
+                return self._load(task)
+        seed_host(seed)  # In a worker, nothing else draws from the generators.
+        return self._load(task)
+
+    def _load(self, task: Task) -> Any:
+        for generator in self._generators:
+            generator.reseed(task.pass_number, task.position)
+        if not self._batched:
+            return self._collate(self.dataset[task.indices])
+        if several := getattr(self.dataset, "__getitems__", None):
+            return self._collate(several(task.indices))
+        return self._collate([self.dataset[index] for index in task.indices])
 
 
 class Contents:

@@ -13,7 +13,7 @@ from trainrig._data import workers
 from trainrig._data.feed import Feed, Seek
 from trainrig._data.fetch import Contents, Fetch, Task, whole_batches
 from trainrig._data.generators import Twins, own_generators
-from trainrig._data.order import Order, Pass
+from trainrig._data.order import DrawnBatches, Order, Pass
 from trainrig._data.pinning import pinned
 from trainrig._data.randomness import derive
 from trainrig._hardware.world import World
@@ -209,9 +209,13 @@ class IndexedFeed(Feed):
         if not self._is_pass_unread:
             self.begin_evaluation()
         assert self._pass is not None
-        self._is_pass_unread, self.batch_indices, self.batch_sizes = False, [], []
+        given: list[Any] = []
+        is_listed = self._pass.length is not None
+        self.batch_indices = DrawnBatches(self._pass) if is_listed else given
+        self._is_pass_unread, self.batch_sizes = False, []
         for indices in self._pass.batches(0):
-            self.batch_indices.append(indices)
+            if not is_listed:
+                given.append(indices)
             self.batch_sizes.append(len(indices) if isinstance(indices, list) else None)
             yield indices
 

@@ -2,11 +2,12 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -21,6 +22,9 @@ _STATELESS = (
 )
 _LONGEST_LISTED = 50_000_000
 _END = object()
+
+Items = list[Any] | range | np.ndarray[Any, Any]
+"""What a sampler gives in one pass. A list of numbers takes 36 bytes for each, so torch's own samplers make none."""
 
 
 def length_of(thing: Any) -> int | None:
@@ -68,7 +72,8 @@ class Order:
         inner = getattr(sampler, "sampler", None)
         self._parts = [sampler] if inner is None or inner is sampler else [sampler, inner]
         self._items = length_of(sampler)
-        self._is_listed = self._items is not None and self._items <= _LONGEST_LISTED
+        is_range = type(sampler) is data.SequentialSampler and not training
+        self._is_listed = self._items is not None and (self._items <= _LONGEST_LISTED or is_range)
         self._is_stock = type(sampler) in _STATELESS and getattr(sampler, "generator", None) is None
 
     @property
@@ -85,7 +90,7 @@ class Order:
         )
         is_subset = isinstance(dataset, data.Subset)
         if not is_sharded and self._is_listed and (is_subset or type(self.sampler) not in _STATELESS[:2]):
-            drawn = self._listed(0)
+            drawn = _part(self._listed(0), 0, None)
             drawn = [index for item in drawn for index in (item if isinstance(item, list) else [item])]
             if all(isinstance(index, int) for index in drawn):
                 parts = self.world.gather({int(dataset.indices[i]) for i in drawn} if is_subset else set(drawn))
@@ -101,15 +106,14 @@ class Order:
         if not self._is_listed:
             return Pass(number=number, batches=lambda skip: self._dealt(islice(self._lazy_chunks(number), skip, None)))
         items = self._listed(number)
-        fingerprint = zlib.crc32(repr((len(items), items[:8])).encode())
+        fingerprint = zlib.crc32(repr((len(items), _part(items, 0, 8))).encode())
         if agreed and not self._is_stock:  # One with an unseeded generator would give each rank another order.
             items = self.world.broadcast(items)
         stride, usable = self._stride, self._usable(len(items))
-        del items[usable:]
         rest = usable % stride
         return Pass(
             number=number,
-            batches=lambda skip: self._dealt(items[i : i + stride] for i in range(skip * stride, usable, stride)),
+            batches=lambda skip: self._dealt(_chunks(items, skip * stride, usable, stride)),
             length=self._batches_in(usable),
             last_weight=len(self._piece(list(range(rest)))) * self.world.size / rest if rest else 1.0,
             fingerprint=fingerprint,
@@ -126,6 +130,12 @@ class Order:
     def _dealt(self, chunks: Iterator[list[Any]]) -> Iterator[Any]:
         pieces = chunks if self.world.size == 1 else filter(None, map(self._piece, chunks))
         return pieces if self.batch_size else (piece[0] for piece in pieces)
+
+    @property
+    def _is_shuffle(self) -> bool:
+        sampler = self.sampler
+        is_stock_random = self._is_stock and type(sampler) is data.RandomSampler
+        return is_stock_random and not sampler.replacement and self._items == len(sampler.data_source)
 
     @property
     def _stride(self) -> int:
@@ -151,12 +161,12 @@ class Order:
         items: Iterator[Any] = iter(self.sampler)
         return items
 
-    def _listed(self, number: int) -> list[Any]:
+    def _listed(self, number: int) -> Items:
+        if type(self.sampler) is data.SequentialSampler:
+            return range(len(self.sampler))
         with seeded(derive(self._seed, number)):
-            sampler = self.sampler
-            is_shuffle = self._is_stock and type(sampler) is data.RandomSampler and not sampler.replacement
-            if is_shuffle and self._items == len(sampler.data_source):
-                return torch.randperm(len(sampler)).tolist()  # The sampler would draw two, and yield one by one.
+            if self._is_shuffle:
+                return _permutation(len(self.sampler)).numpy()  # The sampler would draw two, and yield one by one.
             items = self._begin(number)
             return list(items) if self._is_stock else self._bounded(items)
 
@@ -175,7 +185,7 @@ class Order:
 
     def _lazy_chunks(self, number: int) -> Iterator[list[Any]]:
         with seeded(derive(self._seed, number)):
-            items = self._begin(number)
+            items = _shuffled(len(self.sampler)) if self._is_shuffle else self._begin(number)
         for position in count():
             with seeded(derive(self._seed, number, position)):
                 chunk = [_plain(item) for item in islice(items, self._stride)]
@@ -184,12 +194,46 @@ class Order:
             yield chunk
 
 
+class DrawnBatches(Sequence[Any]):
+    """The indices of each batch of a pass that has a length, made as they are asked for."""
+
+    def __init__(self, drawn: Pass) -> None:
+        self._drawn = drawn
+
+    def __len__(self) -> int:
+        return self._drawn.length or 0
+
+    def __getitem__(self, position: Any) -> Any:
+        return next(self._drawn.batches(range(len(self))[position]))
+
+
 def yields_batches(sampler: Any) -> bool:
     if isinstance(sampler, data.BatchSampler) or type(sampler) in _STATELESS:
         return isinstance(sampler, data.BatchSampler)
     with seeded(0):
         first = next(iter(sampler), _END)
     return isinstance(_plain(first), list)
+
+
+def _permutation(size: int, generator: torch.Generator | None = None) -> torch.Tensor:
+    """torch draws the same one in either width."""
+    return torch.randperm(size, generator=generator, dtype=torch.int32 if size < 2**31 else torch.int64)
+
+
+def _shuffled(size: int) -> Iterator[int]:
+    """What torch's RandomSampler gives, without its list."""
+    generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+    for block in _permutation(size, generator).split(2**16):
+        yield from block.tolist()
+
+
+def _part(items: Items, start: int, stop: int | None) -> list[Any]:
+    part = items[start:stop]
+    return part.tolist() if isinstance(part, np.ndarray) else list(part)
+
+
+def _chunks(items: Items, start: int, stop: int, size: int) -> Iterator[list[Any]]:
+    return (_part(items, first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 def _plain(item: Any) -> Any:

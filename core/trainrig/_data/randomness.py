@@ -24,20 +24,27 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
 @contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
     """Run with the host's generators seeded, then put them back as they were."""
-    before = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+    of_python, of_torch = random.getstate(), torch.default_generator.get_state()
+    of_numpy: Any = np.random.get_state(legacy=False)
+    if "key" in of_numpy["state"]:  # NumPy reads it back a word at a time, and from a list three times as fast.
+        of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()
     if seed is not None:
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+        seed_host(seed)
     try:
         yield
     finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        torch.default_generator.set_state(before[2])
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        torch.default_generator.set_state(of_torch)
 
 
 @contextmanager

@@ -12,16 +12,17 @@ class Doubt(NamedTuple):
     reason: str
     is_faint: bool = False
     """Any output of a data set's only batch looks like this."""
+    is_about_reading: bool = False
+    """The output could be read in two ways. Otherwise it could fail to be one for each sample."""
 
 
-def doubt_about(outputs: Sequence[Any], sizes: Sequence[int]) -> Doubt | None:
+def doubts_about(outputs: Sequence[Any], sizes: Sequence[int]) -> list[Doubt]:
     """A batch of one proves nothing, since `squeeze()` changes its shape."""
     telling = set(sizes) - {1}
     if len(telling) != 1:
-        return None
+        return []
     (size,) = telling
-    found = _doubts([each for each, own in zip(outputs, sizes, strict=True) if own == size], size, RESULT)
-    return min(found, key=lambda doubt: doubt.is_faint, default=None)
+    return _doubts([each for each, own in zip(outputs, sizes, strict=True) if own == size], size, RESULT)
 
 
 def other_rows(size: int) -> list[int]:

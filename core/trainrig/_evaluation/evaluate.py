@@ -3,7 +3,7 @@
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,11 @@ from trainrig._build.weights import users_model
 from trainrig._checkpoints.top_k import TopK
 from trainrig._checkpoints.view import RunCheckpoints
 from trainrig._data.randomness import seed_everything
-from trainrig._evaluation.predictions import Predictions
+from trainrig._evaluation.collected import Batch, Batches
+from trainrig._evaluation.formats import FORMATS
+from trainrig._evaluation.output import whole, write_predictions
+from trainrig._evaluation.predictions import Predictions, refusing
+from trainrig._evaluation.spool import Spool
 from trainrig._evaluation.weights import Weights
 from trainrig._hardware.resolve import Hardware, one_cpu
 from trainrig._lightning.connectors import GivenCheckpoint
@@ -34,6 +38,7 @@ from trainrig._plan.plan import Plan
 from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.loggers import Loggers
+from trainrig._runs.atomic import nearest_folder
 from trainrig._runs.checkpoint_choice import Choice
 from trainrig._runs.evaluation_plan import evaluation_config
 from trainrig._runs.folder import current_record
@@ -59,18 +64,30 @@ def test(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice) -> dic
         return {name: float(value) for name, value in setup.trainer.callback_metrics.items()}
 
 
-def predict(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice) -> Any:
-    with _evaluation(plan, hardware, folder, choice) as (setup, loggers):
+def predict(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice, output: Path | None = None) -> Any:
+    with _evaluation(plan, hardware, folder, choice) as (setup, loggers), refusing(), ExitStack() as spools:
+
+        def new_batches() -> Batches:
+            if output is None or output.suffix.lower() not in FORMATS:
+                return []
+            # The system's temporary folder may lie in memory. Other nodes may lack the output's.
+            place = nearest_folder(output) if hardware.world.is_rank_zero else None
+            return spools.enter_context(closing(Spool[Batch](place)))
+
         split = "predict"
         if not _has_data(setup, split) and "test" in setup.stage.splits:
             notice("There is no data.predict, so the predictions are for data.test.")
             split = "test"
             if isinstance(setup.module, PlainModule):
                 setup.module.predicts_test_set = True
-        loader, predictions = _loader(setup, split), Predictions(setup, loggers)
+        loader, predictions = _loader(setup, split), Predictions(setup, loggers, new_batches)
         with setup.running(predictions):
             setup.trainer.predict(setup.module, loader, setup.data_module, return_predictions=True)
-        return predictions.result
+        if output is None:
+            return whole(predictions.collected)
+        if hardware.world.is_rank_zero:
+            write_predictions(predictions.collected, output)
+        return output
 
 
 def load_model(plan: Plan, folder: Path, choice: Choice) -> torch.nn.Module:

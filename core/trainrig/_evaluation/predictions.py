@@ -1,8 +1,10 @@
-"""Collects the ranks' predictions, and puts them in the data set's order."""
+"""Collects the ranks' predictions, and settles how they are to be read."""
 
-from collections.abc import Callable
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain, islice, zip_longest
+from typing import Any
 
 from lightning.pytorch.callbacks import BasePredictionWriter
 from PIL import Image
@@ -13,27 +15,24 @@ from trainrig._build.setup import StageSetup
 from trainrig._data.feed import Feed
 from trainrig._data.indexed import IndexedFeed
 from trainrig._errors import ConfigError
-from trainrig._evaluation.coincidence import Doubt, doubt_about, other_rows, part_of
-from trainrig._evaluation.rows import Ambiguous, NotPerSample, PerLoader, joined, rows_in, taken
+from trainrig._evaluation.coincidence import other_rows, part_of
+from trainrig._evaluation.collected import Batch, Batches, Collected, join
+from trainrig._evaluation.rows import Ambiguous, NotPerSample, rows_in
+from trainrig._evaluation.spool import Spool
 from trainrig._lightning.observer import Observer
 from trainrig._reporting.loggers import Loggers
 from trainrig._terminal import notice
 
-
-class _Batch(NamedTuple):
-    output: Any
-    size: int
-    samples: list[int] | None
-    """Their places in the data set, where that is known."""
-    resized: Any = None
-    """For the first batch of a stream, which cannot be read again: some of its samples, as a batch."""
+_BATCHES_AT_ONCE = 8
 
 
 class Predictions(Observer):
-    def __init__(self, setup: StageSetup, loggers: Loggers) -> None:
-        self._setup, self._loggers = setup, loggers
-        self._batches: dict[int, list[_Batch]] = {}
-        self.result: Any = []
+    def __init__(self, setup: StageSetup, loggers: Loggers, new_batches: Callable[[], Batches]) -> None:
+        """`new_batches` gives a place to keep batches: a list, or a spool."""
+        self._setup, self._loggers, self._new_batches = setup, loggers, new_batches
+        self._own: dict[int, Batches] = {}
+        self.collected: list[Collected] = []
+        """For each loader."""
 
     @override
     def log_image(self, name: str, image: Image.Image) -> None:
@@ -41,103 +40,110 @@ class Predictions(Observer):
 
     @override
     def batch_predicted(self, loader_index: int, batch: Any, output: Any) -> None:
-        feed, batches = self._setup.data.feeds_of("predict")[loader_index], self._batches.setdefault(loader_index, [])
+        feed, batches = self._setup.data.feeds_of("predict")[loader_index], self._batches_of(loader_index)
         size = feed.batch_sizes[len(batches)]
         if size is None:  # A list's own length may count fields, so the batch is asked first.
             size = rows_in(batch) or len(output) if isinstance(output, list) else rows_in(output) or 1
         is_default_batch = getattr(feed.shown, "collate_fn", None) is default_collate
         keeps_part = not batches and size > 1 and is_default_batch and not isinstance(feed, IndexedFeed)
         resized = part_of(batch, other_rows(size)) if keeps_part else None
-        batches.append(_Batch(output, size, self._samples(feed, len(batches)), resized))
+        batches.append(Batch(output, size, self._samples(feed, len(batches)), resized))
         has_writer = any(isinstance(each, BasePredictionWriter) for each in self._setup.trainer.callbacks)
         if len(batches) == 1 and output is not None and not has_writer:  # Now, and not after hours of work.
-            try:
-                joined([output], [size])
-            except Ambiguous:
-                return
-            except NotPerSample as problem:
-                raise _refusal(problem) from None
+            with refusing(), suppress(Ambiguous):
+                join([Batch(output, size)])
 
     @override
     def predictions_done(self, predict: Callable[[int, Any], Any]) -> None:
-        results = []
         for index, feed in enumerate(self._setup.data.feeds_of("predict")):
-            ranks = self._setup.world.gather(self._batches.get(index, []))
-            # The ranks' nth batches, in the order of the ranks, are consecutive in what the sampler gave.
-            batches = [each for step in zip_longest(*ranks) for each in step if each is not None]
-            try:
-                results.append(self._in_order(batches, feed, lambda batch, index=index: predict(index, batch)))  # type: ignore[misc]
-            except NotPerSample as problem:
-                raise _refusal(problem) from None
-        self.result = results[0] if len(results) == 1 else PerLoader(results)
+            with refusing():
+                collected = self._from_all_ranks(self._batches_of(index))
+                if collected.has_output:
+                    collected.find_order()
+                    self._mention_sampler(collected, feed)
+                    self._settle_doubts(collected, feed, partial(predict, index))
+                else:
+                    notice("predict_step returns nothing, so there are no predictions but those that callbacks wrote.")
+            self.collected.append(collected)
 
-    def _samples(self, feed: Feed, position: int) -> list[int] | None:
+    def _batches_of(self, loader_index: int) -> Batches:
+        if loader_index not in self._own:
+            self._own[loader_index] = self._new_batches()
+        return self._own[loader_index]
+
+    def _samples(self, feed: Feed, position: int) -> list[int] | range | None:
         if not isinstance(feed, IndexedFeed):
             return None
         indices, dataset = feed.batch_indices[position], feed.shown.dataset
-        if not isinstance(indices, list) or not all(type(each) is int for each in indices):
+        if not isinstance(indices, list) or set(map(type, indices)) != {int}:
             return None
-        if feed.world is self._setup.world or self._setup.world.size == 1 or hasattr(feed.order.sampler, "rank"):
-            return indices
-        # The user has given each rank a data set of its own.
-        return [int(dataset.indices[each]) for each in indices] if isinstance(dataset, Subset) else None
+        if not (feed.world is self._setup.world or self._setup.world.size == 1 or hasattr(feed.order.sampler, "rank")):
+            # The user has given each rank a data set of its own.
+            return [int(dataset.indices[each]) for each in indices] if isinstance(dataset, Subset) else None
+        consecutive = range(indices[0], indices[0] + len(indices))
+        return consecutive if indices == list(consecutive) else indices
 
-    def _in_order(self, batches: list[_Batch], feed: Feed, predict: Callable[[Any], Any]) -> Any:
-        outputs, sizes = [each.output for each in batches], [each.size for each in batches]
-        if all(each is None for each in outputs):
-            notice("predict_step returns nothing, so there are no predictions but those that callbacks wrote.")
-            return []
-        rows = self._rows(batches, feed)
-        try:
-            found, doubt = joined(outputs, sizes), doubt_about(outputs, sizes)
-        except Ambiguous as where:
-            found, doubt = None, Doubt(f"{where} has as many items as the batch has samples, and so has each item")
-        if doubt is None:
-            return taken(found, rows)
-        rows_of_probe = other_rows(max(sizes))
-        probe = self._probe(batches, feed, rows_of_probe)
-        if probe is None and doubt.is_faint:
-            return taken(found, rows)
+    def _from_all_ranks(self, own: Batches) -> Collected:
+        world = self._setup.world
+        collected = Collected(own if world.size == 1 else self._new_batches())
+        # Only rank 0 writes a file, and each rank returns what is in memory.
+        keeps = world.size > 1 and (world.is_rank_zero or not isinstance(own, Spool))
+        batches = iter(own)
+        while True:
+            ranks = world.gather(list(islice(batches, _BATCHES_AT_ONCE)))
+            if not any(ranks):
+                return collected
+            # The ranks' nth batches, in the order of the ranks, are consecutive in what the sampler gave.
+            for batch in (each for step in zip_longest(*ranks) for each in step if each is not None):
+                collected.see(batch)
+                if keeps:
+                    collected.batches.append(batch)
+
+    def _mention_sampler(self, collected: Collected, feed: Feed) -> None:
+        if not collected.knows_samples:
+            return
+        distinct, total = collected.rows, len(feed.shown.dataset)
+        if distinct < collected.count:
+            notice("The sampler gives some samples more than once. Each has one row, its first prediction.")
+        if distinct < total and self._setup.stage.keys.trainer.get("limit_predict_batches") is None:
+            notice(f"The sampler gives {distinct} of {total} samples, so only those have rows.")
+
+    def _settle_doubts(self, collected: Collected, feed: Feed, predict: Callable[[Any], Any]) -> None:
+        if not collected.doubts:
+            return
+        doubt = min(collected.doubts, key=lambda each: each.is_faint)
+        rows = other_rows(max(each.size for each in collected.witnesses))
+        probe = _probe(collected.witnesses, feed, rows)
         if probe is None:
-            fix = "Return a dict, or use" if found is None else "Use"
+            if doubt.is_faint:
+                return
+            fix = "Return a dict, or use" if doubt.is_about_reading else "Use"
             raise NotPerSample(f"{doubt.reason}. {fix} another data.eval_batch_size")
         try:
-            output = predict(probe)
+            telling = Batch(predict(probe), len(rows))
         except Exception as error:
-            error.add_note(f"The engine ran a batch of {len(rows_of_probe)} samples, because {doubt.reason}.")
+            error.add_note(f"The engine ran a batch of {len(rows)} samples, because {doubt.reason}.")
             raise
-        if found is None:
-            return taken(joined([*outputs, output], [*sizes, len(rows_of_probe)]), rows)
-        # This raises unless the probe's output is as long as its batch, too.
-        joined([outputs[sizes.index(max(sizes))], output], [max(sizes), len(rows_of_probe)])
-        return taken(found, rows)
-
-    def _probe(self, batches: list[_Batch], feed: Feed, rows: list[int]) -> Any:
-        """A batch of another size than the others, or None where the loader cannot give one."""
-        if not isinstance(feed, IndexedFeed):
-            return next((each.resized for each in batches if each.resized is not None), None)
-        candidates = (*feed.batch_indices, *(each.samples for each in batches))  # This rank may have had no batch.
-        indices = next((each for each in candidates if isinstance(each, list) and len(each) > 1), None)
-        return feed.fetch([indices[row] for row in rows]) if indices else None
-
-    def _rows(self, batches: list[_Batch], feed: Feed) -> list[int]:
-        """For each sample in the data set's order, its place among the outputs."""
-        if any(each.samples is None for each in batches):
-            return list(range(sum(each.size for each in batches)))
-        drawn = [sample for each in batches for sample in each.samples or ()]
-        first_row: dict[int, int] = {}
-        for row, sample in enumerate(drawn):
-            first_row.setdefault(sample, row)
-        if len(first_row) < len(drawn):
-            notice("The sampler gives some samples more than once. Each has one row, its first prediction.")
-        is_limited = self._setup.stage.keys.trainer.get("limit_predict_batches") is not None
-        if len(first_row) < len(feed.shown.dataset) and not is_limited:
-            notice(f"The sampler gives {len(first_row)} of {len(feed.shown.dataset)} samples, so only those have rows.")
-        return [first_row[sample] for sample in sorted(first_row)]
+        join([*collected.witnesses, telling])  # This raises unless the probe's output is as long as its batch, too.
+        if doubt.is_about_reading:
+            collected.witnesses.append(telling)
 
 
-def _refusal(problem: Exception) -> ConfigError:
-    return ConfigError(
-        f"predict_step does not give one prediction for each sample: {problem}. Give each part of its result the "
-        "batch as its first dimension, or write other shapes with a BasePredictionWriter and return None."
-    )
+def _probe(witnesses: list[Batch], feed: Feed, rows: list[int]) -> Any:
+    """A batch of another size than the others, or None where the loader cannot give one."""
+    if not isinstance(feed, IndexedFeed):
+        return next((each.resized for each in witnesses if each.resized is not None), None)
+    candidates = chain(feed.batch_indices, (each.samples for each in witnesses))  # This rank may have had no batch.
+    indices = next((each for each in candidates if isinstance(each, list | range) and len(each) > 1), None)
+    return feed.fetch([indices[row] for row in rows]) if indices else None
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except NotPerSample as problem:
+        raise ConfigError(
+            f"predict_step does not give one prediction for each sample: {problem}. Give each part of its result the "
+            "batch as its first dimension, or write other shapes with a BasePredictionWriter and return None."
+        ) from None

@@ -57,17 +57,17 @@ def joined(outputs: Sequence[Any], sizes: Sequence[int], where: str = RESULT) ->
     raise NotPerSample(f"{where} is one {kinds} for a batch of {max(sizes)} samples")
 
 
-def taken(predictions: Any, rows: list[int]) -> Any:
+def taken(predictions: Any, rows: Sequence[int]) -> Any:
     """The given rows of what `joined` returned."""
     if isinstance(predictions, dict):
         return {key: taken(each, rows) for key, each in predictions.items()}
     if isinstance(predictions, tuple):
         return _like(predictions, [taken(each, rows) for each in predictions])
-    if rows == list(range(len(predictions))):
-        return predictions
     if not isinstance(predictions, torch.Tensor):
         return [predictions[row] for row in rows]
-    return predictions.index_select(0, torch.tensor(rows)) if predictions.is_sparse else predictions[rows]
+    if isinstance(rows, range) and not predictions.is_sparse:
+        return predictions[rows.start : rows.stop]
+    return predictions.index_select(0, torch.tensor(rows))
 
 
 def samples_in(predictions: Any, rows_of: Callable[[Any], list[Any]] = list) -> list[Any]:

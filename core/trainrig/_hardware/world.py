@@ -108,6 +108,19 @@ class World:
         dist.all_reduce(total := torch.tensor(number, dtype=torch.float64), group=self.group)
         return total.item()
 
+    def gather_numbers(self, number: float | None) -> list[float]:
+        """Those of the ranks that have one. It takes one collective, where `gather` takes two."""
+        if self.size == 1:
+            return [] if number is None else [number]
+        import torch
+        import torch.distributed as dist
+
+        slots = torch.zeros(self.size, 2, dtype=torch.float64)
+        if number is not None:
+            slots[self.rank] = slots.new_tensor([1, number])
+        dist.all_reduce(slots, group=self.group)
+        return [each for is_given, each in slots.tolist() if is_given]
+
     def barrier(self) -> None:
         self.all_reduce_max(0)
 

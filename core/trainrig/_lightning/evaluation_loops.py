@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import BasePredictionWriter, ProgressBar
 from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.prediction_loop import _PredictionLoop
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
 from trainrig._lightning.data import feeding, last_reload_epoch
@@ -61,7 +64,7 @@ class EvaluationLoop(_EvaluationLoop):
 
 class PredictionLoop(_PredictionLoop):
     trainer: ObservedTrainer
-    _is_running = False
+    _is_running = _is_read_at_end = False
 
     @property
     @override
@@ -88,6 +91,8 @@ class PredictionLoop(_PredictionLoop):
     def on_run_start(self) -> None:
         super().on_run_start()
         _begin_feeds(self._combined_loader)
+        holders: list[LightningModule | Callback] = [self.trainer.lightning_module, *self.trainer.callbacks]
+        self._is_read_at_end = any(map(_may_read_predictions, holders))
 
     @override
     def _get_batch_indices(self, dataloader: Any) -> Any:
@@ -97,7 +102,10 @@ class PredictionLoop(_PredictionLoop):
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         if self._return_predictions:
-            self.trainer.observer.batch_predicted(dataloader_idx, batch, self._predictions[dataloader_idx][-1])
+            kept = self._predictions[dataloader_idx]
+            self.trainer.observer.batch_predicted(dataloader_idx, batch, kept[-1])
+            if not self._is_read_at_end:
+                kept.clear()
 
     @override
     def on_run_end(self) -> Any:
@@ -113,6 +121,17 @@ class PredictionLoop(_PredictionLoop):
         keywords = self._build_kwargs(batch, 0, loader_index if self.num_dataloaders > 1 else None)
         arguments = self._build_step_args_from_hook_kwargs(keywords, "predict_step")
         return move_data_to_device(call._call_strategy_hook(trainer, "predict_step", *arguments), "cpu")
+
+
+def _may_read_predictions(holder: LightningModule | Callback) -> bool:
+    """From `trainer.predict_loop.predictions`, which must then have them all."""
+    if isinstance(holder, BasePredictionWriter):
+        is_stock = type(holder).on_predict_epoch_end is BasePredictionWriter.on_predict_epoch_end
+        if is_stock and not is_overridden("on_predict_end", holder):
+            return holder.interval.on_epoch
+    return not isinstance(holder, ProgressBar) and any(
+        is_overridden(hook, holder) for hook in ("on_predict_epoch_end", "on_predict_end")
+    )
 
 
 def _begin_feeds(combined: CombinedLoader | None) -> None:

@@ -27,7 +27,6 @@ _ABOUT_OUR_CHOICES = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
 )
 FROZEN_MODULES = r"Found \d+ module\(s\) in eval mode"
-OWN_ZERO_GRAD = r"When using `Trainer\(accumulate_grad_batches != 1\)` and overriding"
 
 
 @contextmanager

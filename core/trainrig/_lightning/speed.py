@@ -1,8 +1,7 @@
 """What is overridden only to save time. None of it changes a result, and on an untested Lightning it is off."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +9,8 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.profilers import PassThroughProfiler
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import move_data_to_device
 from typing_extensions import override
@@ -22,7 +22,8 @@ from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._lightning.version import is_tested
 
 _WITHIN_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
-_OF_MODULE = frozenset([*_WITHIN_STEP, "backward", "optimizer_step", "configure_gradient_clipping"])
+_OF_MODULE = (*_WITHIN_STEP, "backward", "optimizer_step", "configure_gradient_clipping", "clip_gradients")
+_OF_STRATEGY = ("backward", "pre_backward", "post_backward", "optimizer_step")
 
 
 def speed_up(trainer: ObservedTrainer) -> None:
@@ -34,8 +35,21 @@ def speed_up(trainer: ObservedTrainer) -> None:
     trainer.epoch_loop.automatic_optimization.output_result_cls = _StepResult
     if type(trainer.profiler) is PassThroughProfiler:
         trainer.profiler.__class__ = _IdleProfiler
-        if type(trainer.strategy) is SingleDeviceStrategy and type(trainer.precision_plugin) is Precision:
+        if _adds_nothing_to_step(trainer.strategy) and type(trainer.precision_plugin) is Precision:
             trainer.epoch_loop.automatic_optimization.__class__ = _AutomaticOptimization
+
+
+def _adds_nothing_to_step(strategy: Strategy) -> bool:
+    if isinstance(strategy, DDPStrategy):  # Its own hooks serve manual optimization, and post-local SGD.
+        return _keeps_stock(strategy, DDPStrategy, _OF_STRATEGY) and strategy._model_averaging_period is None
+    return type(strategy) is SingleDeviceStrategy
+
+
+def _keeps_stock(thing: object, base: type, hooks: Sequence[str]) -> bool:
+    for name in hooks:  # noqa: SIM110, as this runs several times a step and a generator costs more than the test.
+        if getattr(getattr(thing, name), "__func__", None) is not getattr(base, name):
+            return False
+    return True
 
 
 class _Trainer(ObservedTrainer):
@@ -74,10 +88,8 @@ class _AutomaticOptimization(AutomaticOptimization):
     @override
     def run(self, optimizer: Any, batch_idx: int, kwargs: Any) -> Any:
         module, callbacks = self.trainer.lightning_module, vars(self.trainer)["callbacks"]
-        self._is_unwatched = (
-            isinstance(module, _LeanModule)
-            and vars(module).keys().isdisjoint(_OF_MODULE)
-            and not any(map(_watches_step, callbacks))
+        self._is_unwatched = _keeps_stock(module, LightningModule, _OF_MODULE) and all(
+            _keeps_stock(each, Callback, _WITHIN_STEP) for each in callbacks
         )
         return super().run(optimizer, batch_idx, kwargs)
 
@@ -89,10 +101,20 @@ class _AutomaticOptimization(AutomaticOptimization):
         self.optim_progress.optimizer.zero_grad.increment_started()
 
     @override
+    def _optimizer_zero_grad(self, batch_idx: int, optimizer: Any) -> None:
+        is_stock = _keeps_stock(self.trainer.lightning_module, LightningModule, ["optimizer_zero_grad"])
+        if not (is_stock and _keeps_stock(optimizer, torch.optim.Optimizer, ["zero_grad"])):
+            return super()._optimizer_zero_grad(batch_idx, optimizer)
+        for group in optimizer.param_groups:  # What torch's own does, without its profiler and compiler guards.
+            for parameter in group["params"]:
+                parameter.grad = None
+        self.optim_progress.optimizer.zero_grad.increment_completed()
+
+    @override
     def _make_backward_fn(self, optimizer: Any) -> Callable[[torch.Tensor], None] | None:
         if not self._is_unwatched or self._skip_backward:
             return super()._make_backward_fn(optimizer)
-        return methodcaller("backward")
+        return lambda loss: self._call_as("backward", loss.backward)
 
     @override
     def _optimizer_step(self, batch_idx: int, train_step_and_backward_closure: Callable[[], Any]) -> None:
@@ -100,12 +122,25 @@ class _AutomaticOptimization(AutomaticOptimization):
         if not self._is_unwatched or trainer.gradient_clip_val or trainer.observer.checks_gradients:
             return super()._optimizer_step(batch_idx, train_step_and_backward_closure)
         progress.increment_ready()
-        trainer.optimizers[0].step(closure=train_step_and_backward_closure)
+        optimizer = trainer.strategy._lightning_optimizers[0].optimizer
+        self._call_as("optimizer_step", optimizer.step, closure=train_step_and_backward_closure)
         progress.increment_completed()
 
+    def _call_as(self, hook: str, function: Callable[..., object], **arguments: Any) -> None:
+        """A tensor's or an optimizer's own hook may call `self.log`, which goes by the name of Lightning's."""
+        attributes = vars(self.trainer.lightning_module)
+        before, attributes["_current_fx_name"] = attributes["_current_fx_name"], hook
+        function(**arguments)
+        attributes["_current_fx_name"] = before
 
-def _watches_step(callback: Callback) -> bool:
-    return any(getattr(getattr(callback, name), "__func__", None) is not vars(Callback)[name] for name in _WITHIN_STEP)
+
+class _SettledResult(_ResultMetric):
+    @override
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Each `self.log` calls this, and Lightning would search all the attributes for tensors to move."""
+        if self.is_tensor and not kwargs and args == (self.value.device,):
+            return self
+        return super().to(*args, **kwargs)
 
 
 class _LoggerConnector(LoggerConnector):
@@ -142,6 +177,9 @@ class _LoggerConnector(LoggerConnector):
     @override
     def on_batch_end(self) -> None:
         if results := self.trainer._results:
+            for each in results.values():
+                if type(each) is _ResultMetric:
+                    each.__class__ = _SettledResult
             super().on_batch_end()
         elif results is not None:
             results.batch = None
@@ -172,7 +210,7 @@ class _IdleProfiler(PassThroughProfiler):
 
 
 class _LeanModule(LightningModule):
-    """The base of a module of our own, which is known to have no hooks for moving batches, or within a step."""
+    """The base of a module of our own, which is known to have no hooks for moving batches."""
 
     @override
     def __setattr__(self, name: str, value: Any) -> None:
@@ -195,19 +233,6 @@ class _LeanModule(LightningModule):
         if type(batch) is list and all(type(each) is torch.Tensor and each.device == device for each in batch):
             return batch
         return move_data_to_device(batch, device)
-
-    @override
-    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
-        if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad or "zero_grad" in vars(optimizer):
-            return optimizer.zero_grad()
-        for group in optimizer.param_groups:  # What torch's own does, without its profiler and compiler guards.
-            for parameter in group["params"]:
-                parameter.grad = None
-
-    @override
-    def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-        if self.trainer.gradient_clip_val:
-            super().configure_gradient_clipping(optimizer, *args, **kwargs)
 
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from typing import Any
 from trainrig._config.schema import ConfigKeys
 from trainrig._config.tree import slot_kind
 from trainrig._plan.sections import sections_by_name
+from trainrig._plan.slots import COUNTS
 from trainrig._registry.component import Options
 from trainrig._registry.kinds import KINDS, kind_for_slot
 from trainrig._registry.registry import Registry
@@ -22,6 +23,8 @@ def json_schema(registry: Registry) -> dict[str, Any]:
         for key, described in holder["properties"].items():
             kind = kind_for_slot(slot_kind((*path, key)) or slot_kind((*path, key, 0)))
             holder["properties"][key] = _with_slots(described, kind.name if kind else "object")
+        if "weight_by" in holder["properties"]:
+            holder["properties"]["weight_by"]["anyOf"].append({"enum": list(COUNTS)})
     for name, (given, *others) in sections_by_name(registry).items():
         options = {} if others else _options(given.record.options, f"section.{name}.", models)
         schema["properties"][name] = options | {"description": given.record.summary}

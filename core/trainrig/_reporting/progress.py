@@ -1,13 +1,16 @@
-"""A progress bar on a terminal, and plain lines in a log file. Both are drawn by time, not by step."""
+"""A progress bar on a terminal or in a notebook, and plain lines in a log file. Both are drawn by time, not by step."""
 
 import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 
-from rich import progress
+from rich.cells import cell_len
+from rich.text import Text
 
-from trainrig._terminal import console, printable, say
+from trainrig._reporting.status_line import StatusLine
+from trainrig._terminal import printable, say
 
+_SHORTEST_BAR, _LONGEST_BAR = 8, 24
 _SECONDS_BETWEEN_DRAWS = 0.2
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_VALIDATION_LINES = 2
@@ -23,25 +26,15 @@ class Progress:
 
     def __init__(self, stage: str, status: Callable[[], str]) -> None:
         self._stage, self._status, self._shown = printable(stage), status, False
-        self._bar: progress.Progress | None = None
+        self._line: StatusLine | None = None
 
     def show(self, total: int | None, done: int) -> None:
         self._shown, self._total, self._first, self._drawn_step = True, total, done, done
         self._start = self._drawn = time.monotonic()
-        self._pause: float = _SECONDS_BETWEEN_LINES
-        if (screen := console()).is_terminal:
-            self._pause = _SECONDS_BETWEEN_DRAWS
-            self._bar = progress.Progress(
-                progress.TextColumn("{task.description}", markup=False),
-                progress.BarColumn(bar_width=20),
-                progress.MofNCompleteColumn(),
-                progress.TimeRemainingColumn(elapsed_when_finished=True),
-                progress.TextColumn("{task.fields[status]}", markup=False),
-                console=screen,
-                auto_refresh=False,
-            )
-            self._task = self._bar.add_task(self._stage, total=total, completed=done, status="")
-            self._bar.start()
+        self._line = StatusLine.where_possible()
+        self._pause: float = _SECONDS_BETWEEN_DRAWS if self._line else _SECONDS_BETWEEN_LINES
+        if self._line:
+            self._line.draw(self._bar(done, "", self._line))
 
     def update(self, step: int, validated: bool = False) -> None:
         if not self._shown:
@@ -52,18 +45,48 @@ class Progress:
             self._draw(step)
 
     def close(self, step: int) -> None:
-        if self._shown and step > self._drawn_step:
-            self._draw(step)
-        if self._bar:
-            self._bar.stop()
+        try:
+            if self._shown and step > self._drawn_step:
+                self._draw(step)
+        finally:
+            if self._line:
+                self._line.close()
 
     def _draw(self, step: int) -> None:
         self._drawn, self._drawn_step = time.monotonic(), step
-        if self._bar:
-            self._bar.update(self._task, completed=step, status=printable(self._status()), refresh=True)
-            return
-        line = f"{self._stage}: step {step}" + (f"/{self._total}" if self._total else "") + f"  {self._status()}"
-        if self._total and self._first < step < self._total:
-            left = (self._drawn - self._start) / (step - self._first) * (self._total - step)
-            line += f"  {timedelta(seconds=round(left))} left"
-        say(line)
+        if self._line:
+            self._line.draw(self._bar(step, printable(self._status()), self._line))
+        else:
+            left = f"  {self._time(step)}" if self._total and self._first < step < self._total else ""
+            say(f"{self._stage}: step {self._count(step)}  {self._status()}{left}")
+
+    def _bar(self, step: int, status: str, line: StatusLine) -> Text:
+        """The step and the time always fit. The status has as many of its items as there is room for."""
+        width, count = line.width, self._count(step).rjust(len(self._count(self._total or step)))
+        numbers = f" {count}  {self._time(step)}".rstrip()
+        text = Text(self._stage)
+        text.truncate(max(min(width - len(numbers), width // 4), 1), overflow="crop")
+        room = width - text.cell_len - len(numbers)
+        if self._total and room > _SHORTEST_BAR:
+            length = _LONGEST_BAR if width >= 100 else _SHORTEST_BAR
+            done = length * min(step, self._total) // self._total
+            full, empty = "━─" if line.has_unicode else "#-"
+            text.append(" ").append(full * done, "green").append(empty * (length - done), "dim")
+        text.append(numbers)
+        for item in filter(None, status.split("  ")):
+            if text.cell_len + 2 + cell_len(item) > width:
+                break
+            text.append(f"  {item}")
+        return text
+
+    def _count(self, step: int) -> str:
+        return f"{step}/{self._total}" if self._total else str(step)
+
+    def _time(self, step: int) -> str:
+        """What is left, or else what has passed."""
+        seconds = self._drawn - self._start
+        if not self._total or step >= self._total:
+            return str(timedelta(seconds=round(seconds)))
+        if step == self._first:
+            return ""
+        return f"{timedelta(seconds=round(seconds / (step - self._first) * (self._total - step)))} left"

@@ -32,6 +32,11 @@ def staged(target: Path) -> Iterator[Path]:
             partial.unlink()
 
 
+def nearest_folder(target: Path) -> Path:
+    """The innermost of its parents that exists."""
+    return next(each for each in target.absolute().parents if each.exists())
+
+
 def write_text(target: Path, text: str) -> None:
     with replacing(target) as file:
         file.write(text.encode())

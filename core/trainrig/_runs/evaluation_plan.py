@@ -122,7 +122,8 @@ def _trim(stage: Node, job: Job) -> None:
 
 def _find_start_files(tree: Node, folder: Path) -> list[str]:
     """They are needed only for what a checkpoint leaves out. Those that are gone are dropped, and returned."""
-    gone, stages, work_dir = [], tree.get("stages"), tree.get("work_dir")
+    gone: list[str] = []
+    stages, work_dir = tree.get("stages"), tree.get("work_dir")
     for stage in (tree, *(stages.value if stages else ())):
         if (start := stage.get("start_from", "path") or stage.get("start_from")) is None:
             continue

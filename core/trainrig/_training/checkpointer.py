@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -10,13 +11,14 @@ from torch.nn.parameter import is_lazy
 
 from trainrig._build.base_weights import leave_out
 from trainrig._build.setup import StageSetup
+from trainrig._build.store import writes_own_files
 from trainrig._build.stripped import keep_stripped
 from trainrig._checkpoints.hyperparameters import keep_hyperparameters
 from trainrig._checkpoints.snapshot import Snapshots
 from trainrig._checkpoints.store import LAST, Destination
 from trainrig._checkpoints.top_k import Score, TopK
 from trainrig._checkpoints.view import RunCheckpoints
-from trainrig._checkpoints.writer import Writer
+from trainrig._checkpoints.writer import Occasion, Writer, refuse_nan
 from trainrig._runs.record import Best
 from trainrig._terminal import notice
 from trainrig._training.monitor import Monitor
@@ -31,6 +33,9 @@ class Checkpointer:
         self._writer = Writer(
             self._store, self._folder, self._keys.background, is_short_of_memory=setup.hardware.shards
         )
+        keeps_only_newest = self._keys.monitor is not None or self._keys.top_k == 1
+        self._may_hold = writes_own_files(self._store) and keeps_only_newest
+        """Whether an epoch's checkpoint leaves no trace once the next one has replaced it."""
         self._monitor = None
         if self._keys.monitor:
             place = stage.tree.nearest("checkpoint", "monitor").origin.problem("").removesuffix(": ")
@@ -80,11 +85,18 @@ class Checkpointer:
     def pass_boundary(self) -> None:
         self._score = None
         self._writer.raise_failure()
+        self._writer.release_if_rested()
         if self._unannounced and self._writer.is_idle:
             self.wait()
 
-    def rank(self, step: int, *, resumable: bool) -> Destination:
-        self.wait()
+    def is_routine(self, step: int) -> bool:
+        """Whether a save at an epoch's end is due for that reason alone."""
+        steps = self._keys.every_steps
+        return self._may_hold and not (self._trainer.is_over or self.has_top_score or (steps > 0 and step % steps == 0))
+
+    def rank(self, step: int, *, resumable: bool, is_routine: bool) -> Destination:
+        if not (is_routine and self._writer.is_holding):
+            self.wait()
         destination = self.top_k.place(step, self._score, last=resumable)
         self.view.show(self.top_k, self._score)
         self._score = None
@@ -98,17 +110,19 @@ class Checkpointer:
                 keep_hyperparameters(checkpoint, holder, unsafe=self._store.unsafe)
         return checkpoint
 
-    def write(self, checkpoint: dict[str, Any], destination: Destination, if_nan: str) -> None:
+    def write(self, checkpoint: dict[str, Any], destination: Destination, if_nan: str, *, is_routine: bool) -> None:
         """`if_nan` explains it, should the weights be NaN."""
-        note_saved = self._session.record.when_durable(destination, self.top_k.best)
+        begin = partial(self._begin_write, destination, self.top_k.best)
         if self._store.writes_on(self._setup.world.rank):
             if self._setup.objects.plan.saves_trained_only:
                 leave_out(checkpoint, self._setup.objects.base)
             trained = [name for name, each in self._setup.module.named_parameters() if each.requires_grad]
             watched = [] if self._setup.stage.keys.on_nan == "ignore" else trained
-            self._writer.write(checkpoint, destination, watched, if_nan, then=note_saved)
+            check = partial(refuse_nan, trained=watched, step=destination.step, if_nan=if_nan)
+            self._writer.write(checkpoint, Occasion(destination, check, begin), may_hold=is_routine)
             self._unannounced = destination
         else:
+            note_saved = begin()
             note_saved()
         if destination.last:
             self._restart_clock()
@@ -139,6 +153,12 @@ class Checkpointer:
         if self._monitor:
             best = self.top_k.best
             self._monitor.load_state_dict({"mode": best.mode if best and self.top_k.kept else None, **state})
+
+    def _begin_write(self, destination: Destination, best: Best | None) -> Callable[[], None]:
+        self._session.record.check_folder()
+        with self._trainer.profiler.profile("logging"):
+            self._session.metrics_log.save_loggers()
+        return self._session.record.when_durable(destination, best)
 
     def _restart_clock(self) -> None:
         self._save_by = time.monotonic() + (self._keys.every_seconds or math.inf)

@@ -167,8 +167,8 @@ class TrainingStage(Observer):
             self.step_metrics.end_step()
             self.nan_report.stepped(self.trainer.epoch_loop.batch_idx + 1)
         if self.session.is_check and self.counters.steps >= self.session.request.check_steps:
-            self.trainer.stop_regardless(validates=True)
-        self.stopping.sync(self.checkpointer.is_overdue)
+            self.stopping.stop_all(validates=True)
+        self.stopping.sync_after_batch(self.checkpointer.is_overdue)
         if logs or (stepped and self.trainer.should_stop):
             self._has_row_on_every_rank = True
             self.session.metrics_log.note_defaults(self.step_metrics.for_row())
@@ -365,25 +365,25 @@ class TrainingStage(Observer):
             # An `on_train_end` may change the weights, as weight averaging does; then the stage is saved again.
             holders = (self.setup.module, *self.trainer.callbacks)
             is_done = is_over and not any(is_overridden("on_train_end", each) for each in holders)
-            self._save(resumable=not is_in_batch_norm_epoch(self.setup, self.counters), done=is_done)
+            resumable = not is_in_batch_norm_epoch(self.setup, self.counters)
+            is_asked_for = self.stopping.wants_checkpoint or not ends_epoch
+            is_routine = resumable and not is_asked_for and self.checkpointer.is_routine(self.counters.run_step)
+            self._save(resumable=resumable, done=is_done, is_routine=is_routine)
             if self.stopping.signal and not is_over:
                 self.checkpointer.wait()
                 raise self.session.interruption(self.stopping.signal)
         self.checkpointer.pass_boundary()
 
-    def _save(self, *, resumable: bool = True, done: bool = False) -> None:
-        self.session.record.check_folder()
-        with self.trainer.profiler.profile("logging"):
-            self.session.metrics_log.save_loggers()
+    def _save(self, *, resumable: bool = True, done: bool = False, is_routine: bool = False) -> None:
         with self.trainer.profiler.profile("checkpoints"), self.session.signals.saving():
             self.losses.settle()
-            destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable)
+            destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable, is_routine=is_routine)
             ended_by = self.stopping.ended_by(self.plan.keys.max_steps) if done else None
             self.session.record.stage_reached(self.plan.index, self.counters, ended_by)
             checkpoint, place = self.checkpointer.lightnings_checkpoint(), self.position.state_dict()
             checkpoint["loops"] = place.loops or checkpoint["loops"]
             checkpoint[SECTION] = self.state_dict(place, resumable=resumable).as_section()
-            self.checkpointer.write(checkpoint, destination, self.nan_report.explain_weights())
+            self.checkpointer.write(checkpoint, destination, self.nan_report.explain_weights(), is_routine=is_routine)
 
     def _status(self) -> str:
         epochs = f"/{self._length.epochs}" if self._length.epochs else ""

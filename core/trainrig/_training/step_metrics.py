@@ -51,7 +51,7 @@ class StepMetrics:
             ]
             metrics |= {f"lr/{label}": float(rate) for label, rate in zip(labels, self._rates, strict=False)}
         loss = self._losses.mean()
-        if self._is_plain and (means := [each for each in self._world.gather(loss) if each is not None]):
+        if self._is_plain and (means := self._world.gather_numbers(loss)):
             metrics["train/loss"] = sum(means) / len(means)
             self._trainer.callback_metrics["train/loss"] = torch.tensor(metrics["train/loss"])
         if self._tokens and "train/loss" in metrics:

@@ -62,7 +62,7 @@ def tiny_config(work_dir: Path) -> dict[str, Any]:
         },
         "optimizer": {"name": "adamw", "args": {"lr": 0.05}},
         "max_epochs": 3,
-        "checkpoint": {"monitor": "val/loss"},
+        "checkpoint": {"monitor": "val/loss", "background": False},  # So that each epoch's is written, however fast.
         "loggers": [],
         "trainer": {"log_every_n_steps": 1, "enable_progress_bar": False},
     }

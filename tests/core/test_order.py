@@ -1,0 +1,37 @@
+"""A pass keeps no list of its indices, and still has those that torch's own samplers give."""
+
+import tracemalloc
+
+import pytest
+import torch
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+from trainrig._data.order import Order
+from trainrig._data.randomness import derive, seeded
+from trainrig._hardware.world import World
+
+
+def batches(sampler, training=True):
+    return Order(sampler, 7, False, training, 5, World()).draw(2).batches(0)
+
+
+def test_a_shuffle_is_torchs_permutation():
+    with seeded(derive(5, 2)):
+        assert list(batches(RandomSampler(range(100)))) == [each.tolist() for each in torch.randperm(100).split(7)]
+
+
+def test_a_shuffle_too_long_to_list_is_the_samplers_own(monkeypatch):
+    monkeypatch.setattr("trainrig._data.order._LONGEST_LISTED", 10)
+    sampler = RandomSampler(range(100))
+    with seeded(derive(5, 2, 0)):
+        assert list(batches(sampler)) == list(BatchSampler(sampler, 7, drop_last=False))
+
+
+@pytest.mark.parametrize("kind", [RandomSampler, SequentialSampler])
+def test_an_epoch_starts_without_a_python_number_for_each_sample(kind):
+    tracemalloc.start()
+    try:
+        assert len(next(batches(kind(range(1_000_000))))) == 7
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
