@@ -12,7 +12,7 @@ PROJECTS := .venv-projects
 GPU := .venv-gpu
 
 .DELETE_ON_ERROR:
-.PHONY: demo test test-slow pytest lint soak bench bench-fashion test-hub test-ipex test-newest test-gpu test-projects digests docs dist dist-only
+.PHONY: demo test test-slow pytest lint soak bench bench-fashion test-hub test-ipex test-newest test-gpu test-projects digests docs picture dist dist-only
 
 # pip would compile on one core, and the libraries' own tests too. Like pip, we pass over files for other Pythons.
 $(READY): requirements-dev.txt constraints.txt pyproject.toml $(PLUGINS:=/pyproject.toml)
@@ -61,7 +61,7 @@ $(PEERS): tests/benchmarks/requirements.txt | $(READY)
 
 $(HUB): | $(READY)
 	$(layered)
-	$@/bin/python -m pip install --quiet -c constraints.txt transformers peft accelerate
+	$@/bin/python -m pip install --quiet -c constraints.txt transformers peft accelerate hydra-core
 
 bench: $(PEERS)
 	$(PEERS)/bin/python tests/benchmarks/run.py $(ONLY)
@@ -70,7 +70,7 @@ bench-fashion: $(PEERS)
 	FASHION_MNIST=$(FASHION_MNIST) $(PEERS)/bin/python tests/benchmarks/run.py fashion
 
 test-hub: $(HUB)
-	$(HUB)/bin/python -m pytest -q tests/e2e/test_examples.py tests/e2e/test_hub.py -k "hugging_face or test_hub"
+	$(HUB)/bin/python -m pytest -q tests/e2e -k "hugging or language-model or test_hub or test_comparison"
 
 test-ipex:
 	python3 -m venv .venv-ipex
@@ -104,6 +104,9 @@ test-projects: $(PROJECTS)/.installed
 
 docs: $(READY)
 	$(PYTHON) docs/generate.py
+
+picture: $(READY)
+	$(PYTHON) docs/picture.py
 
 dist: $(READY) dist-only
 

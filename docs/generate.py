@@ -67,4 +67,4 @@ PAGES = {"config-reference.md": reference, "components.md": catalogue}
 
 if __name__ == "__main__":
     for name, lines in PAGES.items():
-        Path(__file__).with_name(name).write_text("\n".join(lines()), encoding="utf-8")
+        (Path(__file__).with_name("reference") / name).write_text("\n".join(lines()), encoding="utf-8")

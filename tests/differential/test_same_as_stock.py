@@ -1,4 +1,4 @@
-"""Each scenario runs under the stock Trainer and under the engine. docs/lightning.md lists what may differ."""
+"""Each scenario runs under the stock Trainer and under the engine. docs/reference/lightning.md has what may differ."""
 
 import inspect
 import re
@@ -22,7 +22,7 @@ from zoo import points
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-MANUAL = (REPO / "docs" / "lightning.md").read_text()
+MANUAL = (REPO / "docs/reference/lightning.md").read_text()
 DIFFERENCES = set(re.findall(r"`(?:[\w.]+\.)?(\w+)", MANUAL.partition("## What differs")[2].partition("\n## ")[0]))
 SAVING = ("state_dict", "on_save_checkpoint")
 """When the engine saves is a row of the table, so these are left out of a fit's trace."""

@@ -1,4 +1,4 @@
-"""The section that the engine adds to Lightning's checkpoint. docs/resume.md describes each field."""
+"""The section that the engine adds to Lightning's checkpoint. docs/reference/resume.md describes each field."""
 
 import re
 from collections.abc import Mapping

@@ -17,7 +17,7 @@ from trainrig._terminal import notice
 
 FORMAT = 1
 RULES = 3
-"""A run keeps the rules under which it began, so that it resumes to the same weights. docs/resume.md lists them."""
+"""A run keeps the rules it began under, so that it resumes to the same weights. See docs/reference/resume.md."""
 
 FILE, SPARE = "run.json", ".run.json"
 _IN_EVERY_RELEASE = ("status", "step", "saved_step", "metrics", "best", "stages", "plugins", "source_root")
