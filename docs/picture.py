@@ -4,6 +4,7 @@ import os
 import pty
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -56,11 +57,14 @@ def as_svg(screen: pyte.Screen) -> str:
 
 if __name__ == "__main__":
     shown = pyte.Screen(COLUMNS, 60)
-    with tempfile.TemporaryDirectory() as scratch:
-        project = Path(scratch)
+    project = Path(tempfile.gettempdir()) / "my-project"  # The picture shows this path.
+    project.mkdir()
+    try:
         subprocess.run([*ENGINE, "init", project], check=True)
         type_in(shown, TRAIN, project, interrupt_at=r" [12]\d{3}/4000")
         type_in(shown, TRAIN, project)
         type_in(shown, "engine test runs/digits", project)
+    finally:
+        shutil.rmtree(project)
     print("\n".join(shown.display).rstrip())
     Path(__file__).with_name("run.svg").write_text(as_svg(shown), encoding="utf-8")
