@@ -41,7 +41,7 @@ class Engine:
         return cls(read_layers([config, *overrides]))
 
     def with_overrides(self, *overrides: str) -> "Engine":
-        """Another engine, with further `key.path=value` overrides. Files and plugins count as this one found them."""
+        """Another engine, with further `key.path=value` overrides. Config files are not read again."""
         return Engine(self._layers.under(overrides), self)
 
     @property

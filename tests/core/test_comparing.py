@@ -81,6 +81,7 @@ def test_sort_puts_the_best_first_whichever_way_that_is(engine, runs):
         (["lr=1e-2"], ["v0", "v1"]),
         (["optimizer.args.lr>0.1", "seed!=1"], ["v3"]),
         (["status=failed"], []),
+        (["status=submitted"], []),
         (["optimizer=sgd", "test/loss>=0"], ["v0", "v1", "v2", "v3"]),
     ],
 )

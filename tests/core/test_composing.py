@@ -112,6 +112,7 @@ def test_append_adds_to_the_list_that_would_be_used():
     assert names(found["callbacks"]) == ["timer", "grad_norm"]
     assert names(found["stages"][1]["callbacks"]) == ["timer", "grad_norm", "ema"]
     assert found["freeze"] == ["a", "b"]
+    assert config(PLAIN, "recompute+=blocks.*")["recompute"] == ["blocks.*"]
     assert names(found["loggers"]) == ["tensorboard", "csv"]
     assert names(config(PLAIN, "stages+={name: more}")["stages"]) == ["main", "more"]
 

@@ -153,6 +153,7 @@ DDP_DEFAULTS = {"accelerator": None, "process_group_backend": None, "timeout": "
         ({"logger": True}, {"loggers": None}),
         ({"logger": "CSVLogger"}, {"loggers": [{"name": "lightning.pytorch.loggers.CSVLogger"}]}),
         ({"callbacks": {"class_path": "Timer"}}, {"callbacks": [{"name": "lightning.pytorch.callbacks.Timer"}]}),
+        ({"strategy": "fsdp"}, {"strategy": {"name": "fsdp"}}),
         ({"strategy": "ddp_spawn"}, {"strategy": {"name": "ddp"}}),
         (
             {"strategy": "ddp_find_unused_parameters_true"},

@@ -49,8 +49,10 @@ def attributes_of(root: LightningModule) -> Iterator[Attribute]:
 
 
 def saved_attributes(root: LightningModule, patterns: Sequence[str]) -> dict[str, dict[str, Any]]:
+    if not patterns:
+        return {}
     saved: dict[str, dict[str, Any]] = {}
-    for each in attributes_of(root) if patterns else []:
+    for each in attributes_of(root):
         if any(fnmatchcase(each.shown, pattern) for pattern in patterns):
             saved.setdefault(each.path, {})[each.name] = _encoded(each.value)
     return saved

@@ -44,7 +44,7 @@ PRODUCTS: dict[str, type] = {
 def check(slot: Slot) -> None:
     """Import the target and everything among its arguments, and check them, without building anything."""
     load_imports(slot.origin)  # A misspelt one is an error even if no bare name needs it yet.
-    target = target_of(slot)
+    target = slot.load()
     if _is_finished(slot, target):
         if slot.args.value:
             raise slot.args.origin.error("an object that is already built takes no arguments.")
@@ -56,7 +56,7 @@ def check(slot: Slot) -> None:
 
 def build(slot: Slot, roots: Sequence[Path], **supplied: Callable[[], Any]) -> Any:
     """Call the target with its arguments, and with those `supplied` values that it has a parameter for."""
-    target = target_of(slot)
+    target = slot.load()
     if _is_finished(slot, target):
         return target
     signature = Signature.of(target)
@@ -76,13 +76,13 @@ def build(slot: Slot, roots: Sequence[Path], **supplied: Callable[[], Any]) -> A
 
 def is_supplied(slot: Slot, name: str) -> bool:
     """Whether `build` would hand the slot's target the engine's value of that name."""
-    target = target_of(slot)
+    target = slot.load()
     return not _is_finished(slot, target) and name in Signature.of(target).named and slot.args.get(name) is None
 
 
 def paths_in(slot: Slot) -> list[tuple[Node, Path]]:
     """The arguments that reach the target as paths, each with its absolute path."""
-    target, reader = target_of(slot), ArgumentReader()
+    target, reader = slot.load(), ArgumentReader()
     if not _is_finished(slot, target):
         _bind(slot, target, reader)
     return reader.paths
@@ -105,10 +105,6 @@ def kind_of(target: Any) -> str | None:
         return "loss"
     bases = {"metric": Metric, "dataset": Dataset, "sampler": Sampler, **PRODUCTS}  # A Metric is a Module too.
     return next((kind for kind, base in bases.items() if issubclass(target, base)), None)
-
-
-def target_of(slot: Slot) -> Any:
-    return slot.load()
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
-from trainrig._build.construct import build, target_of
+from trainrig._build.construct import build
 from trainrig._build.parameters import Patterns, named_parameters
 from trainrig._hardware.shards import local
 from trainrig._plan.plan import Plan, StagePlan
@@ -101,7 +101,7 @@ def scale_rates(group: dict[str, Any], factor: float) -> None:
 
 def _can_fuse(slot: Slot, parameters: list[nn.Parameter]) -> bool:
     return (
-        target_of(slot) in (torch.optim.Adam, torch.optim.AdamW)
+        slot.load() in (torch.optim.Adam, torch.optim.AdamW)
         and not any(slot.args.get(name) for name in _NOT_WITH_FUSED)
         and all(
             (type(each) is nn.Parameter or type(local(each)) is torch.Tensor)

@@ -33,12 +33,13 @@ def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, as_built: AsBuilt
 
 def restore_stripped(checkpoint: Mapping[str, Any], root: nn.Module, *, prunes: bool) -> None:
     """Without `prunes`, a layer that is not pruned stays so, with the zeros in its weights."""
-    kept = checkpoint.get(STRIPPED, {})
+    if not (kept := checkpoint.get(STRIPPED)):
+        return
     unpruned = dict(root.named_parameters()) if prunes else {}
     for name in filter(unpruned.__contains__, _pruned(kept)):
         prune.identity(*_owner(root, name))
     with torch.no_grad():
-        for name, tensor in (*root.named_parameters(), *root.named_buffers()) if kept else ():
+        for name, tensor in (*root.named_parameters(), *root.named_buffers()):
             if name in kept and _is_dense(tensor) and tensor.shape == kept[name].shape:
                 tensor.copy_(kept[name])
             elif name in kept and not isinstance(tensor, nn.Parameter):

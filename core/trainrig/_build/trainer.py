@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
 
-from trainrig._build.construct import blamed_on, build, keywords, target_of
+from trainrig._build.construct import blamed_on, build, keywords
 from trainrig._build.time_limit import TimeLimit
 from trainrig._checkpoints.hyperparameters import keep_hyperparameters
 from trainrig._checkpoints.users_files import WrittenAt
@@ -135,7 +135,7 @@ def _follow_batches(trainer: ObservedTrainer) -> None:
 
 
 def check_strategy(slot: Slot) -> None:
-    target = target_of(slot)
+    target = slot.load()
     _refuse_sharding(slot, target if isinstance(target, type) else type(target))
 
 

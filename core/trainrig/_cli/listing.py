@@ -27,8 +27,8 @@ def known_kind(kind: str) -> str:
 def plugin_rows(kind: str | None, check: bool, own_commands: Collection[str]) -> list[dict[str, Any]]:
     kind, registry, rows = kind and known_kind(kind), Registry(), []
     for plugin in registry.plugins:
-        for fault in _faults(plugin, registry) if check else ():
-            plugin.status, plugin.detail = "broken", fault
+        if check and (faults := _faults(plugin, registry)):
+            plugin.status, plugin.detail = "broken", faults[-1]
         row = _row(plugin, kind, registry, PluginCommands(registry, own_commands))
         is_unknown = plugin.status != "ok" and not plugin.components  # It may have one of that kind.
         if kind is None or is_unknown or _items(row):

@@ -96,7 +96,9 @@ def _drawn(counts: torch.Tensor, names: Sequence[str], normalize: bool) -> Image
     picture.paste(rows.rotate(90, expand=True), (margin, 20 + grid.height))
     pen = ImageDraw.Draw(picture)
     pen.text((4, 3), "rows: true, columns: predicted", "black", font)
-    for true, predicted in counts.nonzero().tolist() if has_text else ():
+    if not has_text:
+        return picture
+    for true, predicted in counts.nonzero().tolist():
         share = float(shares[true, predicted])
         text = f"{share:.2f}" if normalize else str(int(counts[true, predicted]))
         centre = (margin + (predicted + 0.5) * cell, 20 + (true + 0.5) * cell)

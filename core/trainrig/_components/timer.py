@@ -34,9 +34,8 @@ class Timer(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (
-            pl_module.device.type != "cpu"
-        ):  # Otherwise the next batch's transfer waits for this step, and counts as data.
+        # Otherwise the next batch's transfer waits for this step, and counts as data.
+        if pl_module.device.type != "cpu":
             torch.get_device_module(pl_module.device).synchronize()
         now = time.perf_counter()
         self._total, self._since = self._total + now - self._since, now

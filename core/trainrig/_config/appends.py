@@ -10,6 +10,7 @@ WITH_DEFAULTS = ("loggers", "callbacks", "schedulers")
 
 _EMPTY_UNLESS_SET = [
     "freeze",
+    "recompute",
     "plugins",
     "python_path",
     "imports",

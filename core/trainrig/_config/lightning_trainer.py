@@ -149,8 +149,8 @@ def _slot_list(node: Node, earlier: Node | None) -> Node:
 def _strategy(node: Node, earlier: Node | None) -> Node:
     """Lightning's ways to ask for DDP all become the ddp plugin, because the engine starts the ranks itself."""
     name = lightning_class(node)
-    if name and name.startswith(("deepspeed", "fsdp")):
-        raise node.origin.error(f"{name} shards the model, and the engine saves only whole ones. Use ddp.")
+    if name and name != "fsdp" and name.startswith(("deepspeed", "fsdp")):
+        raise node.origin.error(f"{name} shards the model in a way that the engine cannot save. Use fsdp.")
     if match := _DDP_NAME.fullmatch(name or ""):
         find_unused = {"true": True, "false": False}.get(match[1])
         is_set = find_unused is not None or (earlier and earlier.get("args", "find_unused_parameters"))

@@ -75,14 +75,8 @@ def merged(layers: Layers) -> Merged:
     is_lightning_cli = lightning_cli.is_lightning_cli(configs, overrides)
     may_differ = len(configs) + len(overrides) > 1 and any(map(has_references, (*configs, *overrides)))
     tree = _laid_over_each_other(layers.origin, configs, overrides, is_lightning_cli)
-    # A reference merges as its value would, and that value is known only from a merge.
-    for _ in range(_MOST_MERGES if may_differ else 0):
-        before, (configs, overrides) = _leaves(tree), _copies(layers)
-        if not fill_before_merging([*configs, *overrides], tree.copy()):
-            break
-        tree = _laid_over_each_other(layers.origin, configs, overrides, is_lightning_cli)
-        if _leaves(tree) == before:
-            break
+    if may_differ:
+        tree = _merged_until_references_settle(layers, tree, is_lightning_cli)
     if not tree.get("name"):
         tree.value["name"] = Node(layers.default_name, tree.origin)
     fill_references(tree)
@@ -103,6 +97,18 @@ def read_sources(sources: Sequence[Source]) -> Node:
 
 def is_override(source: Source) -> bool:
     return isinstance(source, str) and bool(OVERRIDE.fullmatch(source)) and not os.path.isfile(frozen(Path(source)))
+
+
+def _merged_until_references_settle(layers: Layers, tree: Node, is_lightning_cli: bool) -> Node:
+    """A reference merges as its value would, and that value is known only from a merge."""
+    for _ in range(_MOST_MERGES):
+        before, (configs, overrides) = _leaves(tree), _copies(layers)
+        if not fill_before_merging([*configs, *overrides], tree.copy()):
+            break
+        tree = _laid_over_each_other(layers.origin, configs, overrides, is_lightning_cli)
+        if _leaves(tree) == before:
+            break
+    return tree
 
 
 def _copies(layers: Layers) -> tuple[list[Node], list[Node]]:

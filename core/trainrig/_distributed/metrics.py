@@ -73,7 +73,9 @@ class _PooledSync:
     def _pool_states(self, metric: Metric) -> None:
         own = move_data_to_device(metric.metric_state, "cpu") if metric.update_called else None
         states = [move_data_to_device(s, metric.device) for s in self._pool.world.gather(own) if s is not None]
-        for name, reduce in metric._reductions.items() if states else ():
+        if not states:
+            return
+        for name, reduce in metric._reductions.items():
             parts = [state[name] for state in states]
             joined: Any = (
                 [item for part in parts for item in part] if isinstance(parts[0], list) else torch.stack(parts)

@@ -140,7 +140,9 @@ def cgroup_headroom(
     mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> Iterator[int]:
     """The bytes left under each memory limit that applies to this process. Page cache counts as free."""
-    for line in membership.read_text().splitlines() if membership.is_file() else ():
+    if not membership.is_file():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, place = line.split(":", 2)
         if not controllers:
             top, names = mount, ("memory.max", "memory.current", "inactive_file")

@@ -41,7 +41,7 @@ def spellings(name: str, plugin: Plugin) -> tuple[str, str, str]:
 
 class Registry:
     def __init__(self, local_files: Sequence[Path] = (), like: "Registry | None" = None) -> None:
-        """`like` has found the installed plugins already, which takes longer than checking a config."""
+        """Finding the installed plugins is slow, so those of an earlier registry, `like`, are used again."""
         self._has_local = bool(local_files)
         is_same = like is not None and not (like._has_local or local_files)
         self.plugins: list[Plugin] = like.plugins if like and is_same else discover(local_files)

@@ -50,8 +50,9 @@ class Loggers:
                     if hyperparameters is not None:
                         logger.log_hyperparams(dict(hyperparameters))
                     opened.append(logger)
-                for logger in (*self.shown, self.spare) if self._is_rank_zero else ():
-                    patches.enter_context(self._routed(logger))
+                if self._is_rank_zero:
+                    for logger in (*self.shown, self.spare):
+                        patches.enter_context(self._routed(logger))
                 yield
                 status = "success"
         finally:

@@ -11,7 +11,6 @@ from typing import Any
 
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
-from trainrig._build.construct import target_of
 from trainrig._checkpoints.reading import newest_sound, refuse_damaged
 from trainrig._checkpoints.state import SECTION, BranchNote, RankState, StageState, own_state_in, state_in
 from trainrig._checkpoints.store import BEST, LAST, CheckpointStore, Destination
@@ -222,7 +221,7 @@ def _with_changes(
 
 
 def _is_swa(slot: Slot) -> bool:
-    target = target_of(slot)
+    target = slot.load()
     return issubclass(target if isinstance(target, type) else type(target), StochasticWeightAveraging)
 
 

@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import lr_scheduler
 
-from trainrig._build.construct import build, target_of
+from trainrig._build.construct import build
 from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.state import StageState
 from trainrig._config.schema import SchedulerKeys
@@ -399,4 +399,4 @@ def _as_config(link: _Link) -> EngineScheduler:
 def _interval(slot: Slot, keys: SchedulerKeys) -> Interval:
     if keys.interval or slot.component:
         return keys.interval or (slot.component.interval if slot.component else "epoch")
-    return "step" if target_of(slot) in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR) else "epoch"
+    return "step" if slot.load() in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR) else "epoch"

@@ -131,9 +131,8 @@ class ShardStore:
             return
         for shards in (folder / FOLDER).glob("*"):
             if shards.name not in named and _FOLDER_NAME.fullmatch(shards.name):
-                shutil.rmtree(
-                    shards, ignore_errors=True
-                )  # NFS keeps what a reader has open. The next save tries again.
+                # NFS keeps what a reader has open. The next save tries again.
+                shutil.rmtree(shards, ignore_errors=True)
 
     def _folder_named_by(self, file: Path) -> str | None:
         status = file.stat()

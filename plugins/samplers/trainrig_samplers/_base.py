@@ -34,7 +34,8 @@ class EpochSampler(Sampler[Any], ABC):
 
     def __iter__(self) -> Iterator[Any]:
         drawn = self._draw(np.random.default_rng([self.seed, self.epoch]))
-        self.epoch += not self._is_told
+        if not self._is_told:
+            self.epoch += 1
         yield from drawn.tolist()
 
     @abstractmethod

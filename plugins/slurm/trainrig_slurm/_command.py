@@ -36,7 +36,7 @@ def submit(
     """Run train or sweep as a SLURM job that requeues itself until it is done. See: engine describe slurm"""
     if command not in ("train", "sweep"):
         raise ConfigError(f"what is submitted is train or sweep, not {command!r}. Write: engine submit train CONFIG")
-    if retry_failed if command == "train" else parent or profile:
+    if (command == "train" and retry_failed) or (command == "sweep" and (parent or profile)):
         raise ConfigError("--retry-failed goes with sweep, and --from and --profile go with train.")
     if not dry_run:
         require_sbatch()

@@ -47,7 +47,8 @@ class Display:
         design = self._design
         repeats = f" of {len(design.repeats_by_label)} runs each" if design.repeats.dimensions else ""
         how = ", ".join(filter(None, [design.method, design.options.prune and f"{design.options.prune} pruning"]))
-        self.say(f"Sweeping {_typed(self._folder)}: {design.trials} trial{'s' * (design.trials > 1)}{repeats} ({how})")
+        trials = "1 trial" if design.trials == 1 else f"{design.trials} trials"
+        self.say(f"Sweeping {_typed(self._folder)}: {trials}{repeats} ({how})")
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             self._live = Live(console=self._console, auto_refresh=False, transient=True)
             self._live.start()
@@ -99,7 +100,9 @@ class Display:
             self.say("Some runs have work left. To continue, run the same command with --resume.")
         if best := result.best:
             over = f" over {len(best.scores)} runs" if len(best.scores) > 1 else ""
-            which = ("Lowest" if result.mode == "min" else "Highest") + " so far" * (result.status != "finished")
+            which = "Lowest" if result.mode == "min" else "Highest"
+            if result.status != "finished":
+                which += " so far"
             self.say(f"{which} {result.metric}: {_score(best)}{over}, in trial {best.number}", "bold")
             for key, value in best.settings.items():
                 self.say(f"  {key}={shown(value)}")

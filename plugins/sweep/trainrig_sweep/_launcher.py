@@ -57,7 +57,10 @@ def _serve(sweep: Connection) -> None:
                 message: Check | Train | signal.Signals = sweep.recv()
                 if isinstance(message, signal.Signals):
                     for worker in workers.values():
-                        worker.process.kill() if message == signal.SIGKILL else worker.process.terminate()
+                        if message == signal.SIGKILL:
+                            worker.process.kill()
+                        else:
+                            worker.process.terminate()
                 else:
                     workers[message.slot] = _start(context, message, [sweep, *reports])
             for slot, worker in list(workers.items()):

@@ -20,6 +20,8 @@ from trainrig._terminal import notice
 
 _NOT_SETTINGS = ("name", "version", "work_dir", "python_path", DEFAULTS)
 _SUBMITTED = "submitted"
+STATUSES = ("running", "failed", "interrupted", _SUBMITTED, "finished")
+"""A group of runs shows the first that any of them has."""
 _PARENT = "parent"
 """It stands among a branch's settings, since it tells as much about the run as they do."""
 
@@ -68,7 +70,7 @@ class Entry:
     @property
     def status(self) -> str:
         statuses = [run.record.status for run in self.runs]
-        return next(each for each in ("running", "failed", "interrupted", _SUBMITTED, "finished") if each in statuses)
+        return next(each for each in STATUSES if each in statuses)
 
     @property
     def metrics(self) -> list[str]:

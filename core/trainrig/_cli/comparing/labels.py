@@ -28,9 +28,8 @@ def short_keys(keys: Sequence[str]) -> dict[str, str]:
     parts = {key: [each for each in key.removesuffix(".name").split(".") if each != "args"] or [key] for key in keys}
     endings = {key: [".".join(each[-n:]) for n in range(1, len(each) + 1)] for key, each in parts.items()}
     uses = Counter(ending for each in endings.values() for ending in each)
-    uses.update(
-        ConfigKeys.model_fields.keys() - set(keys) - {key.removesuffix(".name") for key in keys}
-    )  # A data set's seed is not the run's.
+    # A data set's seed is not the run's.
+    uses.update(ConfigKeys.model_fields.keys() - set(keys) - {key.removesuffix(".name") for key in keys})
     return {key: next((ending for ending in each if uses[ending] == 1), key) for key, each in endings.items()}
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from trainrig._cli.comparing.entries import Entry, ListedRun, is_ours
+from trainrig._cli.comparing.entries import STATUSES, Entry, ListedRun, is_ours
 from trainrig._config.read import read_override
 from trainrig._errors import ConfigError, listed, suggest
 from trainrig._training.monitor import guessed_mode
@@ -52,16 +52,13 @@ class Keys:
 def where(runs: Iterable[ListedRun], condition: str, keys: Keys) -> list[ListedRun]:
     if not (match := _CONDITION.fullmatch(condition)):
         raise ConfigError(f"--where: {condition!r} is no condition. Write KEY=VALUE, or use !=, <, <=, > or >=.")
-    key, relation, text = (
-        keys.find(match[1].strip(), "--where", _FACTS, keys.settings, keys.metrics),
-        match[2],
-        match[3],
-    )
+    word, relation, text = match.groups()
+    key = keys.find(word.strip(), "--where", _FACTS, keys.settings, keys.metrics)
     wanted = read_override(f"where={text.strip()}").plain()["where"]
     if relation in _ORDERS and not _is_number(wanted):
         raise ConfigError(f"--where: {relation} compares numbers, and {text!r} is none.")
-    if key == "status" and wanted not in (statuses := ("running", "finished", "interrupted", "failed")):
-        raise ConfigError(f"--where: there is no status {text!r}. {suggest(text, statuses)}")
+    if key == "status" and wanted not in STATUSES:
+        raise ConfigError(f"--where: there is no status {text!r}. {suggest(text, STATUSES)}")
 
     def holds(run: ListedRun) -> bool:
         value: Any = (

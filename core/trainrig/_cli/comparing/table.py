@@ -89,7 +89,7 @@ def _narrow(rows: Sequence[_Row], base: Path, keys: dict[Path, list[str]], width
     """The metrics' names move to the heading, keys are cut to their endings, and then the curve and the names give."""
     if len(keys) == 1 and (shared := next(iter(keys))).is_relative_to(base):
         base = shared
-    metrics = {row.metric + " (last)" * row.is_latest for row in rows if row.metric and row.score}
+    metrics = {f"{row.metric} (last)" if row.is_latest else row.metric for row in rows if row.metric and row.score}
     tests = {row.tests[0] for row in rows if row.tests}
     short = {folder: short_keys(each) for folder, each in keys.items()}
     lines = [["run", "status", "runs" if rows[0].entry.is_mean else "step"]]
