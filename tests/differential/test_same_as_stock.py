@@ -353,7 +353,8 @@ EVALUATED = [
     "BasePredictionWriter",
     "no logger",
 ]
-EVALUATED += ["BatchSizeFinder", "EMAWeightAveraging", "ModelCheckpoint", "TQDMProgressBar"]
+EVALUATED += ["EMAWeightAveraging", "ModelCheckpoint", "TQDMProgressBar"]
+EVALUATED += [pytest.param("BatchSizeFinder", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("job", ["validate", "test", "predict"])

@@ -214,6 +214,7 @@ def test_a_closed_pipe_fails_no_run_and_stuck_workers_end_with_a_killed_parent()
 TWO_RANKS = PLAIN | {"devices": 2, "data": {"train": part("Share"), "batch_size": 4}}
 
 
+@pytest.mark.slow
 def test_a_stall_names_the_rank_that_the_others_wait_for_but_waiting_for_a_busy_one_is_none(capfd):
     uneven = {"val": part("Share", n=60, seconds=0.15, slow_rank=0), "batch_size": 1}
     settings = {"data": TWO_RANKS["data"] | uneven, "callbacks": [at(22, "retry_for_ever", 1)], "stall_seconds": 3}

@@ -75,6 +75,7 @@ def test_a_data_modules_size_is_found_capped_by_its_data_and_reused_on_resume(tm
     assert "test/loss" in longer.test()
 
 
+@pytest.mark.slow
 def test_a_bug_in_the_users_code_is_shown_as_one():
     with pytest.raises(RunFailed, match=r"(?s)not for lack of memory.*zoo\.py.*a bug above 10"):
         train(PLAIN, {"model": zoo("Hungry", bug_above=10)}, finder(mode="full"))
@@ -86,6 +87,7 @@ def test_a_batch_sampler_that_fixes_the_size_is_refused(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_trial_and_a_failed_allocation_both_mean_too_large(capsys):
     run = train(PLAIN, {"model": zoo("Hungry", killed_above=20, refused_above=3)}, "data.batch_size=32", finder())
     assert record(run)["stages"][0]["batch_size"] == 3

@@ -22,7 +22,7 @@ from trainrig_fsdp.units import choose_units
 SHARDED = [PLAIN_LM, fsdp_script.ADAM, fsdp_script.NOISY, {"strategy": "fsdp", "devices": 2, "max_epochs": 1}]
 
 
-def _passed(size, folder):
+def _passed(size, folder, *parts):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": size}
@@ -31,7 +31,8 @@ def _passed(size, folder):
     try:
         for rank in range(size):
             env = {name: str(value) for name, value in (place | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-            ranks.append(subprocess.Popen([sys.executable, fsdp_script.__file__], cwd=folder, env=os.environ | env))
+            command = [sys.executable, fsdp_script.__file__, *parts]
+            ranks.append(subprocess.Popen(command, cwd=folder, env=os.environ | env))
         for each in ranks:
             each.wait(600)
     finally:
@@ -56,6 +57,12 @@ def test_on_two_ranks(on_two, part):
     assert part in on_two
 
 
+def test_three_ranks_match_ddp(tmp_path):
+    part = fsdp_script.a_plain_module_with_accumulation_clipping_and_ema_matches_ddp.__name__
+    assert _passed(3, tmp_path, part) == [part]
+
+
+@pytest.mark.slow
 @pytest.mark.xdist_group("fsdp on three")
 @pytest.mark.parametrize("part", [each.__name__ for each in fsdp_script.ON_ANY])
 def test_on_three_ranks(on_three, part):

@@ -76,6 +76,7 @@ def test_a_grid_killed_at_random_runs_each_point_once_to_the_weights_it_has_alon
         assert (run.status, run.history) == ("finished", alone.history)
 
 
+@pytest.mark.slow
 def test_a_search_with_pruning_killed_at_random_leaves_no_trial_running_and_repeats_none():
     parameters = {"optimizer.args.lr": {"low": 1e-4, "high": 1, "log": True}, "model.args.hidden": [4, 8]}
     search = {"parameters": parameters, "repeats": {"seed": [1, 2]}, "trials": 13, "prune": "median", "workers": 2}
