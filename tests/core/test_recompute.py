@@ -1,8 +1,10 @@
 """Activation checkpointing saves memory and changes no result."""
 
 import copy
+import random
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 
@@ -26,6 +28,22 @@ class KeptForBackward(pl.Callback):
         self._hooks.__exit__()
 
 
+class Stateful(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(64, 64)
+        self.calls, self.generator = 0, torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        self.calls += 1
+        noise = torch.randn(x.shape, generator=self.generator) * random.random() * np.random.rand()
+        return torch.tanh(super().forward(x) / self.calls + noise)
+
+
+def stack(first=torch.nn.Tanh):
+    block = torch.nn.Sequential(first(), Stateful(), Stateful(), Stateful())
+    return torch.nn.Sequential(torch.nn.Linear(6, 64), block, torch.nn.Linear(64, 3))
+
+
 @pytest.mark.parametrize(
     ("sources", "patterns"),
     [
@@ -33,8 +51,9 @@ class KeptForBackward(pl.Callback):
         ([PLAIN_LM, {"freeze": ["embedding"]}], ["blocks"]),
         ([PLAIN, {"model": zoo("Net", hidden=64, noisy=True)}], ["backbone"]),
         ([LIT, {"model": zoo("Lit", noisy=True)}], ["net"]),
+        ([PLAIN, {"model": stack}], ["1"]),
     ],
-    ids=["dropout", "a list, after a frozen layer", "batch norm", "a LightningModule"],
+    ids=["dropout", "a list, after a frozen layer", "batch norm", "a LightningModule", "counters and generators"],
 )
 def test_far_less_is_kept_and_the_weights_are_the_same_bit_for_bit(sources, patterns):
     runs, kept = [], []
@@ -55,6 +74,11 @@ class Copies(pl.Callback):
 
 def test_a_copy_of_the_model_runs_its_own_layers():
     assert train(PLAIN, {"recompute": ["backbone"], "callbacks": [Copies]}).status == "finished"
+
+
+def test_a_submodule_that_changes_its_input_is_named():
+    with pytest.raises(ConfigError, match="recompute: 1 changes its input in place"):
+        train(PLAIN, {"model": stack(lambda: torch.nn.ReLU(inplace=True)), "recompute": ["1"]})
 
 
 def test_a_pattern_that_matches_nothing_is_an_error():

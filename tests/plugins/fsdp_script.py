@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -250,11 +251,60 @@ class KeepsAList(models.Lit):
         return torch.optim.SGD(self.trained, lr=0.1)
 
 
+class Clamped(nn.Linear):
+    def forward(self, x):
+        self.weight.data.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+class WritesWeights(nn.Module):
+    """In a unit, and outside any."""
+
+    def __init__(self, rebinds=False):
+        super().__init__()
+        self.blocks, self.head, self.rebinds = nn.Sequential(Clamped(6, 9), nn.Tanh()), nn.Linear(9, 3), rebinds
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.head.weight.copy_(nn.functional.normalize(self.head.weight))
+        if self.rebinds:
+            self.head.bias.data = self.head.bias.data / 2
+        return self.head(self.blocks(x))
+
+
+class Decays(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        for weight in module.parameters():
+            weight.data -= weight.data / 10
+        module.model.head.weight.norm().item()
+
+
+class Rebinds(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        for weight in module.parameters():
+            weight.data = weight.data / 2
+
+
+class Penalised(models.Lit):
+    def training_step(self, batch, batch_idx):
+        return self.net(batch[0]).mean() + sum(each.square().sum() for each in self.parameters())
+
+
+def weights_that_are_written_by_hand_match_ddp():
+    with mock.patch("trainrig_fsdp.writes._log") as log:
+        assert_like_ddp(PLAIN, {"model": WritesWeights, "callbacks": [Decays]})
+    assert "full_tensor().item()" in log.warning.call_args[0][0]
+    assert not {"data", "item"} & vars(DTensor).keys()
+
+
 def what_cannot_work_is_refused_before_training():
     swa = {"name": "lightning.pytorch.callbacks:StochasticWeightAveraging", "args": {"swa_lrs": 0.1}}
     for message, *sources in (
         ("a scalar cannot be sharded, as temperature is", PLAIN, {"model": Scalar}),
         ("uses them otherwise.* strategy.args.units", PLAIN, {"model": Reaches}),
+        ("uses them otherwise.* strategy.args.units", LIT, {"model": Penalised}),
+        ("would be lost. Write in place", PLAIN, {"model": WritesWeights(rebinds=True)}),
+        ("would be lost. Write in place", PLAIN, {"callbacks": [Rebinds]}),
         ("Use automatic optimization", LIT, {"model": Manual}),
         ("would never train", LIT, {"model": KeepsAList}),
         ("StochasticWeightAveraging cannot work", PLAIN, {"callbacks": [swa]}),
@@ -279,6 +329,7 @@ ON_TWO = [
     stages_freeze_and_trained_only_match_ddp,
     bf16_and_replicas_match_ddp,
     verify_passes,
+    weights_that_are_written_by_hand_match_ddp,
     a_run_changes_strategy_on_resume_and_is_branched,
     a_model_checkpoint_of_the_users_has_whole_weights,
     a_bad_step_is_skipped_on_all_ranks,

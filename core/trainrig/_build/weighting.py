@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from trainrig._errors import ConfigError
 from trainrig._hardware.shards import local
 from trainrig._hardware.world import World
+from trainrig._terminal import notice
 
 IGNORED = -100
 """The label that torch's losses and Hugging Face's models leave out."""
@@ -90,6 +91,8 @@ class StepWeights:
         if closes:
             assumed, total = self._total, self._world.all_reduce_sum(self._own)
             self._total, self.counted = _or_one(total), self.counted + total
+            if not isinstance(total, torch.Tensor) and not total:
+                notice("By weight_by, all batches of a step count for 0, so it learns nothing. Check their labels.")
             if not opens:
                 self._correct(assumed / self._total)
         elif opens:

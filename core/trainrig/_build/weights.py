@@ -48,10 +48,20 @@ def start_from_file(objects: RunObjects, stage: StagePlan, module: LightningModu
         raise stage.error(str(error), "start_from") from None
     is_any_loaded = len(misfit.unexpected) + len(misfit.misshapen) < len(state)
     if not is_any_loaded or (misfit and weights.strict):
-        fix = " To load the rest, write start_from: {path: ..., strict: false}." if is_any_loaded else ""
-        raise stage.error(f"{weights.path} does not fit the model. {misfit}{fix}", "start_from")
+        if is_any_loaded:
+            fix = "To load the rest, write start_from: {path: ..., strict: false}."
+        elif part := _submodule_that_fits(users_model(module), state):
+            fix = f"Its keys are those of {part}, so write start_from: {{path: ..., into: {part}}}."
+        else:
+            fix = "None of its weights fits."
+        raise stage.error(f"{weights.path} does not fit the model. {misfit} {fix}", "start_from")
     if misfit:
         notice(f"{weights.path} is loaded in part. {misfit}")
+
+
+def _submodule_that_fits(model: torch.nn.Module, state: Mapping[str, Any]) -> str | None:
+    keys = set(under("model.", state) if _is_of_plain_module(state) else state)
+    return next((name for name, each in model.named_modules() if keys and each.state_dict().keys() == keys), None)
 
 
 def _file_at(path: Path, stage: StagePlan) -> Path:

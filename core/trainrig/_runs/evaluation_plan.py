@@ -47,7 +47,10 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
                 raise section.value[key].origin.error("this has no effect outside training. Remove it.")
     gone = _find_start_files(tree, folder)
     if gone and needs_base and not any(path[-1:] == ("start_from",) for layer in layers for path, _ in layer.walk()):
-        notice(f"The run started from {gone[0]}, which is gone. If it has moved, add start_from=PATH.")
+        notice(
+            f"The run started from {gone[0]}, which is gone. If it has moved, add start_from=PATH, or "
+            "start_from={path: PATH, into: NAME} if the run had such options."
+        )
     for name in sections_in(tree.value):
         if not any(name in layer.value for layer in layers):  # It is not checked again, so its plugin may be gone.
             del tree.value[name]

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import tempfile
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
@@ -46,7 +47,8 @@ def export(
 
 
 def _check(output: Path) -> None:
-    if output.suffix in _OTHER_FORMATS:
+    is_mistyped = output.suffix not in _FORMATS and get_close_matches(output.suffix.lower(), _FORMATS, cutoff=0.75)
+    if output.suffix in _OTHER_FORMATS or is_mistyped:
         raise ConfigError(f"--output: there is no format {output.suffix}. Use {', '.join(_FORMATS)} or a folder.")
     is_empty_folder = output.is_dir() and output.suffix not in _FORMATS and not any(output.iterdir())
     if output.exists() and not is_empty_folder:

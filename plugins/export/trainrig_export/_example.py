@@ -77,7 +77,7 @@ def largest_difference(found: list[torch.Tensor], expected: list[torch.Tensor], 
             is_same = (got == wanted) | (got.isnan() & wanted.isnan())
             difference = (got.double() - wanted.double()).abs().masked_fill(is_same, 0).max().item()
             if not difference <= _TOLERANCES.get(wanted.dtype, _TOLERANCE) * scale:
-                raise RunFailed(f"{opening}: they differ by {difference:.3g}, and reach {scale:.3g}. {hint}")
+                raise RunFailed(f"{opening}: they differ by {difference:.3g}, where the largest is {scale:.3g}. {hint}")
             largest = max(largest, difference)
     return largest
 

@@ -39,10 +39,14 @@ def write_checked(run: Run, overrides: list[str], checkpoint: str | None, path: 
         elif path.suffix == ".safetensors":
             safetensors.torch.save_model(model, str(path), metadata={"format": "pt"})
             found = example.outputs_of(_emptied_and_loaded(model, path) if merge else _built_anew(run, overrides, path))
-            hint = "The model has state outside its state_dict. Keep that in buffers, or export .pt2."
+            hint = "The model has state outside its state_dict. Keep that in persistent buffers, or export .pt2."
         else:
             found = example.outputs_of(_pretrained.saved_and_loaded(model, path))
-            hint = "Part of what was trained is not among what save_pretrained writes. For an adapter, add --merge."
+            hint = (
+                "Merging may have changed them, as it does where the adapter is on tied weights. Leave out --merge."
+                if merge
+                else "Part of what was trained is not among what save_pretrained writes. For an adapter, add --merge."
+            )
     except (OSError, safetensors.SafetensorError) as error:
         raise RunFailed(f"nothing was exported: {error}") from error
     difference = largest_difference(found, expected, hint)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from itertools import groupby
 from typing import Any
@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from trainrig import ConfigError
-from trainrig_fsdp import FsdpOptions, parking, refusals
+from trainrig_fsdp import FsdpOptions, parking, refusals, writes
 from trainrig_fsdp.gathering import Lockstep, Root
 from trainrig_fsdp.layout import KeyPath, host_group, mapped, mesh_of, sharded
 from trainrig_fsdp.shard_files import Stored
@@ -24,6 +24,11 @@ from trainrig_fsdp.units import choose_units, size_of
 
 _LARGE = 10**8
 """Parameters. Below that, it matters little how many are gathered at once."""
+_MISPLACED_UNITS = (
+    "strategy: fsdp gathers a unit's weights only while the unit is called, and this step uses them otherwise, as "
+    "through .forward(), another method, .weight or .parameters(). Set strategy.args.units to submodules that are only "
+    "called, or to [] to gather all weights for each step."
+)
 _log = logging.getLogger("trainrig")
 
 
@@ -37,6 +42,7 @@ class FsdpStrategy(DDPStrategy):
             raise ConfigError("strategy: fsdp does not run on Apple's GPUs. Use accelerator: cpu.")
         super().__init__(process_group_backend=self._options.backend, timeout=timedelta(seconds=self._options.timeout))
         self._mesh = mesh_of(device.type, self._options.replicas)
+        self._guards = ExitStack()
 
     @property
     def _module(self) -> LightningModule:
@@ -64,6 +70,7 @@ class FsdpStrategy(DDPStrategy):
             self._shard(part)
         module.to(self.root_device)
         self._start(list(units.values()))
+        self._guards.enter_context(writes.guarded_dtensors())
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # FSDP writes in place to the weights that it gathers.
         if trains:
@@ -80,7 +87,9 @@ class FsdpStrategy(DDPStrategy):
                 f"strategy: fsdp needs one dtype for the trained weights of a unit, and one has {sorted(dtypes)}. "
                 "Convert them, or part them with strategy.args.units."
             )
+        places = writes.places_of_whole_weights(part)
         fully_shard(part, mesh=self._mesh)
+        writes.WriteBack(part, places)
         for parameter in whole:  # Whoever still refers to one would keep its memory, and read stale values.
             parameter.data = parameter.new_empty(0)
 
@@ -103,6 +112,7 @@ class FsdpStrategy(DDPStrategy):
 
     def teardown(self) -> None:
         """The model is built anew for whatever comes next, so nothing is moved back to the host."""
+        self._guards.close()
         self.precision_plugin.teardown()
         if self.accelerator is not None:
             self.accelerator.teardown()
@@ -114,6 +124,8 @@ class FsdpStrategy(DDPStrategy):
         self._sync_buffers()
         with _misplaced_units_explained():
             output = super().training_step(*args, **kwargs)
+        if isinstance(output.get("loss") if isinstance(output, Mapping) else output, DTensor):
+            raise ConfigError(_MISPLACED_UNITS)
         if output is None:  # No backward pass will release them, and they would miss the optimizer's step.
             self._root.release()
         return output
@@ -205,8 +217,4 @@ def _misplaced_units_explained() -> Iterator[None]:
     except RuntimeError as error:
         if "mixed torch.Tensor and DTensor" not in str(error):
             raise
-        raise ConfigError(
-            "strategy: fsdp gathers a unit's weights only while the unit is called, and this step uses them otherwise, "
-            "as through .forward(), another method or .weight. Set strategy.args.units to submodules that are only "
-            f"called, or to [] to gather all weights for each step. torch says: {error}"
-        ) from error
+        raise ConfigError(f"{_MISPLACED_UNITS} torch says: {error}") from error
