@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -33,6 +34,16 @@ def console(stderr: bool = False) -> Console:
 
 def say(text: object, *, style: str = "", stderr: bool = False) -> None:
     console(stderr).print(Text(printable(text), style), soft_wrap=True)
+
+
+def say_items(opening: str, items: Iterable[str], gap: str = " ") -> None:
+    """On as many lines as they need, each indented as far as the first."""
+    width, lines = console().width, [""]
+    for item in items:
+        if lines[-1] and cell_len(opening + lines[-1] + gap + item) > width:
+            lines.append("")
+        lines[-1] += gap + item if lines[-1] else item
+    say(opening + f"\n{' ' * cell_len(opening)}".join(lines))
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

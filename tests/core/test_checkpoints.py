@@ -202,6 +202,8 @@ def test_mismatched_keys_are_reported(tmp_path, caplog):
 
 def test_weights_can_go_into_a_submodule(tmp_path):
     torch.save(state := models.Net().backbone.state_dict(), tmp_path / "w.pt")
+    with pytest.raises(ConfigError, match=r"those of backbone, so write .* into: backbone"):
+        train(PLAIN, STILL, "start_from=w.pt")
     assert_identical(
         train(PLAIN, STILL, "start_from={path: w.pt, into: backbone}").load_model().backbone.state_dict(),
         state,

@@ -250,9 +250,20 @@ def test_a_column_that_only_a_late_batch_has_is_in_the_header():
     run = trained(lambda b: b[:, None].expand(-1, 3 if b[0] == 6 else 1), lambda: DataLoader(range(9), 2))
     found = table(run)
     assert (found[0], found[1], found[7]) == ([f"prediction_{i}" for i in range(3)], ["0", "", ""], ["6"] * 3)
-    with pytest.raises(ConfigError, match=r"do not fit \.npy.*They are in p\.npy\.pt"):
+    with pytest.raises(ConfigError, match=r"do not fit \.npy: their rows differ in shape. They are in p\.npy\.pt"):
         run.predict(output="p.npy")
     assert [len(row) for row in torch.load("p.npy.pt")] == [1] * 6 + [3, 3, 1]
+
+
+def test_npy_takes_a_list_of_equal_rows():
+    run = trained(lambda b: list(torch.eye(5)[b]), lambda: DataLoader(range(5), 2))
+    assert np.load(run.predict(output="p.npy")).tolist() == torch.eye(5).tolist()
+
+
+def test_keys_that_read_alike_are_no_columns():
+    run = trained(lambda b: {0: b, "0": -b}, lambda: DataLoader(range(5), 2))
+    with pytest.raises(ConfigError, match="would share a column"):
+        run.predict(output="p.csv")
 
 
 @pytest.mark.parametrize("name", ["p.json", "p.jsonl"])

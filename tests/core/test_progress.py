@@ -79,7 +79,22 @@ def test_a_notebook_gets_the_bar_too(screens, monkeypatch):
             return False
 
     monkeypatch.setattr(builtins, "get_ipython", type("ZMQInteractiveShell", (), {}), raising=False)
-    during, after = screens(120, terminal=(cell := Cell()))
-    assert re.match(r"main ━+─+  3/10  0:00:0\d left", during[-1])
-    assert after[-1].startswith("  results: ")
-    assert "\x1b" not in cell.getvalue()
+    monkeypatch.setenv("FORCE_COLOR", "1")  # As ipykernel does.
+    assert re.match(r"main ━+─+  3/10  0:00:0\d left", screens(120, terminal=Cell())[0][-1])
+    _, after = screens(120, terminal=Cell(), then=lambda: print("a note"))
+    assert "a note" in after and after[-1].startswith("  results: ")
+
+
+def test_the_monitored_metric_is_the_first_score(screens):
+    _, after = screens(80, "checkpoint.monitor=val/accuracy")
+    assert any("10/10" in line and "val/accuracy" in line for line in after)
+
+
+@pytest.mark.parametrize("job", ["validate", "test", "predict"])
+def test_a_long_evaluation_has_a_bar(monkeypatch, job):
+    run = train(PLAIN)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("trainrig._evaluation.watcher._SECONDS_BEFORE_BAR", 0)
+    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
+    getattr(run, job)()
+    assert re.match(rf"{job} ━+ (\d)/\1 ", terminal.lines(200)[-1])

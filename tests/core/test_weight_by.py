@@ -80,6 +80,11 @@ def test_a_batch_with_no_token_counts_for_nothing_and_is_no_nan():
     assert cut.metrics["val/loss"] == pytest.approx(F.cross_entropy(cut.load_model()(x), y).item(), rel=1e-5)
 
 
+def test_a_step_that_counts_for_nothing_gets_a_notice(caplog):
+    train(PLAIN, {"weight_by": lambda batch: 0, "data": {"val": None}})
+    assert caplog.text.count("so it learns nothing") == 1
+
+
 def test_masked_labels_get_one_notice_unless_weight_by_is_set(caplog):
     train(PLAIN_LM)
     train(PLAIN_LM, "weight_by=samples")

@@ -88,6 +88,7 @@ class Branching(torch.nn.Linear):
         ("Branching", ["m.pt2"], 1, "torch cannot export this model as .pt2"),
         ("Branching", ["folder"], 2, "Branching has none"),
         ("Branching", ["m.pt"], 2, "there is no format .pt"),
+        ("Branching", ["m.onxx"], 2, "there is no format .onxx"),
         ("Branching", ["model.py"], 2, "exists, and is left as it is"),
         ("Branching", ["m.safetensors", "--merge"], 2, "no peft adapter"),
     ],

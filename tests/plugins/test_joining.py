@@ -1,6 +1,7 @@
 """Ranks that something else has started, on loopback."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -11,8 +12,8 @@ import pytest
 import torch.distributed as dist
 
 import zoo as models
-from support import PLAIN, assert_identical, record, weights, zoo
-from trainrig import ConfigError, RunFailed
+from support import ENGINE, PLAIN, assert_identical, record, weights, zoo
+from trainrig import ConfigError, Run, RunFailed
 from trainrig._hardware.world import World
 from trainrig_ddp import meeting
 
@@ -142,3 +143,19 @@ print(Engine.from_config("plain.json", {"data": data}, "devices=2", "max_epochs=
 def test_a_scripts_own_classes_reach_the_spawned_workers_of_its_ranks(tmp_path, config_file):
     (tmp_path / "script.py").write_text(_IN_MAIN)
     assert subprocess.check_output([sys.executable, "script.py"], text=True, timeout=400).endswith("finished\n")
+
+
+def test_the_run_records_the_rank_that_failed_first_and_not_the_broken_connection(tmp_path):
+    models.arm(tmp_path / "fuse", 2, "raise", rank=1)
+    config = PLAIN | {"callbacks": [zoo("Fault", fuse=str(tmp_path / "fuse"))], "devices": 2}
+    (tmp_path / "c.json").write_text(json.dumps(config))
+    places = [os.environ | {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2"} for rank in "01"]
+    ranks = [subprocess.Popen([*ENGINE, "train", "c.json"], env=each, stderr=subprocess.PIPE) for each in places]
+    try:
+        said = [each.communicate(timeout=200)[1].decode() for each in ranks]
+    finally:
+        for each in ranks:
+            each.kill()
+    cause = "rank 1 raised ArithmeticError: the planned fault"
+    assert Run.open("runs/t").record["error"] == f"RunFailed: {cause}"
+    assert (f"The run failed: {cause}" in said[0], "gloo" in said[0], "zoo.py" in said[1]) == (True, False, True)

@@ -72,6 +72,7 @@ def test_a_sweeps_worker_is_one_task_with_all_that_a_run_needs(dry_run):
         ("slurm.time=4h", "HH:MM:SS"),
         ("slurm.time=2:00", "no time to train"),
         ("x-unused.api_key=abcd1234", "write ${env:NAME}"),
+        ("devices=2 strategy=ddp strategy.args.max_restarts=1", "they cannot restart"),
         ("--retry-failed", "goes with sweep"),
     ],
 )
@@ -99,7 +100,7 @@ def test_users_text_reaches_the_command_as_it_was_typed(dry_run, tmp_path, monke
     (folder := tmp_path / text.replace("\\", "")).mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setenv("HF_TOKEN", "t0ps3cret")
-    setup = ['srun() { printf "%s\\0" "$PWD" "$KEPT" "$@" >&2; }', "KEPT=${env:HF_TOKEN}", "touch() { :; }"]
+    setup = ['srun() { printf "%s\\0" "$PWD" "$KEPT" "$@" >&2; }', "KEPT=${env:HF_TOKEN}", "touch() { :; }", "cd /"]
     script = dry_run(f"x-note={text}\n!", f"slurm.setup={json.dumps(setup)}").out
     said = subprocess.run(["bash"], input=script, capture_output=True, text=True).stderr.split("\0")
     assert (said[:2], f"x-note={text}\n!" in said, "t0ps3cret" in script) == ([str(folder), "t0ps3cret"], True, False)

@@ -47,7 +47,7 @@ def describe(name: str, kind: str | None, own_commands: Collection[str]) -> None
 
 def _component(entry: Entry, registry: Registry) -> None:
     component, options = entry.component, options_of(entry)
-    say(f"{component.name}: a {entry.kind} from the plugin {entry.plugin.name}", style="bold")
+    say(f"{component.name}: {_with_article(entry.kind)} from the plugin {entry.plugin.name}", style="bold")
     say(component.summary + (f". Its default interval is {component.interval}." if entry.kind == "scheduler" else ""))
     say(f"Target: {component.target}\n")
     _options_and_snippet(
@@ -57,7 +57,7 @@ def _component(entry: Entry, registry: Registry) -> None:
 
 def _import_path(path: str, kind: str | None) -> None:
     if kind and kind not in KINDS:
-        raise ConfigError(f"--kind: a {kind} comes from a plugin, and has no import path. Give its name.")
+        raise ConfigError(f"--kind: {_with_article(kind)} comes from a plugin, and has no import path. Give its name.")
     file, attribute = file_of(path), path.rpartition(":")[2]
     file = file and file.expanduser().resolve()
     with project([import_root(file) if file else Path.cwd()]):
@@ -116,3 +116,7 @@ def _slot(name: str, options: list[Option]) -> str:
 def _mapping(options: list[Option]) -> str:
     pairs = (f"{each.name}: {'...' if each.default == 'required' else each.default}" for each in options)
     return f"{{{', '.join(pairs)}}}"
+
+
+def _with_article(kind: str) -> str:
+    return f"an {kind}" if kind[0] in "aeiou" else f"a {kind}"

@@ -13,7 +13,7 @@ from trainrig._registry.component import PATH_FIELDS
 from trainrig._registry.discovery import Plugin, missing_modules
 from trainrig._registry.kinds import ALL_KINDS, KINDS
 from trainrig._registry.registry import Entry, Registry
-from trainrig._terminal import say
+from trainrig._terminal import say, say_items
 
 
 def known_kind(kind: str) -> str:
@@ -41,9 +41,11 @@ def show_plugins(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         heading = f"{row['name']} ({row['distribution']} {row['version']}): {row['status']}"
         say(heading, style="bold" if row["status"] == "ok" else "bold yellow")
-        lines = [f"! {row['detail']}"] if row["detail"] else []
-        lines += [f"{kind:<10} {name:<{width}}  {summary}" for kind, name, summary in _items(row)]
-        say("".join(f"  {line}\n" for line in lines))
+        if row["detail"]:
+            say(f"  ! {row['detail']}")
+        for kind, name, summary in _items(row):
+            say_items(f"  {kind:<10} {name:<{width}}  ", summary.split())
+        say("")
 
 
 def _row(plugin: Plugin, kind: str | None, registry: Registry, names: PluginCommands) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import json
 import signal
 import sys
 import traceback
+from bdb import BdbQuit
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -35,14 +36,14 @@ app = _new_app()
 
 Sources = Annotated[list[str], typer.Argument(metavar="CONFIG... [KEY=VALUE...]", help="Later ones win.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE...]")]
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or that of its name for the newest.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="Such as runs/NAME/v0, or runs/NAME for the newest.")]
 Checkpoint = Annotated[str | None, typer.Option(help="best, last or a path. Default: best if there is one.")]
 Kind = Annotated[str | None, typer.Option(help=f"One of: {', '.join(ALL_KINDS)}.")]
 
 
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Write a starter config.yaml and model.py that train as they are."""
+    """Write a starter project. Its config.yaml and model.py train as they are."""
     from trainrig._cli.scaffold import write_starter
 
     write_starter(folder)
@@ -95,7 +96,7 @@ def train(
 
 @app.command()
 def verify(sources: Sources) -> None:
-    """Prove on a few steps of your own config that a resume is exact. Keep nothing."""
+    """Prove that your config resumes exactly. It trains a few steps, and keeps nothing."""
     from trainrig._engine import Engine
 
     Engine.from_config(*sources).verify()
@@ -196,7 +197,7 @@ def list_plugins(
 def describe(
     name: Annotated[str, typer.Argument(help="A component, command or section, or an import path.")], kind: Kind = None
 ) -> None:
-    """Show a component's options, their defaults, and how to name it in a config."""
+    """Show a component's options. It also gives their defaults, and how to name it in a config."""
     from trainrig._cli.describe import describe
 
     describe(name, kind, _own_commands())
@@ -204,7 +205,7 @@ def describe(
 
 @app.command("new-plugin")
 def new_plugin(name: str, kind: Annotated[str, typer.Option(help=f"What it gives: {', '.join(ALL_KINDS)}.")]) -> None:
-    """Write the folder NAME: an installable plugin with a working component and its tests."""
+    """Write an installable plugin. The folder NAME gets a working component and its tests."""
     from trainrig._cli.scaffold import write_plugin
 
     write_plugin(name, kind, _own_commands())
@@ -230,6 +231,8 @@ def main() -> None:
         _exit(1, str(error))
     except RunFailed as error:
         _exit(1, _last_words(error))
+    except BdbQuit:
+        _exit(1, "The debugger has ended the run.")
     except Interrupted as error:
         _exit(128 + error.signum, str(error))
     except Exception as error:

@@ -4,15 +4,12 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from PIL import Image
-from typing_extensions import override
 
 from trainrig._build.base_weights import TRUE_PRECISIONS, left_out_of
 from trainrig._build.loggers import build_loggers, silent_loggers
@@ -30,10 +27,10 @@ from trainrig._evaluation.formats import FORMATS
 from trainrig._evaluation.output import whole, write_predictions
 from trainrig._evaluation.predictions import Predictions, refusing
 from trainrig._evaluation.spool import Spool
+from trainrig._evaluation.watcher import Watcher
 from trainrig._evaluation.weights import Weights
 from trainrig._hardware.resolve import Hardware, one_cpu
 from trainrig._lightning.connectors import GivenCheckpoint
-from trainrig._lightning.observer import Observer
 from trainrig._plan.plan import Plan
 from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import RunInfo
@@ -51,7 +48,7 @@ def validate(plan: Plan, hardware: Hardware, *, folder: Path | None, choice: Cho
     """With no folder and no checkpoint, it measures the weights that the config would start training from."""
     with _evaluation(plan, hardware, folder, choice) as (setup, loggers):
         loaders = setup.validation_loaders() if setup.stage.validation_sets else _loader(setup, "val")
-        with setup.running(_Images(loggers)):
+        with closing(Watcher("validate", setup, loggers)) as watcher, setup.running(watcher):
             setup.trainer.validate(setup.module, loaders, datamodule=setup.data_module, verbose=False)
         return {name: float(value) for name, value in setup.trainer.callback_metrics.items()}
 
@@ -59,7 +56,7 @@ def validate(plan: Plan, hardware: Hardware, *, folder: Path | None, choice: Cho
 def test(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice) -> dict[str, float]:
     with _evaluation(plan, hardware, folder, choice) as (setup, loggers):
         loader = _loader(setup, "test")
-        with setup.running(_Images(loggers)):
+        with closing(Watcher("test", setup, loggers)) as watcher, setup.running(watcher):
             setup.trainer.test(setup.module, loader, datamodule=setup.data_module, verbose=False)
         return {name: float(value) for name, value in setup.trainer.callback_metrics.items()}
 
@@ -81,7 +78,7 @@ def predict(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice, out
             if isinstance(setup.module, PlainModule):
                 setup.module.predicts_test_set = True
         loader, predictions = _loader(setup, split), Predictions(setup, loggers, new_batches)
-        with setup.running(predictions):
+        with closing(predictions), setup.running(predictions):
             setup.trainer.predict(setup.module, loader, setup.data_module, return_predictions=True)
         if output is None:
             return whole(predictions.collected)
@@ -106,15 +103,6 @@ def load_model(plan: Plan, folder: Path, choice: Choice) -> torch.nn.Module:
             model.configure_model()
         weights.load(objects, module, TRUE_PRECISIONS.get(str(plan.keys.precision)))
         return model.eval()
-
-
-@dataclass
-class _Images(Observer):
-    loggers: Loggers
-
-    @override
-    def log_image(self, name: str, image: Image.Image) -> None:
-        self.loggers.log_image(name, image)
 
 
 @contextmanager

@@ -164,6 +164,11 @@ def _as_array(predictions: Any) -> np.ndarray[Any, Any]:
         return np.asarray(predictions.float() if predictions.dtype == torch.bfloat16 else predictions)
     if isinstance(predictions, list) and all(isinstance(each, str | int | float) for each in predictions):
         return np.array(predictions)
+    if isinstance(predictions, list) and all(isinstance(each, list | torch.Tensor) for each in predictions):
+        rows = list(map(_as_array, predictions))
+        if len({each.shape for each in rows}) > 1:
+            raise TypeError("their rows differ in shape")
+        return np.stack(rows)
     raise TypeError(f"they are a {type(predictions).__name__}, not one tensor")
 
 
@@ -199,6 +204,8 @@ def _plain(value: Any) -> Any:
 def _cells(value: Any, place: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """A place has text for a mapping's key, and a number for a list's index."""
     if isinstance(value, Mapping):
+        if len(set(map(str, value))) < len(value):
+            raise ValueError(f"two of the keys {list(value)} would share a column, so rename one")
         for key, item in value.items():
             yield from _cells(item, (*place, str(key)))
     elif isinstance(value, list):

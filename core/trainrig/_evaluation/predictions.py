@@ -7,7 +7,6 @@ from itertools import chain, islice, zip_longest
 from typing import Any
 
 from lightning.pytorch.callbacks import BasePredictionWriter
-from PIL import Image
 from torch.utils.data import Subset, default_collate
 from typing_extensions import override
 
@@ -19,24 +18,21 @@ from trainrig._evaluation.coincidence import other_rows, part_of
 from trainrig._evaluation.collected import Batch, Batches, Collected, join
 from trainrig._evaluation.rows import Ambiguous, NotPerSample, rows_in
 from trainrig._evaluation.spool import Spool
-from trainrig._lightning.observer import Observer
+from trainrig._evaluation.watcher import Watcher
 from trainrig._reporting.loggers import Loggers
 from trainrig._terminal import notice
 
 _BATCHES_AT_ONCE = 8
 
 
-class Predictions(Observer):
+class Predictions(Watcher):
     def __init__(self, setup: StageSetup, loggers: Loggers, new_batches: Callable[[], Batches]) -> None:
         """`new_batches` gives a place to keep batches: a list, or a spool."""
-        self._setup, self._loggers, self._new_batches = setup, loggers, new_batches
+        super().__init__("predict", setup, loggers)
+        self._new_batches = new_batches
         self._own: dict[int, Batches] = {}
         self.collected: list[Collected] = []
         """For each loader."""
-
-    @override
-    def log_image(self, name: str, image: Image.Image) -> None:
-        self._loggers.log_image(name, image)
 
     @override
     def batch_predicted(self, loader_index: int, batch: Any, output: Any) -> None:

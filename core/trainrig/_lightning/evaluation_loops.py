@@ -47,6 +47,11 @@ class EvaluationLoop(_EvaluationLoop):
         _begin_feeds(self._combined_loader)
 
     @override
+    def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        self.trainer.observer.batch_evaluated()
+
+    @override
     def _store_dataloader_outputs(self) -> None:
         if self.trainer.stage_setup.world.size == 1:
             super()._store_dataloader_outputs()
@@ -101,6 +106,7 @@ class PredictionLoop(_PredictionLoop):
     @override
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        self.trainer.observer.batch_evaluated()
         if self._return_predictions:
             kept = self._predictions[dataloader_idx]
             self.trainer.observer.batch_predicted(dataloader_idx, batch, kept[-1])

@@ -118,6 +118,9 @@ class Observer:
     def training_done(self) -> None:
         """After `on_train_end`."""
 
+    def batch_evaluated(self) -> None:
+        """After the hooks of each batch of a validation, a test or a prediction."""
+
     def batch_predicted(self, loader_index: int, batch: Any, output: Any) -> None:
         """After `on_predict_batch_end`."""
 

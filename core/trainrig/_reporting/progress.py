@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 
+from lightning.pytorch.callbacks import ProgressBar
 from rich.cells import cell_len
 from rich.text import Text
 
-from trainrig._reporting.status_line import StatusLine
-from trainrig._terminal import printable, say
+from trainrig._build.setup import StageSetup
+from trainrig._reporting.status_line import StatusLine, can_be_drawn
+from trainrig._terminal import console, printable, say
 
 _SHORTEST_BAR, _LONGEST_BAR = 8, 24
 _SECONDS_BETWEEN_DRAWS = 0.2
@@ -21,6 +23,11 @@ def described(metrics: Mapping[str, float], most: int = 6) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in shown[:most])
 
 
+def is_wanted(setup: StageSetup) -> bool:
+    has_own_bar = any(isinstance(each, ProgressBar) for each in setup.trainer.callbacks)
+    return setup.world.is_rank_zero and not has_own_bar and not setup.stage.turns_off("enable_progress_bar")
+
+
 class Progress:
     """Draws nothing until `show` is called."""
 
@@ -31,7 +38,7 @@ class Progress:
     def show(self, total: int | None, done: int) -> None:
         self._shown, self._total, self._first, self._drawn_step = True, total, done, done
         self._start = self._drawn = time.monotonic()
-        self._line = StatusLine.where_possible()
+        self._line = StatusLine(console()) if can_be_drawn() else None
         self._pause: float = _SECONDS_BETWEEN_DRAWS if self._line else _SECONDS_BETWEEN_LINES
         if self._line:
             self._line.draw(self._bar(done, "", self._line))

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Self
 
 from rich.console import Console
 from rich.text import Text
@@ -13,6 +12,11 @@ from trainrig._lightning.patches import patched
 from trainrig._terminal import console
 
 _NOTEBOOK_WIDTH = 110
+
+
+def can_be_drawn() -> bool:
+    screen = console()
+    return (screen.is_terminal and not screen.is_dumb_terminal) or Console().is_jupyter
 
 
 class StatusLine:
@@ -29,19 +33,15 @@ class StatusLine:
         self._is_line_open = False
         """Someone else has begun a line, and not ended it."""
         self._undo = ExitStack()
+        self._is_terminal = self._stream.isatty()  # A notebook's kernel sets FORCE_COLOR, which rich takes for one.
         for stream in {sys.stdout, sys.stderr}:
-            if hasattr(stream, "__dict__") and (stream.isatty() or not screen.is_terminal):
+            if hasattr(stream, "__dict__") and (stream.isatty() or not self._is_terminal):
                 self._undo.enter_context(patched(stream, "write", partial(self._step_aside, stream.write)))
-
-    @classmethod
-    def where_possible(cls) -> Self | None:
-        screen = console()
-        return cls(screen) if (screen.is_terminal and not screen.is_dumb_terminal) or Console().is_jupyter else None
 
     @property
     def width(self) -> int:
         """The last column stays free, as some terminals would start a new line there."""
-        return self._screen.size.width - 1 if self._screen.is_terminal else _NOTEBOOK_WIDTH
+        return self._screen.size.width - 1 if self._is_terminal else _NOTEBOOK_WIDTH
 
     @property
     def has_unicode(self) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainrig._reporting.progress import described
 from trainrig._runs.record import RunRecord
-from trainrig._terminal import say
+from trainrig._terminal import say, say_items
 
 
 def summarise(record: RunRecord, folder: Path | None, seconds: float) -> None:
@@ -23,7 +23,7 @@ def summarise(record: RunRecord, folder: Path | None, seconds: float) -> None:
     ]
     how = f" (stopped early: {', '.join(early)})" if early else ""
     say(f"Finished at step {record.step} after {timedelta(seconds=round(seconds))}{how}", style="bold")
-    say(f"  last:    {described(record.metrics, most=12)}")
+    say_items("  last:    ", described(record.metrics, most=12).split("  "), gap="  ")
     if best := record.best:
         say(f"  best:    {best.monitor} {best.value:.4g} ({best.mode}) at step {best.step}, in checkpoints/best.ckpt")
     say(f"  results: {folder}")

@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,8 +81,8 @@ def refuse_changes(folder: Path, record: RunRecord, changed: list[Change]) -> No
         raise ConfigError(
             f"{folder} cannot be resumed with these changes:",
             *(f"  {change}" for change in refused),
-            f"Undo them. Or, in place of --resume, take its state into a new run with --from {folder}, or its weights "
-            f"alone with start_from.{sibling}",
+            "Undo them. Or, in place of --resume, take its state into a new run with "
+            f"--from {shlex.quote(str(folder))}, or its weights alone with start_from.{sibling}",
         )
 
 

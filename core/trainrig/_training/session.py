@@ -21,6 +21,7 @@ from trainrig._reporting.metrics_log import MetricsLog
 from trainrig._runs.record import RunRecord, Status
 from trainrig._runs.request import RunRequest
 from trainrig._terminal import notice
+from trainrig._training import first_failure
 from trainrig._training.events import Events
 from trainrig._training.record_keeper import RecordKeeper
 from trainrig._training.signals import OUT_OF_TIME, StopSignals
@@ -75,6 +76,8 @@ def open_session(
         else:
             finish("failed", error)
 
+    if world.is_rank_zero:
+        first_failure.forget(run.folder)
     abort.record = record_abort
     abort.place = lambda: (str(run.folder), record.saved_step)
     with signals.installed(stop_now):
@@ -106,6 +109,9 @@ def open_session(
             if is_refusal and not is_new:  # The run stays as it was.
                 events.run_ended("interrupted" if status_before == "running" else status_before, error)
                 raise
+            if cause := first_failure.exchange(run.folder, world, error):
+                finish("failed", cause)
+                raise cause from error
             finish("failed", error)
             if is_refusal and world.is_rank_zero:
                 request.discard(run.folder)

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from PIL import Image
 from typing_extensions import override
@@ -16,7 +15,7 @@ from trainrig._checkpoints.state import SECTION, StageState
 from trainrig._errors import RunFailed
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned, tuned_values
-from trainrig._reporting.progress import Progress
+from trainrig._reporting.progress import Progress, is_wanted
 from trainrig._reporting.sizes import show_sizes
 from trainrig._terminal import notice
 from trainrig._training.branch import Branch
@@ -110,7 +109,7 @@ class TrainingStage(Observer):
 
     @override
     def training_started(self) -> None:
-        session, trainer = self.session, self.trainer
+        session = self.session
         if self.start.resumed:
             self.load_state_dict(self.start.resumed)
         if self.branch:
@@ -124,8 +123,7 @@ class TrainingStage(Observer):
         if self.counters.run_step == 0 and not self.setup.hardware.shards:  # Rank 0 cannot run the model alone.
             session.loggers.log_graph(self.setup.module)
         session.signals.defer()
-        has_own_bar = any(isinstance(each, ProgressBar) for each in trainer.callbacks)
-        if self.setup.world.is_rank_zero and not has_own_bar and not self.plan.turns_off("enable_progress_bar"):
+        if is_wanted(self.setup):
             self.progress.show(self._length.steps, self.counters.steps)
 
     # An epoch.

@@ -16,6 +16,8 @@ class StepMetrics:
     def __init__(self, setup: StageSetup, losses: Losses) -> None:
         self._trainer, self._world, self._losses = setup.trainer, setup.world, losses
         self._is_plain = isinstance(setup.module, PlainModule)
+        self._monitor = setup.stage.keys.checkpoint.monitor
+        """It comes first on the bar, which may have room for one score only."""
         self._rates: list[Any] = []
         self._scores: dict[str, float] = {}
         self._tokens = setup.step_weights if counts_tokens(setup.stage.weight_by) else None
@@ -37,7 +39,8 @@ class StepMetrics:
 
     def note_scores(self) -> None:
         metrics = self._trainer.callback_metrics
-        self._scores = {name: float(value) for name, value in metrics.items() if name.startswith("val")}
+        names = sorted((name for name in metrics if name.startswith("val")), key=lambda name: name != self._monitor)
+        self._scores = {name: float(metrics[name]) for name in names}
 
     def for_row(self) -> dict[str, float]:
         """All ranks must call it."""

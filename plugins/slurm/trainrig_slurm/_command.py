@@ -19,7 +19,7 @@ from trainrig_slurm._script import script_for
 from trainrig_slurm._slurm import require_sbatch, sbatch
 from trainrig_slurm._work import Work, sweeping, training
 
-_KEYS_FOR_SLURM = ("name", "slurm", "accelerator", "devices", "num_nodes", "data", "stages")
+_KEYS_FOR_SLURM = ("name", "slurm", "accelerator", "devices", "num_nodes", "data", "stages", "strategy")
 
 
 def submit(

@@ -14,7 +14,7 @@ _OURS = {
     "signal": "follows from slurm.warning_seconds. Set that",
     "array": "is for a sweep, where it follows from sweep.workers",
     **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "tasks-per-node"), _FOLLOWS_FROM_DEVICES),
-    **dict.fromkeys(("output", "error", "open-mode", "chdir"), "is not for a job whose log goes with its run"),
+    **dict.fromkeys(("output", "error", "open-mode", "chdir"), "cannot be set, because the log goes with its run"),
     **dict.fromkeys(("requeue", "no-requeue"), "is not for a job that requeues itself"),
     **dict.fromkeys(("clusters",), "would hide the job from squeue. Set the variable SLURM_CLUSTERS instead"),
     **dict.fromkeys(("wrap", "wait", "parsable", "test-only", "quiet"), "changes what sbatch does for engine submit"),

@@ -20,7 +20,8 @@ _BODY = """\
 
 trap 'echo "The setup has failed at: $BASH_COMMAND"; exit 1' ERR
 cd {cwd}
-{setup}trap - ERR
+{setup}cd {cwd}
+trap - ERR
 
 folder={folder}
 job={job}
@@ -31,7 +32,12 @@ touch "$began"
 echo "Job $job, turn $((${{SLURM_RESTART_COUNT:-0}} + 1)), on $SLURM_JOB_NODELIST: $(date)"
 
 job_has() {{ scontrol show job "$job" | grep -qE "(^| )$1"; }}
-requeue() {{ [ -n "$is_requeued" ] || scontrol requeue "$job"; is_requeued=yes; }}
+requeue() {{
+    [ -n "$is_requeued" ] && return
+    echo "Job $job requeues itself, and will resume without your help."
+    scontrol requeue "$job"
+    is_requeued=yes
+}}
 requeue_after_progress() {{
     if [ -n "$(find "$folder/" -name last.ckpt -newer "$began" -print -quit)" ]; then
         requeue
@@ -78,6 +84,9 @@ def script_for(work: Work, config: Mapping[str, Any], resources: Resources, opti
         arguments.append("accelerator=gpu")
     if resources.has_gpus and config["devices"] in ("auto", -1):  # Some clusters show a job all of a node's GPUs.
         arguments.append(f"devices={resources.processes}")
+    restarts = ((config.get("strategy") or {}).get("args") or {}).get("max_restarts")
+    if restarts and not work.workers and resources.nodes * resources.processes > 1:
+        raise ConfigError("strategy.args.max_restarts: SLURM starts the ranks, so they cannot restart. Remove it.")
     ranks_in_task = resources.processes if work.workers else 1
     text = _BODY.format(
         directives="\n".join(f"#SBATCH {_option(key, value, quoted=True)}" for key, value in directives.items()),
