@@ -37,9 +37,9 @@ KillWait=20
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 GresTypes=gpu
-NodeName={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
-NodeName=zz2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
-NodeName=zz3 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[3]} CPUs=8 Gres=gpu:4 State=DOWN
+NodeName={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 RealMemory=2048
+NodeName=zz2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 RealMemory=2048
+NodeName=zz3 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[3]} CPUs=8 RealMemory=2048 Gres=gpu:4 State=DOWN
 PartitionName=main Nodes={host},zz2 Default=YES GraceTime=20
 PartitionName=urgent Nodes={host},zz2 PriorityTier=2 PreemptMode=OFF
 PartitionName=gpu Nodes=zz3
