@@ -21,11 +21,12 @@ export PATH=$PWD/env/bin:$PATH
 python -V
 tools/bin/uv pip freeze --quiet --python env | grep -E '^(torch|lightning|numpy)=='
 
-# The README's commands. With nothing wrong, they write nothing to stderr.
+# The README's commands. With nothing wrong, stderr has only the line that names the checkpoint under test.
 mkdir project
 for command in "init my-project" "train my-project/config.yaml max_epochs=10" "test runs/digits" "verify my-project/config.yaml"; do
     (cd project && engine $command) 2>>project/stderr || echo "engine $command exited with $?" >>project/stderr
 done
+sed -i '/^Using .*\.ckpt$/d' project/stderr
 cat project/stderr >&2
 
 (cd clone && python -m pytest -q -n auto --maxprocesses 4 -m "not slow")
