@@ -167,7 +167,8 @@ class Draws(Dataset):
 
 @pytest.mark.parametrize(("kind", "workers"), [*((kind, 0) for kind in GENERATORS), ("torch", 1)])
 def test_generators_that_start_equal_stay_in_step_and_others_apart(kind, workers):
-    module = Reads(lambda: DataLoader(Draws(kind, 7, 8, 7), 3, num_workers=workers))
+    start = "fork" if workers else None  # torch cannot send a Generator to a worker that starts in another way.
+    module = Reads(lambda: DataLoader(Draws(kind, 7, 8, 7), 3, num_workers=workers, multiprocessing_context=start))
     train(OWN_DATA, {"model": module})
     image, other, mask = torch.cat([batch for epoch in module.epochs.values() for batch in epoch]).T
     assert torch.equal(image, mask)

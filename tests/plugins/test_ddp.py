@@ -220,7 +220,7 @@ def test_a_rank_that_raises_gives_its_traceback_and_the_run_resumes_on_fewer_ran
         train(*sources, "strategy=lightning.pytorch.strategies:DDPStrategy")
     assert time.time() - tmp_path.stat().st_mtime < 30, "the fuse went at the moment of the fault"
     assert "the planned fault" in record(Run.open("runs/t"))["error"]
-    assert not in_folder(tmp_path)
+    wait_until(lambda: not in_folder(tmp_path))  # A fork server takes a moment to follow its rank.
     assert train(*sources, "devices=1", resume=True).status == "finished"
     assert "not bit-exact: processes was 2, and is 1" in caplog.text
 
