@@ -25,6 +25,7 @@ OF_OTHERS = {"_shutdown_workers", "_workers", "_sync_dist", "_reductions", "_com
 OF_OTHERS |= {"_foreach_lerp_", "_metadata", "_fields", "_asdict", "_replace", "_exit", "_get_iterator", "_version"}
 OF_OTHERS |= {"_non_persistent_buffers_set", "_get_sequence_number_for_group", "_get_backend", "_device_types"}
 OF_OTHERS |= {"_current_frames", "_forkserver", "_ex_iterable"}  # Of sys, multiprocessing and datasets.
+OF_OTHERS |= {"_call_impl"}  # Of nn.Module.
 OF_OTHERS |= {"_clear", "_run_exitfuncs"}  # Of atexit, as multiprocessing itself uses them from Python 3.12.4 on.
 
 

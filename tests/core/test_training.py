@@ -459,8 +459,35 @@ def test_the_speed_settings_lay_out_weights_and_images(is_on):
     assert seen == {is_on}
 
 
-@pytest.mark.parametrize("base", [PLAIN, LIT], ids=["plain", "lit"])
-def test_the_speed_settings_run_every_step_through_the_compiler(base):
+def sequential():
+    return torch.nn.Sequential(torch.nn.Linear(6, 4), torch.nn.ReLU(), torch.nn.Linear(4, 3))
+
+
+class Listed(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.nets = torch.nn.ModuleList([sequential()])
+
+    def training_step(self, batch):
+        return self.nets[0](batch[0]).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+@pytest.mark.parametrize(
+    ("base", "rules", "is_compiled"),
+    [
+        (PLAIN, 3, True),
+        (LIT, 3, True),
+        (PLAIN | {"model": sequential}, 3, True),
+        (LIT | {"model": Listed, "data": {"train": PLAIN["data"]["train"], "batch_size": 8}}, 3, True),
+        (PLAIN | {"model": sequential}, 2, False),
+    ],
+    ids=["plain", "lit", "a class of torch's", "a list", "a run from before that"],
+)
+def test_the_speed_settings_run_every_step_through_the_compiler(monkeypatch, base, rules, is_compiled):
+    monkeypatch.setattr("trainrig._training.resume_point.RULES", rules)
     calls = []
 
     def backend(graph, example_inputs):
@@ -468,7 +495,7 @@ def test_the_speed_settings_run_every_step_through_the_compiler(base):
 
     torch.compiler.reset()
     run = train(base, {"compile": {"backend": {"class_path": backend, "_partial_": True}}})
-    assert calls.count(True) == record(run)["step"]
+    assert calls.count(True) == (record(run)["step"] if is_compiled else 0)
 
 
 @pytest.mark.parametrize(("is_native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])

@@ -154,7 +154,9 @@ class StageSetup:
     def model_ready(self) -> None:
         patterns = self._patterns if self.trainer.training else None
         load_weights = partial(self._load_weights, self.module)
-        self._undo.enter_context(prepared_model(self.module, self.objects.plan, self.stage, load_weights, patterns))
+        self._undo.enter_context(
+            prepared_model(self.module, self.objects.plan, self.stage, load_weights, patterns, self.objects.rules)
+        )
 
     @contextmanager
     def restoring_weights(self, checkpoint: dict[str, Any], *, is_final: bool) -> Iterator[None]:
