@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import zoo as models
 from resuming import assert_resumes
-from support import LIT, PLAIN, series, train, weights, zoo
+from support import LIT, PLAIN, assert_identical, series, train, weights, zoo
 from trainrig import RunFailed
 
 
@@ -109,6 +109,33 @@ def test_dropped_steps_are_counted_and_resume_exactly(tmp_path):
     whole = assert_resumes(tmp_path, sources, [2, 3, 4, 8])
     assert series(whole, "train/skipped_steps")[-1] == 2
     assert all(each.isfinite().all() for each in weights(whole).values())
+
+
+class Scores(models.pl.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_validation_end(self, trainer, module):
+        self.seen.append(trainer.callback_metrics["val/loss"].item())
+
+
+def test_a_validation_within_a_spoilt_window_sees_sound_buffers_and_changes_no_weight():
+    sources = [PLAIN, marked(float("nan"), 0), {"model": zoo("Net", noisy=True)}, "on_nan=skip", "accumulate=3"]
+    often = train(*sources, "trainer.val_check_interval=1", {"callbacks": [scores := Scores()]})
+    assert torch.tensor(scores.seen).isfinite().sum() == len(scores.seen) >= 10
+    assert_identical(weights(often), weights(train(*sources)))
+
+
+class StopsEarly(models.pl.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        trainer.should_stop = index == 2
+
+
+@pytest.mark.parametrize("data", [{}, {"val": None}])
+def test_a_run_that_stops_within_a_spoilt_window_saves_sound_buffers(data):
+    settings = {"model": zoo("Net", noisy=True), "data": data, "callbacks": [StopsEarly]}
+    run = train(PLAIN, marked(float("nan")), settings, "on_nan=skip", "accumulate=2")
+    assert all(each.isfinite().all() for each in weights(run).values())
 
 
 class Norms(models.pl.Callback):

@@ -107,14 +107,20 @@ class SkippedSteps:
         self._module, self._world, self._has_scaler = module, world, has_scaler
         self._losses: list[torch.Tensor] = []
         self._buffers: dict[str, torch.Tensor] = {}
+        self._spoilt: set[str] = set()
 
     def begin_step(self) -> None:
         """A bad batch also reaches BatchNorm's statistics, which no optimizer guards."""
-        self._losses = []
+        self._losses, self._spoilt = [], set()
         self._buffers = {name: each.clone() for name, each in self._module.named_buffers() if each.is_floating_point()}
 
     def add(self, loss: torch.Tensor) -> None:
         self._losses.append(loss)
+
+    def mend_window(self) -> None:
+        """A validation, or the stage's end, may come between a bad batch and the step that will be dropped for it."""
+        if not all(each.isfinite().all() for each in self._losses):
+            self._put_buffers_back()
 
     def keeps_step(self, loss: torch.Tensor | None, step: int) -> bool:
         watched = [*self._losses, *([] if loss is None else [loss])]
@@ -127,8 +133,16 @@ class SkippedSteps:
         if self.count == 0:
             notice(f"Step {step} is dropped, as its loss or gradient is not finite. train/skipped_steps counts such.")
         self.count += 1
+        self._put_buffers_back()
+        self._spoilt.clear()
+        return False
+
+    def _put_buffers_back(self) -> None:
+        """Those mended earlier in the window too, so that the result does not depend on when validations fall."""
         for name, buffer in self._module.named_buffers():
             before = self._buffers.get(name)
-            if before is not None and before.shape == buffer.shape and not buffer.isfinite().all():
+            if before is None or before.shape != buffer.shape:
+                continue
+            if name in self._spoilt or not buffer.isfinite().all():
+                self._spoilt.add(name)
                 buffer.copy_(before)
-        return False

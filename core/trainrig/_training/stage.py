@@ -179,6 +179,7 @@ class TrainingStage(Observer):
     @contextmanager
     def validating(self) -> Iterator[None]:
         self.losses.settle()
+        self.skipped.mend_window()
         with self.trainer.profiler.profile("validation"):
             yield
         if self.trainer.sanity_checking:
@@ -212,6 +213,7 @@ class TrainingStage(Observer):
     @override
     def batches_done(self) -> None:
         self.losses.settle()
+        self.skipped.mend_window()
         self.nan_report.end_batches()
         self.session.loggers.step = self.counters.run_step
 
