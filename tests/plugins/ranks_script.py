@@ -213,6 +213,16 @@ def dropped():
     return [series(run, "train/skipped_steps")[-1], [each.tolist() for each in model.parameters()]]
 
 
+def averaged():
+    """The callback swaps its average in once validation has started, and each rank has averaged its own buffers."""
+    callback = {"name": "lightning.pytorch.callbacks:EMAWeightAveraging", "args": {"decay": 0.7}}
+    run = train(PLAIN, {"model": zoo("Net", noisy=True), "callbacks": [callback]})
+    model = models.Net(noisy=True).eval()
+    model.load_state_dict({name.removeprefix("model."): value for name, value in weights(run).items()})
+    x, y = models.points(**PLAIN["data"]["val"]["args"]).tensors
+    return [run.metrics["val/loss"], torch.nn.functional.cross_entropy(model(x), y).item()]
+
+
 def streams():
     from e2e.variety import hub
 
@@ -278,5 +288,5 @@ def quick_batches():
 
 if __name__ == "__main__":
     parts = [metrics, parity, shards, agreement, resumed] if SIZE > 1 else [metrics, parity]
-    parts += [visible, dropped, streams, verified, thawed, synced, quick_batches] if SIZE == 2 else []
+    parts += [visible, dropped, averaged, streams, verified, thawed, synced, quick_batches] if SIZE == 2 else []
     Path(f"rank{RANK}.json").write_text(json.dumps({part.__name__: part() for part in parts}))

@@ -129,6 +129,12 @@ def test_a_step_that_one_rank_spoils_is_dropped_by_all(results):
 
 
 @shared
+def test_the_score_of_a_swapped_in_average_is_that_of_the_saved_model(results):
+    logged, of_saved = results[2][0]["averaged"]
+    assert logged == pytest.approx(of_saved, rel=1e-6)
+
+
+@shared
 def test_datasets_streams_resume_exactly_on_two_ranks(results):
     assert list(results[2][0]["streams"].values()) == [[True, True, 12]] * 4
 

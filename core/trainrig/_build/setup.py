@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import BatchSizeFinder, DeviceStatsMonitor, Lea
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parallel import DistributedDataParallel
 
 from trainrig._build.base_weights import filled
 from trainrig._build.construct import build
@@ -29,7 +30,7 @@ from trainrig._build.weighting import StepWeights
 from trainrig._checkpoints import users_files
 from trainrig._data.randomness import derive, seed_everything, undisturbed
 from trainrig._distributed.metrics import MetricPool, metrics_in
-from trainrig._distributed.ranks import without_wrapper
+from trainrig._distributed.ranks import sync_buffers, without_wrapper
 from trainrig._errors import ConfigError, listed
 from trainrig._lightning import messages, patches
 from trainrig._lightning.observer import Observer
@@ -97,6 +98,7 @@ class StageSetup:
         self._spare_logger = spare_logger or SilentLogger(run)
         self._undo, self._lent_optimizer = ExitStack(), ExitStack()
         self._metric_pool: MetricPool | None = None
+        self._wrapper: DistributedDataParallel | None = None
         self._unsynced: dict[str, torch.nn.Parameter] = {}
         """Those that were frozen when the strategy wrapped the model."""
 
@@ -226,10 +228,15 @@ class StageSetup:
         """Evaluation leaves training's random numbers alone, so that its frequency changes no weight."""
         with undisturbed(self.hardware.device, self.hardware.index), ExitStack() as undo:
             if self.world.size > 1:
-                undo.enter_context(without_wrapper(self.trainer))
+                self._wrapper = undo.enter_context(without_wrapper(self.trainer))
                 self._metric_pool = MetricPool(metrics_in([self.module, *self.trainer.callbacks]), self.world)
                 undo.callback(self._metric_pool.close)
             yield
+
+    def before_evaluation_batches(self) -> None:
+        """The start hooks may have swapped in an average of the model, with buffers that each rank has made itself."""
+        if self._wrapper and self.trainer.state.fn == "fit":
+            sync_buffers(self._wrapper)
 
     def evaluation_batches_done(self) -> None:
         if self.hardware.shards and (finish := getattr(self.trainer.strategy, "on_evaluation_batches_end", None)):

@@ -67,12 +67,21 @@ class KnownRanks(ClusterEnvironment):
 
 
 @contextmanager
-def without_wrapper(trainer: Trainer) -> Iterator[None]:
-    """Sync the buffers once, where DDP's forward would broadcast them at every batch."""
+def without_wrapper(trainer: Trainer) -> Iterator[DistributedDataParallel | None]:
+    """Sync the buffers once, where DDP's forward would broadcast them at every batch. Gives the wrapper."""
     wrapper = trainer.strategy.model
     if not isinstance(wrapper, DistributedDataParallel):
-        yield
+        yield None
         return
+    sync_buffers(wrapper)
+    trainer.strategy.model = wrapper.module
+    try:
+        yield wrapper
+    finally:
+        trainer.strategy.model = wrapper
+
+
+def sync_buffers(wrapper: DistributedDataParallel) -> None:
     ignored = wrapper.parameters_to_ignore
     for name, buffer in wrapper.module.named_buffers():
         if name not in ignored and wrapper.broadcast_buffers is not False:
@@ -80,8 +89,3 @@ def without_wrapper(trainer: Trainer) -> Iterator[None]:
             torch.distributed.broadcast(sent, src=0)
             if not buffer.is_contiguous():
                 buffer.data = sent if 0 in buffer.stride() else buffer.data.copy_(sent)
-    trainer.strategy.model = wrapper.module
-    try:
-        yield
-    finally:
-        trainer.strategy.model = wrapper

@@ -44,6 +44,7 @@ class EvaluationLoop(_EvaluationLoop):
     @override
     def on_run_start(self) -> None:
         super().on_run_start()
+        self.trainer.stage_setup.before_evaluation_batches()
         _begin_feeds(self._combined_loader)
 
     @override

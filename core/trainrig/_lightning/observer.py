@@ -48,6 +48,9 @@ class Setup(Protocol):
 
     def evaluating(self) -> AbstractContextManager[object]: ...
 
+    def before_evaluation_batches(self) -> None:
+        """After the hooks at the start of a validation or a test."""
+
     def evaluation_batches_done(self) -> None:
         """Before the hooks at the end of a validation, a test or a prediction."""
 
