@@ -52,7 +52,7 @@ def released(tmp_path):
 OLD = Path("runs/fixture/v0")
 
 
-@pytest.mark.parametrize(("key", "value"), [("seed", 7), ("rules", 1), ("id", "0" * 12)])
+@pytest.mark.parametrize(("key", "value"), [("seed", 7), ("id", "0" * 12)])
 def test_the_checkpoint_wins_over_run_json(caplog, key, value):
     sources, whole = stopped(*NOISY)
     before = record(FOLDER)
@@ -103,7 +103,7 @@ def test_the_record_of_an_older_run_is_rebuilt(released):
     before = record(OLD)
     (OLD / "run.json").write_text((OLD / "run.json").read_text()[:300])
     assert_identical(weights(train("config.yaml", resume=True)), released)
-    assert (record(OLD)["id"], record(OLD)["rules"]) == (before["id"], 1)
+    assert record(OLD)["id"] == before["id"]
 
 
 def test_resuming_a_finished_run_mends_its_records():

@@ -12,14 +12,12 @@ from torch.utils.data import DataLoader
 import zoo as models
 from resuming import assert_resumes
 from support import LIT, PLAIN, assert_identical, record, series, train, weights, zoo
-from trainrig._training import resume_point
 
 COSINE = [PLAIN, "schedulers=[cosine_annealing]", "max_epochs=3"]
 
 
-@pytest.mark.parametrize(("rules", "total"), [(2, 5 + 3 + 1), (1, 15)])
-def test_scheduled_accumulation_counts_in_the_length_of_new_runs(tmp_path, monkeypatch, rules, total):
-    monkeypatch.setattr(resume_point, "RULES", rules)
+def test_scheduled_accumulation_counts_in_the_length(tmp_path):
+    total = 5 + 3 + 1
     whole = assert_resumes(tmp_path, COSINE, [7, 10], [lambda: GradientAccumulationScheduler({1: 2, 2: 5})])
     assert series(whole, "lr") == pytest.approx([0.05 * (1 + math.cos(math.pi * step / total)) for step in range(9)])
 

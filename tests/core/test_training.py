@@ -476,18 +476,16 @@ class Listed(pl.LightningModule):
 
 
 @pytest.mark.parametrize(
-    ("base", "rules", "is_compiled"),
+    "base",
     [
-        (PLAIN, 3, True),
-        (LIT, 3, True),
-        (PLAIN | {"model": sequential}, 3, True),
-        (LIT | {"model": Listed, "data": {"train": PLAIN["data"]["train"], "batch_size": 8}}, 3, True),
-        (PLAIN | {"model": sequential}, 2, False),
+        PLAIN,
+        LIT,
+        PLAIN | {"model": sequential},
+        LIT | {"model": Listed, "data": {"train": PLAIN["data"]["train"], "batch_size": 8}},
     ],
-    ids=["plain", "lit", "a class of torch's", "a list", "a run from before that"],
+    ids=["plain", "lit", "a class of torch's", "a list"],
 )
-def test_the_speed_settings_run_every_step_through_the_compiler(monkeypatch, base, rules, is_compiled):
-    monkeypatch.setattr("trainrig._training.resume_point.RULES", rules)
+def test_the_speed_settings_run_every_step_through_the_compiler(base):
     calls = []
 
     def backend(graph, example_inputs):
@@ -495,7 +493,7 @@ def test_the_speed_settings_run_every_step_through_the_compiler(monkeypatch, bas
 
     torch.compiler.reset()
     run = train(base, {"compile": {"backend": {"class_path": backend, "_partial_": True}}})
-    assert calls.count(True) == (record(run)["step"] if is_compiled else 0)
+    assert calls.count(True) == record(run)["step"]
 
 
 @pytest.mark.parametrize(("is_native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])

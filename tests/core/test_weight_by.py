@@ -12,7 +12,6 @@ from language import LIT_LM, PLAIN_LM, named, timeless
 from resuming import interrupted
 from support import PLAIN, assert_identical, series, train, weights
 from trainrig import ConfigError, Engine
-from trainrig._training import resume_point
 
 
 def by_hand(batches):
@@ -45,16 +44,6 @@ def test_by_default_a_short_batch_in_a_window_counts_for_its_samples():
     cut = train(PLAIN, "data.batch_size=12", "accumulate=2", "data.shuffle=false")  # The last window has 12 and 4.
     torch.testing.assert_close(weights(cut), weights(whole))
     assert series(cut, "train/loss") == pytest.approx(series(whole, "train/loss"), rel=1e-5)
-
-
-def test_a_run_under_rules_2_goes_on_counting_its_batches_equally(monkeypatch):
-    monkeypatch.setattr(resume_point, "RULES", 2)
-    run = train(PLAIN, "data.batch_size=32", "accumulate=2", "data.shuffle=false", "max_steps=1")
-    torch.manual_seed(3)
-    model, (x, y) = models.Net(), models.points().tensors
-    (sum(F.cross_entropy(model(x[part]), y[part]) for part in (slice(32), slice(32, 40))) / 2).backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
-    torch.testing.assert_close(run.load_model().state_dict(), model.state_dict())
 
 
 def test_tokens_give_perplexity_and_speed_and_perplexity_can_be_monitored():

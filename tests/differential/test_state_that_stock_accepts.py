@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import zoo as models
-from support import LIT, PLAIN, assert_identical, checkpoint, record, train, weights, zoo
+from support import LIT, PLAIN, assert_identical, train, weights, zoo
 from trainrig import ConfigError, Interrupted, Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attribute")
@@ -216,4 +216,3 @@ def test_a_pattern_reaches_tied_weights_by_any_of_their_names(caplog, pattern):
     assert "freeze also holds first.weight" in caplog.text
     grouped = train(PLAIN, {"model": Tied, "optimizer": {"groups": [{"match": pattern, "lr_mult": 0}]}})
     assert torch.equal(grouped.load_model().first.weight, before)
-    assert (record(grouped)["rules"], checkpoint(grouped)["trainrig"]["format"]) == (3, 1)

@@ -37,12 +37,9 @@ class StageData:
         hardware: Hardware,
         batch_size: int | None,
         first_states: FirstStates | None = None,
-        *,
-        sets_epoch: bool = True,
     ) -> None:
-        """`sets_epoch` is about streams. Samplers always hear of the epoch."""
-        self._sets_epoch = sets_epoch
-        self._stage, self._run, self._world, self._first_states = stage, run, hardware.world, first_states
+        self._stage, self._run, self._world = stage, run, hardware.world
+        self._first_states = first_states or FirstStates()
         self._can_pin = hardware.device.name not in ("cpu", "mps") and torch.accelerator.is_available()
         self._settings = LoaderSettings(stage, run, roots, batch_size, self._can_pin)
         self._shards = not stage.turns_off("use_distributed_sampler")
@@ -129,7 +126,7 @@ class StageData:
     def feed(self, loader: Any, split: str, index: int, twins: Twins | None = None) -> Feed:
         training, seed = split == "train", derive(self._run.seed, split, index)
         resume = self._stage.keys.data.resume
-        settings = StreamSettings(seed=seed, shards=self._shards, sets_epoch=self._sets_epoch, resume=resume)
+        settings = StreamSettings(seed=seed, shards=self._shards, resume=resume)
         if not is_transparent(loader):
             self._settings.refuse_for_opaque(loader, split)
             return StreamFeed(loader, training, settings, self._world, policy=None)
@@ -142,7 +139,7 @@ class StageData:
             return StreamFeed(shown, training, settings, self._world, policy)
 
         batch_seed = derive(seed, self._stage.index, self._world.rank) if training else seed
-        seeds = Seeds(order=seed, batches=batch_seed, twins=twins or Twins(None))
+        seeds = Seeds(order=seed, batches=batch_seed, twins=twins or Twins(self._first_states))
         world = self._world if self._shards else World()
         feed = IndexedFeed(
             shown, training, seeds, policy, world, keeps_batches_whole=configured.has_configs_batch_sampler

@@ -43,18 +43,18 @@ class SilentLogger(DummyLogger):
         return self.save_dir
 
 
-def build_loggers(plan: Plan, run: RunInfo, *, is_rank_zero: bool, rules: int) -> list[Logger]:
+def build_loggers(plan: Plan, run: RunInfo, *, is_rank_zero: bool) -> list[Logger]:
     if not plan.loggers:
-        return silent_loggers(plan, run, rules)
+        return silent_loggers(plan, run)
     return [
         build(slot, plan.roots, run=lambda: run) if is_rank_zero or _is_for_every_rank(slot) else SilentLogger(run)
         for slot in plan.loggers
     ]
 
 
-def silent_loggers(plan: Plan, run: RunInfo, rules: int) -> list[Logger]:
+def silent_loggers(plan: Plan, run: RunInfo) -> list[Logger]:
     """One for each of the config's. As in Lightning, there is none only where that was asked for."""
-    has_none = plan.tree.get("loggers") is not None and rules >= 2
+    has_none = plan.tree.get("loggers") is not None
     return [SilentLogger(run) for _ in range(len(plan.loggers) or int(not has_none))]
 
 

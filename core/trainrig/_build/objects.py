@@ -23,7 +23,6 @@ from trainrig._imports import load
 from trainrig._old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot
-from trainrig._runs.record import RULES
 
 
 def _build_model(plan: Plan, hardware: Hardware, seed: int, *, throwaway: bool) -> torch.nn.Module:
@@ -40,22 +39,15 @@ def _build_model(plan: Plan, hardware: Hardware, seed: int, *, throwaway: bool) 
 
 class RunObjects:
     def __init__(
-        self,
-        plan: Plan,
-        hardware: Hardware,
-        seed: int,
-        store: CheckpointStore,
-        *,
-        rules: int = RULES,
-        throwaway: bool = False,
+        self, plan: Plan, hardware: Hardware, seed: int, store: CheckpointStore, *, throwaway: bool = False
     ) -> None:
         """With `throwaway`, a live model is copied, so that the user's own is left as it is."""
-        self.plan, self.hardware, self.seed, self.store, self.rules = plan, hardware, seed, store, rules
+        self.plan, self.hardware, self.seed, self.store = plan, hardware, seed, store
         self.model = _build_model(plan, hardware, seed, throwaway=throwaway or hardware.shards)
         self.as_built = AsBuilt(self.model)
         self.base: dict[str, Digest] = {}
         """For `trained_only`: the tensors that are as the config builds them, as far as is known."""
-        self.first_states = FirstStates() if rules >= 2 else None
+        self.first_states = FirstStates()
         self._datasets: dict[str, Any] = {}
         self._unused: dict[tuple[int, str], Any] = {}
 

@@ -28,8 +28,8 @@ def is_covered(name: str, pattern: str) -> bool:
 class Patterns:
     """Matches a stage's patterns."""
 
-    def __init__(self, stage: StagePlan, module: LightningModule, *, follows_ties: bool) -> None:
-        self._stage, self._parameters = stage, named_parameters(module, every_name=follows_ties)
+    def __init__(self, stage: StagePlan, module: LightningModule) -> None:
+        self._stage, self._parameters = stage, named_parameters(module, every_name=True)
 
     def matching(self, pattern: str, *key: Any) -> set[nn.Parameter]:
         """`key` is the pattern's place in the config."""

@@ -71,15 +71,7 @@ class StageSetup:
         self.module, self.callbacks = objects.module(stage), callbacks
         self.data_module = objects.data_module(stage)
         plan = objects.plan
-        self.data = StageData(
-            stage,
-            run,
-            plan.roots,
-            self.hardware,
-            changes.batch_size,
-            objects.first_states,
-            sets_epoch=objects.rules >= 2,
-        )
+        self.data = StageData(stage, run, plan.roots, self.hardware, changes.batch_size, objects.first_states)
         self.trainer = make_trainer(
             self,
             plan,
@@ -92,8 +84,7 @@ class StageSetup:
             loggers=loggers,
             forced=forced or {},
         )
-        is_weighted = isinstance(self.module, PlainModule) and (objects.rules >= 3 or stage.weight_by)
-        self.step_weights = StepWeights(self.trainer, self.world) if is_weighted else None
+        self.step_weights = StepWeights(self.trainer, self.world) if isinstance(self.module, PlainModule) else None
         self._changes, self._load_weights = changes, load_weights
         self._spare_logger = spare_logger or SilentLogger(run)
         self._undo, self._lent_optimizer = ExitStack(), ExitStack()
@@ -156,9 +147,7 @@ class StageSetup:
     def model_ready(self) -> None:
         patterns = self._patterns if self.trainer.training else None
         load_weights = partial(self._load_weights, self.module)
-        self._undo.enter_context(
-            prepared_model(self.module, self.objects.plan, self.stage, load_weights, patterns, self.objects.rules)
-        )
+        self._undo.enter_context(prepared_model(self.module, self.objects.plan, self.stage, load_weights, patterns))
 
     @contextmanager
     def restoring_weights(self, checkpoint: dict[str, Any], *, is_final: bool) -> Iterator[None]:
@@ -251,7 +240,7 @@ class StageSetup:
         return name if sets[loader_index] == "val" else f"{sets[loader_index]}/{bare}"
 
     def _patterns(self) -> Patterns:
-        return Patterns(self.stage, self.module, follows_ties=self.objects.rules >= 2)
+        return Patterns(self.stage, self.module)
 
     def _lend_optimizer(self, slot: Slot) -> None:
         if is_overridden("configure_optimizers", self.module):

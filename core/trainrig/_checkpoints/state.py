@@ -77,7 +77,7 @@ class StageState:
     history: State | None = None
     """How far metrics.jsonl had come."""
     run: State | None = None
-    """The run's `id`, `created`, `seed` and `rules`, which win over those in run.json."""
+    """The run's `id`, `created` and `seed`, which win over those in run.json."""
     built_as: State | None = None
     """The optimizers' settings as they were built."""
     branch: BranchNote | None = None

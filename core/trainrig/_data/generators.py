@@ -80,8 +80,7 @@ class Twins:
     That is how an image's flips are kept in step with those of its mask, within a data set or across loaders.
     """
 
-    def __init__(self, first_states: FirstStates | None) -> None:
-        """With None, each generator gets a seed of its own."""
+    def __init__(self, first_states: FirstStates) -> None:
         self._first_states = first_states
         self._eldest: dict[bytes, Reseeded] = {}
 
@@ -89,8 +88,6 @@ class Twins:
         return [self._paired(Reseeded(each, feed_seed, place)) for place, each in enumerate(own_generators(*holders))]
 
     def _paired(self, own: Reseeded) -> Reseeded:
-        if self._first_states is None:
-            return own
         eldest = self._eldest.setdefault(self._first_states.of(own.generator), own)
         # One generator that two loaders share is no pair: it gives each of them other numbers.
         return own if eldest.generator is own.generator else Reseeded(own.generator, eldest.feed_seed, eldest.place)

@@ -26,7 +26,6 @@ from trainrig._terminal import notice
 class StreamSettings:
     seed: int
     shards: bool
-    sets_epoch: bool
     resume: Literal["auto", "state", "replay"]
 
 
@@ -87,8 +86,6 @@ class StreamFeed(Feed):
         self._forget_loaded_state()
         if state and "pass" not in state:
             self._resume_between_passes(state)
-        if not self._settings.sets_epoch:
-            return
         if self._state:
             self._state.set_epoch(epoch)
         elif hasattr(self.stream, "set_epoch"):

@@ -40,7 +40,7 @@ from trainrig._runs.checkpoint_choice import Choice
 from trainrig._runs.evaluation_plan import evaluation_config
 from trainrig._runs.folder import current_record
 from trainrig._runs.history import read_history
-from trainrig._runs.record import RULES, RunRecord, read_record
+from trainrig._runs.record import RunRecord, read_record
 from trainrig._terminal import notice, say
 
 
@@ -133,7 +133,7 @@ def _evaluation(
         loggers = _loggers(plan, hardware, run, record, may_write=folder is not None)
         if moment := weights.moment:
             loggers.step, loggers.steps_before = moment.step, moment.steps_before
-        objects = RunObjects(plan, hardware, record.seed, store, rules=record.rules, throwaway=True)
+        objects = RunObjects(plan, hardware, record.seed, store, throwaway=True)
         setup = StageSetup(
             objects,
             stage,
@@ -155,17 +155,17 @@ def _evaluation(
 
 def _record_of_no_run(plan: Plan) -> RunRecord:
     seed = plan.keys.seed if plan.keys.seed >= 0 else uuid.uuid4().int % 2**31
-    return RunRecord(rules=RULES, name=plan.keys.name, id="", created="", seed=seed, status="finished")
+    return RunRecord(name=plan.keys.name, id="", created="", seed=seed, status="finished")
 
 
 def _loggers(plan: Plan, hardware: Hardware, run: RunInfo, record: RunRecord, *, may_write: bool) -> Loggers:
     """The run's own. An evaluation is worth having without them, so one that cannot start is only mentioned."""
-    is_rank_zero, shown = hardware.world.is_rank_zero, silent_loggers(plan, run, record.rules)
+    is_rank_zero, shown = hardware.world.is_rank_zero, silent_loggers(plan, run)
     if record.status == "running" and plan.loggers:
         notice("The run is training, and its loggers are its own until it ends. They do not get these results.")
     elif may_write:
         try:
-            built = build_loggers(plan, run, is_rank_zero=is_rank_zero, rules=record.rules)
+            built = build_loggers(plan, run, is_rank_zero=is_rank_zero)
             for logger in built:
                 getattr(logger, "experiment", None)  # Most open their files or connections here.
             shown = built

@@ -39,11 +39,11 @@ class _Called(BaseException):
 def example_call(plan: Plan, folder: Path) -> Call:
     hardware, record = one_cpu(plan), read_record(folder)
     with process_state_kept(plan, hardware), tempfile.TemporaryDirectory(prefix="trainrig-") as scratch:
-        objects = RunObjects(plan, hardware, record.seed, FileStore(), rules=record.rules, throwaway=True)
+        objects = RunObjects(plan, hardware, record.seed, FileStore(), throwaway=True)
         run = RunInfo(
             folder=Path(scratch), name=record.name, version="", id=record.id, seed=record.seed, device=hardware.device
         )
-        loggers = silent_loggers(plan, run, record.rules)
+        loggers = silent_loggers(plan, run)
         setup = StageSetup(objects, plan.stages[-1], run, StageChanges(), loggers=loggers, forced=_ONE_BATCH)
         module, calls = setup.module, list[Call]()
         split = next((each for each in ("test", "val") if _can_run(setup, each)), "train")

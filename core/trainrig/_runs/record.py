@@ -16,8 +16,6 @@ from trainrig._secrets import hide_secrets
 from trainrig._terminal import notice
 
 FORMAT = 1
-RULES = 3
-"""A run keeps the rules it began under, so that it resumes to the same weights. See docs/reference/resume.md."""
 
 FILE, SPARE = "run.json", ".run.json"
 _IN_EVERY_RELEASE = ("status", "step", "saved_step", "metrics", "best", "stages", "plugins", "source_root")
@@ -67,7 +65,6 @@ class Job(_Section):
 
 class RunRecord(_Section):
     format: int = FORMAT
-    rules: int = 1
     name: str
     id: str
     created: str
@@ -101,15 +98,15 @@ class RunRecord(_Section):
 
     def identity(self) -> dict[str, Any]:
         """What never changes once the run has a checkpoint."""
-        return {"id": self.id, "created": self.created, "seed": self.seed, "rules": self.rules}
+        return {"id": self.id, "created": self.created, "seed": self.seed}
 
     def is_same_run(self, identity: Mapping[str, Any]) -> bool:
         """Damage may have changed one of the two."""
         return bool(self.id == identity["id"] or self.created == identity["created"])
 
     def correct(self, identity: Mapping[str, Any], folder: Path) -> None:
-        for key, value in identity.items():
-            if (found := getattr(self, key)) != value:
+        for key, found in self.identity().items():
+            if found != (value := identity.get(key, found)):
                 notice(f"{folder / FILE} has {key} {found}, but the run was trained with {value}, which is used.")
                 setattr(self, key, value)
 

@@ -46,7 +46,6 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
     saved, parent = own_state_in(checkpoint, file), read_record(folder)
     identity = saved.run or parent.identity()
     record = resume_point.new_record(plan, request.new_id)
-    record.rules = identity["rules"]
     record.seed = plan.keys.seed if plan.keys.seed >= 0 else identity["seed"]
     if saved.stage >= len(plan.stages):
         raise plan.error(f"{file} is from stage {saved.stage + 1}, and this config has {len(plan.stages)}.", "stages")
@@ -54,7 +53,7 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
     stage, before = plan.stages[saved.stage], config_file.read_config(folder).plain()
     changed = changes(before, repeatable_config(plan, record), saved.stage, plan.tree)
     source = file
-    if record.rules >= 2 and (found := resume_point.before_end(store, file, saved, stage)):
+    if found := resume_point.before_end(store, file, saved, stage):
         checkpoint = store.read(source := found[0])
         saved = own_state_in(checkpoint, source)
     saved = _reopened(saved, plan, changed)

@@ -111,7 +111,7 @@ class _Pace:
         self._batches = batches
         self._accumulate_from = {0: setup.accumulate}
         for callback in setup.trainer.callbacks:
-            if isinstance(callback, GradientAccumulationScheduler) and setup.objects.rules >= 2:
+            if isinstance(callback, GradientAccumulationScheduler):
                 self._accumulate_from = {at: callback.get_accumulate_grad_batches(at) for at in (0, *callback.epochs)}
 
     def steps_in(self, epoch: int) -> int:

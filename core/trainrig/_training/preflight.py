@@ -108,7 +108,7 @@ def _rehearse(objects: RunObjects, stage: StagePlan, run: RunInfo) -> None:
     forced: dict[str, object] = {"profiler": None}
     if preparing_slots(objects, stage):  # The batch size may be too large yet.
         forced["num_sanity_val_steps"] = 0
-    loggers = silent_loggers(objects.plan, run, objects.rules)
+    loggers = silent_loggers(objects.plan, run)
     setup = StageSetup(objects, stage, run, StageChanges(), load_weights=load_weights, loggers=loggers, forced=forced)
     setup.fit(_Rehearsal(setup))
 

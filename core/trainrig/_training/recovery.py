@@ -24,11 +24,11 @@ def rebuilt_record(plan: Plan, folder: Path, saved: StageState | None) -> RunRec
         )
     notice(f"{file} is damaged or missing, and is rebuilt from the checkpoint.")
     identity = saved.run
-    if identity is None:  # Only runs under the first rules have such checkpoints.
+    if identity is None:  # The checkpoints of trainrig 0.1 have none.
         remains = file.read_text(errors="replace") if file.is_file() else ""
         identity = {"id": uuid.uuid4().hex[:12], "created": datetime.now(UTC).isoformat(timespec="microseconds")}
         identity |= dict(re.findall(r'^  "(id|created)": "([\w:.+-]+)"', remains, re.MULTILINE))
-        identity |= {"seed": read_config(folder).plain()["seed"], "rules": 1}
+        identity |= {"seed": read_config(folder).plain()["seed"]}
     root = Source(plan).root
     return RunRecord(
         name=plan.keys.name,

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from importlib_metadata import version
 
 from trainrig._checkpoints.reading import newest_sound, previous_in_stage, read_state
 from trainrig._checkpoints.state import StageState
@@ -25,7 +26,7 @@ from trainrig._runs.changes import Change, changes, refuse_changes
 from trainrig._runs.config_file import repeatable_config
 from trainrig._runs.history import Mark
 from trainrig._runs.locks import locked
-from trainrig._runs.record import RULES, RunRecord, StageRecord, checksum, error_summary, read_record, record_if_any
+from trainrig._runs.record import RunRecord, StageRecord, checksum, error_summary, read_record, record_if_any
 from trainrig._runs.source import Source
 from trainrig._terminal import notice
 from trainrig._training.inheritance import Inheritance
@@ -81,7 +82,7 @@ def find_resume_point(
     changed = [] if lost_config else _allowed_changes(plan, record, folder, saved)
 
     earlier = None
-    if checkpoint and saved and record.rules >= 2:
+    if checkpoint and saved:
         earlier, saved = before_end(store, checkpoint, saved, plan.stages[saved.stage]) or (None, saved)
 
     begun = saved.stages if saved else []
@@ -94,8 +95,15 @@ def find_resume_point(
         held.enter_context(locked(folder))
     history = Mark() if saved is None else Mark(**saved.history) if saved.history else None
     applied = [f"The config has changed, and the change is applied: {change}" for change in changed]
-    remarks = (*applied, *remarks_on(plan, hardware, folder, changed, saved, first))
+    remarks = (*applied, *_other_version(record), *remarks_on(plan, hardware, folder, changed, saved, first))
     return ResumePoint(record, folder, checkpoint, first, remarks, history, lost_config, earlier)
+
+
+def _other_version(record: RunRecord) -> list[str]:
+    now = version("trainrig")
+    if (before := record.versions.get("trainrig", now)) == now:
+        return []
+    return [f"The run was trained with trainrig {before}, and goes on with {now}. Its changelog says what differs."]
 
 
 def hardware_facts(hardware: Hardware) -> dict[str, Any]:
@@ -109,7 +117,6 @@ def is_length(change: Change) -> bool:
 
 def new_record(plan: Plan, run_id: str) -> RunRecord:
     return RunRecord(
-        rules=RULES,
         name=plan.keys.name,
         id=run_id,
         created=datetime.now(UTC).isoformat(timespec="microseconds"),

@@ -61,9 +61,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
             world.on_rank_zero(lambda: report_finished(point))
             return point.folder
 
-        objects = RunObjects(
-            plan, hardware, point.record.seed, store, rules=point.record.rules, throwaway=request.is_check
-        )
+        objects = RunObjects(plan, hardware, point.record.seed, store, throwaway=request.is_check)
         run, stages = run_info(plan, hardware, point.record), plan.stages[point.stage :]
         preflight(objects, stages, run)
         mention_tensor_cores(plan, hardware)
@@ -125,7 +123,7 @@ def _finish_cut_off_run(
     assert folder is not None
     if hardware.world.is_rank_zero:
         record.metrics |= latest_metrics(rewind_history(folder, record.step, point.history))
-    objects = RunObjects(plan, hardware, record.seed, store, rules=record.rules)
+    objects = RunObjects(plan, hardware, record.seed, store)
     run = replace(run_info(plan, hardware, record), folder=folder, version=folder.name)
     with open_session(objects, run, record, request, supervision, is_new=False):
         pass

@@ -122,8 +122,8 @@ def open_session(
 def _loggers(objects: RunObjects, run: RunInfo, is_check: bool) -> Loggers:
     plan, is_rank_zero = objects.plan, objects.hardware.world.is_rank_zero
     _mention_if_no_default(plan)
-    built = build_loggers(plan, run, is_rank_zero=is_rank_zero, rules=objects.rules)
-    return Loggers(run, silent_loggers(plan, run, objects.rules) if is_check else built, is_rank_zero=is_rank_zero)
+    built = build_loggers(plan, run, is_rank_zero=is_rank_zero)
+    return Loggers(run, silent_loggers(plan, run) if is_check else built, is_rank_zero=is_rank_zero)
 
 
 def _mention_if_no_default(plan: Plan) -> None:

@@ -65,8 +65,6 @@ class StageStart:
         # For `setup` hooks that copy them. Layers that those hooks make get theirs in `load_weights`.
         load_state(users_model(module), self._objects.store.read(self._last)["state_dict"])
         module_state.restore_values(module, state, self._objects, with_loss=False)
-        if "settings" not in state:  # An earlier release wrote it, and took none of this over.
-            return
         module_state.restore_metrics(modules, state)
         with frozen(module, _frozen_by(self._before, module)):
             module_state.restore_modes(modules, state)  # On leaving, the part that the config froze is thawed.

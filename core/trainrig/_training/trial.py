@@ -27,7 +27,6 @@ from trainrig._plan.planner import make_plan
 from trainrig._plan.slots import Slot
 from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import Device, RunInfo, Stage, StageChanges, Trial
-from trainrig._runs.record import RULES
 
 T = TypeVar("T")
 OnStart = Callable[[int | None, int | None], None]
@@ -111,7 +110,7 @@ class _PendingStage:
                 stage,
                 run,
                 StageChanges(batch_size=batch_size, accumulate=min(stage.keys.accumulate, 2)),
-                loggers=silent_loggers(plan, run, RULES),
+                loggers=silent_loggers(plan, run),
                 forced=_trial_arguments(stage, steps),
             )
             timing = _Timing(setup, self.world_size, on_start)
