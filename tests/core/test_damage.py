@@ -8,10 +8,11 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
+from importlib_metadata import version
 
 import zoo as models
-from support import PLAIN, REPO, assert_identical, record, train, weights, zoo
-from trainrig import ConfigError, Interrupted, Run, RunFailed
+from support import PLAIN, REPO, assert_identical, record, series, train, weights, zoo
+from trainrig import ConfigError, Engine, Interrupted, Run, RunFailed
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.reading import newest_sound
 
@@ -124,33 +125,90 @@ def test_a_damaged_neighbour_is_passed_over(caplog, has_spare):
     assert "old/run.json is damaged" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "said"),
-    [
-        ('"step": 1,', '"stEp": 1,', "metrics.jsonl:1: this line is damaged"),
-        ('{"stage": "main", "epoch": 0, "step": 2,', '5\n{"step": 2,', "metrics.jsonl:2: this line is damaged"),
-        ('"lr": 0.1', '"lr": [0.1]', "has lost 1 of its 7 rows"),
-        ('"lr": 0.1', '"lr": 0.3', "has been damaged or edited"),
-    ],
-)
-def test_damaged_rows_are_named_and_the_run_goes_on(engine, caplog, old, new, said):
-    sources, whole = stopped(*NOISY)
-    edit(FOLDER / "metrics.jsonl", old, new)
-    assert engine("runs").status == 0
-    assert train(*sources, resume=True).history[-8:] == whole.history[-8:]
-    assert said in caplog.text
+def from_the_start():
+    """Puts runs/ back as it was at the first call."""
+    if Path("saved").exists():
+        shutil.rmtree("runs")
+        shutil.copytree("saved", "runs")
+    else:
+        shutil.copytree("runs", "saved")
 
 
-def test_lost_rows_are_counted(caplog):
+def test_damaged_rows_come_back_from_the_spare_copy(engine, caplog):
     sources, whole = stopped(*NOISY)
-    (FOLDER / "metrics.jsonl").write_text("".join((FOLDER / "metrics.jsonl").read_text().splitlines(True)[:3])[:-9])
-    assert train(*sources, resume=True).history == whole.history[:2] + whole.history[6:]
-    assert "has lost 4 of its 7 rows" in caplog.text
+    before, file = Run.open(FOLDER).history, FOLDER / "metrics.jsonl"
+    for damage in (lambda: edit(file, '"lr": 0.1', '"lr": 0.3'), file.unlink):
+        from_the_start()
+        caplog.clear()
+        damage()
+        assert Run.open(FOLDER).history == before
+        assert "metrics.jsonl:1: this line is damaged" in caplog.text
+        assert Engine.from_config(*sources, "work_dir=branch").train(parent=FOLDER).history == whole.history
+    train(*sources, resume=True)
+    assert file.read_text() == (whole.folder / "metrics.jsonl").read_text()
+
+    edit(file, '"lr": 0.1', '"lr": 0.3')
+    (FOLDER / ".metrics.jsonl").unlink()
+    assert series(Run.open(FOLDER), "lr")[0] == 0.3, "an edit that is meant"
+
+
+def test_the_spare_copy_has_the_rows_of_a_checkpoint_before_that_is_written():
+    class CopyAsAKillWouldLeaveIt(pl.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 7 and not Path("killed").exists():
+                shutil.copytree("runs", "killed")
+
+    sources = [PLAIN, {"callbacks": [CopyAsAKillWouldLeaveIt]}, "checkpoint.background=false"]
+    whole = train(*sources)
+    Path("killed/t/v0/metrics.jsonl").write_text("")
+    assert train(*sources, "work_dir=killed", resume=True).history == whole.history
+
+
+def test_rows_that_are_lost_for_good_leave_a_gap_and_no_wrong_value(caplog):
+    sources, whole = stopped(*NOISY)
+    (FOLDER / ".metrics.jsonl").unlink()
+    text = (FOLDER / "metrics.jsonl").read_text()
+    for damaged, kept in [
+        (text.replace('"step": 1,', '"stEp": 1,'), [1, 2, 3, 4, 5]),
+        ("".join(text.splitlines(True)[:3])[:-9], [0, 1]),
+        (text.replace('"lr": 0.1', '"lr": 0.3', 1), []),
+    ]:
+        from_the_start()
+        (FOLDER / "metrics.jsonl").write_text(damaged)
+        resumed = train(*sources, resume=True)
+        assert resumed.history == [whole.history[index] for index in kept] + whole.history[6:]
+        assert_identical(weights(resumed), weights(whole))
+        assert f"has lost {6 - len(kept)} of its 7 rows" in caplog.text
+        assert (FOLDER / "metrics.jsonl.damaged").read_text() == damaged
+
+
+def test_a_changed_config_yaml_is_evaluated_only_once_the_change_is_confirmed(engine):
+    run, file = train(PLAIN), FOLDER / "config.yaml"
+    config, scores, other_scores, text = run.config, run.test(), run.test("data.test.args.n=12"), file.read_text()
+    for harmless in ("model: [", f"# A remark.\n{text}"):
+        file.write_text(harmless)
+        assert (run.test(), run.config) == (scores, config)
+    edit(file, "n: 11", "n: 12")
+    assert run.config == config
+    for refused in (engine("test", FOLDER), engine("train", "--from", FOLDER, "max_epochs=3")):
+        assert refused.status == 2
+        assert f"If the change is meant: cp {file.resolve()} {FOLDER.resolve() / '.config.yaml'}" in refused.err
+    shutil.copy(file, FOLDER / ".config.yaml")
+    assert run.test() == other_scores != scores
+
+
+def test_a_resume_compares_with_the_config_that_trained_and_not_with_an_edited_file():
+    sources, whole = stopped(*NOISY)
+    edit(FOLDER / "config.yaml", "lr: 0.1", "lr: 0.3")
+    with pytest.raises(ConfigError, match=r"optimizer\.args\.lr"):
+        train(*sources, "optimizer.args.lr=0.3", resume=True)
+    assert train(*sources, "max_epochs=3", resume=True).history[:10] == whole.history
 
 
 @pytest.mark.parametrize("text", ["", "model: [", "seed: 3\nmodel: a:b\nstages: 3"])
 def test_a_damaged_config_yaml_is_named_with_a_way_out_that_works(engine, config_file, text):
     assert engine("train", config_file, "max_epochs=1").status == 0
+    (FOLDER / ".config.yaml").unlink()
     (FOLDER / "config.yaml").write_text(text)
     for refused in (engine("test", FOLDER), engine("train", config_file, "--resume")):
         assert refused.status == 2
@@ -171,6 +229,35 @@ def test_a_damaged_copy_of_the_code_gives_way_to_the_live_file_or_is_named(caplo
     edit(live, "3)", "4)")
     with pytest.raises(ConfigError, match=r"source/.*mine\.py: .*Restore it"):
         Run.open(FOLDER).test()
+    copy.write_text("import torch\ndef net():\n    return torch.nn.Linear(6, 3).requires_grad_(False)\n")
+    with pytest.raises(ConfigError, match=r"source/.*mine\.py: .*source_checksums"):
+        Run.open(FOLDER).test()
+    kept = {name: each for name, each in record(FOLDER)["source_checksums"].items() if not name.endswith("mine.py")}
+    (FOLDER / "run.json").write_text(json.dumps(record(FOLDER) | {"source_checksums": kept}))
+    assert not Run.open(FOLDER).load_model().weight.requires_grad, "an edit that is meant"
+
+
+class SavesItsHead(pl.Callback):
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        module.strict_loading = False
+        checkpoint["state_dict"] = {key: each for key, each in checkpoint["state_dict"].items() if "head" in key}
+
+
+def test_weights_that_came_from_a_file_which_is_gone_are_not_made_up():
+    torch.save(models.Net().state_dict(), "base.pt")
+    run = train(PLAIN, {"callbacks": [SavesItsHead], "freeze": ["backbone"]}, "start_from=base.pt")
+    Path("base.pt").rename("moved.pt")
+    with pytest.raises(ConfigError, match=r"base\.pt, which the run started from, is gone"):
+        run.validate()
+    assert run.validate("start_from=moved.pt")["val/loss"] == run.metrics["val/loss"]
+
+
+def test_a_resume_under_another_version_says_so(released, caplog):
+    train("config.yaml", resume=True)
+    assert f"trained with trainrig 0.1.0, and goes on with {version('trainrig')}" in caplog.text
+    caplog.clear()
+    train("config.yaml", "stages.second.max_epochs=3", resume=True)
+    assert "trained with trainrig" not in caplog.text
 
 
 TWO_STAGES = {
@@ -264,28 +351,26 @@ def test_no_flip_in_an_archives_directory_is_read_wrongly_or_stops_a_fallback(tm
 FILES = ["run.json", "config.yaml", "metrics.jsonl", "checkpoints/last.ckpt", "checkpoints/best.ckpt"]
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_random_damage_gives_the_right_result_or_names_the_file(engine, caplog, name, rounds=4):
+@pytest.mark.parametrize("name", [*FILES, ".metrics.jsonl"])
+def test_random_damage_gives_the_right_result_or_names_the_file(engine, name, rounds=4):
     sources, whole = stopped(*NOISY)
-    scores = Run.open(FOLDER).validate()
-    shutil.copytree("runs", "saved")
+    scores, history = Run.open(FOLDER).validate(), Run.open(FOLDER).history
     rng, data = random.Random(name), (FOLDER / name).read_bytes()
     for round_ in range(rounds):
-        shutil.rmtree("runs")
-        shutil.copytree("saved", "runs")
+        from_the_start()
         at = rng.randrange(len(data))
         (FOLDER / name).write_bytes(flipped(data, at, rng.randrange(8)) if round_ % 4 else data[:at])
-        caplog.clear()
         assert engine("runs").status == 0
         try:
-            assert Run.open("runs/t").validate() == scores or Path(name).name in caplog.text
+            assert Run.open("runs/t").history == history
+            assert Run.open("runs/t").validate() == scores
         except ConfigError as error:
-            assert Path(name).name in f"{error} {caplog.text}"
+            assert Path(name).name in str(error)
         try:
             resumed = train(*sources, resume=True)
         except ConfigError as error:
             assert "run.json has format" in str(error)
             continue
-        assert resumed.history == whole.history or "metrics.jsonl" in caplog.text
+        assert resumed.history == whole.history
         for kind in ("last", "best"):
             torch.testing.assert_close(weights(resumed, kind), weights(whole, kind), rtol=0, atol=0)

@@ -1,7 +1,7 @@
 """The files that users' own ModelCheckpoints and `trainer.save_checkpoint` write. They are Lightning's, plus a mark."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,15 +30,43 @@ def written_at(checkpoint: Mapping[str, Any]) -> WrittenAt | None:
     return WrittenAt(*(checkpoint[_MARK][name] for name in WrittenAt._fields)) if _MARK in checkpoint else None
 
 
-def best_files(checkpoint: Mapping[str, Any], run_folder: Path) -> dict[Path, str]:
-    """The best file of each ModelCheckpoint whose state a checkpoint holds, with the metric that chose it."""
+def mark_writer(checkpoint: dict[str, Any], run_id: str, states: Iterable[Mapping[str, Any]]) -> None:
+    """Add the run, and the scores in the ModelCheckpoints' `states`, which a file of weights alone leaves out."""
+    checkpoint[_MARK] |= {"run": run_id, "scores": _current_scores(states)}
+
+
+def writer_of(checkpoint: Mapping[str, Any]) -> str | None:
+    """The id of the run that wrote it, if it says."""
+    run_id: str | None = checkpoint.get(_MARK, {}).get("run")
+    return run_id
+
+
+class BestFile(NamedTuple):
+    monitor: str
+    score: float | None
+    """Lightning forgets it when a run is resumed with another dirpath."""
+
+    def is_contradicted_by(self, checkpoint: Mapping[str, Any]) -> bool:
+        """Whether the checkpoint says that it was saved for another score."""
+        scores = checkpoint.get(_MARK, {}).get("scores") or _current_scores(checkpoint.get("callbacks", {}).values())
+        return self.score is not None and bool(scores) and [self.monitor, self.score] not in scores
+
+
+def best_files(checkpoint: Mapping[str, Any], run_folder: Path) -> dict[Path, BestFile]:
+    """The best file of each ModelCheckpoint whose state a checkpoint holds."""
     found = {}
     for state in checkpoint.get("callbacks", {}).values():
         if isinstance(state, Mapping) and state.get("monitor") and state.get("best_model_path"):
-            file = Path(state["best_model_path"])
+            file, score = Path(state["best_model_path"]), state.get("best_model_score")
             moved = [run_folder / file.relative_to(each.parent) for each in file.parents if each.name == FOLDER]
-            found[next((each for each in moved if each.is_file()), file)] = state["monitor"]
+            best = BestFile(state["monitor"], None if score is None else float(score))
+            found[next((each for each in moved if each.is_file()), file)] = best
     return found
+
+
+def _current_scores(states: Iterable[object]) -> list[list[Any]]:
+    scored = [each for each in states if isinstance(each, Mapping) and each.get("current_score") is not None]
+    return [[each.get("monitor"), float(each["current_score"])] for each in scored]
 
 
 def read_for_evaluation(path: Path) -> dict[str, Any] | None:

@@ -8,20 +8,21 @@ import torch
 from lightning.pytorch import LightningModule
 
 from trainrig._build import module_state
+from trainrig._build.base_weights import left_out_of
 from trainrig._build.loss_state import FIRST_LOSS_STATE
 from trainrig._build.objects import RunObjects
-from trainrig._build.stripped import restore_stripped
+from trainrig._build.stripped import STRIPPED, pruned_like, restore_stripped
 from trainrig._build.weights import load_checkpoint, load_left_out, restore_base, start_from_file, users_model
 from trainrig._checkpoints import users_files
-from trainrig._checkpoints.reading import read_weights, refuse_damaged
-from trainrig._checkpoints.state import StageState, state_in
+from trainrig._checkpoints.reading import chosen_file, read_weights, refuse_damaged
+from trainrig._checkpoints.state import StageState, own_state_in, state_in
 from trainrig._checkpoints.store import CheckpointStore
 from trainrig._errors import ConfigError, listed
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._registry.contracts import StageChanges
 from trainrig._runs.checkpoint_choice import Choice
-from trainrig._runs.evaluation_plan import is_override, refuse_overrides_of_other_stages
-from trainrig._runs.record import RunRecord
+from trainrig._runs.evaluation_plan import is_override, lost_start_files, refuse_overrides_of_other_stages
+from trainrig._runs.record import RunRecord, read_record
 from trainrig._terminal import notice
 
 
@@ -32,22 +33,24 @@ class Weights:
     """None for the weights that the stage would start training from."""
     file: Path | None = None
     state: StageState | None = None
+    lost_start: str | None = None
+    """A `start_from` of the run's that is gone."""
 
     @classmethod
     def read(cls, plan: Plan, store: CheckpointStore, folder: Path | None, choice: Choice | None) -> "Weights":
         if folder is None or choice is None:
             return cls(plan.stages[0])
-        file, checkpoint = choice.file, _read(store, choice.file)
-        if choice.users_best == "use":
-            file = _users_best(checkpoint, folder)
-            checkpoint = _read(store, file)
-        elif choice.users_best == "mention" and (found := users_files.best_files(checkpoint, folder)):
+        file, lacks_best = chosen_file(store, choice)
+        checkpoint = _read(store, file)
+        if lacks_best and choice.kind == "best":
+            file, checkpoint = _users_best(store, file, checkpoint, folder)
+        elif lacks_best and (found := users_files.best_files(checkpoint, folder)):
             how = "--checkpoint best" if len(found) == 1 else "--checkpoint FILE"
             notice(f"These are the last weights. For your ModelCheckpoint's best, {_described(found)}, give {how}.")
         state = state_in(checkpoint, file)
         stage = plan.stages[min(state.stage, len(plan.stages) - 1)] if state else _stage_of(plan, checkpoint, file)
         refuse_overrides_of_other_stages(plan, stage)
-        return cls(stage, checkpoint, file, state)
+        return cls(stage, checkpoint, file, state, next(iter(lost_start_files(plan, folder, stage)), None))
 
     @property
     def moment(self) -> users_files.WrittenAt | None:
@@ -75,6 +78,7 @@ class Weights:
             return
         strict = self.state is None or self.state.strict_loading
         if not (strict and module.strict_loading):
+            self._refuse_without_start(module, self.checkpoint)
             load_left_out(objects, self.stage, module, self.checkpoint)
         restore_base(objects, self.stage, module, self.checkpoint)
         if dtype:
@@ -89,14 +93,27 @@ class Weights:
             state = module_state.latest(self.state.ranks[0].module)
             module_state.restore_values(module, state, objects, with_loss=False)
 
+    def _refuse_without_start(self, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Weights that a hook has left out would otherwise be the constructor's, which the run never used."""
+        if self.lost_start is None:
+            return
+        saved = {
+            *pruned_like(module, checkpoint["state_dict"]),
+            *checkpoint.get(STRIPPED, {}),
+            *left_out_of(checkpoint),
+        }
+        if left_out := [key for key in module.state_dict() if key not in saved]:
+            raise ConfigError(
+                f"the checkpoint leaves out {listed(left_out, 3)}, and {self.lost_start}, which the run started from, "
+                "is gone. Put it back, or add start_from=PATH with its new place."
+            )
+
     def _is_overridden(self, *path: str) -> bool:
         node = self.stage.tree.get(*path)
         return node is not None and any(is_override(each) for _, each in node.walk())
 
 
 def _read(store: CheckpointStore, file: Path) -> dict[str, Any]:
-    if file.suffix == ".ckpt":
-        refuse_damaged(store, file)
     try:
         return read_weights(store, file)
     except ConfigError:
@@ -106,7 +123,9 @@ def _read(store: CheckpointStore, file: Path) -> dict[str, Any]:
         return checkpoint
 
 
-def _users_best(last: dict[str, Any], folder: Path) -> Path:
+def _users_best(
+    store: CheckpointStore, last_file: Path, last: dict[str, Any], folder: Path
+) -> tuple[Path, dict[str, Any]]:
     found = users_files.best_files(last, folder)
     if len(found) > 1:
         raise ConfigError(f"several ModelCheckpoints have a best file: {_described(found)}. Give one as --checkpoint.")
@@ -114,14 +133,29 @@ def _users_best(last: dict[str, Any], folder: Path) -> Path:
         files = sorted((folder / users_files.FOLDER).rglob("*.ckpt"))
         others = f", or a file of your ModelCheckpoint's: {listed(files)}" if files else ""
         raise ConfigError(f"{folder} has no best checkpoint: that needs checkpoint.monitor. Use last{others}.")
-    (file,) = found
+    ((file, best),) = found.items()
     if not file.is_file():
         raise ConfigError(f"your ModelCheckpoint's best file, {file}, is gone. Give its new path as --checkpoint.")
-    return file
+    if file.suffix == ".ckpt":
+        refuse_damaged(store, file)
+    checkpoint, record = _read(store, file), read_record(folder)
+    moment, writer = users_files.written_at(checkpoint), users_files.writer_of(checkpoint)
+    if state := state_in(checkpoint, file):
+        writer = state.run["id"] if state.run else None
+    is_inherited = record.parent and moment and moment.step <= record.parent.step
+    is_foreign = writer not in (None, record.id) and not is_inherited
+    # A run that is training, or was killed, may have found a better score since its last checkpoint.
+    is_newer = record.status != "finished" and moment and moment.step > own_state_in(last, last_file).step
+    if is_foreign or (best.is_contradicted_by(checkpoint) and not is_newer):
+        raise ConfigError(
+            f"your ModelCheckpoint's best file, {file}, has been overwritten by another run or step. Restore it, or "
+            "give a file as --checkpoint. Runs that share a dirpath need different file names."
+        )
+    return file, checkpoint
 
 
-def _described(best_files: dict[Path, str]) -> str:
-    return listed(f"{file} (by {monitor})" for file, monitor in best_files.items())
+def _described(best_files: dict[Path, users_files.BestFile]) -> str:
+    return listed(f"{file} (by {best.monitor})" for file, best in best_files.items())
 
 
 def _stage_of(plan: Plan, checkpoint: dict[str, Any], file: Path) -> StagePlan:

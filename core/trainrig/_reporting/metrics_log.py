@@ -23,6 +23,8 @@ class MetricsLog:
         self._with_own_step: list[dict[str, Any]] = []
         self._mark = history.Mark()
         self._last_line = b""
+        self._for_spare: list[bytes] = []
+        """They are written in batches, which keeps that cost out of the step."""
         self._saved_at = time.monotonic()
 
     @contextmanager
@@ -30,12 +32,25 @@ class MetricsLog:
         if not self._is_rank_zero:
             yield
             return
-        self._mark = history.Mark.of(history.read_history(self._folder))
+        rows = history.read_history(self._folder)
+        self._mark = history.Mark.of(rows)
         self._last_line = history.as_line(self._mark.last) if self._mark.last else b""
+        if rows:
+            history.write_spare(self._folder, rows[:-1])  # The last one may still grow.
         (self._folder / history.FILE).touch()
-        with (self._folder / history.FILE).open("r+b", buffering=0) as self._file:
+        with (
+            (self._folder / history.FILE).open("r+b", buffering=0) as self._file,
+            (self._folder / history.SPARE).open("ab", buffering=0) as self._spare,
+        ):
             self._end = self._file.seek(0, os.SEEK_END)
-            yield
+            try:
+                yield
+            finally:
+                self._close_last_row()
+                with suppress(
+                    RunFailed
+                ):  # metrics.jsonl has the rows, and a full disk must not hide why the run ended.
+                    self._write_spare()
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self._mark))
@@ -81,6 +96,7 @@ class MetricsLog:
     def save_loggers(self) -> None:
         """Done before each checkpoint, so that no logger has a gap after a kill."""
         self._saved_at = time.monotonic()
+        self._write_spare()
         self._loggers.save()
 
     def _append(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -99,8 +115,22 @@ class MetricsLog:
             with suppress(OSError):  # A resume drops the half line too.
                 self._write_at(start, replaced, cuts=True)
             raise RunFailed(f"cannot write {self._file.name}: {error.strerror}. Mend that, then resume.") from error
+        if not replaced:
+            self._close_last_row()
         self._mark, self._last_line, self._end = mark, line, start + len(line)
         return dict(row)
+
+    def _close_last_row(self) -> None:
+        if self._last_line:
+            self._for_spare.append(history.as_spare_line(self._mark.rows, self._last_line))
+
+    def _write_spare(self) -> None:
+        data, self._for_spare = b"".join(self._for_spare), []
+        try:
+            while data:
+                data = data[self._spare.write(data) :]
+        except OSError as error:
+            raise RunFailed(f"cannot write {self._spare.name}: {error.strerror}. Mend that, then resume.") from error
 
     def _write_at(self, start: int, line: bytes, *, cuts: bool) -> None:
         self._file.seek(start)

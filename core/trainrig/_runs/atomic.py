@@ -37,6 +37,14 @@ def nearest_folder(target: Path) -> Path:
     return next(each for each in target.absolute().parents if each.exists())
 
 
+def contents(file: Path) -> bytes | None:
+    """None for a file that is missing or cannot be read, for which the caller has another copy to try."""
+    try:
+        return file.read_bytes()
+    except OSError:
+        return None
+
+
 def write_text(target: Path, text: str) -> None:
     with replacing(target) as file:
         file.write(text.encode())

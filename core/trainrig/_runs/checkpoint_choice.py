@@ -7,31 +7,27 @@ from typing import Literal
 
 from trainrig._errors import ConfigError, listed
 from trainrig._runs.record import read_record
-from trainrig._terminal import notice
 
 CheckpointName = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
 class Choice:
+    folder: Path
     file: Path
-    users_best: Literal["use", "mention", "ignore"] = "ignore"
-    """Where the run has no best of its own, `file` is its last, which knows that of the user's ModelCheckpoint."""
+    """Unless the user has named it, this is only the likely one: `chosen_file` checks what it holds."""
+    kind: Literal["named", "best", "last", "default"]
 
 
 def choose_checkpoint(folder: Path, name: CheckpointName) -> Choice:
     ours = folder / "checkpoints"
     if name and name not in ("best", "last"):
-        return Choice(_existing(Path(name), ours / name))
+        return Choice(folder, _existing(Path(name), ours / name), "named")
     if name == "last":
-        return Choice(_existing(ours / "last.ckpt"))
-    if best := read_record(folder).best:
-        twin = ours / f"{best.stage}-step{best.step}.ckpt"
-        if twin.is_file() and not (ours / "best.ckpt").exists():
-            notice(f"{ours / 'best.ckpt'} is missing. {twin.name} has the same weights, and is used.")
-            return Choice(twin.resolve())
-        return Choice(_existing(ours / "best.ckpt"))
-    return Choice(_existing(ours / "last.ckpt"), "use" if name else "mention")
+        return Choice(folder, _existing(ours / "last.ckpt"), "last")
+    best = read_record(folder).best
+    names = ("best.ckpt", f"{best.stage}-step{best.step}.ckpt") if best else ("last.ckpt",)
+    return Choice(folder, _existing(*(ours / each for each in names)), "best" if name else "default")
 
 
 def _existing(*files: Path) -> Path:

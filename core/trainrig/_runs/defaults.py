@@ -7,7 +7,7 @@ from trainrig._config.schema import DEFAULTS
 from trainrig._config.tree import Node
 from trainrig._plan.plan import Plan
 from trainrig._plan.planner import make_plan
-from trainrig._runs.config_file import intact_config
+from trainrig._runs.config_file import config_if_any
 from trainrig._runs.record import record_if_any
 from trainrig._terminal import notice
 
@@ -16,7 +16,7 @@ def with_defaults_of(folder: Path | None, plan: Plan) -> Plan:
     """`folder` is the run that is being resumed, if there is one."""
     if folder is None:
         return plan
-    now, config = plan.defaults, intact_config(folder)
+    now, config = plan.defaults, config_if_any(folder)
     recorded = config.get(DEFAULTS) if config else None
     if recorded is None:  # run.json still says which plugins there were.
         if (record := record_if_any(folder)) is None:

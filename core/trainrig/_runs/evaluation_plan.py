@@ -15,7 +15,7 @@ from trainrig._config.tree import Node, dotted
 from trainrig._errors import ConfigError
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.planner import make_plan
-from trainrig._runs.config_file import read_config
+from trainrig._runs.config_file import config_to_use, read_config
 from trainrig._runs.record import read_record
 from trainrig._runs.source import point_at_copy
 from trainrig._terminal import notice
@@ -36,7 +36,8 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
     layers = [read_override(each) if isinstance(each, str) else read_mapping(each) for each in overrides]
     tree = _recorded(folder, trained, job)
     needs_base = any(node.value is True for path, node in tree.walk() if path[-2:] == ("checkpoint", "trained_only"))
-    unused = set(_TRAINING_ONLY) - ({"start_from"} if needs_base else set())
+    gone = _find_start_files(tree, folder)
+    unused = set(_TRAINING_ONLY) - ({"start_from"} if needs_base or gone else set())
     for layer in layers:
         if extends := layer.child("extends"):
             raise extends.origin.error("a run is evaluated with its own config. Give the settings as overrides.")
@@ -45,7 +46,6 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
         for section in (layer, *patched):
             for key in section.children().keys() & unused:
                 raise section.value[key].origin.error("this has no effect outside training. Remove it.")
-    gone = _find_start_files(tree, folder)
     if gone and needs_base and not any(path[-1:] == ("start_from",) for layer in layers for path, _ in layer.walk()):
         notice(
             f"The run started from {gone[0]}, which is gone. If it has moved, add start_from=PATH, or "
@@ -85,6 +85,16 @@ def refuse_overrides_of_other_stages(plan: Plan, used: StagePlan) -> None:
                 )
 
 
+def lost_start_files(plan: Plan, folder: Path, used: StagePlan) -> list[str]:
+    """What the stages up to `used` started from, if it is gone and no override says where it is now."""
+    if any("start_from" in path and is_override(node) for path, node in plan.tree.walk()):
+        return []
+    tree = merge(None, read_config(folder))
+    if stages := tree.get("stages"):
+        stages.value = stages.value[: used.index + 1]
+    return _find_start_files(tree, folder)
+
+
 def is_override(node: Node) -> bool:
     return node.origin.is_override or node.origin.source == "mapping"
 
@@ -97,7 +107,7 @@ def evaluation_config(plan: Plan, folder: Path | None) -> dict[str, Any]:
 
 
 def _recorded(folder: Path, trained: Node | None, job: Job) -> Node:
-    tree = merge(None, read_config(folder))
+    tree = merge(None, config_to_use(folder))
     for path, node in list(tree.walk()):
         is_named_only = LIVE in node.children() or (isinstance(node.value, str) and "${env:" in node.value)
         if is_named_only and trained and (original := trained.get(*path)):

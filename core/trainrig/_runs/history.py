@@ -1,7 +1,13 @@
-"""metrics.jsonl: one object for each step at which something was logged."""
+"""metrics.jsonl: one object for each step at which something was logged.
+
+Its spare copy has each row with its number and a checksum, so it both shows damage and makes up for it. The copy gets
+a row once that can no longer grow, so it may lack the newest ones.
+"""
 
 import json
 import math
+import re
+import shutil
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._errors import ConfigError
-from trainrig._runs.atomic import replacing
+from trainrig._runs.atomic import contents, replacing
 from trainrig._terminal import notice
 
-FILE = "metrics.jsonl"
+FILE, SPARE = "metrics.jsonl", ".metrics.jsonl"
 OWN_KEYS = ("stage", "epoch", "step")
+_SPARE_LINE = re.compile(rb"^(\d{1,9}) ([0-9a-f]{8}) (.*\n)", re.MULTILINE)
 
 Row = dict[str, Any]
 
@@ -44,49 +51,89 @@ def as_line(row: Mapping[str, Any]) -> bytes:
     return json.dumps(row, ensure_ascii=False).encode() + b"\n"
 
 
+def as_spare_line(number: int, line: bytes) -> bytes:
+    """Rows are numbered from 1."""
+    return b"%d %08x %s" % (number, zlib.crc32(line, number), line)
+
+
 def latest_metrics(rows: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     latest = {name: value for row in rows for name, value in row.items() if name not in OWN_KEYS}
     return {name: math.nan if value is None else value for name, value in latest.items()}
 
 
 def read_history(folder: Path) -> list[Row]:
-    file, rows, damaged = folder / FILE, [], []
-    try:
-        data = file.read_bytes()
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise ConfigError(f"cannot read {file}: {error.strerror}. Mend that, or remove it.") from None
-    # What follows the last newline is a line that a kill cut short, or that is being written.
-    for number, line in enumerate(data.split(b"\n")[:-1], 1):
-        if row := _parsed(line):
-            rows.append(row)
-        else:
-            damaged.append(number)
-    if damaged:
-        others = f" So are {len(damaged) - 1} more." if damaged[1:] else ""
-        notice(f"{file}:{damaged[0]}: this line is damaged, and is left out.{others}")
-    return rows
+    return _read(folder)[0]
 
 
-def rewind_history(folder: Path, step: int, mark: Mark | None = None) -> list[Row]:
-    """Drop the rows that a resumed run is about to write again, and return the others."""
-    file, rows = folder / FILE, [row for row in read_history(folder) if row["step"] <= step]
-    if mark and mark.last:  # An epoch that takes no step logs at the step of the one before.
-        end = (mark.last["step"], mark.last["epoch"])
-        rows = [*(row for row in rows if (row["step"], row["epoch"]) < end), mark.last]
-        if len(rows) < mark.rows:
-            notice(f"{file} has lost {mark.rows - len(rows)} of its {mark.rows} rows. Training is not affected.")
-        elif Mark.of(rows) != mark:
-            notice(f"{file} has been damaged or edited, so its older rows may be wrong. Training is not affected.")
-    elif mark:
-        rows = []
+def rewind_history(folder: Path, step: int, mark: Mark | None = None, *, source: Path | None = None) -> list[Row]:
+    """Drop the rows that a resumed run is about to write again, and return the others.
+
+    A branch gives its parent's folder as the `source`. Rows that are lost do not stop the run, whose weights are right.
+    """
+    file, original = folder / FILE, (source or folder) / FILE
+    found, proven = _read(source or folder)
+    rows, problem = _up_to(found, step, mark), None
+    if mark and len(rows) >= mark.rows and Mark.of(rows) != mark:
+        # The checkpoint's one checksum cannot tell which row has changed.
+        rows, problem = _up_to(proven, step, mark), "has been damaged or edited"
     try:
+        if mark and len(rows) < mark.rows:
+            kept = file.with_name(f"{FILE}.damaged")
+            message = f"{original} {f'{problem}, and so ' if problem else ''}has lost {mark.rows - len(rows)}"
+            message += f" of its {mark.rows} rows. Training is not affected."
+            if source is None and file.is_file() and not kept.exists():
+                shutil.copyfile(file, kept)
+                message += f" The file as it was is kept as {kept.name}."
+            notice(message)
+        write_spare(folder, rows)
         with replacing(file) as replacement:
             replacement.writelines(map(as_line, rows))
     except OSError as error:
         raise ConfigError(f"cannot write {file}: {error.strerror}. Mend that, then resume.") from None
     return rows
+
+
+def write_spare(folder: Path, rows: list[Row]) -> None:
+    with replacing(folder / SPARE) as spare:
+        spare.writelines(as_spare_line(number, as_line(row)) for number, row in enumerate(rows, 1))
+
+
+def _up_to(rows: list[Row], step: int, mark: Mark | None) -> list[Row]:
+    if mark is None:
+        return [row for row in rows if row["step"] <= step]
+    if mark.last is None:
+        return []
+    end = (mark.last["step"], mark.last["epoch"])  # An epoch that takes no step logs at the step of the one before.
+    return [*(row for row in rows if row["step"] <= step and (row["step"], row["epoch"]) < end), mark.last]
+
+
+def _read(folder: Path) -> tuple[list[Row], list[Row]]:
+    """The rows, and those of them that a checksum proves right."""
+    file, spare = folder / FILE, _spare_lines(folder)  # The copy is read first, as a run that trains writes it last.
+    try:
+        # What follows the last newline is a line that a kill cut short, or that is being written.
+        lines = dict(enumerate(file.read_bytes().split(b"\n")[:-1], 1))
+    except FileNotFoundError:
+        lines = {}
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}. Mend that, or remove it.") from None
+    if wrong := next((number for number, line in spare.items() if lines.get(number) != line), None):
+        notice(
+            f"{file}:{wrong}: this line is damaged, edited or missing, so the rows come from the spare copy. "
+            f"If the change is meant, delete {folder / SPARE}."
+        )
+        lines = spare
+    parsed = {number: _parsed(line) for number, line in lines.items()}
+    if damaged := [number for number, row in parsed.items() if row is None]:
+        others = f" So are {len(damaged) - 1} more." if damaged[1:] else ""
+        notice(f"{file}:{damaged[0]}: this line is damaged, and is left out.{others}")
+    return [row for row in parsed.values() if row], [row for number, row in parsed.items() if row and number in spare]
+
+
+def _spare_lines(folder: Path) -> dict[int, bytes]:
+    """Those that pass their checksums, by number and without their newlines."""
+    found = _SPARE_LINE.findall(contents(folder / SPARE) or b"")
+    return {int(number): line[:-1] for number, crc, line in found if zlib.crc32(line, int(number)) == int(crc, 16)}
 
 
 def _parsed(line: bytes) -> Row | None:

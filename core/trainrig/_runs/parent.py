@@ -10,7 +10,7 @@ from trainrig._errors import ConfigError
 from trainrig._plan.plan import Plan
 from trainrig._plan.planner import make_plan
 from trainrig._runs import folder as folders
-from trainrig._runs.config_file import intact_config
+from trainrig._runs.config_file import config_if_any, intact_file
 from trainrig._runs.record import is_run, record_if_any
 
 
@@ -49,14 +49,14 @@ def config_of(given: str | os.PathLike[str], *, resume: bool) -> Path:
     record = record_if_any(folder)
     if resume and record and record.parent and is_branch_of(folder, given):
         folder = Path(record.parent.folder)
-    return folder / "config.yaml"
+    return intact_file(folder)
 
 
 def with_start_versions(plan: Plan, resumed: Path | None) -> Plan:
     """A `start_from` that stands for the newest version of a name gets that version, and keeps it on resume."""
     if not any(stage.weights and _is_of_a_name(stage.weights.path) for stage in plan.stages):
         return plan
-    recorded = intact_config(resumed) if resumed else None
+    recorded = config_if_any(resumed) if resumed else None
     before = [Path(node.value) for node in _start_paths(merge(None, recorded))] if recorded else []
     tree = plan.tree.copy()
     for node in _start_paths(tree):

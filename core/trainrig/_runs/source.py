@@ -59,9 +59,10 @@ def point_at_copy(tree: Node, root: Path, copy: Path, checksums: Mapping[str, st
         problem = f"{listed(damaged)}: this copy of the run's code is damaged, edited or missing."
         if not _not_as_recorded(root, checksums):
             return notice(f"{problem} The live files are still as they were, and are used.")
-        if not all(map(_parses, damaged)):
-            raise ConfigError(f"{problem} The live files have changed too. Restore it from {root}'s history.")
-        notice(f"{problem} It is used as it is.")
+        raise ConfigError(
+            f"{problem} The live files have changed too. Restore it from {root} or its history. If the change is "
+            f"meant, remove the file's entry from source_checksums in {copy.with_name('run.json')}."
+        )
     copies = list(copy.rglob("*.py"))
     if all(_same(file, root / file.relative_to(copy)) for file in copies):
         return
@@ -74,14 +75,6 @@ def point_at_copy(tree: Node, root: Path, copy: Path, checksums: Mapping[str, st
 def _not_as_recorded(folder: Path, checksums: Mapping[str, str]) -> list[Path]:
     files = {folder / name: expected for name, expected in checksums.items()}
     return [file for file, expected in files.items() if not file.is_file() or checksum(file.read_bytes()) != expected]
-
-
-def _parses(file: Path) -> bool:
-    try:
-        ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError, OSError):
-        return False
-    return True
 
 
 def _same(one: Path, other: Path) -> bool:

@@ -1,6 +1,5 @@
 """The files that a branch's folder starts with. With those in place, it trains and resumes as any run does."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,4 @@ class Inheritance:
         while self.checkpoints:
             checkpoint, destination = self.checkpoints.pop()
             store.write(checkpoint, folder / "checkpoints", destination)
-        if (self.parent / history.FILE).is_file():
-            shutil.copyfile(self.parent / history.FILE, folder / history.FILE)
-        return history.latest_metrics(history.rewind_history(folder, self.step, self.mark))
+        return history.latest_metrics(history.rewind_history(folder, self.step, self.mark, source=self.parent))

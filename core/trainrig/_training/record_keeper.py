@@ -9,6 +9,7 @@ from trainrig._checkpoints.store import Destination
 from trainrig._errors import RunFailed
 from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.metrics_log import MetricsLog
+from trainrig._runs.config_file import keep_spare
 from trainrig._runs.folder import check_is_own
 from trainrig._runs.record import Best, RunRecord, Status, error_summary
 from trainrig._terminal import notice
@@ -39,9 +40,13 @@ class RecordKeeper:
         record.status, record.error = "running", None
         if self._is_rank_zero and not self._is_described:
             with self._writing():
+                keep_spare(self._folder)  # It stands in if a kill comes between the new config and its checksum.
                 describe_run(self._objects.plan, self._objects.hardware, record, self._folder)
         self._is_described = True
         self.write()
+        if self._is_rank_zero:
+            with self._writing():
+                keep_spare(self._folder)
 
     def stage_reached(self, index: int, counters: Counters, ended_by: str | None = None) -> None:
         record, stage = self.current, self.current.stages[index]

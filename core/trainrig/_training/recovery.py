@@ -41,16 +41,11 @@ def rebuilt_record(plan: Plan, folder: Path, saved: StageState | None) -> RunRec
 
 
 def trust_checkpoint(record: RunRecord, checkpoint: Path, saved: StageState, plan: Plan) -> None:
-    """Unlike run.json, the checkpoint has passed a checksum."""
+    """Unlike run.json, the checkpoint has passed a checksum. `newest_sound` has seen that it is this run's."""
     folder = checkpoint.parents[1]
     if saved.run is None:  # config.yaml has the seed too, and a config that differs from that is refused.
         seed = plan.keys.seed
         if 0 <= seed != record.seed and read_config(folder).plain()["seed"] == seed:
             record.correct({"seed": seed}, folder)
-    elif record.is_same_run(saved.run):
-        record.correct(saved.run, folder)
     else:
-        raise ConfigError(
-            f"{checkpoint} was written by another run. Move it away to resume from this run's own checkpoints, or "
-            "start a new run from its weights, with start_from."
-        )
+        record.correct(saved.run, folder)
