@@ -1,6 +1,7 @@
 """Activation checkpointing saves memory and changes no result."""
 
 import copy
+import dataclasses
 import random
 
 import lightning.pytorch as pl
@@ -39,6 +40,45 @@ class Stateful(torch.nn.Linear):
         return torch.tanh(super().forward(x) / self.calls + noise)
 
 
+@dataclasses.dataclass(slots=True)
+class Memory:
+    features: list
+    noise: random.Random
+    visits: np.ndarray
+    last: object = 0
+
+
+class Remembering(torch.nn.Linear):
+    """Reads and changes its argument, as an attention layer does its cache, and a list of its own."""
+
+    def __init__(self):
+        super().__init__(64, 64)
+        self.sizes = []
+
+    def forward(self, memory):
+        self.sizes.append(len(memory.features))
+        memory.visits += 1
+        x = super().forward(sum(memory.features) + memory.last) * memory.noise.random() * float(memory.visits[0])
+        for _ in range(8):
+            x = torch.tanh(x * (1 + 1 / len(self.sizes)))
+        memory.features.append(x)
+        memory.last = x / 2
+        return x
+
+
+class Dense(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = torch.nn.Linear(6, 64), torch.nn.Linear(64, 3)
+        self.layers = torch.nn.ModuleList([Remembering(), Remembering()])
+
+    def forward(self, x):
+        memory = Memory([self.first(x)], random.Random(0), np.zeros(1))
+        for layer in self.layers:
+            memory.features.append(layer(memory=memory) * 2)
+        return self.last(memory.features[-1])
+
+
 def stack(first=torch.nn.Tanh):
     block = torch.nn.Sequential(first(), Stateful(), Stateful(), Stateful())
     return torch.nn.Sequential(torch.nn.Linear(6, 64), block, torch.nn.Linear(64, 3))
@@ -52,8 +92,18 @@ def stack(first=torch.nn.Tanh):
         ([PLAIN, {"model": zoo("Net", hidden=64, noisy=True)}], ["backbone"]),
         ([LIT, {"model": zoo("Lit", noisy=True)}], ["net"]),
         ([PLAIN, {"model": stack}], ["1"]),
+        ([PLAIN, {"model": Dense}], ["layers"]),
+        ([PLAIN, {"model": stack, "compile": {"backend": "eager"}, "max_steps": 2}], ["1"]),
     ],
-    ids=["dropout", "a list, after a frozen layer", "batch norm", "a LightningModule", "counters and generators"],
+    ids=[
+        "dropout",
+        "a list, after a frozen layer",
+        "batch norm",
+        "a LightningModule",
+        "counters and generators",
+        "arguments that change",
+        "compiled in pieces",
+    ],
 )
 def test_far_less_is_kept_and_the_weights_are_the_same_bit_for_bit(sources, patterns):
     runs, kept = [], []

@@ -1,4 +1,7 @@
-"""`checkpoint.trained_only`: the tensors that the config can build again, and the digests that stand in for them."""
+"""`checkpoint.trained_only`: the tensors that the config can build again, and the digests that stand in for them.
+
+Digests go by the names that the tensors have in a model that is not compiled.
+"""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -7,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import LightningModule
 
+from trainrig._build.compiled import uncompiled_name
 from trainrig._build.plain import PlainModule
 from trainrig._data.digest import digest
 from trainrig._hardware.shards import whole
@@ -39,35 +43,37 @@ def digests_of(module: LightningModule, plan: Plan, frozen: set[torch.nn.Paramet
     tensors: dict[str, torch.Tensor] = {name: each for name, each in named if each in frozen or not each.requires_grad}
     tensors |= model.named_buffers(prefix, remove_duplicate=False)
     dtype = TRUE_PRECISIONS.get(str(plan.keys.precision))
-    return {name: Digest.of(each, dtype) for name, each in tensors.items() if not torch.nn.parameter.is_lazy(each)}
+    built = {uncompiled_name(name): each for name, each in tensors.items() if not torch.nn.parameter.is_lazy(each)}
+    return {name: Digest.of(each, dtype) for name, each in built.items()}
 
 
 def leave_out(checkpoint: dict[str, Any], base: dict[str, Digest]) -> None:
     """Each is hashed again, since hooks change frozen weights too. One that has changed leaves `base` for good."""
     state, left_out = checkpoint["state_dict"], {}
-    for key in [key for key in state if key in base]:
-        if isinstance(state[key], torch.Tensor) and Digest.of(state[key]) == base[key]:
-            left_out[key] = tuple(base[key])
+    for key, name in [(key, name) for key in state if (name := uncompiled_name(key)) in base]:
+        if isinstance(state[key], torch.Tensor) and Digest.of(state[key]) == base[name]:
+            left_out[name] = tuple(base[name])
             del state[key]
         else:
-            del base[key]
+            del base[name]
     checkpoint[LEFT_OUT] = left_out
 
 
 def left_out_of(checkpoint: Mapping[str, Any]) -> dict[str, Digest]:
-    return {key: Digest(*each) for key, each in checkpoint.get(LEFT_OUT, {}).items()}
+    return {uncompiled_name(key): Digest(*each) for key, each in checkpoint.get(LEFT_OUT, {}).items()}
 
 
 def differing(module: torch.nn.Module, digests: Mapping[str, Digest]) -> list[str]:
-    own = module.state_dict() if digests else {}
-    return [key for key, each in digests.items() if not each.fits(own.get(key))]
+    own = {uncompiled_name(key): each for key, each in module.state_dict().items()} if digests else {}
+    return [key for key, each in digests.items() if not each.fits(own.get(uncompiled_name(key)))]
 
 
 def filled(checkpoint: dict[str, Any], module: torch.nn.Module) -> dict[str, Any]:
     """With the module's own tensors for those that were left out, once `restore_base` has checked them."""
-    if not (left_out := checkpoint.get(LEFT_OUT)):
+    if not (left_out := left_out_of(checkpoint)):
         return checkpoint
     saved = checkpoint["state_dict"]
-    state: Any = OrderedDict({key: each for key, each in module.state_dict().items() if key in left_out} | saved)
+    own = {key: each for key, each in module.state_dict().items() if uncompiled_name(key) in left_out}
+    state: Any = OrderedDict(own | saved)
     state._metadata = getattr(saved, "_metadata", None)
     return checkpoint | {"state_dict": state}

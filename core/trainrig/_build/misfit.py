@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
+from trainrig._build.compiled import key_speller, keys_matched
 from trainrig._errors import ConfigError, listed
 
 
@@ -29,11 +30,13 @@ class Misfit:
 
 @contextmanager
 def misfit_explained(module: LightningModule, state: Mapping[str, Any]) -> Iterator[None]:
-    """Around Lightning's load of the checkpoint that a run resumes from."""
+    """Around Lightning's load of the checkpoint that a run resumes from, which may have been compiled otherwise."""
     try:
-        yield
+        with keys_matched(module):
+            yield
     except RuntimeError as error:
-        own = module.state_dict()
+        own, spell = module.state_dict(), key_speller(module)
+        state = {spell(key): value for key, value in state.items()}
         missing, unexpected = [key for key in own if key not in state], [key for key in state if key not in own]
         misfit = Misfit(missing, unexpected, list(misshapen_in(state, own).values()))
         if not (misfit.misshapen or (misfit and module.strict_loading)):

@@ -1,6 +1,5 @@
 """`recompute`: submodules that keep only their inputs, and run again in the backward pass."""
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
@@ -8,11 +7,11 @@ from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from trainrig._build.pass_state import PassState, parts_of
 from trainrig._errors import ConfigError, listed
 from trainrig._lightning.patches import patched
 from trainrig._plan.plan import StagePlan
@@ -31,7 +30,7 @@ def recomputed(model: nn.Module, stage: StagePlan) -> Iterator[None]:
         names = {module: name for name, module in modules.items()}
         for module in dict.fromkeys(_outermost(model, "", stage.keys.recompute)):
             undo.enter_context(patched(module, "forward", _recomputing(module, names[module])))
-        # A Hugging Face layer would add its keys and values to the cache a second time.
+        # A Hugging Face layer would keep its keys and values in a cache, which costs the memory that we save.
         for config in (vars(each).get("config") for each in model.modules()):
             if getattr(config, "use_cache", None) is True:
                 undo.enter_context(patched(config, "use_cache", False))
@@ -58,8 +57,7 @@ def _recomputing(module: nn.Module, name: str) -> MethodType:
         run = patched_before or partial(type(self).forward, self)
         if not torch.is_grad_enabled():
             return run(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            run = _repeatable(self, name, run)
+        run = _repeatable(self, name, run)
         # torch looks for the device, whose generator it rewinds, among the positional arguments alone.
         hints = [each for each in kwargs.values() if isinstance(each, torch.Tensor)]
         return checkpoint(lambda *given: run(*given[: len(args)], **kwargs), *args, *hints, use_reentrant=False)
@@ -69,16 +67,23 @@ def _recomputing(module: nn.Module, name: str) -> MethodType:
 
 def _repeatable(module: nn.Module, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
     """The second pass starts from the state that the first found, and leaves no trace."""
-    found, has_run = _State(module), False
+    found: list[PassState] = []
 
     def repeated(*args: Any, **kwargs: Any) -> Any:
-        nonlocal has_run
-        if has_run:
-            with found.put_back():
+        # Asked here, because a submodule that cannot be compiled as one graph runs uncompiled, and twice.
+        if torch.compiler.is_compiling():
+            return run(*args, **kwargs)
+        if found:
+            with found[0].put_back():
                 return run(*args, **kwargs)
-        inputs = [(each, each._version) for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
-        output, has_run = run(*args, **kwargs), True
-        if any(each._version != version for each, version in inputs):
+        arguments = [*args, *kwargs.values()]
+        if any(isinstance(each, Iterator) for each in arguments):
+            raise ConfigError(f"recompute: {name} is given an iterator, which cannot be read twice. Give it a list.")
+        parts = list(parts_of(arguments))
+        found.append(PassState(module, parts))
+        versions = [(each, each._version) for each in parts if torch.is_tensor(each) and not each.is_inference()]
+        output = run(*args, **kwargs)
+        if any(each._version != version for each, version in versions):
             raise ConfigError(
                 f"recompute: {name} changes its input in place, as an activation with inplace=True does, so it cannot "
                 "run again. Make that operation return a new tensor, or leave the submodule out."
@@ -86,35 +91,3 @@ def _repeatable(module: nn.Module, name: str, run: Callable[..., Any]) -> Callab
         return output
 
     return repeated
-
-
-class _State:
-    """What a pass may read and change: buffers, attributes that are numbers or tensors, and generators."""
-
-    def __init__(self, module: nn.Module) -> None:
-        owners = list(module.modules())
-        self._buffers = [
-            (owner, name, each.clone()) for owner in owners for name, each in owner.named_buffers(recurse=False)
-        ]
-        attributes = [(owner, name, each) for owner in owners for name, each in vars(owner).items()]
-        self._attributes = [each for each in attributes if isinstance(each[2], int | float | torch.Tensor)]
-        generators = [each for _, _, each in attributes if isinstance(each, torch.Generator)]
-        accessors: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
-            (random.getstate, random.setstate),
-            (np.random.get_state, np.random.set_state),
-            *((each.get_state, each.set_state) for each in generators),
-        ]
-        self._generators = [(read, write, read()) for read, write in accessors]
-
-    @contextmanager
-    def put_back(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            for owner, name, copy in self._buffers:
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, copy.clone())
-            for owner, name, value in self._attributes:
-                undo.enter_context(patched(owner, name, value))
-            for read, write, state in self._generators:
-                undo.callback(write, read())
-                write(state)
-            yield

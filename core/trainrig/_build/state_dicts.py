@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from trainrig._build.base_weights import Digest, differing
+from trainrig._build.compiled import key_speller, uncompiled, uncompiled_name
+from trainrig._build.converted import converted, transformers_models
 from trainrig._build.misfit import Misfit, has_shape, misshapen_in
 from trainrig._build.stripped import pruned_like
 from trainrig._errors import ConfigError, listed
 
-_WRAPPERS = ("model.", "module.", "_orig_mod.", "net.")
+_WRAPPERS = ("model.", "module.", "net.")
 
 
 def load_state(model: torch.nn.Module, state: Mapping[str, Any]) -> Misfit:
@@ -46,17 +48,36 @@ def _with_base(model: torch.nn.Module, state: Any) -> Mapping[str, Any]:
     return state  # type: ignore[no-any-return]
 
 
+def in_layout_of(model: torch.nn.Module, state: Mapping[str, Any], *, is_transformers_file: bool) -> Mapping[str, Any]:
+    """Converts weights for the model, if that is or wraps one of transformers' and they have the layout of its files.
+
+    A file that transformers wrote has that layout even where its keys fit, as a tensor may be transposed.
+    """
+    with uncompiled(model) as plain:
+        parts = list(transformers_models(plain).values())
+        if len(parts) != 1 or any(isinstance(each, Digest) for each in state.values()):
+            return state
+        own = plain.state_dict().keys()
+        keys = _respelt(plain, state).keys()
+        if not is_transformers_file and (keys <= own or own <= keys):
+            return state
+        other = converted(parts[0], state if is_transformers_file else _respelt(parts[0], state))
+        return other if is_transformers_file or len(_respelt(plain, other).keys() & own) > len(keys & own) else state
+
+
 def _respelt(model: torch.nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """Add or remove the prefix of a wrapper, if more keys fit that way. A Hugging Face model names its own."""
-    own, base = set(model.state_dict()), getattr(model, "base_model_prefix", None)
+    own, base = set(map(uncompiled_name, model.state_dict())), getattr(model, "base_model_prefix", None)
     wrappers = [*_WRAPPERS, *([f"{base}."] if base else [])]
     prefixes = [*wrappers, *(outer + inner for outer in wrappers for inner in wrappers)]
     spellings: list[Callable[[str], str]] = [
         str,
         *(lambda key, prefix=prefix: key.removeprefix(prefix) for prefix in prefixes),
-        *(prefix.__add__ for prefix in wrappers),
+        *(prefix.__add__ for prefix in prefixes),
     ]
-    return _renamed(state, max(spellings, key=lambda spell: sum(spell(str(key)) in own for key in state)))
+    keys = [uncompiled_name(str(key)) for key in state]
+    prefixed, compiled = max(spellings, key=lambda spell: sum(spell(key) in own for key in keys)), key_speller(model)
+    return _renamed(state, lambda key: compiled(prefixed(uncompiled_name(key))))
 
 
 def _renamed(state: Mapping[str, Any], spell: Callable[[str], str]) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from trainrig._build.as_built import AsBuilt
+from trainrig._build.compiled import keyed_like, uncompiled_name
 
 STRIPPED = "trainrig_stripped"
 _WHOLE, _MASK = "_orig", "_mask"
@@ -35,6 +36,7 @@ def restore_stripped(checkpoint: Mapping[str, Any], root: nn.Module, *, prunes: 
     """Without `prunes`, a layer that is not pruned stays so, with the zeros in its weights."""
     if not (kept := checkpoint.get(STRIPPED)):
         return
+    kept = keyed_like(root, kept)
     unpruned = dict(root.named_parameters()) if prunes else {}
     for name in filter(unpruned.__contains__, _pruned(kept)):
         prune.identity(*_owner(root, name))
@@ -63,13 +65,15 @@ def pruned_like(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]
 
 
 def unpruned_name(name: str) -> str:
-    return name.removesuffix(_WHOLE)
+    """A parameter's name without what pruning and `torch.compile` add to it."""
+    return uncompiled_name(name.removesuffix(_WHOLE))
 
 
 def _pruned(keys: Iterable[Any]) -> list[str]:
     """In the order given, which pruning them again then repeats."""
     names = dict.fromkeys(map(str, keys))
-    return [unpruned_name(name) for name in names if name.endswith(_WHOLE) and unpruned_name(name) + _MASK in names]
+    stems = [name.removesuffix(_WHOLE) for name in names if name.endswith(_WHOLE)]
+    return [stem for stem in stems if stem + _MASK in names]
 
 
 def _owner(root: nn.Module, name: str) -> tuple[nn.Module, str]:

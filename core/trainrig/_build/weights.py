@@ -7,12 +7,14 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule
 
-from trainrig._build.adapter import load_adapter
+from trainrig._build.adapter import adapter_files, load_adapter, refuse_base_weights
 from trainrig._build.base_weights import differing, filled, left_out_of
+from trainrig._build.compiled import uncompiled, uncompiled_name
+from trainrig._build.converted import transformers_models
 from trainrig._build.loss_state import FIRST_LOSS_STATE, carried_keys
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
-from trainrig._build.state_dicts import load_state, under
+from trainrig._build.state_dicts import in_layout_of, load_state, under
 from trainrig._build.store import build_store
 from trainrig._build.stripped import STRIPPED, pruned_like
 from trainrig._checkpoints import pretrained
@@ -36,16 +38,36 @@ def start_from_file(objects: RunObjects, stage: StagePlan, module: LightningModu
     except AttributeError as error:
         raise stage.error(f"{error}.", "start_from", "into") from None
     try:
-        file = _file_at(Path(weights.path), stage)
-        checkpoint = read_weights(build_store(objects.plan, unsafe=True) if weights.unsafe else objects.store, file)
-        state = checkpoint["state_dict"]
-        state.update(left_out_of(checkpoint))
-        if isinstance(module, PlainModule) and not weights.into and _is_of_plain_module(state):
-            _load_loss(objects, stage, module, checkpoint, is_same=False)
-            state = under("model.", state)
-        misfit = load_adapter(model, file, state) if pretrained.is_adapter(file) else load_state(model, state)
+        for file in _files_at(Path(weights.path), model, stage):
+            _start_from(file, objects, stage, module, model)
     except ConfigError as error:
         raise stage.error(str(error), "start_from") from None
+
+
+def _start_from(
+    file: Path, objects: RunObjects, stage: StagePlan, module: LightningModule, model: torch.nn.Module
+) -> None:
+    """`model` is the part of the module that gets the weights."""
+    weights = stage.weights
+    assert weights is not None
+    checkpoint = read_weights(build_store(objects.plan, unsafe=True) if weights.unsafe else objects.store, file)
+    state = checkpoint["state_dict"]
+    state.update(left_out_of(checkpoint))
+    is_transformers_file = pretrained.is_transformers_file(file)
+    if pretrained.is_adapter(file):
+        misfit = load_adapter(model, file, state)
+    else:
+        # All keys of a Llama with tied weights begin with "model." too.
+        if (
+            isinstance(module, PlainModule)
+            and not (weights.into or is_transformers_file)
+            and _is_of_plain_module(state)
+        ):
+            _load_loss(objects, stage, module, checkpoint, is_same=False)
+            state = under("model.", state)
+        state = in_layout_of(model, state, is_transformers_file=is_transformers_file)
+        misfit = load_state(model, state)
+        refuse_base_weights(model, misfit)
     is_any_loaded = len(misfit.unexpected) + len(misfit.misshapen) < len(state)
     if not is_any_loaded or (misfit and weights.strict):
         if is_any_loaded:
@@ -54,24 +76,35 @@ def start_from_file(objects: RunObjects, stage: StagePlan, module: LightningModu
             fix = f"Its keys are those of {part}, so write start_from: {{path: ..., into: {part}}}."
         else:
             fix = "None of its weights fits."
-        raise stage.error(f"{weights.path} does not fit the model. {misfit} {fix}", "start_from")
+        raise ConfigError(f"{weights.path} does not fit the model. {misfit} {fix}")
     if misfit:
         notice(f"{weights.path} is loaded in part. {misfit}")
 
 
 def _submodule_that_fits(model: torch.nn.Module, state: Mapping[str, Any]) -> str | None:
-    keys = set(under("model.", state) if _is_of_plain_module(state) else state)
-    return next((name for name, each in model.named_modules() if keys and each.state_dict().keys() == keys), None)
+    keys = set(map(uncompiled_name, under("model.", state) if _is_of_plain_module(state) else state))
+    with uncompiled(model) as plain:
+        same = [name for name, each in plain.named_modules() if keys and each.state_dict().keys() == keys]
+        # Their files lack tied weights, and may have a head or a prefix that the part has not.
+        pretrained_parts = [
+            name
+            for name, each in transformers_models(plain).items()
+            if in_layout_of(each, state, is_transformers_file=True).keys() >= dict(each.named_parameters()).keys()
+        ]
+    return next(iter(same or pretrained_parts), None)
 
 
-def _file_at(path: Path, stage: StagePlan) -> Path:
+def _files_at(path: Path, model: torch.nn.Module, stage: StagePlan) -> list[Path]:
     if not path.is_dir():
-        return path
-    if file := pretrained.weights_in(path):
-        return file
+        return [path]
+    file, adapters = pretrained.weights_in(path), adapter_files(model, path)
+    if file and not pretrained.is_adapter(file):
+        return [file]
+    if adapters:
+        return adapters
     file = choose_checkpoint(run_at(path), None).file
     notice(f"Stage {stage.name} starts from the weights in {file}")
-    return file
+    return [file]
 
 
 def start_from_files(objects: RunObjects, stage: StagePlan, module: LightningModule) -> bool:
@@ -124,7 +157,8 @@ def load_left_out(
 ) -> None:
     """A hook has left weights out of a checkpoint. Give a new model those that the run started from."""
     saved = {*pruned_like(module, checkpoint["state_dict"]), *checkpoint.get(STRIPPED, {}), *left_out_of(checkpoint)}
-    left_out = [key for key in module.state_dict() if key not in saved]
+    saved = set(map(uncompiled_name, saved))
+    left_out = [key for key in module.state_dict() if uncompiled_name(key) not in saved]
     if not left_out:
         return
     source = "start_from" if start_from_files(objects, stage, module) else "the model's constructor"

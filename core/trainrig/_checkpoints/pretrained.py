@@ -24,6 +24,11 @@ def is_adapter(file: Path) -> bool:
     return file.stem == "adapter_model" and file.with_name(ADAPTER_CONFIG).is_file()
 
 
+def is_transformers_file(file: Path) -> bool:
+    config = file.with_name("config.json")
+    return file.name in _NAMES and config.is_file() and "transformers_version" in read_json(config)
+
+
 def shards_of(index: Path) -> list[Path]:
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict):

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from trainrig._build.compiled import uncompiled_name
 from trainrig._build.loggers import silent_loggers
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
@@ -63,7 +64,7 @@ def example_call(plan: Plan, folder: Path) -> Call:
         raise ConfigError(f"{_STEPS[split]} calls no module that has weights, so the model's inputs are not known.")
     part, args, kwargs = calls[0]
     is_forward_unused = part and is_overridden("forward", module) and _accepts(module, args, kwargs)
-    return "" if is_forward_unused else part, args, kwargs
+    return "" if is_forward_unused else uncompiled_name(part), args, kwargs
 
 
 def _can_run(setup: StageSetup, split: str) -> bool:

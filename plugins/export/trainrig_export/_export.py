@@ -28,6 +28,8 @@ def write_checked(run: Run, overrides: list[str], checkpoint: str | None, path: 
         raise
     if not expected:
         raise ConfigError("the model's output holds no tensor, so an export could not be checked. Return tensors.")
+    if merge or path.suffix != ".safetensors":  # That format keeps the keys of the model that the config builds.
+        model = _uncompiled(model)
     if merge:
         model = _pretrained.merged(model)
 
@@ -62,6 +64,17 @@ def _own_example(model: nn.Module) -> Example | None:
     if isinstance(given, dict):
         return Example("", (), given)
     return Example("", tuple(given) if isinstance(given, list | tuple) else (given,), {})
+
+
+def _uncompiled(model: nn.Module) -> nn.Module:
+    """Without the wrappers of `torch.compile`, which hide a module's class and change its keys."""
+    children = dict(model.named_children())
+    if "_orig_mod" in children:
+        return _uncompiled(children["_orig_mod"])
+    for name, child in children.items():
+        if (inner := _uncompiled(child)) is not child:
+            setattr(model, name, inner)
+    return model
 
 
 def _built_anew(run: Run, overrides: list[str], path: Path) -> nn.Module:
