@@ -5,14 +5,12 @@ FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 PLUGINS := $(wildcard plugins/*)
 READY := $(VENV)/.installed
 PEERS := $(VENV)/peers
-# Wherever transformers is installed, Lightning takes seconds longer to import.
-HUB := $(VENV)/hub
 PROJECTS := .venv-projects
 # With the torch that pip picks for this machine.
 GPU := .venv-gpu
 
 .DELETE_ON_ERROR:
-.PHONY: demo test test-slow pytest lint soak bench bench-fashion test-hub test-ipex test-newest test-gpu test-projects digests docs picture dist dist-only
+.PHONY: demo test pytest lint soak bench bench-fashion test-hub test-ipex test-newest test-gpu test-projects digests docs picture dist dist-only
 
 # pip would compile on one core, and the libraries' own tests too. Like pip, we pass over files for other Pythons.
 $(READY): requirements-dev.txt constraints.txt pyproject.toml $(PLUGINS:=/pyproject.toml)
@@ -31,10 +29,7 @@ test: $(READY)
 	$(MAKE) --no-print-directory -j2 lint pytest
 
 pytest: $(READY)
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 -m "not slow"
-
-test-slow: $(READY)
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 -m slow
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 4
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .
@@ -59,18 +54,14 @@ $(PEERS): tests/benchmarks/requirements.txt | $(READY)
 	$@/bin/python -m pip install --quiet -c constraints.txt -r $<
 	$@/bin/python -m pip install --quiet --no-deps open-metric-learning==4.0.0
 
-$(HUB): | $(READY)
-	$(layered)
-	$@/bin/python -m pip install --quiet -c constraints.txt transformers peft accelerate hydra-core
-
 bench: $(PEERS)
 	$(PEERS)/bin/python tests/benchmarks/run.py $(ONLY)
 
 bench-fashion: $(PEERS)
 	FASHION_MNIST=$(FASHION_MNIST) $(PEERS)/bin/python tests/benchmarks/run.py fashion
 
-test-hub: $(HUB)
-	$(HUB)/bin/python -m pytest -q tests/e2e -k "hugging or language-model or test_hub or test_comparison"
+test-hub: $(READY)
+	$(PYTHON) -m pytest -q -m hub
 
 test-ipex:
 	python3 -m venv .venv-ipex
@@ -80,7 +71,7 @@ test-ipex:
 	.venv-ipex/bin/python -m pytest -q -n auto --maxprocesses 4 tests/core tests/plugins/test_xpu_single.py
 
 test-gpu: $(GPU)/.installed
-	TEST_DEVICE=cuda $(GPU)/bin/python -m pytest -q -rs tests/devices/test_any_device.py
+	TEST_DEVICE=cuda TEST_COLD_START=1 $(GPU)/bin/python -m pytest -q -rs tests/devices/test_any_device.py
 
 $(GPU)/.installed: pyproject.toml
 	python3 -m venv $(GPU)
@@ -100,7 +91,7 @@ $(PROJECTS)/.installed: tests/projects/requirements.txt tests/projects/requireme
 	touch $@
 
 test-projects: $(PROJECTS)/.installed
-	$(PROJECTS)/bin/python -m pytest -q -rxf tests/projects $(if $(ONLY),-k "$(ONLY)")
+	TEST_COLD_START=1 $(PROJECTS)/bin/python -m pytest -q -rxf tests/projects $(if $(ONLY),-k "$(ONLY)")
 
 docs: $(READY)
 	$(PYTHON) docs/generate.py

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+import fork_server
+
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", HF_DATASETS_OFFLINE="1")
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):  # A developer's own server must get nothing.
@@ -15,6 +17,7 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs that the t
 pytest.register_assert_rewrite("resuming")
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+fork_server.install()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -39,6 +42,12 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
+
+
+@pytest.fixture(autouse=True)
+def _cold_start_where_marked(request, monkeypatch):
+    if request.node.get_closest_marker("cold_start"):
+        monkeypatch.setenv(fork_server.COLD_START, "1")
 
 
 @pytest.fixture

@@ -29,5 +29,5 @@ done
 sed -i '/^Using .*\.ckpt$/d' project/stderr
 cat project/stderr >&2
 
-(cd clone && python -m pytest -q -n auto --maxprocesses 4 -m "not slow")
+(cd clone && python -m pytest -q -n auto --maxprocesses 4)
 test ! -s project/stderr

@@ -183,7 +183,6 @@ def test_a_run_of_the_first_release_branches(tmp_path):
     assert_identical(weights(child), weights(train("config.yaml", "version=v0", resume=True)))
 
 
-@pytest.mark.slow
 def test_two_ranks_branch_exactly():
     sources = PLAIN, NOISY, "devices=2", "checkpoint.every_steps=2", "checkpoint.top_k=-1"
     parent = train(*sources)

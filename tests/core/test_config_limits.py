@@ -145,7 +145,6 @@ def named_net(names):
     return torch.nn.Sequential(Net())
 
 
-@pytest.mark.slow
 def test_a_recorded_config_that_outgrew_the_limits_is_still_used(engine):
     deep = 1
     for _ in range(31):

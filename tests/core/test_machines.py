@@ -232,6 +232,7 @@ def test_a_torch_whose_safe_loading_is_not_safe_is_named(monkeypatch, caplog):
     assert "CVE-2026-24747" in caplog.text
 
 
+@pytest.mark.cold_start
 def test_the_last_collection_is_not_skipped_beside_nanobind():
     script = (
         "import gc; from trainrig._exit import skip_last_collection as skip; {}; skip(); print(gc.get_freeze_count())"

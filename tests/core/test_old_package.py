@@ -30,7 +30,6 @@ def test_code_that_imports_the_old_package_trains_as_that_of_the_new_one(old_pro
     assert run.test().keys() == {"test/loss", "test/accuracy"}
 
 
-@pytest.mark.slow
 def test_it_runs_on_ranks_and_in_the_finders_trials(old_project):
     finder = {"name": "batchsize_finder", "args": {"max_batch_size": 8}}
     assert train(LIT, old_project, {"devices": 2, "callbacks": [finder]}).status == "finished"
@@ -47,6 +46,7 @@ def test_probing_for_the_package_imports_nothing():
     assert python(code).stdout == "True False\n"
 
 
+@pytest.mark.cold_start
 def test_where_it_was_imported_first_the_error_gives_the_line(old_project):
     done = python("import old, trainrig; trainrig.Engine.from_config({'model': old.Lit}).train()")
     assert done.stderr.endswith("above your other imports: import trainrig\n")

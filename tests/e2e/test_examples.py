@@ -41,7 +41,6 @@ def test_fine_tuning_trains_the_head_and_then_the_whole_network():
     assert record(run)["best"]["value"] >= 0.97
 
 
-@pytest.mark.slow
 def test_metric_learning_gives_one_checkpoint_the_same_metric_on_one_and_two_processes():
     run = train(EXAMPLES / "metric_learning/config.yaml")
     assert record(run)["best"]["monitor"] == "val/map_at_r"
@@ -70,6 +69,7 @@ def test_a_lightning_cli_project_trains_unchanged():
     assert run.metrics["lr"] == pytest.approx(0.01 * 0.9**9)
 
 
+@pytest.mark.hub
 def test_a_hugging_face_model_is_fine_tuned_as_a_plain_module():
     engine = Engine.from_config(EXAMPLES / "hugging_face/config.yaml")
     pytest.importorskip("transformers", reason="it slows every import of Lightning: make test-hub")

@@ -82,6 +82,7 @@ def test_the_debugging_guide_shows_each_fault(follow, monkeypatch):
     assert stops
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("name", NEED_TRANSFORMERS)
 def test_a_guide_with_a_real_model(follow, name):
     pytest.importorskip("transformers", reason="it slows every import of Lightning: make test-hub")
@@ -89,13 +90,12 @@ def test_a_guide_with_a_real_model(follow, name):
     assert list(Path().glob("*/model.safetensors"))
 
 
-@pytest.mark.slow
+@pytest.mark.cold_start
 def test_the_sweep_guide(follow):
     follow("sweep")
     assert len(Run.find("runs/digits-folds")) == 15
 
 
-@pytest.mark.slow
 @pytest.mark.xdist_group("slurm")
 def test_the_cluster_guide(follow, monkeypatch):
     if reason := cluster.why_not():

@@ -127,7 +127,6 @@ def test_a_save_is_excused_only_so_long(monkeypatch):
         train(PLAIN, {"callbacks": [part("SlowToSave", step=5)], "stall_seconds": 0.5})
 
 
-@pytest.mark.slow
 def test_a_suspended_process_is_no_stall_but_a_call_that_holds_pythons_lock_is():
     with started(PLAIN | {"callbacks": [at(2, "suspend"), at(7, "hold_the_lock")], "stall_seconds": 2}) as process:
         wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
@@ -214,7 +213,6 @@ def test_a_closed_pipe_fails_no_run_and_stuck_workers_end_with_a_killed_parent()
 TWO_RANKS = PLAIN | {"devices": 2, "data": {"train": part("Share"), "batch_size": 4}}
 
 
-@pytest.mark.slow
 def test_a_stall_names_the_rank_that_the_others_wait_for_but_waiting_for_a_busy_one_is_none(capfd):
     uneven = {"val": part("Share", n=60, seconds=0.15, slow_rank=0), "batch_size": 1}
     settings = {"data": TWO_RANKS["data"] | uneven, "callbacks": [at(22, "retry_for_ever", 1)], "stall_seconds": 3}
@@ -224,7 +222,7 @@ def test_a_stall_names_the_rank_that_the_others_wait_for_but_waiting_for_a_busy_
     assert state()[0] == "failed" and "Behind: rank 1" in state()[1]
 
 
-@pytest.mark.slow
+@pytest.mark.cold_start
 def test_under_torchrun_another_rank_records_that_rank_0_does_not_answer():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -236,7 +234,6 @@ def test_under_torchrun_another_rank_records_that_rank_0_does_not_answer():
         assert state()[0] == "failed" and "Behind: rank 0" in state()[1]
 
 
-@pytest.mark.slow
 def test_the_launcher_names_a_stopped_rank_and_a_second_signal_ends_the_group():
     with started(TWO_RANKS | {"callbacks": [at(3, "suspend", 1)]}) as process:
         wait_until(lambda: "Rank 1 is stopped" in log())

@@ -14,6 +14,7 @@ from trainrig import ConfigError, Engine, Run
 
 REASON = "it slows every import of Lightning: make test-hub"
 transformers, peft = (pytest.importorskip(name, reason=REASON) for name in ("transformers", "peft"))
+pytestmark = pytest.mark.hub
 
 LORA = REPO / "docs/examples/lora/config.yaml"
 BASE = "distilbert/distilgpt2"

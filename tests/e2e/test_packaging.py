@@ -82,7 +82,6 @@ def test_there_is_a_typed_wheel_and_an_sdist_for_the_core_and_each_plugin(dist):
     assert len(list(dist.iterdir())) == 2 * (1 + len(PLUGINS))
 
 
-@pytest.mark.slow
 def test_the_core_trains_alone_and_each_plugin_appears_works_and_can_go(environment, dist, git_url):
     run, folder = environment.run, environment.folder
     assert environment.plugins() == {"core": "ok"}
@@ -115,7 +114,6 @@ def test_the_core_trains_alone_and_each_plugin_appears_works_and_can_go(environm
     assert environment.plugins()["samplers"] == "ok"
 
 
-@pytest.mark.slow
 def test_a_new_plugin_of_every_kind_installs_passes_its_tests_and_trains(environment):
     run, names = environment.run, {kind: f"my-{kind}" for kind in ALL_KINDS}
     for kind, name in names.items():

@@ -12,12 +12,10 @@ from support import ENGINE, PLAIN, REPO, wait_until, zoo
 from trainrig import Run
 
 
-@pytest.mark.slow
 def test_runs_that_are_killed_at_random_end_bit_identical(tmp_path):
     assert soak(tmp_path, kills=3, seed=1).startswith("3 kills")
 
 
-@pytest.mark.slow
 def test_runs_of_random_configs_that_crash_end_bit_identical():
     command = [sys.executable, REPO / "tests" / "e2e" / "random_runs.py", "40", "4", "0"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -25,6 +23,7 @@ def test_runs_of_random_configs_that_crash_end_bit_identical():
     assert "Every run is identical" in done.stdout
 
 
+@pytest.mark.cold_start
 def test_a_lock_keeps_a_second_process_out_and_a_second_ctrl_c_exits_at_once(tmp_path, engine):
     (tmp_path / "c.json").write_text(
         json.dumps(PLAIN | {"callbacks": [zoo("Stuck")], "data": PLAIN["data"] | {"num_workers": 1}})

@@ -38,7 +38,7 @@ def in_own_process(tmp_path, *sources):
     return Run.open("runs/t"), tried
 
 
-@pytest.mark.slow
+@pytest.mark.cold_start
 def test_full_lands_within_a_tenth_of_the_largest_size_and_training_stays_under_the_limit(tmp_path):
     run, tried = in_own_process(tmp_path, HUNGRY, finder(mode="full", memory_limit="1.5GB"))
     size = record(run)["stages"][0]["batch_size"]
@@ -50,7 +50,7 @@ def test_full_lands_within_a_tenth_of_the_largest_size_and_training_stays_under_
     assert_identical(weights(run), weights(train(HUNGRY, f"data.batch_size={size}")))
 
 
-@pytest.mark.slow
+@pytest.mark.cold_start
 def test_safe_rescues_a_size_that_is_too_large_on_two_ranks(tmp_path):
     settings = {"devices": 2, "data": {"batch_size": 960}, "max_steps": 2}
     run, tried = in_own_process(
@@ -75,7 +75,6 @@ def test_a_data_modules_size_is_found_capped_by_its_data_and_reused_on_resume(tm
     assert "test/loss" in longer.test()
 
 
-@pytest.mark.slow
 def test_a_bug_in_the_users_code_is_shown_as_one():
     with pytest.raises(RunFailed, match=r"(?s)not for lack of memory.*zoo\.py.*a bug above 10"):
         train(PLAIN, {"model": zoo("Hungry", bug_above=10)}, finder(mode="full"))
@@ -87,7 +86,6 @@ def test_a_batch_sampler_that_fixes_the_size_is_refused(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.slow
 def test_a_killed_trial_and_a_failed_allocation_both_mean_too_large(capsys):
     run = train(PLAIN, {"model": zoo("Hungry", killed_above=20, refused_above=3)}, "data.batch_size=32", finder())
     assert record(run)["stages"][0]["batch_size"] == 3

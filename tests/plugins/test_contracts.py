@@ -31,12 +31,7 @@ def test_our_entry_modules_are_light(plugin):
     testing.check_light("trainrig._components" if plugin == "core" else f"trainrig_{plugin}")
 
 
-def _case(entry):
-    name = entry.component.name
-    return pytest.param(entry, id=name, marks=[pytest.mark.slow] if name in ("ddp", "fsdp", "batchsize_finder") else [])
-
-
-@pytest.mark.parametrize("entry", list(map(_case, ENTRIES)))
+@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.component.name)
 def test_our_components_keep_the_contract(entry):
     name = entry.component.name
     slot = {"name": name, "args": NEEDED.get(name, {})}

@@ -139,7 +139,6 @@ print(Engine.from_config("plain.json", {"data": data}, "devices=2", "max_epochs=
 """
 
 
-@pytest.mark.slow
 def test_a_scripts_own_classes_reach_the_spawned_workers_of_its_ranks(tmp_path, config_file):
     (tmp_path / "script.py").write_text(_IN_MAIN)
     assert subprocess.check_output([sys.executable, "script.py"], text=True, timeout=400).endswith("finished\n")

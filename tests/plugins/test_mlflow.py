@@ -101,7 +101,6 @@ def server(folder):
         process.wait()
 
 
-@pytest.mark.slow
 def test_a_killed_and_resumed_run_reads_back_whole_through_a_server(tmp_path, config_file, monkeypatch):
     (tmp_path / "more.yaml").write_text(
         "loggers: [{name: mlflow, args: {upload_best: true, tags: {team: vision}}}]\n"

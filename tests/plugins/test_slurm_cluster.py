@@ -173,7 +173,6 @@ def test_slurm_reads_the_scripts_own_directives_as_they_were_meant(engine, monke
         assert ask("squeue", "-h", "-j", job, "-o", "%b").endswith("gpu:2")
 
 
-@pytest.mark.slow
 def test_preemption_and_the_time_limit_requeue_and_scancel_does_not(engine):
     Path("seconds").write_text("0.2")
     job = submit(engine, "train", "c.json", "max_epochs=1000", "slurm.time=2", "slurm.warning_seconds=30")

@@ -67,7 +67,7 @@ def trainrig_run_ended(run, status, error):
 STAGES = {"stages": [{"name": name, "max_epochs": 1} for name in "abc"]}
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_all_that_it_adds_works(install, tmp_path, ranks):
     twice_the_rate = train(PLAIN, STAGES, "name=reference", "optimizer.args.lr=0.2")
     site = install("stranger", STRANGER)
