@@ -74,15 +74,6 @@ def test_a_step_that_counts_for_nothing_gets_a_notice(caplog):
     assert caplog.text.count("so it learns nothing") == 1
 
 
-def test_masked_labels_get_one_notice_unless_weight_by_is_set(caplog):
-    train(PLAIN_LM)
-    train(PLAIN_LM, "weight_by=samples")
-    train(PLAIN)
-    assert "weight_by" not in caplog.text
-    train(PLAIN_LM, "weight_by=null")
-    assert caplog.text.count("Set weight_by: tokens") == 1
-
-
 def test_a_weighted_run_resumes_exactly(tmp_path):
     settings = [PLAIN_LM, "data.batch_size=3", "accumulate=3", "trainer.log_every_n_steps=2"]
     whole = train(*settings)

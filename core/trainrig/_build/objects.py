@@ -14,6 +14,7 @@ from trainrig._build.base_weights import Digest
 from trainrig._build.construct import build
 from trainrig._build.loaders import as_loader
 from trainrig._build.plain import PlainModule
+from trainrig._build.precision import widen_trained_weights
 from trainrig._checkpoints.store import CheckpointStore
 from trainrig._config.tree import Live
 from trainrig._data.generators import FirstStates
@@ -34,7 +35,9 @@ def _build_model(plan: Plan, hardware: Hardware, seed: int, *, throwaway: bool) 
     if is_from_old_package(type(model)):
         raise plan.model.origin.error(f"the Trainer cannot run {type(model).__name__}. {IMPORTED_FIRST}")
     is_users_own = isinstance(plan.model.target, Live) and plan.model.target.value is model
-    return copy.deepcopy(model) if throwaway and is_users_own else model
+    model = copy.deepcopy(model) if throwaway and is_users_own else model
+    widen_trained_weights(model, plan)
+    return model
 
 
 class RunObjects:

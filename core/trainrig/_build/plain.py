@@ -1,30 +1,49 @@
 """The LightningModule around a plain nn.Module, its loss and its metrics."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities.data import extract_batch_size
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 from trainrig._build.loss_state import FIRST_LOSS_STATE, digests
+from trainrig._build.reductions import Count, ScalarCalls, labels_counted, read_graph
 from trainrig._build.tally import Tally
-from trainrig._build.weighting import IGNORED, Count, WeightBy, count_in, counts_tokens
+from trainrig._build.weighting import (
+    IGNORED,
+    WeightBy,
+    count_found,
+    count_given,
+    counts_tokens,
+    has_labels,
+    is_per_item,
+    masked,
+    samples_in,
+)
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World
 from trainrig._lightning.speed import LeanModule
 from trainrig._signatures import signature
-from trainrig._terminal import notice
 
 _TARGET_KEYS = ("target", "labels", "label", "y")
 _BATCH_LENGTH = "trainrig_batch_length"
 _TARGET_PLACE = "trainrig_target_place"
+_UNWATCHED = nullcontext()
 
 
 class PlainModule(LeanModule):
     predicts_test_set = False
     """The batches to predict on are then known to have targets."""
+    needs_count: Callable[[], bool] = bool
+    """Whether the next training batch has to be weighted against others by its count."""
+    half_dtype: torch.dtype | None = None
+    """That of the weights, where they have 16 bits. The model's inputs get it, and the targets do not."""
 
     def __init__(
         self,
@@ -40,15 +59,17 @@ class PlainModule(LeanModule):
         world: World,
     ) -> None:
         super().__init__()
-        self.model = model
+        self.model = model.train()  # Its checkpoints are of train mode, in which some layers hold other weights.
         self.loss = loss
         self.metrics_by_name = dict(metrics)
         self.first_loss_state = digests(loss)
         self.weight_by = weight_by
-        self._looks_for_masks = weight_by is None
+        self._ignored = ignored if isinstance(ignored := _setting(loss, "ignore_index"), int) else IGNORED
         self._set_names, self._target_key, self._input_keys = set_names, target_key, input_keys
         self._channels_last, self._world = channels_last, world
         self._tallies: list[Tally] = []
+        self.counts: list[Count | None] = []
+        """That of the latest training batch, until it is taken. None stands for a loss that is a sum."""
         self._batch_length: int | None = None
         """The items in a training batch, which tells whether a batch to predict on has a target."""
         self._target_place = target_key if isinstance(target_key, int) and target_key >= 0 else None
@@ -67,14 +88,19 @@ class PlainModule(LeanModule):
     def training_step(self, batch: Any) -> torch.Tensor:
         if self._batch_length is None and isinstance(batch, list | tuple):
             self._batch_length, self._target_place = len(batch), self._place_of_target(batch)
-        loss, _, target = self._step(batch)
-        if self._looks_for_masks and isinstance(target, torch.Tensor) and target.dtype == torch.int64:
-            self._mention_masks(target)
+        if not self.needs_count():
+            loss = self._step(batch, None)[0]
+            return loss if loss.is_cpu and not math.isnan(loss.item()) else self._zero_if_of_nothing(batch, loss)
+        is_watched = self.weight_by is None and (self.loss is not None or _is_compiled(self.model))
+        calls = ScalarCalls() if is_watched else None
+        loss = self._step(batch, calls)[0]
+        self.counts[:] = [self._count(batch, loss, calls)]
         return loss
 
-    def count(self, batch: Any) -> Count:
-        """What the batch's loss is a mean over."""
-        return count_in(batch, self._target_in(batch), self.weight_by or "samples")
+    def with_half_inputs(self, batch: Any) -> Any:
+        """In place of the precision plugin's `convert_input`, which would round the targets too."""
+        targets = {id(each) for each in tree_leaves(self._target_in(batch))} if not self.trainer.predicting else set()
+        return apply_to_collection(batch, torch.Tensor, lambda each: each if id(each) in targets else self._half(each))
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -88,13 +114,15 @@ class PlainModule(LeanModule):
 
     @override
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        loss, output, target = self._step(batch)
-        if isinstance(output, torch.Tensor) and output.dtype in (torch.float16, torch.bfloat16):
-            output = output.float()
-        samples = extract_batch_size(target if isinstance(target, torch.Tensor) else batch)
-        count = samples if self.weight_by in (None, "samples") else self.count(batch)
-        with torch.autocast(self.device.type, enabled=False):
-            self._tallies[dataloader_idx].add(loss, count, output, target, samples)
+        calls = ScalarCalls() if self.weight_by is None else None
+        loss, output, target = self._step(batch, calls)
+        output, count, before = _widened(output), self._count(batch, loss, calls), torch.get_default_dtype()
+        torch.set_default_dtype(torch.promote_types(before, torch.float32))  # A true half precision has changed it.
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                self._tallies[dataloader_idx].add(loss, count, output, target, samples_in(batch, target))
+        finally:
+            torch.set_default_dtype(before)
         return {"loss": loss, "output": output, "target": target}
 
     @override
@@ -106,8 +134,7 @@ class PlainModule(LeanModule):
         if self._input_keys:
             return _logits(self._call(*self._named_inputs(batch)))
         if isinstance(batch, Mapping):
-            key = self._key_of_target(batch)
-            return _logits(self._call(**{name: value for name, value in batch.items() if name != key}))
+            return _logits(self._call(**self._without_key(batch, self._key_of_target(batch))))
         if not isinstance(batch, list | tuple):
             return _logits(self._call(batch))
         inputs = self._without_target(batch) if self._has_target(batch) else list(batch)
@@ -117,13 +144,13 @@ class PlainModule(LeanModule):
 
     @override
     def on_validation_start(self) -> None:
-        names = self._set_names or _numbered("val", len(self.trainer.num_val_batches))
-        self._tallies = [Tally(name, self.metrics_by_name, self.device) for name in names]
+        lengths = self.trainer.num_val_batches
+        self._start_tallies(self._set_names or _numbered("val", len(lengths)), lengths)
 
     @override
     def on_test_start(self) -> None:
-        names = _numbered("test", len(self.trainer.num_test_batches))
-        self._tallies = [Tally(name, self.metrics_by_name, self.device) for name in names]
+        lengths = self.trainer.num_test_batches
+        self._start_tallies(_numbered("test", len(lengths)), lengths)
 
     @override
     def on_validation_epoch_end(self) -> None:
@@ -134,7 +161,58 @@ class PlainModule(LeanModule):
     def on_test_epoch_end(self) -> None:
         self.on_validation_epoch_end()
 
-    def _step(self, batch: Any) -> tuple[torch.Tensor, Any, Any]:
+    def _start_tallies(self, names: Sequence[str], lengths: Sequence[float]) -> None:
+        def count_labels(target: Any) -> Count:
+            return labels_counted(target.long(), self._ignored) if has_labels(target) else samples_in(None, target)
+
+        self._tallies = [
+            Tally(name, self.metrics_by_name, self.device, count_labels, length)
+            for name, length in zip(names, lengths, strict=True)
+        ]
+
+    def _count(self, batch: Any, loss: torch.Tensor, calls: ScalarCalls | None) -> Count | None:
+        """What the batch's loss is a mean over, or None if it is a sum."""
+        target = self._target_in(batch)
+        if self.weight_by is not None:
+            return count_given(batch, target, self.weight_by, self._ignored)
+        fits = partial(is_per_item, batch, target, self._ignored)
+        reduction = read_graph(loss.grad_fn, fits) if calls is None else calls.read(loss, fits)
+        return count_found(reduction, self.loss, batch, target)
+
+    def _zero_if_of_nothing(self, batch: Any, loss: torch.Tensor) -> torch.Tensor:
+        """For a batch that is a whole step, and so needs no count unless that is 0."""
+        target = self._target_in(batch)
+        count = read_graph(loss.grad_fn, lambda rows: False).count if loss.is_cpu else None
+        if count is None and has_labels(target):  # On a device, reading the graph may make the host wait.
+            count = labels_counted(target.long(), self._ignored)
+        return loss if count is None else masked(loss, count)
+
+    def _step(self, batch: Any, calls: ScalarCalls | None) -> tuple[torch.Tensor, Any, Any]:
+        """`calls` watches whatever computes the loss: the config's, or else the model."""
+        watching = _UNWATCHED if calls is None else calls
+        if self.loss is None:
+            with watching:
+                output, target = self._forward(batch)
+            loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        else:
+            output, target = self._forward(batch)
+            arguments = (
+                self._in_one_precision(_logits(output), target) if self.half_dtype else (_logits(output), target)
+            )
+            with watching:
+                loss = self.loss(*arguments)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+            fix = (
+                "Name a loss in the config, or have the model return it."
+                if self.loss is None
+                else "Give it a reduction."
+            )
+            raise ConfigError(f"loss: it should be one number, and is {found}. {fix}")
+        return loss, _logits(output), target
+
+    def _forward(self, batch: Any) -> tuple[Any, Any]:
+        """The model's output, and the target."""
         has_loss = self.loss is not None
         if isinstance(batch, list | tuple) and (len(batch) > 1 or not has_loss):
             target = batch[self._place_of_target(batch)]
@@ -151,41 +229,48 @@ class PlainModule(LeanModule):
             if self._input_keys:
                 output = self._call(*self._named_inputs(batch))
             else:
-                output = self._call(**{name: value for name, value in batch.items() if name != key or not has_loss})
+                output = self._call(**(self._without_key(batch, key) if has_loss else batch))
         elif has_loss:
             raise ConfigError("loss: it needs a target, so a sample should be (input, target) or a mapping.")
         elif self._target_key is not None:
             raise ConfigError(f"data.target_key: a batch is one {type(batch).__name__}, with no target. Remove this.")
         else:
             target, output = None, self._call(*(self._named_inputs(batch) if self._input_keys else [batch]))
-
-        if self.loss is not None:
-            loss = self.loss(_logits(output), target)
-        else:
-            loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-            fix = "Give it a reduction." if has_loss else "Name a loss in the config, or have the model return it."
-            raise ConfigError(f"loss: it should be one number, and is {found}. {fix}")
-        return loss, _logits(output), target
+        return output, target
 
     def _target_in(self, batch: Any) -> Any:
         if isinstance(batch, Mapping):
             return batch.get(self._key_of_target(batch))
         return batch[self._place_of_target(batch)] if isinstance(batch, list | tuple) else None
 
-    def _mention_masks(self, target: torch.Tensor) -> None:
-        if target.numel() and target.min().item() == IGNORED:
-            self._looks_for_masks = False
-            notice(
-                f"Some labels are {IGNORED}, so a batch's loss is a mean over the others, and results depend on how "
-                "the batches are cut. Set weight_by: tokens, or next_tokens if the model shifts the labels, as Hugging "
-                "Face's language models do. To keep it as it is, set weight_by: samples."
+    def _half(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.half_dtype) if tensor.is_floating_point() else tensor
+
+    def _in_one_precision(self, output: Any, target: Any) -> Any:
+        """Real-valued targets meet the output in 32 bits, unless the loss has layers, which have 16."""
+        if not any(isinstance(each, torch.Tensor) and each.is_floating_point() for each in tree_leaves(target)):
+            return output, target
+        if isinstance(self.loss, torch.nn.Module) and next(self.loss.parameters(), None) is not None:
+            return output, apply_to_collection(target, torch.Tensor, self._half)
+        return apply_to_collection((output, target), torch.Tensor, lambda x: x.float() if x.is_floating_point() else x)
+
+    def _without_key(self, batch: Mapping[str, Any], key: Any) -> dict[str, Any]:
+        """But a Hugging Face encoder-decoder makes its decoder's inputs from the labels, and so keeps them."""
+        inputs, model = {name: value for name, value in batch.items() if name != key}, self.model
+        is_seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        generates = is_seq2seq and callable(can_generate := getattr(model, "can_generate", None)) and can_generate()
+        if not generates or any(name.startswith("decoder_input") for name in inputs):
+            return inputs
+        if key not in batch:
+            raise ConfigError(
+                f"{type(model).__name__} is an encoder-decoder, so its batch needs labels or decoder_input_ids. "
+                f"It has: {list(batch)}. To generate text instead, use Run.load_model().generate."
             )
-        elif not target.is_cpu and self.trainer.fit_loop.total_batch_idx >= 2:  # Each look waits for the device.
-            self._looks_for_masks = False
+        return inputs | {"labels": batch[key]}
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
+        if self.half_dtype:
+            args, kwargs = apply_to_collection((args, kwargs), torch.Tensor, self._half)
         if self._channels_last:
             args = tuple(map(_as_channels_last, args))
             kwargs = {name: _as_channels_last(value) for name, value in kwargs.items()}
@@ -248,6 +333,21 @@ class PlainModule(LeanModule):
     def _without_target(self, batch: Sequence[Any]) -> list[Any]:
         place = self._place_of_target(batch)
         return [*batch[:place], *batch[place + 1 :]]
+
+
+def _setting(loss: object, name: str) -> Any:
+    """An attribute of a loss module, or an argument that the config gives a loss function."""
+    return loss.keywords.get(name) if isinstance(loss, partial) else getattr(loss, name, None)
+
+
+def _is_compiled(model: torch.nn.Module) -> bool:
+    """The graph of its output is then one node, which says nothing of the loss."""
+    return vars(model).get("_compiled_call_impl") is not None or "_orig_mod" in vars(model)["_modules"]
+
+
+def _widened(output: Any) -> Any:
+    is_half = isinstance(output, torch.Tensor) and output.dtype in (torch.float16, torch.bfloat16)
+    return output.float() if is_half else output
 
 
 def _logits(output: Any) -> Any:

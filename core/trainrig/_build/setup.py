@@ -1,7 +1,7 @@
 """One stage, put together: module, data, optimizer and the Trainer that runs them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -14,24 +14,31 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
-from trainrig._build.base_weights import filled
+from trainrig._build.base_weights import TRUE_PRECISIONS, filled
 from trainrig._build.construct import build
 from trainrig._build.feeding import StageData
 from trainrig._build.loggers import SilentLogger
 from trainrig._build.misfit import misfit_explained
 from trainrig._build.model import prepared_model
+from trainrig._build.modes import (
+    TRAINING_WEIGHTS,
+    LayerModes,
+    optimizers_in_eval_mode,
+    restore_training_weights,
+    switchable,
+)
 from trainrig._build.objects import RunObjects
 from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rates
-from trainrig._build.parameters import Patterns, named_parameters
+from trainrig._build.parameters import Patterns
 from trainrig._build.plain import PlainModule
 from trainrig._build.stripped import pruned_like, restore_stripped
 from trainrig._build.trainer import make_trainer
-from trainrig._build.weighting import StepWeights
+from trainrig._build.weighting import StepWeights, masked
 from trainrig._checkpoints import users_files
 from trainrig._data.randomness import derive, seed_everything, undisturbed
 from trainrig._distributed.metrics import MetricPool, metrics_in
 from trainrig._distributed.ranks import sync_buffers, without_wrapper
-from trainrig._errors import ConfigError, listed
+from trainrig._errors import ConfigError
 from trainrig._lightning import messages, patches
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.step import Step
@@ -84,14 +91,15 @@ class StageSetup:
             loggers=loggers,
             forced=forced or {},
         )
+        self.trainer.saving = self.saving
         self.step_weights = StepWeights(self.trainer, self.world) if isinstance(self.module, PlainModule) else None
         self._changes, self._load_weights = changes, load_weights
         self._spare_logger = spare_logger or SilentLogger(run)
         self._undo, self._lent_optimizer = ExitStack(), ExitStack()
         self._metric_pool: MetricPool | None = None
         self._wrapper: DistributedDataParallel | None = None
-        self._unsynced: dict[str, torch.nn.Parameter] = {}
-        """Those that were frozen when the strategy wrapped the model."""
+        self._modes = LayerModes(self.module, ())
+        self._training_weights: dict[str, torch.Tensor] = {}
 
     @property
     def batch_size(self) -> int | None:
@@ -119,6 +127,8 @@ class StageSetup:
             self._undo.callback(setattr, self.module, "trainer", None)
             self._undo.enter_context(self.data.batch_size_set_on(self.data_module or self.module))
             self._undo.enter_context(patches.with_empty_shares(self.module))
+            if isinstance(self.module, PlainModule):
+                self._prepare_plain(self.module)
             seed_everything(self.run.seed)
             try:
                 yield
@@ -147,11 +157,15 @@ class StageSetup:
     def model_ready(self) -> None:
         patterns = self._patterns if self.trainer.training else None
         load_weights = partial(self._load_weights, self.module)
-        self._undo.enter_context(prepared_model(self.module, self.objects.plan, self.stage, load_weights, patterns))
+        held = self._undo.enter_context(
+            prepared_model(self.module, self.objects.plan, self.stage, load_weights, patterns)
+        )
+        self._modes = LayerModes(self.module, held)
 
     @contextmanager
     def restoring_weights(self, checkpoint: dict[str, Any], *, is_final: bool) -> Iterator[None]:
         checkpoint["state_dict"] = pruned_like(self.module, filled(checkpoint, self.module)["state_dict"])
+        self._training_weights = checkpoint.get(TRAINING_WEIGHTS, {})
         with misfit_explained(self.module, checkpoint["state_dict"]):
             yield
         restore_stripped(checkpoint, self.module, prunes=is_final)  # `configure_optimizers` expects whole layers.
@@ -161,12 +175,12 @@ class StageSetup:
                 "give it use_lottery_ticket_hypothesis: false."
             )
 
+    def optimizers_restored(self) -> None:
+        saved, self._training_weights = self._training_weights, {}
+        restore_training_weights(self.trainer.optimizers, self.module, saved)
+
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()
-        if self.world.size > 1 and not self.hardware.shards:
-            self._unsynced = {
-                name: each for name, each in named_parameters(self.module).items() if not each.requires_grad
-            }
         if (factor := self._changes.lr_scale) == 1:
             return
         for optimizer in self.trainer.optimizers:
@@ -194,23 +208,28 @@ class StageSetup:
         self.data.begin_epoch(self.epochs_before + epoch, are_reloaded=are_reloaded)
 
     def seek(self, position: int, cycles: bool) -> None:
-        if thawed := [name for name, each in self._unsynced.items() if each.requires_grad]:
-            notice(
-                f"{listed(thawed, 3)} were thawed after DDP had wrapped the model, so each rank trains a copy of its "
-                "own, as under the stock Trainer, and a resume is not exact. Thaw between stages, with freeze."
-            )
+        for optimizer in switchable(self.trainer.optimizers):
+            optimizer.train()
         self.data.seek(self.epochs_before + self.trainer.current_epoch, position, cycles)
 
     def weighted(self, loss: torch.Tensor, batch: Any) -> torch.Tensor:
         feeds, weights, trainer = self.data.feeds_of("train"), self.step_weights, self.trainer
         position, window = trainer.epoch_loop.batch_idx, trainer.accumulate_grad_batches
-        is_known = self.world.size == 1 or (len(feeds) == 1 and feeds[0].knows_weights)
-        if weights and not (window == 1 and is_known and self.stage.weight_by in (None, "samples")):
-            count = cast(PlainModule, self.module).count(batch)
-            return weights.weighted(loss, count, window, opens=position % window == 0, closes=Step(trainer).is_closing)
-        if len(feeds) == 1 and (weight := feeds[0].weight(position)) != 1:
-            loss = loss * weight
+        shares = [feed.weight(position) for feed in feeds] if self.world.size > 1 else [1.0]
+        if weights and (counts := cast(PlainModule, self.module).counts):
+            count, opens, closes = counts.pop(), position % window == 0, Step(trainer).is_closing
+            if count is None:
+                return weights.summed(loss if all(shares) else masked(loss, 0), window, opens=opens, closes=closes)
+            return weights.weighted(loss, count if all(shares) else count * 0, window, opens=opens, closes=closes)
+        if not all(shares):
+            loss = masked(loss, 0)
+        elif len(shares) == 1 and shares[0] != 1:
+            loss = loss * shares[0]
         return weights.alone(loss) if weights else loss
+
+    def _needs_count(self) -> bool:
+        is_alone = self.world.size == 1 and self.trainer.accumulate_grad_batches == 1
+        return not is_alone or self.stage.weight_by not in (None, "samples")
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -220,10 +239,30 @@ class StageSetup:
                 self._wrapper = undo.enter_context(without_wrapper(self.trainer))
                 self._metric_pool = MetricPool(metrics_in([self.module, *self.trainer.callbacks]), self.world)
                 undo.callback(self._metric_pool.close)
+            if self.trainer.state.fn == "fit":
+                undo.enter_context(self._validating_in_fit())
             yield
+
+    @contextmanager
+    def _validating_in_fit(self) -> Iterator[None]:
+        optimizers = switchable(self.trainer.optimizers)
+        for optimizer in optimizers:
+            optimizer.eval()
+        is_users = is_overridden("on_validation_model_train", self.module)
+        with nullcontext() if is_users else self._modes.validating():
+            yield
+        for optimizer in optimizers:
+            optimizer.train()
+
+    @contextmanager
+    def saving(self) -> Iterator[dict[str, Any]]:
+        """Gives the model the weights that a checkpoint is to have, and yields the entries to add to that."""
+        with self._modes.in_train_mode(), optimizers_in_eval_mode(self.trainer.optimizers, self.module) as weights:
+            yield {TRAINING_WEIGHTS: weights} if weights else {}
 
     def before_evaluation_batches(self) -> None:
         """The start hooks may have swapped in an average of the model, with buffers that each rank has made itself."""
+        self._modes.note_eval_mode()
         if self._wrapper and self.trainer.state.fn == "fit":
             sync_buffers(self._wrapper)
 
@@ -238,6 +277,14 @@ class StageSetup:
             return None
         bare = name.removeprefix("val/") if name.startswith("val/") else name.removeprefix("val_")
         return name if sets[loader_index] == "val" else f"{sets[loader_index]}/{bare}"
+
+    def _prepare_plain(self, module: PlainModule) -> None:
+        self._undo.enter_context(patches.patched(module, "needs_count", self._needs_count))
+        if (dtype := TRUE_PRECISIONS.get(self.trainer.precision)) in (torch.float16, torch.bfloat16):
+            self._undo.enter_context(patches.patched(module, "half_dtype", dtype))
+            self._undo.enter_context(
+                patches.patched(self.trainer.precision_plugin, "convert_input", module.with_half_inputs)
+            )
 
     def _patterns(self) -> Patterns:
         return Patterns(self.stage, self.module)

@@ -2,13 +2,15 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torchmetrics import Metric, MetricCollection
 
-from trainrig._build.weighting import Count, masked, perplexity
+from trainrig._build.function_metric import FunctionMetrics
+from trainrig._build.reductions import Count
+from trainrig._build.weighting import masked, perplexity
 from trainrig._distributed.metrics import MetricPool, metrics_in
 from trainrig._hardware.world import World
 
@@ -16,43 +18,51 @@ from trainrig._hardware.world import World
 class Tally:
     """The loss and metrics of one data set over one evaluation. Nothing leaves the device before its end."""
 
-    def __init__(self, name: str, metrics: Mapping[str, Any], device: torch.device) -> None:
-        self._name = name
-        self._metrics = {key: _fresh(metric, device) for key, metric in metrics.items()}
-        self._means: dict[str, list[torch.Tensor]] = {}
-        self._counts: dict[str, list[Count]] = {}
+    def __init__(
+        self,
+        name: str,
+        metrics: Mapping[str, Any],
+        device: torch.device,
+        count_labels: Callable[[Any], Count],
+        batches: float,
+    ) -> None:
+        self._name, self._device = name, device
+        fresh = {key: _fresh(metric, device) for key, metric in metrics.items()}
+        self._metrics = {key: each for key, each in fresh.items() if isinstance(each, Metric | MetricCollection)}
+        functions = {key: each for key, each in fresh.items() if key not in self._metrics}
+        self._functions = FunctionMetrics(functions, count_labels, batches) if functions else None
+        self._losses: list[torch.Tensor] = []
+        self._counts: list[Count] = []
+        self._is_sum = False
 
-    def add(self, loss: torch.Tensor, count: Count, output: Any, target: Any, samples: int) -> None:
-        """The loss is a mean over `count` things, and a metric that is a function one over the samples."""
-        self._add("loss", masked(loss.detach().reshape(()), count), count)
-        for name, metric in self._metrics.items():
-            if isinstance(metric, Metric | MetricCollection):
-                metric.update(output, target)
-            else:
-                self._add(name, torch.as_tensor(metric(output, target)).float().mean(), samples)
-
-    def _add(self, name: str, mean: torch.Tensor, count: Count) -> None:
-        self._means.setdefault(name, []).append(mean)
-        self._counts.setdefault(name, []).append(count)
-
-    def _sums(self, name: str) -> tuple[float, float]:
-        counts: list[Any] = self._counts[name]
-        on_device = isinstance(counts[0], torch.Tensor)
-        weights = torch.stack(counts).cpu().double() if on_device else torch.tensor(counts, dtype=torch.float64)
-        return float(torch.stack(self._means[name]).cpu().double() @ weights), float(weights.sum())
+    def add(self, loss: torch.Tensor, count: Count | None, output: Any, target: Any, samples: int) -> None:
+        """The loss is a mean over `count` things, or with None a sum."""
+        self._is_sum |= count is None
+        self._counts.append(1 if count is None else count)
+        self._losses.append(masked(loss.detach().reshape(()), self._counts[-1]))
+        for metric in self._metrics.values():
+            metric.update(output, target)
+        if self._functions:
+            self._functions.add(output, target, samples)
 
     def results(self, world: World, *, with_perplexity: bool) -> dict[str, float]:
-        ranks = world.gather({name: self._sums(name) for name in self._means})
         values: dict[str, Any] = {}
-        for name in dict.fromkeys(name for sums in ranks for name in sums):
-            totals, counts = zip(*(sums[name] for sums in ranks if name in sums), strict=True)
-            values[name] = sum(totals) / sum(counts) if any(counts) else math.nan
+        if ranks := [each for each in world.gather(self._sums()) if each]:
+            totals, counts, are_sums = zip(*ranks, strict=True)
+            values["loss"] = sum(totals) if any(are_sums) else sum(totals) / sum(counts) if any(counts) else math.nan
+        if self._functions:
+            values |= self._functions.results(world, self._device)
         if with_perplexity and "loss" in values:
             values.setdefault("perplexity", perplexity(values["loss"]))
-        stateful = {name: each for name, each in self._metrics.items() if isinstance(each, Metric | MetricCollection)}
-        MetricPool(metrics_in(stateful.values()) if world.size > 1 else (), world).open()
-        values |= {name: metric.compute() for name, metric in stateful.items()}
+        MetricPool(metrics_in(self._metrics.values()) if world.size > 1 else (), world).open()
+        values |= {name: metric.compute() for name, metric in self._metrics.items()}
         return _scalars(self._name, values)
+
+    def _sums(self) -> tuple[float, float, bool] | None:
+        if not self._losses:
+            return None
+        weights = torch.tensor([float(each) for each in self._counts], dtype=torch.float64)
+        return float(torch.stack(self._losses).cpu().double() @ weights), float(weights.sum()), self._is_sum
 
 
 def _fresh(metric: Any, device: torch.device) -> Any:

@@ -26,6 +26,8 @@ from trainrig._terminal import notice
 if TYPE_CHECKING:
     from trainrig._lightning.trainer import ObservedTrainer
 
+_EVALUATION_ENDS = ("on_validation_epoch_end", "on_test_epoch_end")
+
 
 class EvaluationResults(_ResultCollection):
     def __init__(self, setup: Setup) -> None:
@@ -129,6 +131,9 @@ class LoggerConnector(_LoggerConnector):
             for key, result in results.items()
             if result.meta.on_epoch and _is_current(result) and key not in self._pooled
         }
+        for described in own.values():
+            if described["meta"]["fx"] in _EVALUATION_ENDS and described.get("cumulated_batch_size") == 1:
+                described["samples"] = _samples_evaluated(trainer)
         ranks = trainer.stage_setup.world.gather((own, latest))
         device = trainer.strategy.root_device
         self._callback_metrics.update({name: value.to(device) for name, value in ranks[0][1].items()})
@@ -185,6 +190,14 @@ def restore_results(results: _ResultCollection, saved: Mapping[str, Any], traine
         vars(results).update(order=list(saved), awaited=set(saved))
 
 
+def _samples_evaluated(trainer: Trainer) -> int:
+    """On this rank, in the evaluation that is ending. A batch whose size is not known counts for one."""
+    loop = trainer._evaluation_loop
+    assert loop._combined_loader is not None
+    limits = zip(loop._combined_loader.flattened, loop.max_batches, strict=True)
+    return sum(size or 1 for feed, limit in limits for index, size in enumerate(feed.batch_sizes) if index < limit)
+
+
 def _is_current(result: _ResultMetric) -> bool:
     return not result.has_reset and result.meta.sync.group is None
 
@@ -217,6 +230,10 @@ def _result_for(results: _ResultCollection, key: str, described: Mapping[str, An
 
 def _reduced(parts: list[dict[str, Any]]) -> torch.Tensor:
     values, reduction = torch.stack([part["value"] for part in parts]), parts[0]["meta"]["reduce_fx"]
+    if reduction == "mean" and all("samples" in part for part in parts) and any(part["samples"] for part in parts):
+        # Each rank has logged one value for its whole share, and the shares may differ in size or be empty.
+        shares = torch.tensor([part["samples"] for part in parts], dtype=torch.float64)
+        return (values[shares > 0].double() @ shares[shares > 0] / shares.sum()).to(values.dtype)
     if reduction == "mean":
         samples = sum(int(part["cumulated_batch_size"]) for part in parts)
         return (values.double().sum() / samples).to(values.dtype)

@@ -1,7 +1,7 @@
 """The Trainer with our loops and connectors in it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -42,6 +42,7 @@ class ObservedTrainer(Trainer):
         """True while users' code runs the Trainer from within one of its hooks, as the tuners do."""
         self.is_running = False
         self.edit_users_checkpoint: Callable[[dict[str, Any]], None] = lambda checkpoint: None
+        self.saving: Callable[[], AbstractContextManager[object]] = nullcontext
         self.uneven_length: Callable[[], int | None] = lambda: None
         """The stage's steps, where its earlier epochs had another length than they have now."""
         super().__init__(**arguments)
@@ -196,7 +197,7 @@ class ObservedTrainer(Trainer):
             self.edit_users_checkpoint(checkpoint)
             return checkpoint
 
-        with heartbeat.excused(), patched(self._checkpoint_connector, "dump_checkpoint", edited):
+        with heartbeat.excused(), self.saving(), patched(self._checkpoint_connector, "dump_checkpoint", edited):
             super().save_checkpoint(filepath, weights_only, storage_options)
 
     def checkpoint(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from PIL import Image
 from typing_extensions import override
 
+from trainrig._build.modes import switchable
 from trainrig._build.monitors import check_after_sanity
 from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.state import SECTION, StageState
@@ -238,6 +239,8 @@ class TrainingStage(Observer):
         is_unvalidated = self.trainer.enable_validation and self._validated_at != self.counters.steps
         if is_unvalidated and not self.stopping.end_reason:
             notice(f"Stage {self.plan.name} was stopped between validations, so its last weights are not validated.")
+        for optimizer in switchable(self.trainer.optimizers):  # The model is left with the weights that were validated.
+            optimizer.eval()
         self.checkpointer.wait()
         self.setup.world.barrier()  # `on_train_end` may open a checkpoint, on any rank.
 
@@ -296,6 +299,7 @@ class TrainingStage(Observer):
         self.checkpointer.load_state_dict(saved.ranking)
         self.position.reenter_epoch(saved)
         self.trainer.restore_again()
+        self.setup.optimizers_restored()
         if self._length.may_differ_from(saved):
             self.own_schedules.stretch()
         if self.branch and self.branch.replays_schedules:
@@ -375,12 +379,12 @@ class TrainingStage(Observer):
         self.checkpointer.pass_boundary()
 
     def _save(self, *, resumable: bool = True, done: bool = False, is_routine: bool = False) -> None:
-        with self.trainer.profiler.profile("checkpoints"), self.session.signals.saving():
+        with self.trainer.profiler.profile("checkpoints"), self.session.signals.saving(), self.setup.saving() as more:
             self.losses.settle()
             destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable, is_routine=is_routine)
             ended_by = self.stopping.ended_by(self.plan.keys.max_steps) if done else None
             self.session.record.stage_reached(self.plan.index, self.counters, ended_by)
-            checkpoint, place = self.checkpointer.lightnings_checkpoint(), self.position.state_dict()
+            checkpoint, place = self.checkpointer.lightnings_checkpoint() | more, self.position.state_dict()
             checkpoint["loops"] = place.loops or checkpoint["loops"]
             checkpoint[SECTION] = self.state_dict(place, resumable=resumable).as_section()
             self.checkpointer.write(checkpoint, destination, self.nan_report.explain_weights(), is_routine=is_routine)

@@ -22,7 +22,7 @@ class StepMetrics:
         self._scores: dict[str, float] = {}
         self._tokens = setup.step_weights if counts_tokens(setup.stage.weight_by) else None
         self._seconds = self._began = 0.0
-        self._is_part_of_loss = setup.world.size > 1 and setup.stage.weight_by not in (None, "samples")
+        self._is_part_of_loss = setup.world.size > 1 and self._is_plain
         """A rank's loss then rises and falls with its share of the step."""
 
     def begin_step(self) -> None:
