@@ -22,13 +22,17 @@ def texts():
     return [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
+def pairs():
+    return [{"input_ids": row, "labels": row[2:]} for row in TOKENS]
+
+
 def images():
     return [{"pixel_values": each, "labels": index % 2} for index, each in enumerate(IMAGES)]
 
 
 def config(model, **more):
     """`model` is a function, or for a run that is exported, the name of one in MODELS."""
-    data = f"{__file__}:{'images' if model in (vit, 'vit') else 'texts'}"
+    data = f"{__file__}:{DATA.get(model, 'texts')}"
     return {
         "name": "t",
         "seed": 0,
@@ -64,6 +68,19 @@ def mixtral():
 def vit(labels=2):
     settings = transformers.ViTConfig(image_size=8, patch_size=4, num_labels=labels, **SIZES)
     return transformers.ViTForImageClassification(settings)
+
+
+def t5():
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    return transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=32, decoder_start_token_id=0, **sizes)
+    )
+
+
+def bart():
+    half = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    sizes = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in half.items()}
+    return transformers.BartForConditionalGeneration(transformers.BartConfig(vocab_size=32, d_model=16, **sizes))
 
 
 def saved_llama():
@@ -123,6 +140,7 @@ def with_trained_norm():
 ROUND_TRIPS = {
     "experts": mixtral,
     "vit": vit,
+    "t5": t5,
     "wrapped": lambda: Wrapper(mixtral()),
     "tied": lambda: Wrapper(llama(tie_word_embeddings=True)),
     "compiled": lambda: Wrapper(torch.compile(named(), backend="eager")),
@@ -134,7 +152,8 @@ ROUND_TRIPS = {
     "add_adapter, base from a config": partial(added, llama),
     "added tokens": with_more_tokens,
 }
-MODELS = ROUND_TRIPS | {"trained norm": with_trained_norm}
+MODELS = ROUND_TRIPS | {"trained norm": with_trained_norm, "bart": bart, "wrapped bart": lambda: Wrapper(bart())}
+DATA = {vit: "images", "vit": "images", "t5": "pairs", "bart": "pairs", "wrapped bart": "pairs"}
 
 
 def built(name):
@@ -224,6 +243,23 @@ def test_an_adapter_of_any_name_loads_in_peft_and_merged_in_transformers(engine,
 def test_an_adapter_is_not_exported_without_base_weights_that_were_trained_with_it(engine):
     result = engine("export", train(config("trained norm")).folder, "--output", "adapter")
     assert result.status == 1 and "add --merge" in result.err
+
+
+@pytest.mark.parametrize("model", ["t5", "bart", "wrapped bart"])
+def test_the_example_call_of_an_encoder_decoder_gives_the_logits_of_the_targets(model):
+    run = train(config(model))
+    loaded, (_, args, kwargs) = run.load_model(), run.example_call()
+    with torch.no_grad():
+        expected = loaded(input_ids=TOKENS, labels=TOKENS[:, 2:].clone()).logits
+        assert torch.equal(loaded(*args, **kwargs).logits, expected)
+
+
+def test_the_graph_of_an_encoder_decoder_takes_the_tokens_so_far(engine):
+    runtime, run = pytest.importorskip("onnxruntime"), train(config("t5"))
+    session = runtime.InferenceSession(exported(engine, run, "m.onnx"))
+    inputs = {"input_ids": TOKENS[:3, :5].clone(), "decoder_input_ids": TOKENS[:3, :2].clone()}
+    (logits,) = session.run(None, {name: each.numpy() for name, each in inputs.items()})
+    torch.testing.assert_close(torch.from_numpy(logits), run.load_model()(**inputs).logits, rtol=1e-4, atol=1e-4)
 
 
 def test_recompute_changes_nothing_under_prefix_tuning():

@@ -51,7 +51,7 @@ def keys_matched(model: nn.Module) -> Iterator[None]:
         for key in [key for key in state if key.startswith(prefix)]:
             state[prefix + spell(key.removeprefix(prefix))] = state.pop(key)
 
-    with model.register_load_state_dict_pre_hook(respell):  # type: ignore[no-untyped-call]
+    with model.register_load_state_dict_pre_hook(respell):
         yield
 
 

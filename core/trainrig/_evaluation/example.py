@@ -64,7 +64,8 @@ def example_call(plan: Plan, folder: Path) -> Call:
         raise ConfigError(f"{_STEPS[split]} calls no module that has weights, so the model's inputs are not known.")
     part, args, kwargs = calls[0]
     is_forward_unused = part and is_overridden("forward", module) and _accepts(module, args, kwargs)
-    return "" if is_forward_unused else uncompiled_name(part), args, kwargs
+    part = "" if is_forward_unused else uncompiled_name(part)
+    return part, args, _with_decoder_inputs(users_model(module).get_submodule(part), kwargs)
 
 
 def _can_run(setup: StageSetup, split: str) -> bool:
@@ -91,9 +92,29 @@ def _of_plain_module(module: PlainModule, batch: Any) -> list[Call]:
     """Without the target, if the model can do without."""
     module.predicts_test_set = True
     ((_, args, kwargs),) = calls = _first_call(module, partial(module.predict_step, batch, 0))
-    if _accepts(module.model, args, kwargs):
+    has_decoder = any(map(_is_encoder_decoder, module.model.modules()))
+    if _accepts(module.model, args, kwargs) and (not has_decoder or "labels" in kwargs or _feeds_decoder(kwargs)):
         return calls
     return _first_call(module, partial(PlainModule.training_step, module, batch))
+
+
+def _is_encoder_decoder(model: Any) -> bool:
+    """One of transformers', which makes its decoder's inputs from the labels unless it is given them."""
+    has_both = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return bool(has_both and hasattr(model, "can_generate") and model.can_generate())
+
+
+def _feeds_decoder(kwargs: dict[str, Any]) -> bool:
+    return any(name.startswith("decoder_input") and value is not None for name, value in kwargs.items())
+
+
+def _with_decoder_inputs(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """In place of the labels, since whoever generates text with an exported graph has none."""
+    shifted = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+    if shifted is None or kwargs.get("labels") is None or _feeds_decoder(kwargs):
+        return kwargs
+    others = {name: value for name, value in kwargs.items() if name != "labels"}
+    return others | {"decoder_input_ids": shifted(labels=kwargs["labels"])}
 
 
 def _first_call(module: LightningModule, step: partial[Any]) -> list[Call]:

@@ -3,12 +3,14 @@
 import logging
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainrig import ConfigError, RunFailed
 from trainrig_export._example import Example, largest_difference, plain_output, tensors_in
@@ -24,8 +26,11 @@ def write(model: nn.Module, example: Example, path: Path) -> tuple[list[torch.Te
         )
     traced = example if example.samples > 1 else example.with_one_more()  # A size of 1 would be taken as fixed.
     try:
-        program = _traced(part, traced.changed(torch.Tensor.clone))
-        loaded = _as_onnx(program, path) if path.suffix == ".onnx" else _as_pt2(program, path)
+        # torch's attention kernels lay their results out differently, and the passes of its ONNX exporter do not all
+        # choose the same one. A `view` that one pass has recorded would then fail in the next.
+        with sdpa_kernel(SDPBackend.MATH) if path.suffix == ".onnx" else nullcontext():
+            program = _traced(part, traced.changed(torch.Tensor.clone))
+            loaded = _as_onnx(program, path) if path.suffix == ".onnx" else _as_pt2(program, path)
     except OSError:
         raise
     except Exception as error:  # torch's exporters share no base class.
