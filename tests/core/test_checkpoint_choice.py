@@ -88,10 +88,10 @@ def test_a_resume_takes_nothing_of_another_run(tmp_path):
 
 
 def test_a_branch_does_not_change_its_parent_for_the_run_whose_file_it_finds():
-    run, other = train(PLAIN), train(PLAIN, *OTHER)
+    run, other = train(PLAIN, FIRST_IS_BEST), train(PLAIN, FIRST_IS_BEST, *OTHER)
     put(path(other, "last"), path(run, "last"))
     with pytest.raises(ConfigError, match=r"last\.ckpt was written by another run"):
-        Engine.from_config(PLAIN, "max_epochs=3").train(parent=run)
+        Engine.from_config(PLAIN, FIRST_IS_BEST, "max_epochs=3").train(parent=run)
 
 
 class HalvesAtTheEnd(pl.Callback):
