@@ -276,7 +276,16 @@ class Decays(pl.Callback):
     def on_train_batch_end(self, trainer, module, *_):
         for weight in module.parameters():
             weight.data -= weight.data / 10
-        module.model.head.weight.norm().item()
+        head = module.model.head
+        module.log_dict({"norm": head.weight.norm().item(), "sum": float(head.weight.detach().sum())})
+        module.log_dict({"largest": head.weight.grad.abs().max().item(), "tensor": head.weight.detach().norm()})
+
+
+class ReadsAlone(pl.Callback):
+    def on_train_start(self, trainer, module):
+        if RANK == 0:
+            with pytest.raises(ConfigError, match=r"Call .item\(\) or .full_tensor\(\) on every rank"):
+                module.model.head.weight.norm().item()
 
 
 class Rebinds(pl.Callback):
@@ -291,10 +300,14 @@ class Penalised(models.Lit):
 
 
 def weights_that_are_written_by_hand_match_ddp():
-    with mock.patch("trainrig_fsdp.writes._log") as log:
-        assert_like_ddp(PLAIN, {"model": WritesWeights, "callbacks": [Decays]})
-    assert "full_tensor().item()" in log.warning.call_args[0][0]
+    _, run = assert_like_ddp(PLAIN, {"model": WritesWeights, "callbacks": [Decays]})
+    assert {"norm", "sum", "largest", "tensor"} <= run.metrics.keys()
     assert not {"data", "item"} & vars(DTensor).keys()
+
+
+def a_norm_that_one_rank_reads_alone_is_an_error_and_no_hang():
+    with mock.patch("trainrig_fsdp.writes._LONGEST_WAIT", 0.1):
+        train(PLAIN, FSDP, {"callbacks": [ReadsAlone], "max_steps": 1})
 
 
 def what_cannot_work_is_refused_before_training():
@@ -335,6 +348,7 @@ ON_TWO = [
     a_bad_step_is_skipped_on_all_ranks,
     the_fixture_of_this_format_resumes,
     what_cannot_work_is_refused_before_training,
+    a_norm_that_one_rank_reads_alone_is_an_error_and_no_hang,  # Last, as it spoils the group in which ranks meet.
 ]
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 """Started once for each number of processes, by torchrun: many runs, for the price of one start."""
 
 import contextlib
-import io
 import json
-import logging
 import os
 import random
 import signal
@@ -256,15 +254,6 @@ def verified():
         return str(error)
 
 
-def thawed():
-    from e2e.variety import Thaws
-
-    lines = io.StringIO()
-    logging.getLogger("trainrig").addHandler(logging.StreamHandler(lines))
-    train(LIT, {"callbacks": [Thaws]})
-    return lines.getvalue()
-
-
 class Signals(models.Net):
     calls_left = -1
 
@@ -288,5 +277,5 @@ def quick_batches():
 
 if __name__ == "__main__":
     parts = [metrics, parity, shards, agreement, resumed] if SIZE > 1 else [metrics, parity]
-    parts += [visible, dropped, averaged, streams, verified, thawed, synced, quick_batches] if SIZE == 2 else []
+    parts += [visible, dropped, averaged, streams, verified, synced, quick_batches] if SIZE == 2 else []
     Path(f"rank{RANK}.json").write_text(json.dumps({part.__name__: part() for part in parts}))

@@ -147,11 +147,6 @@ def test_verify_finds_what_one_rank_loses(results):
 
 
 @shared
-def test_thawing_what_ddp_does_not_sync_is_mentioned(results):
-    assert "were thawed after DDP had wrapped the model" in results[2][0]["thawed"]
-
-
-@shared
 def test_a_metric_with_a_sync_of_its_own_and_a_strided_buffer_are_shared(results):
     assert [rank["synced"] for rank in results[2]] == [[1, 2, [1]]] * 2
 
@@ -259,12 +254,8 @@ def test_without_the_plugin_the_error_says_what_to_install(monkeypatch):
 
 
 def test_options_that_cannot_hold_are_refused(monkeypatch):
-    from trainrig_ddp.strategy import DdpStrategy
-
     with pytest.raises(ConfigError, match="nccl needs CUDA"):
         train(PLAIN, "devices=2", "strategy={name: ddp, args: {backend: nccl}}")
-    with pytest.raises(ConfigError, match="needs GPUs"):
-        DdpStrategy(torch.device("cpu"), sync_batchnorm=True)
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "4"}.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(ConfigError, match="but 4 were started"):

@@ -146,6 +146,18 @@ def _slot_list(node: Node, earlier: Node | None) -> Node:
     return Node(Patch(items), node.origin)
 
 
+def read_ddp_alias(strategy: Node) -> None:
+    """Lightning's names for DDP, such as ddp_find_unused_parameters_true, become ours with its option. In place."""
+    name = strategy.get("name")
+    if name is None or not isinstance(name.value, str) or not (match := _DDP_NAME.fullmatch(name.value)):
+        return
+    name.value = "ddp"
+    if match[1]:
+        arguments = strategy.value.setdefault("args", Node({}, strategy.origin.child("args")))
+        if isinstance(arguments.value, dict):
+            arguments.value.setdefault("find_unused_parameters", Node(match[1] == "true", name.origin))
+
+
 def _strategy(node: Node, earlier: Node | None) -> Node:
     """Lightning's ways to ask for DDP all become the ddp plugin, because the engine starts the ranks itself."""
     name = lightning_class(node)

@@ -41,7 +41,9 @@ def speed_up(trainer: ObservedTrainer) -> None:
 
 def _adds_nothing_to_step(strategy: Strategy) -> bool:
     if isinstance(strategy, DDPStrategy):  # Its own hooks serve manual optimization, and post-local SGD.
-        return _keeps_stock(strategy, DDPStrategy, _OF_STRATEGY) and strategy._model_averaging_period is None
+        # A class that defines `finish_gradients` promises that its `backward` adds only a call of that.
+        base = next((kind for kind in type(strategy).__mro__ if "finish_gradients" in vars(kind)), DDPStrategy)
+        return _keeps_stock(strategy, base, _OF_STRATEGY) and strategy._model_averaging_period is None
     return type(strategy) is SingleDeviceStrategy
 
 
@@ -114,7 +116,12 @@ class _AutomaticOptimization(AutomaticOptimization):
     def _make_backward_fn(self, optimizer: Any) -> Callable[[torch.Tensor], None] | None:
         if not self._is_unwatched or self._skip_backward:
             return super()._make_backward_fn(optimizer)
-        return lambda loss: self._call_as("backward", loss.backward)
+        return self._backward
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        self._call_as("backward", loss.backward)
+        if finish := getattr(self.trainer.strategy, "finish_gradients", None):
+            finish()
 
     @override
     def _optimizer_step(self, batch_idx: int, train_step_and_backward_closure: Callable[[], Any]) -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from trainrig._config.calls import read_call
+from trainrig._config.lightning_trainer import read_ddp_alias
 from trainrig._config.merge import stage_trees
 from trainrig._config.record import LIVE
 from trainrig._config.resolve import imports_of, references, resolve
@@ -44,6 +45,8 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
     _require_live_objects(tree)
     if (strategy := tree.get("strategy")) and strategy.plain() == {"name": "auto"}:
         del tree.value["strategy"]
+    elif strategy:
+        read_ddp_alias(strategy)
 
     plugins = _existing(_items(tree, "plugins"), problems)
     files = _existing([node for node in references(tree) if file_of(node.value)], problems)

@@ -19,6 +19,8 @@ from trainrig._checkpoints.store import LAST, Destination
 from trainrig._checkpoints.top_k import Score, TopK
 from trainrig._checkpoints.view import RunCheckpoints
 from trainrig._checkpoints.writer import Occasion, Writer, refuse_nan
+from trainrig._distributed.agreement import Agreement
+from trainrig._errors import RunFailed
 from trainrig._runs.record import Best
 from trainrig._terminal import notice
 from trainrig._training.monitor import Monitor
@@ -46,6 +48,8 @@ class Checkpointer:
             self.view.show(self.top_k)
         self._score: Score | None = None
         """The monitored value, from its validation or epoch end up to the next boundary."""
+        self._has_seen_nan = False
+        self._agreement = Agreement(setup.world)
         self._save_by = math.inf
         self._unannounced: Destination | None = None
 
@@ -57,6 +61,11 @@ class Checkpointer:
     @property
     def has_top_score(self) -> bool:
         return self.top_k.wants(self._score)
+
+    @property
+    def has_only_nan_scores(self) -> bool:
+        """A check sees too few batches to tell."""
+        return self._has_seen_nan and not self.top_k.kept and not self._session.is_check
 
     def start(self, data_state: Any) -> None:
         """State that cannot be saved shows now, and not after the first epoch."""
@@ -70,12 +79,12 @@ class Checkpointer:
 
     def after_validation(self) -> None:
         self._score = None
-        if self._monitor and (value := self._monitor.after_validation(self._trainer)) is not None:
-            self._score = Score(value, self._monitor.mode)
+        if self._monitor:
+            self._note(self._monitor.after_validation(self._trainer))
 
     def after_epoch(self) -> None:
-        if self._monitor and (value := self._monitor.after_epoch(self._trainer)) is not None:
-            self._score = Score(value, self._monitor.mode)
+        if self._monitor:
+            self._note(self._monitor.after_epoch(self._trainer))
 
     def is_due(self, step: int, *, ends_epoch: bool) -> bool:
         steps, epochs = self._keys.every_steps, self._keys.every_epochs
@@ -112,6 +121,7 @@ class Checkpointer:
 
     def write(self, checkpoint: dict[str, Any], destination: Destination, if_nan: str, *, is_routine: bool) -> None:
         """`if_nan` explains it, should the weights be NaN."""
+        self._agreement.check(self._trainer, destination.step, is_thorough=self._trainer.is_over)
         begin = partial(self._begin_write, destination, self.top_k.best)
         if self._store.writes_on(self._setup.world.rank):
             if self._setup.objects.plan.saves_trained_only:
@@ -140,19 +150,33 @@ class Checkpointer:
         self._session.events.checkpoint_saved(self._folder / name, destination.step)
 
     def remove_strays(self) -> None:
+        """At the stage's end, once its last checkpoint is on disk. It fails if there is no best one to keep."""
+        if self.has_only_nan_scores:
+            self._setup.world.barrier()  # A rank that failed sooner would cut rank 0's writing short.
+            raise RunFailed(
+                f"stage {self._setup.stage.name} has no best checkpoint, because {self._keys.monitor} was NaN every "
+                "time. Its weights are in last.ckpt. Mend that metric, or name another in checkpoint.monitor."
+            )
         if self._setup.world.is_rank_zero:
             for file in self.top_k.strays(self._folder):
                 self._store.remove(file)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.top_k.state_dict() | (self._monitor.state_dict() if self._monitor else {"per_epoch": False})
+        of_monitor = self._monitor.state_dict() if self._monitor else {"per_epoch": False}
+        return self.top_k.state_dict() | of_monitor | {"has_seen_nan": self._has_seen_nan}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.top_k.load_state_dict(state)
+        self._has_seen_nan = state.get("has_seen_nan", False)
         self.view.show(self.top_k)
         if self._monitor:
             best = self.top_k.best
             self._monitor.load_state_dict({"mode": best.mode if best and self.top_k.kept else None, **state})
+
+    def _note(self, value: float | None) -> None:
+        if self._monitor and value is not None:
+            self._score = Score(value, self._monitor.mode)
+            self._has_seen_nan |= math.isnan(value)
 
     def _begin_write(self, destination: Destination, best: Best | None) -> Callable[[], None]:
         self._session.record.check_folder()

@@ -21,10 +21,10 @@ class LaunchOptions(Options):
 
 class DdpOptions(LaunchOptions):
     find_unused_parameters: bool | None = Field(
-        None, description="Allow parameters that get no gradient. Default: only with manual optimization"
+        None, description="Parameters that get no gradient: true searches for them early, false refuses them"
     )
     static_graph: bool = Field(False, description="Promise that every step uses the same parameters")
-    sync_batchnorm: bool = Field(False, description="BatchNorm statistics over all ranks. GPUs only")
+    sync_batchnorm: bool = Field(False, description="BatchNorm statistics over all ranks")
     compression: Literal["fp16", "bf16"] | None = Field(None, description="Send gradients at half precision")
 
 

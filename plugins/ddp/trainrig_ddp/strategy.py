@@ -1,20 +1,31 @@
-"""Lightning's DDPStrategy with this plugin's options."""
+"""Lightning's DDPStrategy with this plugin's options. It keeps the ranks equal, whatever a training step does."""
 
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import TorchSyncBatchNorm
+from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.nn.parallel import DistributedDataParallel
+from torch.optim import LBFGS, Optimizer
 
-from trainrig import ConfigError
+from trainrig_ddp.batch_norm import BatchNormPool
+from trainrig_ddp.gradients import Gradients, ManualGradients
+from trainrig_ddp.parameters import SharedParameters, require_alike
+from trainrig_ddp.wrapper import Wrapper, thawed
 
 _HOOKS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
 
 
 class DdpStrategy(DDPStrategy):
+    _shared: SharedParameters
+    _gradients: Gradients
+    _pool: BatchNormPool
+
     def __init__(
         self,
         device: torch.device,
@@ -26,55 +37,160 @@ class DdpStrategy(DDPStrategy):
         compression: str | None = None,
         max_restarts: int = 0,  # The launcher's.
     ) -> None:
-        if sync_batchnorm and device.type == "cpu":
-            raise ConfigError("sync_batchnorm needs GPUs: torch has no SyncBatchNorm for the CPU. Remove it.")
         super().__init__(process_group_backend=backend, timeout=timedelta(seconds=timeout))
         self._find_unused, self._static_graph = find_unused_parameters, static_graph
         self._sync_batchnorm, self._compression = sync_batchnorm, compression
+        self._wrapper: Wrapper | None = None
+        self._always_reduced: set[torch.nn.Parameter] = set()
+        self._wrapped_for: list[tuple[str, int, torch.Size]] = []
+        self._changes_seen = 0
+        self._hooked: set[Optimizer] = set()
+        self._undo = ExitStack()
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _searches(self) -> bool:
+        """Each optimizer of a GAN trains a part of the model, and torch's search tells the reducer early which."""
+        return not self._module.automatic_optimization if self._find_unused is None else self._find_unused
+
+    # Wrapping the model, and wrapping it again when its trainable parameters have changed.
 
     def configure_ddp(self) -> None:
-        module = self.lightning_module
-        assert module is not None
-        if self._sync_batchnorm:
-            TorchSyncBatchNorm().apply(module)
-        # Each optimizer of a GAN trains a part of the model, and leaves the rest unused.
-        find_unused = not module.automatic_optimization if self._find_unused is None else self._find_unused
-        devices = self.determine_ddp_device_ids()
-        with torch.cuda.stream(torch.cuda.Stream() if devices else None):
-            wrapper = DistributedDataParallel(
-                module,
-                device_ids=devices,
-                find_unused_parameters=find_unused,
+        self._shared = SharedParameters(self._module, self.root_device)
+        self._shared.update([])
+        # Such a model may freeze a part at every step, which then counts as unused and needs no new wrapper.
+        self._always_reduced = {each for each in self._shared.all if each.requires_grad and self._searches}
+        self._pool = BatchNormPool(self._module.trainer)
+        self._undo.callback(self._pool.close)
+        self._wrap([(_HOOKS[self._compression], None)] if self._compression else [], is_first=True)
+        self._follow_parameters()
+
+    def _to_reduce(self) -> list[tuple[str, int, torch.Size]]:
+        """It does not depend on earlier steps, so that a resumed run adds its gradients in the same order."""
+        named = self._shared.in_module.items()
+        return [(name, id(p), p.shape) for name, p in named if p.requires_grad or p in self._always_reduced]
+
+    def _wrap(self, comm_hooks: list[tuple[Any, Any]], *, is_first: bool) -> None:
+        with thawed(self._always_reduced):
+            self.model = self._wrapper = Wrapper(
+                self._module,
+                device_ids=self.determine_ddp_device_ids(),
+                find_unused_parameters=self._searches,
                 static_graph=self._static_graph,
+                init_sync=is_first,  # Later, a broadcast would hide that the ranks differ.
             )
-        if self._compression:  # Lightning would register it on CUDA only.
-            wrapper.register_comm_hook(None, _HOOKS[self._compression])
-        if self.world_size > 2 and not (find_unused or self._static_graph):
-            _settle_buckets(wrapper)
-        self.model = wrapper
+            kind = Gradients if self._module.automatic_optimization else ManualGradients
+            self._gradients = kind(self._wrapper, self._shared, lambda: self.optimizers, self._find_unused is False)
+        for hook, state in comm_hooks:  # Lightning would register them on CUDA only.
+            self._wrapper.register_comm_hook(state, hook)
+        self._wrapped_for = self._to_reduce()
+
+    def _follow_parameters(self) -> None:
+        assert self._wrapper is not None
+        self._shared.update(self.optimizers)
+        if self._shared.changes == self._changes_seen:
+            return
+        self._changes_seen = self._shared.changes
+        if self.world_size > 1:
+            self._pool.add(self._module, every_layer=self._sync_batchnorm)
+        wanted = self._to_reduce()
+        if wanted and wanted != self._wrapped_for and not self._static_graph:
+            fix = (
+                "Thaw and freeze alike on every rank: each draws other random numbers. If the ranks should differ, "
+                "start with all of these thawed and set the strategy's find_unused_parameters: true."
+            )
+            require_alike([name for name, *_ in wanted], "train", fix)
+            syncs_buffers = self._wrapper.require_forward_param_sync
+            if self._searches:
+                self._gradients.average_pending()
+            self._gradients.close()
+            self._wrap(self._wrapper.retire(), is_first=False)
+            self._wrapper.require_forward_param_sync = syncs_buffers
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """It runs after the callbacks' and the module's hooks, and before Lightning enters `no_sync`."""
+        self._follow_parameters()
+        for optimizer in self.optimizers:
+            if optimizer not in self._hooked:
+                self._hook(optimizer)
+
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        self._share_new_parameters()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._share_new_parameters()
+        return super().lightning_module_state_dict()
+
+    def _share_new_parameters(self) -> None:
+        """A layer that a hook has just added has other random values on each rank."""
+        if self._wrapper is not None:
+            self._shared.update(self.optimizers)
 
     def teardown(self) -> None:
+        self._undo.close()
+        if self._wrapper is not None:
+            self._gradients.close()
+        self._wrapper, self._hooked, self._changes_seen = None, set(), 0
         super().teardown()
-        if self._sync_batchnorm and self.lightning_module is not None:
-            TorchSyncBatchNorm().revert(self.lightning_module)
 
+    # A step.
 
-def _settle_buckets(wrapper: DistributedDataParallel) -> None:
-    """Make DDP fix its buckets before the first real step.
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self._gradients, ManualGradients):
+            with self._gradients.training_step():
+                return super().training_step(*args, **kwargs)
+        output = super().training_step(*args, **kwargs)
+        self._gradients.expect_backward()
+        return output
 
-    It regroups them after its first backward pass, and with three or more ranks the order of additions depends
-    on a gradient's place in its bucket. The first step after a resume would then round differently.
-    """
-    module: Any = wrapper.module
-    if any(getattr(each, "sparse", False) is True for each in module.modules()):
-        return  # DDP expects sparse gradients for these, which the pass below does not give.
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    before = vars(module).get("forward")
-    vars(module)["forward"] = lambda: sum(parameter.sum().real * 0 for parameter in trained)
-    try:
-        wrapper().backward()
-    finally:
-        vars(module).pop("forward")
-        if before is not None:
-            vars(module)["forward"] = before
-    module.zero_grad()
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        """As Lightning's, but `on_after_backward` must find the gradients finished."""
+        if self.model is not self._wrapper:  # In an evaluation.
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        precision, gradients = self.precision_plugin, self._gradients
+        self.pre_backward(closure_loss)
+        closure_loss = precision.pre_backward(closure_loss, self._module)
+        with gradients.manual_backward() if isinstance(gradients, ManualGradients) else nullcontext():
+            precision.backward(closure_loss, self._module, optimizer, *args, **kwargs)
+            self.finish_gradients()
+        closure_loss = precision.post_backward(closure_loss, self._module)
+        self.post_backward(closure_loss)
+        return closure_loss
+
+    def finish_gradients(self) -> None:
+        """Under automatic optimization, this is all that `backward` adds to Lightning's."""
+        self._gradients.finish()
+
+    def _hook(self, optimizer: Optimizer) -> None:
+        """A module may step the optimizer itself, past Lightning."""
+        self._hooked.add(optimizer)
+        takes_hooks = hasattr(optimizer, "_optimizer_step_pre_hooks")  # A wrapper may skip Optimizer's constructor.
+        if takes_hooks and (isinstance(optimizer, LBFGS) or not self._module.automatic_optimization):
+            self._undo.enter_context(optimizer.register_step_pre_hook(self._before_step))
+            self._undo.enter_context(optimizer.register_step_post_hook(self._after_step))
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if self.model is not self._wrapper:
+            return None
+        if callable(closure := kwargs.get("closure")):
+            return args, kwargs | {"closure": partial(self._averaged, optimizer, closure)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], partial(self._averaged, optimizer, args[1]), *args[2:]), kwargs
+        return self._averaged(optimizer, lambda: None)
+
+    def _averaged(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        if isinstance(self._gradients, ManualGradients):
+            self._gradients.before_step(optimizer)
+        if isinstance(optimizer, LBFGS) and loss is not None:  # It chooses its step by the loss.
+            return self.reduce(torch.as_tensor(loss, device=self.root_device).detach().clone())
+        return loss
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if isinstance(self._gradients, ManualGradients):
+            self._gradients.after_step(optimizer)

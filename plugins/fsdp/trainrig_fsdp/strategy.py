@@ -70,7 +70,7 @@ class FsdpStrategy(DDPStrategy):
             self._shard(part)
         module.to(self.root_device)
         self._start(list(units.values()))
-        self._guards.enter_context(writes.guarded_dtensors())
+        self._guards.enter_context(writes.guarded_dtensors(host_group("reading"), self._options.timeout))
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # FSDP writes in place to the weights that it gathers.
         if trains:

@@ -1,11 +1,12 @@
 """What users' code does to weights by hand, and FSDP alone would drop or get wrong without a word."""
 
-import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -16,7 +17,13 @@ _REBOUND = (
     "strategy: fsdp cannot follow `tensor.data = new`, and the change would be lost. Write in place, as with "
     "`tensor.data.copy_(new)`, or use strategy: ddp."
 )
-_log = logging.getLogger("trainrig")
+_READ_ALONE = (
+    "strategy: under fsdp, a sum, norm or maximum over weights or gradients needs the parts of all ranks, and not all "
+    "of them asked for it. Call .item() or .full_tensor() on every rank, and then use the number where you like."
+)
+_READERS = ("item", "tolist", "__float__", "__int__", "__bool__")
+_LONGEST_WAIT = 300
+"""Seconds. Ranks that run the same hook are never so far apart."""
 
 
 class WriteBack:
@@ -54,23 +61,31 @@ def places_of_whole_weights(unit: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 @contextmanager
-def guarded_dtensors() -> Iterator[None]:
-    """Setting a DTensor's `data` does nothing, and `item` gives a rank's part of a sum as if it were the sum."""
+def guarded_dtensors(group: dist.ProcessGroup, timeout: float) -> Iterator[None]:
+    """Setting a DTensor's `data` does nothing, and `item` gives a rank's part of a sum as if it were the sum.
+
+    `group` has all ranks, on gloo. They meet there to read a sum, so that one that reads alone fails and does not hang.
+    """
 
     def set_data(tensor: DTensor, new: Any) -> None:
         # `weight.data -= step` sets it too, to what it is already.
         if not isinstance(new, DTensor) or new.to_local().data_ptr() != tensor.to_local().data_ptr():
             raise ConfigError(_REBOUND)
 
-    def item(tensor: DTensor) -> Any:
-        if tensor.device_mesh.size(-1) > 1 and any(each.is_partial() for each in tensor.placements):
-            _log.warning(
-                "Under fsdp, .item() of a sum, norm or maximum over weights or gradients covers only this rank's "
-                "part. Call .full_tensor().item(), on every rank."
-            )
-        return torch.Tensor.item(tensor)
+    def reader(stock: Callable[[torch.Tensor], Any]) -> Callable[[DTensor], Any]:
+        def read(tensor: DTensor) -> Any:
+            if tensor.device_mesh.size(-1) == 1 or not any(each.is_partial() for each in tensor.placements):
+                return stock(tensor)
+            try:
+                dist.monitored_barrier(group, timedelta(seconds=min(timeout, _LONGEST_WAIT)))
+            except RuntimeError as error:
+                raise ConfigError(_READ_ALONE) from error
+            return stock(tensor.detach().full_tensor())  # type: ignore[attr-defined]
 
-    guards = {"data": property(vars(torch.Tensor.__base__)["data"].__get__, set_data), "item": item}
+        return read
+
+    guards: dict[str, Any] = {name: reader(getattr(torch.Tensor, name)) for name in _READERS}
+    guards["data"] = property(vars(torch.Tensor.__base__)["data"].__get__, set_data)
     for name, guard in guards.items():
         setattr(DTensor, name, guard)
     try:
