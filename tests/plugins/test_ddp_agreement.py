@@ -354,6 +354,13 @@ class OnlyThaws(Thaws):
         self.body.requires_grad_()
 
 
+def ignored_in_plain_module():
+    model = nn.Sequential(nn.Linear(6, 3))
+    model._ddp_params_and_buffers_to_ignore = ["0.bias"]
+    train(PLAIN, {"model": model})
+    return model[0].bias.tolist(), model[0].weight.tolist()
+
+
 def guarded():
     found = {
         "thawed": failure_of(OnlyThaws, STOCK),
@@ -407,6 +414,7 @@ def on_two():
         "collectives": list(collectives_of_a_step()),
         "uneven": pooled_unevenly(),
         "guarded": guarded(),
+        "plain": ignored_in_plain_module(),
     }
 
 
@@ -466,6 +474,7 @@ def test_ignored_parameters_local_sgd_and_the_rounding_of_unlike_machines_may_di
     found = two[0]["guarded"]
     assert (found["ignored"], found["local"], found["unlike"][0]) == (None, None, None)
     assert "body.weight" in found["unlike"][1]
+    assert [first == second for first, second in zip(two[0]["plain"], two[1]["plain"], strict=True)] == [False, True]
 
 
 @shared

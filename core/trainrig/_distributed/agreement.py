@@ -41,7 +41,7 @@ class Agreement:
         if highest != -negated_lowest and (parted := self._parted(parameters)):
             raise RunFailed(
                 f"the ranks' weights differ at step {step}: {listed(parted, 3)}. No checkpoint was replaced. "
-                f"{_likely_cause(trainer.strategy)} If a parameter should differ, name it in the LightningModule's "
+                f"{_likely_cause(trainer.strategy)} If a parameter should differ, name it in the model's "
                 "_ddp_params_and_buffers_to_ignore."
             )
 

@@ -130,7 +130,7 @@ def _with_cuda_kernels(
     is_filler: bool, x: Tensor, *running: Tensor | None, weight: Any, bias: Any, momentum: float, eps: float
 ) -> Tensor:
     """What torch's SyncBatchNorm runs. It is faster, and takes an empty batch."""
-    y: Tensor = SyncBatchNorm.apply(  # type: ignore[no-untyped-call]
+    y: Tensor = SyncBatchNorm.apply(
         x[:0] if is_filler else x, weight, bias, *running, eps, momentum, dist.group.WORLD, dist.get_world_size()
     )
     return (functional.layer_norm(x, x.shape[1:]) + y.sum()).to(x.dtype) if is_filler else y

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from trainrig import RunFailed
 
+IGNORED = "_ddp_params_and_buffers_to_ignore"
 _OUTSIDE = "an optimizer's parameter outside the module"
 
 
@@ -40,7 +41,7 @@ class SharedParameters:
         self._looks, self.changes = looks, self.changes + 1
 
         # torch spells the name of one of the module's own parameters both with and without a leading dot.
-        ignored = {name.removeprefix(".") for name in getattr(self._module, "_ddp_params_and_buffers_to_ignore", ())}
+        ignored = {name.removeprefix(".") for name in getattr(self._module, IGNORED, ())}
         self.in_module = {name: each for name, each in named if name not in ignored}
         self._ignored = {each for name, each in named if name in ignored}
         inside = {each for _, each in named}

@@ -15,7 +15,7 @@ from torch.optim import LBFGS, Optimizer
 
 from trainrig_ddp.batch_norm import BatchNormPool
 from trainrig_ddp.gradients import Gradients, ManualGradients
-from trainrig_ddp.parameters import SharedParameters, require_alike
+from trainrig_ddp.parameters import IGNORED, SharedParameters, require_alike
 from trainrig_ddp.wrapper import Wrapper, thawed
 
 _HOOKS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
@@ -60,6 +60,8 @@ class DdpStrategy(DDPStrategy):
     # Wrapping the model, and wrapping it again when its trainable parameters have changed.
 
     def configure_ddp(self) -> None:
+        if ignored := getattr(getattr(self._module, "plain_model", None), IGNORED, None):  # DDP asks only the root.
+            setattr(self._module, IGNORED, [f"model.{name.removeprefix('.')}" for name in ignored])
         self._shared = SharedParameters(self._module, self.root_device)
         self._shared.update([])
         # Such a model may freeze a part at every step, which then counts as unused and needs no new wrapper.
@@ -113,6 +115,8 @@ class DdpStrategy(DDPStrategy):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """It runs after the callbacks' and the module's hooks, and before Lightning enters `no_sync`."""
+        if self._wrapper is None:  # A hook has run the Trainer, whose teardown took the wrapper off.
+            self.configure_ddp()
         self._follow_parameters()
         for optimizer in self.optimizers:
             if optimizer not in self._hooked:
