@@ -5,7 +5,7 @@ import pytest
 import schedulefree
 import torch
 import transformers
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
 from torch import nn
 from torch.nn import functional as F
 
@@ -113,6 +113,12 @@ def test_a_module_that_switches_its_optimizer_itself_is_not_disturbed(tmp_path):
     assert_identical(weights(run), weights(train(base, "checkpoint.every_epochs=0")))
 
 
+def test_the_best_checkpoint_has_the_weights_that_were_scored_and_not_those_that_were_then_pruned(tmp_path):
+    pruning = [lambda: ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False)]
+    run = assert_resumes(tmp_path, [PLAIN, AS_TESTED], [7], pruning)
+    assert run.test()["test/loss"] == run.best["value"] != run.test(checkpoint="last")["test/loss"]
+
+
 class Modes(pl.Callback):
     def on_train_batch_end(self, trainer, module, *_):
         self.in_eval_mode = [name for name, each in module.model.named_modules() if not each.training]
@@ -155,11 +161,21 @@ def bart():
     return transformers.BartForConditionalGeneration(transformers.BartConfig(vocab_size=20, d_model=8, **sizes))
 
 
-def test_an_encoder_decoder_predicts_for_its_targets_or_says_that_it_needs_them():
+class Wraps(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = bart()
+
+    def forward(self, input_ids, labels=None):
+        return self.inner(input_ids, labels=labels)
+
+
+@pytest.mark.parametrize("build", [bart, Wraps])
+def test_an_encoder_decoder_predicts_for_its_targets_or_says_that_it_needs_them(build):
     words = torch.randint(3, 20, (4, 9), generator=torch.Generator().manual_seed(0))
     rows = [{"input_ids": row[:6], "labels": row[6:]} for row in words]
     data = {"train": rows, "predict": rows, "batch_size": 2}
-    run = train({"model": bart, "data": {key: _listed(x) for key, x in data.items()}, "loggers": [], "max_epochs": 1})
+    run = train({"model": build, "data": {key: _listed(x) for key, x in data.items()}, "loggers": [], "max_epochs": 1})
     torch.testing.assert_close(run.predict(), run.load_model()(words[:, :6], labels=words[:, 6:].clone()).logits)
     with pytest.raises(ConfigError, match="needs labels or decoder_input_ids"):
         run.predict({"data": {"predict": _listed([{"input_ids": row[:6]} for row in words])}})

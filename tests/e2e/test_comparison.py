@@ -1,4 +1,4 @@
-"""Each cell of the README's table of other tools. make test-hub has transformers and Hydra."""
+"""Each cell of the README's table of other tools."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
+import transformers
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
@@ -67,13 +68,13 @@ class Wrapped(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(tool, model, data, folder, *, resumes=False, batch=8, accumulate=1, epochs=2, workers=0, collate=None, more=()):
+def fit(tool, model, data, folder, *, resumes=False, batch=8, accumulate=1, epochs=2, workers=0, collate=None):
     """With SGD at a constant rate and a checkpoint after each step. Returns the weights."""
     if tool == "trainrig":
         config = {"name": folder, "model": model, "seed": 0, "accelerator": "cpu", "loggers": [], "max_epochs": epochs}
         config["data"] = {"train": data, "batch_size": batch, "num_workers": workers, "collate": collate}
         config |= {"optimizer": PLAIN["optimizer"], "accumulate": accumulate, "checkpoint": {"every_steps": 1}}
-        train(config, *more, resume=resumes)
+        train(config, resume=resumes)
     elif tool == "Lightning":
         pl.seed_everything(0, workers=True)
         saves = pl.callbacks.ModelCheckpoint(folder, save_last=True, every_n_train_steps=1)
@@ -85,13 +86,9 @@ def fit(tool, model, data, folder, *, resumes=False, batch=8, accumulate=1, epoc
         settings = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
         settings |= {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulate}
         settings |= {"num_train_epochs": epochs, "dataloader_num_workers": workers, "save_steps": 1}
-        arguments = transformers().TrainingArguments(folder, report_to="none", use_cpu=True, **settings)
-        transformers().Trainer(model, arguments, collate, data).train(resume_from_checkpoint=resumes)
+        arguments = transformers.TrainingArguments(folder, report_to="none", use_cpu=True, **settings)
+        transformers.Trainer(model, arguments, collate, data).train(resume_from_checkpoint=resumes)
     return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-
-
-def transformers():
-    return pytest.importorskip("transformers", reason="it slows every import of Lightning: make test-hub")
 
 
 @pytest.mark.parametrize("tool", TRAINERS)
@@ -116,8 +113,8 @@ def test_accumulation(tool):
         model = LM()
         if tool == HUGGING_FACE:  # It counts tokens only for a model that takes their number, as most of its own do.
             sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-            model = transformers().LlamaForCausalLM(transformers().LlamaConfig(vocab_size=23, **sizes))
-        settings = {"batch": batch, "accumulate": 8 // batch, "epochs": 1, "more": ["weight_by=next_tokens"]}
+            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=23, **sizes))
+        settings = {"batch": batch, "accumulate": 8 // batch, "epochs": 1}
         return fit(tool, model, [{"input_ids": each} for each in rows(8)], f"by{batch}", collate=text_of, **settings)
 
     assert torch.allclose(step(2), step(8), atol=1e-6) == claimed("uneven text", tool)
@@ -147,14 +144,12 @@ main()
 
 
 def test_a_second_hydra_multirun_trains_every_point_again():
-    pytest.importorskip("hydra", reason="make test-hub has it")
     Path("app.py").write_text(APP)
     for seeds in ("0,1", "0,1,2"):
         subprocess.run([sys.executable, "app.py", "--multirun", f"+seed={seeds}", "hydra.sweep.dir=same"], check=True)
     assert (Path("trained").read_text().split(), claimed("A sweep", "Hydra")) == (list("01012"), False)
 
 
-@pytest.mark.slow
 def test_a_resumed_sweep_trains_what_is_left(config_file):
     for seeds in ("0,1", "0,1,2"):
         subprocess.run([*ENGINE, "sweep", config_file, f"seed={seeds}", "--resume"], check=True)

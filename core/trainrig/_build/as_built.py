@@ -35,6 +35,9 @@ class AsBuilt:
             for each in model.modules()
         }
 
+    def has(self, module: nn.Module) -> bool:
+        return id(module) in self._layers
+
     def has_changed(self, module: nn.Module, buffer: str) -> bool:
         """Once it has, it counts as changed for good: a hook that runs again on resume may change it again."""
         digests = self._of(module).buffers

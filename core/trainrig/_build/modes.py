@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainrig._build.compiled import keyed_like
 from trainrig._hardware.shards import local
 
 TRAINING_WEIGHTS = "trainrig_training_weights"
@@ -92,6 +93,7 @@ def optimizers_in_eval_mode(optimizers: Iterable[Any], root: nn.Module) -> Itera
 def restore_training_weights(optimizers: Iterable[Any], root: nn.Module, saved: Mapping[str, torch.Tensor]) -> None:
     """After the checkpoint's weights and optimizers have been loaded, which are those of eval mode."""
     if saved and (optimizers := switchable(optimizers)):
+        saved = keyed_like(root, saved)
         _go_on_training(optimizers, {each: saved[name] for name, each in root.named_parameters() if name in saved})
 
 

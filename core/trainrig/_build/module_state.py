@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from trainrig._build.as_built import AsBuilt
 from trainrig._build.attributes import restore_attributes, saved_attributes
+from trainrig._build.compiled import keyed_like, uncompiled_name
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
 from trainrig._build.stripped import unpruned_name
@@ -60,6 +61,8 @@ def modules_of(module: LightningModule, *, with_loss: bool) -> dict[str, nn.Modu
 def restore_values(module: LightningModule, state: Mapping[str, Any], objects: RunObjects, *, with_loss: bool) -> None:
     """Buffers, settings, attributes and the parameters' order: the part that bears on what the model computes."""
     modules, hardware = modules_of(module, with_loss=with_loss), objects.hardware
+    by_path = {key: keyed_like(module, state[key]) for key in ("buffers", "settings", "attributes") if key in state}
+    state = {**state, **by_path}
     objects.as_built.restore(modules, state, module.device)
     device = "cpu" if hardware.device.name == "cpu" else f"{hardware.device.name}:{hardware.index}"
     restore_attributes(modules, state.get("attributes", {}), device)
@@ -92,19 +95,21 @@ def restore_frozen(modules: Mapping[str, nn.Module], names: Sequence[str]) -> No
 
 
 def restore_modes(modules: Mapping[str, nn.Module], state: Mapping[str, Any]) -> None:
-    in_eval_mode = set(state["in_eval_mode"])
+    in_eval_mode = set(map(uncompiled_name, state["in_eval_mode"]))
     for path, module in modules.items():
-        module.training = path not in in_eval_mode
+        module.training = uncompiled_name(path) not in in_eval_mode
     restore_frozen(modules, state["frozen"])
 
 
 def restore_metrics(modules: Mapping[str, nn.Module], state: Mapping[str, Any]) -> None:
+    saved = {uncompiled_name(path): each for path, each in state["metrics"].items()}
     for path, module in modules.items():
-        if isinstance(module, Metric) and path in state["metrics"]:
-            set_metric_state(module, state["metrics"][path])
+        if isinstance(module, Metric) and uncompiled_name(path) in saved:
+            set_metric_state(module, saved[uncompiled_name(path)])
 
 
 def restore_gradients(module: LightningModule, state: Mapping[str, Any]) -> None:
+    saved = keyed_like(module, state["gradients"])
     for name, parameter in module.named_parameters():
-        if name in state["gradients"]:
-            parameter.grad = state["gradients"][name].to(parameter.device, copy=True)
+        if name in saved:
+            parameter.grad = saved[name].to(parameter.device, copy=True)

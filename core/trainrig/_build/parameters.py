@@ -22,7 +22,7 @@ def named_parameters(module: LightningModule, *, every_name: bool = False) -> di
 
 def is_covered(name: str, pattern: str) -> bool:
     """A pattern that names a submodule covers everything in it, and one that names a parameter holds after pruning."""
-    return any(fnmatchcase(each, pattern) for each in (name, unpruned_name(name))) or fnmatchcase(name, f"{pattern}.*")
+    return any(fnmatchcase(each, form) for each in (name, unpruned_name(name)) for form in (pattern, f"{pattern}.*"))
 
 
 class Patterns:

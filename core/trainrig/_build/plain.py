@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from trainrig._build.loss_state import FIRST_LOSS_STATE, digests
 from trainrig._build.reductions import Count, ScalarCalls, labels_counted, read_graph
+from trainrig._build.seq2seq import decoding_for, encoder_decoders_in
 from trainrig._build.tally import Tally
 from trainrig._build.weighting import (
     IGNORED,
@@ -34,7 +35,7 @@ from trainrig._signatures import signature
 _TARGET_KEYS = ("target", "labels", "label", "y")
 _BATCH_LENGTH = "trainrig_batch_length"
 _TARGET_PLACE = "trainrig_target_place"
-_UNWATCHED = nullcontext()
+_AS_IT_IS = nullcontext()
 
 
 class PlainModule(LeanModule):
@@ -67,6 +68,7 @@ class PlainModule(LeanModule):
         self._ignored = ignored if isinstance(ignored := _setting(loss, "ignore_index"), int) else IGNORED
         self._set_names, self._target_key, self._input_keys = set_names, target_key, input_keys
         self._channels_last, self._world = channels_last, world
+        self._encoder_decoders = encoder_decoders_in(model)
         self._tallies: list[Tally] = []
         self.counts: list[Count | None] = []
         """That of the latest training batch, until it is taken. None stands for a loss that is a sum."""
@@ -134,7 +136,7 @@ class PlainModule(LeanModule):
         if self._input_keys:
             return _logits(self._call(*self._named_inputs(batch)))
         if isinstance(batch, Mapping):
-            return _logits(self._call(**self._without_key(batch, self._key_of_target(batch))))
+            return _logits(self._call_without(self._key_of_target(batch), batch))
         if not isinstance(batch, list | tuple):
             return _logits(self._call(batch))
         inputs = self._without_target(batch) if self._has_target(batch) else list(batch)
@@ -189,7 +191,7 @@ class PlainModule(LeanModule):
 
     def _step(self, batch: Any, calls: ScalarCalls | None) -> tuple[torch.Tensor, Any, Any]:
         """`calls` watches whatever computes the loss: the config's, or else the model."""
-        watching = _UNWATCHED if calls is None else calls
+        watching = _AS_IT_IS if calls is None else calls
         if self.loss is None:
             with watching:
                 output, target = self._forward(batch)
@@ -229,7 +231,7 @@ class PlainModule(LeanModule):
             if self._input_keys:
                 output = self._call(*self._named_inputs(batch))
             else:
-                output = self._call(**(self._without_key(batch, key) if has_loss else batch))
+                output = self._call_without(key, batch) if has_loss else self._call(**batch)
         elif has_loss:
             raise ConfigError("loss: it needs a target, so a sample should be (input, target) or a mapping.")
         elif self._target_key is not None:
@@ -254,19 +256,9 @@ class PlainModule(LeanModule):
             return output, apply_to_collection(target, torch.Tensor, self._half)
         return apply_to_collection((output, target), torch.Tensor, lambda x: x.float() if x.is_floating_point() else x)
 
-    def _without_key(self, batch: Mapping[str, Any], key: Any) -> dict[str, Any]:
-        """But a Hugging Face encoder-decoder makes its decoder's inputs from the labels, and so keeps them."""
-        inputs, model = {name: value for name, value in batch.items() if name != key}, self.model
-        is_seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-        generates = is_seq2seq and callable(can_generate := getattr(model, "can_generate", None)) and can_generate()
-        if not generates or any(name.startswith("decoder_input") for name in inputs):
-            return inputs
-        if key not in batch:
-            raise ConfigError(
-                f"{type(model).__name__} is an encoder-decoder, so its batch needs labels or decoder_input_ids. "
-                f"It has: {list(batch)}. To generate text instead, use Run.load_model().generate."
-            )
-        return inputs | {"labels": batch[key]}
+    def _call_without(self, key: Any, batch: Mapping[str, Any]) -> Any:
+        with decoding_for(batch.get(key), self._encoder_decoders) if self._encoder_decoders else _AS_IT_IS:
+            return self._call(**{name: value for name, value in batch.items() if name != key})
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         if self.half_dtype:

@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
 from trainrig._build.base_weights import TRUE_PRECISIONS, filled
+from trainrig._build.compiled import wrappers_off
 from trainrig._build.construct import build
 from trainrig._build.feeding import StageData
 from trainrig._build.loggers import SilentLogger
@@ -96,6 +97,7 @@ class StageSetup:
         self._changes, self._load_weights = changes, load_weights
         self._spare_logger = spare_logger or SilentLogger(run)
         self._undo, self._lent_optimizer = ExitStack(), ExitStack()
+        self._compiled_before = ExitStack()
         self._metric_pool: MetricPool | None = None
         self._wrapper: DistributedDataParallel | None = None
         self._modes = LayerModes(self.module, ())
@@ -143,6 +145,8 @@ class StageSetup:
 
     def data_prepared(self) -> None:
         seed_everything(self.run.seed)  # `setup` must split the data alike on every rank, stage and resume.
+        self._undo.enter_context(self._compiled_before)
+        self._compiled_before.enter_context(wrappers_off(self.module, stays=self.objects.as_built.has))
         ours = (self.run.folder / "checkpoints").resolve()
         for callback in self.trainer.callbacks:
             if isinstance(callback, ModelCheckpoint):
@@ -155,6 +159,7 @@ class StageSetup:
                 raise self.stage.error("the BatchSizeFinder sets the batch size. Remove one.", "data", "batch_size")
 
     def model_ready(self) -> None:
+        self._compiled_before.close()
         patterns = self._patterns if self.trainer.training else None
         load_weights = partial(self._load_weights, self.module)
         held = self._undo.enter_context(

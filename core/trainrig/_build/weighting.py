@@ -108,7 +108,7 @@ def masked(loss: torch.Tensor, count: Count) -> torch.Tensor:
             for each in gradients
         )
 
-    nodes = [loss.grad_fn]
+    nodes: list[Any] = [loss.grad_fn]
     for _ in range(_NODES_THAT_DIVIDE):
         nodes = [each for each in nodes if each is not None and each.next_functions]
         for node in nodes:

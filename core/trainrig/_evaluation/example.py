@@ -14,6 +14,7 @@ from trainrig._build.compiled import uncompiled_name
 from trainrig._build.loggers import silent_loggers
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
+from trainrig._build.seq2seq import feeds_decoder, is_encoder_decoder
 from trainrig._build.setup import StageSetup
 from trainrig._build.weights import users_model
 from trainrig._checkpoints.file_store import FileStore
@@ -92,26 +93,16 @@ def _of_plain_module(module: PlainModule, batch: Any) -> list[Call]:
     """Without the target, if the model can do without."""
     module.predicts_test_set = True
     ((_, args, kwargs),) = calls = _first_call(module, partial(module.predict_step, batch, 0))
-    has_decoder = any(map(_is_encoder_decoder, module.model.modules()))
-    if _accepts(module.model, args, kwargs) and (not has_decoder or "labels" in kwargs or _feeds_decoder(kwargs)):
+    has_decoder = any(map(is_encoder_decoder, module.model.modules()))
+    if _accepts(module.model, args, kwargs) and (not has_decoder or "labels" in kwargs or feeds_decoder(kwargs)):
         return calls
     return _first_call(module, partial(PlainModule.training_step, module, batch))
-
-
-def _is_encoder_decoder(model: Any) -> bool:
-    """One of transformers', which makes its decoder's inputs from the labels unless it is given them."""
-    has_both = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    return bool(has_both and hasattr(model, "can_generate") and model.can_generate())
-
-
-def _feeds_decoder(kwargs: dict[str, Any]) -> bool:
-    return any(name.startswith("decoder_input") and value is not None for name, value in kwargs.items())
 
 
 def _with_decoder_inputs(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """In place of the labels, since whoever generates text with an exported graph has none."""
     shifted = getattr(model, "prepare_decoder_input_ids_from_labels", None)
-    if shifted is None or kwargs.get("labels") is None or _feeds_decoder(kwargs):
+    if shifted is None or kwargs.get("labels") is None or feeds_decoder(kwargs):
         return kwargs
     others = {name: value for name, value in kwargs.items() if name != "labels"}
     return others | {"decoder_input_ids": shifted(labels=kwargs["labels"])}

@@ -10,6 +10,7 @@ from PIL import Image
 from typing_extensions import override
 
 from trainrig._build.modes import switchable
+from trainrig._build.module_state import frozen_names
 from trainrig._build.monitors import check_after_sanity
 from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.state import SECTION, StageState
@@ -28,6 +29,7 @@ from trainrig._training.nan_report import NanReport
 from trainrig._training.own_schedules import OwnSchedules
 from trainrig._training.position import Place, Position
 from trainrig._training.schedules import Schedules
+from trainrig._training.scored_weights import ScoredWeights, may_change_at_epoch_end
 from trainrig._training.session import Session
 from trainrig._training.stage_start import StageStart, optimized_names
 from trainrig._training.step_metrics import StepMetrics
@@ -61,7 +63,8 @@ class TrainingStage(Observer):
         self._built_as = resumed.built_as if resumed and not self.branch else None
         self._validated_at = counters.steps
         self._closed_with: str | None = None
-        self._has_row_on_every_rank = False
+        self._has_row_on_every_rank = self._is_epoch_ending = False
+        self._scored: ScoredWeights | None = None
         self._tuners_off = ExitStack()
         trainer.engine_checkpoints = self.checkpointer.view
         trainer.uneven_length = self._uneven_length
@@ -197,6 +200,8 @@ class TrainingStage(Observer):
         self.checkpointer.after_validation()
         if not stepped and self.checkpointer.has_top_score:  # By the next boundary, the weights will differ.
             self._save(resumable=False)
+        elif self._is_epoch_ending:
+            self._keep_scored_weights()
         self.step_metrics.note_scores()
         self.progress.update(self.counters.steps, validated=True)
 
@@ -217,6 +222,8 @@ class TrainingStage(Observer):
         self.skipped.mend_window()
         self.nan_report.end_batches()
         self.session.loggers.step = self.counters.run_step
+        self._is_epoch_ending = True
+        self._keep_scored_weights()
 
     @override
     def epoch_done(self, whole: bool) -> None:
@@ -230,6 +237,7 @@ class TrainingStage(Observer):
             self.schedules.end_epoch()
         self.checkpointer.after_epoch()
         self._save_if_due(ends_epoch=True)
+        self._is_epoch_ending, self._scored = False, None
 
     # After the last step.
 
@@ -381,13 +389,27 @@ class TrainingStage(Observer):
     def _save(self, *, resumable: bool = True, done: bool = False, is_routine: bool = False) -> None:
         with self.trainer.profiler.profile("checkpoints"), self.session.signals.saving(), self.setup.saving() as more:
             self.losses.settle()
-            destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable, is_routine=is_routine)
-            ended_by = self.stopping.ended_by(self.plan.keys.max_steps) if done else None
-            self.session.record.stage_reached(self.plan.index, self.counters, ended_by)
-            checkpoint, place = self.checkpointer.lightnings_checkpoint() | more, self.position.state_dict()
-            checkpoint["loops"] = place.loops or checkpoint["loops"]
-            checkpoint[SECTION] = self.state_dict(place, resumable=resumable).as_section()
-            self.checkpointer.write(checkpoint, destination, self.nan_report.explain_weights(), is_routine=is_routine)
+            checkpoint = self.checkpointer.lightnings_checkpoint() | more
+            scored, self._scored = self._scored, None
+            if scored and self.setup.world.all_reduce_max(scored.differ_from(checkpoint))[0]:
+                self._write(checkpoint | scored.entries, resumable=False, done=False, is_routine=False)
+            self._write(checkpoint, resumable=resumable, done=done, is_routine=is_routine)
+
+    def _write(self, checkpoint: dict[str, Any], *, resumable: bool, done: bool, is_routine: bool) -> None:
+        destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable, is_routine=is_routine)
+        ended_by = self.stopping.ended_by(self.plan.keys.max_steps) if done else None
+        self.session.record.stage_reached(self.plan.index, self.counters, ended_by)
+        place = self.position.state_dict()
+        checkpoint["loops"] = place.loops or checkpoint["loops"]
+        checkpoint[SECTION] = self.state_dict(place, resumable=resumable).as_section()
+        self.checkpointer.write(checkpoint, destination, self.nan_report.explain_weights(), is_routine=is_routine)
+
+    def _keep_scored_weights(self) -> None:
+        if self.checkpointer.has_top_score and may_change_at_epoch_end((self.setup.module, *self.trainer.callbacks)):
+            with self.setup.saving():
+                self._scored = ScoredWeights(
+                    self.checkpointer.lightnings_checkpoint(), set(frozen_names(self.setup.module))
+                )
 
     def _status(self) -> str:
         epochs = f"/{self._length.epochs}" if self._length.epochs else ""
