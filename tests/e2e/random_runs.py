@@ -1,4 +1,4 @@
-"""Crashes and resumes runs of random configs, and compares each with the run that was left alone.
+"""Holds runs of random configs to the five invariants, while it crashes and resumes them.
 
 python tests/e2e/random_runs.py CRASHES REAL_SIGNALS [SEED [CONFIG]]
 
@@ -16,16 +16,18 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", HF_DATASETS_OFFLINE="1", GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
 sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parent)]
+import invariants  # noqa: E402
 import pydantic  # noqa: E402
 import torch._dynamo  # noqa: E402, F401 (the first optimizer would import it, in every process)
 import variety  # noqa: E402
 
 import trainrig._training.run  # noqa: E402, F401
-from support import assert_identical, checkpoint, record, train  # noqa: E402
+from support import train  # noqa: E402
 from trainrig import ConfigError, Interrupted  # noqa: E402
 
 REFUSED, STOPPED, CRASHED = 2, 143, 99
@@ -43,7 +45,7 @@ def build_schemas(model=pydantic.BaseModel):
 build_schemas()
 
 
-def run_rank(config, rank, ranks, port, crash):
+def run_rank(work, rank, ranks, port, crash):
     log = os.open(f"log{rank}", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     for stream in (1, 2):
         os.dup2(log, stream)
@@ -53,8 +55,7 @@ def run_rank(config, rank, ranks, port, crash):
         os.environ.update({name: str(value) for name, value in place.items()})
     variety.Crash.strikes_at, variety.Crash.how = crash
     try:
-        train(config, resume=True)
-        Path(f"hooks{rank}").write_text(str(variety.Crash.seen))
+        work()
         return 0
     except (Interrupted, KeyboardInterrupt):
         return STOPPED
@@ -63,7 +64,12 @@ def run_rank(config, rank, ranks, port, crash):
         return REFUSED if isinstance(error, ConfigError) else CRASHED if "planned crash" in str(error) else 1
 
 
-def start(config, ranks, crash=(None, None), victim=0, real=None):
+def trained(config, version):
+    train(config | {"version": version}, resume=True)
+    Path(f"hooks{os.environ.get('RANK', 0)}").write_text(str(variety.Crash.seen))
+
+
+def start(work, ranks, crash=(None, None), victim=0, real=None):
     """Runs to an end, and returns the first status that is not 0. `real` is a signal with its delay."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -71,7 +77,7 @@ def start(config, ranks, crash=(None, None), victim=0, real=None):
     living = []
     for rank in range(ranks):
         if (pid := os.fork()) == 0:
-            status = run_rank(config, rank, ranks, port, crash if rank == victim else (None, None))
+            status = run_rank(work, rank, ranks, port, crash if rank == victim else (None, None))
             sys.stdout.flush()
             os._exit(status)
         living.append(pid)
@@ -96,72 +102,83 @@ def start(config, ranks, crash=(None, None), victim=0, real=None):
     return status
 
 
-def compare(struck, whole):
-    assert record(struck)["status"] == "finished"
-    for name in ("last", "best") if record(whole)["best"] else ("last",):
-        assert_identical(checkpoint(struck, name)["state_dict"], checkpoint(whole, name)["state_dict"])
-    rows, expected = ((each / "metrics.jsonl").read_text().splitlines() for each in (struck, whole))
-    assert rows == expected, next(f"\n{a}\n{b}" for a, b in zip([*rows, ""], [*expected, ""], strict=False) if a != b)
-    for key in ("best", "stages", "step"):
-        assert record(struck)[key] == record(whole)[key], (record(struck)[key], record(whole)[key])
-
-
-def soak_one(rng, config, ranks, wants_real, done):
-    began = time.monotonic()
-    status = start(config | {"version": "whole"}, ranks)
+def soak_one(rng, drawn, wants_real, done):
+    ranks, began = drawn.ranks, time.monotonic()
+    status = start(partial(trained, drawn.config, "whole"), ranks)
     if status == REFUSED:
         done["refused configs"] += 1
         print("Refused:", Path("log0").read_text().splitlines()[-1].partition("Error: ")[2][:160])
         return
     assert status == 0, f"the unbroken run gave status {status}"
     seconds, hooks, count = time.monotonic() - began, int(Path("hooks0").read_text()), rng.randint(2, 5)
-    config = config | {"version": "struck"}
+    resumed = partial(trained, drawn.config, "struck")
     for _ in range(count):
         victim, share = rng.randrange(ranks), rng.uniform(0, 1.6 / count)
         if wants_real:
             number = rng.choice(REAL_SIGNALS)
-            status, what = start(config, ranks, victim=victim, real=(number, seconds * (0.25 + share))), number.name
+            status, what = start(resumed, ranks, victim=victim, real=(number, seconds * (0.25 + share))), number.name
             assert status in (0, STOPPED, -number), f"{what} gave status {status}"
         else:
             what = rng.choice(["exception", "exit", "stop"])
-            status = start(config, ranks, (1 + int(share * hooks), what), victim)
-            # The other rank may be first to exit, over its lost connection.
-            assert status in (0, STOPPED if what == "stop" else CRASHED) or (ranks, status) == (2, 1), (what, status)
+            status = start(resumed, ranks, (1 + int(share * hooks), what), victim)
+            # Another rank may be first to exit, over its lost connection.
+            assert status in (0, STOPPED if what == "stop" else CRASHED) or (ranks > 1 and status == 1), (what, status)
         if status == 0:
             break
         done["crashes"] += 1
         done["real signals"] += wants_real
         done[what] += 1
     else:
-        assert start(config, ranks) == 0, "the last resume failed"
-    compare(Path("runs/t/struck"), Path("runs/t/whole"))
+        assert start(resumed, ranks) == 0, "the last resume failed"
+    check(drawn, done)
     done["configs"] += 1
-    done["on two ranks"] += ranks == 2
+    done[f"on {ranks} rank(s)"] += 1
+
+
+def check(drawn, done):
+    """All but the first are asked of the run that was struck. They say the same of the other, which equals it."""
+    struck, whole, uncut = (Path("runs/t", name) for name in ("struck", "whole", "uncut"))
+    invariants.check_resume(struck, whole)
+    if drawn.reloads:
+        assert start(partial(invariants.check_reload, struck, drawn.reloads), drawn.ranks) == 0, "Reload"
+        done["Reload"] += 1
+    if drawn.uncut:
+        assert start(partial(trained, drawn.uncut, "uncut"), 1) == 0, "the run in one batch failed"
+        invariants.check_split(struck, uncut)
+        done["Split"] += 1
+    if drawn.ranks > 1:
+        invariants.check_agreement(struck, drawn.ranks)
+        done["Agreement"] += 1
+    for split, count in drawn.covers.items():
+        invariants.check_coverage(struck, split, count)
+    done["Coverage"] += bool(drawn.covers)
 
 
 def soak(crashes, real_signals, seed, only=None):
     done, failures, number = Counter(), 0, only or 0
     while done["crashes"] < crashes or done["real signals"] < real_signals:
         rng = random.Random(f"{seed} {number}")
-        config, ranks = variety.random_config(rng)
+        drawn = variety.draw(rng)
         wants_real = done["real signals"] < real_signals * (done["crashes"] + 1) / crashes
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
             try:
-                soak_one(rng, config, ranks, wants_real, done)
+                soak_one(rng, drawn, wants_real, done)
             except AssertionError:
                 failures += 1
-                print(f"Config {number}, on {ranks} rank(s): {json.dumps(config)}", traceback.format_exc(), sep="\n")
+                print(
+                    f"Config {number}, on {drawn.ranks} rank(s): {json.dumps(drawn.config)}\n{traceback.format_exc()}"
+                )
                 print(*Path("log0").read_text().splitlines()[-12:], "", sep="\n")
         if only is not None or failures == 20:
             break
         number += 1
-    print(f"{failures} runs differ." if failures else "Every run is identical to the one left alone.", dict(done))
+    print(f"{failures} runs break an invariant." if failures else "Every run holds the invariants.", dict(done))
     return failures
 
 
 if __name__ == "__main__":
     crashes, real_signals, *rest = map(int, sys.argv[1:])
     seed, *only = rest or [random.randrange(10**6)]
-    print(f"seed {seed}")
+    print(f"seed {seed}", flush=True)
     sys.exit(bool(soak(crashes, real_signals, seed, *only)))

@@ -3,16 +3,22 @@
 import os
 import signal
 from collections import deque
+from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
 import datasets
 import lightning.pytorch as pl
+import numpy as np
+import schedulefree  # noqa: F401 (so that no process imports it again)
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import zoo as models
 from support import PLAIN, zoo
+
+SCHEDULE_FREE = {"name": "schedulefree:SGDScheduleFree", "args": {"lr": 0.05}}
 
 
 def here(name, /, **args):
@@ -104,6 +110,57 @@ def with_a_nan():
     return data
 
 
+def partly_labelled(n: int = 40, seed: int = 0):
+    """Runs of samples have no label, so whole batches may have none."""
+    x, y = models.points(n, seed).tensors
+    return torch.utils.data.TensorDataset(x, y.where(torch.arange(n) % 9 < 4, -100))
+
+
+class Files(models.Stream):
+    """Shares files of seven samples out among the ranks and their workers, so that some get more, or none."""
+
+    def rows(self):
+        ranks = torch.distributed
+        rank, size = (ranks.get_rank(), ranks.get_world_size()) if ranks.is_initialized() else (0, 1)
+        files = [range(len(self.x))[start : start + 7] for start in range(0, len(self.x), 7)][rank::size]
+        worker = torch.utils.data.get_worker_info()
+        return [row for file in (files[worker.id :: worker.num_workers] if worker else files) for row in file]
+
+
+class Noisy(models.Stream):
+    """It knows nothing of ranks or workers, and has noise from a generator of its own."""
+
+    def __init__(self, n: int = 40):
+        super().__init__(n)
+        self.noise = np.random.default_rng()
+
+    def __iter__(self):
+        for x, y in zip(self.x, self.y, strict=True):
+            yield x + self.noise.normal(0, 0.02), y
+
+
+class OwnLoss(models.Net):
+    def forward(self, x, y):
+        return nn.functional.cross_entropy(super().forward(x), y, label_smoothing=0.1)
+
+
+class CompilesItsBackbone(models.Lit):
+    def setup(self, stage):
+        if stage == "fit":
+            self.net.backbone = torch.compile(self.net.backbone, backend="eager")
+
+
+class BackwardByHand(models.Lit):
+    def __init__(self):
+        super().__init__(noisy=True)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx).backward()
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
 class Thaws(pl.callbacks.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.net.backbone, train_bn=False)
@@ -130,18 +187,90 @@ class Crash(pl.Callback):
     on_validation_batch_end = on_validation_end = on_train_epoch_end = on_save_checkpoint = on_train_end = tick
 
 
-def random_config(rng):
-    """A config, and its number of ranks."""
+@dataclass
+class Drawn:
+    config: dict
+    ranks: int
+    reloads: list = field(default_factory=list)
+    """The checkpoints whose weights were validated."""
+    covers: dict = field(default_factory=dict)
+    """The number of samples of each split that is read whole, in every pass."""
+    uncut: dict | None = None
+    """The same steps in one batch each, where the results do not depend on that by nature."""
 
+
+def draw(rng):
+    ranks = rng.choice([1] * 15 + [2] * 3 + [3] * 2)
+    drawn = _for_cutting(rng, ranks) if rng.random() < 0.25 else Drawn(_anything(rng, ranks), ranks)
+    config, text = drawn.config, str(drawn.config)
+    data, limits = config.get("data", {}), config["trainer"]
+    points = {split: _points_of(data[split]) for split in ("train", "val") if split in data}
+    is_whole = not any(each in text for each in ("sampler", "max_steps", "drop_last", "weighted", "with_a_nan"))
+    if points and is_whole and "limit_train_batches" not in limits and "topping" not in text and "adaptive" not in text:
+        drawn.covers["train"] = points["train"][0]
+    if points and "limit_val_batches" not in limits:
+        drawn.covers["val"] = points["val"][0]
+    if "Gan" not in text:  # These two change the weights once more after the last validation.
+        drawn.reloads = ["best"] if "Stochastic" in text or "Pruning" in text else ["best", "last"]
+    witness = {"name": f"{Path(__file__).with_name('invariants.py')}:Witness", "args": {"train": None, "val": None}}
+    config["callbacks"] += [witness | {"args": witness["args"] | points}, here("Crash")]
+    return drawn
+
+
+def _points_of(split):
+    return [split["args"].get("n", 40), split["args"].get("seed", 0)]
+
+
+def _loss(rng):
+    """The settings for one, and the training set that it needs, if any."""
+    masked, arguments = (
+        here("partly_labelled", n=rng.choice([37, 40, 49])),
+        [{"weight": [1, 0.2, 9]}, {"reduction": "sum"}],
+    )
+    loss = {"name": "torch.nn:CrossEntropyLoss", "args": rng.choice([{}, {"label_smoothing": 0.1}, *arguments])}
+    return loss, rng.choice([masked, None])
+
+
+def _for_cutting(rng, ranks):
+    """No dropout, BatchNorm or augmentation, and optimizers that do not blow a rounding error up."""
+    size, accumulate, (loss, masked) = rng.choice([1, 2, 3, 4]), rng.choice([1, 2, 3]), _loss(rng)
+    train = masked or zoo("points", n=rng.randrange(25, 42))
+    val = rng.choice([zoo("points", n=13, seed=1), here("partly_labelled", n=11, seed=1), zoo("points", n=2, seed=1)])
+    config = {"name": "t", "seed": rng.randrange(100), "accelerator": "cpu", "loggers": [], "max_epochs": 2}
+    config |= {"model": zoo("Net"), "loss": loss, "metrics": {"spread": here("spread")}}
+    if rng.random() < 0.25:
+        config |= {"model": here("OwnLoss"), "loss": None, "metrics": {}}
+    optimizers = [{"name": "sgd", "args": {"lr": 0.02, "momentum": 0.5}}, SCHEDULE_FREE]
+    config |= {"optimizer": rng.choice(optimizers), "trainer": {"log_every_n_steps": rng.choice([1, 3])}}
+    config["trainer"] |= {"gradient_clip_val": 0.5} if rng.random() < 0.3 else {}
+    config["checkpoint"] = {"every_steps": rng.choice([0, 1, 3]), "monitor": "val/loss"}
+    callbacks = rng.choice(
+        [[], [], [{"name": "ema", "args": {"decay": 0.7}}], [stock("EMAWeightAveraging", decay=0.7)]]
+    )
+
+    def cut(size, accumulate):
+        data = {"train": train, "val": val, "batch_size": size}
+        return config | {"data": data, "accumulate": accumulate, "callbacks": list(callbacks)}
+
+    return Drawn(cut(size, accumulate), ranks, uncut=cut(size * accumulate * ranks, 1))
+
+
+def spread(output, target):
+    """A metric that is no mean."""
+    return output.max() - output.median()
+
+
+def _anything(rng, ranks):
     def maybe(chance):
         return rng.random() < chance
 
-    ranks, epochs = 2 if maybe(0.15) else 1, rng.choice([2, 3, 4])
+    epochs = rng.choice([2, 3, 4])
     config = {"name": "t", "seed": rng.randrange(100), "accelerator": "cpu", "loggers": [], "max_epochs": epochs}
     trainer, checkpoint, callbacks = {"log_every_n_steps": rng.choice([1, 1, 3, 50])}, {}, []
 
     sized = [zoo("points"), zoo("Augmented", n=rng.choice([32, 36, 44]))]
     streams = [zoo("Stream"), zoo("StatefulStream"), here("hub", shuffled=False), here("hub", shuffled=True)]
+    streams += [here("Files", n=rng.choice([30, 40])), here("Noisy")]
     train = rng.choice(streams if (is_stream := maybe(0.3)) else sized)
     val = rng.choice([zoo("points", n=13, seed=1), zoo("Augmented", n=9), zoo("StatefulStream", n=10)])
     data = {"train": train, "val": val, "batch_size": rng.choice([4, 8]), "num_workers": 2 * maybe(0.1)}
@@ -158,14 +287,25 @@ def random_config(rng):
         data["train"], config["on_nan"] = here("with_a_nan"), "skip"
     config["data"] = data
 
-    kind = rng.choice(["plain"] * 5 + ["lightning"] * 4 + ["paired", "manual"])
+    kind = rng.choice(["plain"] * 5 + ["lightning"] * 4 + ["paired", "manual", "by hand"])
     if kind == "plain":
         config |= {key: PLAIN[key] for key in ("loss", "metrics")}
-        config["model"] = rng.choice([zoo("Net"), zoo("Net", noisy=True), here("Remembers"), here("Lazy")][: 5 - ranks])
+        config["model"] = rng.choice(
+            [zoo("Net"), zoo("Net", noisy=True), here("Remembers"), here("Lazy")][: 3 + (ranks == 1)]
+        )
+        config["loss"], masked = _loss(rng)
+        if masked and "points" in str(data["train"]) and "sampler" not in config:
+            data["train"] = masked
         checkpoint["attributes"] = ["recent"] if "Remembers" in config["model"]["name"] else []
     elif kind == "lightning":
         schedules = ["none", "plateau"] if is_stream else ["none", "plateau", "one_cycle"]
         config["model"] = rng.choice([zoo("Lit", noisy=True, schedule=rng.choice(schedules)), here("Sequenced")])
+        if maybe(0.12):
+            config["model"] = here("CompilesItsBackbone", schedule="none")
+    elif kind == "by hand":
+        config["model"], kind = here("BackwardByHand"), "manual"
+        config.pop("on_nan", None)
+        data["train"] = zoo("points") if "with_a_nan" in str(data) else data["train"]
     else:
         config["model"] = zoo("Gan") if kind == "manual" else here("Paired", second=rng.choice(["map", "stream"]))
         is_stream = kind == "paired"
@@ -177,16 +317,18 @@ def random_config(rng):
         sgd = {"name": "sgd", "args": {"lr": 0.05, "momentum": 0.9}}
         config["optimizer"] = rng.choice([sgd, {"name": "adamw", "args": {"lr": 0.02}}, "torch.optim:Adagrad"])
         config["schedulers"] = _schedulers(rng, knows_length=not is_stream)
+        if maybe(0.2):
+            config["optimizer"], config["schedulers"] = SCHEDULE_FREE, []
     if kind != "manual":
         config["accumulate"] = rng.choice([1, 1, 2, 3])
-        if "on_nan" in config and ranks == 2:  # A window that holds the whole epoch would always have the NaN.
+        if "on_nan" in config and ranks > 1:  # A window that holds the whole epoch would always have the NaN.
             config["accumulate"] = 1
         config["precision"] = rng.choice(["32-true"] * 4 + ["bf16-mixed", "64-true"])
         trainer["gradient_clip_val"] = 0.5 if maybe(0.2) else None
         checkpoint |= {"monitor": "val/loss", "top_k": rng.choice([1, 2])} if maybe(0.5) else {}
         trainer |= (interval := rng.choice([{}, {}, {}, {"val_check_interval": 2}, {"check_val_every_n_epoch": 2}]))
         trainer |= {"limit_val_batches": 1} if maybe(0.15) else {}
-        callbacks = _callbacks(rng, config, kind, is_stream, ranks)
+        callbacks = _callbacks(rng, config, kind, is_stream)
         if not interval and not is_stream and maybe(0.15):
             callbacks.append({"name": "adaptive_validation", "args": {"min_steps": 6}})
     trainer |= {"limit_train_batches": 3} if maybe(0.1) and not is_stream and "on_nan" not in config else {}
@@ -202,7 +344,7 @@ def random_config(rng):
             {"start_from": "best"} if "monitor" in checkpoint and maybe(0.5) else {}
         )
         config["stages"] = [first, second]
-    return config | {"trainer": trainer, "checkpoint": checkpoint, "callbacks": [*callbacks, here("Crash")]}, ranks
+    return config | {"trainer": trainer, "checkpoint": checkpoint, "callbacks": callbacks}
 
 
 def _schedulers(rng, knows_length):
@@ -217,7 +359,7 @@ def _schedulers(rng, knows_length):
     return ["one_cycle"] if knows_length and rng.random() < 0.1 else rng.sample(choices, rng.randrange(3))
 
 
-def _callbacks(rng, config, kind, is_stream, ranks):
+def _callbacks(rng, config, kind, is_stream):
     averages = [{"name": "ema", "args": {"decay": 0.7}}, stock("EMAWeightAveraging", decay=0.7)]
     averages += [] if is_stream else [stock("StochasticWeightAveraging", swa_lrs=0.01, swa_epoch_start=2)]
     pruning = {"amount": 0.2, "parameter_names": ["weight"], "use_lottery_ticket_hypothesis": False}
@@ -233,9 +375,9 @@ def _callbacks(rng, config, kind, is_stream, ranks):
     ]
     choices += [] if "Lazy" in str(config) else [rng.choice(reshapers)] * 3
     choices += [stock("GradientAccumulationScheduler", scheduling={1: 2})] if config["accumulate"] == 1 else []
-    # Under the stock Trainer too, thawing fails with several ranks, these schedulers, or a resume after pruning.
+    # Under the stock Trainer too, thawing fails with these schedulers, or a resume after pruning.
     has_fixed_groups = "one_cycle" in str(config) or "Sequenced" in str(config)
-    if kind == "lightning" and ranks == 1 and "optimizer" not in config and not has_fixed_groups:
+    if kind == "lightning" and "optimizer" not in config and not has_fixed_groups:
         choices += [] if "Stochastic" in str(choices) or "Pruning" in str(choices) else [here("Thaws")] * 2
     unique = {str(each): each for each in rng.sample(choices, len(choices))}
     return list(islice(unique.values(), rng.randrange(4)))

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from trainrig._build.base_weights import TRUE_PRECISIONS, left_out_of
+from trainrig._build.compiled import uncompiled_name
 from trainrig._build.loggers import build_loggers, silent_loggers
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
@@ -98,7 +99,8 @@ def load_model(plan: Plan, folder: Path, choice: Choice) -> torch.nn.Module:
         if isinstance(model := users_model(module), LightningModule):
             checkpoint = weights.checkpoint or {"state_dict": {}}
             seed_everything(record.seed)  # As in training, for layers that the checkpoint has left out.
-            if {*checkpoint["state_dict"], *left_out_of(checkpoint)} - model.state_dict().keys():
+            saved = {*map(uncompiled_name, checkpoint["state_dict"]), *left_out_of(checkpoint)}
+            if saved - set(map(uncompiled_name, model.state_dict())):
                 model.setup("test")  # It builds some of its layers there.
             model.configure_model()
         weights.load(objects, module, TRUE_PRECISIONS.get(str(plan.keys.precision)))
