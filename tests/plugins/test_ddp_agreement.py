@@ -502,6 +502,7 @@ def test_a_run_fails_if_its_monitor_is_nan_every_time(scores):
     sources = [PLAIN, {"callbacks": [Scores], "checkpoint": {"monitor": "val/score", "mode": "max"}}]
     if "1" in scores:
         assert train(*sources).status == "finished"
-    else:
+        return
+    for resume in (False, True):
         with pytest.raises(RunFailed, match="no best checkpoint, because val/score was NaN every time"):
-            train(*sources)
+            train(*sources, resume=resume)

@@ -41,8 +41,6 @@ _AS_IT_IS = nullcontext()
 class PlainModule(LeanModule):
     predicts_test_set = False
     """The batches to predict on are then known to have targets."""
-    needs_count: Callable[[], bool] = bool
-    """Whether the next training batch has to be weighted against others by its count."""
     half_dtype: torch.dtype | None = None
     """That of the weights, where they have 16 bits. The model's inputs get it, and the targets do not."""
 
@@ -90,7 +88,8 @@ class PlainModule(LeanModule):
     def training_step(self, batch: Any) -> torch.Tensor:
         if self._batch_length is None and isinstance(batch, list | tuple):
             self._batch_length, self._target_place = len(batch), self._place_of_target(batch)
-        if not self.needs_count():
+        is_whole_step = self._world.size == 1 and self.trainer.accumulate_grad_batches == 1
+        if is_whole_step and self.weight_by in (None, "samples"):
             loss = self._step(batch, None)[0]
             return loss if loss.is_cpu and not math.isnan(loss.item()) else self._zero_if_of_nothing(batch, loss)
         is_watched = self.weight_by is None and (self.loss is not None or _is_compiled(self.model))

@@ -232,10 +232,6 @@ class StageSetup:
             loss = loss * shares[0]
         return weights.alone(loss) if weights else loss
 
-    def _needs_count(self) -> bool:
-        is_alone = self.world.size == 1 and self.trainer.accumulate_grad_batches == 1
-        return not is_alone or self.stage.weight_by not in (None, "samples")
-
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Evaluation leaves training's random numbers alone, so that its frequency changes no weight."""
@@ -284,7 +280,6 @@ class StageSetup:
         return name if sets[loader_index] == "val" else f"{sets[loader_index]}/{bare}"
 
     def _prepare_plain(self, module: PlainModule) -> None:
-        self._undo.enter_context(patches.patched(module, "needs_count", self._needs_count))
         if (dtype := TRUE_PRECISIONS.get(self.trainer.precision)) in (torch.float16, torch.bfloat16):
             self._undo.enter_context(patches.patched(module, "half_dtype", dtype))
             self._undo.enter_context(

@@ -26,24 +26,24 @@ class Agreement:
     def __init__(self, world: World) -> None:
         self._world, self._turn = world, 0
 
-    def check(self, trainer: Trainer, step: int, *, is_thorough: bool) -> None:
-        """All ranks must call it."""
+    def gather(self, state: object, trainer: Trainer, step: int, *, is_thorough: bool) -> list[object]:
+        """Each rank's `state`. The checksums travel with those, so that a save needs no further collective."""
         if self._world.size == 1 or not (parameters := kept_equal(trainer)):
-            return
+            return self._world.gather(state)
         parts = 1 if is_thorough else 1 + sum(each.nbytes for each in parameters.values()) // _BYTES_AT_A_SAVE
         self._turn += 1
         chosen = [
             each.tensor_split(parts)[self._turn % parts] if each.numel() > _LARGE else each
             for each in parameters.values()
         ]
-        own = hash(tuple(_checksums(chosen))) >> 1
-        highest, negated_lowest = self._world.all_reduce_max(own, -own)
-        if highest != -negated_lowest and (parted := self._parted(parameters)):
+        states, checksums = zip(*self._world.gather((state, hash(tuple(_checksums(chosen))))), strict=True)
+        if len(set(checksums)) > 1 and (parted := self._parted(parameters)):
             raise RunFailed(
                 f"the ranks' weights differ at step {step}: {listed(parted, 3)}. No checkpoint was replaced. "
                 f"{_likely_cause(trainer.strategy)} If a parameter should differ, name it in the model's "
                 "_ddp_params_and_buffers_to_ignore."
             )
+        return list(states)
 
     def _parted(self, parameters: Mapping[str, Tensor]) -> list[str]:
         of_ranks = self._world.gather(dict(zip(parameters, _checksums(list(parameters.values())), strict=True)))

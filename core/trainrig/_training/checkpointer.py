@@ -119,9 +119,11 @@ class Checkpointer:
                 keep_hyperparameters(checkpoint, holder, unsafe=self._store.unsafe)
         return checkpoint
 
+    def gather_if_ranks_agree(self, state: Any, step: int) -> list[Any]:
+        return self._agreement.gather(state, self._trainer, step, is_thorough=self._trainer.is_over)
+
     def write(self, checkpoint: dict[str, Any], destination: Destination, if_nan: str, *, is_routine: bool) -> None:
         """`if_nan` explains it, should the weights be NaN."""
-        self._agreement.check(self._trainer, destination.step, is_thorough=self._trainer.is_over)
         begin = partial(self._begin_write, destination, self.top_k.best)
         if self._store.writes_on(self._setup.world.rank):
             if self._setup.objects.plan.saves_trained_only:

@@ -288,7 +288,7 @@ class TrainingStage(Observer):
             schedules=self.schedules.state_dict(),
             optimized=optimized_names(trainer),
             metrics={name: float(value) for name, value in trainer.callback_metrics.items()},
-            ranks=self.setup.world.gather(place.rank),
+            ranks=self.checkpointer.gather_if_ranks_agree(place.rank, self.counters.run_step),
             strict_loading=self.setup.module.strict_loading,
             tuned=tuned_values(trainer),
             skipped_steps=self.skipped.count,
@@ -397,7 +397,8 @@ class TrainingStage(Observer):
 
     def _write(self, checkpoint: dict[str, Any], *, resumable: bool, done: bool, is_routine: bool) -> None:
         destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable, is_routine=is_routine)
-        ended_by = self.stopping.ended_by(self.plan.keys.max_steps) if done else None
+        is_ended = done and not self.checkpointer.has_only_nan_scores  # A resume must fail again.
+        ended_by = self.stopping.ended_by(self.plan.keys.max_steps) if is_ended else None
         self.session.record.stage_reached(self.plan.index, self.counters, ended_by)
         place = self.position.state_dict()
         checkpoint["loops"] = place.loops or checkpoint["loops"]
