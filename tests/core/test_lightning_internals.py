@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import inspect
 import json
+from functools import cache
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -27,18 +28,41 @@ OF_OTHERS |= {"_non_persistent_buffers_set", "_get_sequence_number_for_group", "
 OF_OTHERS |= {"_current_frames", "_forkserver", "_ex_iterable"}  # Of sys, multiprocessing and datasets.
 OF_OTHERS |= {"_call_impl"}  # Of nn.Module.
 OF_OTHERS |= {"_clear", "_run_exitfuncs"}  # Of atexit, as multiprocessing itself uses them from Python 3.12.4 on.
+OF_OTHERS |= {"_modules", "_comm_hooks", "_rebuild_buckets", "_push_all_rebuilt_params", "_remove_autograd_hooks"}
+# What autograd's nodes keep for the backward pass.
+OF_OTHERS |= {f"_saved_{name}" for name in ("self", "self_sym_sizes", "other", "target", "weight", "reduction")}
+OF_OTHERS |= {"_saved_ignore_index"}
+
+
+@cache
+def nodes_in(file):
+    return list(ast.walk(ast.parse(file.read_text())))
 
 
 def nodes(files, kind):
-    return [node for file in files for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, kind)]
+    return [node for file in files for node in nodes_in(file) if isinstance(node, kind)]
+
+
+def defined_in(files):
+    """Functions, classes, assigned attributes, and the variables of classes and modules. A mention does not count."""
+    names = {node.name for node in nodes(files, ast.FunctionDef | ast.ClassDef)}
+    names |= {node.attr for node in nodes(files, ast.Attribute) if isinstance(node.ctx, ast.Store)}
+    for line in (line for scope in nodes(files, ast.Module | ast.ClassDef) for line in scope.body):
+        if isinstance(line, ast.Assign | ast.AnnAssign):
+            names |= {each.id for each in ast.walk(line) if isinstance(each, ast.Name) and type(each.ctx) is ast.Store}
+    return names
 
 
 def is_private(name):
     return name.startswith("_") and not name.endswith("__")
 
 
+def our_modules():
+    return [importlib.import_module(f"trainrig._lightning.{file.stem}") for file in OURS if file.stem != "__init__"]
+
+
 def lightnings_classes():
-    modules = [importlib.import_module(f"trainrig._lightning.{file.stem}") for file in OURS if file.stem != "__init__"]
+    modules = our_modules()
     found = {base for m in modules for thing in vars(m).values() if isinstance(thing, type) for base in thing.__mro__}
     return [each for each in found if each.__module__.startswith("lightning.")]
 
@@ -80,12 +104,27 @@ def test_what_we_override_or_call_is_as_it_was_when_we_read_it():
     assert digests() == json.loads(DIGESTS.read_text())
 
 
+@pytest.fixture(scope="module")
+def lightnings_names():
+    imported = [each for module in our_modules() for each in vars(module).values() if inspect.ismodule(each)]
+    modules = [each for each in imported if each.__name__.startswith("lightning.")]
+    return defined_in({Path(inspect.getfile(each)) for each in [*lightnings_classes(), *WATCHED_WHOLE, *modules]})
+
+
 @pytest.mark.parametrize("name", sorted({node.attr for node in nodes(OURS, ast.Attribute) if is_private(node.attr)}))
-def test_a_private_attribute_that_we_use_is_lightnings_or_our_own(name):
+def test_a_private_attribute_that_we_use_is_lightnings_or_our_own(name, lightnings_names):
+    """An attribute that we assign to is not ours for that. Lightning may have been its reader."""
     own = {node.name for node in nodes(OURS, ast.FunctionDef)} | {"_setup", "_trainer", "_original"} | OF_OTHERS
     own |= {node.id for node in nodes(OURS, ast.Name) if isinstance(node.ctx, ast.Store)}
-    sources = {Path(inspect.getfile(kind)).read_text() for kind in [*lightnings_classes(), *WATCHED_WHOLE]}
-    assert name in own or any(name in source for source in sources)
+    assert name in own | lightnings_names
+
+
+def test_part_of_a_name_or_a_mention_of_one_is_no_definition(lightnings_names, tmp_path):
+    assert {"_data_fetcher", "_fetcher", "_data"} & lightnings_names == {"_data_fetcher"}
+    (file := tmp_path / "a.py").write_text(
+        "class A:\n  _kept: int\n  def _f(self):\n    self._set = _local = self._read"
+    )
+    assert defined_in([file]) == {"A", "_kept", "_f", "_set"}
 
 
 def test_no_other_source_reaches_for_a_private_name():
@@ -111,7 +150,7 @@ def overrides(kind):
 
 
 def test_every_override_of_lightnings_is_marked_so_that_mypy_sees_its_base_go():
-    modules = [importlib.import_module(f"trainrig._lightning.{file.stem}") for file in OURS if file.stem != "__init__"]
+    modules = our_modules()
     kinds = {each for module in modules for each in vars(module).values() if isinstance(each, type)}
     ours = [
         kind
