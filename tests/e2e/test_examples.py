@@ -1,5 +1,7 @@
 import gzip
+import shutil
 import struct
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,8 +9,8 @@ from pytorch_metric_learning.distances import CosineSimilarity
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 from pytorch_metric_learning.utils.inference import CustomKNN
 
+from e2e.pretrained import use_tiny_models
 from support import REPO, record, train, weights
-from trainrig import Engine
 
 EXAMPLES = REPO / "docs" / "examples"
 
@@ -71,8 +73,16 @@ def test_a_lightning_cli_project_trains_unchanged():
 
 @pytest.mark.hub
 def test_a_hugging_face_model_is_fine_tuned_as_a_plain_module():
-    engine = Engine.from_config(EXAMPLES / "hugging_face/config.yaml")
-    pytest.importorskip("transformers", reason="it slows every import of Lightning: make test-hub")
-    run = engine.train()
+    run = train(EXAMPLES / "hugging_face/config.yaml")
+    assert run.metrics["val/accuracy"] >= 0.9
+    assert not run.load_model().training
+
+
+def test_a_tiny_hugging_face_model_learns_the_sentences_that_it_is_shown():
+    """It knows no English, so it is validated on those."""
+    config = shutil.copytree(EXAMPLES / "hugging_face", Path("project")) / "config.yaml"
+    use_tiny_models(config)
+    faster = {"optimizer": {"args": {"lr": 3e-3}, "groups": []}, "max_epochs": 12}
+    run = train(config, faster, "data.val.args.split=train")
     assert run.metrics["val/accuracy"] >= 0.9
     assert not run.load_model().training

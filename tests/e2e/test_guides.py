@@ -14,18 +14,19 @@ from pathlib import Path
 
 import pytest
 
+from e2e.pretrained import SOURCES, use_tiny_models
 from plugins import cluster
 from support import REPO, wait_until
 from trainrig import Run
 
 PAGES = {page.stem: page for page in [REPO / "docs/tutorial.md", *sorted(REPO.glob("docs/guides/*.md"))]}
 NEED_TRANSFORMERS = ["hugging-face", "language-model"]
-SLOW = ["sweep", "cluster"]
+APART = ["sweep", "cluster", "debugging"]
 
 
 @pytest.fixture
 def follow(engine, tmp_path, monkeypatch):
-    def run(line):
+    def run(line, is_tiny):
         program, *arguments = shlex.split(line, comments=True)
         if program == "engine":
             done = engine(*arguments)
@@ -38,19 +39,21 @@ def follow(engine, tmp_path, monkeypatch):
             monkeypatch.chdir(*arguments)
         elif program == "cp":
             shutil.copytree(*arguments[1:], ignore=shutil.ignore_patterns("runs"))
+            if is_tiny:
+                use_tiny_models(Path(arguments[-1], "config.yaml"))
         else:
             assert program == "python", line
             monkeypatch.syspath_prepend(os.getcwd())
             runpy.run_path(*arguments, run_name="__main__")
         return ""
 
-    def follow(name):
+    def follow(name, is_tiny=False):
         printed = ""
         for kind, body in re.findall(r"^```(\w*)\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE):
             if file := re.match(r"# (\S+\.(py|yaml))\n", body):
                 Path(file[1]).write_text(body)
             elif kind == "sh":
-                printed = "".join(map(run, body.splitlines()))
+                printed = "".join(run(line, is_tiny) for line in body.splitlines())
             elif kind == "text":
                 for line in body.splitlines():
                     assert re.search(".*".join(map(re.escape, shape(line).split("..."))), shape(printed)), printed
@@ -66,7 +69,7 @@ def shape(text):
     return re.sub(r" +", " ", re.sub(r"\d+(\.\d+)?(e-\d+)?|[▁-█]+", "0", text)).strip()
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if name not in [*NEED_TRANSFORMERS, *SLOW, "debugging"]])
+@pytest.mark.parametrize("name", [name for name in PAGES if name not in [*NEED_TRANSFORMERS, *APART]])
 def test_its_commands_work(follow, name):
     follow(name)
     assert {run.status for run in Run.find("runs")} == {"finished"}
@@ -82,11 +85,10 @@ def test_the_debugging_guide_shows_each_fault(follow, monkeypatch):
     assert stops
 
 
-@pytest.mark.hub
+@pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("name", NEED_TRANSFORMERS)
-def test_a_guide_with_a_real_model(follow, name):
-    pytest.importorskip("transformers", reason="it slows every import of Lightning: make test-hub")
-    follow(name)
+def test_a_guide_with_a_pretrained_model(follow, name, source):
+    follow(name, is_tiny=source == "tiny")
     assert list(Path().glob("*/model.safetensors"))
 
 
@@ -96,6 +98,7 @@ def test_the_sweep_guide(follow):
     assert len(Run.find("runs/digits-folds")) == 15
 
 
+@pytest.mark.cold_start
 @pytest.mark.xdist_group("slurm")
 def test_the_cluster_guide(follow, monkeypatch):
     if reason := cluster.why_not():

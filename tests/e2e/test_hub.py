@@ -1,30 +1,40 @@
-"""Real models from huggingface.co, with transformers and peft. make test-hub has those."""
+"""Models of transformers and peft: tiny ones that are built here, and in make test-hub the real one too."""
 
+import json
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
+import transformers
 
+from e2e.pretrained import GPT2, SOURCES, use_tiny_models
 from language import PLAIN_LM, padded, rows, timeless
-from support import ENGINE, REPO, assert_identical, record, train, wait_until, weights
+from support import ENGINE, REPO, assert_identical, record, train, weights, zoo
 from trainrig import ConfigError, Engine, Run
+from zoo import arm
 
-REASON = "it slows every import of Lightning: make test-hub"
-transformers, peft = (pytest.importorskip(name, reason=REASON) for name in ("transformers", "peft"))
-pytestmark = pytest.mark.hub
-
-LORA = REPO / "docs/examples/lora/config.yaml"
-BASE = "distilbert/distilgpt2"
-TOKENS = torch.tensor([[37148, 513, 329, 262, 2139, 284]])
+pytestmark = pytest.mark.xdist_group("hub")
+TOKENS = torch.tensor([[37, 51, 32, 26, 21, 28]])
 STILL = ["max_steps=1", "optimizer.args.lr=0", "schedulers=[]", "loggers=[]", "trainer.limit_val_batches=1"]
 
 
+@pytest.fixture(scope="module", params=SOURCES)
+def lora(request, tmp_path_factory):
+    """The example's config."""
+    config = shutil.copytree(REPO / "docs/examples/lora", tmp_path_factory.mktemp("lora") / "project") / "config.yaml"
+    if request.param == "tiny":
+        use_tiny_models(config)
+    return config
+
+
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    return train(LORA, {"work_dir": str(tmp_path_factory.mktemp("lora"))})
+def run(lora, tmp_path_factory):
+    return train(lora, {"work_dir": str(tmp_path_factory.mktemp("runs"))})
 
 
 def _size(folder):
@@ -37,20 +47,26 @@ def _logits(model):
         return model(input_ids=TOKENS).logits
 
 
-def test_it_learns_and_its_folder_is_under_twenty_times_the_adapter(run, engine):
-    assert run.metrics["val/perplexity"] < Engine.from_config(LORA).validate()["val/perplexity"] / 4
+def test_it_learns_and_peft_loads_the_exported_adapter(lora, run, engine):
+    assert run.metrics["val/perplexity"] < Engine.from_config(lora).validate()["val/perplexity"] / 4
     assert engine("export", run.folder, "--output", "adapter").status == 0
-    assert _size(run.folder) < 20 * Path("adapter/adapter_model.safetensors").stat().st_size
-    loaded = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(BASE), "adapter")
-    assert torch.equal(_logits(loaded), _logits(run.load_model()))
+    base = transformers.AutoModelForCausalLM.from_pretrained(run.config["model"]["args"]["base"])
+    assert torch.equal(_logits(peft.PeftModel.from_pretrained(base, "adapter")), _logits(run.load_model()))
 
 
-def test_a_killed_run_resumes_exactly(run, tmp_path):
-    command, folder = [*ENGINE, "train", LORA, "checkpoint.every_steps=5", "--resume"], tmp_path / "runs/lora/v0"
-    with subprocess.Popen(command) as process:
-        wait_until(lambda: (folder / "checkpoints/previous.ckpt").exists())
-        process.kill()
-    assert process.returncode == -signal.SIGKILL and record(folder)["step"] < 24
+def test_its_checkpoints_have_only_the_adapter_and_its_folder_is_under_twenty_times_that(run, engine):
+    assert {"lora_" in name for name in weights(run)} == {True}
+    if run.config["model"]["args"]["base"] == GPT2:  # A tiny adapter is smaller than the run's logs.
+        assert engine("export", run.folder, "--output", "adapter").status == 0
+        assert _size(run.folder) < 20 * Path("adapter/adapter_model.safetensors").stat().st_size
+
+
+def test_a_killed_run_resumes_exactly(lora, run, tmp_path):
+    arm(tmp_path / "fuse", 27, "SIGKILL")
+    settings = ["checkpoint.every_steps=5", f"callbacks={json.dumps([zoo('Fault', fuse='fuse')])}"]
+    command, folder = [*ENGINE, "train", lora, *settings, "--resume"], tmp_path / "runs/lora/v0"
+    assert subprocess.run(command).returncode == -signal.SIGKILL
+    assert (folder / "checkpoints/previous.ckpt").exists() and record(folder)["step"] < 24
     subprocess.run(command, check=True)
     assert_identical(weights(folder), weights(run))
     assert timeless(Run.open(folder)) == timeless(run)
@@ -74,23 +90,23 @@ def test_the_other_formats_pass_their_check(run, engine, name):
     assert result.status == 0, result.err
 
 
-def test_start_from_reads_an_adapter_and_a_sharded_folder(run):
+def test_start_from_reads_an_adapter_and_a_sharded_folder(lora, run):
     model = run.load_model()
     expected = _logits(model)
     model.save_pretrained("adapter")
-    assert torch.equal(_logits(train(LORA, "start_from=adapter", *STILL).load_model()), expected)
+    assert torch.equal(_logits(train(lora, "start_from=adapter", *STILL).load_model()), expected)
     with pytest.raises(ConfigError, match="Of another shape"):
-        train(LORA, "start_from=adapter", "model.args.rank=2", *STILL)
+        train(lora, "start_from=adapter", "model.args.rank=2", *STILL)
 
-    model.merge_and_unload().save_pretrained("sharded", max_shard_size="100MB")
+    model.merge_and_unload().save_pretrained("sharded", max_shard_size=model.num_parameters())
     assert Path("sharded/model.safetensors.index.json").exists()
     untrained = {"model": lambda: transformers.GPT2LMHeadModel(model.config)}
-    loaded = train(LORA, {"model": None}, untrained, "start_from=sharded", "optimizer.name=sgd", *STILL).load_model()
+    loaded = train(lora, {"model": None}, untrained, "start_from=sharded", "optimizer.name=sgd", *STILL).load_model()
     torch.testing.assert_close(_logits(loaded), expected, rtol=1e-4, atol=1e-3)
 
 
-def test_under_fsdp_it_trains_as_under_ddp():
-    settings = [LORA, "devices=2", "max_steps=2", "schedulers=[]", "optimizer={name: sgd, args: {lr: 0.1}}"]
+def test_under_fsdp_it_trains_as_under_ddp(lora):
+    settings = [lora, "devices=2", "max_steps=2", "schedulers=[]", "optimizer={name: sgd, args: {lr: 0.1}}"]
     whole, sharded = (train(*settings, f"strategy={name}", "recompute=['*.h']") for name in ("ddp", "fsdp"))
     torch.testing.assert_close(sharded.load_model().state_dict(), whole.load_model().state_dict())
     assert sharded.metrics["val/loss"] == pytest.approx(whole.metrics["val/loss"], rel=1e-5)
