@@ -91,7 +91,7 @@ $(PROJECTS)/.installed: tests/projects/requirements.txt tests/projects/requireme
 	touch $@
 
 test-projects: $(PROJECTS)/.installed
-	TEST_COLD_START=1 $(PROJECTS)/bin/python -m pytest -q -rxf tests/projects $(if $(ONLY),-k "$(ONLY)")
+	$(PROJECTS)/bin/python -m pytest -q -rxf tests/projects $(if $(ONLY),-k "$(ONLY)")
 
 docs: $(READY)
 	$(PYTHON) docs/generate.py

@@ -1,9 +1,12 @@
+import gc
+import importlib.metadata
 import json
 import os
 import signal
 import sys
 from types import SimpleNamespace
 
+import importlib_metadata
 import pytest
 from hypothesis import settings
 
@@ -20,21 +23,47 @@ settings.load_profile("quick")
 fork_server.install()
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _entry_points_read_once():
-    """For each set of installed distributions. Reading all of them again would be a sixth of a small run."""
-    from trainrig._registry import discovery
+def _once_for_what_is_installed(read):
+    """Reading the distributions' metadata again, for each Engine and each Trainer, would be a third of a small run."""
+    found = {}
 
-    found, read = {}, discovery.entry_points
-
-    def entry_points(group):
+    def remembered(*arguments, **keywords):
         folders = filter(os.path.isdir, sys.path)
         installed = tuple((each, name) for each in folders for name in os.listdir(each) if name.endswith("-info"))
-        if installed not in found:
-            found[installed] = read(group=group)
-        return found[installed]
+        if (key := (installed, arguments, *keywords.items())) not in found:
+            found[key] = read(*arguments, **keywords)
+        return found[key]
 
-    discovery.entry_points = entry_points
+    return remembered
+
+
+importlib.metadata.entry_points = _once_for_what_is_installed(importlib.metadata.entry_points)
+importlib_metadata.entry_points = _once_for_what_is_installed(importlib_metadata.entry_points)
+importlib_metadata.version = _once_for_what_is_installed(importlib_metadata.version)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests spend their time waiting for a timeout or for SLURM."""
+    return os.cpu_count() + 1
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make millions of objects and no garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _old_objects_frozen():
+    """Otherwise each full collection, here and in every loader worker, would go through all the libraries again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -45,8 +74,12 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _cold_start_where_marked(request, monkeypatch):
+def _cold_start_where_marked(request, monkeypatch, tmp_path_factory):
+    """torchmetrics imports transformers, which adds a third to each start, unless that seems too old to be of use."""
     if request.node.get_closest_marker("cold_start"):
+        (info := tmp_path_factory.mktemp("site") / "transformers-0.dist-info").mkdir()
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: transformers\nVersion: 0\n")
+        monkeypatch.setenv("PYTHONPATH", str(info.parent), prepend=os.pathsep)
         monkeypatch.setenv(fork_server.COLD_START, "1")
 
 

@@ -277,6 +277,7 @@ def test_a_fork_servers_workers_end_with_the_run_and_other_processes_keep_their_
     wait_until(lambda: not any(p.pid in workers and p.status() != "zombie" for p in psutil.process_iter()), 30)
 
 
+@pytest.mark.cold_start
 def test_the_scenarios_hold_on_a_pretend_accelerator():
     """torch takes a new type of device once in a process, and for good."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/devices"]

@@ -16,7 +16,7 @@ from support import REPO
 from trainrig._registry.kinds import ALL_KINDS
 
 PLUGINS = sorted(folder.name for folder in (REPO / "plugins").iterdir())
-pytestmark = pytest.mark.xdist_group("packaging")
+pytestmark = [pytest.mark.xdist_group("packaging"), pytest.mark.cold_start]
 
 
 class Environment:

@@ -15,7 +15,7 @@ from plugins.cluster import ask
 from support import ENGINE, PLAIN, ZOO, assert_identical, record, weights
 from trainrig import Run
 
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.xdist_group("slurm"), pytest.mark.cold_start]
 NAME = "it's 100% $x"
 PACE = """
 import time
