@@ -1,5 +1,6 @@
 """A pass keeps no list of its indices, and still has those that torch's own samplers give."""
 
+import itertools
 import tracemalloc
 
 import pytest
@@ -8,6 +9,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from trainrig._data.order import Order
 from trainrig._data.randomness import derive, seeded
+from trainrig._data.shares import EVEN
 from trainrig._hardware.world import World
 
 
@@ -18,6 +20,34 @@ def batches(sampler, training=True):
 def test_a_shuffle_is_torchs_permutation():
     with seeded(derive(5, 2)):
         assert list(batches(RandomSampler(range(100)))) == [each.tolist() for each in torch.randperm(100).split(7)]
+
+
+@pytest.mark.parametrize("fewest", [1, 2])
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_the_ranks_split_each_batch_of_one_process_whatever_the_data_size(fewest, is_listed):
+    for ranks, size, samples in itertools.product((2, 3, 4), (1, 2, 3), range(1, 26)):
+        passes = [
+            Order(
+                list(range(samples)) if is_listed else iter(range(samples)),
+                size,
+                False,
+                True,
+                0,
+                World(rank, ranks),
+                fewest=fewest,
+            ).draw(0, agreed=False)
+            for rank in range(ranks)
+        ]
+        steps = zip(
+            BatchSampler(range(samples), ranks * size, False), *(each.batches(0) for each in passes), strict=True
+        )
+        for position, (whole, *pieces) in enumerate(steps):
+            weights = [each.shares.get(position, EVEN).weight for each in passes]
+            assert [index for piece, weight in zip(pieces, weights, strict=True) if weight for index in piece] == whole
+            mean = sum(weight * sum(piece) / len(piece) for piece, weight in zip(pieces, weights, strict=True)) / ranks
+            assert mean == pytest.approx(sum(whole) / len(whole))
+            assert weights[0] > 0
+            assert max(map(len, pieces)) <= size
 
 
 def test_a_shuffle_too_long_to_list_is_the_samplers_own(monkeypatch):

@@ -91,12 +91,31 @@ def test_a_batch_size_that_a_hook_raises_counts_from_that_epoch():
     assert ours[2] == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
-def test_a_data_set_that_grows_past_lightnings_limit_gets_a_notice(caplog):
+def test_data_sets_that_grow_are_read_whole_and_validated_at_each_epochs_end():
     def grow(module):
-        module.trainer.train_dataloader.dataset.indices = range(4 + 2 * module.current_epoch)
+        for loader in (module.trainer.train_dataloader, module.trainer.val_dataloaders):
+            loader.dataset.indices = range(4 + 2 * module.current_epoch)
 
-    train(OWN_DATA, {"model": Reads(lambda: DataLoader(Subset(range(9), range(4)), 2), epoch_start=grow)})
-    assert "no more than the 2 batches" in caplog.text
+    class Validates(Reads):
+        def val_dataloader(self):
+            return self.make_loader()
+
+        def validation_step(self, batch):
+            self.log("samples", float(len(batch)), reduce_fx="sum")
+
+    module = Validates(lambda: DataLoader(Subset(range(9), range(4)), 2), epoch_start=grow)
+    run = train(OWN_DATA, {"model": module, "max_epochs": 3})
+    assert [torch.cat(each).tolist() for each in module.epochs.values()] == [list(range(n)) for n in (4, 6, 8)]
+    assert [(row["step"], row["samples"]) for row in run.history if "samples" in row] == [(2, 4), (5, 6), (9, 8)]
+
+
+def test_the_header_does_not_count_a_wrapping_loaders_batches_as_samples(capsys):
+    class Wraps(DataLoader):
+        def __iter__(self):
+            return iter(self.dataset)
+
+    train(OWN_DATA, {"model": Reads(lambda: Wraps(DataLoader(range(12), 4)))})
+    assert "train of unknown size, 3 batches" in capsys.readouterr().out
 
 
 class Scaled(Dataset):
@@ -117,6 +136,29 @@ def test_the_engines_own_workers_see_a_change_to_a_bare_data_set():
     data = {"train": Scaled(), "num_workers": 1, "shuffle": False}
     train(OWN_DATA | {"data": data}, {"model": module, "max_epochs": 3})
     assert [each[0].tolist() for each in module.epochs.values()] == [[0, 1, 2, 3], [0, 10, 20, 30], [0, 10, 20, 30]]
+
+
+class Relabelled(Dataset):
+    def __init__(self):
+        self.array, self.rows = np.zeros(300, dtype=np.int64), [{"label": 0} for _ in range(300)]
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.array[index] + self.rows[index]["label"]
+
+
+@pytest.mark.parametrize("is_bare", [True, False])
+def test_workers_that_persist_see_writes_into_arrays_and_rows(is_bare):
+    def relabel(module):
+        rows = module.trainer.train_dataloader.dataset
+        rows.array[1], rows.rows[1]["label"] = module.current_epoch > 0, 10 * (module.current_epoch > 1)
+
+    module = Reads(None, epoch_start=relabel)
+    own = Relabelled() if is_bare else DataLoader(Relabelled(), 2, num_workers=1, persistent_workers=True)
+    train(OWN_DATA | {"data": {"train": own, "num_workers": 1, "shuffle": False}}, {"model": module, "max_epochs": 3})
+    assert [each[0].tolist() for each in module.epochs.values()] == [[0, 0], [0, 1], [0, 11]]
 
 
 def test_a_loader_shows_the_configs_settings_and_keeps_the_users_own_as_loader():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from trainrig._data.generators import FirstStates, Twins
 from trainrig._data.indexed import IndexedFeed, RankBatches, Seeds
 from trainrig._data.order import length_of
 from trainrig._data.randomness import derive, seeded
+from trainrig._data.splits import Splits
 from trainrig._data.stream import StreamFeed, StreamSettings
+from trainrig._data.stream_reader import Clock
 from trainrig._data.stream_state import is_stateful
 from trainrig._data.workers import WorkerPolicy
 from trainrig._hardware.resolve import Hardware
@@ -45,10 +47,17 @@ class StageData:
         self._shards = not stage.turns_off("use_distributed_sampler")
         self._feeds: dict[str, list[Feed]] = {}
         self._undo: dict[str, ExitStack] = {}
-        self._first_lengths: list[int | None] = []
+        self._splits = Splits(hardware.world, is_exact=stage.keys.data.resume != "inexact")
+        self._clock: Clock | None = None
+        self._fewest = 1
+        self._step_at_epoch_start: int | None = None
         self._saved_states: Sequence[Mapping[str, Any]] | None = None
         self.batch_size: int | None = None
         """The size of a training batch, unless a batch sampler or a custom loader fixes it."""
+
+    def attach(self, clock: Clock, *, has_batch_norm: bool) -> None:
+        """Before the feeds are made."""
+        self._clock, self._fewest = clock, 2 if has_batch_norm else 1
 
     def feeds_of(self, split: str) -> list[Feed]:
         return self._feeds.get(split, [])
@@ -64,7 +73,7 @@ class StageData:
     @contextmanager
     def batch_size_set_on(self, holder: Any) -> Iterator[None]:
         """Let a DataModule or LightningModule that has a `batch_size` see the one in use."""
-        size = self._settings.batch_size
+        size, self._splits.holder = self._settings.batch_size, holder
         places = [each for each in (vars(holder), holder.hparams) if size and "batch_size" in each]
         before = [place["batch_size"] for place in places]
         for place in places:
@@ -76,6 +85,7 @@ class StageData:
                 place["batch_size"] = value
 
     def requesting_loaders(self, epoch: int) -> AbstractContextManager[None]:
+        self._splits.before_request(epoch)
         return seeded(self._run.seed if epoch == 0 else derive(self._run.seed, "loaders", epoch))
 
     def feeds(self, split: str, loaders: Sequence[Any]) -> list[Feed]:
@@ -88,36 +98,57 @@ class StageData:
             if hasattr(feed.shown, "__dict__") and not hasattr(feed.shown, "loader"):
                 undo.enter_context(patched(feed.shown, "loader", loader))
         if split == "train":
-            self._first_lengths = [feed.stated_length for feed in feeds]
+            for feed in feeds:
+                feed.group = feeds
             self._check_resume_key([feed for feed in feeds if isinstance(feed, StreamFeed)])
         return list(feeds)
 
     def begin_epoch(self, epoch: int, *, are_reloaded: bool) -> None:
         if are_reloaded:
             self._saved_states = None
+        self._step_at_epoch_start = self._clock.now()[1] if self._clock else None
         for index, feed in enumerate(self.feeds_of("train")):
             feed.begin_epoch(epoch, self._saved_states[index] if self._saved_states else None)
+
+    def as_at_epoch_start(self) -> AbstractContextManager[None]:
+        """For a resume that runs an epoch's start hooks again, which may seed the data by `global_step`."""
+        step = self._saved_states[0].get("step_at_epoch_start") if self._saved_states else None
+        if step is None or self._clock is None:
+            return nullcontext()
+        return self._clock.set_to(self._clock.now()[0], step)
+
+    def end_epoch(self) -> None:
+        for feed in self.feeds_of("train"):
+            feed.end_epoch()
+
+    def share(self, position: int) -> tuple[float, bool]:
+        """The weight of this rank's training batch, and whether some rank's has been cut down to one sample."""
+        feeds = self._feeds["train"]
+        return feeds[0].weight(position), any(feed.share(position).has_lone_sample for feed in feeds)
 
     def seek(self, epoch: int, position: int, cycles: bool) -> None:
         feeds, states, self._saved_states = self.feeds_of("train"), self._saved_states, None
         lengths = [feed.stated_length for feed in feeds]
-        for index, (feed, length, first) in enumerate(zip(feeds, lengths, self._first_lengths, strict=True)):
+        for index, (feed, length) in enumerate(zip(feeds, lengths, strict=True)):
             passes = None
             if cycles and length and len(feeds) > 1:
                 passes = max(math.ceil(each / length) if each else _PASSES_BESIDE_A_STREAM for each in lengths)
             state = states[index] if states else None
             feed.seek(Seek(epoch=epoch, position=position, passes=passes, is_read_ahead=None in lengths, state=state))
-            if length and first and length > first:
-                notice(
-                    f"A training loader has grown, and Lightning reads no more than the {first} batches that it had "
-                    "at first. To read them all, set trainer.reload_dataloaders_every_n_epochs: 1."
-                )
+            if isinstance(feed, IndexedFeed):
+                self._check_equal_lengths(feed)
 
     def state_dict(self, position: int) -> list[Mapping[str, Any]]:
-        return list(self._saved_states or [feed.state(position) for feed in self.feeds_of("train")])
+        if self._saved_states:
+            return list(self._saved_states)
+        states = [feed.state(position) for feed in self.feeds_of("train")]
+        if states:  # What belongs to no one feed is kept with the first.
+            states[0] |= {"splits": self._splits.state_dict(), "step_at_epoch_start": self._step_at_epoch_start}
+        return list(states)
 
     def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
         self._saved_states = states
+        self._splits.load_state_dict(states[0].get("splits") if states else None)
 
     def close(self) -> None:
         for undo in self._undo.values():
@@ -125,8 +156,10 @@ class StageData:
 
     def feed(self, loader: Any, split: str, index: int, twins: Twins | None = None) -> Feed:
         training, seed = split == "train", derive(self._run.seed, split, index)
-        resume = self._stage.keys.data.resume
-        settings = StreamSettings(seed=seed, shards=self._shards, resume=resume)
+        keys = self._stage.keys.data
+        settings = StreamSettings(
+            seed=seed, shards=self._shards, is_sharded=keys.sharded, resume=keys.resume, clock=self._clock
+        )
         if not is_transparent(loader):
             self._settings.refuse_for_opaque(loader, split)
             return StreamFeed(loader, training, settings, self._world, policy=None)
@@ -141,10 +174,19 @@ class StageData:
         batch_seed = derive(seed, self._stage.index, self._world.rank) if training else seed
         seeds = Seeds(order=seed, batches=batch_seed, twins=twins or Twins(self._first_states))
         world = self._world if self._shards else World()
+        selection = self._splits.see(f"{split} {index}", shown.dataset, getattr(shown.batch_sampler, "sampler", None))
         feed = IndexedFeed(
-            shown, training, seeds, policy, world, keeps_batches_whole=configured.has_configs_batch_sampler
+            shown,
+            training,
+            seeds,
+            policy,
+            world,
+            keeps_batches_whole=configured.has_configs_batch_sampler,
+            fewest=self._fewest,
+            is_exact=keys.resume != "inexact",
         )
         if feed.world.size > 1:  # As under Lightning, each rank's loader has its own share.
+            self._splits.align(selection)
             name = "sampler" if shown.batch_sampler is None else "batch_sampler"
             feed.shown = altered(shown, **{name: RankBatches(getattr(shown, name), feed)})
         self._check_lengths(feed, split)
@@ -152,7 +194,7 @@ class StageData:
 
     def _check_resume_key(self, streams: Sequence[StreamFeed]) -> None:
         resume = self._stage.keys.data.resume
-        if resume != "auto" and not streams:
+        if resume in ("state", "replay") and not streams:
             notice(f"data.resume has no effect in stage {self._stage.name}: it is for streams, and there is none.")
         for stream in (feed.stream for feed in streams if resume == "state"):
             if not is_stateful(stream) and not is_stateful(iter(stream)):
@@ -173,7 +215,10 @@ class StageData:
                 "data",
                 "batch_size",
             )
-        if feed.world is not self._world and len(set(self._world.gather(order.batches()))) > 1:
+        self._check_equal_lengths(feed)
+
+    def _check_equal_lengths(self, feed: IndexedFeed) -> None:
+        if feed.world is not self._world and len(set(self._world.gather(feed.length))) > 1:
             raise self._stage.error(
                 "the loader gives the ranks unequal numbers of batches. Leave sharding to the engine.", "data"
             )

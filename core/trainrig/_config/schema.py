@@ -123,8 +123,13 @@ class DataKeys(Options):
     train_collate: SlotKeys | None = Field(None, description="Instead of collate in training, such as mixup")
     drop_last: bool | None = Field(None, description="Drop the last training batch if it is short")
     shuffle: bool | None = Field(None, description="Shuffle the training set. Default: the loader's, or true")
-    resume: Literal["auto", "state", "replay"] = Field(
-        "auto", description="How a stream finds its place again: by its own state_dict, or by reading and dropping"
+    resume: Literal["auto", "state", "replay", "inexact"] = Field(
+        "auto",
+        description="How a stream finds its place again: by its own state_dict, or by reading and dropping. "
+        "inexact goes on where the data are not what they were",
+    )
+    sharded: bool | None = Field(
+        None, description="Whether a stream that differs between ranks is sharded. Default: the engine finds out"
     )
     target_key: int | str | None = Field(
         None,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainrig._data import workers
+from trainrig._data.shares import Share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,10 @@ class Feed(ABC):
         """The indices of each batch of an evaluation's pass, where there are such."""
         self.batch_sizes: list[int | None] = []
         """The number of samples in each batch of an evaluation's pass, as far as it has been read."""
-        self._running: Any = None
+        self.group: Sequence[Feed] = [self]
+        """The feeds whose batches make a training batch together."""
+        self.is_ready = False
+        """Lightning starts iterating before the start hooks, and again after `seek` or `begin_evaluation`."""
         self._epoch: int | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -45,8 +48,7 @@ class Feed(ABC):
         return getattr(self.shown, name)
 
     def __iter__(self) -> Iterator[Any]:
-        # Lightning starts iterating before the position is known, and again after `seek`.
-        return iter(()) if self.training and self._epoch is None else self._batches()
+        return self._batches() if self.is_ready else iter(())
 
     def __len__(self) -> int:
         if (length := self.length) is None:
@@ -56,25 +58,27 @@ class Feed(ABC):
     def __bool__(self) -> bool:
         return True
 
-    def close(self) -> None:
-        workers.stop(self._running)
-        self._running = None
-
     def begin_epoch(self, epoch: int, state: Mapping[str, Any] | None) -> None:
         """Before the epoch's start hooks, so that what they do to the data has the last word."""
+        return
+
+    def end_epoch(self) -> None:
+        """Before the epoch's end hooks."""
         return
 
     def samples_at(self, position: int) -> Any:
         """The indices of one of this epoch's latest batches, where they are known."""
         return None
 
-    def begin_evaluation(self) -> None:
-        """Called on every rank, also on one whose share is empty and that never iterates."""
-        return
-
     def weight(self, position: int) -> float:
-        """How much a batch's loss counts, so that the ranks' mean is the mean over their samples."""
-        return 1.0
+        """How much a batch's loss counts, so that the ranks' mean is the mean over their samples. 0 is a filler.
+
+        Several loaders make one batch, which is a filler only if it has no sample that the epoch still needs.
+        """
+        if len(self.group) == 1:
+            return self.share(position).weight
+        needed = [feed.share(position).weight for feed in self.group if feed.is_in_first_pass(position)]
+        return float(any(needed) or not needed)
 
     @property
     def knows_weights(self) -> bool:
@@ -94,6 +98,21 @@ class Feed(ABC):
     @abstractmethod
     def has_cycled(self) -> bool:
         """Whether it has reached its end in this epoch, and begun again."""
+
+    @abstractmethod
+    def share(self, position: int) -> Share:
+        """Of one of this epoch's latest batches."""
+
+    @abstractmethod
+    def is_in_first_pass(self, position: int) -> bool:
+        """False once it has reached its end, beside a longer loader."""
+
+    @abstractmethod
+    def begin_evaluation(self) -> None:
+        """Called on every rank, also on one whose share is empty and that never iterates."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
     @abstractmethod
     def seek(self, to: Seek) -> None: ...

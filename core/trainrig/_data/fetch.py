@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from trainrig._data.generators import Twins, parts_of
+from trainrig._data.generators import Twins
 from trainrig._data.randomness import derive, seed_host, seeded
 
 _GATHERED_BYTES = 2**20
@@ -51,17 +51,6 @@ class Fetch(Dataset[Any]):
         return self._collate([self.dataset[index] for index in task.indices])
 
 
-class Contents:
-    """What a loader's data set and collate function hold, as far as a glance can tell."""
-
-    def __init__(self, *holders: object) -> None:
-        self._parts = list(parts_of(*holders))
-        self._marks = [_mark(each) for each in self._parts]
-
-    def is_same(self, other: "Contents") -> bool:
-        return self._marks == other._marks
-
-
 def whole_batches(dataset: Any, batches: Iterator[list[int]]) -> Iterator[list[torch.Tensor]]:
     """Small batches are gathered many at a time, because each call into torch costs more than its copying."""
     subsets, base = _unwrapped(dataset)
@@ -86,12 +75,6 @@ def whole_batches(dataset: Any, batches: Iterator[list[int]]) -> Iterator[list[t
 
 def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-
-
-def _mark(thing: object) -> object:
-    if isinstance(thing, torch.Tensor):
-        return id(thing), _versions([thing])
-    return id(thing), len(thing) if isinstance(thing, list | dict) else None
 
 
 def _split(rows: torch.Tensor, sizes: list[int]) -> Any:

@@ -103,6 +103,23 @@ def generator_state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
+def plain_state(generator: Any) -> Any:
+    """Its state in types that load with `weights_only=True`."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, tuple):
+            return tuple(map(plain, value))
+        return value.hex() if isinstance(value, bytes) else value.tolist() if isinstance(value, np.ndarray) else value
+
+    return plain(generator_state(generator))
+
+
+def set_plain_state(generator: Any, state: Any) -> None:
+    set_generator_state(generator, bytes.fromhex(state) if isinstance(state, str) else state)
+
+
 def set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

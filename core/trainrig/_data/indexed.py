@@ -1,7 +1,9 @@
 """The feed for map-style data."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import torch
@@ -11,11 +13,15 @@ from typing_extensions import override
 
 from trainrig._data import workers
 from trainrig._data.feed import Feed, Seek
-from trainrig._data.fetch import Contents, Fetch, Task, whole_batches
+from trainrig._data.fetch import Fetch, Task, whole_batches
 from trainrig._data.generators import Twins, own_generators
-from trainrig._data.order import DrawnBatches, Order, Pass
+from trainrig._data.held import Checksum, checksum
+from trainrig._data.order import DrawnBatches, LazyDraws, Order, Pass, length_of
 from trainrig._data.pinning import pinned
 from trainrig._data.randomness import derive
+from trainrig._data.shares import EVEN, Share
+from trainrig._data.splits import has_own_samples
+from trainrig._errors import ConfigError
 from trainrig._hardware.world import World
 from trainrig._terminal import notice
 
@@ -37,29 +43,41 @@ class IndexedFeed(Feed):
         world: World,
         *,
         keeps_batches_whole: bool = False,
+        fewest: int = 1,
+        is_exact: bool = True,
     ) -> None:
-        """With `keeps_batches_whole`, even torch's own BatchSampler is dealt out to the ranks a batch at a time."""
+        """With `keeps_batches_whole`, even torch's own BatchSampler is dealt out to the ranks a batch at a time.
+
+        `fewest` is the number of samples that a rank needs for a training batch. Without `is_exact`, a resume goes on
+        whatever order the sampler gives.
+        """
         super().__init__(shown, training)
         self._seeds, self._policy, self._keeps_batches_whole = seeds, policy, keeps_batches_whole
         self._worker_seeds = torch.Generator().manual_seed(derive(seeds.order, "workers"))
         self._held_over: dict[int, tuple[Iterator[Any], Any]] = {}
-        self.world = world
-        if self.order.is_sharded_by_user(shown.dataset):
+        self._fewest, self._is_exact = fewest, is_exact
+        self.world = self._all_ranks = world
+        if world.size > 1 and self._is_sharded_by_user():
             self.world = World()
         self._splits_batches = self.world.size > 1 and self.order.batch_size is not None
         self._fetch = self._new_fetch()
         self._tasks = _Tasks()
         self._pool: data.DataLoader[Any] | None = None
-        self._contents: Contents | None = None
+        self._running: Any = None
+        self._contents: Checksum | None = None
         self._pass: Pass | None = None
         """The pass that was drawn last."""
         self._is_pass_unread = False
         self._next_pass, self._skip = 0, 0
         self._drawn: list[list[int]] = []
         """The first and last number of each run of passes that training has drawn."""
+        self._lazy_draws: dict[int, LazyDraws] = {}
+        self._saved_items: tuple[Pass, torch.Tensor | None] | None = None
+        self._expected_start: int | None = None
         self._passes: int | None = None
         self._epochs_first_pass = 0
         self._first_length, self._has_changed_length = self.stated_length, False
+        self._samples_at_seek = self._samples_before_hooks = length_of(shown.dataset)
 
     @property
     def order(self) -> Order:
@@ -71,7 +89,8 @@ class IndexedFeed(Feed):
         else:
             sampler, size, drop_last = self.shown.sampler if grouping is None else grouping, None, False
             sampler = sampler.whole if isinstance(sampler, RankBatches) else sampler
-        return Order(sampler, size, drop_last, self.training, self._seeds.order, self.world, self._held_over)
+        seed = self._seeds.order
+        return Order(sampler, size, drop_last, self.training, seed, self.world, self._held_over, self._fewest)
 
     @property
     @override
@@ -84,15 +103,31 @@ class IndexedFeed(Feed):
     @property
     @override
     def length(self) -> int | None:
-        if not self.training or self._pass is None or self._pass.length is None:
+        if not (self.training or self.is_ready) or self._pass is None or self._pass.length is None:
             return self.stated_length
         has_own_length = type(self.shown).__len__ is not data.DataLoader.__len__
         return min(self._pass.length, len(self.shown)) if has_own_length else self._pass.length
 
     @override
-    def weight(self, position: int) -> float:
-        drawn = self._pass
-        return drawn.last_weight if drawn is not None and position + 1 == drawn.length else 1.0
+    def share(self, position: int) -> Share:
+        if (drawn := self._pass) is None or not drawn.shares:
+            return EVEN
+        return drawn.shares.get(position % drawn.length if self._passes and drawn.length else position, EVEN)
+
+    @override
+    def is_in_first_pass(self, position: int) -> bool:
+        if self._pass is None or self._pass.length is None:
+            return not self.has_cycled
+        return position < self._pass.length
+
+    @override
+    def close(self) -> None:
+        workers.stop(self._running)
+        self._running = None
+
+    @override
+    def begin_epoch(self, epoch: int, state: Mapping[str, Any] | None) -> None:
+        self._samples_before_hooks = length_of(self.shown.dataset)
 
     @property
     @override
@@ -112,20 +147,28 @@ class IndexedFeed(Feed):
         self._epoch, self._passes, self._epochs_first_pass = to.epoch, to.passes, to.epoch * (to.passes or 1)
         self._next_pass = self._epochs_first_pass + done
         saved = to.state if to.state and to.state.get("last_pass") is not None else None
+        self._samples_at_seek, self.is_ready = length_of(self.shown.dataset), True
         if saved:
             self._catch_up(saved)
         # Drawn now, so that the loop learns how many batches the epoch really has.
         self._pass, self._is_pass_unread = self._draw(self._next_pass), True
-        if saved and saved["last_pass"] == self._next_pass:
-            self._compare(self._pass, saved["order"])
+        if saved and saved["last_pass"] == self._next_pass and self._skip:
+            self._pass = self._as_before(self._pass, saved)
+        elif saved:
+            self._require_resize_kept(saved)
 
     @override
     def state(self, position: int) -> dict[str, Any]:
+        drawn, samples = self._pass, length_of(self.shown.dataset)
         return {
             "drawn": [list(each) for each in self._drawn],
-            "last_pass": self._pass and self._pass.number,
-            "order": self._pass and self._pass.fingerprint,
-            "has_changed_length": self._has_changed_length,
+            "last_pass": drawn and drawn.number,
+            "order": drawn and (drawn.lazy or drawn).fingerprint,
+            "items": self._items_to_save() if position else None,
+            "lazy_chunks": {number: each.chunks for number, each in self._lazy_draws.items()},
+            "samples": (self._samples_at_seek, samples),
+            "ranks_with_own_data": self._ranks_with_own_data,
+            "has_changed_length": self._has_changed_length or self.stated_length != self._first_length,
         }
 
     @override
@@ -143,7 +186,9 @@ class IndexedFeed(Feed):
         is_reusable = self._pass is not None and self._pass.length is not None and self._pass.length == order.batches()
         if any(self.world.all_reduce_max(not (is_reusable and own_generators(order.sampler)))):
             self._pass = order.draw(0)
-        self._is_pass_unread = True
+        if self._pass and self.world is not self._all_ranks and order.names_its_rank(self._all_ranks.size):
+            self._pass = order.without_padding(self._pass, self._all_ranks)
+        self._is_pass_unread = self.is_ready = True
 
     def fetch(self, indices: Any) -> Any:
         """One batch, outside any pass."""
@@ -158,10 +203,22 @@ class IndexedFeed(Feed):
             self._drawn[-1][1] = number
         else:
             self._drawn.append([number, number])
-        return self.order.draw(number)
+        order = self.order
+        drawn = order.draw(number)
+        if drawn.lazy and order.depends_on_earlier_passes:
+            self._lazy_draws[number] = drawn.lazy
+        return drawn
+
+    def _is_sharded_by_user(self) -> bool:
+        dataset = self.shown.dataset
+        return self.order.is_sharded_by_user(dataset) or has_own_samples(dataset, self.world)
+
+    @property
+    def _ranks_with_own_data(self) -> int:
+        return 0 if self.world is self._all_ranks else self._all_ranks.size
 
     def _catch_up(self, state: Mapping[str, Any]) -> None:
-        """Bring the sampler to where it was, and see whether it then gives the order that it gave before."""
+        """Bring a sampler that goes on from pass to pass to where it was."""
         order, last = self.order, state["last_pass"]
         self._has_changed_length |= state.get("has_changed_length", False)
         earlier = [[last, last]]
@@ -169,16 +226,58 @@ class IndexedFeed(Feed):
             earlier = state.get("drawn") or [[state["first_pass"], last]]
         for first, final in earlier:
             for number in range(first, min(final + 1, self._next_pass)):
-                drawn = self._draw(number)
-                # Where the user's code resizes the data between epochs, an earlier epoch cannot be drawn again.
-                if number == last and not self._has_changed_length:
-                    self._compare(drawn, state["order"])
+                if (drawn := self._draw(number)).lazy:
+                    deque(islice(drawn.batches(0), state.get("lazy_chunks", {}).get(number, 0)), maxlen=0)
 
-    def _compare(self, drawn: Pass, expected: int | None) -> None:
-        if drawn.fingerprint != expected:
-            notice(
-                f"This resume is not bit-exact: {type(self.order.sampler).__name__} gives another order than "
-                "before. Either the data changed, or the sampler has an unseeded generator of its own."
+    def _items_to_save(self) -> torch.Tensor | None:
+        """What a sampler gave that may not give it again. torch's own shuffle follows from the seed."""
+        drawn = self._pass
+        if drawn is None or not isinstance(drawn.items, list) or self.world.rank:
+            return None
+        if self._saved_items is None or self._saved_items[0] is not drawn:
+            self._saved_items = drawn, _packed(drawn.items)
+        return self._saved_items[1]
+
+    def _as_before(self, drawn: Pass, saved: Mapping[str, Any]) -> Pass:
+        """The pass that a resume enters, as the run had drawn it. All ranks must call it."""
+        if saved.get("ranks_with_own_data", self._ranks_with_own_data) != self._ranks_with_own_data:
+            return drawn  # The user's own shards are other ones now.
+        if drawn.lazy:
+            self._expected_start = saved["order"] if saved.get("lazy_chunks") is not None else None
+            return drawn
+        packed = self.world.broadcast(saved.get("items"))
+        has_same_samples = self._samples_at_seek in saved.get("samples", [self._samples_at_seek])
+        is_found = self.world.broadcast(drawn.fingerprint == saved["order"])
+        if packed is not None and has_same_samples:
+            is_found = True
+            if (items := _unpacked(packed)) != drawn.items:
+                notice(
+                    f"{type(self.order.sampler).__name__} gives another order than before, as it would with an "
+                    "unseeded generator. This epoch is finished in the order that was saved."
+                )
+                drawn = self.order.pass_of(drawn.number, items, saved["order"])
+        if self._all_ranks.all_reduce_max(not is_found)[0]:
+            self._refuse_other_order()
+        return drawn
+
+    def _refuse_other_order(self) -> None:
+        if self._is_exact:
+            raise ConfigError(
+                f"data.resume: {type(self.order.sampler).__name__} gives another order than before the run stopped, "
+                "so samples would be lost or repeated. If your code changes the data while it trains, restore that "
+                "in a load_state_dict(). Otherwise the data have changed, or the sampler needs a seed. To go on "
+                "regardless, set data.resume: inexact."
+            )
+
+    def _require_resize_kept(self, saved: Mapping[str, Any]) -> None:
+        """A hook had resized the data set after the last epoch, and no code has done so again since the resume."""
+        at_seek, at_save = saved.get("samples", (None, None))
+        is_lost = at_seek != at_save != self._samples_at_seek == self._samples_before_hooks
+        if self._all_ranks.all_reduce_max(is_lost)[0] and self._is_exact:
+            raise ConfigError(
+                f"data.resume: your code had resized {type(self.shown.dataset).__name__} to {at_save} samples when "
+                f"the run stopped, and now it has {self._samples_at_seek}. Restore that in the load_state_dict() of "
+                "a callback or a DataModule. To go on regardless, set data.resume: inexact."
             )
 
     @override
@@ -203,7 +302,12 @@ class IndexedFeed(Feed):
             self._pass = self._draw(self._next_pass)
         skip, self._skip, self._is_pass_unread = self._skip, 0, False
         self._next_pass += 1
-        return self._pass.batches(skip)
+        batches, expected, self._expected_start = self._pass.batches(skip), self._expected_start, None
+        if expected is not None and self._pass.lazy:
+            batches = chain(list(islice(batches, 1)), batches)
+            if self._pass.lazy.fingerprint != expected and self.world.size == 1:
+                self._refuse_other_order()
+        return batches
 
     def _evaluation_indices(self) -> Iterator[Any]:
         if not self._is_pass_unread:
@@ -223,10 +327,11 @@ class IndexedFeed(Feed):
         """Take over what the user's code has changed in the loader since the last pass."""
         loader, pool = self.shown, self._pool
         is_kept = pool is not None and pool.persistent_workers and pool.num_workers == loader.num_workers
-        if loader.num_workers and self._policy.keeps_workers and not loader.persistent_workers:
-            # The user did not ask for workers that hold on to an old copy of the data.
-            before, self._contents = self._contents, Contents(loader.dataset, loader.collate_fn)
-            is_kept = is_kept and before is not None and before.is_same(self._contents)
+        is_persistent = self._policy.keeps_workers or loader.persistent_workers
+        if loader.num_workers and is_persistent and not self._fetch.is_plain_tensors:
+            # Workers hold a copy of the data. Where a change might go unseen, they stay only if the user has asked.
+            before, self._contents = self._contents, checksum(loader.dataset, loader.collate_fn)
+            is_kept &= before == self._contents and (self._contents.is_complete or loader.persistent_workers)
         if not is_kept:
             self.close()
             self._fetch, self._pool = self._new_fetch(), None
@@ -234,6 +339,22 @@ class IndexedFeed(Feed):
     def _new_fetch(self) -> Fetch:
         loader, seeds = self.shown, self._seeds
         return Fetch(loader.dataset, loader.collate_fn, loader.batch_sampler is not None, seeds.batches, seeds.twins)
+
+
+def _packed(items: list[Any]) -> torch.Tensor | None:
+    """Indices as they are. Each batch of a batch sampler is followed by -1."""
+    is_batched = all(type(item) is list for item in items)
+    indices = list(chain.from_iterable(items)) if is_batched else items
+    if not indices or set(map(type, indices)) != {int} or min(indices) < 0:
+        return None
+    flat = [index for batch in items for index in (*batch, -1)] if is_batched else items
+    return torch.tensor(flat, dtype=torch.int32 if max(indices) < 2**31 else torch.int64, device="cpu")
+
+
+def _unpacked(packed: torch.Tensor) -> list[Any]:
+    flat: list[int] = packed.tolist()
+    ends = [place for place, index in enumerate(flat) if index < 0]
+    return [flat[start + 1 : end] for start, end in pairwise([-1, *ends])] if ends else flat
 
 
 class RankBatches:

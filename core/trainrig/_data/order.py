@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch.utils import data
 
 from trainrig._data.randomness import derive, seeded
+from trainrig._data.shares import Share, weight_of
 from trainrig._hardware.world import World
 
 _STATELESS = (
@@ -43,8 +44,20 @@ class Pass:
     """The indices of each batch, from a given one on."""
     length: int | None = None
     """None for a sampler that is drawn as it is read."""
-    last_weight: float = 1.0
-    """What makes the mean over the ranks' unequal last batches equal to the mean over their samples."""
+    shares: dict[int, Share] = field(default_factory=dict)
+    """By position, for the batches that do not divide evenly among the ranks."""
+    fingerprint: int | None = None
+    items: Items | None = None
+    """What the sampler gave, before it was shared out."""
+    lazy: "LazyDraws | None" = None
+
+
+@dataclass
+class LazyDraws:
+    """How far a sampler that is drawn as it is read has come."""
+
+    chunks: int = 0
+    """The steps that it has been drawn for. Its end, once it was reached, counts as one more."""
     fingerprint: int | None = None
 
 
@@ -53,6 +66,7 @@ class Order:
 
     With a `batch_size`, the sampler gives single samples: the ranks split each global batch, as one process
     with a larger batch would have had it. Without, it gives whole batches, which are dealt out unbroken.
+    A training pass's last samples go to the first ranks, and a rank that gets none repeats rank 0's as a filler.
     """
 
     def __init__(
@@ -64,10 +78,16 @@ class Order:
         seed: int,
         world: World,
         held_over: dict[int, tuple[Iterator[Any], Any]] | None = None,
+        fewest: int | None = None,
     ) -> None:
-        """`held_over` keeps, from pass to pass, the item by which an endless sampler showed that it goes on."""
+        """`held_over` keeps, from pass to pass, the item by which an endless sampler showed that it goes on.
+
+        `fewest` is the number of samples that a rank needs for a training batch. None is for comparing the ranks'
+        shares: it makes no fillers, and leaves out the step that would need them.
+        """
         self.sampler, self.batch_size, self.world = sampler, batch_size, world
         self._drop_last, self._training, self._seed = drop_last, training, seed
+        self._fewest = fewest and min(fewest, batch_size or 1)
         self._held_over = {} if held_over is None else held_over
         inner = getattr(sampler, "sampler", None)
         self._parts = [sampler] if inner is None or inner is sampler else [sampler, inner]
@@ -78,16 +98,20 @@ class Order:
 
     @property
     def depends_on_earlier_passes(self) -> bool:
-        return self._is_listed and not self._is_stock and not any(hasattr(p, "set_epoch") for p in self._parts)
+        return not self._is_stock and not any(hasattr(p, "set_epoch") for p in self._parts)
+
+    def names_its_rank(self, ranks: int) -> bool:
+        """As a DistributedSampler does."""
+        return any(
+            hasattr(part, "rank") and ranks in (vars(part).get("num_replicas"), vars(part).get("world_size"))
+            for part in self._parts
+        )
 
     def is_sharded_by_user(self, dataset: Any) -> bool:
         """By a distributed sampler, or by giving the ranks disjoint parts. All ranks must ask."""
         if self.world.size == 1:
             return False
-        is_sharded = any(
-            hasattr(part, "rank") and self.world.size in (vars(part).get("num_replicas"), vars(part).get("world_size"))
-            for part in self._parts
-        )
+        is_sharded = self.names_its_rank(self.world.size)
         is_subset = isinstance(dataset, data.Subset)
         if not is_sharded and self._is_listed and (is_subset or type(self.sampler) not in _STATELESS[:2]):
             drawn = _part(self._listed(0), 0, None)
@@ -104,20 +128,45 @@ class Order:
     def draw(self, number: int, *, agreed: bool = True) -> Pass:
         """No sample is loaded. All ranks must call it, unless `agreed` is false."""
         if not self._is_listed:
-            return Pass(number=number, batches=lambda skip: self._dealt(islice(self._lazy_chunks(number), skip, None)))
+            return self._lazy_pass(number)
         items = self._listed(number)
         fingerprint = zlib.crc32(repr((len(items), _part(items, 0, 8))).encode())
         if agreed and not self._is_stock:  # One with an unseeded generator would give each rank another order.
             items = self.world.broadcast(items)
+        return self.pass_of(number, items, fingerprint)
+
+    def pass_of(self, number: int, items: Items, fingerprint: int | None) -> Pass:
         stride, usable = self._stride, self._usable(len(items))
-        rest = usable % stride
+        whole, rest = divmod(usable, stride)
         return Pass(
             number=number,
             batches=lambda skip: self._dealt(_chunks(items, skip * stride, usable, stride)),
             length=self._batches_in(usable),
-            last_weight=len(self._piece(list(range(rest)))) * self.world.size / rest if rest else 1.0,
+            shares={whole: self._share(_part(items, usable - rest, usable))} if rest and self._training else {},
             fingerprint=fingerprint,
+            items=items,
         )
+
+    def without_padding(self, drawn: Pass, ranks: World) -> Pass:
+        """A distributed sampler repeats samples to give all ranks as many. All ranks must call it."""
+        if drawn.items is None:
+            return drawn
+        items = _part(drawn.items, 0, None)
+        own = [index for item in items for index in (item if isinstance(item, list) else [item])]
+        parts = ranks.gather(own if all(isinstance(index, int) for index in own) else [])
+        firsts: dict[int, tuple[int, int]] = {}
+        for rank, part in enumerate(parts):
+            for place, index in enumerate(part):
+                firsts[index] = min(firsts.get(index, (place, rank)), (place, rank))
+        surplus = sum(map(len, parts)) - len(firsts)
+        if not 0 < surplus < max(len(firsts), ranks.size):  # So many repeats are the sampler's purpose.
+            return drawn
+        is_first = iter([firsts.get(index) == (place, ranks.rank) for place, index in enumerate(own)])
+        kept: list[Any] = []
+        for item in items:
+            if indices := [index for index in (item if isinstance(item, list) else [item]) if next(is_first)]:
+                kept.append(indices if isinstance(item, list) else item)
+        return self.pass_of(drawn.number, kept, drawn.fingerprint)
 
     def indices(self, number: int, skip: int) -> Iterator[Any]:
         """This rank's batches of a pass, from the `skip`th on, without asking the other ranks."""
@@ -125,7 +174,7 @@ class Order:
 
     def _batches_in(self, items: int) -> int:
         whole, rest = divmod(self._usable(items), self._stride)
-        return whole + (rest > self.world.rank)
+        return whole + (rest > (0 if self._training else self.world.rank))
 
     def _dealt(self, chunks: Iterator[list[Any]]) -> Iterator[Any]:
         pieces = chunks if self.world.size == 1 else filter(None, map(self._piece, chunks))
@@ -145,14 +194,32 @@ class Order:
         if not self._training:
             return items - items % (self.batch_size or 1) if self._drop_last else items
         rest = items % self._stride
-        # Splitting must not leave a rank with no sample, nor with one, which BatchNorm cannot train on.
-        least = self.world.size * (2 if self.world.size > 1 and items > rest else 1)
-        return items - rest if self._drop_last or rest < least else items
+        return items - rest if self._drop_last or (not self._fewest and rest < self.world.size) else items
+
+    def _sizes(self, items: int) -> list[int]:
+        """How many of a step's items each of the first ranks gets."""
+        takers = min(items, self.world.size)
+        if self._training and self._fewest:
+            takers = max(min(takers, items // self._fewest), math.ceil(items / (self.batch_size or 1)))
+        size, extra = divmod(items, takers)
+        return [size + (rank < extra) for rank in range(takers)]
 
     def _piece(self, chunk: list[Any]) -> list[Any]:
-        size, extra = divmod(len(chunk), self.world.size)
-        start = self.world.rank * size + min(self.world.rank, extra)
-        return chunk[start : start + size + (self.world.rank < extra)]
+        rank, size = self.world.rank, self.batch_size or 1
+        if len(chunk) == size * self.world.size:
+            return chunk[rank * size : (rank + 1) * size]
+        sizes = self._sizes(len(chunk))
+        if rank >= len(sizes):
+            return chunk[: sizes[0]] if self._training else []
+        return chunk[sum(sizes[:rank]) : sum(sizes[: rank + 1])]
+
+    def _share(self, chunk: list[Any]) -> Share:
+        sizes = self._sizes(len(chunk))
+        if self.batch_size:
+            has_lone_sample = sizes[-1] < (self._fewest or 1)
+        else:
+            has_lone_sample = any(isinstance(batch, list) and len(batch) == 1 for batch in chunk)
+        return Share(weight_of(self.world.rank, self.world.size, sizes), has_lone_sample and self.world.size > 1)
 
     def _begin(self, number: int) -> Iterator[Any]:
         for part in self._parts:
@@ -182,6 +249,24 @@ class Order:
         if len(drawn) > most:
             self._held_over[id(self.sampler)] = items, drawn[most]
         return drawn[:most]
+
+    def _lazy_pass(self, number: int) -> Pass:
+        shares: dict[int, Share] = {}
+        draws = LazyDraws()
+
+        def chunks() -> Iterator[list[Any]]:
+            for position, chunk in enumerate(self._lazy_chunks(number)):
+                draws.chunks = position + 1
+                if position == 0:
+                    draws.fingerprint = zlib.crc32(repr(chunk).encode())
+                if len(chunk) < self._stride and self._training:
+                    shares[position] = self._share(chunk)
+                yield chunk
+            draws.chunks += 1
+
+        return Pass(
+            number=number, batches=lambda skip: self._dealt(islice(chunks(), skip, None)), shares=shares, lazy=draws
+        )
 
     def _lazy_chunks(self, number: int) -> Iterator[list[Any]]:
         with seeded(derive(self._seed, number)):

@@ -1,24 +1,21 @@
 """The feed for iterable data sets, and for loaders that the engine cannot see into."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 from trainrig._data import workers
-from trainrig._data.digest import digest
 from trainrig._data.feed import Feed, Seek
-from trainrig._data.order import length_of
 from trainrig._data.pinning import pinned
-from trainrig._data.randomness import derive, seeded
-from trainrig._data.stream_batches import Batches
-from trainrig._data.stream_state import END, StreamState, is_stateful
+from trainrig._data.shares import EVEN, Share, weight_of
+from trainrig._data.stream_reader import Clock, Item, Resume, StreamReader
+from trainrig._data.stream_sharding import Sharing, sharing_of
+from trainrig._errors import ConfigError
 from trainrig._hardware.world import World
-from trainrig._runs import heartbeat
 from trainrig._terminal import notice
 
 
@@ -26,212 +23,205 @@ from trainrig._terminal import notice
 class StreamSettings:
     seed: int
     shards: bool
-    resume: Literal["auto", "state", "replay"]
-
-
-def _allow_torchdata() -> None:
-    """Its loader calls `torch.set_vital`, which torch keeps only as a stub that warns, and is to drop."""
-    vars(torch).setdefault("set_vital", lambda *arguments: None)
+    """False leaves every rank with the stream that it has."""
+    is_sharded: bool | None
+    """Whether streams that differ between the ranks are parts of one. None is for the feed to find out."""
+    resume: Resume
+    clock: Clock | None = None
 
 
 class StreamFeed(Feed):
-    """Reads a DataLoader over a stream through a stateful loader of its `Batches`, and anything else as it is."""
+    """Shares a stream's batches out among the ranks, so that each is trained on once and all take the same steps."""
 
     def __init__(
         self, shown: Any, training: bool, settings: StreamSettings, world: World, policy: workers.WorkerPolicy | None
     ) -> None:
         """`policy` is None for a loader that the engine cannot see into."""
         super().__init__(shown, training)
-        self._settings, self._world = settings, world
-        self._own: Batches | None = None
-        self._state: StreamState | None = None
-        self._source = self.stream = shown
-        self._may_load = training and settings.resume != "replay"
+        self._settings, self._world, self.is_opaque = settings, world, policy is None
+        self._reader = StreamReader(
+            shown, policy, settings.clock, training=training, seed=settings.seed, resume=settings.resume
+        )
+        self.stream = self._reader.stream
         self._pins = policy is not None and policy.pins(shown) and not shown.num_workers
-        if policy is not None:
-            _allow_torchdata()
-            self.stream, self._state = shown.dataset, StreamState(shown.dataset)
-            self._may_load &= settings.resume == "state" or self._state.is_whole
-            self._own = Batches(shown, keeps_state=self._may_load, rewinds=None if training else self._state)
-            seeds = torch.Generator().manual_seed(derive(settings.seed, "workers"))
-            self._source = StatefulDataLoader(self._own, **policy.loader_arguments(shown, seeds))
-        self._deals: bool | None = None if settings.shards and world.size > 1 else False
-        self._pass = self._given = self._taken = 0
-        self._has_ended, self._is_state_loaded, self._is_read_ahead = True, False, False
-        self._resume: Mapping[str, Any] | None = None
-        self._at_open: dict[str, Any] = {}
-        self._before_last: dict[str, Any] = {}
-        self._last_batch: Any = None
+        self._sharing: Sharing | None = "own" if world.size == 1 or not settings.shards else None
+        self._pass = self._given = 0
+        self._is_open = self._is_read_ahead = False
+        self._shares: dict[int, Share] = {}
+        """Of this epoch's latest positions."""
+        self._first_pass_end: int | None = None
 
     @property
     @override
     def length(self) -> int | None:
-        if self._world.size > 1:
-            return None  # A rank's share shows only while reading.
-        return self._own.length() if self._own else length_of(self.shown)
+        return self._reader.length if self._world.size == 1 else None  # A rank's share shows only while reading.
 
     @property
     @override
     def has_cycled(self) -> bool:
-        return (self._resume["pass"] if self._resume else self._pass) > 0
+        return self._pass > 0
+
+    @override
+    def share(self, position: int) -> Share:
+        return self._shares.get(position, EVEN)
+
+    @override
+    def is_in_first_pass(self, position: int) -> bool:
+        return self._first_pass_end is None or position < self._first_pass_end
 
     @override
     def close(self) -> None:
-        super().close()
-        if self._own and self._own.rewinds:
-            self._own.rewinds.rewind()
+        self._reader.close()
 
     @override
     def begin_epoch(self, epoch: int, state: Mapping[str, Any] | None) -> None:
-        self._forget_loaded_state()
-        if state and "pass" not in state:
-            self._resume_between_passes(state)
-        if self._state:
-            self._state.set_epoch(epoch)
-        elif hasattr(self.stream, "set_epoch"):
-            self.stream.set_epoch(epoch)
+        state = state if state and "ranks" in state else None  # Otherwise a feed of another kind wrote it.
+        if state and state["ranks"] > 1 and self._sharing is None:
+            self._sharing = state.get("sharing", {True: "dealt", False: "own", None: None}[state.get("deals")])
+        is_found = self._reader.begin_epoch(epoch, state)
+        if state:
+            self._require_place(is_found, state)
+
+    @override
+    def end_epoch(self) -> None:
+        self._reader.end_pass()
 
     @override
     def seek(self, to: Seek) -> None:
         self._epoch, self._pass, self._given, self._is_read_ahead = to.epoch, -1, to.position, to.is_read_ahead
-        state = to.state
-        if state is None or "deals" not in state:  # The latter was written by a feed of another kind.
-            return
-        name = type(self.stream).__name__
-        has_state = is_stateful(self.stream) or state.get("iterator_is_stateful")
-        if getattr(self._source, "persistent_workers", False):
-            notice(f"This resume may not be bit-exact: the persistent workers of {name} have state of their own.")
-        elif not has_state and self._settings.resume == "auto":
-            notice(
-                f"{name} has no state_dict() and load_state_dict(), so the epoch's first batches are read again "
-                "and dropped. The resume is bit-exact only if they come in the same order."
-            )
-        self._deals = state["deals"] if state["ranks"] == self._world.size else self._deals
-        if to.position:
-            self._resume, self._pass = state, state["pass"] - 1
+        self._shares, self._first_pass_end, self._is_open, self.is_ready = {}, None, False, True
+        if to.position and to.state and "ranks" in to.state:
+            self._pass, self._is_open = to.state["pass"], True
+            self._first_pass_end = 0 if self._pass else None
+            self._reader.watches_rank = self._sharing is None
+            is_reader = self._sharing != "from rank 0" or self._world.is_rank_zero
+            self._require_place(not is_reader or self._reader.find_place(to.epoch, to.state), to.state)
 
     @override
     def state(self, position: int) -> dict[str, Any]:
+        reader = self._reader
+        facts = {"sharing": self._sharing, "ranks": self._world.size}
         if position == 0:
-            return self._facts() | self._between_passes()
+            return facts | reader.for_saving(reader.between_passes())
         if position >= self._given:
-            return self._snapshot()
-        return self._before_last | {"next": digest(self._last_batch)}
+            return facts | reader.for_saving(reader.snapshot()) | {"pass": self._pass}
+        return facts | reader.for_saving(reader.marked()) | {"pass": self._pass}
 
-    def _facts(self) -> dict[str, Any]:
-        own = self._own is not None and bool(self._own.iterator_is_stateful)
-        return {"deals": self._deals, "ranks": self._world.size, "iterator_is_stateful": own}
+    @override
+    def begin_evaluation(self) -> None:
+        self.is_ready, self._is_open = True, False
+        if self._sharing is None:  # Now, because later the ranks are at different loaders.
+            self._open()
+            self._find_sharing()
 
-    def _between_passes(self) -> dict[str, Any]:
-        """A loader's state after its last batch would end the next pass at once, so this is the data set's."""
-        return {"kept": self._state.now() if self._state else None, "was_cut": not self._has_ended}
+    def _require_place(self, is_found: bool, state: Mapping[str, Any]) -> None:
+        """All ranks must call it."""
+        is_lost = not is_found and state["ranks"] == self._world.size
+        if not self._world.all_reduce_max(is_lost)[0] or self._settings.resume == "inexact":
+            return
+        cause = "its order does not repeat. Seed it, or give it state_dict() and load_state_dict()"
+        if self._settings.resume == "state":
+            cause = "its state lacks something. Set data.resume: replay"
+        raise ConfigError(
+            f"data.resume: {self._reader.name} gives other batches than before the run stopped, so samples would be "
+            f"lost or repeated. Unless the data have changed, {cause}. To go on regardless, set data.resume: inexact."
+        )
 
-    def _resume_between_passes(self, state: Mapping[str, Any]) -> None:
-        self._has_ended = not state.get("was_cut")
-        if self._state:
-            self._state.resume_between_passes(state.get("kept"), was_cut=not self._has_ended)
+    def _open(self) -> None:
+        self._pass, self._is_open = self._pass + 1 if self.training else 0, True
+        self._reader.watches_rank = self._sharing is None
+        if self._sharing != "from rank 0" or self._world.is_rank_zero:
+            self._reader.open(self._epoch, self._pass)
 
-    def _forget_loaded_state(self) -> None:
-        if self._is_state_loaded and self._state and not self._workers:
-            self._state.forget_loaded_state(was_cut=not self._has_ended)
-        self._is_state_loaded = False
-
-    @property
-    def _workers(self) -> int:
-        return getattr(self._source, "num_workers", 0)
-
-    def _snapshot(self) -> dict[str, Any]:
-        facts = self._facts()
-        is_loadable = self._may_load and not self._has_ended and self._has_state(facts)
-        return {
-            **facts,
-            **(self._between_passes() if self._has_ended else self._at_open),
-            "has_ended": self._has_ended,
-            "pass": self._pass,
-            "taken": self._taken,
-            "source": copy.deepcopy(self._source.state_dict()) if is_loadable else None,
-            "workers": self._workers,
-        }
-
-    def _has_state(self, facts: Mapping[str, Any]) -> bool:
-        return is_stateful(self.stream) or bool(facts.get("iterator_is_stateful"))
+    def _find_sharing(self) -> None:
+        ranks, name = self._world.gather(self._reader.evidence()), self._reader.name
+        local_size = self._world.broadcast(self._world.local_size)
+        self._sharing = sharing_of(ranks, local_size, name, self._settings.is_sharded)
+        if self._sharing == "from rank 0":
+            notice(f"{name} is not sharded, and differs by chance from rank to rank, so rank 0 reads it for all.")
+            if not self._world.is_rank_zero:
+                self._reader.leave()
 
     @override
     def _batches(self) -> Iterator[Any]:
-        self._pass = self._pass + 1 if self.training else 0
-        self.batch_sizes = []
-        resume, self._resume = self._resume, None
-        if resume and resume.get("has_ended"):  # It is the shorter of two loaders, and does not cycle.
-            return self._resume_between_passes(resume)
-        items, expected = self._open(resume), resume and resume.get("next")
+        if not self._is_open:
+            self._open()
+        self._is_open, self.batch_sizes = False, []
+        if self._sharing is None:
+            self._find_sharing()
         while True:
             if self._is_read_ahead:
-                self._before_last = self._snapshot()
-            if (batch := self._next_own(items)) is END:
+                self._reader.mark()
+            if (item := self._next_own()) is None:
+                self._first_pass_end = self._given if self._first_pass_end is None else self._first_pass_end
                 return
-            batch, size = batch if self._own else (batch, None)
-            if expected and resume and resume["ranks"] == self._world.size and digest(batch) != expected:
-                self._mention_other_batch()
             if not self.training:
-                self.batch_sizes.append(size)
-            self._given, self._last_batch, expected = self._given + 1, batch, None
-            yield pinned(batch) if self._pins else batch
+                self.batch_sizes.append(item.size)
+            self._given += 1
+            yield pinned(item.batch) if self._pins else item.batch
 
-    def _open(self, resume: Mapping[str, Any] | None) -> Iterator[Any]:
-        self._forget_loaded_state()
-        seed, self._taken = derive(self._settings.seed, self._epoch, self._pass), 0
-        if self._own:
-            self._own.seed[0] = seed
-            self._own.read(self.shown)
-        if resume:
-            self._find_place(resume)
-        elif self.training:
-            self._at_open = self._between_passes()
-        self._has_ended = False
-        if not getattr(self._source, "persistent_workers", False):
-            self.close()
-        with seeded(seed):
-            items = workers.start(self._source) if self._own else iter(self._source)
-        self._running = items if self._own else None
-        while resume and self._taken < resume["taken"]:
-            self._take(items)
-            heartbeat.beat()
-        return items
+    def _next_own(self) -> Item | None:
+        ranks, rank = self._world.size, self._world.rank
+        if ranks == 1:
+            return self._reader.take()
+        if self._sharing != "dealt":
+            return self._next_of_shards() if self.training else next(iter(self._take(1)), None)
+        items = self._take(ranks)
+        if not self.training:
+            return items[rank] if rank < len(items) else None
+        if not items or (len(items) < ranks and self._reader.drops_last):
+            return None
+        has_lone_sample = len(items) < ranks and any(map(self._is_lone, items))
+        self._note_share([each.size for each in items], has_lone_sample)
+        return items[rank if rank < len(items) else 0]
 
-    def _find_place(self, resume: Mapping[str, Any]) -> None:
-        """Load the state that the stream had, or else the one from which its pass is read again."""
-        self._at_open = {key: resume.get(key) for key in ("kept", "was_cut")}
-        if resume["workers"] != self._workers:
-            notice("This resume is not bit-exact: a stream's order depends on num_workers, which has changed.")
-        elif resume["source"] and self._may_load and self._has_state(resume):
-            self._source.load_state_dict(resume["source"])
-            self._taken, self._is_state_loaded = resume["taken"], True
-            return
-        self._resume_between_passes(resume)
-        if self._has_state(resume):
-            notice(f"{type(self.stream).__name__} finds its place by reading {resume['taken']} batches again.")
+    def _next_of_shards(self) -> Item | None:
+        """Ranks that still have batches read more, for those that have run out."""
+        world, own = self._world, self._take(1)
+        sizes = world.gather_numbers((own[0].size or 0) if own else None)
+        if len(sizes) == world.size:
+            self._note_share([int(size) for size in sizes], False)
+            return own[0]
+        if not sizes:
+            return None
+        has_more = bool(own)
+        while True:
+            ranks = world.gather((has_more, [(each.size, self._is_lone(each)) for each in own]))
+            readers = [rank for rank, (more, _) in enumerate(ranks) if more]
+            if not readers or not (missing := world.size - sum(len(held) for _, held in ranks)):
+                break
+            if has_more:
+                wanted = len(range(readers.index(world.rank), missing, len(readers)))
+                own += (taken := self._take(wanted))
+                has_more = len(taken) == wanted
+        places = _destinations([len(held) for _, held in ranks])
+        facts = [ranks[source][1][slot] for source, slot in places]
+        self._note_share([size for size, _ in facts], any(is_lone for _, is_lone in facts))
+        mine = None
+        for rank, (source, slot) in enumerate([*places, *places[:1] * (world.size - len(places))]):
+            item = world.send(own[slot] if source == world.rank else None, source, rank)
+            mine = item if rank == world.rank else mine
+        return mine
 
-    def _mention_other_batch(self) -> None:
-        fix = "its state lacks something. Set data.resume: replay"
-        if not self._is_state_loaded:
-            fix = "its order does not repeat. Seed it anew in each epoch, or give it state_dict() and load_state_dict()"
-        name = type(self.stream).__name__
-        notice(f"This resume is not bit-exact: {name} goes on with another batch. Unless the data changed, {fix}.")
+    def _take(self, count: int) -> list[Item]:
+        """Lightning cannot stop at the length of a stream that the ranks share, and the stream may never end."""
+        if (length := self._reader.length) is not None:
+            count = min(count, length - self._reader.taken)
+        return [item for _ in range(count) if (item := self._reader.take()) is not None]
 
-    def _take(self, items: Iterator[Any]) -> Any:
-        self._taken += 1
-        with seeded(derive(self._settings.seed, self._epoch, self._pass, self._taken)):
-            batch = next(items, END)
-        self._has_ended |= batch is END
-        return batch
+    def _note_share(self, sizes: list[int | None], has_lone_sample: bool) -> None:
+        self._shares.pop(self._given - 3, None)
+        self._shares[self._given] = Share(weight_of(self._world.rank, self._world.size, sizes), has_lone_sample)
 
-    def _next_own(self, items: Iterator[Any]) -> Any:
-        batch = self._take(items)
-        if self._deals is None:  # Ranks that start with the same batch have not been sharded by the user.
-            self._deals = len(set(self._world.gather(digest(batch)))) == 1
-        if self._deals:
-            round_ = [batch, *(self._take(items) for _ in range(self._world.size - 1))]
-            return END if self.training and round_[-1] is END else round_[self._world.rank]
-        if self.training and self._world.all_reduce_max(batch is END)[0]:
-            return END  # Every rank must take the same number of steps.
-        return batch
+    def _is_lone(self, item: Item) -> bool:
+        if item.size is not None:
+            return item.size == 1 and self.shown.batch_size != 1
+        leaves = tree_leaves(dict(item.batch) if isinstance(item.batch, Mapping) else item.batch)
+        return next((len(each) == 1 for each in leaves if isinstance(each, torch.Tensor) and each.dim()), False)
+
+
+def _destinations(counts: list[int]) -> list[tuple[int, int]]:
+    """For each of the first ranks, which rank holds its batch and at which place. A rank keeps its own first one."""
+    takers = range(sum(counts))
+    spare = [(rank, slot) for rank, count in enumerate(counts) for slot in range(int(rank in takers), count)]
+    return [(rank, 0) if counts[rank] else spare.pop(0) for rank in takers]

@@ -1,34 +1,85 @@
 """Collates a loader's stream into batches, in this process or in workers."""
 
-from collections.abc import Iterator, Mapping
+import pickle
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from enum import IntEnum
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from trainrig._data.digest import digest
 from trainrig._data.order import length_of
 from trainrig._data.randomness import derive, seeded
-from trainrig._data.stream_state import StreamState, is_stateful
+from trainrig._data.stream_sharding import watch_worker_info, watching_for_rank
+from trainrig._data.stream_state import Holdings, StreamState, is_stateful
+
+
+class Sign(IntEnum):
+    """The numbers that the workers and the training process share."""
+
+    SEED = 0
+    ITERATOR_IS_STATEFUL = 1
+    READERS = 2
+    FIRST_BATCH = 3
+    WATCHES_RANK = 4
+    ASKS_FOR_RANK = 5
+    DRAWS_RANDOM_NUMBERS = 6
+    CHANGES_IN_WORKERS = 7
+
+
+class Readers(IntEnum):
+    """Which workers read the stream. The first worker finds out while it reads its first batch."""
+
+    UNKNOWN = 0
+    ALL = 1
+    """The stream has asked how many workers there are, so it shards itself."""
+    FIRST = 2
+    """It has not asked which worker it is on, so each would read all of it."""
+    THOSE_THAT_DIFFER = 3
+    """It has asked only for its worker's id. A worker that repeats the first worker's batch stays idle."""
+    THOSE_THAT_DIFFER_UNDER_ONE_SEED = 4
+    """It has not asked, but a `worker_init_fn` may have told it."""
+
+
+@dataclass(frozen=True)
+class Tail:
+    """A worker's last samples, which do not fill a batch. They are pickled, so that they travel in one piece."""
+
+    samples: bytes
 
 
 class Batches(IterableDataset[Any]):
     """Each batch is read under a seed of its own, and is given with its size."""
 
-    def __init__(self, loader: DataLoader[Any], *, keeps_state: bool, rewinds: StreamState | None) -> None:
+    def __init__(self, loader: DataLoader[Any], state: StreamState, *, keeps_state: bool, rewinds: bool) -> None:
         """With `rewinds`, every pass starts at the stream's beginning."""
         self.dataset: Any = loader.dataset
         self.read(loader)
-        self.keeps_state, self.rewinds = keeps_state, rewinds
-        # Workers and this process see each other's changes to these.
-        self.seed = torch.zeros(1, dtype=torch.int64).share_memory_()
-        self.iterator_is_stateful = torch.zeros(1, dtype=torch.bool).share_memory_()
+        self.state, self.keeps_state, self.rewinds = state, keeps_state, rewinds
+        self.signs = torch.zeros(len(Sign), dtype=torch.int64).share_memory_()
+        self.worker: _Worker | None = None
+        """Set in each worker's own copy."""
 
     def read(self, loader: DataLoader[Any]) -> None:
         grouping = loader.batch_sampler
-        self.collate = loader.collate_fn
+        self.collate, self.users_init = loader.collate_fn, loader.worker_init_fn
         self.batch_size: int | None = getattr(grouping, "batch_size", None)
         self.drop_last: bool = getattr(grouping, "drop_last", False)
+        self.outlives_pass = loader.persistent_workers
+
+    def start_worker(self, number: int) -> None:
+        """The `worker_init_fn`, around the user's own."""
+        self.worker = _Worker(number, self.signs)
+        if self.users_init is not None:
+            self.users_init(number)
+            self.worker.asked.discard("id")  # It is given that anyway, and mostly makes a seed of it.
 
     def __iter__(self) -> Iterator[Any]:
         return _BatchIterator(self)
@@ -40,47 +91,160 @@ class Batches(IterableDataset[Any]):
         return whole + bool(rest and not self.drop_last)
 
 
+class _Worker:
+    """What a worker process keeps from pass to pass."""
+
+    def __init__(self, number: int, signs: torch.Tensor) -> None:
+        self.number, self._signs = number, signs
+        info: Any = get_worker_info()
+        self._info, self.has_company = info, info.num_workers > 1
+        self.asked: set[str] = set()
+        self.is_idle: bool | None = None
+        self.loaded: _BatchIterator | None = None
+        """The iterator of the last pass, if that began at a loaded state."""
+        watch_worker_info(self._on_read)
+
+    def readers(self) -> Readers:
+        """Any worker but the first waits until that one knows."""
+        while self.number and self._signs[Sign.READERS] == Readers.UNKNOWN:
+            time.sleep(0.002)
+        return Readers(int(self._signs[Sign.READERS]))
+
+    def decide(self, first_batch: Any, *, has_init: bool) -> None:
+        if self.readers() != Readers.UNKNOWN:
+            return
+        if "id" in self.asked:
+            self.announce(Readers.THOSE_THAT_DIFFER, derive(digest(first_batch)))
+        else:
+            readers = Readers.THOSE_THAT_DIFFER_UNDER_ONE_SEED if has_init else Readers.FIRST
+            self.announce(readers, derive(digest(first_batch)) if has_init else 0)
+
+    def announce(self, readers: int, first_batch: int) -> None:
+        self._signs[Sign.FIRST_BATCH] = first_batch
+        self._signs[Sign.READERS] = readers
+        if readers == Readers.FIRST:  # A later part of a chain may yet ask, and must then give all that it has.
+            object.__setattr__(self._info, "num_workers", 1)
+
+    def _on_read(self, name: str) -> None:
+        if name not in self.asked:
+            self.asked.add(name)
+            if name == "num_workers" and self.number == 0 and self.readers() == Readers.UNKNOWN:
+                self.announce(Readers.ALL, 0)
+
+
 class _BatchIterator:
     """Implements torchdata's stateful protocol, and passes it on to the data set and its iterator."""
 
     def __init__(self, batches: Batches) -> None:
-        worker = get_worker_info()
-        self._of, self._count, self._has_ended = batches, 0, False
-        self._seed = derive(int(batches.seed), worker.id if worker else 0)
+        self._of, self._worker, self._signs = batches, batches.worker, batches.signs
+        self._number = self._worker.number if self._worker else 0
+        self._count, self.has_ended, self._is_new = 0, False, True
+        self._seed = derive(int(self._signs[Sign.SEED]), self._number)
         self._items: Any = None
+        if self._worker and self._worker.loaded:
+            batches.state.forget_loaded_state(was_cut=not self._worker.loaded.has_ended)
+            self._worker.loaded = None
+        self._holdings = Holdings(batches.dataset) if self._worker and batches.outlives_pass else None
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        size, items = self._of.batch_size, self._started()
-        self._count += 1
-        with seeded(derive(self._seed, self._count)):
-            samples = [] if self._has_ended else list(islice(items, size or 1))
-            self._has_ended = len(samples) < (size or 1)  # The data set may have rewound itself by now.
-            if not samples or (size and self._of.drop_last and len(samples) < size):
-                raise StopIteration
-            return (self._of.collate(samples), len(samples)) if size else (self._of.collate(samples[0]), None)
+        is_first, self._is_new = self._is_new, False
+        batch = self._first() if is_first else self._read()
+        if self._holdings and (is_first or self.has_ended) and self._holdings.have_changed(with_generators=True):
+            self._signs[Sign.CHANGES_IN_WORKERS] = True
+        if batch is None:
+            raise StopIteration
+        return batch
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"dataset": self._of.dataset, "items": self._started()}
-        return {"count": self._count, "has_ended": self._has_ended} | {
+        own: dict[str, Any] = {"count": self._count, "has_ended": self.has_ended}
+        if self._worker and self._number == 0:
+            own["readers"] = tuple(self._signs[Sign.READERS : Sign.FIRST_BATCH + 1].tolist())
+        return own | {
             key: part.state_dict() for key, part in parts.items() if self._of.keeps_state and is_stateful(part)
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._items = None
+        if self._worker:
+            self._worker.loaded = self
+            if self._number == 0 and (saved := state.get("readers", (Readers.ALL, 0)))[0] != Readers.UNKNOWN:
+                self._worker.announce(*saved)
         if "dataset" in state:
             self._of.dataset.load_state_dict(state["dataset"])
         if "items" in state:
             self._started().load_state_dict(state["items"])
-        self._count, self._has_ended = state["count"], state["has_ended"]
+        self._count, self.has_ended = state["count"], state["has_ended"]
+
+    def _first(self) -> Any:
+        worker = self._worker
+        if worker and worker.number:
+            return self._read() if self._count else self._first_unless_repeated(worker)
+        batch = None
+        try:
+            with self._watched():
+                batch = self._read(self._note_draws)
+        finally:  # The other workers are waiting, also if this one fails.
+            if worker:
+                worker.decide(batch, has_init=self._of.users_init is not None)
+        return batch
+
+    def _first_unless_repeated(self, worker: _Worker) -> Any:
+        readers, own_seed = worker.readers(), self._seed
+        self.has_ended |= readers == Readers.FIRST or bool(worker.is_idle)
+        if readers == Readers.THOSE_THAT_DIFFER_UNDER_ONE_SEED and not self.has_ended:
+            self._seed, self._items = derive(int(self._signs[Sign.SEED]), 0), None
+        batch, self._seed = self._read(), own_seed
+        if worker.is_idle is None and readers >= Readers.THOSE_THAT_DIFFER:
+            worker.is_idle = derive(digest(batch)) == int(self._signs[Sign.FIRST_BATCH])
+        self.has_ended |= bool(worker.is_idle)
+        return None if worker.is_idle else batch
+
+    def _read(self, after: Callable[[int], None] | None = None) -> Any:
+        """A batch and its size, a `Tail`, or None at the end."""
+        size, items = self._of.batch_size, self._started()
+        self._count += 1
+        with seeded(seed := derive(self._seed, self._count)):
+            samples = [] if self.has_ended else list(islice(items, size or 1))
+            self.has_ended = len(samples) < (size or 1)  # The data set may have rewound itself by now.
+            if not samples or (self.has_ended and self._of.drop_last):
+                return None
+            if self.has_ended and self._pools_tails():
+                return Tail(pickle.dumps(samples))
+            if after:
+                after(seed)
+            return (self._of.collate(samples), len(samples)) if size else (self._of.collate(samples[0]), None)
+
+    def _pools_tails(self) -> bool:
+        """A short batch from each worker would make more batches than the length says, and the last would be lost."""
+        worker = self._worker
+        is_shared = worker is not None and worker.has_company and worker.readers() == Readers.ALL
+        return is_shared and length_of(self._of.dataset) is not None
+
+    def _note_draws(self, seed: int) -> None:
+        with seeded(None):
+            found = _next_numbers()
+        with seeded(seed):
+            if found != _next_numbers():
+                self._signs[Sign.DRAWS_RANDOM_NUMBERS] = True
+
+    def _watched(self) -> AbstractContextManager[None]:
+        if self._number or not self._signs[Sign.WATCHES_RANK]:
+            return nullcontext()
+        return watching_for_rank(lambda: self._signs.__setitem__(Sign.ASKS_FOR_RANK, True))
 
     def _started(self) -> Any:
         if self._items is None:
             if self._of.rewinds:
-                self._of.rewinds.rewind()
-            with seeded(self._seed):
+                self._of.state.rewind()
+            with seeded(self._seed), self._watched():
                 self._items = iter(self._of.dataset)
-            self._of.iterator_is_stateful[0] = is_stateful(self._items)
+            self._signs[Sign.ITERATOR_IS_STATEFUL] = is_stateful(self._items)
         return self._items
+
+
+def _next_numbers() -> tuple[float, ...]:
+    return random.random(), np.random.random(), torch.rand((), device="cpu").item()

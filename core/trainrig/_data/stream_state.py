@@ -2,11 +2,14 @@
 
 import copy
 import inspect
+from collections.abc import Iterator
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 from trainrig._data.digest import digest
 from trainrig._data.generators import parts_of
+from trainrig._data.held import held_by, is_live_iterator, outline, own_generators_among
 from trainrig._data.randomness import seeded
 from trainrig._signatures import signature
 
@@ -28,6 +31,25 @@ def _needs_no_arguments(kind: Any) -> bool:
     )
 
 
+class Holdings:
+    """What a stream holds at one moment. Those of `datasets` are left out: each of their passes starts anew."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        parts = held_by(stream, skips=_is_stream_of_datasets)
+        self.has_iterator = any(map(is_live_iterator, parts))
+        # Numbers that it keeps in a class or a global are statistics more often than its place.
+        own = held_by(stream, skips=lambda part: isinstance(part, type | FunctionType) or _is_stream_of_datasets(part))
+        self.digest = digest("\n".join(outline(own)))
+        self.generators = own_generators_among(parts)
+        self._draws = digest(self.generators)
+
+    def have_changed(self, *, with_generators: bool) -> bool:
+        """Since they were taken. An iterator that the stream keeps is taken to have moved on."""
+        now = Holdings(self._stream)
+        return self.has_iterator or self.digest != now.digest or (with_generators and self._draws != now._draws)
+
+
 class StreamState:
     """Streams differ in what `iter` does with their state.
 
@@ -37,19 +59,18 @@ class StreamState:
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._of_datasets: list[Any] = [each for each in parts_of(stream) if _is_from_datasets(each, "IterableDataset")]
+        self._of_datasets: list[Any] = [each for each in parts_of(stream) if _is_stream_of_datasets(each)]
         self._fresh = self.now()
         self._epoch: int | None = None
 
     @property
     def is_whole(self) -> bool:
         """`datasets` leaves its shuffle buffer out of the state."""
-        steps = [each._ex_iterable for each in self._of_datasets]
-        while steps:
-            if _is_from_datasets(step := steps.pop(), "BufferShuffledExamplesIterable"):
-                return False
-            steps += filter(None, [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())])
-        return True
+        return not any(_is_from_datasets(step, "BufferShuffledExamplesIterable") for step in self._steps())
+
+    @property
+    def has_batched_map(self) -> bool:
+        return any(_is_from_datasets(step, "MappedExamplesIterable") and step.batched for step in self._steps())
 
     def now(self) -> Any:
         return copy.deepcopy(self._stream.state_dict()) if is_stateful(self._stream) else None
@@ -68,10 +89,27 @@ class StreamState:
         if state is not None and digest(state) != digest(self.now()):
             self._load_for_new_pass(state, was_cut)
 
+    def go_back_to(self, state: Any, attributes: dict[str, Any]) -> None:
+        """Undo a load that led to the wrong place. `attributes` are from before it, and have what the state lacks."""
+        own = getattr(self._stream, "__dict__", {})
+        own.clear()
+        own.update(attributes)
+        if state is not None:
+            self._load(state)
+        for stream in self._of_datasets:
+            stream.load_state_dict({})
+
     def forget_loaded_state(self, *, was_cut: bool) -> None:
         """Call it when the pass that began at a loaded state is over."""
         if (state := self.now()) is not None:
             self._load_for_new_pass(state, was_cut)
+
+    def _steps(self) -> Iterator[Any]:
+        """Those of the pipelines of `datasets`."""
+        waiting = [each._ex_iterable for each in self._of_datasets]
+        while waiting:
+            yield (step := waiting.pop())
+            waiting += filter(None, [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())])
 
     def _load_for_new_pass(self, state: Any, was_cut: bool) -> None:
         self._load(state)
@@ -95,6 +133,10 @@ class StreamState:
 
     def _load(self, state: Any) -> None:
         self._stream.load_state_dict(copy.deepcopy(state))
+
+
+def _is_stream_of_datasets(thing: object) -> bool:
+    return _is_from_datasets(thing, "IterableDataset")
 
 
 def _is_from_datasets(thing: object, name: str) -> bool:

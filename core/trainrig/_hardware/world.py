@@ -60,6 +60,17 @@ class World:
         dist.broadcast_object_list(box, src=0, group=self.group)
         return value if self.is_rank_zero else box[0]
 
+    def send(self, value: T, source: int, destination: int) -> T:
+        """The source's value, on the destination. Any other rank gets its own back, and waits for nobody."""
+        import torch.distributed as dist
+
+        box = [value]
+        if source != destination and self.rank == source:
+            dist.send_object_list(box, destination, group=self.group)
+        elif source != destination and self.rank == destination:
+            dist.recv_object_list(box, source, group=self.group)
+        return box[0]
+
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Do something on rank 0 alone, and give every rank its result, or its complaint."""
         outcome: T | ConfigError | None = None

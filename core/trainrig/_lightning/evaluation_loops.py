@@ -9,11 +9,12 @@ from lightning.pytorch.callbacks import BasePredictionWriter, ProgressBar
 from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.prediction_loop import _PredictionLoop
 from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
-from trainrig._lightning.data import feeding, last_reload_epoch
+from trainrig._lightning.data import batch_limits, feeding, last_reload_epoch
 
 if TYPE_CHECKING:
     from trainrig._lightning.trainer import ObservedTrainer
@@ -42,10 +43,18 @@ class EvaluationLoop(_EvaluationLoop):
             self._last_val_dl_reload_epoch = last_reload_epoch(self.trainer)
 
     @override
+    def reset(self) -> None:
+        _hold_feeds(self._combined_loader)
+        super().reset()
+
+    @override
     def on_run_start(self) -> None:
         super().on_run_start()
-        self.trainer.stage_setup.before_evaluation_batches()
-        _begin_feeds(self._combined_loader)
+        trainer = self.trainer
+        trainer.stage_setup.before_evaluation_batches()
+        limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
+        self._max_batches = _begin_feeds(self._combined_loader, self._stage, limit)
+        _start_reading(self._data_fetcher, self.max_batches)
 
     @override
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
@@ -94,9 +103,16 @@ class PredictionLoop(_PredictionLoop):
             super().setup_data()
 
     @override
+    def reset(self) -> None:
+        _hold_feeds(self._combined_loader)
+        super().reset()
+
+    @override
     def on_run_start(self) -> None:
         super().on_run_start()
-        _begin_feeds(self._combined_loader)
+        limit = self.trainer.limit_predict_batches
+        self.max_batches = _begin_feeds(self._combined_loader, RunningStage.PREDICTING, limit)
+        _start_reading(self._data_fetcher, self.max_batches)
         holders: list[LightningModule | Callback] = [self.trainer.lightning_module, *self.trainer.callbacks]
         self._is_read_at_end = any(map(_may_read_predictions, holders))
 
@@ -141,7 +157,21 @@ def _may_read_predictions(holder: LightningModule | Callback) -> bool:
     )
 
 
-def _begin_feeds(combined: CombinedLoader | None) -> None:
+def _hold_feeds(combined: CombinedLoader | None) -> None:
+    """Lightning reads ahead before the start hooks, and only on the ranks that have a share."""
+    assert combined is not None
+    for feed in combined.flattened:
+        feed.is_ready = False
+
+
+def _begin_feeds(combined: CombinedLoader | None, stage: RunningStage, limit: int | float) -> list[int | float]:
+    """Returns the number of batches to take from each."""
     assert combined is not None
     for feed in combined.flattened:
         feed.begin_evaluation()
+    return batch_limits(combined, stage, limit)
+
+
+def _start_reading(fetcher: Any, limits: list[int | float]) -> None:
+    fetcher.combined_loader.limits = limits
+    iter(fetcher)

@@ -8,15 +8,18 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.loops.optimization.automatic import _AutomaticOptimization
 from lightning.pytorch.loops.optimization.manual import _ManualOptimization
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.states import RunningStage
 from typing_extensions import override
 
 from trainrig._errors import RunFailed
-from trainrig._lightning.data import feeding, last_reload_epoch
+from trainrig._lightning.data import batch_limits, feeding, last_reload_epoch
+from trainrig._lightning.fillers import uneven_step
 from trainrig._lightning.schedulers import only_lightnings_schedulers
 from trainrig._terminal import notice
 
@@ -147,6 +150,7 @@ class EpochLoop(_TrainingEpochLoop):
     @override
     def run(self, data_fetcher: Any) -> None:
         super().run(data_fetcher)
+        self.trainer.stage_setup.data.end_epoch()
         self.trainer.observer.batches_done()
         if self.validates_at_stop and not self.trainer.is_aside and self.batch_progress.current.ready:
             self._make_up_for_early_end(data_fetcher)
@@ -167,7 +171,13 @@ class EpochLoop(_TrainingEpochLoop):
         cycles = loaders._mode == "max_size_cycle"
         self.trainer.stage_setup.seek(position, cycles)
         self.trainer.observer.before_batches()
+        limits, loaders.limits = (
+            loaders.limits,
+            batch_limits(loaders, RunningStage.TRAINING, self.trainer.limit_train_batches),
+        )
         iter(data_fetcher)
+        if loaders.limits != limits:
+            self._take_new_length(loaders)
         if position and cycles:  # The epoch ends when each loader has reached its end once.
             loaders._iterator._consumed = [feed.has_cycled for feed in loaders.flattened]
         data_fetcher.fetched += position
@@ -176,6 +186,28 @@ class EpochLoop(_TrainingEpochLoop):
             data_fetcher.length = min(data_fetcher.length or with_those_read_ahead, with_those_read_ahead)
         data_fetcher._start_profiler = self._on_before_fetch
         data_fetcher._stop_profiler = self._on_after_fetch
+
+    def _take_new_length(self, loaders: Any) -> None:
+        trainer = self.trainer
+        batches = (min if loaders._mode == "min_size" else max)(loaders.limits)
+        if not math.isfinite(trainer.fit_loop.max_batches) or not math.isfinite(batches):
+            return
+        if isinstance(trainer.val_check_interval, float) and trainer._val_check_time_interval is None:
+            trainer.fit_loop.max_batches = batches
+            trainer.val_check_batch = max(int(batches * trainer.val_check_interval), 1)
+        else:  # An interval in batches that ended the longer epoch still validates at the end of a shorter one.
+            trainer.fit_loop.max_batches = max(batches, trainer.fit_loop.max_batches)
+
+    @override
+    def advance(self, data_fetcher: Any) -> None:
+        setup = self.trainer.stage_setup
+        # A step that takes its batches from `dataloader_iter` is at no position that is known beforehand.
+        if setup.world.size > 1 and not isinstance(data_fetcher, _DataLoaderIterDataFetcher):
+            weight, has_lone_sample = setup.data.share(self.batch_idx + 1)
+            if weight != 1 or has_lone_sample:
+                with uneven_step(self.trainer, weight, has_lone_sample=has_lone_sample):
+                    return super().advance(data_fetcher)
+        super().advance(data_fetcher)
 
     @override
     def _broadcast_sigterm_tensor(self) -> None:

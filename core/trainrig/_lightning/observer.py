@@ -10,11 +10,27 @@ from PIL import Image
 from trainrig._hardware.world import World
 
 
+class Data(Protocol):
+    """The stage's feeds, taken together."""
+
+    def attach(self, clock: Any, *, has_batch_norm: bool) -> None:
+        """Before the feeds are made."""
+
+    def share(self, position: int) -> tuple[float, bool]:
+        """The weight of this rank's training batch, and whether some rank's has been cut down to one sample."""
+
+    def end_epoch(self) -> None:
+        """The epoch has no more batches, and `on_train_epoch_end` is still to come."""
+
+
 class Setup(Protocol):
     """Gives the Trainer a stage's objects. It is the same in training, a trial and an evaluation."""
 
     @property
     def world(self) -> World: ...
+
+    @property
+    def data(self) -> Data: ...
 
     def data_prepared(self) -> None:
         """Before the `setup` hooks."""

@@ -7,6 +7,7 @@ from trainrig._build.setup import StageSetup
 from trainrig._data.feed import Feed
 from trainrig._data.indexed import IndexedFeed
 from trainrig._data.order import length_of
+from trainrig._data.stream import StreamFeed
 from trainrig._terminal import say
 
 
@@ -32,6 +33,8 @@ def _parameters(module: LightningModule) -> str:
 
 
 def _size(feed: Feed) -> str:
+    if isinstance(feed, StreamFeed) and feed.is_opaque:  # Its `dataset` may be anything, such as another loader.
+        return "a stream" if length_of(feed.shown) is None else "of unknown size"
     samples = length_of(getattr(feed.shown, "dataset", None))
     if samples is not None:
         return f"{samples:,} samples"

@@ -69,12 +69,18 @@ def stage_length(setup: StageSetup, resumed: StageState | None = None, position:
         if resumed.length is None:
             if from_start.steps == resumed.stages[-1].total_steps:
                 return from_start
-        elif resumed.length["basis"]["batches"] == batches or trainer.reload_dataloaders_every_n_epochs:
+        elif resumed.length["basis"]["batches"] == batches or _is_resized_by_run(setup, resumed):
             return _length(setup, Basis(**resumed.length["basis"]))
     if resumed is None or batches is None:
         return from_start
     pace = _Pace(setup, batches)  # The number of ranks or the data have changed.
     return _length(setup, Basis(batches, resumed.stages[-1].steps - pace.steps_until(resumed.epoch, position)))
+
+
+def _is_resized_by_run(setup: StageSetup, resumed: StageState) -> bool:
+    """The unbroken run keeps the length that it took from its first epoch, and so must a resumed one."""
+    has_changed = any(feed.get("has_changed_length") for feed in resumed.ranks[0].feeds)
+    return has_changed or bool(setup.trainer.reload_dataloaders_every_n_epochs)
 
 
 def is_in_batch_norm_epoch(setup: StageSetup, counters: Counters) -> bool:

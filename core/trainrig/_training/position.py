@@ -83,7 +83,8 @@ class Position:
             return
         if self._has_same_ranks(saved) and rank.epoch_rng:
             set_rng_state(rank.epoch_rng, *self._device)
-        self._trainer.reenter_epoch(batch)
+        with self._setup.data.as_at_epoch_start():
+            self._trainer.reenter_epoch(batch)
 
     def load_state_dict(self, saved: StageState, *, with_modes: bool) -> None:
         rank, is_own = self._rank_in(saved), self._has_same_ranks(saved)
