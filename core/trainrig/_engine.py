@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainrig._config.live import holds_modules
 from trainrig._config.sources import Layers, Source, read_layers
 from trainrig._errors import ConfigError, NotExact
 from trainrig._hardware.resolve import check_processes, resolve_hardware
-from trainrig._launch import launch, run_here
+from trainrig._launch import call_here, launch, run_here
 from trainrig._plan.plan import Plan
 from trainrig._plan.planner import plan_of
 from trainrig._run import Run
@@ -16,7 +17,9 @@ from trainrig._runs.changes import changes
 from trainrig._runs.defaults import with_defaults_of
 from trainrig._runs.freezing import freeze
 from trainrig._runs.parent import with_start_versions
+from trainrig._runs.record import RunRecord, read_record, record_if_any
 from trainrig._runs.request import RunRequest, destination, request_run
+from trainrig._runs.seeds import users_seed
 
 _CHECK_IMPORTS = "trainrig._training.run:check_imports"
 
@@ -60,6 +63,7 @@ class Engine:
         """Train, or with `resume` continue the newest run of this name, if there is one.
 
         With `parent`, a run, its folder or one of its checkpoints, a new run starts from all the state in it.
+        A live model has the run's last weights afterwards, wherever and whenever they were trained.
         Where `trainer.max_time` ends it with work left, the run's status is `interrupted`.
         """
         source = parent.folder if isinstance(parent, Run) else parent
@@ -91,23 +95,38 @@ class Engine:
 
     def verify(self) -> None:
         """Train a few steps unbroken and interrupted, and compare. Raises `RunFailed` with what differs and the fix."""
-        if problem := launch(self._plan, "trainrig._verification.verify:verify"):
+        if problem := launch(self._seeded_plan(), "trainrig._verification.verify:verify"):
             raise NotExact(problem)
 
     def validate(self) -> dict[str, float]:
         """The validation metrics of the weights that training would start from. Nothing is written."""
         metrics: dict[str, float] = launch(
-            self._plan, "trainrig._evaluation.evaluate:validate", folder=None, choice=None
+            self._seeded_plan(), "trainrig._evaluation.evaluate:validate", folder=None, choice=None
         )
         return metrics
+
+    def _seeded_plan(self) -> Plan:
+        """For work that belongs to no run, and so has no recorded seed."""
+        seed = users_seed() if self._plan.keys.seed < 0 else None
+        return self._plan if seed is None else self.with_overrides(f"seed={seed}")._plan
 
     def _launch(self, request: RunRequest) -> Path:
         earlier = request.branch_of.folder if request.branch_of else request.resumed
         plan = with_start_versions(with_defaults_of(earlier, self._plan), earlier)
+        before = record_if_any(request.resumed) if request.resumed else None
         try:
             folder: Path = launch(plan, "trainrig._training.run:train", request=request)
         except Exception as error:
             if not isinstance(error, ConfigError):
                 request.mark_failed(error)  # Rank 0 may have died before it could.
             raise
+        if not request.is_check and holds_modules(plan.tree) and not _was_trained_here(plan, folder, before):
+            call_here(plan, "trainrig._evaluation.live:load_last_weights", folder=folder)
         return folder
+
+
+def _was_trained_here(plan: Plan, folder: Path, before: RunRecord | None) -> bool:
+    """Whether this call has trained the config's live objects themselves, and not copies of them or nothing."""
+    hardware, record = resolve_hardware(plan), read_record(folder)
+    first_step = before.saved_step if before else record.parent.step if record.parent else 0
+    return record.step > first_step and not hardware.shards and (hardware.launcher is None or hardware.is_joined)

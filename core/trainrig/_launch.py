@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trainrig._config.tree import Node
+from trainrig._config.live import changes_excused
+from trainrig._config.tree import Live, Node
 from trainrig._errors import ConfigError
 from trainrig._hardware.resolve import resolve_hardware
 from trainrig._hardware.world import is_in_event
@@ -25,7 +26,7 @@ def launch(plan: Plan, work: str, **arguments: Any) -> Any:
 
     The work is named by import path, so that a process which only supervises never imports Lightning.
     """
-    with output_errors_forgiven(), project(plan.roots):
+    with output_errors_forgiven(), project(plan.roots), changes_excused(_live_values(plan)):
         hardware = resolve_hardware(plan)
         if hardware.is_joined and hardware.world.size > 1 and is_in_event.get():
             raise ConfigError(
@@ -56,6 +57,16 @@ def run_here(plan: Plan, work: str, then: Callable[[Plan], object]) -> None:
     with project(plan.roots):
         _imported(work)(plan)
         then(plan)
+
+
+def call_here(plan: Plan, work: str, **arguments: Any) -> None:
+    """Call `work(plan, **arguments)` in this process, which is where the config's live objects are."""
+    with project(plan.roots), changes_excused(_live_values(plan)):
+        _imported(work)(plan, **arguments)
+
+
+def _live_values(plan: Plan) -> list[object]:
+    return [node.value.value for _, node in plan.tree.walk() if isinstance(node.value, Live)]
 
 
 def _imported(work: str) -> Any:

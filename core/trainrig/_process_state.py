@@ -14,10 +14,11 @@ from trainrig._imports import project
 from trainrig._lightning.messages import quiet_about_our_choices
 from trainrig._lightning.version import mention_if_untested
 from trainrig._plan.plan import Plan
+from trainrig._runs import seeds
 from trainrig._terminal import notices_once
 
 _TORCHDATAS_NOISE = (r"'set_vital' is deprecated", r"Neither dataset nor iter\(dataset\) defines state_dict")
-_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "MASTER_ADDR", "MASTER_PORT")
+_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "MASTER_ADDR", "MASTER_PORT", *seeds.VARIABLES)
 
 
 @contextmanager
@@ -36,6 +37,8 @@ def process_state_kept(plan: Plan, hardware: Hardware) -> Iterator[None]:
             warnings.filterwarnings("ignore", r"The ``compute`` method of metric .* was called before")
         for name in _VARIABLES:
             undo.callback(_set_variable, name, os.environ.get(name))
+        if plan.keys.seed >= 0:  # An evaluation's plan has the seed of its run.
+            seeds.publish(plan.keys.seed)
         undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         undo.callback(_set_deterministic, *_deterministic())

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._config.limits import MAX_BYTES, MAX_DEPTH, Budget, check_bytes
+from trainrig._config.live import settings_of
 from trainrig._config.tree import KeyPath, Live, Node, Origin, dotted, slot_kind
 from trainrig._config.yaml_reader import read_yaml, scalar
 from trainrig._errors import ConfigError
@@ -131,7 +132,8 @@ def _from_python(value: Any, origin: Origin, path: KeyPath, lines: Mapping[KeyPa
     is_samples = origin.source == "mapping" and slot_kind(path) == "dataset"
     if type(value) in (list, tuple) and not is_samples:
         return Node([child(index, item, True) for index, item in enumerate(value)], origin)
-    return Node(Live(value), origin)
+    is_compared = path[:1] not in (("loggers",), ("strategy",))  # A resume may change these, and they hold keys.
+    return Node(Live(value, settings_of(value) if is_compared else {}), origin)
 
 
 def _read_json(text: str, origin: Origin, budget: Budget) -> Node:

@@ -1,5 +1,6 @@
 """The config as it is shown and stored: plain data, with no keys, tokens or live objects."""
 
+import copy
 import io
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +11,9 @@ from ruamel.yaml.representer import SafeRepresenter
 from trainrig._config.secrets import placeholders
 from trainrig._config.tree import KeyPath, Live, Node, dotted
 from trainrig._config.yaml_reader import scalar
+from trainrig._secrets import hide_secrets
 
-LIVE = "live_object"
+LIVE, SETTINGS = "live_object", "settings"
 
 
 def recorded(tree: Node, start: KeyPath = ()) -> Any:
@@ -24,7 +26,9 @@ def recorded(tree: Node, start: KeyPath = ()) -> Any:
         if isinstance(node.value, list):
             return [plain(child, (*path, index)) for index, child in enumerate(node.value)]
         if isinstance(node.value, Live):
-            return {LIVE: node.value.label}
+            # The config's secrets are known only by now.
+            settings = {key: each for key, each in node.value.settings.items() if hide_secrets(str(each)) == str(each)}
+            return {LIVE: node.value.label} | ({SETTINGS: copy.deepcopy(settings)} if settings else {})
         return hidden.get(path, node.value)
 
     return plain(tree, start)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,8 @@ class Live:
     """A Python object that was put in a config as it is."""
 
     value: Any
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """What could be observed of it when the config was read."""
 
     @property
     def label(self) -> str:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from trainrig._config.merge import merge, stage_trees
 from trainrig._config.read import read_mapping
-from trainrig._config.record import LIVE, flattened
+from trainrig._config.record import LIVE, SETTINGS, flattened
 from trainrig._config.resolve import VARIABLE
 from trainrig._config.schema import DEFAULTS, ConfigKeys, StageKeys, sections_in
 from trainrig._config.secrets import key_of, placeholders, variables_of
@@ -59,6 +59,7 @@ def changes(
     `tree` is what `new` was recorded from. It knows which values are secret, or came from the environment.
     """
     old, moved = _reconciled(old, new, tree or read_mapping(new, is_recorded=True))
+    old = _with_unobserved_settings(old, new)
     before, after = _stages(old), _stages(new)
     found: dict[str, Change] = {}
     if len(before) != len(after):
@@ -90,10 +91,12 @@ def has_callback(old: Mapping[str, Any], new: Mapping[str, Any], stage: int, nam
     """Whether a stage of `old` has one of `new`'s callbacks, wherever in its list."""
 
     def settings(slot_name: Any, slot_args: Any, config: Mapping[str, Any]) -> dict[str, Any]:
-        slot = {"name": slot_name[LIVE] if isinstance(slot_name, Mapping) else slot_name, "args": slot_args or None}
+        slot = {"name": slot_name, "args": slot_args or None}
         return {key: _comparable(value, config) for key, value in flattened(slot).items() if value is not None}
 
-    listing = stage_trees(merge(None, read_mapping(old, is_recorded=True)))[stage].get("callbacks")
+    listing = stage_trees(merge(None, read_mapping(_with_unobserved_settings(old, new), is_recorded=True)))[stage].get(
+        "callbacks"
+    )
     slots = listing.plain() if listing else []
     return settings(name, args, new) in [
         settings(each.get("name") or each.get("ref"), each.get("args"), old) for each in slots
@@ -113,6 +116,18 @@ def _reconciled(old: Mapping[str, Any], new: Mapping[str, Any], tree: Node) -> t
             _at(result, path[:-1])[path[-1]] = now
             moved.append(Change(dotted(path), was, now, allowed=True))
     return result, moved
+
+
+def _with_unobserved_settings(old: Any, new: Any) -> Any:
+    """`old` with the live objects' settings that only one side has as `new` has them, since those prove no change."""
+    if isinstance(old, list) and isinstance(new, list):
+        return [*map(_with_unobserved_settings, old, new), *old[len(new) :]]
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        return old
+    if LIVE in old and LIVE in new:
+        was = old.get(SETTINGS) or {}
+        return {LIVE: old[LIVE], SETTINGS: {key: was.get(key, now) for key, now in (new.get(SETTINGS) or {}).items()}}
+    return {key: _with_unobserved_settings(value, new.get(key)) for key, value in old.items()}
 
 
 def _at(config: Any, path: KeyPath) -> Any:

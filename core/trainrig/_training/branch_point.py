@@ -16,6 +16,7 @@ from trainrig._checkpoints.state import SECTION, BranchNote, RankState, StageSta
 from trainrig._checkpoints.store import BEST, LAST, CheckpointStore, Destination
 from trainrig._checkpoints.top_k import best_in, kept_in, ranked_name
 from trainrig._config.record import recorded
+from trainrig._config.tree import Live, Node
 from trainrig._errors import ConfigError, listed
 from trainrig._hardware.resolve import Hardware
 from trainrig._plan.plan import Plan, StagePlan
@@ -198,7 +199,8 @@ def _with_changes(
         raise stage.error("--from gives the weights. Remove one of the two.", "start_from")
     if note.has("callbacks"):
         for index, slot in enumerate(stage.callbacks):
-            if not has_callback(before, now, stage.index, slot.name, recorded(slot.args)):
+            name = recorded(Node(slot.target, slot.origin)) if isinstance(slot.target, Live) else slot.name
+            if not has_callback(before, now, stage.index, name, recorded(slot.args)):
                 note.new_callbacks.append(index)
     record, ranks = saved.stages[-1], saved.ranks
     if note.has("loss"):

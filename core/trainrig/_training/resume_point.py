@@ -2,7 +2,6 @@
 
 import math
 import re
-import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -27,6 +26,7 @@ from trainrig._runs.config_file import repeatable_config
 from trainrig._runs.history import Mark
 from trainrig._runs.locks import locked
 from trainrig._runs.record import RunRecord, StageRecord, checksum, error_summary, read_record, record_if_any
+from trainrig._runs.seeds import new_seed
 from trainrig._runs.source import Source
 from trainrig._terminal import notice
 from trainrig._training.inheritance import Inheritance
@@ -120,7 +120,7 @@ def new_record(plan: Plan, run_id: str) -> RunRecord:
         name=plan.keys.name,
         id=run_id,
         created=datetime.now(UTC).isoformat(timespec="microseconds"),
-        seed=plan.keys.seed if plan.keys.seed >= 0 else uuid.uuid4().int % 2**31,
+        seed=plan.keys.seed if plan.keys.seed >= 0 else new_seed(),
         stages=[StageRecord(name=stage.name) for stage in plan.stages],
     )
 

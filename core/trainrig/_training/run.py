@@ -24,6 +24,7 @@ from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import StageChanges
 from trainrig._reporting.profile import StepProfiler
 from trainrig._reporting.summary import summarise
+from trainrig._runs import seeds
 from trainrig._runs.history import latest_metrics, rewind_history
 from trainrig._runs.request import RunRequest
 from trainrig._terminal import say
@@ -55,6 +56,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
         plan = with_absolute_paths(plan)
         store = build_store(plan)
         point = world.on_rank_zero(lambda: _starting_point(plan, hardware, store, request, held))
+        seeds.publish(point.record.seed)
         if point.folder and point.stage == len(plan.stages):
             if point.record.status != "finished":
                 _finish_cut_off_run(plan, hardware, store, point, request, supervision)

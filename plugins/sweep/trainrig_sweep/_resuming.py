@@ -1,12 +1,12 @@
 """Opens the folder of a sweep, if what is asked for now continues what is in it."""
 
+import os
 import secrets
 from collections.abc import Iterator
 
 from trainrig import ConfigError
 from trainrig_sweep._design import Design
 from trainrig_sweep._folder import Header, SweepFolder, taken
-from trainrig_sweep._options import identity, notice
 from trainrig_sweep._space import Point, Space, shown
 
 
@@ -15,8 +15,6 @@ def check_folder(design: Design, *, resume: bool) -> None:
     folder = SweepFolder.existing(design.config)
     if folder and resume:
         _check_same_sweep(design, folder)
-        if '"live_object"' in identity(design.config):
-            notice("Live objects are compared by their class alone. Give the same ones as when the sweep began.")
     elif folder and design.config["version"]:
         raise taken(folder.path)
 
@@ -24,12 +22,18 @@ def check_folder(design: Design, *, resume: bool) -> None:
 def open_folder(design: Design, first: Point, *, resume: bool) -> SweepFolder:
     folder = SweepFolder.existing(design.config) if resume else None
     if folder is None:
-        header = Header(seed=secrets.randbelow(2**31), first_settings=first, first_repeat=design.repeats.first)
+        header = Header(seed=_new_seed(), first_settings=first, first_repeat=design.repeats.first)
         config = design.engine.with_overrides(*design.overrides(first, header.first_repeat, header.seed)).config
         folder = SweepFolder.create(design.config, header, config, join=resume)
     if resume:
         _check_same_sweep(design, folder)
     return folder
+
+
+def _new_seed() -> int:
+    """For a config that has none. As in a single run, one that `seed_everything` has set comes first."""
+    given = os.environ.get("PL_GLOBAL_SEED", "")
+    return int(given) if given.isdecimal() else secrets.randbelow(2**31)
 
 
 def forget_failures(folder: SweepFolder) -> None:

@@ -1,0 +1,47 @@
+"""Gives the caller's own model and loss the weights that copies of them, or an earlier process, have trained."""
+
+from pathlib import Path
+
+import torch
+from lightning.pytorch import LightningModule
+
+from trainrig._build.base_weights import TRUE_PRECISIONS, left_out_of
+from trainrig._build.objects import RunObjects
+from trainrig._build.plain import PlainModule
+from trainrig._build.state_dicts import load_state, under
+from trainrig._build.store import build_store
+from trainrig._checkpoints.store import LAST
+from trainrig._data.randomness import seed_everything
+from trainrig._errors import ConfigError
+from trainrig._evaluation.weights import Weights
+from trainrig._hardware.resolve import one_cpu
+from trainrig._plan.plan import Plan
+from trainrig._process_state import process_state_kept
+from trainrig._runs.checkpoint_choice import choose_checkpoint
+from trainrig._runs.record import read_record
+
+
+def load_last_weights(plan: Plan, *, folder: Path) -> None:
+    hardware, record, file = one_cpu(plan), read_record(folder), folder / "checkpoints" / LAST
+    if not record.saved_step:
+        return
+    if not file.is_file():
+        raise ConfigError(
+            f"{file} is gone, so the live model cannot be given the run's weights. Start a new run, or read this "
+            "one's results with Run.open(folder)."
+        )
+    with process_state_kept(plan, hardware):
+        store = build_store(plan)
+        weights = Weights.read(plan, store, folder, choose_checkpoint(folder, "last"))
+        assert weights.checkpoint is not None
+        state = weights.checkpoint["state_dict"]
+        objects = RunObjects(plan, hardware, record.seed, store)
+        module = objects.module(weights.stage)
+        if isinstance(model := objects.model, LightningModule):
+            seed_everything(record.seed)  # As in training, for layers that the checkpoint has left out.
+            if {*state, *left_out_of(weights.checkpoint)} - model.state_dict().keys():
+                model.setup("fit")  # It builds some of its layers there.
+            model.configure_model()
+        weights.load(objects, module, TRUE_PRECISIONS.get(str(plan.keys.precision)))
+        if isinstance(module, PlainModule) and isinstance(module.loss, torch.nn.Module):
+            load_state(module.loss, under("loss.", state))  # An evaluation takes a live loss for another one.
