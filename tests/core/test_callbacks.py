@@ -12,18 +12,48 @@ from sklearn.metrics import confusion_matrix
 
 import zoo as models
 from support import LIT, PLAIN, record, series, train, weights, zoo
-from trainrig import ConfigError, Engine, log_image
+from trainrig import ConfigError, Engine, Interrupted, log_image
 from trainrig._components.confusion_matrix import ConfusionMatrix
 
 
 def stopping(**args):
-    return {"name": "early_stopping", "args": {"monitor": "val/scripted", "patience": 2, **args}}
+    return {"name": "early_stopping", "args": {"monitor": "val/scripted", "mode": "min", "patience": 2, **args}}
 
 
 @pytest.mark.parametrize(("args", "epochs"), [({}, 3), ({"warmup_epochs": 3}, 6), ({"warmup_steps": 10}, 5)])
 def test_early_stopping_counts_only_after_its_warmup(args, epochs):
     run = train(PLAIN, "max_epochs=20", {"callbacks": [stopping(**args), zoo("Scripted", values=[1])]})
     assert record(run)["stages"][0]["epochs"] == epochs
+
+
+class AsksOnce(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 2:
+            trainer.should_stop = True
+
+
+LATE = [5, 6, 7, 4, 3, 2, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("least", "values", "others", "steps"),
+    [
+        ({"min_epochs": 5}, LATE, [], 45),
+        ({"min_steps": 20}, LATE, [], 45),
+        ({"min_epochs": 5}, [1], [], 25),
+        ({"min_steps": 22}, [1], [], 22),
+        ({"min_epochs": 5}, LATE, [AsksOnce], 25),
+    ],
+)
+def test_an_early_stop_that_waits_for_the_least_length_lapses_once_the_metric_improves(
+    tmp_path, least, values, others, steps
+):
+    callbacks = [stopping(), zoo("Scripted", values=values), zoo("Fault", fuse="fuse"), *others]
+    sources = [PLAIN, {"max_epochs": 12, "trainer": least, "callbacks": callbacks}]
+    models.arm(tmp_path / "fuse", 17, "SIGTERM")  # Its patience has run out by then.
+    with pytest.raises(Interrupted):
+        train(*sources)
+    assert record(train(*sources, resume=True))["step"] == steps
 
 
 def test_early_stopping_ends_its_own_stage_only():

@@ -3,12 +3,18 @@
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer, callbacks
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from typing_extensions import override
 
 from trainrig import Monitor, Step
 
 
 class EarlyStopping(callbacks.EarlyStopping):
+    """Before `min_epochs` and `min_steps` are reached, the metric may yet improve.
+
+    Nobody can take `should_stop` back, since it does not say who set it. So it is set only once it can take effect.
+    """
+
     def __init__(
         self,
         monitor: str,
@@ -24,6 +30,8 @@ class EarlyStopping(callbacks.EarlyStopping):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watch.start(trainer)
+        if trainer.min_steps:  # A hook on every batch makes the ranks agree after each, so only then is there one.
+            vars(self)["on_train_batch_end"] = self._after_batch
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -33,6 +41,7 @@ class EarlyStopping(callbacks.EarlyStopping):
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._check(trainer, pl_module, self._watch.after_epoch(trainer))
+        self._stop_if_due(trainer, trainer.current_epoch + 1)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -57,8 +66,34 @@ class EarlyStopping(callbacks.EarlyStopping):
         if self.mode != self._watch.mode:
             self._turn_around()
         if trainer.current_epoch >= self._warmup_epochs and Step(trainer).number_in_stage > self._warmup_steps:
-            super().on_validation_end(trainer, module)
+            self._judge(trainer, module)
+
+    def _judge(self, trainer: Trainer, module: LightningModule) -> None:
+        was_asked = trainer.should_stop
+        if self.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED:  # The new value decides again.
+            self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
+        super().on_validation_end(trainer, module)
+        may_lapse = self.stopping_reason in (EarlyStoppingReason.NOT_STOPPED, EarlyStoppingReason.PATIENCE_EXHAUSTED)
+        if may_lapse and not _has_least_length(trainer, trainer.current_epoch):
+            trainer.should_stop = was_asked
+
+    def _after_batch(self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int) -> None:
+        """Where a validation follows, that one decides."""
+        epochs, interval = trainer.check_val_every_n_epoch, trainer.val_check_batch
+        batches = 1 + (index if epochs else trainer.fit_loop.total_batch_idx)
+        validates = trainer.enable_validation and (trainer.current_epoch + 1) % (epochs or 1) == 0
+        if not (validates and interval and batches % interval == 0):
+            self._stop_if_due(trainer, trainer.current_epoch)
+
+    def _stop_if_due(self, trainer: Trainer, epochs: int) -> None:
+        is_waiting = self.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED
+        if is_waiting and (trainer.min_epochs or trainer.min_steps) and _has_least_length(trainer, epochs):
+            trainer.should_stop = True
 
     def _turn_around(self) -> None:
         self.mode = "min" if self.mode == "max" else "max"
         self.min_delta, self.best_score = -self.min_delta, -self.best_score
+
+
+def _has_least_length(trainer: Trainer, epochs: int) -> bool:
+    return epochs >= (trainer.min_epochs or 0) and trainer.global_step >= (trainer.min_steps or 0)
