@@ -1,10 +1,12 @@
+import json
+
 import pytest
 import torch
 import torchmetrics
 
 import zoo as models
 from support import LIT, PLAIN, record, series, train, weights, zoo
-from trainrig import Interrupted, Monitor
+from trainrig import ConfigError, Interrupted, Monitor
 
 
 class Rises(torchmetrics.Metric):
@@ -45,7 +47,7 @@ def watching(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "is_guessed_first"),
+    ("name", "settings", "shows_late"),
     [
         ("val/odd", {}, False),
         ("val/odd", {"trainer": {"num_sanity_val_steps": 0}}, True),
@@ -53,7 +55,7 @@ def watching(name):
     ],
 )
 def test_the_direction_comes_from_the_metric_for_every_watcher_and_holds_on_resume(
-    tmp_path, capsys, name, settings, is_guessed_first
+    tmp_path, capsys, name, settings, shows_late
 ):
     sources = [LIT, {"model": LogsRising}, watching(name), settings]
     whole = train(*sources)
@@ -63,7 +65,7 @@ def test_the_direction_comes_from_the_metric_for_every_watcher_and_holds_on_resu
         {0.05},
     )
     out = capsys.readouterr().out
-    assert (out.count("by its name"), out.count("says itself that its mode is max")) == (3 * is_guessed_first,) * 2
+    assert (out.count("by its name"), out.count("says itself that its mode is max")) == (0, 3 * shows_late)
     models.arm(tmp_path / "fuse", 12, "SIGTERM")
     with pytest.raises(Interrupted):
         train(*sources)
@@ -105,7 +107,7 @@ def test_a_plain_modules_metrics_are_asked_and_nothing_is_guessed(capsys, name, 
     ("name", "word"),
     [
         *((name, "Higher") for name in ("valAcc", "val/mAP50", "val_MeanIoU", "val/R2Score", "val/BinaryAUROC")),
-        *((name, "Lower") for name in ("val/MAPE", "valAccLoss", "val/top5_error", "val/accumulated")),
+        *((name, "Lower") for name in ("val/MAPE", "valAccLoss", "val/top5_error", "val/depth_map_mse")),
     ],
 )
 def test_a_guess_from_the_name_is_printed_before_training(capsys, name, word):
@@ -119,10 +121,14 @@ def test_a_guess_from_the_name_is_printed_before_training(capsys, name, word):
     [
         ("max", "val/score val_spearman valPearsonR val/kendall_tau val/log_likelihood val/loglik val/ELBO val/r2"),
         ("min", "val/neg_log_likelihood val/nll val/negative_elbo val/brier_score val/fid_score val/score_loss"),
+        ("min", "valloss val/dice_loss val/cross_entropy val_RMSE val/edit_distance val/kl_div time/step val/bpc"),
+        ("max", "val/exact_match val/top5 val/map_at_r val/AP50 in_dist_accuracy time/samples_per_second"),
+        (None, "val/hit_rate val/accumulated val/neg_mse val/acc_drop val/loss_to_accuracy val/recall_at_error lr"),
     ],
 )
 def test_the_guess_knows_the_common_names(mode, names):
-    assert {name: Monitor(name).mode for name in names.split()} == dict.fromkeys(names.split(), mode)
+    found = {each.name: each.mode if each.has_direction else None for each in map(Monitor, names.split())}
+    assert found == dict.fromkeys(names.split(), mode)
 
 
 @pytest.mark.parametrize(
@@ -130,10 +136,6 @@ def test_the_guess_knows_the_common_names(mode, names):
     [
         {"checkpoint": {"monitor": "val/accuracy", "mode": "min"}},
         {"callbacks": [{"name": "early_stopping", "args": {"monitor": "val/accuracy", "mode": "min"}}]},
-        {
-            "checkpoint": {"monitor": "val/loss", "mode": "min"},
-            "stages": [{}, {"checkpoint": {"monitor": "val/accuracy"}}],
-        },
         {"checkpoint": {"monitor": "val/accuracy", "mode": "min"}, "trainer": {"num_sanity_val_steps": 0}},
     ],
 )
@@ -150,3 +152,60 @@ def test_a_mode_that_one_watcher_is_given_spares_the_others_their_guess(capsys, 
     run = train(PLAIN, config, f"{stated_by}=max")
     assert (record(run)["best"]["step"], set(series(run, "lr"))) == (20, {0.1})
     assert "by its name" not in capsys.readouterr().out
+
+
+def hits(output, target):
+    return (output.argmax(1) == target).float().mean()
+
+
+def mean_error(output, target):
+    return 1 - hits(output, target)
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+@pytest.mark.parametrize("watcher", ["checkpoint", "callbacks", "schedulers"])
+def test_a_direction_that_nothing_tells_is_asked_for_before_any_step(tmp_path, watcher, is_later):
+    seen, settings = models.Recorder(), {watcher: watching("val/hits")[watcher]}
+    with pytest.raises(ConfigError, match="higher or a lower val/hits is better"):
+        stages = [{}, settings] if is_later else [settings]
+        train(PLAIN, {"metrics": {"hits": hits}, "callbacks": [seen], "stages": stages})
+    assert not seen.batches and not (tmp_path / "runs").exists()
+
+
+def test_where_a_metric_might_have_shown_itself_the_first_value_asks_and_the_run_then_resumes():
+    sources = [LIT, {"callbacks": [zoo("Scripted", values=[1, 2])], "trainer": {"num_sanity_val_steps": 0}}]
+    sources += ["checkpoint={monitor: val/scripted, every_steps: 2}"]
+    with pytest.raises(ConfigError, match="Set mode"):
+        train(*sources)
+    assert train(*sources, "checkpoint.mode=max", resume=True).best["value"] == 2
+
+
+@pytest.mark.parametrize(
+    ("metric", "mode"),
+    [
+        ({"name": "torchmetrics.functional:accuracy", "args": {"task": "multiclass", "num_classes": 3}}, "max"),
+        ({"name": "torchmetrics.functional:hamming_distance", "args": {"task": "multiclass", "num_classes": 3}}, "min"),
+        ("torch.nn:MultiMarginLoss", "min"),
+        (mean_error, "min"),
+    ],
+)
+def test_a_function_is_asked_through_its_class_or_its_own_name(metric, mode):
+    assert train(PLAIN, {"metrics": {"m": metric}, "checkpoint": {"monitor": "val/m"}}).best["mode"] == mode
+
+
+@pytest.mark.parametrize("name", ["val/accuracy", "val/hits"])
+def test_a_stage_with_another_monitor_inherits_the_mode_only_if_nothing_tells_its_own(name):
+    stages = [{}, {"checkpoint": {"monitor": name}}]
+    run = train(PLAIN, {"metrics": {"hits": hits}, "stages": stages}, "checkpoint={monitor: val/loss, mode: min}")
+    assert run.best["mode"] == {"val/accuracy": "max", "val/hits": "min"}[name]
+
+
+def test_runs_are_sorted_by_what_the_metric_says_or_else_by_a_mode_that_is_asked_for(engine):
+    metrics = {"metrics": {"hits": hits, "odd": PLAIN["metrics"]["accuracy"]}}
+    values = [train(PLAIN, metrics, f"optimizer.args.lr={rate}").metrics["val/hits"] for rate in (0, 0.5)]
+    assert values[0] < values[1]
+    for word, expected in [("val/odd", values[::-1]), ("val/hits:max", values[::-1]), ("val/odd:min", values)]:
+        listed = json.loads(engine("runs", "--sort", word, "--json").out)
+        assert [each["metrics"]["val/hits"] for each in listed] == expected
+    refused = engine("runs", "--sort", "val/hits")
+    assert refused.status == 2 and "val/hits:max" in refused.err

@@ -14,7 +14,8 @@ from trainrig_sweep._design import Design
 from trainrig_sweep._folder import Objective, Outcome, Trial
 from trainrig_sweep._options import SweepOptions
 from trainrig_sweep._optuna import should_prune
-from trainrig_sweep._scores import curve_of
+from trainrig_sweep._resuming import open_folder
+from trainrig_sweep._scores import curve_of, objective_of
 from trainrig_sweep._search import Search
 from trainrig_sweep._shares import Gpus, share, threads_for_each
 
@@ -178,6 +179,23 @@ def test_pruning_ends_laggards_after_their_grace_and_never_the_leader(pruner):
     leaders, laggards = [each.pruned_at for each in trials[5::2]], [each.pruned_at for each in trials[6::2]]
     assert not any(leaders)
     assert set(laggards) == ({2} if pruner == "median" else {2, None})  # Hyperband's last bracket lets all finish.
+
+
+def test_a_sweep_takes_the_direction_that_its_runs_know_and_otherwise_asks():
+    def hits(output, target):
+        return (output.argmax(1) == target).float().mean()
+
+    run = train(PLAIN, {"metrics": {"hits": hits, "odd": PLAIN["metrics"]["accuracy"]}}, "max_epochs=1")
+    assert objective_of(run, SweepOptions(metric="val/odd"), is_needed=True).mode == "max"
+    assert objective_of(run, SweepOptions(metric="val/hits", mode="max"), is_needed=True).mode == "max"
+    with pytest.raises(ConfigError, match=r"sweep\.mode: nothing says"):
+        objective_of(run, SweepOptions(metric="val/hits"), is_needed=True)
+
+
+def test_a_sweep_without_a_seed_takes_that_of_seed_everything(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "11")
+    design = Design(read_arguments([PLAIN, "seed=-1", f"{RATE}=0.1,0.2"]))
+    assert open_folder(design, design.parameters.first, resume=False).first_config()["seed"] == 11
 
 
 def test_a_long_curve_is_thinned():

@@ -8,7 +8,7 @@ from trainrig import Options as Options
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-_MODE = "Default: the metric's higher_is_better, or else a guess from its name, which is printed"
+_MODE = "Default: the metric's higher_is_better, or else what its name says. If neither tells, it is required"
 _SPAN = "Default: from begin to end"
 
 

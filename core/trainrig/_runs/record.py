@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import zlib
 from collections.abc import Mapping
 from functools import lru_cache
@@ -74,6 +75,8 @@ class RunRecord(_Section):
     step: int = 0
     saved_step: int = 0
     metrics: dict[str, float] = {}
+    modes: dict[str, str] = {}
+    """min or max, for each metric whose direction the config or the metric itself has given."""
     best: Best | None = None
     parent: Parent | None = None
     stages: list[StageRecord] = []
@@ -99,6 +102,11 @@ class RunRecord(_Section):
     def identity(self) -> dict[str, Any]:
         """What never changes once the run has a checkpoint."""
         return {"id": self.id, "created": self.created, "seed": self.seed}
+
+    def mode_of(self, metric: str) -> str | None:
+        """A test metric has the direction of its twin in validation."""
+        modes = self.modes | ({self.best.monitor: self.best.mode} if self.best else {})
+        return modes.get(metric) or modes.get(re.sub("^test", "val", metric))
 
     def is_same_run(self, identity: Mapping[str, Any]) -> bool:
         """Damage may have changed one of the two."""

@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from trainrig._errors import ConfigError, never_logged
+from trainrig._runs.metric_names import Mode, mode_by_name
 from trainrig._terminal import notice, say
 
 if TYPE_CHECKING:  # This module stays light, because plugins may import all of trainrig's public names.
     from lightning.pytorch import Trainer
 
-Mode = Literal["min", "max"]
-
-_SCORES = re.compile(
-    r"acc(uracy)?\d*|f1(score)?|fbeta(score)?|auc|au(ro|pr)c|ap\d*|map\d*|precision|recall|sensitivity|specificity"
-    r"|m?iou|jaccard(index)?|dice|psnr|ssim|bleu|rouge\w*|r2(score)?|mcc|kappa|ndcg|mrr|cmc|reward|top\d+"
-    r"|corr(coef|elation)?|exactmatch|spearman\w*|pearson\w*|kendall\w*"
-)
-_LOSSES = {"loss", "error", "err"}
-# These count as scores only where no other word of the name says otherwise: neg_log_likelihood, brier_score.
-_VAGUE_SCORES = re.compile(r"scores?|(log)?likelihood|loglik|logprob|elbo")
-_LOWER = re.compile(r"neg(ative)?|nll|brier|fid|kid|lpips|r?mse|mae|s?mape|crps|[wc]er|perplexity|ppl|dist(ance)?")
+    from trainrig._plan.plan import Plan, StagePlan
 
 
 class Monitor:
@@ -30,22 +20,25 @@ class Monitor:
 
     Call `start` from `on_train_start`, `after_validation` from `on_validation_end` outside the sanity check, and
     `after_epoch` from `on_train_epoch_end`. Each of those two gives the value if it is new, and otherwise None.
+    They raise `ConfigError` as soon as it is clear that nothing tells the direction.
     """
 
-    def __init__(self, name: str, mode: Mode | None = None, *, owner: str = "") -> None:
-        """`owner` names the watcher, or its place in the config, in messages."""
-        self.name, self._owner = name, owner
-        self.mode: Mode = mode or guessed_mode(name)
+    def __init__(self, name: str, mode: Mode | None = None, *, owner: str = "", fallback: Mode | None = None) -> None:
+        """`owner` names the watcher, or its place in the config, in messages. `fallback` is the last resort."""
+        self.name, self._owner, self._fallback = name, owner, fallback
+        self.mode: Mode = mode or mode_by_name(name) or fallback or "min"
         """If none was given, it is final from the first value on."""
+        self.has_direction = bool(mode or mode_by_name(name) or fallback)
+        """While this is False, `mode` means nothing."""
         self._is_settled = self._is_unchecked = mode is not None
+        self._is_restored = False
         self._is_per_epoch = name.startswith("train")
 
     def start(self, trainer: Trainer) -> None:
-        """Take the direction from the metric, or else from the config's other watchers, or else print the guess."""
+        """Take the direction from the metric, or else from the config's other watchers, or else from the name."""
+        self._doubt_inherited_mode(trainer)
         self._check_given_mode(trainer)
-        if self._is_settled or self._ask_metric(trainer) or self._ask_config(trainer):
-            return
-        if trainer.is_global_zero:
+        if not self._is_settled and self._find_direction(trainer) and trainer.is_global_zero:
             better, other = ("Higher", "min") if self.mode == "max" else ("Lower", "max")
             say(f"{self._prefix}{better} {self.name} counts as better, by its name. If not, set mode: {other}.")
 
@@ -63,7 +56,7 @@ class Monitor:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._is_per_epoch = state.get("per_epoch", self._is_per_epoch)
         if state.get("mode"):
-            self.mode, self._is_settled = state["mode"], True
+            self._is_settled = self._is_restored = self._take(state["mode"])
 
     @property
     def _prefix(self) -> str:
@@ -74,55 +67,86 @@ class Monitor:
         if self.name not in metrics:
             raise ConfigError(f"{self._prefix}{never_logged(self.name, metrics)}")
         if not self._is_settled:  # A metric that the sanity check did not log shows itself only now.
-            guess, self._is_settled = self.mode, True
-            if self._ask_metric(trainer) and self.mode != guess and trainer.is_global_zero:
+            before = self.mode if self.has_direction else None
+            if self._take(_mode_of_metric(trainer, self.name)) and self.mode != before and trainer.is_global_zero:
                 say(f"{self._prefix}{self.name} says itself that its mode is {self.mode}, which is used.")
+            if not self.has_direction:
+                raise self._no_direction()
+            self._is_settled = True
         self._check_given_mode(trainer)
         self._is_unchecked = False
         return float(metrics[self.name])
 
-    def _ask_metric(self, trainer: Trainer) -> bool:
-        from trainrig._build.directions import known_direction
-
-        higher_is_better = known_direction(trainer, self.name)
-        if higher_is_better is not None:
-            self.mode = "max" if higher_is_better else "min"
-        return higher_is_better is not None
-
-    def _ask_config(self, trainer: Trainer) -> bool:
-        from trainrig._build.monitors import stated_mode
+    def _find_direction(self, trainer: Trainer) -> bool:
+        """Returns whether it was read from a name."""
+        from trainrig._build.directions import may_show_later, name_in_code
+        from trainrig._build.monitors import mode_in_run, stated_mode
 
         setup = getattr(trainer, "stage_setup", None)  # A plugin's callback may also run under the stock Trainer.
-        mode = stated_mode(setup.stage, self.name) if setup else None
-        self.mode = mode or self.mode
+        stated = stated_mode(setup.objects.plan, setup.stage, self.name) if setup else None
+        if self._take(_mode_of_metric(trainer, self.name) or stated):
+            return False
+        if self._take(mode_by_name(self.name) or mode_by_name(name_in_code(trainer, self.name))):
+            return True
+        elsewhere = mode_in_run(setup.objects.plan, setup.run.folder, self.name) if setup else None
+        if not self._take(elsewhere or self._fallback) and not may_show_later(trainer, self.name):
+            raise self._no_direction()
+        return False
+
+    def _take(self, mode: Mode | None) -> bool:
+        if mode:
+            self.mode, self.has_direction = mode, True
         return mode is not None
+
+    def _no_direction(self) -> ConfigError:
+        return ConfigError(
+            f"{self._prefix}nothing says whether a higher or a lower {self.name} is better. Set mode: max or "
+            "mode: min beside the monitor (for a scheduler, among its args)."
+        )
+
+    def _doubt_inherited_mode(self, trainer: Trainer) -> None:
+        """A mode that was written for another metric counts only if nothing is known of this one."""
+        from trainrig._build.monitors import inherits_mode, stated_mode
+
+        setup = getattr(trainer, "stage_setup", None)
+        if setup is None or self._is_restored or not inherits_mode(setup.objects.plan, setup.stage):
+            return
+        keys, stated = setup.stage.keys.checkpoint, stated_mode(setup.objects.plan, setup.stage, self.name)
+        if (keys.monitor, keys.mode) == (self.name, self.mode) and stated != self.mode:
+            self._fallback, self._is_settled, self._is_unchecked = self.mode, False, False
 
     def _check_given_mode(self, trainer: Trainer) -> None:
         if not self._is_unchecked:
             return
-        from trainrig._build.directions import known_direction
-
-        higher_is_better = known_direction(trainer, self.name)
-        self._is_unchecked = higher_is_better is None
-        if higher_is_better == (self.mode == "min") and trainer.is_global_zero:
-            better, right = ("higher", "max") if higher_is_better else ("lower", "min")
+        own = _mode_of_metric(trainer, self.name)
+        self._is_unchecked = own is None
+        if own not in (None, self.mode) and trainer.is_global_zero:
             notice(
-                f"{self._prefix}the mode is {self.mode}, but {self.name} says that {better} is better, so its worst "
-                f"value counts as the best. If that is not meant, set mode: {right} beside the monitor."
+                f"{self._prefix}the mode is {self.mode}, but {self.name} says that "
+                f"{'higher' if own == 'max' else 'lower'} is better, so its worst value counts as the best. If that is "
+                f"not meant, set mode: {own} beside the monitor."
             )
 
 
-def guessed_mode(name: str) -> Mode:
-    words = set(_words(name))
-    is_score = any(map(_SCORES.fullmatch, words))
-    is_vague_score = any(map(_VAGUE_SCORES.fullmatch, words)) and not any(map(_LOWER.fullmatch, words))
-    return "max" if (is_score or is_vague_score) and not words & _LOSSES else "min"
+def require_direction(trainer: Trainer, name: str, owner: str) -> None:
+    """Raise now what a watcher of that name with no mode would raise when its stage starts."""
+    Monitor(name, owner=owner)._find_direction(trainer)
 
 
-def _words(name: str) -> Iterator[str]:
-    """Every run of pieces between separators, since a capital may begin a word (valAcc) or lie in one (mIoU)."""
-    for chunk in re.split(r"[^A-Za-z0-9]+", name):
-        pieces = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", chunk)
-        for start in range(len(pieces)):
-            for end in range(start, min(start + 4, len(pieces))):
-                yield "".join(pieces[start : end + 1]).lower()
+def known_modes(trainer: Trainer, plan: Plan, stage: StagePlan, names: Iterable[str]) -> dict[str, Mode]:
+    """The directions that the config or the metrics themselves give, for whoever compares runs later."""
+    from trainrig._build.directions import name_in_code
+    from trainrig._build.monitors import stated_mode
+
+    def mode_of(name: str) -> Mode | None:
+        known = stated_mode(plan, stage, name) or _mode_of_metric(trainer, name)
+        return known or (None if mode_by_name(name) else mode_by_name(name_in_code(trainer, name)))
+
+    return {name: mode for name in names if (mode := mode_of(name))}
+
+
+def _mode_of_metric(trainer: Trainer, name: str) -> Mode | None:
+    from trainrig._build.directions import known_direction
+
+    higher_is_better = known_direction(trainer, name)
+    return None if higher_is_better is None else "max" if higher_is_better else "min"

@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from trainrig._build.feeding import StageData
 from trainrig._build.loggers import silent_loggers
-from trainrig._build.monitors import check_after_sanity, watched
+from trainrig._build.monitors import check_after_sanity, watched, without_mode
 from trainrig._build.objects import RunObjects
 from trainrig._build.setup import StageSetup, build_callbacks
 from trainrig._build.weighting import counts_tokens
@@ -26,6 +26,7 @@ from trainrig._plan.slots import Slot
 from trainrig._registry.contracts import RunInfo, StageChanges
 from trainrig._terminal import notice
 from trainrig._training.length import stage_length
+from trainrig._training.monitor import require_direction
 from trainrig._training.schedules import Schedules
 from trainrig._training.trial import preparing_slots
 
@@ -140,4 +141,7 @@ class _Rehearsal(Observer):
     def before_training(self) -> None:
         setup = self._setup
         self._schedules.attach(stage_length(setup))
+        if not setup.run.resumed_step:  # A run that has begun may have a mode on record, in its own folder.
+            for name, origin in without_mode(setup.stage):
+                require_direction(setup.trainer, name, origin.problem("").removesuffix(": "))
         setup.trainer.leave()

@@ -3,7 +3,7 @@
 import math
 import re
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from operator import attrgetter
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from importlib_metadata import version
 
+from trainrig._build.monitors import watched
 from trainrig._checkpoints.reading import newest_sound, previous_in_stage, read_state
 from trainrig._checkpoints.state import StageState
 from trainrig._checkpoints.store import LAST, CheckpointStore
@@ -33,6 +34,7 @@ from trainrig._training.inheritance import Inheritance
 from trainrig._training.recovery import rebuilt_record, trust_checkpoint
 
 _LENGTH = re.compile(r"number of stages|(stages\[\d+]\.)?max_(steps|epochs)")
+_MODE = re.compile(r"(stages\[\d+]\.)?(checkpoint|(callbacks|schedulers)\[\d+]\.args)\.mode")
 
 
 @dataclass(frozen=True)
@@ -142,8 +144,15 @@ def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageSt
     except (ValueError, TypeError, AttributeError) as error:  # Unlike the plan, it has not been through the schema.
         raise config_file.damaged_config(folder, error_summary(error)) from error
     if saved:
+        if not any(name in saved.metrics for name, _ in watched(plan.stages[min(saved.stage, len(plan.stages) - 1)])):
+            # No watcher has had a value yet, so the mode that one has asked for can still be given.
+            changed = [replace(each, allowed=True) if _gives_mode(each) else each for each in changed]
         refuse_changes(folder, record, changed)
     return changed
+
+
+def _gives_mode(change: Change) -> bool:
+    return change.old is None and bool(_MODE.fullmatch(change.key))
 
 
 def before_end(

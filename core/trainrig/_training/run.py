@@ -30,6 +30,7 @@ from trainrig._runs.request import RunRequest
 from trainrig._terminal import say
 from trainrig._training.branch_point import find_branch_point
 from trainrig._training.length import Counters
+from trainrig._training.monitor import known_modes
 from trainrig._training.preflight import preflight
 from trainrig._training.resume_point import ResumePoint, find_resume_point, new_record
 from trainrig._training.run_folder import open_folder, report_finished, run_info
@@ -166,7 +167,11 @@ def _train_stage(
     stage, steps_at_start = TrainingStage(session, setup, start, counters), counters.steps
     if not session.is_check:
         stage.stopping.time_limit = _time_limit(setup, began)
-    stage.train()
+    try:
+        stage.train()
+    finally:
+        if session.record.has_trained and setup.trainer.lightning_module is not None:
+            session.record.current.modes |= known_modes(setup.trainer, objects.plan, plan, session.metrics_log.latest)
     if profiler and objects.hardware.world.is_rank_zero:
         profiler.report(plan.name, counters.steps - steps_at_start)
     return stage.stopping.end_reason, stage.stopping.signal

@@ -138,5 +138,5 @@ class SweepOptions(Options):
     prune_after: int | None = Field(None, gt=0, description="Validations before a trial may be pruned. Default: 1")
     workers: int = Field(1, gt=0, le=256, description="Runs that train side by side")
     metric: str | None = Field(None, description="Default: checkpoint.monitor, or else the validation loss")
-    mode: Literal["min", "max"] | None = Field(None, description="Default: the checkpoint's, or else by the name")
+    mode: Literal["min", "max"] | None = Field(None, description="Default: as in the runs, or else by the name")
     trial: TrialLabel | None = Field(None, description="Written by the sweep into the config of each of its runs")

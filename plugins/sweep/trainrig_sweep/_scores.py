@@ -23,8 +23,14 @@ def objective_of(run: Run, options: SweepOptions, *, is_needed: bool) -> Objecti
         cause = f"{metric!r} is never logged" if metric else "there is no checkpoint.monitor or validation loss"
         hint = f"Did you mean {close[0]!r}?" if close else f"The runs log: {', '.join(logged[:30]) or 'nothing'}."
         raise ConfigError(f"sweep.metric: {cause}. {hint} Nothing is lost: set it, and add --resume.")
-    mode = options.mode or (best["mode"] if best and best["monitor"] == metric else Monitor(metric or "").mode)
-    return Objective(metric=metric, mode=mode)
+    recorded = best["mode"] if best and best["monitor"] == metric else run.record["modes"].get(metric)
+    by_name = Monitor(metric or "")
+    if metric and not (options.mode or recorded or by_name.has_direction):
+        raise ConfigError(
+            f"sweep.mode: nothing says whether a higher or a lower {metric} is better. Nothing is lost: set it to max "
+            "or min, and add --resume."
+        )
+    return Objective(metric=metric, mode=options.mode or recorded or by_name.mode)
 
 
 def outcome_of(run: Run, objective: Objective) -> Outcome:

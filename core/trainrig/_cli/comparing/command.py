@@ -37,9 +37,10 @@ def show_runs(
         entries = means(runs, [keys.find(word, "--mean-over", keys.settings) for word in words], everything)
         _mention_gaps(entries, base)
     if sort:
-        key = keys.find(sort, "--sort", keys.metrics, keys.settings)
+        word, mode = selection.split_mode(sort)
+        key = keys.find(word, "--sort", keys.metrics, keys.settings)
         metric = key if key in keys.metrics else None
-        entries = selection.by_metric(entries, key) if metric else selection.by_setting(entries, key)
+        entries = selection.by_metric(entries, key, mode) if metric else selection.by_setting(entries, key, mode)
 
     if plot and not entries:
         notice(f"There is no run to draw, so {plot} is not written.")

@@ -9,7 +9,7 @@ from typing import Any
 from trainrig._cli.comparing.entries import STATUSES, Entry, ListedRun, is_ours
 from trainrig._config.read import read_override
 from trainrig._errors import ConfigError, listed, suggest
-from trainrig._training.monitor import guessed_mode
+from trainrig._runs.metric_names import mode_by_name
 
 _CONDITION = re.compile(r"(.+?)(!=|<=|>=|==?|<|>)(.*)", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -75,11 +75,21 @@ def where(runs: Iterable[ListedRun], condition: str, keys: Keys) -> list[ListedR
     return list(filter(holds, runs))
 
 
-def by_metric(entries: Sequence[Entry], metric: str) -> list[Entry]:
+def split_mode(word: str) -> tuple[str, str | None]:
+    """`val/hits:max` is a key and its mode."""
+    key, _, mode = word.rpartition(":")
+    return (key, mode) if key and mode in ("min", "max") else (word, None)
+
+
+def by_metric(entries: Sequence[Entry], metric: str, mode: str | None) -> list[Entry]:
     """The best first, and those without a value last."""
-    bests = [run.record.best for entry in entries for run in entry.runs]
-    mode = next((best.mode for best in bests if best and best.monitor in (metric, _validated(metric))), None)
-    sign = -1 if (mode or guessed_mode(metric)) == "max" else 1
+    recorded = (run.record.mode_of(metric) for entry in entries for run in entry.runs)
+    mode = mode or next(filter(None, recorded), None) or mode_by_name(metric)
+    if mode is None and len(entries) > 1:
+        raise ConfigError(
+            f"--sort: nothing says whether a higher or a lower {metric} is better. Write {metric}:max or {metric}:min."
+        )
+    sign = -1 if mode == "max" else 1
 
     def rank(entry: Entry) -> float:
         score = entry.score(metric)
@@ -88,16 +98,16 @@ def by_metric(entries: Sequence[Entry], metric: str) -> list[Entry]:
     return sorted(entries, key=rank)
 
 
-def by_setting(entries: Sequence[Entry], key: str) -> list[Entry]:
+def by_setting(entries: Sequence[Entry], key: str, mode: str | None) -> list[Entry]:
+    sign = -1 if mode == "max" else 1
+
     def rank(entry: Entry) -> tuple[bool, float, str]:
         value = entry.settings.get(key)
-        return (False, float(entry.settings[key]), "") if _is_number(value) else (True, value is None, str(value))
+        return (
+            (False, sign * float(entry.settings[key]), "") if _is_number(value) else (True, value is None, str(value))
+        )
 
     return sorted(entries, key=rank)
-
-
-def _validated(metric: str) -> str:
-    return re.sub("^test", "val", metric)
 
 
 def _is_number(value: object) -> bool:
