@@ -1,12 +1,13 @@
 import math
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from torch.optim import lr_scheduler as torchs
 
 import zoo as models
 from support import LIT, PLAIN, ZOO, series, train, zoo
-from trainrig import ConfigError
+from trainrig import ConfigError, Interrupted
 
 # 5 batches in windows of 2: 3 steps an epoch, 12 in all.
 BASE = [PLAIN, {"accumulate": 2, "max_epochs": 4, "optimizer": {"args": {"lr": 0.1, "momentum": 0.9}}}]
@@ -90,6 +91,7 @@ def test_total_steps_follow_max_steps():
 )
 def test_plateau_steps_once_for_each_validation_and_chains_with_warmup(trainer, validated_at):
     plateau = {"name": "reduce_on_plateau", "monitor": "val/scripted", "args": {"patience": 0, "factor": 0.5}}
+    plateau["args"]["mode"] = "min"
     warmup = {"name": "linear_warmup", "args": {"steps": 2}}
     found = rates(warmup, plateau, trainer=trainer, callbacks=[zoo("Scripted", values=[1])])
     halvings = [max(sum(at < step for at in validated_at) - 1, 0) for step in range(1, 13)]
@@ -141,3 +143,163 @@ def test_begin_and_end_may_be_shares_of_the_stage_which_follow_its_length(tmp_pa
 def test_a_share_that_cannot_hold_is_named(settings, message):
     with pytest.raises(ConfigError, match=message):
         train(PLAIN, settings)
+
+
+def up_in_steps(optimizer, num_warmup_steps):
+    return torchs.LambdaLR(optimizer, lambda count: min(count / num_warmup_steps, 1))
+
+
+def up_in_epochs(optimizer, warmup_epochs, total_steps):
+    return torchs.LambdaLR(optimizer, lambda count: min(count / warmup_epochs, 1))
+
+
+def up_over_all(optimizer, total_steps):
+    return torchs.LambdaLR(optimizer, lambda count: count / total_steps)
+
+
+def up_in_converted_epochs(optimizer, warmup_epochs, steps_per_epoch):
+    return up_in_steps(optimizer, warmup_epochs * steps_per_epoch)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "factor"),
+    [
+        ({"name": up_in_steps, "args": {"num_warmup_steps": 4}}, lambda step: step / 4),
+        ({"name": up_in_steps, "args": {"num_warmup_steps": 4}, "interval": "epoch"}, lambda step: step // 3 / 4),
+        ({"name": up_in_epochs, "args": {"warmup_epochs": 2}}, lambda step: step // 3 / 2),
+        ({"name": up_over_all}, lambda step: step / 12),
+        ({"name": up_in_converted_epochs, "args": {"warmup_epochs": 2}}, lambda step: step / 6),
+        ({"name": torchs.LinearLR, "args": {"start_factor": 0.5, "total_iters": 2}}, lambda step: 0.5 + step // 3 / 4),
+    ],
+)
+def test_a_scheduler_by_import_path_is_stepped_in_the_unit_of_its_arguments(scheduler, factor):
+    assert rates(scheduler) == pytest.approx([0.1 * min(factor(step), 1) for step in range(12)])
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        {"name": lambda optimizer, warmup=2: up_in_steps(optimizer, warmup)},
+        {"name": lambda optimizer, warmup_steps=2, max_epochs=4: torchs.StepLR(optimizer, 1)},
+        {"name": "cosine_annealing", "args": {"T_max": 4}},
+    ],
+)
+def test_an_interval_that_cannot_be_known_is_asked_for(scheduler):
+    with pytest.raises(ConfigError, match="set interval: step or interval: epoch"):
+        rates(scheduler)
+    assert len(rates(scheduler | {"interval": "epoch"})) == 12
+
+
+def test_a_cosine_stays_at_its_lowest_after_t_max():
+    expected = [0.01 + 0.045 * (1 + math.cos(math.pi * min(step, 6) / 6)) for step in range(12)]
+    assert rates({"name": "cosine_annealing", "args": {"T_max": 6, "eta_min": 0.01}}) == pytest.approx(expected)
+
+
+class Floored(torchs.LRScheduler):
+    def get_lr(self):
+        return [max(base * 0.5**self.last_epoch, 0.03) for base in self.base_lrs]
+
+
+DOUBLING = """
+API_VERSION = 1
+def double(options, stage):
+    return StageChanges(lr_scale=2)
+@hookimpl
+def trainrig_callbacks():
+    return [Component("doubling", "lightning.pytorch:Callback", prepare="plugin_doubling:double")]
+"""
+
+
+@pytest.mark.parametrize(
+    "schedulers",
+    [
+        [{"name": "cosine_annealing", "args": {"eta_min": 0.02}}],
+        [{"name": "linear_warmup", "end": 2}, {"name": "cosine_warm_restarts", "args": {"T_0": 3, "eta_min": 0.02}}],
+        [{"name": "reduce_on_plateau", "args": {"min_lr": 0.04, "patience": 0, "threshold": 0.9}}],
+        [{"name": "torch.optim.lr_scheduler:CyclicLR", "args": {"base_lr": 0.01, "max_lr": 0.2, "step_size_up": 3}}],
+        [{"name": Floored}],
+    ],
+)
+def test_every_absolute_rate_follows_lr_mult_and_lr_scale_also_after_a_resume(tmp_path, install, schedulers):
+    install("doubling", DOUBLING)
+    expected = rates(*schedulers)
+    groups = {"optimizer": {"groups": [{"match": "head", "lr_mult": 0.01}]}}
+    sources = [*BASE, groups, {"schedulers": schedulers, "callbacks": ["doubling", zoo("Fault", fuse="fuse")]}]
+    models.arm(tmp_path / "fuse", 7, "SIGTERM")
+    with pytest.raises(Interrupted):
+        train(*sources)
+    run = train(*sources, resume=True)
+    assert series(run, "lr/default") == pytest.approx([2 * rate for rate in expected])
+    assert series(run, "lr/head") == pytest.approx([0.02 * rate for rate in expected])
+
+
+def test_rates_that_are_given_for_each_group_are_not_multiplied_again():
+    groups = {"optimizer": {"groups": [{"match": "head", "lr_mult": 0.5}]}}
+    cycle = {"name": torchs.OneCycleLR, "args": {"max_lr": [0.4, 0.1]}}
+    run = train(*BASE, groups, {"schedulers": [cycle]})
+    assert series(run, "lr/head") == pytest.approx([rate / 4 for rate in series(run, "lr/default")])
+
+
+class Told:
+    """As timm's schedulers, it is told where training stands."""
+
+    def __init__(self, optimizer, length):
+        self.optimizer, self.length = optimizer, length
+
+    def state_dict(self):
+        return {key: value for key, value in vars(self).items() if key != "optimizer"}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+    def step(self, count):
+        self.optimizer.param_groups[0]["lr"] = 0.1 * (1 - count / self.length)
+
+
+class Counting(Told):
+    count = 0
+
+    def step(self):
+        self.count += 1
+        super().step(self.count)
+
+
+class OwnSchedule(models.Lit):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.net.head.parameters(), lr=0.1)
+        kind = {"told": Told, "counting": Counting, "thawing": torchs.CosineAnnealingLR}[self.hparams.schedule]
+        return [optimizer], [
+            {"scheduler": kind(optimizer, self.trainer.estimated_stepping_batches), "interval": "step"}
+        ]
+
+    def lr_scheduler_step(self, scheduler, metric):
+        scheduler.step(*[self.global_step] * (type(scheduler) is Told))
+
+
+class Thawing(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net.backbone)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net.backbone, optimizer)
+
+
+def lengthened(schedule, *callbacks):
+    sources = [LIT, {"model": {"name": OwnSchedule, "args": {"schedule": schedule}}, "callbacks": list(callbacks)}]
+    train(*sources, f"name={schedule}")
+    train(*sources, f"name={schedule}", "max_epochs=4", resume=True)
+
+
+def test_a_modules_scheduler_never_goes_on_with_the_old_length():
+    seen = models.Recorder()
+    lengthened("told", seen)
+    assert [each[0] for each in seen.rates[11:]] == pytest.approx([0.1 * (1 - step / 20) for step in range(11, 20)])
+    seen = models.Recorder()
+    lengthened("thawing", seen, Thawing)
+    cosine = [0.05 * (1 + math.cos(math.pi * step / 20)) for step in range(10, 20)]
+    assert [each[0] for each in seen.rates[10:]] == pytest.approx(cosine)
+    # The second group began at 0.005, and the first at 0.1.
+    assert [each[1] for each in seen.rates[10:]] == pytest.approx([rate / 20 for rate in cosine])
+    with pytest.raises(ConfigError, match=r"old length \(length: 10 -> 20\)"):
+        lengthened("counting")

@@ -1,23 +1,27 @@
 """torch's schedulers, with their lengths and rates filled in from the run."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
+from typing_extensions import override
 
 from trainrig import ConfigError
+
+
+class HalfCosine(lr_scheduler.CosineAnnealingLR):
+    """It stays at `eta_min` after `T_max`, where torch's rises again."""
+
+    @override
+    def get_lr(self) -> Any:
+        return [self.eta_min] * len(self.optimizer.param_groups) if self.last_epoch > self.T_max else super().get_lr()
 
 
 def cosine_annealing(
     optimizer: Optimizer, total_steps: int | None, T_max: int | None, eta_min: float
 ) -> lr_scheduler.LRScheduler:
-    if T_max and total_steps and T_max < total_steps:
-        logging.getLogger("trainrig").warning(
-            f"cosine_annealing rises again after its T_max of {T_max}, and runs for {total_steps} intervals. "
-            "If T_max counts epochs, add 'interval: epoch'."
-        )
-    return lr_scheduler.CosineAnnealingLR(optimizer, _length(T_max, total_steps), eta_min)
+    length = _length(T_max, total_steps)
+    return (lr_scheduler.CosineAnnealingLR if length == total_steps else HalfCosine)(optimizer, length, eta_min)
 
 
 def polynomial(
@@ -94,8 +98,7 @@ def _length(given: int | None, total_steps: int | None) -> int:
 
 
 def _rates(optimizer: Optimizer, rate: float | None) -> list[float]:
-    """One rate for each group, with the group's multiplier."""
-    return [group["lr"] if rate is None else rate * group.get("lr_mult", 1.0) for group in optimizer.param_groups]
+    return [group["lr"] if rate is None else rate for group in optimizer.param_groups]
 
 
 def _cycles(optimizer: Optimizer, given: bool | None) -> bool:

@@ -7,6 +7,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from trainrig._errors import ConfigError, listed
+from trainrig._signatures import signature
 from trainrig._terminal import notice
 from trainrig._training.schedules import replaying, scheduled_settings
 
@@ -18,6 +20,10 @@ class _Moment(NamedTuple):
 
     states: list[dict[str, Any]]
     groups: list[dict[str, Any]]
+
+
+class _NoReplay(Exception):
+    """Says why schedulers cannot be stepped from their start again."""
 
 
 class OwnSchedules:
@@ -39,10 +45,13 @@ class OwnSchedules:
             if not all(each in in_use for each in schedulers):  # A callback has put its own in their place.
                 continue
             saved, names = _moment(schedulers), " and ".join(type(each).__name__ for each in schedulers)
-            if obstacle := _replay(schedulers, fresh, saved):
+            try:
+                _replay(schedulers, fresh, saved)
+            except _NoReplay as obstacle:
                 _restore(schedulers, saved)
-                notice(f"{names} keeps its saved state, with any old length in it: {obstacle}")
-            elif not _depends_on_length(saved, _moment(schedulers)):
+                _take_new_lengths(schedulers, fresh, saved, obstacle)
+                continue
+            if not _depends_on_length(saved, _moment(schedulers)):
                 _restore(schedulers, saved)  # With whatever callbacks have done to the rate.
             else:
                 has_plateau = any(isinstance(each, ReduceLROnPlateau) for each in in_use)
@@ -54,25 +63,70 @@ class OwnSchedules:
         return [each for each in schedulers if each.optimizer is optimizer]
 
 
-def _replay(schedulers: list[Any], fresh: _Moment, saved: _Moment) -> str | None:
-    """Step the fresh schedulers as often as the saved ones were stepped. Returns why that cannot be done."""
-    if len(fresh.groups) != len(saved.groups):
-        return "its optimizer has gained parameter groups."
+def _replay(schedulers: list[Any], fresh: _Moment, saved: _Moment) -> None:
+    """Step the fresh schedulers as often as the saved ones were stepped."""
     turns: list[tuple[float, int]] = []
     for index, (first, last) in enumerate(
         zip(map(steps_taken, fresh.states), map(steps_taken, saved.states), strict=True)
     ):
         if first is None or last is None:
-            return "it does not count its steps in last_epoch."
+            raise _NoReplay("it does not count its steps in last_epoch")
         turns += [(turn / (last - first), index) for turn in range(1, last - first + 1)]
-    _restore(schedulers, fresh)
+    groups, known = schedulers[0].optimizer.param_groups, len(fresh.groups)
+    added = groups[known:]  # A callback has added these since the schedulers were built.
+    del groups[known:]
     try:
+        _restore(schedulers, fresh)
         with replaying():
             for _, index in sorted(turns):
                 schedulers[index].step()
     except (ValueError, TypeError) as error:  # It has passed its new end, or its `step` takes arguments.
-        return f"it cannot be played again: {error}"
-    return None
+        raise _NoReplay(f"it cannot be played again: {error}") from error
+    finally:
+        groups.extend(added)
+    if added:
+        for scheduler, state in zip(schedulers, saved.states, strict=True):
+            scheduler.load_state_dict(_with_added_groups(scheduler.state_dict(), state, known))
+        # They keep their ratio to the first group. Where that has decayed to 0, their first rates tell it.
+        key = "lr" if saved.groups[0]["lr"] else "initial_lr"
+        for group in added:
+            if key not in group or not saved.groups[0].get(key):
+                raise _NoReplay("a parameter group that was added later has lost its rate")
+            group["lr"] = groups[0]["lr"] * group[key] / saved.groups[0][key]
+
+
+def _with_added_groups(state: Any, saved: Any, known: int) -> Any:
+    """Each list with an item for each of the `known` groups gets the items that the saved one has beyond those."""
+    if isinstance(state, dict) and isinstance(saved, dict):
+        return {key: _with_added_groups(item, saved.get(key), known) for key, item in state.items()}
+    if isinstance(state, list) and isinstance(saved, list) and len(state) <= len(saved):
+        own = [_with_added_groups(item, other, known) for item, other in zip(state, saved, strict=False)]
+        return own + (saved[known:] if len(state) == known else [])
+    return state
+
+
+def _take_new_lengths(schedulers: list[Any], fresh: _Moment, saved: _Moment, obstacle: _NoReplay) -> None:
+    """For schedulers that cannot be played again. A new one's counters are at most 1, so larger numbers are lengths."""
+    for scheduler, new, old in zip(schedulers, fresh.states, saved.states, strict=True):
+        lengths = {key: value for key, value in new.items() if _is_length(value) and value != old.get(key, value)}
+        if not lengths:
+            continue
+        name, found = type(scheduler).__name__, listed(f"{key}: {old[key]} -> {new[key]}" for key in lengths)
+        parameters = signature(scheduler.step).parameters.values()
+        if not any(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters):
+            raise ConfigError(
+                f"{name} would go on with the stage's old length ({found}), because {obstacle}. Keep the length, and "
+                "add a stage to train on; or have the scheduler count its steps in last_epoch, as torch's do."
+            )
+        # Its `step` is told where training stands, as timm's is, so the length is all that it needs.
+        scheduler.load_state_dict(_copied(old | lengths))
+        notice(f"{name} is stretched from its next step on: {found}.")
+
+
+def _is_length(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_length, value))
+    return isinstance(value, int | float) and value > 1 and float(value).is_integer()
 
 
 def steps_taken(state: Mapping[str, Any]) -> int | None:

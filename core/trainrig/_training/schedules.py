@@ -4,31 +4,31 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import lr_scheduler
 
 from trainrig._build.construct import build
+from trainrig._build.rates import RATES, keep_in_proportion, multipliers_for, unscaled
 from trainrig._build.setup import StageSetup
+from trainrig._build.signature import Signature
 from trainrig._checkpoints.state import StageState
 from trainrig._config.schema import SchedulerKeys
 from trainrig._lightning.schedulers import EngineScheduler
 from trainrig._plan.slots import Slot
 from trainrig._terminal import notice
+from trainrig._training.intervals import Interval, doubt_about, interval_of, is_by_arguments
 from trainrig._training.length import Length
 from trainrig._training.monitor import Monitor
 
-_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
-SCHEDULED = (*_RATES, "momentum", "betas", "max_momentum", "base_momentum")
+SCHEDULED = (*RATES, "momentum", "betas", "max_momentum", "base_momentum")
 """What a scheduler may set in a parameter group."""
 _EPOCH_END = -1
-
-Interval = Literal["step", "epoch"]
 
 
 class _Event(NamedTuple):
@@ -55,6 +55,8 @@ class _Link:
     values_seen: int = 0
     left_at: int | None = None
     """The scheduler's own count when the engine last looked."""
+    derived: dict[str, Any] = field(default_factory=dict)
+    """What the engine has worked out for it, beyond the config. A state that was saved under other values is void."""
 
     def is_active(self, count: int) -> bool:
         """Whether it acts once `count` of its intervals are complete."""
@@ -83,6 +85,7 @@ class Schedules:
         self._as_attached: list[dict[str, Any]] = []
         self._counts = {"step": 0, "epoch": 0}
         self._events: list[_Event] = []
+        self._is_new = True
 
     def note_base_rates(self, saved: Mapping[str, Any] | None) -> None:
         """Before the optimizer's own saved state is loaded."""
@@ -92,17 +95,23 @@ class Schedules:
         if len(optimizers) != 1 or own_schedulers:
             found = "its own schedulers" if own_schedulers else f"{len(optimizers)} optimizers"
             raise self._stage.error(f"the LightningModule configures {found}. Schedule them there.", "schedulers")
-        self._optimizer = optimizers[0]
+        self._optimizer, self._is_new = optimizers[0], not self._setup.run.resumed_step
         self._base = (saved or {}).get("base") or [group["lr"] for group in self._optimizer.param_groups]
         self._scales = [1.0] * len(self._base)
 
     def attach(self, length: Length) -> None:
         for slot, keys in zip(self._stage.schedulers, self._stage.keys.schedulers, strict=True):
-            interval = _interval(slot, keys)
+            interval = interval_of(slot, keys)
             link = _Link(keys, interval, *self._window(keys, interval, length), [{"lr": rate} for rate in self._base])
             before = [dict(group) for group in self._optimizer.param_groups]
             with self._without_added_groups(follow=False), self._own_rates(link):
                 self._build(link, slot, length)
+            if is_by_arguments(slot, keys):
+                link.derived["interval"] = interval
+            rates = [each["lr"] for each in link.rates] if any(self._base) else []
+            if self._is_new and (doubt := doubt_about(slot, keys, rates, length.epochs, length.steps_per_epoch)):
+                message = f"{doubt} Say what it counts: set interval: step or interval: epoch."
+                raise self._stage.error(message, "schedulers", len(self._links))
             if link.begin:  # A cycle has set the momentum already.
                 for group, settings in zip(self._optimizer.param_groups, before, strict=True):
                     group.update({key: settings[key] for key in ("momentum", "betas") if key in settings})
@@ -143,6 +152,7 @@ class Schedules:
                 "total": link.total,
                 "window": (link.begin, link.end),
                 "values_seen": link.values_seen,
+                "derived": link.derived,
                 **(link.monitor.state_dict() if link.monitor else {}),
             }
             for link in self._links
@@ -162,8 +172,10 @@ class Schedules:
             if link.monitor:
                 has_acted = saved["scheduler"].get("last_epoch", 0) > 0
                 link.monitor.load_state_dict({"mode": saved["scheduler"].get("mode") if has_acted else None, **saved})
-        if any(link.has_moved_from(saved) for link, saved in pairs):
-            notice("The stage's length has changed, so the schedulers go on as if it had always been the new one.")
+        is_derived_anew = any(link.derived != saved.get("derived", {}) for link, saved in pairs)
+        if is_derived_anew or any(link.has_moved_from(saved) for link, saved in pairs):
+            what = "A scheduler's interval or lowest rate" if is_derived_anew else "The stage's length"
+            notice(f"{what} has changed, so the schedulers go on as if it had always been the new one.")
             return self._replay([_Event(*each) for each in state["events"]], state["counts"]["step"])
         self._counts, self._events = dict(state["counts"]), [_Event(*each) for each in state["events"]]
         self._applied = state.get("applied") or self._rates()
@@ -247,6 +259,7 @@ class Schedules:
         begin, end = counted(keys.begin, "begin"), None if keys.end is None else counted(keys.end, "end")
         if whole is not None and begin >= whole:
             message = f"this scheduler would never act: the stage has only {whole} {interval}s."
+            message += " If begin counts steps, set interval: step." if interval == "epoch" else ""
             raise self._stage.error(message, *place, "begin")
         if end is not None and end <= begin:
             message = f"this is {interval} {end}, and begin is {interval} {begin}. It should be greater."
@@ -262,19 +275,26 @@ class Schedules:
             link.total = end and math.ceil((end - link.begin) / keys.frequency)
             return link.total
 
-        link.scheduler = build(
-            slot,
-            self._setup.objects.plan.roots,
-            run=lambda: self._setup.run,
-            optimizer=lambda: self._optimizer,
-            total_steps=total_steps,
-            steps_per_epoch=lambda: length.steps_per_epoch,
-        )
+        multipliers = multipliers_for(slot, self._optimizer, self._setup._changes.lr_scale)
+        with unscaled(self._optimizer, multipliers):
+            link.scheduler = build(
+                slot,
+                self._setup.objects.plan.roots,
+                run=lambda: self._setup.run,
+                optimizer=lambda: self._optimizer,
+                total_steps=total_steps,
+                steps_per_epoch=lambda: length.steps_per_epoch,
+            )
+        if multipliers:
+            keep_in_proportion(link.scheduler, multipliers)
+            link.derived["multipliers"] = multipliers
         place = self._stage.tree.nearest("schedulers", index, "monitor").origin
         if isinstance(link.scheduler, lr_scheduler.ReduceLROnPlateau):
             is_given = slot.args.get("mode") is not None or link.scheduler.mode != "min"
             mode: Any = link.scheduler.mode if is_given else None
-            link.monitor = Monitor(keys.monitor or "val/loss", mode, owner=place.problem("").removesuffix(": "))
+            owner, takes_mode = place.problem("").removesuffix(": "), "mode" in Signature.of(slot.load()).named
+            fallback: Any = None if takes_mode else link.scheduler.mode  # The user's code has chosen it.
+            link.monitor = Monitor(keys.monitor or "val/loss", mode, owner=owner, fallback=fallback)
         elif keys.monitor:
             raise place.error(f"{slot.name} watches no metric. Remove monitor.")
 
@@ -349,11 +369,11 @@ class Schedules:
     def _own_rates(self, link: _Link) -> Iterator[None]:
         groups = self._optimizer.param_groups
         for group, rates in zip(groups, link.rates, strict=False):
-            for key in _RATES:
+            for key in RATES:
                 group.pop(key, None)
             group.update(rates)
         yield
-        link.rates = [{key: group[key] for key in _RATES if key in group} for group in groups]
+        link.rates = [{key: group[key] for key in RATES if key in group} for group in groups]
 
     def _rates(self) -> list[float]:
         return [group["lr"] for group in self._optimizer.param_groups[: len(self._base)]]
@@ -394,9 +414,3 @@ def _as_config(link: _Link) -> EngineScheduler:
     if link.monitor:
         return EngineScheduler(link.scheduler, reduce_on_plateau=True, monitor=link.monitor.name)
     return EngineScheduler(link.scheduler, interval=link.interval, frequency=link.keys.frequency)
-
-
-def _interval(slot: Slot, keys: SchedulerKeys) -> Interval:
-    if keys.interval or slot.component:
-        return keys.interval or (slot.component.interval if slot.component else "epoch")
-    return "step" if slot.load() in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR) else "epoch"
