@@ -24,12 +24,12 @@ from typing import Any
 from trainrig._config.tree import Live, Node
 from trainrig._secrets import is_secret_variable, secrets_in
 
-# These say where, how fast, how loudly or for how long a run trains. A resume may change that.
+# These say where, when, how fast, how loudly or for how long a run trains. A resume may change that.
 _FREE = re.compile(
     r"(.*_)?(workers?|worker_init_fn|threads|jobs|devices?|gpus?|accelerator|rank|replicas|world_size|nodes|timeout"
     r"|pin_memory|prefetch_factor|multiprocessing_context|in_order|verbose|download|resume|ckpt|checkpoint"
     r"|dir|dirpath|path|root|folder|file|filename|url|host|port|trainer|logger|(max|num|n|total)_(epochs|steps)"
-    r"|(run|job|experiment)_(id|name))|epochs"
+    r"|version|date|timestamp|(run|job|experiment)_(id|name))|epochs"
 )
 # A longer or less regular text may be a secret under any name.
 _WORD = re.compile(r"(?!.*[A-Za-z0-9]{16})(\w[\w.\-/]{0,39})?")
