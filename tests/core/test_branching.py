@@ -141,7 +141,7 @@ def test_an_earlier_checkpoint_branches_at_its_own_step():
         BEST,
         "max_epochs=3",
         {"callbacks": [zoo("Scripted", values=[1, 2, 3])]},
-        "checkpoint.monitor=val/scripted",
+        "checkpoint={monitor: val/scripted, mode: min}",
         "checkpoint.mode=min",
     )
     child = branch(parent.folder / "checkpoints" / "best.ckpt", parent.folder / "config.yaml")

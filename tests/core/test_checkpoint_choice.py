@@ -13,7 +13,10 @@ from support import PLAIN, REPO, assert_identical, record, series, train, weight
 from trainrig import ConfigError, Engine, Run
 
 BEST = {"checkpoint": {"monitor": "val/loss"}}
-FIRST_IS_BEST = {"checkpoint": {"monitor": "val/scripted"}, "callbacks": [zoo("Scripted", values=[1, 2, 3, 4])]}
+FIRST_IS_BEST = {
+    "checkpoint": {"monitor": "val/scripted", "mode": "min"},
+    "callbacks": [zoo("Scripted", values=[1, 2, 3, 4])],
+}
 OTHER = ["name=other", "optimizer.args.lr=0.001"]
 FOLDER = Path("runs/t/v0")
 

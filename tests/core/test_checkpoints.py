@@ -20,7 +20,7 @@ def steps_by_file(run):
 
 def test_last_is_the_newest_and_best_and_top_k_follow_the_monitor():
     settings = {
-        "checkpoint": {"monitor": "val/scripted", "top_k": 2},
+        "checkpoint": {"monitor": "val/scripted", "mode": "min", "top_k": 2},
         "callbacks": [zoo("Scripted", values=[3, 1, 4, 2, 5])],
     }
     run = train(PLAIN, settings, "max_epochs=5")
@@ -51,7 +51,7 @@ def test_best_spans_the_stages_while_their_metric_means_the_same(second, best):
         {"callbacks": [zoo("Scripted", values=[1])]},
         {"callbacks": [zoo("Scripted", values=[2])], **second},
     ]
-    run = train(PLAIN, {"stages": stages, "checkpoint": {"monitor": "val/scripted"}})
+    run = train(PLAIN, {"stages": stages, "checkpoint": {"monitor": "val/scripted", "mode": "min"}})
     assert steps_by_file(run)["best"] == record(run)["best"]["step"] == best
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from resuming import assert_resumes
 from support import LIT, assert_identical, train, weights
+from trainrig import Engine
 
 
 class Compiling(pl.LightningModule):
@@ -84,6 +85,26 @@ def test_start_from_goes_in_both_directions(source, target, more):
 
 def test_a_run_resumes_with_an_average_that_was_copied_before_compiling(tmp_path):
     assert_resumes(tmp_path, [compiling("fit")], [7], callbacks=[pl.callbacks.WeightAveraging])
+
+
+def test_each_stage_may_compile_and_a_later_one_resumes(tmp_path):
+    stages = {"stages": [{"freeze": ["backbone.0"]}, {"keep_optimizer": True}], "max_epochs": 1}
+    stages |= {"checkpoint": {"trained_only": True}}
+    run = assert_resumes(tmp_path, [compiling("fit"), stages], [7], callbacks=["ema"])
+    assert_identical(bare(weights(run)), weights(train(compiling(), stages, {"callbacks": ["ema"]})))
+
+
+class Loosens(pl.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        next(each for each in module.modules() if isinstance(each, nn.BatchNorm1d)).eps += 0.5
+
+
+def test_a_layers_changed_settings_are_tested_and_a_branch_may_stop_compiling():
+    more = {"callbacks": [Loosens, "ema"]}
+    run, plain = train(compiling("fit"), more), train(compiling(), more)
+    assert run.test() == plain.test()
+    longer = Engine.from_config(compiling(), more, "max_epochs=3")
+    assert_identical(weights(longer.train(parent=run)), weights(longer.train(parent=plain)))
 
 
 def test_exports_have_the_keys_of_the_model_as_it_is_built(engine):

@@ -261,7 +261,7 @@ def test_a_resume_under_another_version_says_so(released, caplog):
 
 
 TWO_STAGES = {
-    "checkpoint": {"monitor": "val/scripted"},
+    "checkpoint": {"monitor": "val/scripted", "mode": "min"},
     "stages": [{"name": "a", "max_epochs": 4}, {"name": "b", "max_epochs": 1, "start_from": "best"}],
     "callbacks": [zoo("Scripted", values=[1, 2, 3, 4])],
 }

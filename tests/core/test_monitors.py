@@ -209,3 +209,10 @@ def test_runs_are_sorted_by_what_the_metric_says_or_else_by_a_mode_that_is_asked
         assert [each["metrics"]["val/hits"] for each in listed] == expected
     refused = engine("runs", "--sort", "val/hits")
     assert refused.status == 2 and "val/hits:max" in refused.err
+
+
+def test_a_name_that_the_sanity_check_logs_as_a_plain_value_asks_for_its_mode_before_any_step():
+    seen = models.Recorder()
+    with pytest.raises(ConfigError, match="Set mode"):
+        train(LIT, {"callbacks": [zoo("Scripted", values=[1]), seen]}, "checkpoint.monitor=val/scripted")
+    assert not seen.batches

@@ -12,7 +12,9 @@ from support import PLAIN, record, train, zoo
 
 def test_a_nan_score_never_becomes_the_best():
     scores = zoo("Scripted", values=[math.nan, 2, 1, math.nan])
-    run = train(PLAIN, {"callbacks": [scores], "checkpoint": {"monitor": "val/scripted"}, "max_epochs": 4})
+    run = train(
+        PLAIN, {"callbacks": [scores], "checkpoint": {"monitor": "val/scripted", "mode": "min"}, "max_epochs": 4}
+    )
     assert (record(run)["best"]["value"], record(run)["best"]["step"]) == (1, 15)
 
 

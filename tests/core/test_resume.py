@@ -35,7 +35,7 @@ NOISY_PLAIN = [PLAIN, TWO_STAGES, {"model": zoo("Net", noisy=True), "data": {"tr
 NOISY_LIT = [LIT, TWO_STAGES, {"model": zoo("Lit", noisy=True)}]
 STOPPING = [
     zoo("Scripted", values=[3, 4, 5]),
-    {"name": "early_stopping", "args": {"monitor": "val/scripted", "patience": 2}},
+    {"name": "early_stopping", "args": {"monitor": "val/scripted", "mode": "min", "patience": 2}},
 ]
 
 

@@ -46,7 +46,11 @@ def test_a_run_whose_first_save_failed_starts_again(monkeypatch, background):
 
 
 def test_a_top_score_within_a_window_is_not_taken_for_a_saved_step(tmp_path):
-    settings = ["accumulate=5", "trainer.val_check_interval=2", "checkpoint={monitor: val/scripted, every_epochs: 0}"]
+    settings = [
+        "accumulate=5",
+        "trainer.val_check_interval=2",
+        "checkpoint={monitor: val/scripted, mode: min, every_epochs: 0}",
+    ]
     scores = [zoo("Scripted", values=[4, 3, 2, 1])]
     sources = with_fault(tmp_path, PLAIN, *settings, callbacks=scores)
     stop(tmp_path, sources, 8, "raise")

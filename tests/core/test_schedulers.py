@@ -303,3 +303,15 @@ def test_a_modules_scheduler_never_goes_on_with_the_old_length():
     assert [each[1] for each in seen.rates[10:]] == pytest.approx([rate / 20 for rate in cosine])
     with pytest.raises(ConfigError, match=r"old length \(length: 10 -> 20\)"):
         lengthened("counting")
+
+
+class OwnCosine(models.Lit):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        return [optimizer], [{"scheduler": torchs.CosineAnnealingLR(optimizer, 10, 0.02), "interval": "step"}]
+
+
+def test_lr_scale_reaches_the_lowest_rate_of_a_modules_own_scheduler(install):
+    install("doubling", DOUBLING)
+    run = train(LIT, {"model": OwnCosine, "callbacks": ["doubling"]})
+    assert series(run, "lr") == pytest.approx([0.04 + 0.08 * (1 + math.cos(math.pi * i / 10)) for i in range(10)])

@@ -175,7 +175,7 @@ def test_a_stage_starts_from_the_best_or_the_last_weights(start, file):
     stages = [{"name": "a"}, {"name": "b", "start_from": start, "optimizer": {"args": {"lr": 0}}}]
     settings = {
         "callbacks": [zoo("Scripted", values=[1, 2])],
-        "checkpoint": {"monitor": "val/scripted", "top_k": 2},
+        "checkpoint": {"monitor": "val/scripted", "mode": "min", "top_k": 2},
     }
     run = train(PLAIN, settings, {"stages": stages})
     assert_identical(weights(run), weights(run, file))

@@ -222,7 +222,7 @@ def test_checkpoint_callback_names_the_runs_files_as_soon_as_they_can_be_opened(
 
     looks = Looks()
     settings = {"callbacks": [zoo("Scripted", values=[3, 1, 2]), looks], "max_epochs": 3}
-    run = train(PLAIN, settings, "checkpoint={monitor: val/scripted, top_k: 2}")
+    run = train(PLAIN, settings, "checkpoint={monitor: val/scripted, mode: min, top_k: 2}")
     run.test()
     assert looks.seen == (10, 1, 2)
     assert looks.tested == (str(run.folder / "checkpoints/best.ckpt"),) * 2

@@ -155,7 +155,10 @@ class StopsAlone(pl.Callback):
 
 def agreement():
     scripted = models.Scripted([3, 2, 1, 0] if RANK else [0, 5, 5, 5])
-    callbacks = [scripted, {"name": "early_stopping", "args": {"monitor": "val/scripted", "patience": 1}}]
+    callbacks = [
+        scripted,
+        {"name": "early_stopping", "args": {"monitor": "val/scripted", "mode": "min", "patience": 1}},
+    ]
     stopped = train(PLAIN, {"callbacks": callbacks, "max_epochs": 9})
     alone = train(PLAIN, {"callbacks": [StopsAlone]})
     gan = train(

@@ -32,6 +32,7 @@ from trainrig._build.objects import RunObjects
 from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rates
 from trainrig._build.parameters import Patterns
 from trainrig._build.plain import PlainModule
+from trainrig._build.rates import scale_scheduler
 from trainrig._build.stripped import pruned_like, restore_stripped
 from trainrig._build.trainer import make_trainer
 from trainrig._build.weighting import StepWeights, masked
@@ -94,7 +95,7 @@ class StageSetup:
         )
         self.trainer.saving = self.saving
         self.step_weights = StepWeights(self.trainer, self.world) if isinstance(self.module, PlainModule) else None
-        self._changes, self._load_weights = changes, load_weights
+        self.changes, self._load_weights = changes, load_weights
         self._spare_logger = spare_logger or SilentLogger(run)
         self._undo, self._lent_optimizer = ExitStack(), ExitStack()
         self._compiled_before = ExitStack()
@@ -155,7 +156,7 @@ class StageSetup:
                     raise self.stage.error("a ModelCheckpoint needs a dirpath of its own.", "callbacks")
             if isinstance(callback, LearningRateMonitor | DeviceStatsMonitor) and not self.trainer.loggers:
                 self.trainer.loggers = [self._spare_logger]
-            if isinstance(callback, BatchSizeFinder) and (self._changes.batch_size or self.stage.keys.data.batch_size):
+            if isinstance(callback, BatchSizeFinder) and (self.changes.batch_size or self.stage.keys.data.batch_size):
                 raise self.stage.error("the BatchSizeFinder sets the batch size. Remove one.", "data", "batch_size")
 
     def model_ready(self) -> None:
@@ -186,14 +187,13 @@ class StageSetup:
 
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()
-        if (factor := self._changes.lr_scale) == 1:
+        if (factor := self.changes.lr_scale) == 1:
             return
         for optimizer in self.trainer.optimizers:
             for group in optimizer.param_groups:
                 scale_rates(group, factor)
         for config in self.trainer.lr_scheduler_configs:
-            if hasattr(config.scheduler, "base_lrs"):
-                config.scheduler.base_lrs = [rate * factor for rate in config.scheduler.base_lrs]
+            scale_scheduler(config.scheduler, factor)
 
     def requesting_loaders(self, epoch: int) -> AbstractContextManager[None]:
         return self.data.requesting_loaders(epoch)

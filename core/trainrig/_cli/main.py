@@ -155,7 +155,9 @@ def predict(
 @app.command()
 def runs(
     work_dir: Annotated[Path, typer.Argument(help="Or the folder of one name.")] = Path("runs"),
-    sort: Annotated[str | None, typer.Option(metavar="METRIC", help="The best first. A setting sorts upwards.")] = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="The best first, or as in METRIC:max. A setting sorts upwards.")
+    ] = None,
     where: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only these runs. Also !=, <, <=, > and >=.")
     ] = None,

@@ -27,7 +27,8 @@ class Ema(Callback):
         """The weights that train, while the model is validated with the average."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._parameters = {name: each for name, each in pl_module.named_parameters() if each.is_floating_point()}
+        named = _uncompiled(dict(pl_module.named_parameters()))
+        self._parameters = {name: each for name, each in named.items() if each.is_floating_point()}
         self._averages = {}
         self._add(name for name, each in self._parameters.items() if each.requires_grad)
 
@@ -92,13 +93,19 @@ class Ema(Callback):
         self._updates = state_dict["updates"]
         if not self._updates:
             return
-        saved = [name for name in self._parameters if name in state_dict["weights"]]
+        weights, averages = (_uncompiled(state_dict.get(key, {})) for key in ("weights", "averages"))
+        saved = [name for name in self._parameters if name in weights]
         self._averages = {name: self._averages[name] for name in saved if name in self._averages}
         self._add(saved)
         for name in saved:
             weight = self._parameters[name].data
-            self._averages[name].copy_(state_dict.get("averages", {}).get(name, weight))
-            weight.copy_(state_dict["weights"][name])
+            self._averages[name].copy_(averages.get(name, weight))
+            weight.copy_(weights[name])
+
+
+def _uncompiled(by_name: dict[str, Any]) -> dict[str, Any]:
+    """A branch may compile a child that its parent did not."""
+    return {name.replace("_orig_mod.", ""): each for name, each in by_name.items()}
 
 
 def _address(tensor: torch.Tensor) -> tuple[object, int]:

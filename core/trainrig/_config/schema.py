@@ -146,7 +146,7 @@ class DataKeys(Options):
 class CheckpointKeys(Options):
     monitor: str | None = Field(None, description="The metric that picks best.ckpt and the top k")
     mode: Literal["min", "max"] | None = Field(
-        None, description="Default: the metric's higher_is_better, or else a guess from its name, which is printed"
+        None, description="Default: the metric's higher_is_better, or else what its name says. Otherwise required"
     )
     top_k: Annotated[int, AfterValidator(_top_k)] = Field(
         1, description="How many each stage keeps: the best, or without monitor the newest. -1 keeps all"

@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import Any, ClassVar
 from weakref import WeakSet
@@ -16,6 +16,7 @@ from weakref import WeakSet
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from trainrig._runs.seeds import published
 from trainrig._terminal import forgive_output_errors, say
 
 _STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
@@ -116,6 +117,8 @@ def show_stacks() -> None:
 @dataclass(frozen=True)
 class _WorkerStart:
     users_own: Callable[[int], None] | None
+    seed_variables: dict[str, str] = field(default_factory=published)
+    """A fork server still has the environment of the run that started it."""
     has_arrived: ClassVar[bool] = False
     """Whether one has been sent to this process, which makes it a loader's worker."""
 
@@ -124,6 +127,7 @@ class _WorkerStart:
         _WorkerStart.has_arrived = True
 
     def __call__(self, worker: int) -> None:
+        os.environ.update(self.seed_variables)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         if hasattr(signal, "pthread_sigmask"):

@@ -80,7 +80,7 @@ class _ResumedResults(_ResultCollection):
 
 class LoggerConnector(_LoggerConnector):
     trainer: ObservedTrainer
-    directions: dict[str, bool] | None = None
+    directions: dict[str, bool | None] | None = None
     _pooled: frozenset[str] = frozenset()
 
     @property
@@ -112,12 +112,11 @@ class LoggerConnector(_LoggerConnector):
 
     def _note_directions(self) -> None:
         results = self.trainer._results
-        found: dict[str, bool] = {}
+        found: dict[str, bool | None] = {}
         assert results is not None
         for result in results.values():
             direction = None if result.is_tensor else higher_is_better(getattr(result, "value", None))
-            if direction is not None:
-                found |= dict.fromkeys(results._forked_name(result, on_step=False), direction)
+            found |= dict.fromkeys(results._forked_name(result, on_step=False), direction)
         self.directions = (self.directions or {}) | found
 
     def _pool(self) -> None:

@@ -162,8 +162,8 @@ class ObservedTrainer(Trainer):
         return self.fit_loop.stops_early
 
     @property
-    def known_directions(self) -> Mapping[str, bool]:
-        """`higher_is_better` for each name under which a torchmetrics Metric that has it was logged."""
+    def known_directions(self) -> Mapping[str, bool | None]:
+        """`higher_is_better` for each name that was logged. None unless a torchmetrics Metric has said it."""
         return self._logger_connector.directions or {}
 
     def stop_regardless(self, *, validates: bool) -> None:

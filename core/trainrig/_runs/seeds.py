@@ -15,6 +15,10 @@ def publish(seed: int) -> None:
     os.environ[_LIGHTNINGS] = os.environ[_OURS] = str(seed)
 
 
+def published() -> dict[str, str]:
+    return {name: os.environ[name] for name in (_LIGHTNINGS, _OURS) if name in os.environ}
+
+
 def users_seed() -> int | None:
     text = os.environ.get(_LIGHTNINGS)
     if not text or text == os.environ.get(_OURS):

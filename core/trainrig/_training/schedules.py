@@ -275,7 +275,7 @@ class Schedules:
             link.total = end and math.ceil((end - link.begin) / keys.frequency)
             return link.total
 
-        multipliers = multipliers_for(slot, self._optimizer, self._setup._changes.lr_scale)
+        multipliers = multipliers_for(slot, self._optimizer, self._setup.changes.lr_scale)
         with unscaled(self._optimizer, multipliers):
             link.scheduler = build(
                 slot,
