@@ -64,7 +64,8 @@ def listing():
             for number in range(count):
                 copy = Path(scratch, str(count), "run", f"v{number}")
                 shutil.copytree(run.folder, copy, ignore=shutil.ignore_patterns("*.ckpt"))
-                (copy / "config.yaml").write_text(config.replace("seed: 0", f"seed: {number}"))
+                for name in ("config.yaml", ".config.yaml"):
+                    (copy / name).write_text(config.replace("seed: 0", f"seed: {number}"))
         command = partial(python, "-m", "trainrig", "runs", "--sort", "val_loss")
         work = {f"{count:,} runs": timed(partial(command, Path(scratch, str(count)))) for count in (100, 1000)}
         table("engine runs --sort", alternate(work, 5), "s", 1, ["100 runs"])

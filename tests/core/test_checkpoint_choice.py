@@ -97,6 +97,18 @@ def test_a_branch_does_not_change_its_parent_for_the_run_whose_file_it_finds():
         Engine.from_config(PLAIN, FIRST_IS_BEST, "max_epochs=3").train(parent=run)
 
 
+def test_a_run_that_starts_from_another_gets_that_runs_own_weights():
+    run, other = train(PLAIN, FIRST_IS_BEST), train(PLAIN, FIRST_IS_BEST, *OTHER)
+    best, branching = {key: each.clone() for key, each in weights(run, "best").items()}, [PLAIN, FIRST_IS_BEST]
+    put(path(other, "best"), path(run, "best"))
+    assert Engine.from_config(PLAIN, f"start_from={run.folder}").validate()["val/loss"] == series(run, "val/loss")[0]
+    put(path(other, "best"), path(run, "main-step5"))
+    assert_identical(weights(Engine.from_config(*branching, "max_epochs=3").train(parent=run), "best"), best)
+    path(run, "last").write_text("torn")
+    with pytest.raises(ConfigError, match=r"last\.ckpt is damaged.*previous\.ckpt"):
+        Engine.from_config(*branching, "max_epochs=3").train(parent=run)
+
+
 class HalvesAtTheEnd(pl.Callback):
     def on_train_end(self, trainer, module):
         module.model.head.weight.data /= 2
@@ -119,10 +131,11 @@ def saving(**arguments):
 
 
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
-def test_a_model_checkpoints_best_that_another_run_has_overwritten_is_refused():
-    run = train(PLAIN, saving(monitor="val/loss"))
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_model_checkpoints_best_that_another_run_has_overwritten_is_refused(alone):
+    run = train(PLAIN, saving(monitor="val/loss", save_weights_only=alone))
     assert loss(run, checkpoint="best") == min(series(run, "val/loss"))
-    train(PLAIN, saving(monitor="val/loss"), *OTHER)
+    train(PLAIN, saving(monitor="val/loss", save_weights_only=alone), *OTHER)
     with pytest.raises(ConfigError, match="overwritten by another run"):
         run.test(checkpoint="best")
 

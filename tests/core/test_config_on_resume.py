@@ -134,6 +134,7 @@ def test_a_new_plugin_does_not_change_a_resume(add_default, caplog, kind, is_rec
     whole, half = train(OPEN), train(OPEN, HALF)
     if not is_recorded:
         (half.folder / "config.yaml").write_text(as_yaml({k: v for k, v in half.config.items() if k != DEFAULTS}))
+        (half.folder / ".config.yaml").write_bytes((half.folder / "config.yaml").read_bytes())
     add_default(kind)
     assert_identical(weights(train(OPEN, resume=True)), weights(whole))
     assert f"The default {kind} late/new is left out" in caplog.text

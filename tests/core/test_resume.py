@@ -316,6 +316,33 @@ def test_a_run_folder_of_format_1_opens_and_resumes(tmp_path):
     torch.testing.assert_close(weights(resumed), weights(whole))  # Another processor may round differently.
 
 
+class Tied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.head = torch.nn.Linear(6, 6), torch.nn.Linear(6, 6), torch.nn.Linear(6, 3)
+        self.b.weight = self.a.weight
+
+    def forward(self, x):
+        return self.head(self.b(self.a(x)))
+
+
+@pytest.mark.parametrize("key", ["freeze", "groups"])
+def test_a_run_whose_pattern_missed_a_tied_weight_resumes_with_the_optimizers_state(tmp_path, monkeypatch, key):
+    import trainrig._training.run  # noqa: F401  Otherwise its modules would import the patched function.
+    from trainrig._build import parameters
+
+    patterns = {"freeze": "freeze=[b.*]", "groups": "optimizer.groups=[{match: b.*, lr_mult: 0}]"}
+    settings = [{"model": f"{__name__}:Tied"}, "optimizer=adamw", "schedulers=[cosine_annealing]", patterns[key]]
+    named = parameters.named_parameters
+    with monkeypatch.context() as patch:  # As in the first release, a pattern sees only a weight's first name.
+        patch.setattr(parameters, "named_parameters", lambda module, every_name=False: named(module))
+        sources = interrupted(tmp_path, PLAIN, *settings)
+    before = weights(tmp_path / "runs/t/v0")["model.a.weight"]
+    saved = torch.load(train(*sources, resume=True).folder / "checkpoints/last.ckpt")
+    assert torch.equal(saved["state_dict"]["model.a.weight"], before)
+    assert {int(each["step"]) for each in saved["optimizer_states"][0]["state"].values()} == {10}
+
+
 def test_a_newer_format_is_refused():
     run = train(PLAIN)
     (run.folder / "run.json").write_text(json.dumps(record(run) | {"format": 99}))

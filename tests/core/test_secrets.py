@@ -157,7 +157,8 @@ def test_a_run_resumes_however_its_secrets_were_recorded(caplog):
     run = train(PLAIN, with_settings(**settings), "max_epochs=1")
     before = run.config
     before["model"]["args"] = settings | {"token": "${env:TOKEN}", "keys": [{"api_key": "${env:API_KEY}"}] * 2}
-    (run.folder / "config.yaml").write_text(as_yaml(before))
+    for name in ("config.yaml", ".config.yaml"):
+        (run.folder / name).write_text(as_yaml(before))
     train(PLAIN, with_settings(**settings), resume=True)
     assert caplog.text.count("The config has changed") == 1, "only its length"
     assert files_with(SECRET, run.folder) == []

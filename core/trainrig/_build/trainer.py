@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from trainrig._build.construct import blamed_on, build, keywords
 from trainrig._build.time_limit import TimeLimit
 from trainrig._checkpoints.hyperparameters import keep_hyperparameters
-from trainrig._checkpoints.users_files import WrittenAt
+from trainrig._checkpoints.users_files import WrittenAt, mark_writer
 from trainrig._distributed.ranks import KnownRanks
 from trainrig._hardware.resolve import Hardware
 from trainrig._lightning.observer import Setup
@@ -123,6 +123,7 @@ def make_trainer(
 
 def _edit_users_checkpoint(trainer: Any, checkpoint: dict[str, Any]) -> None:
     WrittenAt(trainer.stage_name, trainer.steps_before, trainer.steps_before + trainer.steps).mark(checkpoint)
+    mark_writer(checkpoint, trainer.stage_setup.run.id, [each.state_dict() for each in trainer.checkpoint_callbacks])
     for holder in (trainer.lightning_module, trainer.datamodule):
         if holder is not None:
             keep_hyperparameters(checkpoint, holder, unsafe=True)

@@ -18,7 +18,8 @@ from trainrig._build.state_dicts import in_layout_of, load_state, under
 from trainrig._build.store import build_store
 from trainrig._build.stripped import STRIPPED, pruned_like
 from trainrig._checkpoints import pretrained
-from trainrig._checkpoints.reading import read_weights
+from trainrig._checkpoints.reading import chosen_file, read_weights
+from trainrig._checkpoints.store import CheckpointStore
 from trainrig._errors import ConfigError, listed
 from trainrig._plan.plan import StagePlan
 from trainrig._runs.checkpoint_choice import choose_checkpoint
@@ -38,19 +39,25 @@ def start_from_file(objects: RunObjects, stage: StagePlan, module: LightningModu
     except AttributeError as error:
         raise stage.error(f"{error}.", "start_from", "into") from None
     try:
-        for file in _files_at(Path(weights.path), model, stage):
-            _start_from(file, objects, stage, module, model)
+        store = build_store(objects.plan, unsafe=True) if weights.unsafe else objects.store
+        for file in _files_at(Path(weights.path), model, stage, store):
+            _start_from(file, store, objects, stage, module, model)
     except ConfigError as error:
         raise stage.error(str(error), "start_from") from None
 
 
 def _start_from(
-    file: Path, objects: RunObjects, stage: StagePlan, module: LightningModule, model: torch.nn.Module
+    file: Path,
+    store: CheckpointStore,
+    objects: RunObjects,
+    stage: StagePlan,
+    module: LightningModule,
+    model: torch.nn.Module,
 ) -> None:
     """`model` is the part of the module that gets the weights."""
     weights = stage.weights
     assert weights is not None
-    checkpoint = read_weights(build_store(objects.plan, unsafe=True) if weights.unsafe else objects.store, file)
+    checkpoint = read_weights(store, file)
     state = checkpoint["state_dict"]
     state.update(left_out_of(checkpoint))
     is_transformers_file = pretrained.is_transformers_file(file)
@@ -94,7 +101,7 @@ def _submodule_that_fits(model: torch.nn.Module, state: Mapping[str, Any]) -> st
     return next(iter(same or pretrained_parts), None)
 
 
-def _files_at(path: Path, model: torch.nn.Module, stage: StagePlan) -> list[Path]:
+def _files_at(path: Path, model: torch.nn.Module, stage: StagePlan, store: CheckpointStore) -> list[Path]:
     if not path.is_dir():
         return [path]
     file, adapters = pretrained.weights_in(path), adapter_files(model, path)
@@ -102,7 +109,7 @@ def _files_at(path: Path, model: torch.nn.Module, stage: StagePlan) -> list[Path
         return [file]
     if adapters:
         return adapters
-    file = choose_checkpoint(run_at(path), None).file
+    file, _ = chosen_file(store, choose_checkpoint(run_at(path), None))
     notice(f"Stage {stage.name} starts from the weights in {file}")
     return [file]
 
@@ -153,7 +160,11 @@ def load_checkpoint(
 
 
 def load_left_out(
-    objects: RunObjects, stage: StagePlan, module: LightningModule, checkpoint: Mapping[str, Any]
+    objects: RunObjects,
+    stage: StagePlan,
+    module: LightningModule,
+    checkpoint: Mapping[str, Any],
+    lost_start: str | None = None,
 ) -> None:
     """A hook has left weights out of a checkpoint. Give a new model those that the run started from."""
     saved = {*pruned_like(module, checkpoint["state_dict"]), *checkpoint.get(STRIPPED, {}), *left_out_of(checkpoint)}
@@ -161,6 +172,11 @@ def load_left_out(
     left_out = [key for key in module.state_dict() if uncompiled_name(key) not in saved]
     if not left_out:
         return
+    if lost_start:  # The constructor's weights would take their place, and the run never used those.
+        raise ConfigError(
+            f"the checkpoint leaves out {listed(left_out, 3)}, and {lost_start}, which the run started from, is gone. "
+            "Put it back, or add start_from=PATH with its new place."
+        )
     source = "start_from" if start_from_files(objects, stage, module) else "the model's constructor"
     caveat = " Whatever an earlier stage trained into them is lost." if stage.index else ""
     notice(f"The checkpoint leaves out {listed(left_out, 3)}, so those come from {source}.{caveat}")

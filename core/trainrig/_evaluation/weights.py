@@ -8,10 +8,9 @@ import torch
 from lightning.pytorch import LightningModule
 
 from trainrig._build import module_state
-from trainrig._build.base_weights import left_out_of
 from trainrig._build.loss_state import FIRST_LOSS_STATE
 from trainrig._build.objects import RunObjects
-from trainrig._build.stripped import STRIPPED, pruned_like, restore_stripped
+from trainrig._build.stripped import restore_stripped
 from trainrig._build.weights import load_checkpoint, load_left_out, restore_base, start_from_file, users_model
 from trainrig._checkpoints import users_files
 from trainrig._checkpoints.reading import chosen_file, read_weights, refuse_damaged
@@ -78,8 +77,7 @@ class Weights:
             return
         strict = self.state is None or self.state.strict_loading
         if not (strict and module.strict_loading):
-            self._refuse_without_start(module, self.checkpoint)
-            load_left_out(objects, self.stage, module, self.checkpoint)
+            load_left_out(objects, self.stage, module, self.checkpoint, self.lost_start)
         restore_base(objects, self.stage, module, self.checkpoint)
         if dtype:
             users_model(module).to(dtype)
@@ -92,21 +90,6 @@ class Weights:
         if self.state:
             state = module_state.latest(self.state.ranks[0].module)
             module_state.restore_values(module, state, objects, with_loss=False)
-
-    def _refuse_without_start(self, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Weights that a hook has left out would otherwise be the constructor's, which the run never used."""
-        if self.lost_start is None:
-            return
-        saved = {
-            *pruned_like(module, checkpoint["state_dict"]),
-            *checkpoint.get(STRIPPED, {}),
-            *left_out_of(checkpoint),
-        }
-        if left_out := [key for key in module.state_dict() if key not in saved]:
-            raise ConfigError(
-                f"the checkpoint leaves out {listed(left_out, 3)}, and {self.lost_start}, which the run started from, "
-                "is gone. Put it back, or add start_from=PATH with its new place."
-            )
 
     def _is_overridden(self, *path: str) -> bool:
         node = self.stage.tree.get(*path)

@@ -5,12 +5,14 @@ Loading the state as it is would put the parent's learning rate back, in silence
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from trainrig._build.parameters import named_parameters
 from trainrig._build.stripped import unpruned_name
 from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._errors import ConfigError
@@ -71,6 +73,24 @@ def refit_optimizers(
             )
         refitted.append(fresh | {"state": kept, "param_groups": groups})
     return Refit(refitted, lr_schedulers, is_replayed=True)
+
+
+def has_regrouped_ties(trainer: Trainer, checkpoint: Mapping[str, Any], saved: StageState) -> bool:
+    """Whether the optimizers differ from the saved ones in tied weights alone, which a pattern once missed."""
+    module = trainer.lightning_module
+    first_names = {each: name for name, each in named_parameters(module).items()}
+    tied = {first_names[p] for name, p in named_parameters(module, every_name=True).items() if first_names[p] != name}
+    if not tied:
+        return False
+
+    def groups(of_each: list[list[dict[str, Any]]], names: list[list[str | None]], without: set[str]) -> set[Any]:
+        pairs = zip(of_each, map(iter, _bare(names)), strict=False)
+        found = (frozenset(islice(own, len(group["params"]))) - without for each, own in pairs for group in each)
+        return set(filter(None, found))
+
+    before = [each["param_groups"] for each in checkpoint["optimizer_states"]], saved.optimized
+    now = [each.param_groups for each in trainer.optimizers], optimized_names(trainer)
+    return groups(*before, set()) != groups(*now, set()) and groups(*before, tied) == groups(*now, tied)
 
 
 def _bare(names: list[list[str | None]]) -> list[list[str]]:

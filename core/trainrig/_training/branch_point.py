@@ -11,9 +11,9 @@ from typing import Any
 
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
-from trainrig._checkpoints.reading import newest_sound, refuse_damaged
+from trainrig._checkpoints.reading import last_checkpoint, newest_sound, refuse_damaged, sound_or_twin
 from trainrig._checkpoints.state import SECTION, BranchNote, RankState, StageState, own_state_in, state_in
-from trainrig._checkpoints.store import BEST, LAST, CheckpointStore, Destination
+from trainrig._checkpoints.store import BEST, CheckpointStore, Destination
 from trainrig._checkpoints.top_k import best_in, kept_in, ranked_name
 from trainrig._config.record import recorded
 from trainrig._config.tree import Live, Node
@@ -93,7 +93,9 @@ def _read(store: CheckpointStore, source: BranchSource, work_dir: Path) -> tuple
     weights_only = "To start from its weights alone, write start_from={}."
     if file is None:
         assert folder is not None
-        if (file := newest_sound(store, folder / "checkpoints")) is None:
+        if read_record(folder).saved_step:
+            file = last_checkpoint(store, folder)
+        elif (file := newest_sound(store, folder / "checkpoints")) is None:
             raise ConfigError(f"{folder} has no checkpoint, so there is nothing to start from.")
     elif file.suffix != ".ckpt":
         raise ConfigError(f"--from takes a run or one of its .ckpt files. {weights_only.format(file)}")
@@ -182,13 +184,13 @@ def _with_ranking(
 
 
 def _ranked(store: CheckpointStore, folder: Path, name: str, given: tuple[Path, ...]) -> dict[str, Any] | None:
-    for file in (folder / name, folder / BEST, *given, folder / LAST):
-        if file.is_file() and not store.damage(file):
-            checkpoint: dict[str, Any] = store.read(file)
-            state = own_state_in(checkpoint, file)
-            is_as_scored = file.name in (name, BEST) or not state.stages[-1].ended_by  # `on_train_end` comes later.
-            if is_as_scored and name.endswith(f"-step{state.step}.ckpt"):
-                return checkpoint
+    own = sound_or_twin(store, folder / name, name)
+    for file in (own, *given) if own else given:
+        checkpoint: dict[str, Any] = store.read(file)
+        state = own_state_in(checkpoint, file)
+        is_as_scored = file == own or file.name in (name, BEST) or not state.stages[-1].ended_by  # See `on_train_end`.
+        if is_as_scored and name.endswith(f"-step{state.step}.ckpt"):
+            return checkpoint
     return None
 
 

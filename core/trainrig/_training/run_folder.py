@@ -154,6 +154,8 @@ def _mend_best(store: CheckpointStore, file: Path, best: Best) -> None:
         notice(
             f"{file} is damaged or missing, and no other file has step {best.step}. Only a better score replaces it."
         )
+        if file.exists():  # Loggers and `ckpt_path="best"` would take it by its name.
+            file.replace(file.with_name(f"{BEST}.damaged"))
     elif sound != file:
         store.copy(sound, file)
 

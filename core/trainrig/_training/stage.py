@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from trainrig._build.modes import switchable
 from trainrig._build.module_state import frozen_names
 from trainrig._build.monitors import check_after_sanity
 from trainrig._build.setup import StageSetup
-from trainrig._checkpoints.state import SECTION, StageState
+from trainrig._checkpoints.state import SECTION, BranchNote, StageState
 from trainrig._errors import RunFailed
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned, tuned_values
@@ -21,6 +22,7 @@ from trainrig._reporting.progress import Progress, is_wanted
 from trainrig._reporting.sizes import show_sizes
 from trainrig._terminal import notice
 from trainrig._training.branch import Branch
+from trainrig._training.branch_optimizers import has_regrouped_ties
 from trainrig._training.built_as import BuiltAs
 from trainrig._training.checkpointer import Checkpointer
 from trainrig._training.length import Counters, Length, is_in_batch_norm_epoch, stage_length
@@ -98,6 +100,15 @@ class TrainingStage(Observer):
         self.start.order_parameters(self.trainer)
         self.start.carry_optimizer_state(self.trainer)
         resumed, built = self.start.resumed, BuiltAs.of(self.trainer)
+        if (
+            resumed
+            and not self.branch
+            and has_regrouped_ties(self.trainer, self.trainer.checkpoint_being_loaded, resumed)
+        ):
+            notice("A pattern now covers tied weights that it missed before, so the optimizer's state goes by name.")
+            note = BranchNote(changed=["optimizer", "freeze"])
+            resumed = self.start.resumed = replace(resumed, branch=note)
+            self.branch, self._built_as = Branch(self.setup, resumed, note), None
         self._built_as = self._built_as or vars(built)
         if resumed:
             self.own_schedules.note_fresh()

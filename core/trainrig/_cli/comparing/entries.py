@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainrig._config.read import read_file
 from trainrig._config.record import flattened
 from trainrig._config.schema import DEFAULTS, ConfigKeys
 from trainrig._errors import ConfigError
 from trainrig._registry.hooks import JOB_STATES
+from trainrig._runs.config_file import read_config
 from trainrig._runs.folder import readable_runs, reserved_under
 from trainrig._runs.jobs import has_job_folder
 from trainrig._runs.record import RunRecord
@@ -101,7 +101,7 @@ def listed_runs(work_dir: Path) -> list[ListedRun]:
     for folder, record in sorted(records.items(), key=lambda run: run[0].parent):
         job = states.get(folder) or (f"job {record.job.id}" if record.job else None)
         try:
-            config = {} if record.status == _SUBMITTED else read_file(folder / "config.yaml").plain()
+            config = {} if record.status == _SUBMITTED else read_config(folder).plain()
         except ConfigError as error:
             notice(str(error))
             config = {}
