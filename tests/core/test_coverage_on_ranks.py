@@ -17,6 +17,7 @@ from support import train
 from trainrig import ConfigError, Interrupted
 
 RANKS = 3
+CONFIG = {"name": "t", "seed": 0, "accelerator": "cpu", "loggers": [], "max_epochs": 1}
 
 
 def rank():
@@ -87,6 +88,14 @@ class Fits(pl.LightningModule):
         return batch.flatten().int()
 
 
+class Pairs(Fits):
+    def training_step(self, batch):
+        return super().training_step(torch.cat(batch))
+
+    def on_train_batch_end(self, outputs, batch, index):
+        super().on_train_batch_end(outputs, batch[0], index)
+
+
 class NeedsSamples(pl.Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
         batch.max()
@@ -95,10 +104,9 @@ class NeedsSamples(pl.Callback):
 def fit(loader, *more, resume=False, **arguments):
     module = Fits(loader, **arguments)
     limits = {"num_sanity_val_steps": 0, "limit_val_batches": None if arguments.get("val") else 0}
-    config = {"name": "t", "seed": 0, "accelerator": "cpu", "loggers": [], "max_epochs": 1, "trainer": limits}
     run = None
     with contextlib.suppress(Interrupted):
-        run = train(config, {"model": module}, *more, resume=resume)
+        run = train(CONFIG, {"model": module, "trainer": limits}, *more, resume=resume)
     return module, run
 
 
@@ -177,6 +185,9 @@ def everything():
         lambda: DataLoader(Of(lambda: range(7)), 2), {"callbacks": [NeedsSamples]}, normalizes=True
     )
     found["endless"] = trained(lambda: DataLoader(Endless(lambda: range(100 * rank(), 10**9)), 2))
+    both = Pairs(lambda: [DataLoader(rows(13), 2), DataLoader(rows(7), 2)])
+    train(CONFIG, {"model": both}, "trainer.limit_val_batches=0")
+    found["two loaders"] = {"seen": both.seen}
     for name, (_, loader) in EVALUATED.items():
         found["validated", name] = fit(plain_loader, val=loader)[0].validated
     found["predicted"] = fit(plain_loader, val=EVALUATED["a DistributedSampler"][1])[1].predict().tolist()
@@ -233,6 +244,10 @@ def test_batch_norm_sees_no_filler_and_survives_a_lone_sample(ranks):
     assert [each["manual"]["norm"] for each in ranks] == [2, 2, 1]
     assert seen_in(ranks, "lone") == list(range(13))
     assert seen_in(ranks, "lone in a stream") == list(range(7))
+
+
+def test_a_shorter_loaders_filler_takes_no_sample_from_the_longer_one(ranks):
+    assert seen_in(ranks, "two loaders") == list(range(13))
 
 
 def test_an_endless_stream_ends_at_its_length(ranks):

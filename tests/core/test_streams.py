@@ -276,6 +276,11 @@ def test_the_workers_short_batches_are_not_cut_off_by_the_length():
     assert samples(seen, 0) == list(range(14))
 
 
+def test_a_stream_that_ends_before_its_length_still_steps_on_its_last_window():
+    read(lambda: DataLoader(Sized(lambda: range(6)), 2), "max_epochs=1", "accumulate=2")
+    assert Reader.latest.w.item() == pytest.approx(1 - 0.1 - 0.05)
+
+
 def test_an_epoch_is_finished_with_the_workers_that_began_it():
     def loader():
         return DataLoader(Of(by_worker), 2, num_workers=2)

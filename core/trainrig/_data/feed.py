@@ -66,6 +66,10 @@ class Feed(ABC):
         """Before the epoch's end hooks."""
         return
 
+    def ends_early(self) -> bool:
+        """Whether the batch that was just read is the last, though the length promises more. It may read ahead."""
+        return False
+
     def samples_at(self, position: int) -> Any:
         """The indices of one of this epoch's latest batches, where they are known."""
         return None

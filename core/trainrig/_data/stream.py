@@ -87,6 +87,10 @@ class StreamFeed(Feed):
         self._reader.end_pass()
 
     @override
+    def ends_early(self) -> bool:
+        return self._reader.peek() is None
+
+    @override
     def seek(self, to: Seek) -> None:
         self._epoch, self._pass, self._given, self._is_read_ahead = to.epoch, -1, to.position, to.is_read_ahead
         self._shares, self._first_pass_end, self._is_open, self.is_ready = {}, None, False, True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -186,6 +187,18 @@ class EpochLoop(_TrainingEpochLoop):
             data_fetcher.length = min(data_fetcher.length or with_those_read_ahead, with_those_read_ahead)
         data_fetcher._start_profiler = self._on_before_fetch
         data_fetcher._stop_profiler = self._on_after_fetch
+
+    @override
+    def _on_after_fetch(self) -> None:
+        """An epoch that ends unforeseen within an accumulation window would never step on that window's samples."""
+        super()._on_after_fetch()
+        # Lightning also calls this when the fetch has raised.
+        if (window := self.trainer.accumulate_grad_batches) > 1 and sys.exception() is None:
+            fetcher: Any = self.trainer.fit_loop._data_fetcher
+            fetched, feeds = fetcher.fetched + 1, fetcher.combined_loader.flattened
+            is_within = fetched % window and fetched < (fetcher.length or 0)
+            if is_within and len(feeds) == 1 and feeds[0].length and feeds[0].ends_early():
+                fetcher.length = fetched
 
     def _take_new_length(self, loaders: Any) -> None:
         trainer = self.trainer
