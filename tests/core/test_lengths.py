@@ -149,3 +149,18 @@ def test_a_stage_that_is_made_longer_says_what_its_first_end_has_left(short, lon
     train(*sources, short)
     train(*sources, long, resume=True)
     assert f"had ended with {extra}" in caplog.text if extra else "had ended with" not in caplog.text
+
+
+def test_lightnings_max_steps_counts_each_optimizers_steps_as_the_stock_trainer_does(tmp_path, capsys):
+    stock = pl.Trainer(max_steps=14, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    stock.fit(models.Gan())
+    config = {"name": "t", "seed": 1, "model": zoo("Gan"), "loggers": [], "trainer": {"max_steps": 14}}
+    whole = assert_resumes(tmp_path, [config], [3, 6])
+    stage = record(whole)["stages"][0]
+    assert stage["steps"] == stage["total_steps"] == stock.fit_loop.total_batch_idx + 1 == 7
+    assert record(train(whole.folder / "config.yaml", "name=again", "callbacks=[]"))["step"] == 7
+    train(config, "name=done")
+    train(config, "name=done", resume=True)
+    assert "has already finished" in capsys.readouterr().out
+    assert record(train(config, "name=done", "trainer.max_steps=20", resume=True))["step"] == 10
+    assert record(train(config | {"trainer": {}}, "max_steps=14"))["step"] == 14

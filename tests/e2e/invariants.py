@@ -88,6 +88,7 @@ def check_split(cut, whole):
     rows, expected = (Run.open(each).history for each in (cut, whole))
     assert len(rows) == len(expected), f"{len(rows)} rows, and {len(expected)} in one batch"
     for row, other in zip(rows, expected, strict=True):
+        assert row.pop("stage") == other.pop("stage")
         assert row == pytest.approx(other, rel=1e-3, abs=1e-5), f"\n{row}\n{other}"
 
 

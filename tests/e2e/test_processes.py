@@ -1,6 +1,7 @@
 """What only a real process can show."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -16,11 +17,12 @@ def test_runs_that_are_killed_at_random_end_bit_identical(tmp_path):
     assert soak(tmp_path, kills=3, seed=1).startswith("3 kills")
 
 
-def test_runs_of_random_configs_that_crash_end_bit_identical():
+def test_runs_of_random_configs_that_crash_hold_the_five_invariants():
     command = [sys.executable, REPO / "tests" / "e2e" / "random_runs.py", "40", "4", "0"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Every run is identical" in done.stdout
+    assert "Every run holds the invariants" in done.stdout
+    assert all(re.search(f"'{each}': [1-9]", done.stdout) for each in ("Reload", "Split", "Agreement", "Coverage"))
 
 
 @pytest.mark.cold_start

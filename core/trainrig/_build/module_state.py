@@ -14,7 +14,7 @@ from trainrig._build.attributes import restore_attributes, saved_attributes
 from trainrig._build.compiled import keyed_like, uncompiled_name
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
-from trainrig._build.stripped import unpruned_name
+from trainrig._build.stripped import bare_name
 from trainrig._distributed.metrics import metric_state, set_metric_state
 
 AT_END = "at_end"
@@ -71,9 +71,9 @@ def restore_values(module: LightningModule, state: Mapping[str, Any], objects: R
 
 def _restore_order(modules: Mapping[str, nn.Module], names: Sequence[str]) -> None:
     """Pruning moves a parameter to the end of its layer, and a sum over parameters rounds by their order."""
-    places = {unpruned_name(name): place for place, name in enumerate(names)}
+    places = {bare_name(name): place for place, name in enumerate(names)}
     for path, module in modules.items():
-        own = {key: places.get(unpruned_name(f"{path}.{key}".lstrip("."))) for key in dict(module._parameters.items())}
+        own = {key: places.get(bare_name(f"{path}.{key}".lstrip("."))) for key in dict(module._parameters.items())}
         known = {key: place for key, place in own.items() if place is not None}
         if (order := sorted(known, key=known.__getitem__)) != list(known):
             for key in order:
@@ -85,12 +85,12 @@ def frozen_names(module: LightningModule) -> list[str]:
 
 
 def restore_frozen(modules: Mapping[str, nn.Module], names: Sequence[str]) -> None:
-    frozen = set(map(unpruned_name, names))
+    frozen = set(map(bare_name, names))
     seen: set[nn.Parameter] = set()  # A tied one is saved under its first name.
     for path, module in modules.items():
         for name, parameter in module.named_parameters(path, recurse=False):
             if parameter not in seen:
-                parameter.requires_grad = unpruned_name(name) not in frozen
+                parameter.requires_grad = bare_name(name) not in frozen
             seen.add(parameter)
 
 

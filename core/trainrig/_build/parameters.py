@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from trainrig._build.plain import PlainModule
-from trainrig._build.stripped import unpruned_name
+from trainrig._build.stripped import bare_name
 from trainrig._errors import listed
 from trainrig._plan.plan import StagePlan
 from trainrig._terminal import notice
@@ -22,7 +22,7 @@ def named_parameters(module: LightningModule, *, every_name: bool = False) -> di
 
 def is_covered(name: str, pattern: str) -> bool:
     """A pattern that names a submodule covers everything in it, and one that names a parameter holds after pruning."""
-    return any(fnmatchcase(each, form) for each in (name, unpruned_name(name)) for form in (pattern, f"{pattern}.*"))
+    return any(fnmatchcase(each, form) for each in (name, bare_name(name)) for form in (pattern, f"{pattern}.*"))
 
 
 class Patterns:

@@ -64,7 +64,7 @@ def pruned_like(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]
     return changed  # type: ignore[no-any-return]
 
 
-def unpruned_name(name: str) -> str:
+def bare_name(name: str) -> str:
     """A parameter's name without what pruning and `torch.compile` add to it."""
     return uncompiled_name(name.removesuffix(_WHOLE))
 

@@ -115,6 +115,7 @@ def make_trainer(
     }
     with blamed_on(section.origin, plan.roots, "the Trainer"):
         trainer = ObservedTrainer(setup, stage.name, steps_before, **defaults | users | ours | forced)
+    trainer.epoch_loop.counts_optimizer_steps = stage.keys.max_steps_counts == "optimizer_steps"
     speed_up(trainer)
     _follow_batches(trainer)
     trainer.edit_users_checkpoint = partial(_edit_users_checkpoint, trainer)

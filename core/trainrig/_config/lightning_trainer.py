@@ -92,6 +92,8 @@ def translate_trainer(section: Node, base: Node) -> Iterator[tuple[str, Node]]:
         with problems.gathering():
             if argument in OUR_KEYS:
                 yield OUR_KEYS[argument], _setting(argument, node, base.get(OUR_KEYS[argument]))
+                if argument == "max_steps" and not is_default(argument, node):
+                    yield "max_steps_counts", replace(node, value="optimizer_steps", text=None)
             elif _is_passed_on(argument, node, base):
                 rest[argument] = _without_environments(node) if argument == "plugins" else node
     problems.raise_any()

@@ -180,8 +180,8 @@ class _SharedKeys(Options):
     metrics: dict[str, SlotKeys | None] = Field({}, description="Plain modules only. Logged as val/NAME and test/NAME")
     weight_by: SlotKeys | None = Field(
         None,
-        description="What a plain module's loss is a mean over: samples (the default), tokens, next_tokens, or a "
-        "function of the batch",
+        description="What a plain module's loss is a mean over: samples, tokens, next_tokens, or a function of the "
+        "batch. Default: read from the loss",
     )
     data: DataKeys = Field(default_factory=DataKeys, description="Absent: the LightningModule's own loaders")
     sampler: SlotKeys | None = Field(None, description="A sampler or batch sampler for the training set")
@@ -193,7 +193,12 @@ class _SharedKeys(Options):
     max_epochs: Annotated[int, AfterValidator(_epochs)] | None = Field(
         None, description="With max_steps too, the first reached counts. -1 sets no limit"
     )
-    max_steps: PositiveInt | None = Field(None, description="A step is one accumulation window")
+    max_steps: PositiveInt | None = Field(None, description="The stage's length, in what max_steps_counts says")
+    max_steps_counts: Literal["windows", "optimizer_steps"] = Field(
+        "windows",
+        description="Accumulation windows, or as in Lightning each step of each optimizer. They differ only under "
+        "manual optimization. trainer.max_steps sets the latter",
+    )
     accumulate: PositiveInt = Field(1, description="Batches in one step")
     on_nan: Literal["stop", "skip", "ignore"] = Field(
         "stop", description="What a NaN or infinite loss does: fail the run, drop that step, or nothing"
@@ -217,7 +222,7 @@ class ConfigKeys(_SharedKeys):
     name: FolderName = Field("run", description="Default: the first config's file name")
     work_dir: str = Field("runs", description="Runs go into work_dir/name/version")
     version: FolderName | None = Field(None, description="Default: the next free v0, v1, ...")
-    seed: int = Field(-1, ge=-1, lt=2**32, description="-1 draws one, which is recorded")
+    seed: int = Field(-1, ge=-1, lt=2**32, description="-1 takes that of seed_everything, or draws one. It is recorded")
     plugins: list[str] = Field([], description="Python files to load as plugins")
     python_path: list[str] = Field([], description="Folders to import from, besides the config's own")
     imports: list[str] = Field(

@@ -132,11 +132,19 @@ class EpochLoop(_TrainingEpochLoop):
     validates_at_stop = True
     most_batches: int | None = None
     """Ends each epoch early. Unlike `limit_train_batches`, it changes no length that the user's code sees."""
+    counts_optimizer_steps = False
+    """Whether `max_steps` has Lightning's meaning. Otherwise it counts accumulation windows."""
     _validates = False
 
     @property
     def out_of_steps(self) -> bool:
-        return 0 <= self.max_steps <= self._batches_that_stepped
+        return self._reaches_max_steps(self._batches_that_stepped)
+
+    def _reaches_max_steps(self, windows: int) -> bool:
+        if self.max_steps < 0:
+            return False
+        is_manual = self.counts_optimizer_steps and not self.trainer.lightning_module.automatic_optimization
+        return self.max_steps <= (self.global_step if is_manual else windows)
 
     @property
     @override
@@ -146,7 +154,7 @@ class EpochLoop(_TrainingEpochLoop):
     def logs_now(self) -> bool:
         """Whether the step in progress is logged: at the interval, and at the end of an epoch or stage."""
         step, every = self._batches_that_stepped + 1, self.trainer.log_every_n_steps
-        return bool(every and step % every == 0) or step == self.max_steps or self._num_ready_batches_reached()
+        return bool(every and step % every == 0) or self._reaches_max_steps(step) or self._num_ready_batches_reached()
 
     @override
     def run(self, data_fetcher: Any) -> None:
@@ -244,7 +252,7 @@ class EpochLoop(_TrainingEpochLoop):
         if trainer._val_check_time_interval is not None:
             scheduled = bool(trainer.stage_setup.world.all_reduce_max(scheduled)[0])
         ends_stage = (
-            (stepped and self._batches_that_stepped + 1 == self.max_steps)
+            (stepped and self._reaches_max_steps(self._batches_that_stepped + 1))
             or (is_last and trainer.current_epoch + 1 == trainer.max_epochs)
             or (trainer.should_stop and trainer.fit_loop._can_stop_early)
         )

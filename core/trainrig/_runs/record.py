@@ -33,6 +33,7 @@ class StageRecord(_Section):
     batch_size: int | None = None
     accumulate: int = 1
     steps: int = 0
+    optimizer_steps: int = 0
     total_steps: int | None = None
     epochs: int = 0
     ended_by: str | None = None

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrig._build.parameters import named_parameters
-from trainrig._build.stripped import unpruned_name
+from trainrig._build.stripped import bare_name
 from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._errors import ConfigError
 from trainrig._training.built_as import BuiltAs, settings_of
@@ -94,7 +94,7 @@ def has_regrouped_ties(trainer: Trainer, checkpoint: Mapping[str, Any], saved: S
 
 
 def _bare(names: list[list[str | None]]) -> list[list[str]]:
-    return [[unpruned_name(name or "") for name in each] for each in names]
+    return [[bare_name(name or "") for name in each] for each in names]
 
 
 def _has_same_groups(trainer: Trainer, states: list[dict[str, Any]]) -> bool:

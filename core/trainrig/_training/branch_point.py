@@ -141,7 +141,7 @@ def _reopened(saved: StageState, plan: Plan, changed: list[Change]) -> StageStat
     is_last = stage is plan.stages[-1]
     if not (changed if saved.end_reason else saved.should_stop and is_last and is_changed):
         return saved
-    ended_by = None if resume_point.is_below_limits(stage, record.steps, saved.epoch) else "max_epochs"
+    ended_by = None if resume_point.is_below_limits(stage, record, saved.epoch) else "max_epochs"
     stages = [*saved.stages[:-1], record.model_copy(update={"ended_by": ended_by})]
     return replace(saved, stages=stages, should_stop=False, end_reason=None)
 

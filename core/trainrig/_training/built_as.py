@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from trainrig._build.module_state import frozen_names
-from trainrig._build.stripped import unpruned_name
+from trainrig._build.stripped import bare_name
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class BuiltAs:
                 {str(key): _digest(value) for key, value in each.state_dict().items()} | {"": type(each).__qualname__}
                 for each in schedulers
             ],
-            frozen=_digest(sorted(map(unpruned_name, frozen_names(trainer.lightning_module)))),
+            frozen=_digest(sorted(map(bare_name, frozen_names(trainer.lightning_module)))),
         )
 
 

@@ -48,6 +48,8 @@ class Counters:
     steps: int = 0
     """Those that this stage has completed."""
     epochs_begun: int = 0
+    optimizer_steps: int = 0
+    """Lightning's `global_step`, as of the latest save."""
 
     @property
     def run_step(self) -> int:
@@ -100,6 +102,10 @@ def _averagers(setup: StageSetup) -> list[StochasticWeightAveraging]:
 
 def _length(setup: StageSetup, basis: Basis) -> Length:
     limits = steps, epochs = setup.stage.keys.max_steps, setup.stage.max_epochs
+    if (
+        steps and setup.stage.keys.max_steps_counts == "optimizer_steps"
+    ):  # Each optimizer is expected to step each time.
+        steps = math.ceil(steps / max(len(setup.trainer.optimizers), 1))
     if basis.batches is None:
         return Length(steps, epochs, None, basis, limits)
     pace = _Pace(setup, basis.batches)

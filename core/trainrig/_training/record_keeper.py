@@ -51,7 +51,7 @@ class RecordKeeper:
     def stage_reached(self, index: int, counters: Counters, ended_by: str | None = None) -> None:
         record, stage = self.current, self.current.stages[index]
         stage.steps, stage.epochs, stage.ended_by = counters.steps, counters.epochs_begun, ended_by
-        record.step = counters.run_step
+        stage.optimizer_steps, record.step = counters.optimizer_steps, counters.run_step
 
     def saved_end(self, index: int) -> str | None:
         """How the stage ended, if its newest checkpoint has it as ended."""

@@ -162,7 +162,7 @@ def before_end(
     if saved.end_reason or saved.length is None or not saved.stages[-1].has_reached_length:
         return None
     epoch = min(saved.epoch, saved.length["limits"][1] or saved.epoch)
-    if not is_below_limits(stage, saved.stages[-1].steps, epoch):
+    if not is_below_limits(stage, saved.stages[-1], epoch):
         return None
     if (found := previous_in_stage(store, last, saved.stage)) is None:
         return None
@@ -184,7 +184,10 @@ def first_unfinished_stage(plan: Plan, saved: StageState | None, changed: list[C
 
 def _refuse_shortening(stage: StagePlan, saved: StageState) -> None:
     record = saved.stages[-1]
-    limits = {"max_steps": (stage.keys.max_steps, record.steps), "max_epochs": (stage.max_epochs, record.epochs)}
+    limits = {
+        "max_steps": (stage.keys.max_steps, _steps_counted(stage, record)),
+        "max_epochs": (stage.max_epochs, record.epochs),
+    }
     for key, (limit, taken) in limits.items():
         if limit and taken > limit:
             raise stage.error(
@@ -196,11 +199,18 @@ def _has_work_left(stage: StagePlan, saved: StageState) -> bool:
     record = saved.stages[-1]
     if not record.has_reached_length:
         return record.ended_by is None
-    return is_below_limits(stage, record.steps, saved.epoch)
+    return is_below_limits(stage, record, saved.epoch)
 
 
-def is_below_limits(stage: StagePlan, steps: int, epochs: int) -> bool:
-    return steps < (stage.keys.max_steps or math.inf) and epochs < (stage.max_epochs or math.inf)
+def _steps_counted(stage: StagePlan, record: StageRecord) -> int:
+    """Towards `max_steps`. The records of trainrig 0.2 have no count of the optimizers' steps."""
+    return (record.optimizer_steps if stage.keys.max_steps_counts == "optimizer_steps" else 0) or record.steps
+
+
+def is_below_limits(stage: StagePlan, record: StageRecord, epochs: int) -> bool:
+    return _steps_counted(stage, record) < (stage.keys.max_steps or math.inf) and epochs < (
+        stage.max_epochs or math.inf
+    )
 
 
 def remarks_on(

@@ -266,7 +266,7 @@ class TrainingStage(Observer):
     @override
     def training_done(self) -> None:
         self._write_row()
-        if self.session.record.saved_end(self.plan.index) != self.stopping.ended_by(self.plan.keys.max_steps):
+        if self.session.record.saved_end(self.plan.index) != self.stopping.ended_by():
             self._save(done=True)
         self.checkpointer.wait()
         self.session.record.write()
@@ -409,7 +409,8 @@ class TrainingStage(Observer):
     def _write(self, checkpoint: dict[str, Any], *, resumable: bool, done: bool, is_routine: bool) -> None:
         destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable, is_routine=is_routine)
         is_ended = done and not self.checkpointer.has_only_nan_scores  # A resume must fail again.
-        ended_by = self.stopping.ended_by(self.plan.keys.max_steps) if is_ended else None
+        ended_by = self.stopping.ended_by() if is_ended else None
+        self.counters.optimizer_steps = self.trainer.global_step
         self.session.record.stage_reached(self.plan.index, self.counters, ended_by)
         place = self.position.state_dict()
         checkpoint["loops"] = place.loops or checkpoint["loops"]

@@ -14,7 +14,7 @@ from trainrig._build.model import frozen
 from trainrig._build.objects import RunObjects
 from trainrig._build.parameters import is_covered, named_parameters
 from trainrig._build.state_dicts import load_state
-from trainrig._build.stripped import restore_stripped, unpruned_name
+from trainrig._build.stripped import bare_name, restore_stripped
 from trainrig._build.weights import (
     load_checkpoint,
     load_left_out,
@@ -120,11 +120,11 @@ class StageStart:
         """An optimizer's state goes by position, and a list made from a set or after pruning has another order."""
         saved_orders = self.resumed.optimized if self.resumed else []
         for optimizer, names, saved in zip(trainer.optimizers, optimized_names(trainer), saved_orders, strict=False):
-            places = {unpruned_name(name): place for place, name in enumerate(saved) if name}
-            if len(places) != len(names) or {unpruned_name(name or "") for name in names} != places.keys():
+            places = {bare_name(name): place for place, name in enumerate(saved) if name}
+            if len(places) != len(names) or {bare_name(name or "") for name in names} != places.keys():
                 continue
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
-            place_of = {each: places[unpruned_name(name or "")] for each, name in zip(parameters, names, strict=True)}
+            place_of = {each: places[bare_name(name or "")] for each, name in zip(parameters, names, strict=True)}
             for group in optimizer.param_groups:
                 group["params"].sort(key=place_of.__getitem__)
 

@@ -94,7 +94,7 @@ class Stopping:
         is_plain, callbacks = isinstance(self._trainer.lightning_module, PlainModule), self._trainer.callbacks
         return not is_plain or any(is_overridden(hook, each) for each in callbacks for hook in _WITHIN_BATCH)
 
-    def ended_by(self, max_steps: int | None) -> str:
+    def ended_by(self) -> str:
         if self.end_reason or self._trainer.should_stop:
             return self.end_reason or "early stop"
-        return "max_steps" if self._trainer.steps == max_steps else "max_epochs"
+        return "max_steps" if self._trainer.epoch_loop.out_of_steps else "max_epochs"
