@@ -58,6 +58,7 @@ def follow(engine, tmp_path, monkeypatch):
                 for line in body.splitlines():
                     assert re.search(".*".join(map(re.escape, shape(line).split("..."))), shape(printed)), printed
 
+    monkeypatch.setenv("COLUMNS", "80")  # The reader's terminal, which the tables adapt to.
     for folder in ("docs", "plugins"):
         (tmp_path / folder).symlink_to(REPO / folder)
     yield follow
