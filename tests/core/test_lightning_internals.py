@@ -32,6 +32,7 @@ OF_OTHERS |= {"_modules", "_comm_hooks", "_rebuild_buckets", "_push_all_rebuilt_
 # What autograd's nodes keep for the backward pass.
 OF_OTHERS |= {f"_saved_{name}" for name in ("self", "self_sym_sizes", "other", "target", "weight", "reduction")}
 OF_OTHERS |= {"_saved_ignore_index"}
+OF_OTHERS |= {"_copy_state_dict", "_defaults"}  # Of torchmetrics.
 
 
 @cache

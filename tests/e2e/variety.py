@@ -132,7 +132,7 @@ class Noisy(models.Stream):
 
     def __init__(self, n: int = 40):
         super().__init__(n)
-        self.noise = np.random.default_rng()
+        self.noise = np.random.default_rng(0)
 
     def __iter__(self):
         for x, y in zip(self.x, self.y, strict=True):

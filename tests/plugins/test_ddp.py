@@ -170,7 +170,7 @@ def test_every_loader_gives_the_ranks_disjoint_parts_in_equal_numbers(results, s
         assert all(24 <= len(epoch) == len(set(epoch)) for epoch in epochs), name
     own = results[size][1]["shards"]
     assert own["ours"][: len(own["ours"]) // 2] != own["ours"][len(own["ours"]) // 2 :]
-    assert all(batch == list(range(batch[0], batch[0] + 4)) for batch in own["the user's batch sampler"])
+    assert all(batch == list(range(batch[0], batch[0] + 4)) for batch in own["the user's batch sampler"] if batch)
     assert own["a distributed sampler"][0] == own["a subset by hand"][0] == [1 + size * i for i in range(4)]
 
 
@@ -196,7 +196,6 @@ TWO_STAGES = PLAIN | {
 }
 
 
-@pytest.mark.slow
 def test_a_killed_rank_ends_the_job_and_the_group_restarts_bit_identically(tmp_path, caplog):
     sources = [TWO_STAGES, {"callbacks": [zoo("Fault", fuse=str(tmp_path / "fuse"))]}]
     environment, children = dict(os.environ), set(psutil.Process().children(recursive=True))

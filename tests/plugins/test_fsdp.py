@@ -62,7 +62,6 @@ def test_three_ranks_match_ddp(tmp_path):
     assert _passed(3, tmp_path, part) == [part]
 
 
-@pytest.mark.slow
 @pytest.mark.xdist_group("fsdp on three")
 @pytest.mark.parametrize("part", [each.__name__ for each in fsdp_script.ON_ANY])
 def test_on_three_ranks(on_three, part):
@@ -145,7 +144,6 @@ def test_units_are_the_items_of_lists_but_for_tiny_and_tied_ones():
     assert list(choose_units(stack, None)) == ["0.blocks.0", "0.blocks.1", "0.blocks.2", "2"]
 
 
-@pytest.mark.slow
 def test_the_batch_size_finder_is_refused():
     with pytest.raises(ConfigError, match="a trial needs it whole"):
         train(*SHARDED, {"callbacks": ["batchsize_finder"]})

@@ -76,7 +76,6 @@ def test_a_grid_killed_at_random_runs_each_point_once_to_the_weights_it_has_alon
         assert (run.status, run.history) == ("finished", alone.history)
 
 
-@pytest.mark.slow
 def test_a_search_with_pruning_killed_at_random_leaves_no_trial_running_and_repeats_none():
     parameters = {"optimizer.args.lr": {"low": 1e-4, "high": 1, "log": True}, "model.args.hidden": [4, 8]}
     search = {"parameters": parameters, "repeats": {"seed": [1, 2]}, "trials": 13, "prune": "median", "workers": 2}
@@ -115,7 +114,6 @@ def test_failures_are_recorded_the_rest_go_on_and_no_trial_sees_another(engine):
     assert "more has been tried" in engine("sweep", "config.json", grid, "--resume").err
 
 
-@pytest.mark.slow
 def test_processes_share_a_sweep_a_signal_saves_it_and_a_trial_may_have_ranks():
     write_config(0.1)
     grid = ["devices=1,2", "optimizer.args.lr=0.1,0.2", "data.batch_size=4", "--resume"]
@@ -150,7 +148,6 @@ def test_a_wrong_argument_at_the_last_point_shows_before_any_trains():
     assert not Path("runs").exists()
 
 
-@pytest.mark.slow
 def test_a_lightning_cli_project_is_swept_and_a_mistyped_metric_loses_nothing():
     sources = [REPO / "docs/examples/lightning_cli/config.yaml", "trainer.max_epochs=1", "data.batch_size=64,512"]
     with pytest.raises(ConfigError, match=r"'val_acuracy' is never logged\. Did you mean 'val_accuracy'"):

@@ -61,7 +61,15 @@ class Tally:
     def _sums(self) -> tuple[float, float, bool] | None:
         if not self._losses:
             return None
-        weights = torch.tensor([float(each) for each in self._counts], dtype=torch.float64)
+        counts: list[Any] = self._counts
+        if any(isinstance(each, torch.Tensor) for each in counts):  # They come off the device in one copy.
+            counts = torch.stack(
+                [
+                    self._losses[0].new_full((), each, dtype=torch.float32) if isinstance(each, int | float) else each
+                    for each in counts
+                ]
+            ).tolist()
+        weights = torch.tensor(counts, dtype=torch.float64)
         return float(torch.stack(self._losses).cpu().double() @ weights), float(weights.sum()), self._is_sum
 
 
