@@ -20,7 +20,6 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs that the t
 pytest.register_assert_rewrite("resuming")
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
-fork_server.install()
 
 
 def _once_for_what_is_installed(read):
@@ -51,6 +50,7 @@ def pytest_xdist_auto_num_workers():
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """The imports make millions of objects and no garbage."""
+    fork_server.install()  # Not sooner, or xdist's workers would be forks themselves.
     gc.disable()
     try:
         return (yield)

@@ -353,8 +353,7 @@ EVALUATED = [
     "BasePredictionWriter",
     "no logger",
 ]
-EVALUATED += ["EMAWeightAveraging", "ModelCheckpoint", "TQDMProgressBar"]
-EVALUATED += [pytest.param("BatchSizeFinder", marks=pytest.mark.slow)]
+EVALUATED += ["EMAWeightAveraging", "ModelCheckpoint", "TQDMProgressBar", "BatchSizeFinder"]
 
 
 @pytest.mark.parametrize("job", ["validate", "test", "predict"])
