@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from trainrig._build.kept_splits import KeptSplits
 from trainrig._build.loaders import LoaderSettings, OwnLoader, altered, is_transparent
 from trainrig._data.feed import Feed, Seek
 from trainrig._data.generators import FirstStates, Twins
@@ -39,7 +40,9 @@ class StageData:
         hardware: Hardware,
         batch_size: int | None,
         first_states: FirstStates | None = None,
+        kept_splits: KeptSplits | None = None,
     ) -> None:
+        self._kept_splits = kept_splits
         self._stage, self._run, self._world = stage, run, hardware.world
         self._first_states = first_states or FirstStates()
         self._can_pin = hardware.device.name not in ("cpu", "mps") and torch.accelerator.is_available()
@@ -85,6 +88,8 @@ class StageData:
                 place["batch_size"] = value
 
     def requesting_loaders(self, epoch: int) -> AbstractContextManager[None]:
+        if self._kept_splits and self._splits.holder is not None:
+            self._kept_splits.set_up(self._splits.holder)
         self._splits.before_request(epoch)
         return seeded(self._run.seed if epoch == 0 else derive(self._run.seed, "loaders", epoch))
 
@@ -97,6 +102,8 @@ class StageData:
             undo.callback(feed.close)
             if hasattr(feed.shown, "__dict__") and not hasattr(feed.shown, "loader"):
                 undo.enter_context(patched(feed.shown, "loader", loader))
+        if self._kept_splits:
+            self._kept_splits.see(split, loaders)
         if split == "train":
             for feed in feeds:
                 feed.group = feeds

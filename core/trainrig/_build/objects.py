@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,13 +13,15 @@ from torch.utils.data import Dataset, IterableDataset
 from trainrig._build.as_built import AsBuilt
 from trainrig._build.base_weights import Digest
 from trainrig._build.construct import build
+from trainrig._build.kept_splits import KeptSplits
 from trainrig._build.loaders import as_loader
 from trainrig._build.plain import PlainModule
 from trainrig._build.precision import widen_trained_weights
 from trainrig._checkpoints.store import CheckpointStore
 from trainrig._config.tree import Live
+from trainrig._data.draws import Draws
 from trainrig._data.generators import FirstStates
-from trainrig._data.randomness import derive, seed_everything, seeded
+from trainrig._data.randomness import derive, seed_everything, seeded, undisturbed
 from trainrig._hardware.resolve import Hardware
 from trainrig._imports import load
 from trainrig._old_package import IMPORTED_FIRST, is_from_old_package
@@ -51,8 +54,21 @@ class RunObjects:
         self.base: dict[str, Digest] = {}
         """For `trained_only`: the tensors that are as the config builds them, as far as is known."""
         self.first_states = FirstStates()
+        self.kept_splits: KeptSplits | None = None
+        """None in a rehearsal or a trial."""
+        self._handed_out: set[str] = set()
         self._datasets: dict[str, Any] = {}
         self._unused: dict[tuple[int, str], Any] = {}
+
+    def keep_splits(self, stage: StagePlan, saved: Mapping[str, Any], job: str, *, is_resumed: bool = False) -> None:
+        """From now on, a split that has no seed is the one that the run has drawn before."""
+
+        def new_holder() -> Any:
+            with undisturbed(self.hardware.device, self.hardware.index):
+                return self.data_module(stage) or _build_model(self.plan, self.hardware, self.seed, throwaway=True)
+
+        draws = Draws(saved, self.hardware.world, stage.index, job, is_resumed=is_resumed)
+        self.kept_splits = KeptSplits(draws, stage, self.plan.tree.get("model"), self.plan.roots, self.seed, new_holder)
 
     def spare(self) -> "RunObjects":
         """The same data sets with a model of its own."""
@@ -107,6 +123,10 @@ class RunObjects:
         loader = self._new_loader(stage, split) if loader is None else loader
         if only_looking:
             self._unused[stage.index, split] = loader
+        elif self.kept_splits and (key := _identity(stage.splits[split])) not in self._handed_out:
+            self.kept_splits.built(split, loader)
+            if key in self._datasets:  # What is done to it from here on is the user's doing.
+                self._handed_out.add(key)
         return loader
 
     def _new_loader(self, stage: StagePlan, split: str) -> Any:
@@ -124,6 +144,7 @@ class RunObjects:
         """Free the data sets that a stage does not use."""
         wanted = set(map(_identity, keep.splits.values()))
         self._datasets = {key: dataset for key, dataset in self._datasets.items() if key in wanted}
+        self._handed_out &= wanted
 
 
 def _identity(slot: Slot) -> str:

@@ -80,7 +80,9 @@ class StageSetup:
         self.module, self.callbacks = objects.module(stage), callbacks
         self.data_module = objects.data_module(stage)
         plan = objects.plan
-        self.data = StageData(stage, run, plan.roots, self.hardware, changes.batch_size, objects.first_states)
+        self.data = StageData(
+            stage, run, plan.roots, self.hardware, changes.batch_size, objects.first_states, objects.kept_splits
+        )
         self.trainer = make_trainer(
             self,
             plan,

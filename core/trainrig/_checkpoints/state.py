@@ -25,6 +25,8 @@ class RankState:
     module: State
     sums: State
     losses: list[float]
+    draws: State = field(default_factory=dict)
+    """The splits that the run has drawn."""
 
 
 @dataclass(kw_only=True)
@@ -82,6 +84,10 @@ class StageState:
     """The optimizers' settings as they were built."""
     branch: BranchNote | None = None
     format: int = field(default=FORMAT)
+
+    def of_rank(self, rank: int, size: int) -> RankState:
+        """With another number of ranks, each gets that of rank 0."""
+        return self.ranks[rank if len(self.ranks) == size else 0]
 
     def as_section(self) -> dict[str, Any]:
         return vars(self) | {

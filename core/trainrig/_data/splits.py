@@ -32,7 +32,7 @@ class Split:
 
     def __init__(self, dataset: Any, sampler: Any) -> None:
         self._dataset = dataset
-        self.selections = [each for each in selections_in(dataset, sampler) if _indices(each) is not None]
+        self.selections = [each for each in selections_in(dataset, sampler) if indices_of(each) is not None]
         self._note_first()
 
     def has_selections_of(self, other: "Split") -> bool:
@@ -66,15 +66,11 @@ class Split:
     def _put_back(self, saved: list[torch.Tensor | None]) -> None:
         for selection, first, indices in zip(self.selections, self._first, saved, strict=False):
             if indices is not None and first is not None and len(indices) == len(first) and not indices.equal(first):
-                if isinstance(selection.indices, torch.Tensor):
-                    selection.indices = indices.to(selection.indices, copy=True)
-                else:
-                    is_array = isinstance(selection.indices, np.ndarray)
-                    selection.indices = np.array(indices.tolist()) if is_array else indices.tolist()
+                set_indices(selection, indices)
                 self._note_first()
 
     def _note_first(self) -> None:
-        self._first = [_indices(each) for each in self.selections]
+        self._first = [indices_of(each) for each in self.selections]
         self._first_glimpses, self._columns = self._glimpses(), _summaries(self._dataset)
 
     def _glimpses(self) -> list[tuple[int, list[Any]]]:
@@ -161,7 +157,7 @@ def has_own_samples(dataset: Any, world: World) -> bool:
     )
 
 
-def _indices(selection: Any) -> torch.Tensor | None:
+def indices_of(selection: Any) -> torch.Tensor | None:
     """None for a range, which no draw has made, and for what is no list of numbers."""
     if isinstance(selection.indices, range):
         return None
@@ -170,6 +166,32 @@ def _indices(selection: Any) -> torch.Tensor | None:
     if found.ndim != 1 or found.dtype.kind not in "iu":
         return None
     return torch.from_numpy(found.astype(np.int32 if found.max(initial=0) < 2**31 else np.int64))
+
+
+def set_indices(selection: Any, indices: torch.Tensor) -> None:
+    if isinstance(selection.indices, torch.Tensor):
+        selection.indices = indices.to(selection.indices, copy=True)
+    else:
+        is_array = isinstance(selection.indices, np.ndarray)
+        selection.indices = np.array(indices.tolist()) if is_array else indices.tolist()
+
+
+def row_marks(dataset: Any, most: int) -> set[int]:
+    """Numbers by which the first samples are known again. No sample is loaded."""
+    places: Any = range(min(length_of(dataset) or 0, most))
+    while isinstance(dataset, Subset):
+        indices = dataset.indices if isinstance(dataset.indices, range) else indices_of(dataset)
+        if indices is None or not all(0 <= place < len(indices) for place in places):
+            return set()
+        places, dataset = [int(indices[place]) for place in places], dataset.dataset
+    length = length_of(dataset) or 0
+    if isinstance(dataset, ConcatDataset) or not all(0 <= place < length for place in places):
+        return set()
+    is_bare = type(dataset) in (np.ndarray, torch.Tensor, list)
+    columns = [dataset] if is_bare else _columns(dataset)
+    rows = (_comparable([value for each in columns for value in glimpse(each[place])]) for place in places)
+    marks = {zlib.crc32(repr(row).encode()) for row in rows}
+    return marks if len(marks) > max(0.9 * len(places), 1) else set()  # Otherwise they do not tell samples apart.
 
 
 def _bases(dataset: Any) -> Iterator[Any]:

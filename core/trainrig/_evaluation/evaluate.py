@@ -47,7 +47,7 @@ from trainrig._terminal import notice, say
 
 def validate(plan: Plan, hardware: Hardware, *, folder: Path | None, choice: Choice | None) -> dict[str, float]:
     """With no folder and no checkpoint, it measures the weights that the config would start training from."""
-    with _evaluation(plan, hardware, folder, choice) as (setup, loggers):
+    with _evaluation(plan, hardware, folder, choice, "validate") as (setup, loggers):
         loaders = setup.validation_loaders() if setup.stage.validation_sets else _loader(setup, "val")
         with closing(Watcher("validate", setup, loggers)) as watcher, setup.running(watcher):
             setup.trainer.validate(setup.module, loaders, datamodule=setup.data_module, verbose=False)
@@ -55,7 +55,7 @@ def validate(plan: Plan, hardware: Hardware, *, folder: Path | None, choice: Cho
 
 
 def test(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice) -> dict[str, float]:
-    with _evaluation(plan, hardware, folder, choice) as (setup, loggers):
+    with _evaluation(plan, hardware, folder, choice, "test") as (setup, loggers):
         loader = _loader(setup, "test")
         with closing(Watcher("test", setup, loggers)) as watcher, setup.running(watcher):
             setup.trainer.test(setup.module, loader, datamodule=setup.data_module, verbose=False)
@@ -63,7 +63,7 @@ def test(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice) -> dic
 
 
 def predict(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice, output: Path | None = None) -> Any:
-    with _evaluation(plan, hardware, folder, choice) as (setup, loggers), refusing(), ExitStack() as spools:
+    with _evaluation(plan, hardware, folder, choice, "predict") as (setup, loggers), refusing(), ExitStack() as spools:
 
         def new_batches() -> Batches:
             if output is None or output.suffix.lower() not in FORMATS:
@@ -109,7 +109,7 @@ def load_model(plan: Plan, folder: Path, choice: Choice) -> torch.nn.Module:
 
 @contextmanager
 def _evaluation(
-    plan: Plan, hardware: Hardware, folder: Path | None, choice: Choice | None
+    plan: Plan, hardware: Hardware, folder: Path | None, choice: Choice | None, job: str
 ) -> Iterator[tuple[StageSetup, Loggers]]:
     with process_state_kept(plan, hardware), ExitStack() as held:
         record = hardware.world.on_rank_zero(lambda: current_record(folder) if folder else _record_of_no_run(plan))
@@ -136,6 +136,8 @@ def _evaluation(
         if moment := weights.moment:
             loggers.step, loggers.steps_before = moment.step, moment.steps_before
         objects = RunObjects(plan, hardware, record.seed, store, throwaway=True)
+        if weights.state:
+            objects.keep_splits(stage, weights.state.of_rank(hardware.world.rank, hardware.world.size).draws, job)
         setup = StageSetup(
             objects,
             stage,

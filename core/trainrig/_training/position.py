@@ -60,6 +60,7 @@ class Position:
             module=self._module_state(),
             sums=self._trainer.running_sums(),
             losses=self._losses.state_dict(),
+            draws=kept.draws.state_dict() if (kept := self._setup.objects.kept_splits) else {},
         )
         return Place(self._trainer.current_epoch, batch, rank)
 

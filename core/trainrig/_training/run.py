@@ -150,6 +150,7 @@ def _train_stage(
         StepProfiler(objects.hardware.device.name != "cpu", session.loggers) if session.request.profiles else None
     )
     callbacks = build_callbacks(objects.plan, plan, session.run) + probes
+    start.keep_splits()
     setup = StageSetup(
         objects,
         plan,

@@ -40,6 +40,13 @@ class StageStart:
         self.resumed = self._state if self._state and self._state.stage == stage.index else None
         """The state to go on from, if the stage has begun before."""
 
+    def keep_splits(self) -> None:
+        """A branch that begins its epoch again has no feeds to take the split from."""
+        world = self._objects.hardware.world
+        own = self._state.of_rank(world.rank, world.size) if self._state else None
+        is_resumed = bool(self.resumed and own and own.feeds)
+        self._objects.keep_splits(self._stage, own.draws if own else {}, "fit", is_resumed=is_resumed)
+
     def given_checkpoint(self, fitted: Callable[[dict[str, Any]], dict[str, Any]]) -> GivenCheckpoint | None:
         if self.resumed is None or (last := self._last) is None:
             return None
@@ -144,8 +151,8 @@ class StageStart:
 
     def _own(self) -> Mapping[str, Any]:
         assert self._state is not None
-        ranks, world = self._state.ranks, self._objects.hardware.world
-        return ranks[world.rank if len(ranks) == world.size else 0].module
+        world = self._objects.hardware.world
+        return self._state.of_rank(world.rank, world.size).module
 
     @property
     def _before(self) -> StagePlan:
