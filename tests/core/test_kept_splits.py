@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from ranks import on_ranks
 from support import train
 from trainrig import ConfigError, Run
 
@@ -156,3 +157,18 @@ def test_data_that_differ_on_purpose_are_left_alone():
     run.test()
     assert taken() == {"test": set(range(40, 60))}
     train(config(module=own("Data", kind="noise")), TWO_STAGES).test()
+
+
+def trained_and_evaluated():
+    run = train(config(module=own("Data")), TWO_STAGES, {"devices": 2})
+    fit = taken()
+    run.validate(), run.test()
+    return fit, taken()
+
+
+def test_the_ranks_share_one_split_in_every_stage_and_evaluation():
+    fits, evaluations = zip(*on_ranks(2, trained_and_evaluated), strict=True)
+    trained, validated = (fits[0][name] | fits[1][name] for name in ("train", "val"))
+    assert len(trained) == 20
+    assert evaluations[0]["val"] | evaluations[1]["val"] == validated
+    assert evaluations[0]["test"] | evaluations[1]["test"] == set(range(60)) - trained - validated
