@@ -45,6 +45,10 @@ class Endless(Of):
         return 4
 
 
+STOP = {}
+"""It is kept off the model, whose settings must not change on resume."""
+
+
 class Fits(pl.LightningModule):
     """Each step moves its weight a tenth of the way to the mean of the step's samples."""
 
@@ -56,7 +60,8 @@ class Fits(pl.LightningModule):
         )
         self.counted, self.automatic_optimization = torchmetrics.SumMetric(), not is_manual
         self.train_dataloader, self.val_dataloader, self.predict_dataloader = loader, val, val
-        self.seen, self.validated, self.stops_at = [], [], stops_at
+        self.seen, self.validated = [], []
+        STOP["at"] = stops_at
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.05)
@@ -75,7 +80,7 @@ class Fits(pl.LightningModule):
 
     def on_train_batch_end(self, outputs, batch, index):
         self.seen.append(batch.flatten().int().tolist())
-        if self.global_step == self.stops_at:
+        if self.global_step == STOP["at"]:
             signal.raise_signal(signal.SIGTERM)
 
     def on_train_epoch_end(self):

@@ -190,6 +190,14 @@ def test_masked_labels_stop_the_run_only_where_a_count_is_needed_and_not_known()
         assert train(*settings, *harmless).status == "finished"
 
 
+def test_a_term_that_needs_no_label_is_not_dropped_from_a_batch_that_has_none():
+    def loss(output, target):
+        return F.cross_entropy(output, target).nan_to_num() + output.square().mean()
+
+    with pytest.raises(ConfigError, match="Set weight_by"):
+        train(BARE, {"model": convolution, "loss": loss}, cut(Subset(tiles(), range(4)), 2, 2))
+
+
 @pytest.mark.parametrize("loss", [F.cross_entropy, by_mask])
 def test_a_step_with_no_label_changes_nothing(loss):
     x, y = tiles().tensors

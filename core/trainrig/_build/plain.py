@@ -4,29 +4,18 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
+from trainrig._build.counting import Counter, WeightBy, counts_tokens, samples_in
 from trainrig._build.loss_state import FIRST_LOSS_STATE, digests
-from trainrig._build.reductions import Count, ScalarCalls, labels_counted, read_graph
+from trainrig._build.precision import converted, in_one_precision, widened
+from trainrig._build.reductions import Count, ScalarCalls
 from trainrig._build.seq2seq import decoding_for, encoder_decoders_in
 from trainrig._build.tally import Tally
-from trainrig._build.weighting import (
-    IGNORED,
-    WeightBy,
-    count_found,
-    count_given,
-    counts_tokens,
-    has_labels,
-    is_per_item,
-    masked,
-    samples_in,
-)
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World
 from trainrig._lightning.speed import LeanModule
@@ -41,6 +30,8 @@ _AS_IT_IS = nullcontext()
 class PlainModule(LeanModule):
     predicts_test_set = False
     """The batches to predict on are then known to have targets."""
+    skips_count = False
+    """Whether a step of one batch needs no count, since there is no other rank or their shares are known."""
     half_dtype: torch.dtype | None = None
     """That of the weights, where they have 16 bits. The model's inputs get it, and the targets do not."""
 
@@ -63,7 +54,7 @@ class PlainModule(LeanModule):
         self.metrics_by_name = dict(metrics)
         self.first_loss_state = digests(loss)
         self.weight_by = weight_by
-        self._ignored = ignored if isinstance(ignored := _setting(loss, "ignore_index"), int) else IGNORED
+        self.counter = Counter(loss, weight_by)
         self._set_names, self._target_key, self._input_keys = set_names, target_key, input_keys
         self._channels_last, self._world = channels_last, world
         self._encoder_decoders = encoder_decoders_in(model)
@@ -88,20 +79,22 @@ class PlainModule(LeanModule):
     def training_step(self, batch: Any) -> torch.Tensor:
         if self._batch_length is None and isinstance(batch, list | tuple):
             self._batch_length, self._target_place = len(batch), self._place_of_target(batch)
-        is_whole_step = self._world.size == 1 and self.trainer.accumulate_grad_batches == 1
-        if is_whole_step and self.weight_by in (None, "samples"):
-            loss = self._step(batch, None)[0]
-            return loss if loss.is_cpu and not math.isnan(loss.item()) else self._zero_if_of_nothing(batch, loss)
+        if self.skips_count and self.trainer.accumulate_grad_batches == 1:
+            loss, _, target = self._step(batch, None)
+            return (
+                loss if loss.is_cpu and not math.isnan(loss.item()) else self.counter.zero_if_of_nothing(target, loss)
+            )
         is_watched = self.weight_by is None and (self.loss is not None or _is_compiled(self.model))
         calls = ScalarCalls() if is_watched else None
-        loss = self._step(batch, calls)[0]
-        self.counts[:] = [self._count(batch, loss, calls)]
+        loss, _, target = self._step(batch, calls)
+        self.counts[:] = [self.counter.count(batch, target, loss, calls)]
         return loss
 
     def with_half_inputs(self, batch: Any) -> Any:
         """In place of the precision plugin's `convert_input`, which would round the targets too."""
         targets = {id(each) for each in tree_leaves(self._target_in(batch))} if not self.trainer.predicting else set()
-        return apply_to_collection(batch, torch.Tensor, lambda each: each if id(each) in targets else self._half(each))
+        assert self.half_dtype is not None
+        return converted(batch, self.half_dtype, but=targets)
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -117,7 +110,11 @@ class PlainModule(LeanModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
         calls = ScalarCalls() if self.weight_by is None else None
         loss, output, target = self._step(batch, calls)
-        output, count, before = _widened(output), self._count(batch, loss, calls), torch.get_default_dtype()
+        output, count, before = (
+            widened(output),
+            self.counter.count(batch, target, loss, calls),
+            torch.get_default_dtype(),
+        )
         torch.set_default_dtype(torch.promote_types(before, torch.float32))  # A true half precision has changed it.
         try:
             with torch.autocast(self.device.type, enabled=False):
@@ -163,30 +160,10 @@ class PlainModule(LeanModule):
         self.on_validation_epoch_end()
 
     def _start_tallies(self, names: Sequence[str], lengths: Sequence[float]) -> None:
-        def count_labels(target: Any) -> Count:
-            return labels_counted(target.long(), self._ignored) if has_labels(target) else samples_in(None, target)
-
         self._tallies = [
-            Tally(name, self.metrics_by_name, self.device, count_labels, length)
+            Tally(name, self.metrics_by_name, self.device, self.counter.labels_in, length)
             for name, length in zip(names, lengths, strict=True)
         ]
-
-    def _count(self, batch: Any, loss: torch.Tensor, calls: ScalarCalls | None) -> Count | None:
-        """What the batch's loss is a mean over, or None if it is a sum."""
-        target = self._target_in(batch)
-        if self.weight_by is not None:
-            return count_given(batch, target, self.weight_by, self._ignored)
-        fits = partial(is_per_item, batch, target, self._ignored)
-        reduction = read_graph(loss.grad_fn, fits) if calls is None else calls.read(loss, fits)
-        return count_found(reduction, self.loss, batch, target)
-
-    def _zero_if_of_nothing(self, batch: Any, loss: torch.Tensor) -> torch.Tensor:
-        """For a batch that is a whole step, and so needs no count unless that is 0."""
-        target = self._target_in(batch)
-        count = read_graph(loss.grad_fn, lambda rows: False).count if loss.is_cpu else None
-        if count is None and has_labels(target):  # On a device, reading the graph may make the host wait.
-            count = labels_counted(target.long(), self._ignored)
-        return loss if count is None else masked(loss, count)
 
     def _step(self, batch: Any, calls: ScalarCalls | None) -> tuple[torch.Tensor, Any, Any]:
         """`calls` watches whatever computes the loss: the config's, or else the model."""
@@ -197,18 +174,15 @@ class PlainModule(LeanModule):
             loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
         else:
             output, target = self._forward(batch)
-            arguments = (
-                self._in_one_precision(_logits(output), target) if self.half_dtype else (_logits(output), target)
-            )
+            arguments = _logits(output), target
+            if self.half_dtype:
+                arguments = in_one_precision(arguments, self.loss, self.half_dtype)
             with watching:
                 loss = self.loss(*arguments)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-            fix = (
-                "Name a loss in the config, or have the model return it."
-                if self.loss is None
-                else "Give it a reduction."
-            )
+            fix = "Name a loss in the config, or have the model return it."
+            fix = fix if self.loss is None else "Give it a reduction."
             raise ConfigError(f"loss: it should be one number, and is {found}. {fix}")
         return loss, _logits(output), target
 
@@ -244,24 +218,13 @@ class PlainModule(LeanModule):
             return batch.get(self._key_of_target(batch))
         return batch[self._place_of_target(batch)] if isinstance(batch, list | tuple) else None
 
-    def _half(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.half_dtype) if tensor.is_floating_point() else tensor
-
-    def _in_one_precision(self, output: Any, target: Any) -> Any:
-        """Real-valued targets meet the output in 32 bits, unless the loss has layers, which have 16."""
-        if not any(isinstance(each, torch.Tensor) and each.is_floating_point() for each in tree_leaves(target)):
-            return output, target
-        if isinstance(self.loss, torch.nn.Module) and next(self.loss.parameters(), None) is not None:
-            return output, apply_to_collection(target, torch.Tensor, self._half)
-        return apply_to_collection((output, target), torch.Tensor, lambda x: x.float() if x.is_floating_point() else x)
-
     def _call_without(self, key: Any, batch: Mapping[str, Any]) -> Any:
         with decoding_for(batch.get(key), self._encoder_decoders) if self._encoder_decoders else _AS_IT_IS:
             return self._call(**{name: value for name, value in batch.items() if name != key})
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         if self.half_dtype:
-            args, kwargs = apply_to_collection((args, kwargs), torch.Tensor, self._half)
+            args, kwargs = converted((args, kwargs), self.half_dtype)
         if self._channels_last:
             args = tuple(map(_as_channels_last, args))
             kwargs = {name: _as_channels_last(value) for name, value in kwargs.items()}
@@ -326,19 +289,9 @@ class PlainModule(LeanModule):
         return [*batch[:place], *batch[place + 1 :]]
 
 
-def _setting(loss: object, name: str) -> Any:
-    """An attribute of a loss module, or an argument that the config gives a loss function."""
-    return loss.keywords.get(name) if isinstance(loss, partial) else getattr(loss, name, None)
-
-
 def _is_compiled(model: torch.nn.Module) -> bool:
     """The graph of its output is then one node, which says nothing of the loss."""
     return vars(model).get("_compiled_call_impl") is not None or "_orig_mod" in vars(model)["_modules"]
-
-
-def _widened(output: Any) -> Any:
-    is_half = isinstance(output, torch.Tensor) and output.dtype in (torch.float16, torch.bfloat16)
-    return output.float() if is_half else output
 
 
 def _logits(output: Any) -> Any:

@@ -1,6 +1,11 @@
-"""Gives a model's weights the width that `precision` names."""
+"""Gives a model's weights the width that `precision` names, and keeps a plain module's targets out of 16 bits."""
+
+from collections.abc import Collection
+from typing import Any
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils._pytree import tree_leaves
 
 from trainrig._plan.plan import Plan
 
@@ -20,3 +25,24 @@ def widen_trained_weights(model: torch.nn.Module, plan: Plan) -> None:
         for tensor in (*model.parameters(), *model.buffers()):
             if tensor.dtype in _HALF:
                 tensor.data = tensor.data.float()
+
+
+def converted(values: Any, dtype: torch.dtype, but: Collection[int] = ()) -> Any:
+    """`but` has the ids of the tensors that stay as they are."""
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() and id(tensor) not in but else tensor
+
+    return apply_to_collection(values, torch.Tensor, convert)
+
+
+def widened(output: Any) -> Any:
+    return output.float() if isinstance(output, torch.Tensor) and output.dtype in _HALF else output
+
+
+def in_one_precision(arguments: tuple[Any, Any], loss: object, half: torch.dtype) -> Any:
+    """The output and its target. Real-valued ones meet in 32 bits, unless the loss has layers, which have 16."""
+    if not any(isinstance(each, torch.Tensor) and each.is_floating_point() for each in tree_leaves(arguments[1])):
+        return arguments
+    has_layers = isinstance(loss, torch.nn.Module) and next(loss.parameters(), None) is not None
+    return converted(arguments, half if has_layers else torch.float32)

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainrig._build.base_weights import TRUE_PRECISIONS, filled
 from trainrig._build.compiled import wrappers_off
 from trainrig._build.construct import build
+from trainrig._build.counting import masked
 from trainrig._build.feeding import StageData
 from trainrig._build.loggers import SilentLogger
 from trainrig._build.misfit import misfit_explained
@@ -35,7 +36,7 @@ from trainrig._build.plain import PlainModule
 from trainrig._build.rates import scale_scheduler
 from trainrig._build.stripped import pruned_like, restore_stripped
 from trainrig._build.trainer import make_trainer
-from trainrig._build.weighting import StepWeights, masked
+from trainrig._build.weighting import StepWeights
 from trainrig._checkpoints import users_files
 from trainrig._data.randomness import derive, seed_everything, undisturbed
 from trainrig._distributed.metrics import MetricPool, metrics_in
@@ -218,6 +219,18 @@ class StageSetup:
         for optimizer in switchable(self.trainer.optimizers):
             optimizer.train()
         self.data.seek(self.epochs_before + self.trainer.current_epoch, position, cycles)
+        if isinstance(self.module, PlainModule):
+            self.module.skips_count = self._are_shares_known(self.module)
+
+    def _are_shares_known(self, module: PlainModule) -> bool:
+        """Otherwise the ranks add up their counts, which takes a collective in each step."""
+        if self.world.size == 1:
+            return module.weight_by in (None, "samples")
+        feed, *others = self.data.feeds_of("train")
+        may_edit = self.data_module or any(
+            is_overridden("on_train_batch_start", each) for each in self.trainer.callbacks
+        )
+        return not others and feed.knows_weights and module.counter.is_by_samples(() if may_edit else feed.tensors)
 
     def weighted(self, loss: torch.Tensor, batch: Any) -> torch.Tensor:
         feeds, weights, trainer = self.data.feeds_of("train"), self.step_weights, self.trainer

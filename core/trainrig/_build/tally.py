@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torchmetrics import Metric, MetricCollection
 
+from trainrig._build.counting import masked, perplexity
 from trainrig._build.function_metric import FunctionMetrics
 from trainrig._build.reductions import Count
-from trainrig._build.weighting import masked, perplexity
 from trainrig._distributed.metrics import MetricPool, metrics_in
 from trainrig._hardware.world import World
 

@@ -1,120 +1,13 @@
-"""What a batch counts for, and the weights that make a step the same however it is cut."""
-
-from collections.abc import Callable
-from typing import Any
+"""The weights that make a plain module's step the same however it is cut into batches and ranks."""
 
 import torch
 from lightning.pytorch import Trainer
-from torch.utils._pytree import tree_leaves
 
-from trainrig._build.reductions import Count, Reduction, as_count, labels_counted
-from trainrig._errors import ConfigError
+from trainrig._build.counting import masked
+from trainrig._build.reductions import Count
 from trainrig._hardware.shards import local
 from trainrig._hardware.world import World
 from trainrig._terminal import notice
-
-IGNORED = -100
-"""The label that torch's losses and Hugging Face's models leave out."""
-
-WeightBy = str | Callable[[Any], Any]
-
-_NODES_THAT_DIVIDE = 4
-"""How far from the end of a loss's graph the division by its count may lie."""
-
-
-def counts_tokens(weight_by: object) -> bool:
-    return weight_by in ("tokens", "next_tokens")
-
-
-def perplexity(loss: float) -> float:
-    return torch.tensor(loss, dtype=torch.float64).exp().item()  # math.exp would raise where this is infinite.
-
-
-def samples_in(batch: Any, target: Any) -> int:
-    if isinstance(target, torch.Tensor) and target.dim():
-        return len(target)
-    leaves = [*tree_leaves(target), *tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)]
-    return next((len(each) for each in leaves if isinstance(each, torch.Tensor) and each.dim()), 1)
-
-
-def has_labels(target: Any) -> bool:
-    return isinstance(target, torch.Tensor) and target.dtype in (torch.int64, torch.int32, torch.int16, torch.uint8)
-
-
-def is_per_item(batch: Any, target: Any, ignored: int, rows: int) -> bool:
-    if rows == samples_in(batch, target):
-        return True
-    return has_labels(target) and (rows == target.numel() or bool(rows == labels_counted(target.long(), ignored)))
-
-
-def count_found(reduction: Reduction, loss: object, batch: Any, target: Any) -> Count | None:
-    """What a batch counts for without `weight_by`. None means that its loss is a sum. `loss` is the config's."""
-    if reduction.is_known:
-        return reduction.count
-    if getattr(loss, "reduction", None) == "sum":
-        return None
-    if has_labels(target) and isinstance(ignored := getattr(loss, "ignore_index", None), int):
-        weights = getattr(loss, "weight", None)
-        is_by_class = isinstance(weights, torch.Tensor) and weights.dim() == 1
-        return labels_counted(target.long(), ignored, weights if is_by_class else None)
-    for labels, ignored in (*reduction.labels, *([(target.long(), IGNORED)] if has_labels(target) else [])):
-        if (counted := float(labels_counted(labels, ignored))) == 0:
-            return 0
-        if counted < labels.numel():
-            raise ConfigError(
-                f"weight_by: some labels are {ignored}, and the engine cannot tell what this loss is a mean over, so "
-                "results would depend on how the batches are cut. Set weight_by: tokens, or next_tokens if the model "
-                "shifts the labels. Set samples if each sample counts the same, or name a function of the batch."
-            )
-    return samples_in(batch, target)
-
-
-def count_given(batch: Any, target: Any, weight_by: WeightBy, ignored: int) -> Count:
-    if callable(weight_by):
-        return _checked(weight_by(batch))
-    if weight_by == "samples":
-        return samples_in(batch, target)
-    if not isinstance(target, torch.Tensor) or target.is_floating_point():
-        found = "no target" if target is None else f"a target of {getattr(target, 'dtype', type(target).__name__)}"
-        raise ConfigError(
-            f"weight_by: {weight_by} counts the labels of a batch, which has {found}. Name the labels with "
-            "data.target_key, or give weight_by a function of the batch."
-        )
-    if weight_by == "next_tokens" and target.dim() < 2:
-        raise ConfigError("weight_by: next_tokens needs a row of labels for each sample. Use tokens.")
-    return labels_counted((target[..., 1:] if weight_by == "next_tokens" else target).long(), ignored)
-
-
-def _checked(count: Any) -> Count:
-    if isinstance(count, torch.Tensor) and count.numel() == 1 and not count.is_cpu:
-        return as_count(count)
-    if getattr(count, "shape", None) is not None and sum(count.shape) == len(count.shape):
-        count = count.item()
-    if not isinstance(count, int | float) or not 0 <= count < float("inf"):
-        raise ConfigError(f"weight_by: the function should give one number, 0 or more. It gives {count!r:.80}.")
-    return count
-
-
-def masked(loss: torch.Tensor, count: Count) -> torch.Tensor:
-    """A mean over nothing is NaN, and counts as 0. So does its gradient."""
-    if not isinstance(count, torch.Tensor) and count:
-        return loss
-    counts = count > 0 if isinstance(count, torch.Tensor) else loss.new_zeros((), dtype=torch.bool)
-
-    def without_nan(gradients: Any, _: Any) -> Any:
-        """On a device this runs for every batch, so it leaves the large tensors alone."""
-        return tuple(
-            each.where(counts, 0) if each is not None and (each.is_cpu or not each.dim()) else each
-            for each in gradients
-        )
-
-    nodes: list[Any] = [loss.grad_fn]
-    for _ in range(_NODES_THAT_DIVIDE):
-        nodes = [each for each in nodes if each is not None and each.next_functions]
-        for node in nodes:
-            node.register_hook(without_nan)
-        nodes = [each for node in nodes for each, _ in node.next_functions]
-    return torch.where(counts, loss, 0)
 
 
 class StepWeights:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from trainrig._data.shares import Share
 
 
@@ -83,6 +85,11 @@ class Feed(ABC):
             return self.share(position).weight
         needed = [feed.share(position).weight for feed in self.group if feed.is_in_first_pass(position)]
         return float(any(needed) or not needed)
+
+    @property
+    def tensors(self) -> Sequence[torch.Tensor]:
+        """Those whose rows make up every batch, if the data set is no more than that."""
+        return ()
 
     @property
     def knows_weights(self) -> bool:

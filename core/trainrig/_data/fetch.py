@@ -29,9 +29,9 @@ class Fetch(Dataset[Any]):
         self._generators = twins.reseeded(seed, dataset, collate)
 
     @property
-    def is_plain_tensors(self) -> bool:
-        """Those are indexed a batch at a time, and have no randomness to seed."""
-        return self._batched and self._collate is default_collate and bool(_tensors_in(self.dataset))
+    def tensors(self) -> Sequence[torch.Tensor]:
+        """Those of a TensorDataset, which are indexed a batch at a time and have no randomness to seed."""
+        return _tensors_in(self.dataset) if self._batched and self._collate is default_collate else ()
 
     def __getitem__(self, task: Task) -> Any:
         seed = derive(self._seed, task.pass_number, task.position)

@@ -1,7 +1,7 @@
 """The feed for map-style data."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from typing import Any
@@ -128,6 +128,11 @@ class IndexedFeed(Feed):
     @override
     def begin_epoch(self, epoch: int, state: Mapping[str, Any] | None) -> None:
         self._samples_before_hooks = length_of(self.shown.dataset)
+
+    @property
+    @override
+    def tensors(self) -> Sequence[torch.Tensor]:
+        return self._fetch.tensors
 
     @property
     @override
@@ -286,7 +291,7 @@ class IndexedFeed(Feed):
         batches = self._training_indices() if self.training else self._evaluation_indices()
         self._read_loader()
         tasks = (Task(number, position, batch) for position, batch in enumerate(batches, skip))
-        if (is_plain := self._fetch.is_plain_tensors) or not self.shown.num_workers:
+        if (is_plain := bool(self._fetch.tensors)) or not self.shown.num_workers:
             loaded = whole_batches(self._fetch.dataset, batches) if is_plain else map(self._fetch.__getitem__, tasks)
             yield from map(pinned, loaded) if self._policy.pins(self.shown) else loaded
             return
@@ -328,7 +333,7 @@ class IndexedFeed(Feed):
         loader, pool = self.shown, self._pool
         is_kept = pool is not None and pool.persistent_workers and pool.num_workers == loader.num_workers
         is_persistent = self._policy.keeps_workers or loader.persistent_workers
-        if loader.num_workers and is_persistent and not self._fetch.is_plain_tensors:
+        if loader.num_workers and is_persistent and not self._fetch.tensors:
             # Workers hold a copy of the data. Where a change might go unseen, they stay only if the user has asked.
             before, self._contents = self._contents, checksum(loader.dataset, loader.collate_fn)
             is_kept &= before == self._contents and (self._contents.is_complete or loader.persistent_workers)

@@ -10,12 +10,12 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
+from trainrig._build.counting import counts_tokens
 from trainrig._build.feeding import StageData
 from trainrig._build.loggers import silent_loggers
 from trainrig._build.monitors import check_after_sanity, watched, without_mode
 from trainrig._build.objects import RunObjects
 from trainrig._build.setup import StageSetup, build_callbacks
-from trainrig._build.weighting import counts_tokens
 from trainrig._build.weights import start_from_file
 from trainrig._data.randomness import seeded
 from trainrig._errors import ConfigError, Problems, never_logged

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from trainrig._build.counting import counts_tokens, perplexity
 from trainrig._build.plain import PlainModule
 from trainrig._build.setup import StageSetup
-from trainrig._build.weighting import counts_tokens, perplexity
 from trainrig._reporting.progress import described
 from trainrig._training.losses import Losses
 
