@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from trainrig._build.reductions import Count, Reduction, ScalarCalls, as_count, labels_counted, read_graph
+from trainrig._build.reductions import (
+    PLAIN_LOSSES,
+    Count,
+    Reduction,
+    ScalarCalls,
+    as_count,
+    labels_counted,
+    read_graph,
+    read_module,
+)
 from trainrig._errors import ConfigError
 
 IGNORED = -100
@@ -20,7 +29,7 @@ _NODES_THAT_DIVIDE = 4
 
 
 class Counter:
-    def __init__(self, loss: object, weight_by: WeightBy | None) -> None:
+    def __init__(self, loss: Any, weight_by: WeightBy | None) -> None:
         """`loss` is the config's, or None where the model computes its own."""
         self._loss, self._weight_by = loss, weight_by
         ignored = (
@@ -29,10 +38,18 @@ class Counter:
         self._declares_ignored = isinstance(ignored, int)
         self._ignored = ignored if isinstance(ignored, int) else IGNORED
 
-    def count(self, batch: Any, target: Any, loss: torch.Tensor, calls: ScalarCalls | None) -> Count | None:
-        """None means that the loss is a sum. `calls` are those that made the loss, if they were watched."""
+    def calls_to_watch(self, *, has_graph: bool) -> ScalarCalls | None:
+        """A model's training step is never watched where its graph can be read."""
+        is_known = self._weight_by is not None or type(self._loss) in PLAIN_LOSSES
+        return None if is_known or (has_graph and self._loss is None) else ScalarCalls()
+
+    def count(self, batch: Any, step: tuple[torch.Tensor, Any, Any], calls: ScalarCalls | None) -> Count | None:
+        """`step` has the loss, the output and the target. None means that the loss is a sum."""
+        loss, output, target = step
         if self._weight_by is not None:
             return _count_given(batch, target, self._weight_by, self._ignored)
+        if type(self._loss) in PLAIN_LOSSES:
+            return read_module(self._loss, output, target).count
         is_per_item = partial(self._is_per_item, batch, target)
         reduction = read_graph(loss.grad_fn, is_per_item) if calls is None else calls.read(loss, is_per_item)
         return reduction.count if reduction.is_known else self._count_of_unknown(batch, target, loss, reduction)

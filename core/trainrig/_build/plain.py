@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from trainrig._build.counting import Counter, WeightBy, counts_tokens, samples_in
 from trainrig._build.loss_state import FIRST_LOSS_STATE, digests
-from trainrig._build.precision import converted, in_one_precision, widened
+from trainrig._build.precision import converted, in_full_precision, in_one_precision, widened
 from trainrig._build.reductions import Count, ScalarCalls
 from trainrig._build.seq2seq import decoding_for, encoder_decoders_in
 from trainrig._build.tally import Tally
@@ -84,11 +84,10 @@ class PlainModule(LeanModule):
             return (
                 loss if loss.is_cpu and not math.isnan(loss.item()) else self.counter.zero_if_of_nothing(target, loss)
             )
-        is_watched = self.weight_by is None and (self.loss is not None or _is_compiled(self.model))
-        calls = ScalarCalls() if is_watched else None
-        loss, _, target = self._step(batch, calls)
-        self.counts[:] = [self.counter.count(batch, target, loss, calls)]
-        return loss
+        calls = self.counter.calls_to_watch(has_graph=not _is_compiled(self.model))
+        step = self._step(batch, calls)
+        self.counts[:] = [self.counter.count(batch, step, calls)]
+        return step[0]
 
     def with_half_inputs(self, batch: Any) -> Any:
         """In place of the precision plugin's `convert_input`, which would round the targets too."""
@@ -108,19 +107,11 @@ class PlainModule(LeanModule):
 
     @override
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        calls = ScalarCalls() if self.weight_by is None else None
-        loss, output, target = self._step(batch, calls)
-        output, count, before = (
-            widened(output),
-            self.counter.count(batch, target, loss, calls),
-            torch.get_default_dtype(),
-        )
-        torch.set_default_dtype(torch.promote_types(before, torch.float32))  # A true half precision has changed it.
-        try:
-            with torch.autocast(self.device.type, enabled=False):
-                self._tallies[dataloader_idx].add(loss, count, output, target, samples_in(batch, target))
-        finally:
-            torch.set_default_dtype(before)
+        calls = self.counter.calls_to_watch(has_graph=False)
+        loss, output, target = step = self._step(batch, calls)
+        output, count = widened(output), self.counter.count(batch, step, calls)
+        with in_full_precision(self.device.type):
+            self._tallies[dataloader_idx].add(loss, count, output, target, samples_in(batch, target))
         return {"loss": loss, "output": output, "target": target}
 
     @override

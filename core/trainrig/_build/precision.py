@@ -1,6 +1,7 @@
 """Gives a model's weights the width that `precision` names, and keeps a plain module's targets out of 16 bits."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -46,3 +47,20 @@ def in_one_precision(arguments: tuple[Any, Any], loss: object, half: torch.dtype
         return arguments
     has_layers = isinstance(loss, torch.nn.Module) and next(loss.parameters(), None) is not None
     return converted(arguments, half if has_layers else torch.float32)
+
+
+def in_full_precision(device_type: str) -> AbstractContextManager[None]:
+    """A mixed precision has turned autocast on, and a true half one has changed the default dtype."""
+    is_lowered = torch.is_autocast_enabled(device_type) or torch.get_default_dtype() in _HALF
+    return _full_precision(device_type) if is_lowered else nullcontext()
+
+
+@contextmanager
+def _full_precision(device_type: str) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.promote_types(before, torch.float32))
+    try:
+        with torch.autocast(device_type, enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(before)

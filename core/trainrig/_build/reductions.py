@@ -22,6 +22,15 @@ IsPerItem = Callable[[int], bool]
 _MEAN, _SUM = 1, 2
 """torch's numbers for the two reductions."""
 _DEEPEST = 64
+PLAIN_LOSSES: dict[type, str] = {
+    torch.nn.CrossEntropyLoss: "cross_entropy",
+    torch.nn.NLLLoss: "nll_loss",
+    torch.nn.BCEWithLogitsLoss: "binary_cross_entropy_with_logits",
+    torch.nn.BCELoss: "binary_cross_entropy",
+    torch.nn.MSELoss: "mse_loss",
+    torch.nn.L1Loss: "l1_loss",
+}
+"""The usual ones, which need not be watched."""
 _signature = cache(signature)
 
 
@@ -143,6 +152,11 @@ class ScalarCalls(TorchFunctionMode):
         for result, function, args, kwargs in self.calls:
             found[id(result)] = _of_call(function, args, kwargs, found, is_per_item)
         return found.get(id(loss), Reduction())
+
+
+def read_module(loss: torch.nn.Module, output: torch.Tensor, target: torch.Tensor) -> Reduction:
+    """For one of `PLAIN_LOSSES`, whose attributes are the arguments of its one call."""
+    return _of_loss_function(PLAIN_LOSSES[type(loss)], (output, target), vars(loss) | vars(loss)["_buffers"])
 
 
 def _of_call(

@@ -50,8 +50,13 @@ class Split:
         is_kept = list(map(eq, self._glimpses(), self._first_glimpses))
         return {
             "indices": [first if kept else None for first, kept in zip(self._first, is_kept, strict=True)],
-            "columns": self._columns if _summaries(self._dataset) == self._columns else [],
+            "columns": self._columns if self._has_first_columns() else [],
         }
+
+    def _has_first_columns(self) -> bool:
+        """The values themselves are quicker to compare than to summarise, but a NaN never equals itself."""
+        values = list(map(glimpse, _columns(self._dataset)))
+        return values == self._first_values or _summaries(self._dataset) == self._columns
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> bool:
         """False where the data set itself holds other samples, which cannot be put back."""
@@ -72,6 +77,7 @@ class Split:
     def _note_first(self) -> None:
         self._first = [indices_of(each) for each in self.selections]
         self._first_glimpses, self._columns = self._glimpses(), _summaries(self._dataset)
+        self._first_values = list(map(glimpse, _columns(self._dataset)))
 
     def _glimpses(self) -> list[tuple[int, list[Any]]]:
         """Comparing all the indices would make each save's pause grow with the data set."""
