@@ -119,6 +119,25 @@ def _tiny_llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=23, **sizes))
 
 
+def test_with_no_setting_a_step_on_uneven_rows_is_the_same_however_it_is_cut(lora):
+    base = Engine.from_config(lora).config["model"]["args"]["base"]
+    arguments = {"pretrained_model_name_or_path": base, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    model = {"name": "transformers:AutoModelForCausalLM.from_pretrained", "args": arguments}
+    settings = [
+        PLAIN_LM | {"model": model, "weight_by": None},
+        "max_steps=1",
+        "optimizer.args.lr=0.01",
+        "data.shuffle=false",
+    ]
+    by_hand = transformers.AutoModelForCausalLM.from_pretrained(**arguments)
+    (loss := by_hand(**padded(rows()[:8])).loss).backward()
+    torch.optim.SGD(by_hand.parameters(), lr=0.01).step()
+    for cut in (["data.batch_size=8"], ["data.batch_size=2", "accumulate=4"], ["data.batch_size=4", "devices=2"]):
+        run = train(*settings, *cut)
+        assert run.metrics["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
+        torch.testing.assert_close(run.load_model().state_dict(), by_hand.state_dict(), rtol=1e-5, atol=1e-5)
+
+
 def test_a_step_is_that_of_the_hugging_face_trainer():
     def collate(samples):
         return padded([each["input_ids"] for each in samples])
@@ -139,6 +158,7 @@ def test_a_step_is_that_of_the_hugging_face_trainer():
     )
     transformers.Trainer(theirs := _tiny_llama(), arguments, collate, samples).train()
     ours = [PLAIN_LM, {"model": _tiny_llama, "data": {"train": {"args": {"n": 8}}, "batch_size": 2}}, "accumulate=4"]
+    ours += ["weight_by=null"]
     torch.testing.assert_close(train(*ours, "max_epochs=3").load_model().state_dict(), theirs.state_dict())
     by_samples = train(*ours, "max_epochs=3", "weight_by=samples").load_model()
     assert not torch.allclose(by_samples.lm_head.weight, theirs.lm_head.weight, atol=1e-3)
