@@ -5,13 +5,14 @@ import pytest
 import schedulefree
 import torch
 import transformers
-from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, ModelPruning
 from torch import nn
 from torch.nn import functional as F
 
 import zoo as models
+from ranks import on_ranks
 from resuming import assert_resumes
-from support import PLAIN, assert_identical, series, train, weights
+from support import LIT, PLAIN, assert_identical, series, train, weights
 from trainrig import ConfigError
 
 AS_TESTED = {"data": {"test": PLAIN["data"]["val"]}, "checkpoint": {"monitor": "val/loss"}}
@@ -55,6 +56,14 @@ def test_a_layer_that_merges_for_validation_goes_on_training_and_every_checkpoin
     users = {"callbacks": [lambda: ModelCheckpoint(monitor="val/loss", filename="own")]}
     run = train(base, AS_TESTED, users)
     torch.testing.assert_close(weights(run), weights(train(base, "data.val=null")))
+    for file in ("best", run.folder / "model_checkpoints/main/own.ckpt"):
+        assert run.test(checkpoint=file)["test/loss"] == pytest.approx(run.best["value"], rel=1e-6)
+
+
+@pytest.mark.parametrize("average", [{"name": "ema", "args": {"decay": 0.8}}, lambda: EMAWeightAveraging(decay=0.8)])
+def test_an_average_of_a_merging_layer_is_validated_and_is_in_a_file_of_weights_only(average):
+    own = lambda: ModelCheckpoint(monitor="val/loss", filename="own", save_weights_only=True)  # noqa: E731
+    run = train(MERGING[0], AS_TESTED, {"callbacks": [average, own]})
     for file in ("best", run.folder / "model_checkpoints/main/own.ckpt"):
         assert run.test(checkpoint=file)["test/loss"] == pytest.approx(run.best["value"], rel=1e-6)
 
@@ -142,6 +151,30 @@ def test_weights_that_come_in_16_bits_train_in_32(stored_as, precision):
     run = train(*settings, {"model": lambda: models.Net().to(stored_as)})
     assert_identical(weights(run), weights(train(*settings, {"model": lambda: models.Net().to(stored_as).float()})))
     assert run.test()["test/loss"] == run.best["value"]
+
+
+class BuildsInSetup(models.Lit):
+    def setup(self, stage):
+        if not hasattr(self, "more"):
+            self.more = nn.Linear(3, 3).bfloat16()
+
+    def forward(self, x):
+        return self.more(self.net(x))
+
+
+def test_so_do_layers_that_setup_builds_and_those_that_are_sharded():
+    run = train(LIT, {"model": BuildsInSetup})
+    assert_identical(run.load_model().state_dict(), weights(run))
+
+    def sharded():
+        half = {
+            "model": lambda: models.Net(300).bfloat16(),
+            "strategy": {"name": "fsdp", "args": {"build_megabytes": 0.001}},
+        }
+        return [train(PLAIN, half, more).metrics["val/loss"] for more in ({}, {"strategy": "ddp"})]
+
+    found, expected = on_ranks(2, sharded)[0]
+    assert found == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_frozen_base_stays_in_16_bits_under_a_head_in_32():

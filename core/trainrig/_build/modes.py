@@ -4,15 +4,19 @@ Lightning calls a model's `eval()`, and afterwards only sets the `training` flag
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback
 from torch import nn
 
 from trainrig._build.compiled import keyed_like
 from trainrig._hardware.shards import local
+from trainrig._lightning.patches import patched
 
+_AROUND_VALIDATION = tuple(f"on_validation_{moment}" for moment in ("start", "epoch_start", "epoch_end", "end"))
 TRAINING_WEIGHTS = "trainrig_training_weights"
 """The checkpoint's key for the weights that training goes on from, where an optimizer's `eval()` has set others."""
 
@@ -28,14 +32,18 @@ class LayerModes:
         """Those of `_trained` that the validation in progress has put into eval mode."""
 
     @contextmanager
-    def validating(self) -> Iterator[None]:
+    def validating(self, swappers: Sequence[Callback]) -> Iterator[None]:
+        """`swappers` put an average of the weights into the model, which is one of those of train mode."""
         layers = [each for each in self._root.modules() if type(each).train is not nn.Module.train]
         held = [each for each in layers if each in self._held and not each.training]
         for layer in held:  # Its `eval()` may do nothing if the flag is off already.
             layer.training = True
         self._trained = [each for each in layers if each.training]
         try:
-            yield
+            with ExitStack() as undo:
+                for callback, hook in product(swappers if self._trained else (), _AROUND_VALIDATION):
+                    undo.enter_context(patched(callback, hook, self.in_train_mode()(getattr(callback, hook))))
+                yield
         finally:
             _call_train(self._switched, True)
             self._trained, self._switched = [], []
@@ -49,6 +57,7 @@ class LayerModes:
     @contextmanager
     def in_train_mode(self) -> Iterator[None]:
         """For a save within a validation. A new model is in train mode when it loads those weights."""
+        self.note_eval_mode()
         _call_train(self._switched, True)
         try:
             yield

@@ -265,7 +265,8 @@ class StageSetup:
         for optimizer in optimizers:
             optimizer.eval()
         is_users = is_overridden("on_validation_model_train", self.module)
-        with nullcontext() if is_users else self._modes.validating():
+        swappers = list(filter(patches.swaps_weights, self.trainer.callbacks))
+        with nullcontext() if is_users else self._modes.validating(swappers):
             yield
         for optimizer in optimizers:
             optimizer.train()

@@ -16,6 +16,8 @@ class Ema(Callback):
     that training goes on from are in this callback's state. Buffers and frozen weights are the model's own.
     """
 
+    swaps_weights = True
+
     def __init__(self, decay: float, warmup: bool) -> None:
         self._decay, self._warmup = decay, warmup
         self._updates = 0

@@ -8,11 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from trainrig._build.base_weights import TRUE_PRECISIONS, left_out_of
-from trainrig._build.compiled import uncompiled_name
 from trainrig._build.loggers import build_loggers, silent_loggers
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
@@ -22,7 +19,6 @@ from trainrig._build.targets import check_targets
 from trainrig._build.weights import users_model
 from trainrig._checkpoints.top_k import TopK
 from trainrig._checkpoints.view import RunCheckpoints
-from trainrig._data.randomness import seed_everything
 from trainrig._evaluation.collected import Batch, Batches
 from trainrig._evaluation.formats import FORMATS
 from trainrig._evaluation.output import whole, write_predictions
@@ -96,15 +92,8 @@ def load_model(plan: Plan, folder: Path, choice: Choice) -> torch.nn.Module:
         weights.correct(record, folder)
         objects = RunObjects(plan, hardware, record.seed, store, throwaway=True)
         module = objects.module(weights.stage)
-        if isinstance(model := users_model(module), LightningModule):
-            checkpoint = weights.checkpoint or {"state_dict": {}}
-            seed_everything(record.seed)  # As in training, for layers that the checkpoint has left out.
-            saved = {*map(uncompiled_name, checkpoint["state_dict"]), *left_out_of(checkpoint)}
-            if saved - set(map(uncompiled_name, model.state_dict())):
-                model.setup("test")  # It builds some of its layers there.
-            model.configure_model()
-        weights.load(objects, module, TRUE_PRECISIONS.get(str(plan.keys.precision)))
-        return model.eval()
+        weights.load_outside_trainer(objects, module, "test")
+        return users_model(module).eval()
 
 
 @contextmanager

@@ -3,15 +3,12 @@
 from pathlib import Path
 
 import torch
-from lightning.pytorch import LightningModule
 
-from trainrig._build.base_weights import TRUE_PRECISIONS, left_out_of
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
 from trainrig._build.state_dicts import load_state, under
 from trainrig._build.store import build_store
 from trainrig._checkpoints.store import LAST
-from trainrig._data.randomness import seed_everything
 from trainrig._errors import ConfigError
 from trainrig._evaluation.weights import Weights
 from trainrig._hardware.resolve import one_cpu
@@ -37,11 +34,6 @@ def load_last_weights(plan: Plan, *, folder: Path) -> None:
         state = weights.checkpoint["state_dict"]
         objects = RunObjects(plan, hardware, record.seed, store)
         module = objects.module(weights.stage)
-        if isinstance(model := objects.model, LightningModule):
-            seed_everything(record.seed)  # As in training, for layers that the checkpoint has left out.
-            if {*state, *left_out_of(weights.checkpoint)} - model.state_dict().keys():
-                model.setup("fit")  # It builds some of its layers there.
-            model.configure_model()
-        weights.load(objects, module, TRUE_PRECISIONS.get(str(plan.keys.precision)))
+        weights.load_outside_trainer(objects, module, "fit")
         if isinstance(module, PlainModule) and isinstance(module.loss, torch.nn.Module):
             load_state(module.loss, under("loss.", state))  # An evaluation takes a live loss for another one.

@@ -8,14 +8,18 @@ import torch
 from lightning.pytorch import LightningModule
 
 from trainrig._build import module_state
+from trainrig._build.base_weights import TRUE_PRECISIONS, left_out_of
+from trainrig._build.compiled import uncompiled_name
 from trainrig._build.loss_state import FIRST_LOSS_STATE
 from trainrig._build.objects import RunObjects
+from trainrig._build.precision import widen_trained_weights
 from trainrig._build.stripped import restore_stripped
 from trainrig._build.weights import load_checkpoint, load_left_out, restore_base, start_from_file, users_model
 from trainrig._checkpoints import users_files
 from trainrig._checkpoints.reading import chosen_file, read_weights, refuse_damaged
 from trainrig._checkpoints.state import StageState, own_state_in, state_in
 from trainrig._checkpoints.store import CheckpointStore
+from trainrig._data.randomness import seed_everything
 from trainrig._errors import ConfigError, listed
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._registry.contracts import StageChanges
@@ -68,6 +72,18 @@ class Weights:
         """The seed decides how data are split, and the run's own checkpoint is surer of it than run.json."""
         if folder and self.state and self.state.run and record.is_same_run(self.state.run):
             record.correct(self.state.run, folder)
+
+    def load_outside_trainer(self, objects: RunObjects, module: LightningModule, setup_for: str) -> None:
+        """A LightningModule may build layers in hooks, which no Trainer calls here."""
+        if isinstance(model := users_model(module), LightningModule):
+            checkpoint = self.checkpoint or {"state_dict": {}}
+            seed_everything(objects.seed)  # As in training, for layers that the checkpoint has left out.
+            saved = {*map(uncompiled_name, checkpoint["state_dict"]), *left_out_of(checkpoint)}
+            if saved - set(map(uncompiled_name, model.state_dict())):
+                model.setup(setup_for)
+            model.configure_model()
+            widen_trained_weights(model, objects.plan)
+        self.load(objects, module, TRUE_PRECISIONS.get(str(objects.plan.keys.precision)))
 
     def load(self, objects: RunObjects, module: LightningModule, dtype: torch.dtype | None = None) -> None:
         """The model gets `dtype` first, so that wider weights lose nothing."""

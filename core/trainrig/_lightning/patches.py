@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import ModelPruning
+from lightning.pytorch.callbacks import ModelPruning, WeightAveraging
 from lightning.pytorch.loggers import Logger
 from torch.optim import Optimizer
 
@@ -56,3 +56,8 @@ def held_open(
 def draws_lottery_ticket(callback: Callback) -> bool:
     """On a CPU, its copy of the first weights comes to share their memory. A resumed run has a true copy."""
     return isinstance(callback, ModelPruning) and bool(callback._use_lottery_ticket_hypothesis)
+
+
+def swaps_weights(callback: Callback) -> bool:
+    """Whether it has the model validated and saved with other weights. Any callback can say so by that attribute."""
+    return getattr(callback, "swaps_weights", isinstance(callback, WeightAveraging))

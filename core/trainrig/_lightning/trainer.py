@@ -16,7 +16,7 @@ from trainrig._lightning.data import DataConnector, shown_loaders
 from trainrig._lightning.evaluation_loops import EvaluationLoop, PredictionLoop
 from trainrig._lightning.loops import AutomaticOptimization, EpochLoop, FitLoop, ManualOptimization
 from trainrig._lightning.observer import Observer, Setup
-from trainrig._lightning.patches import patched
+from trainrig._lightning.patches import patched, swaps_weights
 from trainrig._lightning.results import EvaluationResults, LoggerConnector, restore_results, saved_results
 from trainrig._runs import heartbeat
 
@@ -192,8 +192,11 @@ class ObservedTrainer(Trainer):
         """Only users' code calls this, such as a ModelCheckpoint."""
         dump = self._checkpoint_connector.dump_checkpoint
 
-        def edited(*args: Any, **kwargs: Any) -> dict[str, Any]:
-            checkpoint = dump(*args, **kwargs)
+        def edited(weights_only: bool | None = None) -> dict[str, Any]:
+            checkpoint = dump(weights_only)
+            # Lightning leaves the callbacks out of such a file, and with them the average that was validated.
+            if weights_only and any(map(swaps_weights, self.callbacks)):
+                checkpoint["state_dict"] = dump(False)["state_dict"]
             self.edit_users_checkpoint(checkpoint)
             return checkpoint
 
