@@ -115,9 +115,17 @@ def test_the_command_takes_the_parents_config_and_says_what_it_kept(engine, tmp_
     assert series(child, "train/loss")[:7] == series(parent, "train/loss")
 
 
-def test_dropping_an_average_goes_on_from_the_trained_weights():
-    parent = train(PLAIN, "callbacks=[ema]", "max_epochs=1")
-    assert_identical(weights(branch(parent, PLAIN)), weights(train(PLAIN)))
+PRUNING = {
+    "name": "lightning.pytorch.callbacks:ModelPruning",
+    "args": {"pruning_fn": "l1_unstructured", "use_lottery_ticket_hypothesis": False, "make_pruning_permanent": False},
+}
+
+
+@pytest.mark.parametrize("others", [[], [PRUNING]])
+def test_dropping_an_average_goes_on_from_the_trained_weights(others):
+    parent = train(PLAIN, {"callbacks": ["ema", *others]}, "max_epochs=1")
+    without = [PLAIN, {"callbacks": others}]
+    assert_identical(weights(branch(parent, *without)), weights(train(*without)))
 
 
 @pytest.mark.parametrize(("batch", "how"), [(1, "raise"), (4, "SIGTERM")])

@@ -31,7 +31,7 @@ OF_OTHERS |= {"_clear", "_run_exitfuncs"}  # Of atexit, as multiprocessing itsel
 OF_OTHERS |= {"_modules", "_comm_hooks", "_rebuild_buckets", "_push_all_rebuilt_params", "_remove_autograd_hooks"}
 # What autograd's nodes keep for the backward pass.
 OF_OTHERS |= {f"_saved_{name}" for name in ("self", "self_sym_sizes", "other", "target", "weight", "reduction")}
-OF_OTHERS |= {"_saved_ignore_index"}
+OF_OTHERS |= {"_saved_ignore_index", "_getframe"}
 OF_OTHERS |= {"_copy_state_dict", "_defaults"}  # Of torchmetrics.
 
 

@@ -49,6 +49,21 @@ def selected(output, target):
     return F.cross_entropy(output, target, reduction="none")[target != -100].mean()
 
 
+def clamped(output, target):
+    return F.cross_entropy(output, target, reduction="sum") / target.ne(-100).sum().clamp(min=1)
+
+
+def of_each_sample(output, target):
+    return torch.stack([F.cross_entropy(one.T, labels) for one, labels in zip(output, target, strict=True)]).mean()
+
+
+def added_in_place(output, target):
+    total = torch.zeros(1)
+    for scale in (1, 2):
+        total += F.cross_entropy(scale * output, target)
+    return (total / 2).squeeze()
+
+
 def of_tasks(output, target):
     return torch.stack([F.mse_loss(output[:, 0], target[:, 0]), F.l1_loss(output, target)]).sum()
 
@@ -72,6 +87,20 @@ LOSSES = {
     "selected by hand": (selected, tiles()),
     "scaled": (lambda output, target: 0.5 * F.cross_entropy(output, target).float().mean() / 3, tiles()),
     "a sum of means": (of_tasks, real_valued()),
+    "a weighted l1": (lambda output, target: F.l1_loss(output, target, weight=target.square()), real_valued()),
+    "selected by value": (lambda output, target: (output - target)[target > 0.7].abs().mean(), real_valued()),
+    "times a reciprocal": (
+        lambda output, target: F.cross_entropy(output, target, reduction="sum") * (1 / len(target)),
+        tiles(None),
+    ),
+    "a clamped count": (clamped, tiles()),
+    "guarded": (lambda output, target: by_mask(output, target) if target.max() >= 0 else output.sum() * 0, tiles()),
+    "stacked": (
+        lambda output, target: torch.stack([F.cross_entropy(k * output, target) for k in (1, 2)]).mean(),
+        tiles(),
+    ),
+    "one for each sample": (of_each_sample, tiles(None)),
+    "added in place": (added_in_place, tiles()),
     "divergence": (nn.KLDivLoss(reduction="batchmean"), real_valued()),
 }
 
@@ -121,6 +150,16 @@ def test_a_loss_is_combined_by_what_it_is_a_mean_over(name, is_own):
         expected = by_hand(convolution, lambda model: loss(model(data.tensors[0]), data.tensors[1]))
         settings = {"model": convolution, "loss": loss}
     assert_same(outcome(settings, cut(data, 5, 3) if "sum" in name else cut(data, 2, 6)), expected)
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_configs_loss_that_is_summed_by_hand_is_added_up(size):
+    def loss(output, target):
+        return (output - target).square().sum() / 100 - 0.005 * torch.sum(1 - output.square())
+
+    x, y = real_valued().tensors
+    expected = by_hand(convolution, lambda model: loss(model(x), y))
+    assert_same(outcome({"model": convolution, "loss": loss}, cut(real_valued(), size, 12)), expected)
 
 
 def test_a_loss_that_cannot_be_read_is_counted_by_its_own_ignore_index():
@@ -240,6 +279,18 @@ RANKED["metrics"] = {"area": partial(auroc, task="multiclass", num_classes=2)}
 def test_a_metric_function_gets_the_whole_set():
     for found, expected in [area(train(BARE, RANKED)), *on_ranks(2, lambda: area(train(BARE, RANKED)))]:
         assert found == pytest.approx(expected)
+
+
+def test_a_metric_function_may_get_an_auxiliary_loss_and_give_a_mapping():
+    class WithAuxiliary(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), self.weight.norm()
+
+    settings = {"model": lambda: WithAuxiliary(6, 2), "loss": lambda output, target: F.cross_entropy(output[0], target)}
+    run = train(BARE, RANKED | settings | {"metrics": {"score": lambda output, target: {"most": output[0].max()}}})
+    assert run.metrics["val/score/most"] == pytest.approx(
+        run.load_model()(sorted_by_class().tensors[0])[0].max().item()
+    )
 
 
 def token_accuracy(output, target):

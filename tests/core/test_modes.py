@@ -128,6 +128,41 @@ def test_the_best_checkpoint_has_the_weights_that_were_scored_and_not_those_that
     assert run.test()["test/loss"] == run.best["value"] != run.test(checkpoint="last")["test/loss"]
 
 
+def test_an_average_is_pruned_and_saved_or_the_run_says_how(tmp_path):
+    def pruning(permanent):
+        return ModelPruning(
+            "l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False, make_pruning_permanent=permanent
+        )
+
+    run = assert_resumes(tmp_path, [PLAIN, AS_TESTED], [7], ["ema", lambda: pruning(False)])
+    assert run.test()["test/loss"] == pytest.approx(run.best["value"], rel=1e-6)
+    with pytest.raises(ConfigError, match="make_pruning_permanent: false"):
+        train(PLAIN, {"callbacks": ["ema", pruning(True)]})
+
+
+def test_a_live_average_does_not_replace_the_checkpoints_weights_in_an_evaluation():
+    run = train(PLAIN, AS_TESTED, {"callbacks": [EMAWeightAveraging(decay=0.8)]}, "checkpoint.top_k=-1")
+    first = run.validate(checkpoint="main-step5.ckpt")["val/loss"]
+    assert first == pytest.approx(series(run, "val/loss")[0], rel=1e-6)
+
+
+class Drifts(models.Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(3), persistent=False)
+
+    def forward(self, x):
+        out = super().forward(x) + self.shift
+        if self.training:
+            self.shift += torch.tensor([0.3, 0.0, -0.3])
+        return out
+
+
+def test_a_buffer_outside_the_state_dict_is_evaluated_as_it_was_averaged():
+    run = train(PLAIN, AS_TESTED, {"model": Drifts, "callbacks": [lambda: EMAWeightAveraging(decay=0.8)]})
+    assert run.test()["test/loss"] == pytest.approx(run.best["value"], rel=1e-6)
+
+
 class Modes(pl.Callback):
     def on_train_batch_end(self, trainer, module, *_):
         self.in_eval_mode = [name for name, each in module.model.named_modules() if not each.training]

@@ -224,7 +224,7 @@ def _points_of(split):
 def _loss(rng):
     """The settings for one, and the training set that it needs, if any."""
     masked, arguments = (
-        here("partly_labelled", n=rng.choice([37, 40, 49])),
+        here("partly_labelled", n=rng.choice([38, 40, 50])),
         [{"weight": [1, 0.2, 9]}, {"reduction": "sum"}],
     )
     loss = {"name": "torch.nn:CrossEntropyLoss", "args": rng.choice([{}, {"label_smoothing": 0.1}, *arguments])}

@@ -1,14 +1,18 @@
 """What a batch of a plain module counts for: what its loss is a mean over, or what `weight_by` says."""
 
+import copy
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainrig._build.reductions import (
     PLAIN_LOSSES,
+    BatchSizes,
     Count,
     Reduction,
     ScalarCalls,
@@ -17,6 +21,7 @@ from trainrig._build.reductions import (
     read_graph,
     read_module,
 )
+from trainrig._data.randomness import seeded
 from trainrig._errors import ConfigError
 
 IGNORED = -100
@@ -35,6 +40,7 @@ class Counter:
         ignored = (
             loss.keywords.get("ignore_index") if isinstance(loss, partial) else getattr(loss, "ignore_index", None)
         )
+        self._is_sum: bool | None = None
         self._declares_ignored = isinstance(ignored, int)
         self._ignored = ignored if isinstance(ignored, int) else IGNORED
 
@@ -50,16 +56,28 @@ class Counter:
             return _count_given(batch, target, self._weight_by, self._ignored)
         if type(self._loss) in PLAIN_LOSSES:
             return read_module(self._loss, output, target).count
-        is_per_item = partial(self._is_per_item, batch, target)
-        reduction = read_graph(loss.grad_fn, is_per_item) if calls is None else calls.read(loss, is_per_item)
-        return reduction.count if reduction.is_known else self._count_of_unknown(batch, target, loss, reduction)
+        sizes = BatchSizes(partial(self._is_per_item, batch, target), target.numel() if torch.is_tensor(target) else -1)
+        reduction = read_graph(loss.grad_fn, sizes) if calls is None else calls.read(loss, sizes)
+        if (
+            calls is not None
+            and calls.has_sum
+            and self._loss is not None
+            and self._doubles(step, samples_in(batch, target))
+        ):
+            return None
+        if not reduction.is_known:
+            is_constant = loss.grad_fn is None if calls is None else not calls.has_computed(loss)
+            return 0 if is_constant and loss == 0 else self._count_of_unknown(batch, target, loss, reduction)
+        if (count := reduction.count) is None or reduction.size or not (torch.is_tensor(count) or count == 1):
+            return count
+        return as_count(count * ((count != 1) | (loss != 0)))  # Code divides by `count.clamp(min=1)` to avoid a NaN.
 
     def labels_in(self, target: Any) -> Count:
         return labels_counted(target.long(), self._ignored) if has_labels(target) else samples_in(None, target)
 
     def zero_if_of_nothing(self, target: Any, loss: torch.Tensor) -> torch.Tensor:
         """For a batch that is a whole step, and so needs no count unless its loss is the NaN of an empty mean."""
-        count = read_graph(loss.grad_fn, lambda rows: False).count if loss.is_cpu else None
+        count = read_graph(loss.grad_fn, BatchSizes(lambda rows: False, -1)).count if loss.is_cpu else None
         if count is None and has_labels(target):  # On a device, reading the graph may make the host wait.
             count = self.labels_in(target)
         return loss if count is None else masked(loss, as_count(loss.isnan().logical_not() + count))
@@ -73,6 +91,24 @@ class Counter:
         if not (data and is_torchs and getattr(loss, "reduction", None) == "mean"):
             return False
         return not any(each.dtype == torch.int64 and each.eq(self._ignored).any() for each in data)
+
+    def _doubles(self, step: tuple[torch.Tensor, Any, Any], samples: int) -> bool:
+        """Whether the config's loss is a sum over the samples, however it is written: twice the batch doubles it."""
+
+        def twice(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.cat([tensor, tensor]) if tensor.shape[:1] == (samples,) else tensor
+
+        if self._is_sum is None and math.isfinite(once := step[0].item()) and once:
+            # A copy, so that a loss which keeps state does not see this batch twice. Some take one shape only.
+            self._is_sum = False
+            with (
+                torch.no_grad(),
+                seeded(None),
+                suppress(RuntimeError, ValueError, IndexError, TypeError, AssertionError),
+            ):
+                doubled = copy.deepcopy(self._loss)(*tree_map_only(torch.Tensor, twice, step[1:]))
+                self._is_sum = math.isclose(doubled.item(), 2 * once, rel_tol=0.02)
+        return bool(self._is_sum)
 
     def _is_per_item(self, batch: Any, target: Any, rows: int) -> bool:
         if rows == samples_in(batch, target):

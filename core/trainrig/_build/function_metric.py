@@ -1,7 +1,8 @@
 """A metric that is a function of outputs and targets, taken over a whole data set."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from trainrig._hardware.world import World
 
 MOST_KEPT_BYTES = 256 * 2**20
 _WITNESSES = 4
+_COUNTS = ("samples", "labels")
 
 
 class Batch(NamedTuple):
@@ -46,8 +48,8 @@ class FunctionMetrics:
         self._kept: list[Batch] = []
         self._bytes = 0
         self._means: dict[str, list[_Mean]] = {}
-        self._weights: dict[str, list[str]] = {name: ["samples", "labels"] for name in functions}
-        """For each function, the counts that it may yet be a mean over."""
+        self._weights: dict[str, list[str]] = {}
+        """For each value, the counts that it may yet be a mean over."""
         self._witnesses = 0
 
     def add(self, output: Any, target: Any, samples: int) -> None:
@@ -66,24 +68,25 @@ class FunctionMetrics:
         ranks = move_data_to_device(world.gather(move_data_to_device(own, "cpu")), device) if world.size > 1 else [own]
         batches = [batch for kept, _, _ in ranks for batch in kept]
         if not any(means for _, means, _ in ranks) and (whole := _joined(batches)):
-            return {name: float(self._value(name, whole)) for name in self._functions}
-        self._means = {name: [each for _, means, _ in ranks for each in means.get(name, ())] for name in self._weights}
-        for name, weights in self._weights.items():
-            weights[:] = [each for each in weights if all(each in theirs[name] for _, _, theirs in ranks)]
-        self._witnesses = 0
+            return {name: float(value) for name, value in self._values(whole).items()}
+        self._means, self._weights, self._witnesses = {}, {}, 0
+        for _, means, weights in ranks:
+            for name, of_rank in means.items():
+                self._means.setdefault(name, []).extend(of_rank)
+                self._weights[name] = [each for each in self._weights.get(name, _COUNTS) if each in weights[name]]
         self._average(batches)
-        return {name: _weighted(means, self._weight(name)) for name, means in self._means.items() if means}
+        return {name: _weighted(means, self._weight(name)) for name, means in self._means.items()}
 
     def _average(self, batches: Sequence[Batch]) -> None:
         self._kept = []
         for batch in batches:
-            halves = self._halves(batch) if self._witnesses < _WITNESSES else []
+            halves = list(map(self._means_of, self._halves(batch) if self._witnesses < _WITNESSES else []))
             self._witnesses += bool(halves)
-            for name, weights in self._weights.items():
-                mean = self._mean(name, batch)
+            for name, mean in self._means_of(batch).items():
                 self._means.setdefault(name, []).append(mean)
+                weights = self._weights.setdefault(name, list(_COUNTS))
                 if halves and mean.value.isfinite():
-                    parts = [self._mean(name, half) for half in halves]
+                    parts = [half[name] for half in halves if name in half]
                     weights[:] = [each for each in weights if _is_close(_weighted(parts, each), float(mean.value))]
                     self._weight(name)
 
@@ -91,7 +94,7 @@ class FunctionMetrics:
         if batch.samples < 2 or not _is_by_sample(batch):
             return []
         parts = [slice(batch.samples // 2), slice(batch.samples // 2, None)]
-        halves = [tree_map_only(torch.Tensor, lambda each, part=part: each[part], batch.arguments) for part in parts]  # type: ignore[misc]
+        halves = [tree_map_only(torch.Tensor, partial(_rows, part=part), batch.arguments) for part in parts]
         sizes = [batch.samples // 2, batch.samples - batch.samples // 2]
         return [Batch(half, size, self._count_labels(half[1])) for half, size in zip(halves, sizes, strict=True)]
 
@@ -104,20 +107,34 @@ class FunctionMetrics:
             )
         return self._weights[name][0]
 
-    def _mean(self, name: str, batch: Batch) -> _Mean:
-        return _Mean(self._value(name, batch.arguments), batch.samples, batch.labels)
+    def _means_of(self, batch: Batch) -> dict[str, _Mean]:
+        return {
+            name: _Mean(value, batch.samples, batch.labels) for name, value in self._values(batch.arguments).items()
+        }
 
-    def _value(self, name: str, arguments: tuple[Any, Any]) -> torch.Tensor:
-        return torch.as_tensor(self._functions[name](*arguments)).float().mean()
+    def _values(self, arguments: tuple[Any, Any]) -> dict[str, torch.Tensor]:
+        """A function that gives a mapping has a value for each key, as NAME/KEY."""
+        values: dict[str, Any] = {}
+        for name, function in self._functions.items():
+            found = function(*arguments)
+            values |= (
+                {f"{name}/{key}": each for key, each in found.items()} if isinstance(found, Mapping) else {name: found}
+            )
+        return {name: torch.as_tensor(each).float().mean() for name, each in values.items()}
 
 
 def _as_plain(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
+def _rows(tensor: torch.Tensor, part: slice) -> torch.Tensor:
+    return tensor[part] if tensor.dim() else tensor
+
+
 def _is_by_sample(batch: Batch) -> bool:
+    """But for single numbers, such as an auxiliary loss."""
     leaves = [each for each in tree_leaves(batch.arguments) if each is not None]
-    return all(isinstance(each, torch.Tensor) and each.shape[:1] == (batch.samples,) for each in leaves)
+    return all(isinstance(each, torch.Tensor) and each.shape[:1] in ((), (batch.samples,)) for each in leaves)
 
 
 def _joined(batches: Sequence[Batch]) -> tuple[Any, Any] | None:
@@ -134,7 +151,9 @@ def _joined(batches: Sequence[Batch]) -> tuple[Any, Any] | None:
 
 
 def _cat(*parts: torch.Tensor | None) -> torch.Tensor | None:
-    return None if parts[0] is None else torch.cat([each for each in parts if each is not None])
+    if not (tensors := [each for each in parts if each is not None]):
+        return None
+    return torch.cat(tensors) if tensors[0].dim() else torch.stack(tensors).float().mean()
 
 
 def _weighted(means: Sequence[_Mean], weight: str) -> float:

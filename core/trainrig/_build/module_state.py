@@ -51,6 +51,17 @@ def latest(state: Mapping[str, Any]) -> Mapping[str, Any]:
     return state.get(AT_END) or state
 
 
+def as_validated(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Lightning's WeightAveraging also validates with its own copy of the buffers that no `state_dict` holds."""
+    state = latest(state)
+    averages = {key.partition("._average_model.module.")[2]: each for key, each in state.get("copies", {}).items()}
+    buffers = {
+        path: {name: averages.get(f"{path}.{name}".lstrip("."), each) for name, each in own.items()}
+        for path, own in state.get("buffers", {}).items()
+    }
+    return {**state, "buffers": buffers}
+
+
 def modules_of(module: LightningModule, *, with_loss: bool) -> dict[str, nn.Module]:
     """A plain model's loss and metrics belong to one stage."""
     if with_loss or not isinstance(module, PlainModule):

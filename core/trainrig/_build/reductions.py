@@ -4,10 +4,12 @@ A loss with a gradient has that in the last nodes of its graph, which cost nothi
 validation, or from a compiled model, has it only in the calls that made it, so those are watched.
 """
 
+import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -16,12 +18,11 @@ from trainrig._signatures import signature
 
 Count = float | torch.Tensor
 """It is a tensor where reading it would make the host wait for the device."""
-IsPerItem = Callable[[int], bool]
-"""Whether a tensor with so many rows has one for each of the batch's samples, or for each of its labels."""
 
 _MEAN, _SUM = 1, 2
 """torch's numbers for the two reductions."""
 _DEEPEST = 64
+_NODES_AFTER_SELECTION = 6
 PLAIN_LOSSES: dict[type, str] = {
     torch.nn.CrossEntropyLoss: "cross_entropy",
     torch.nn.NLLLoss: "nll_loss",
@@ -31,7 +32,29 @@ PLAIN_LOSSES: dict[type, str] = {
     torch.nn.L1Loss: "l1_loss",
 }
 """The usual ones, which need not be watched."""
+_SELECTING = (torch.Tensor.__getitem__, torch.Tensor.masked_select, torch.masked_select)
+_CONSTANTS = ("tensor", "new_tensor", "new_zeros", "zeros_like")
+_SAME_NUMBER: tuple[str, ...] = (
+    "mean",
+    "sum",
+    "neg",
+    "to",
+    "type",
+    "type_as",
+    "float",
+    "double",
+    "clone",
+    "contiguous",
+)
+_SAME_NUMBER += ("view", "reshape", "squeeze", "unsqueeze")
 _signature = cache(signature)
+
+
+class BatchSizes(NamedTuple):
+    is_per_item: Callable[[int], bool]
+    """Whether a tensor with so many rows has one for each of the batch's samples, or for each of its labels."""
+    target: int
+    """The elements of its target."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +65,8 @@ class Reduction:
     is_sum: bool = False
     labels: tuple[tuple[torch.Tensor, int], ...] = ()
     """The class labels of each cross-entropy in it, with the label that it ignores."""
+    size: int = 0
+    """The elements of the target that its first call was given."""
     is_numerator: bool = False
     """A plain `sum()`. It may be one of means, so it tells something only once it is divided."""
 
@@ -49,23 +74,30 @@ class Reduction:
     def is_known(self) -> bool:
         return self.is_sum or self.count is not None
 
-    def scaled(self) -> "Reduction":
+    def times(self, factor: Any) -> "Reduction":
         """A sum times a number may be a mean in disguise."""
-        return Reduction(self.count, labels=self.labels)
+        factor = abs(as_count(factor))
+        if self is NOTHING or (not isinstance(factor, torch.Tensor) and factor == 0):
+            return NOTHING
+        return self.divided(1 / factor) if self.is_sum or self.is_numerator else self
 
     def divided(self, divisor: Any) -> "Reduction":
-        divisor = as_count(divisor)
-        if not isinstance(divisor, torch.Tensor) and not divisor >= 0:
-            return self.scaled()
+        divisor = abs(as_count(divisor))
         if self.is_sum or self.is_numerator:
             return Reduction(divisor, labels=self.labels)
-        return Reduction(None if self.count is None else self.count * divisor, labels=self.labels)
+        return self if self.count is None or self is NOTHING else replace(self, count=self.count * divisor)
 
     def plus(self, other: "Reduction") -> "Reduction":
+        if self is NOTHING or other is NOTHING:
+            return other if self is NOTHING else self
         has_one_count = self.count is not None and other.count is not None and bool(self.count == other.count)
-        return Reduction(
-            self.count if has_one_count else None, self.is_sum and other.is_sum, self.labels + other.labels
-        )
+        count = self.count if has_one_count else None
+        return Reduction(count, self.is_sum and other.is_sum, self.labels + other.labels, self.size)
+
+
+_UNKNOWN = Reduction()
+NOTHING = Reduction(0.0)
+"""A term times 0, as code returns for a batch with no target."""
 
 
 def as_count(number: Any) -> Count:
@@ -82,45 +114,72 @@ def labels_counted(labels: torch.Tensor, ignored: int, class_weights: torch.Tens
     return as_count((class_weights.float()[labels.where(counts, 0).long()] * counts).sum())
 
 
-def _of_tensor(name: str, shape: Sequence[int], is_per_item: IsPerItem) -> Reduction:
+def _of_tensor(name: str, shape: Sequence[int], is_per_item: bool) -> Reduction:
     """A plain `mean()` or `sum()`. Its rows may be tasks or classes, whose number says nothing of the batch."""
-    if name == "sum":
-        return Reduction(is_numerator=len(shape) > 1 or is_per_item(shape[0]))
-    return Reduction(shape[0] if is_per_item(shape[0]) else None)
+    if name == "mean":
+        return Reduction(shape[0] if is_per_item else None)
+    return Reduction(is_numerator=len(shape) > 1 or is_per_item)
 
 
-def read_graph(node: Any, is_per_item: IsPerItem, depth: int = _DEEPEST) -> Reduction:
+def _of_stack(name: str, terms: Sequence[Reduction], sizes: BatchSizes) -> Reduction:
+    """The losses are each of the whole batch, as under deep supervision, or else there is one for each sample."""
+    whole = reduce(Reduction.plus, terms)
+    if len(terms) > 1 and whole.size == sizes.target:
+        return whole
+    return replace(_of_tensor(name, [len(terms)], sizes.is_per_item(len(terms))), labels=whole.labels)
+
+
+def read_graph(node: Any, sizes: BatchSizes, depth: int = _DEEPEST) -> Reduction:
     """`node` is a loss's `grad_fn`."""
     if node is None or not depth:
         return Reduction()
-    name, inputs = node.name().partition("Backward")[0], [each for each, _ in node.next_functions if each is not None]
+    name, inputs = _name(node), _inputs(node)
 
     def read(each: Any) -> Reduction:
-        return read_graph(each, is_per_item, depth - 1)
+        return read_graph(each, sizes, depth - 1)
 
     if hasattr(node, "_saved_reduction") and node._saved_reduction in (_MEAN, _SUM):
-        has_labels = name.startswith("NllLoss")
-        labels = ((node._saved_target, _signed(node._saved_ignore_index)),) if has_labels else ()
+        labels = ((node._saved_target, _signed(node._saved_ignore_index)),) if name.startswith("NllLoss") else ()
+        size = labels[0][0].numel() if labels else node._saved_self.numel()
         if node._saved_reduction == _SUM:
-            return Reduction(is_sum=True, labels=labels)
-        return Reduction(
-            labels_counted(*labels[0], node._saved_weight) if labels else node._saved_self.numel(), False, labels
-        )
-    if name in ("Mean", "Sum"):
-        if not (shape := node._saved_self_sym_sizes):
-            return read(inputs[0])
-        if name == "Sum" and _is_ctc(inputs[0]):
+            return Reduction(None, True, labels, size)
+        return Reduction(labels_counted(*labels[0], node._saved_weight) if labels else size, False, labels, size)
+    if name in ("Mean", "Sum", "Nansum"):
+        shape = tuple(node._saved_self.shape if name == "Nansum" else node._saved_self_sym_sizes)
+        if len(shape) > 1 and node.name().endswith("1"):  # Along some dimensions, in a batch of one sample.
+            return Reduction()
+        if len(shape) == 1 and _name(inputs[0]) == "Stack":
+            return _of_stack(name.lower(), list(map(read, _inputs(inputs[0]))), sizes)
+        if shape in ((), (1,)) and ((inner := read(inputs[0])).is_known or not shape):
+            return inner
+        if name == "Sum" and _has_upstream(inputs[0], ("CtcLoss", "CudnnCtcLoss"), 2):
             return Reduction(is_sum=True)
-        return _of_tensor(name.lower(), shape, is_per_item)
-    if name in ("Neg", "ToCopy", "Clone"):
+        is_selection = _has_upstream(inputs[0], ("Index", "MaskedSelect"), _NODES_AFTER_SELECTION)
+        return _of_tensor(name.lower(), shape, is_selection or sizes.is_per_item(shape[0]))
+    if name in ("Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Expand"):
         return read(inputs[0])
     if name in ("Add", "Sub"):
         return reduce(Reduction.plus, map(read, inputs))
     if name == "Mul" and len(inputs) == 1:
-        return read(inputs[0]).scaled()
+        return read(inputs[0]).times(node._saved_self if node.next_functions[0][0] is None else node._saved_other)
     if name == "Div" and len(inputs) == 1 and node.next_functions[0][0] is not None:
         return read(inputs[0]).divided(node._saved_other)
     return Reduction()
+
+
+def _name(node: Any) -> str:
+    return str(node.name().partition("Backward")[0])
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [each for each, _ in node.next_functions if each is not None]
+
+
+def _has_upstream(node: Any, names: Sequence[str], depth: int) -> bool:
+    """Within so many nodes, with no reduction in between."""
+    if not depth or _name(node) in ("Mean", "Sum", "Stack"):
+        return False
+    return _name(node) in names or any(_has_upstream(each, names, depth - 1) for each in _inputs(node))
 
 
 def _signed(number: int) -> int:
@@ -128,30 +187,62 @@ def _signed(number: int) -> int:
     return number - 2**64 if number >= 2**63 else number
 
 
-def _is_ctc(node: Any) -> bool:
-    """Its `zero_infinity` puts one more node in between."""
-    return any("Ctc" in each.name() for each in (node, *(each for each, _ in node.next_functions)) if each is not None)
-
-
 class ScalarCalls(TorchFunctionMode):
-    """Notes each call that gives one number. It does no more, so that the compiler can trace through it."""
+    """Notes the calls that give one number, stack or select. It does no more, so the compiler can trace through it."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[tuple[torch.Tensor, Any, Any, Any]] = []
+        self._calls: list[tuple[torch.Tensor, Any, Any, Any]] = []
+        self._selected: list[int] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.nn.functional.l1_loss and "weight" not in kwargs and not torch.compiler.is_compiling():
+            kwargs["weight"] = _weight_of_l1_loss()
         result = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.dim() == 0 and result.is_floating_point():
-            self.calls.append((result, func, args, kwargs))
+        if not isinstance(result, torch.Tensor) or not result.is_floating_point() or result.is_nested:
+            return result
+        if result.dim() == 0 or (result.dim() == 1 and (func is torch.stack or len(result) == 1)):
+            self._calls.append((result, func, args, kwargs))
+        if result.dim() and func in _SELECTING and isinstance(args[-1], torch.Tensor) and args[-1].dtype == torch.bool:
+            self._selected.append(len(result))
         return result
 
-    def read(self, loss: torch.Tensor, is_per_item: IsPerItem) -> Reduction:
+    @property
+    def has_sum(self) -> bool:
+        return any("sum" in (_name_of(function), kwargs.get("reduction")) for _, function, _, kwargs in self._calls)
+
+    def has_computed(self, loss: torch.Tensor) -> bool:
+        return any(result is loss and _name_of(function) not in _CONSTANTS for result, function, _, _ in self._calls)
+
+    def read(self, loss: torch.Tensor, sizes: BatchSizes) -> Reduction:
         found: dict[int, Reduction] = {}
-        for result, function, args, kwargs in self.calls:
-            found[id(result)] = _of_call(function, args, kwargs, found, is_per_item)
-        return found.get(id(loss), Reduction())
+        stacks: dict[int, list[Reduction]] = {}
+        for result, function, args, kwargs in self._calls:
+            name, first = _name_of(function), args[0] if args else None
+            if name == "stack":
+                stacks[id(result)] = [found.get(id(each), _UNKNOWN) for each in first or kwargs["tensors"]]
+            elif name in _CONSTANTS or not isinstance(first, torch.Tensor):
+                continue
+            elif name in ("mean", "sum") and id(first) in stacks:
+                found[id(result)] = _of_stack(name, stacks[id(first)], sizes)
+            elif name in ("mean", "sum", "nansum") and first.dim() and not found.get(id(first), _UNKNOWN).is_known:
+                is_per_item = len(first) in self._selected or sizes.is_per_item(len(first))
+                found[id(result)] = Reduction() if result.dim() else _of_tensor(name, first.shape, is_per_item)
+            else:
+                found[id(result)] = _of_call(function, args, kwargs, found)
+        return found.get(id(loss), _UNKNOWN)
+
+
+def _name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", "")).strip("_")
+
+
+def _weight_of_l1_loss() -> Any:
+    """torch does not pass that argument on to a mode, so watching would change the loss. Its frame still has it."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next((each for each in frames if each.f_code is torch.nn.functional.l1_loss.__code__), None)
+    return caller and caller.f_locals["weight"]
 
 
 def read_module(loss: torch.nn.Module, output: torch.Tensor, target: torch.Tensor) -> Reduction:
@@ -160,15 +251,9 @@ def read_module(loss: torch.nn.Module, output: torch.Tensor, target: torch.Tenso
 
 
 def _of_call(
-    function: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    found: Mapping[int, Reduction],
-    is_per_item: IsPerItem,
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], found: Mapping[int, Reduction]
 ) -> Reduction:
-    name = getattr(function, "__name__", "").strip("_")
-    if not args or not isinstance(args[0], torch.Tensor):
-        return Reduction()
+    name = _name_of(function)
     if (
         getattr(function, "__module__", None) == "torch.nn.functional"
         and "reduction" in _signature(function).parameters
@@ -176,19 +261,22 @@ def _of_call(
         bound = _signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
         return _of_loss_function(name, bound.args, bound.arguments)
-    if name in ("mean", "sum") and args[0].dim():
-        return _of_tensor(name, args[0].shape, is_per_item)
-    first = found.get(id(args[0]), Reduction())
+    if name == "nanmean":
+        return Reduction(as_count(args[0].isnan().logical_not().sum()))
     terms = [found[id(each)] for each in args[:2] if id(each) in found]
-    if name in ("mean", "sum", "neg", "to", "type", "type_as", "float", "double", "clone", "contiguous"):
-        return first
-    if name in ("add", "radd", "iadd", "sub", "isub", "rsub") and terms:
+    if terms and name in _SAME_NUMBER:
+        return terms[0]
+    if terms and name in ("add", "radd", "iadd", "sub", "isub", "rsub"):
         return reduce(Reduction.plus, terms)
-    if name in ("mul", "rmul", "imul") and len(terms) == 1:
-        return terms[0].scaled()
+    if name in ("mul", "rmul", "imul") and len(args) == 2:
+        # The factor is the one that is no loss. It may have been computed from the batch.
+        term, factor = args if found.get(id(args[0]), _UNKNOWN) is not _UNKNOWN else args[::-1]
+        if not found.get(id(factor), _UNKNOWN).is_known:
+            return found.get(id(term), _UNKNOWN).times(factor)
     if name in ("div", "truediv", "itruediv", "true_divide") and len(args) == 2:
-        return first.divided(args[1])
-    return Reduction(labels=tuple(each for term in terms for each in term.labels))
+        return found.get(id(args[0]), _UNKNOWN).divided(args[1])
+    labels = tuple(each for term in terms for each in term.labels)
+    return Reduction(labels=labels) if labels else _UNKNOWN
 
 
 def _of_loss_function(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Reduction:
@@ -196,10 +284,13 @@ def _of_loss_function(name: str, args: Sequence[Any], kwargs: Mapping[str, Any])
     scores, weight = args[0], kwargs.get("weight")
     has_classes = name in ("cross_entropy", "nll_loss")
     labels = ((args[1], kwargs["ignore_index"]),) if has_classes and not args[1].is_floating_point() else ()
+    size = args[1].numel() if labels else scores.numel()
+    if kwargs["reduction"] == "none":  # Of a batch of one sample.
+        return _UNKNOWN
     if kwargs["reduction"] == "sum" or kwargs.get("size_average") is False:
-        return Reduction(is_sum=True, labels=labels)
+        return Reduction(None, True, labels, size)
     if labels:
-        return Reduction(labels_counted(*labels[0], weight), labels=labels)
+        return Reduction(labels_counted(*labels[0], weight), False, labels, size)
     if name == "ctc_loss":
         return Reduction(scores.shape[1] if scores.dim() == 3 else 1)
     if kwargs["reduction"] == "batchmean":
@@ -207,4 +298,4 @@ def _of_loss_function(name: str, args: Sequence[Any], kwargs: Mapping[str, Any])
     if name in ("mse_loss", "l1_loss") and weight is not None:
         return Reduction(as_count(weight.sum()))
     is_by_element = has_classes or name.endswith("_loss") or name.startswith(("binary_cross_entropy", "kl_div"))
-    return Reduction(scores.numel() if is_by_element else None)
+    return Reduction(size if is_by_element else None, size=size)

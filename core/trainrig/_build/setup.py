@@ -152,7 +152,11 @@ class StageSetup:
         self._undo.enter_context(self._compiled_before)
         self._compiled_before.enter_context(wrappers_off(self.module, stays=self.objects.as_built.has))
         ours = (self.run.folder / "checkpoints").resolve()
-        for callback in self.trainer.callbacks:
+        for index, callback in enumerate(self.trainer.callbacks):
+            is_after_average = any(map(patches.swaps_weights, self.trainer.callbacks[:index]))
+            if is_after_average and patches.saves_pruned_weights(callback) and self.trainer.state.fn == "fit":
+                message = "ModelPruning would save other weights than the average that is validated."
+                raise self.stage.error(f"{message} Give it make_pruning_permanent: false.", "callbacks")
             if isinstance(callback, ModelCheckpoint):
                 callback.dirpath = callback.dirpath or str(self.run.folder / users_files.FOLDER / self.stage.name)
                 if Path(callback.dirpath).resolve() == ours:

@@ -19,7 +19,8 @@ _WHOLE, _MASK = "_orig", "_mask"
 def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, as_built: AsBuilt) -> None:
     saved = checkpoint["state_dict"]
     tensors = dict(root.named_parameters()) | dict(root.named_buffers())
-    kept = {name + end: tensors[name + end].detach() for name in _pruned(tensors) for end in (_WHOLE, _MASK)}
+    pruned = [name + end for name in _pruned(tensors) for end in (_WHOLE, _MASK)]
+    kept = {name: saved.get(name, tensors[name]).detach() for name in pruned}  # What is saved may be an average.
     missing = {name: each for name, each in tensors.items() if name not in saved and _is_dense(each)}
     renamed = {each.data_ptr() for each in saved.values() if _is_dense(each)} if missing else set()
     for name, tensor in missing.items():

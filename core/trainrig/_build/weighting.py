@@ -35,21 +35,30 @@ class StepWeights:
 
     def summed(self, loss: torch.Tensor, window: int, *, opens: bool, closes: bool) -> torch.Tensor:
         """For a loss that is a sum. It undoes Lightning's division by `window`, and the strategy's by the ranks."""
+        if opens or closes:  # A rank whose batches have been empty so far cannot tell a sum, and adds up its counts.
+            self._total_of(0, loss)
         return self._added(loss * (window * self._world.size), opens, closes)
 
     def weighted(self, loss: torch.Tensor, count: Count, window: int, *, opens: bool, closes: bool) -> torch.Tensor:
         """Lightning has divided the loss by `window`, and the strategy will average over the ranks."""
         self._own = count if opens else self._own + count
         if closes:
-            assumed, total = self._total, self._world.all_reduce_sum(self._own)
+            assumed, total = self._total, self._total_of(self._own, loss)
             self._total, self.counted = _or_one(total), self.counted + total
             if not isinstance(total, torch.Tensor) and not total:
                 notice("No label of a step counts, so it learns nothing. If that is not meant, check the labels.")
             if not opens:
                 self._correct(assumed / self._total)
         elif opens:
-            self._total = _or_one(self._world.all_reduce_sum(count)) * window
+            self._total = _or_one(self._total_of(count, loss)) * window
         return self._added(masked(loss, count) * (count * window * self._world.size / self._total), opens, closes)
+
+    def _total_of(self, count: Count, loss: torch.Tensor) -> Count:
+        """Over all ranks. They use the device's group or the host's alike, whichever way each has come by its count."""
+        if self._world.size > 1 and not loss.is_cpu and not isinstance(count, torch.Tensor):
+            count = loss.new_full((), count, dtype=torch.float32)
+        total: Count = self._world.all_reduce_sum(count)
+        return total
 
     def _added(self, loss: torch.Tensor, opens: bool, closes: bool) -> torch.Tensor:
         part = loss.detach().to(torch.promote_types(loss.dtype, torch.float32))

@@ -29,7 +29,7 @@ class Ema(Callback):
         """The weights that train, while the model is validated with the average."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        named = _uncompiled(dict(pl_module.named_parameters()))
+        named = _by_bare_name(dict(pl_module.named_parameters()))
         self._parameters = {name: each for name, each in named.items() if each.is_floating_point()}
         self._averages = {}
         self._add(name for name, each in self._parameters.items() if each.requires_grad)
@@ -95,7 +95,7 @@ class Ema(Callback):
         self._updates = state_dict["updates"]
         if not self._updates:
             return
-        weights, averages = (_uncompiled(state_dict.get(key, {})) for key in ("weights", "averages"))
+        weights, averages = (_by_bare_name(state_dict.get(key, {})) for key in ("weights", "averages"))
         saved = [name for name in self._parameters if name in weights]
         self._averages = {name: self._averages[name] for name in saved if name in self._averages}
         self._add(saved)
@@ -105,9 +105,9 @@ class Ema(Callback):
             weight.copy_(weights[name])
 
 
-def _uncompiled(by_name: dict[str, Any]) -> dict[str, Any]:
-    """A branch may compile a child that its parent did not."""
-    return {name.replace("_orig_mod.", ""): each for name, each in by_name.items()}
+def _by_bare_name(by_name: dict[str, Any]) -> dict[str, Any]:
+    """A branch may compile a child that its parent did not, and pruning renames what it prunes."""
+    return {name.replace("_orig_mod.", "").removesuffix("_orig"): each for name, each in by_name.items()}
 
 
 def _address(tensor: torch.Tensor) -> tuple[object, int]:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelPruning
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from trainrig._build.loggers import build_loggers, silent_loggers
@@ -19,6 +21,7 @@ from trainrig._build.targets import check_targets
 from trainrig._build.weights import users_model
 from trainrig._checkpoints.top_k import TopK
 from trainrig._checkpoints.view import RunCheckpoints
+from trainrig._config.tree import Live
 from trainrig._evaluation.collected import Batch, Batches
 from trainrig._evaluation.formats import FORMATS
 from trainrig._evaluation.output import whole, write_predictions
@@ -28,7 +31,9 @@ from trainrig._evaluation.watcher import Watcher
 from trainrig._evaluation.weights import Weights
 from trainrig._hardware.resolve import Hardware, one_cpu
 from trainrig._lightning.connectors import GivenCheckpoint
-from trainrig._plan.plan import Plan
+from trainrig._lightning.patches import swaps_weights
+from trainrig._plan.plan import Plan, StagePlan
+from trainrig._plan.slots import Slot
 from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.loggers import Loggers
@@ -133,7 +138,7 @@ def _evaluation(
             run,
             weights.changes,
             load_weights=lambda module: weights.load(objects, module),
-            callbacks=build_callbacks(plan, stage, run),
+            callbacks=_callbacks(plan, stage, run),
             loggers=loggers.shown,
             steps_before=loggers.steps_before,
         )
@@ -144,6 +149,20 @@ def _evaluation(
             setup.trainer.count_as_after_fit(checkpoint)
         with loggers.open(hyperparameters=None):
             yield setup, loggers
+
+
+def _callbacks(plan: Plan, stage: StagePlan, run: RunInfo) -> list[Callback]:
+    """A live one that changes the weights still has those of its training, and the checkpoint has its effect."""
+    built = zip(stage.callbacks, build_callbacks(plan, stage, run), strict=True)
+    return [
+        each
+        for slot, each in built
+        if not (_is_live(slot, each) and (swaps_weights(each) or isinstance(each, ModelPruning)))
+    ]
+
+
+def _is_live(slot: Slot, built: object) -> bool:
+    return isinstance(slot.target, Live) and slot.target.value is built
 
 
 def _record_of_no_run(plan: Plan) -> RunRecord:

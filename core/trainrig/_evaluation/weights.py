@@ -104,7 +104,7 @@ class Weights:
         )
         restore_stripped(self.checkpoint, module, prunes=False)
         if self.state:
-            state = module_state.latest(self.state.ranks[0].module)
+            state = module_state.as_validated(self.state.ranks[0].module)
             module_state.restore_values(module, state, objects, with_loss=False)
 
     def _is_overridden(self, *path: str) -> bool:

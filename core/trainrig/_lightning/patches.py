@@ -61,3 +61,8 @@ def draws_lottery_ticket(callback: Callback) -> bool:
 def swaps_weights(callback: Callback) -> bool:
     """Whether it has the model validated and saved with other weights. Any callback can say so by that attribute."""
     return getattr(callback, "swaps_weights", isinstance(callback, WeightAveraging))
+
+
+def saves_pruned_weights(callback: Callback) -> bool:
+    """It then takes a checkpoint's weights from the model anew, whatever an earlier callback has put there."""
+    return isinstance(callback, ModelPruning) and callback._make_pruning_permanent

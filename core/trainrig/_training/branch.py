@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAv
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrig._build.setup import StageSetup
+from trainrig._build.stripped import STRIPPED, bare_name
 from trainrig._build.weights import load_checkpoint
 from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._data.digest import digest
@@ -100,7 +101,8 @@ class Branch:
 
         # These two save their average as the model's weights, and training goes on from the ones that it had reached.
         if "Ema" in dropped:
-            _put_back(checkpoint["state_dict"], dropped["Ema"].get("weights", {}))
+            for key in ("state_dict", STRIPPED):
+                _put_back(checkpoint.get(key, {}), dropped["Ema"].get("weights", {}))
         if "current_model_state" in checkpoint and not any(isinstance(each, WeightAveraging) for each in kept):
             checkpoint["state_dict"] = checkpoint.pop("current_model_state")
 
@@ -122,7 +124,8 @@ def _kind(state_key: str) -> str:
 
 def _put_back(state: dict[str, Any], weights: Mapping[str, torch.Tensor]) -> None:
     """By address, which covers tied weights under each of their names."""
-    trained = {state[name].data_ptr(): each for name, each in weights.items() if name in state}
+    by_name = {bare_name(name): each for name, each in weights.items()}
+    trained = {each.data_ptr(): by_name[bare_name(name)] for name, each in state.items() if bare_name(name) in by_name}
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and value.numel():
             state[key] = trained.get(value.data_ptr(), value)

@@ -64,7 +64,7 @@ class StageStart:
         if self._state is None or self._last is None or not self._is_model_new or not self._stage.index:
             return
         trainer.precision_plugin.convert_module(users_model(module))
-        state, modules = module_state.latest(self._own()), module_state.modules_of(module, with_loss=False)
+        state, modules = module_state.as_validated(self._own()), module_state.modules_of(module, with_loss=False)
         if self.resumed:
             if (names := self._own().get(module_state.FROZEN_AT_START)) is not None:
                 module_state.restore_frozen(modules, names)
