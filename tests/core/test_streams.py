@@ -352,6 +352,24 @@ def test_a_stream_finds_its_place_with_no_setting(kind):
     assert read(HARD_TO_FIND[kind], stops=[4, 6, 9]) == read(HARD_TO_FIND[kind])
 
 
+@pytest.mark.parametrize("where", ["config", "module", "hook"])
+@pytest.mark.parametrize("stream", [OwnGenerator, CountsPasses, KeepsItsStart])
+def test_a_stream_goes_on_if_a_reload_gives_it_again(stream, where):
+    def build():
+        reader = Reader(lambda: DataLoader(reader.kept if where == "module" else stream(), 2))
+        reader.kept = stream()
+        return reader
+
+    def run(stops):
+        data = {"train": stream, "batch_size": 2} if where == "config" else None
+        settings = {"model": build, "data": data, "max_epochs": 4}
+        return list(read(None, settings, "trainer.reload_dataloaders_every_n_epochs=2", stops=stops))
+
+    whole = run([])
+    epoch = len(whole) // 4
+    assert run([epoch + 1, 3 * epoch + 1]) == run([2 * epoch]) == whole
+
+
 def test_a_stream_that_restarts_does_not_read_earlier_epochs_again():
     class Counts(ByEpoch):
         def __iter__(self):

@@ -120,6 +120,26 @@ class Grows(Net):
         return super().features(x, numbers) * getattr(self, "gate", 1)
 
 
+class PrunesAfterValidating(Net):
+    """Only rank 0 has a validation batch."""
+
+    def on_train_batch_start(self, *_):
+        if self.batches == 5:
+            prune.l1_unstructured(self.body, "weight", 0.1)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.03)
+
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader([rows()[0]])
+
+    def validation_step(self, batch):
+        self.loss(batch)
+
+    def on_train_end(self):
+        prune.remove(prune.l1_unstructured(self.body, "weight", 0.5), "weight")
+
+
 class Reshapes(Net):
     def on_train_batch_start(self, *_):
         if self.batches == 2:
@@ -263,6 +283,7 @@ SCENARIOS = {
     "parameters that some ranks or all leave unused": [Routes],
     "the same, in a part of a window": [Routes, "accumulate=2", "trainer.gradient_clip_val=0.3"],
     "pruning, and a new parameter": [Grows],
+    "pruning after a validation": [PrunesAfterValidating],
     "parameters that change shape or are replaced": [Reshapes],
     "a parameter outside the module": [Outside],
     "two passes in backward": [TwoPasses],

@@ -1,7 +1,7 @@
 """A stage's data: puts a feed behind each loader, and keeps their place."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from trainrig._build.kept_splits import KeptSplits
 from trainrig._build.loaders import LoaderSettings, OwnLoader, altered, is_transparent
 from trainrig._data.feed import Feed, Seek
-from trainrig._data.generators import FirstStates, Twins
+from trainrig._data.generators import FirstStates, Twins, parts_of
 from trainrig._data.indexed import IndexedFeed, RankBatches, Seeds
 from trainrig._data.order import length_of
 from trainrig._data.randomness import derive, seeded
@@ -55,6 +55,10 @@ class StageData:
         self._fewest = 1
         self._step_at_epoch_start: int | None = None
         self._saved_states: Sequence[Mapping[str, Any]] | None = None
+        self._lasting: list[object] | None = None
+        """The iterables that are older than the training loaders, so that a reload may give them again."""
+        self.given_loader: Any = None
+        """The config's training loader."""
         self.batch_size: int | None = None
         """The size of a training batch, unless a batch sampler or a custom loader fixes it."""
 
@@ -91,12 +95,17 @@ class StageData:
         if self._kept_splits and self._splits.holder is not None:
             self._kept_splits.set_up(self._splits.holder)
         self._splits.before_request(epoch)
+        if self._lasting is None:
+            given = getattr(self.given_loader, "dataset", self.given_loader)
+            held = parts_of(given, *getattr(self._splits.holder, "__dict__", {}).values())
+            self._lasting = [each for each in held if isinstance(each, Iterable) and hasattr(each, "__dict__")]
         return seeded(self._run.seed if epoch == 0 else derive(self._run.seed, "loaders", epoch))
 
     def feeds(self, split: str, loaders: Sequence[Any]) -> list[Feed]:
         if split in self._undo:
             self._undo[split].close()
         undo, twins = self._undo.setdefault(split, ExitStack()), Twins(self._first_states)
+        before = self.feeds_of(split)
         feeds = self._feeds[split] = [self.feed(loader, split, index, twins) for index, loader in enumerate(loaders)]
         for loader, feed in zip(loaders, feeds, strict=True):
             undo.callback(feed.close)
@@ -107,15 +116,25 @@ class StageData:
         if split == "train":
             for feed in feeds:
                 feed.group = feeds
+            for old, new in zip(before, feeds, strict=False):
+                if isinstance(old, StreamFeed) and isinstance(new, StreamFeed) and old.stream is new.stream:
+                    new.go_on_from(old)
             self._check_resume_key([feed for feed in feeds if isinstance(feed, StreamFeed)])
         return list(feeds)
 
     def begin_epoch(self, epoch: int, *, are_reloaded: bool) -> None:
-        if are_reloaded:
-            self._saved_states = None
+        states, self._saved_states = self._saved_states, None if are_reloaded else self._saved_states
         self._step_at_epoch_start = self._clock.now()[1] if self._clock else None
         for index, feed in enumerate(self.feeds_of("train")):
-            feed.begin_epoch(epoch, self._saved_states[index] if self._saved_states else None)
+            state = states[index] if states and index < len(states) else None
+            is_same_stream = state is not None and state.get("lasts") == self._lasting_number(feed) != 0
+            feed.begin_epoch(epoch, state if is_same_stream or not are_reloaded else None)
+
+    def _lasting_number(self, feed: Feed) -> int:
+        """Which of those the feed reads, counted from 1, or else 0. Workers read copies, which a reload ends."""
+        if not isinstance(feed, StreamFeed) or getattr(feed.shown, "num_workers", None):
+            return 0
+        return next((number for number, each in enumerate(self._lasting or (), 1) if each is feed.stream), 0)
 
     def as_at_epoch_start(self) -> AbstractContextManager[None]:
         """For a resume that runs an epoch's start hooks again, which may seed the data by `global_step`."""
@@ -148,7 +167,7 @@ class StageData:
     def state_dict(self, position: int) -> list[Mapping[str, Any]]:
         if self._saved_states:
             return list(self._saved_states)
-        states = [feed.state(position) for feed in self.feeds_of("train")]
+        states = [feed.state(position) | {"lasts": self._lasting_number(feed)} for feed in self.feeds_of("train")]
         if states:  # What belongs to no one feed is kept with the first.
             states[0] |= {"splits": self._splits.state_dict(), "step_at_epoch_start": self._step_at_epoch_start}
         return list(states)

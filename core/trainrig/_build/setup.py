@@ -34,7 +34,7 @@ from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rat
 from trainrig._build.parameters import Patterns
 from trainrig._build.plain import PlainModule
 from trainrig._build.rates import scale_scheduler
-from trainrig._build.stripped import pruned_like, restore_stripped
+from trainrig._build.stripped import apply_masks, pruned_like, restore_stripped
 from trainrig._build.trainer import make_trainer
 from trainrig._build.weighting import StepWeights
 from trainrig._checkpoints import users_files
@@ -113,7 +113,7 @@ class StageSetup:
 
     def fit(self, observer: Observer) -> None:
         train = self.objects.loader(self.stage, "train") if "train" in self.stage.splits else None
-        val = self.validation_loaders()
+        val, self.data.given_loader = self.validation_loaders(), train
         with self.running(observer), self._lent_optimizer:
             if slot := optimizer_slot(self.objects.plan, self.stage, self.module):
                 self._lend_optimizer(slot)
@@ -286,6 +286,7 @@ class StageSetup:
         self._modes.note_eval_mode()
         if self._wrapper and self.trainer.state.fn == "fit":
             sync_buffers(self._wrapper)
+            apply_masks(self.module)  # A rank may get no batch.
 
     def evaluation_batches_done(self) -> None:
         if self.hardware.shards and (finish := getattr(self.trainer.strategy, "on_evaluation_batches_end", None)):

@@ -49,6 +49,14 @@ def restore_stripped(checkpoint: Mapping[str, Any], root: nn.Module, *, prunes: 
                 setattr(*_owner(root, name), kept[name].to(tensor.device, copy=True))
 
 
+def apply_masks(root: nn.Module) -> None:
+    """As a forward pass does. Further pruning chooses by the result."""
+    tensors = dict(root.named_parameters()) | dict(root.named_buffers())
+    for name in _pruned(tensors):
+        whole = tensors[name + _WHOLE]
+        setattr(*_owner(root, name), tensors[name + _MASK].to(whole.dtype) * whole)
+
+
 def pruned_like(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """The same weights, with a mask for exactly those layers that are pruned in the model."""
     own = dict(model.named_parameters()) | dict(model.named_buffers())

@@ -73,6 +73,10 @@ class StreamFeed(Feed):
     def close(self) -> None:
         self._reader.close()
 
+    def go_on_from(self, earlier: "StreamFeed") -> None:
+        """A reload has given the same stream again."""
+        self._reader.go_on_from(earlier._reader)
+
     @override
     def begin_epoch(self, epoch: int, state: Mapping[str, Any] | None) -> None:
         state = state if state and "ranks" in state else None  # Otherwise a feed of another kind wrote it.

@@ -191,6 +191,12 @@ class StreamReader:
             self._history, self._is_in_pass = self._history_after_pass(), False
             self._holdings = Holdings(self.stream)
 
+    def go_on_from(self, earlier: "StreamReader") -> None:
+        earlier._forget_loaded_state()
+        if not getattr(earlier._loader, "num_workers", 0):
+            self._history, self.has_ended = earlier._history, earlier.has_ended
+            self._first_generators = earlier._first_generators
+
     def begin_epoch(self, epoch: int, saved: Mapping[str, Any] | None) -> bool:
         """False if the stream does not come to the place that `saved` has for it."""
         self.end_pass()
