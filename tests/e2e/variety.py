@@ -117,12 +117,13 @@ def partly_labelled(n: int = 40, seed: int = 0):
 
 
 class Files(models.Stream):
-    """Shares files of seven samples out among the ranks and their workers, so that some get more, or none."""
+    """Shares small files out among the ranks and their workers, so that some get more, or none."""
 
     def rows(self):
         ranks = torch.distributed
         rank, size = (ranks.get_rank(), ranks.get_world_size()) if ranks.is_initialized() else (0, 1)
-        files = [range(len(self.x))[start : start + 7] for start in range(0, len(self.x), 7)][rank::size]
+        rows = 7 if size > 1 else 6  # On one process, torch's BatchNorm refuses a worker's lone last sample.
+        files = [range(len(self.x))[start : start + rows] for start in range(0, len(self.x), rows)][rank::size]
         worker = torch.utils.data.get_worker_info()
         return [row for file in (files[worker.id :: worker.num_workers] if worker else files) for row in file]
 
