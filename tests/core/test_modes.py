@@ -163,6 +163,18 @@ def test_a_buffer_outside_the_state_dict_is_evaluated_as_it_was_averaged():
     assert run.test()["test/loss"] == pytest.approx(run.best["value"], rel=1e-6)
 
 
+class CompilesInSetup(models.Lit):
+    def setup(self, stage):
+        if stage == "fit":
+            self.net.backbone = torch.compile(self.net.backbone, backend="eager")
+
+
+def test_an_average_from_before_a_child_was_compiled_is_what_is_evaluated():
+    settings = {"model": CompilesInSetup, "callbacks": [lambda: EMAWeightAveraging(decay=0.8)]}
+    run = train(LIT, settings, "checkpoint.monitor=val/loss")
+    assert run.validate(checkpoint="best")["val/loss"] == pytest.approx(run.best["value"], rel=1e-6)
+
+
 class Modes(pl.Callback):
     def on_train_batch_end(self, trainer, module, *_):
         self.in_eval_mode = [name for name, each in module.model.named_modules() if not each.training]

@@ -17,7 +17,7 @@ _WHOLE, _MASK = "_orig", "_mask"
 
 
 def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, as_built: AsBuilt) -> None:
-    saved = checkpoint["state_dict"]
+    saved = keyed_like(root, checkpoint["state_dict"])  # An average may be a copy from before a child was compiled.
     tensors = dict(root.named_parameters()) | dict(root.named_buffers())
     pruned = [name + end for name in _pruned(tensors) for end in (_WHOLE, _MASK)]
     kept = {name: saved.get(name, tensors[name]).detach() for name in pruned}  # What is saved may be an average.
