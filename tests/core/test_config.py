@@ -2,7 +2,7 @@ import json
 
 import jsonschema
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
@@ -226,6 +226,7 @@ TRICKY = st.sampled_from(
 
 
 @given(st.dictionaries(st.text(min_size=1), st.recursive(SCALARS | TRICKY, st.lists, max_leaves=6), min_size=1))
+@example({"<<": []})
 def test_the_recorded_config_reads_back_as_it_was(data):
     assert read_yaml(as_yaml(data), Origin("c", REPO)).plain() == data
 

@@ -156,7 +156,8 @@ def check(drawn, done):
 
 def soak(crashes, real_signals, seed, only=None):
     done, failures, number = Counter(), 0, only or 0
-    while done["crashes"] < crashes or done["real signals"] < real_signals:
+    least = {"crashes": crashes, "real signals": real_signals, "Reload": 1, "Split": 1, "Agreement": 1, "Coverage": 1}
+    while any(done[key] < count for key, count in least.items()):
         rng = random.Random(f"{seed} {number}")
         drawn = variety.draw(rng)
         wants_real = done["real signals"] < real_signals * (done["crashes"] + 1) / crashes

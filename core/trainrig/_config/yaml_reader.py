@@ -135,7 +135,7 @@ class _Reader:
             self._budget.values -= 1  # A key is no value.
             if isinstance(key, dict | list):
                 raise here.error("a key must be a word or a number.")
-            if key == "<<":
+            if key == "<<" and not getattr(event, "style", None):  # In quotes, it is text.
                 sources += self._merge_sources(here, depth)
                 continue
             place = here.child(key)
