@@ -12,12 +12,15 @@ from trainrig._errors import ConfigError, Interrupted, RunFailed
 from trainrig._registry.component import Command, Component, Options, Section
 from trainrig._registry.contracts import Device, Job, RunInfo, Stage, StageChanges, Trial
 from trainrig._registry.hooks import hookimpl
+from trainrig._secrets import hide_secrets
 
 if TYPE_CHECKING:
     from trainrig._engine import Engine
     from trainrig._lightning.step import Step
     from trainrig._reporting.images import log_image
     from trainrig._run import Run
+    from trainrig._runs.locks import Lock
+    from trainrig._runs.scratch import scratch_folder
     from trainrig._training.monitor import Monitor
 
 __all__ = [
@@ -30,6 +33,7 @@ __all__ = [
     "Engine",
     "Interrupted",
     "Job",
+    "Lock",
     "Monitor",
     "Options",
     "Run",
@@ -40,8 +44,10 @@ __all__ = [
     "StageChanges",
     "Step",
     "Trial",
+    "hide_secrets",
     "hookimpl",
     "log_image",
+    "scratch_folder",
 ]
 
 _old_package.serve_from_lightning()
@@ -49,10 +55,12 @@ _frozen.import_from_copies()
 
 _ON_FIRST_USE = {
     "Engine": "_engine",
+    "Lock": "_runs.locks",
     "Monitor": "_training.monitor",
     "Run": "_run",
     "Step": "_lightning.step",
     "log_image": "_reporting.images",
+    "scratch_folder": "_runs.scratch",
 }
 
 if not TYPE_CHECKING:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainrig._errors import ConfigError, RunFailed
 from trainrig._runs.jobs import has_job_folder, is_reserved
-from trainrig._runs.locks import is_locked, is_locked_here, locked
+from trainrig._runs.locks import is_locked, lock_held_here, locked
 from trainrig._runs.record import (
     FILE,
     SPARE,
@@ -171,7 +171,7 @@ def discard(folder: Path, run_id: str, existed: Path) -> None:
 
 def has_just_ended_here(folder: Path) -> bool:
     """Plugins hear of a run's end while its process still has the lock."""
-    return is_locked_here(folder) and read_record(folder).status != "running"
+    return lock_held_here(folder) is not None and read_record(folder).status != "running"
 
 
 def current_record(folder: Path) -> RunRecord:
