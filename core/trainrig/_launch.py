@@ -10,7 +10,7 @@ from typing import Any
 
 from trainrig._config.live import changes_excused
 from trainrig._config.tree import Live, Node
-from trainrig._errors import ConfigError
+from trainrig._errors import ConfigError, machine_trouble_explained
 from trainrig._hardware.resolve import resolve_hardware
 from trainrig._hardware.world import is_in_event
 from trainrig._imports import load, project
@@ -21,6 +21,7 @@ from trainrig._registry.contracts import Job
 from trainrig._terminal import output_errors_forgiven
 
 
+@machine_trouble_explained()
 def launch(plan: Plan, work: str, **arguments: Any) -> Any:
     """Call `work(plan, hardware, **arguments)` on every rank, and return what rank 0 returned.
 
@@ -52,6 +53,7 @@ def launch(plan: Plan, work: str, **arguments: Any) -> Any:
             return pickle.loads(result.read_bytes())
 
 
+@machine_trouble_explained()
 def run_here(plan: Plan, work: str, then: Callable[[Plan], object]) -> None:
     """Call `work(plan)` and `then(plan)` in this process, however many ranks the plan has."""
     with project(plan.roots):
@@ -59,6 +61,7 @@ def run_here(plan: Plan, work: str, then: Callable[[Plan], object]) -> None:
         then(plan)
 
 
+@machine_trouble_explained()
 def call_here(plan: Plan, work: str, **arguments: Any) -> None:
     """Call `work(plan, **arguments)` in this process, which is where the config's live objects are."""
     with project(plan.roots), changes_excused(_live_values(plan)):

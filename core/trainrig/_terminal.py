@@ -18,6 +18,8 @@ from rich.text import Text
 from trainrig._secrets import hide_secrets
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_GONE = (errno.EPIPE, errno.EIO)
+"""What a pipe without a reader answers, and a terminal that has been closed."""
 _log = logging.getLogger("trainrig")
 
 
@@ -77,37 +79,56 @@ def notices_once(*, silent: bool = False) -> Iterator[None]:
         _log.removeFilter(is_new)
 
 
-def forgive_output_errors() -> list[io.FileIO]:
-    """Drop what stdout and stderr cannot take, instead of raising in whoever prints. Returns the files changed.
+def open_closed_streams() -> None:
+    """Put the null device in place of a standard stream that is closed.
 
+    Otherwise the next file or socket would take its descriptor, and get whatever C code prints.
+    """
+    for descriptor in range(3):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # It takes the lowest that is free.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        stream = getattr(sys, name)
+        if stream is None or getattr(stream, "closed", False):
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
+
+
+def forgive_output_errors(*, in_run: bool = True) -> dict[io.FileIO, Any]:
+    """Drop what stdout and stderr cannot take, instead of raising in whoever prints. Returns what it has replaced.
+
+    Outside a run, that holds only where the reader has gone: a listing that a full disk has cut short must fail.
     The change is to the file under each stream, so it also holds for code that has kept a reference to the stream.
     """
-    changed = []
+    replaced = {}
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         buffer = getattr(stream, "buffer", None)
         file = getattr(buffer, "raw", buffer)
-        if isinstance(file, io.FileIO) and "write" not in vars(file):
-            vars(file)["write"] = _ForgivingWrite(file)
-            changed.append(file)
-    return changed
+        if isinstance(file, io.FileIO) and file not in replaced and not getattr(file.write, "in_run", False):
+            replaced[file], vars(file)["write"] = file.write, _ForgivingWrite(file, in_run)
+    return replaced
 
 
 @contextmanager
 def output_errors_forgiven() -> Iterator[None]:
-    changed = forgive_output_errors()
+    open_closed_streams()
+    replaced = forgive_output_errors()
     try:
         yield
     finally:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             with suppress(ValueError):  # It has been closed.
                 stream.flush()
-        for file in changed:
+        for file, write in replaced.items():
             del vars(file)["write"]
+            if isinstance(write, _ForgivingWrite):
+                vars(file)["write"] = write
 
 
 class _ForgivingWrite:
-    def __init__(self, file: io.FileIO) -> None:
-        self._file, self._has_failed = file, False
+    def __init__(self, file: io.FileIO, in_run: bool) -> None:
+        self._file, self.in_run, self._has_failed = file, in_run, False
 
     def __call__(self, data: Any) -> int:
         try:
@@ -115,15 +136,19 @@ class _ForgivingWrite:
         except OSError as error:
             if error.errno is None:  # A signal's handler has raised it.
                 raise
+            if error.errno not in _GONE and not self.in_run:
+                error.filename = "the standard output" if self._file.fileno() == 1 else "the standard error"
+                self.in_run = self._has_failed = True  # Python tries again as it exits.
+                raise
             self._drop(error)
             written = None
         return len(data) if written is None else written
 
     def _drop(self, error: OSError) -> None:
-        if error.errno in (errno.EPIPE, errno.EIO):  # Unlike a full disk, it is gone for good, also for C code.
+        if error.errno in _GONE:  # Unlike a full disk, it is gone for good, also for C code.
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._file.fileno())
-        if not self._has_failed:
+        if self.in_run and not self._has_failed:
             self._has_failed = True
             with suppress(OSError):  # stderr may be what has failed.
                 os.write(2, f"Output is being lost: {error.strerror}. The run goes on.\n".encode())

@@ -12,11 +12,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from trainrig._errors import ConfigError, Interrupted, NotExact, RunFailed
+from trainrig._errors import ConfigError, Interrupted, NotExact, RunFailed, explained
 from trainrig._exit import exit_at_once, skip_last_collection
 from trainrig._registry.kinds import ALL_KINDS
 from trainrig._secrets import hide_secrets
-from trainrig._terminal import forgive_output_errors, say, show_table
+from trainrig._terminal import forgive_output_errors, open_closed_streams, say, show_table
 
 _WORK_LEFT = 75
 """sysexits.h's status for "try again later"."""
@@ -214,6 +214,8 @@ def new_plugin(name: str, kind: Annotated[str, typer.Option(help=f"What it gives
 
 
 def main() -> None:
+    open_closed_streams()
+    forgive_output_errors(in_run=False)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             # An ASCII locale is one that was never set, and a printed config must keep its accents.
@@ -225,10 +227,9 @@ def main() -> None:
     signal.signal(signal.SIGINT, lambda number, frame: exit_at_once(128 + number))
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        # Calling the app itself would put typer's excepthook over ours.
-        typer.main.get_command(_app_for(sys.argv[1] if sys.argv[1:] else ""))(prog_name="engine")
+        _run_command()
     except ConfigError as error:
-        _exit(2, str(error))
+        _exit(2, str(error), is_own=error.errno is not None)
     except NotExact as error:
         _exit(1, str(error))
     except RunFailed as error:
@@ -241,6 +242,19 @@ def main() -> None:
         if hide_secrets(words := _last_words(error)) != words:  # wandb's excepthook would print it as it is.
             _exit(1, words)
         raise
+
+
+def _run_command() -> None:
+    try:
+        try:
+            # Calling the app itself would put typer's excepthook over ours.
+            typer.main.get_command(_app_for(sys.argv[1] if sys.argv[1:] else ""))(prog_name="engine")
+        finally:
+            sys.stdout.flush()
+    except Exception as error:
+        if (short := explained(error, of_users_code=True)) is None:
+            raise
+        _exit(2 if isinstance(short, ConfigError) else 1, str(short), is_own=True)
 
 
 def _last_words(error: BaseException) -> str:
@@ -271,8 +285,9 @@ def _show_metrics(metrics: dict[str, float]) -> None:
         show_table(("metric", "value"), [(name, f"{value:.6g}") for name, value in metrics.items()])
 
 
-def _exit(status: int, message: str) -> None:
-    if status == 1 or _is_rank_zero():  # The ranks share any other reason to stop.
+def _exit(status: int, message: str, *, is_own: bool = False) -> None:
+    forgive_output_errors()  # The status must get out, even if the message cannot.
+    if status == 1 or is_own or _is_rank_zero():  # The ranks share any other reason to stop.
         say(message, stderr=True)
     sys.exit(status)
 
