@@ -15,6 +15,7 @@ from trainrig._data.feed import Feed, Seek
 from trainrig._data.generators import FirstStates, Twins, parts_of
 from trainrig._data.indexed import IndexedFeed, RankBatches, Seeds
 from trainrig._data.order import length_of
+from trainrig._data.pool import WorkerWatch
 from trainrig._data.randomness import derive, seeded
 from trainrig._data.splits import Splits
 from trainrig._data.stream import StreamFeed, StreamSettings
@@ -29,6 +30,7 @@ from trainrig._registry.contracts import RunInfo
 from trainrig._terminal import notice
 
 _PASSES_BESIDE_A_STREAM = 1_000_000
+_SETS_WITH_IDLE_WORKERS = 2
 
 
 class StageData:
@@ -57,6 +59,7 @@ class StageData:
         self._saved_states: Sequence[Mapping[str, Any]] | None = None
         self._lasting: list[object] | None = None
         """The iterables that are older than the training loaders, so that a reload may give them again."""
+        self.workers = WorkerWatch()
         self.given_loader: Any = None
         """The config's training loader."""
         self.batch_size: int | None = None
@@ -188,14 +191,18 @@ class StageData:
         )
         if not is_transparent(loader):
             self._settings.refuse_for_opaque(loader, split)
-            return StreamFeed(loader, training, settings, self._world, policy=None)
+            return StreamFeed(loader, training, settings, self._world, None, self.workers)
         configured = self._settings.apply(loader, split)
         shown, is_stream = configured.loader, isinstance(loader.dataset, IterableDataset)
         if training:
             self.batch_size = configured.batch_size
-        policy = WorkerPolicy(keeps_workers=isinstance(loader, OwnLoader) and not is_stream, can_pin=self._can_pin)
+        policy = WorkerPolicy(
+            keeps_workers=isinstance(loader, OwnLoader) and not is_stream,
+            can_pin=self._can_pin,
+            is_among_first=index < _SETS_WITH_IDLE_WORKERS,
+        )
         if is_stream:
-            return StreamFeed(shown, training, settings, self._world, policy)
+            return StreamFeed(shown, training, settings, self._world, policy, self.workers)
 
         batch_seed = derive(seed, self._stage.index, self._world.rank) if training else seed
         seeds = Seeds(order=seed, batches=batch_seed, twins=twins or Twins(self._first_states))
@@ -206,6 +213,7 @@ class StageData:
             training,
             seeds,
             policy,
+            self.workers,
             world,
             keeps_batches_whole=configured.has_configs_batch_sampler,
             fewest=self._fewest,

@@ -15,9 +15,10 @@ from trainrig._data import workers
 from trainrig._data.feed import Feed, Seek
 from trainrig._data.fetch import Fetch, Task, whole_batches
 from trainrig._data.generators import Twins, own_generators
-from trainrig._data.held import Checksum, checksum
+from trainrig._data.indexed_workers import IndexedWorkers
 from trainrig._data.order import DrawnBatches, LazyDraws, Order, Pass, length_of
 from trainrig._data.pinning import pinned
+from trainrig._data.pool import WorkersLost, WorkerWatch
 from trainrig._data.randomness import derive
 from trainrig._data.shares import EVEN, Share
 from trainrig._data.splits import has_own_samples
@@ -40,6 +41,7 @@ class IndexedFeed(Feed):
         training: bool,
         seeds: Seeds,
         policy: workers.WorkerPolicy,
+        watch: WorkerWatch,
         world: World,
         *,
         keeps_batches_whole: bool = False,
@@ -53,7 +55,8 @@ class IndexedFeed(Feed):
         """
         super().__init__(shown, training)
         self._seeds, self._policy, self._keeps_batches_whole = seeds, policy, keeps_batches_whole
-        self._worker_seeds = torch.Generator().manual_seed(derive(seeds.order, "workers"))
+        self._watch = watch
+        self._workers = IndexedWorkers(policy, watch, derive(seeds.order, "workers"), training=training)
         self._held_over: dict[int, tuple[Iterator[Any], Any]] = {}
         self._fewest, self._is_exact = fewest, is_exact
         self.world = self._all_ranks = world
@@ -61,10 +64,6 @@ class IndexedFeed(Feed):
             self.world = World()
         self._splits_batches = self.world.size > 1 and self.order.batch_size is not None
         self._fetch = self._new_fetch()
-        self._tasks = _Tasks()
-        self._pool: data.DataLoader[Any] | None = None
-        self._running: Any = None
-        self._contents: Checksum | None = None
         self._pass: Pass | None = None
         """The pass that was drawn last."""
         self._is_pass_unread = False
@@ -122,8 +121,7 @@ class IndexedFeed(Feed):
 
     @override
     def close(self) -> None:
-        workers.stop(self._running)
-        self._running = None
+        self._workers.close()
 
     @override
     def begin_epoch(self, epoch: int, state: Mapping[str, Any] | None) -> None:
@@ -289,18 +287,20 @@ class IndexedFeed(Feed):
     def _batches(self) -> Iterator[Any]:
         number, skip = self._next_pass, self._skip
         batches = self._training_indices() if self.training else self._evaluation_indices()
-        self._read_loader()
+        if not self._workers.are_current(self.shown, self._fetch):  # The user's code may have changed the loader.
+            self._workers.close()
+            self._fetch = self._new_fetch()
         tasks = (Task(number, position, batch) for position, batch in enumerate(batches, skip))
         if (is_plain := bool(self._fetch.tensors)) or not self.shown.num_workers:
             loaded = whole_batches(self._fetch.dataset, batches) if is_plain else map(self._fetch.__getitem__, tasks)
             yield from map(pinned, loaded) if self._policy.pins(self.shown) else loaded
             return
-        if self._pool is None:
-            arguments = self._policy.loader_arguments(self.shown, self._worker_seeds)
-            self._pool = data.DataLoader(self._fetch, sampler=self._tasks, **arguments)
-        self._tasks.waiting = tasks
-        self._running = workers.start(self._pool)
-        yield from self._running
+        try:
+            yield from self._workers.load(self.shown, self._fetch, tasks)
+        except WorkersLost:
+            if self.training and len(self.group) == 1:
+                self._watch.save_if_at_boundary()
+            raise
 
     def _training_indices(self) -> Iterator[Any]:
         if self._pass is None or not self._is_pass_unread:  # It cycles beside a longer loader.
@@ -327,19 +327,6 @@ class IndexedFeed(Feed):
                 given.append(indices)
             self.batch_sizes.append(len(indices) if isinstance(indices, list) else None)
             yield indices
-
-    def _read_loader(self) -> None:
-        """Take over what the user's code has changed in the loader since the last pass."""
-        loader, pool = self.shown, self._pool
-        is_kept = pool is not None and pool.persistent_workers and pool.num_workers == loader.num_workers
-        is_persistent = self._policy.keeps_workers or loader.persistent_workers
-        if loader.num_workers and is_persistent and not self._fetch.tensors:
-            # Workers hold a copy of the data. Where a change might go unseen, they stay only if the user has asked.
-            before, self._contents = self._contents, checksum(loader.dataset, loader.collate_fn)
-            is_kept &= before == self._contents and (self._contents.is_complete or loader.persistent_workers)
-        if not is_kept:
-            self.close()
-            self._fetch, self._pool = self._new_fetch(), None
 
     def _new_fetch(self) -> Fetch:
         loader, seeds = self.shown, self._seeds
@@ -386,11 +373,3 @@ class RankBatches:
         if (length := self._feed.order.batches()) is None:
             raise TypeError("this sampler has no length")
         return length
-
-
-class _Tasks:
-    def __init__(self) -> None:
-        self.waiting: Iterator[Task] = iter(())
-
-    def __iter__(self) -> Iterator[Task]:
-        return self.waiting

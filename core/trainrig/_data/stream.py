@@ -11,6 +11,7 @@ from typing_extensions import override
 from trainrig._data import workers
 from trainrig._data.feed import Feed, Seek
 from trainrig._data.pinning import pinned
+from trainrig._data.pool import WorkersLost, WorkerWatch
 from trainrig._data.shares import EVEN, Share, weight_of
 from trainrig._data.stream_reader import Clock, Item, Resume, StreamReader
 from trainrig._data.stream_sharding import Sharing, sharing_of
@@ -34,15 +35,21 @@ class StreamFeed(Feed):
     """Shares a stream's batches out among the ranks, so that each is trained on once and all take the same steps."""
 
     def __init__(
-        self, shown: Any, training: bool, settings: StreamSettings, world: World, policy: workers.WorkerPolicy | None
+        self,
+        shown: Any,
+        training: bool,
+        settings: StreamSettings,
+        world: World,
+        policy: workers.WorkerPolicy | None,
+        watch: WorkerWatch,
     ) -> None:
         """`policy` is None for a loader that the engine cannot see into."""
         super().__init__(shown, training)
         self._settings, self._world, self.is_opaque = settings, world, policy is None
         self._reader = StreamReader(
-            shown, policy, settings.clock, training=training, seed=settings.seed, resume=settings.resume
+            shown, policy, watch, settings.clock, training=training, seed=settings.seed, resume=settings.resume
         )
-        self.stream = self._reader.stream
+        self.stream, self._watch = self._reader.stream, watch
         self._pins = policy is not None and policy.pins(shown) and not shown.num_workers
         self._sharing: Sharing | None = "own" if world.size == 1 or not settings.shards else None
         self._pass = self._given = 0
@@ -121,6 +128,8 @@ class StreamFeed(Feed):
         if self._sharing is None:  # Now, because later the ranks are at different loaders.
             self._open()
             self._find_sharing()
+            if self._reader.stop_idle_workers():  # Otherwise those of all sets would be waiting at once.
+                self._is_open = False
 
     def _require_place(self, is_found: bool, state: Mapping[str, Any]) -> None:
         """All ranks must call it."""
@@ -157,6 +166,24 @@ class StreamFeed(Feed):
         self._is_open, self.batch_sizes = False, []
         if self._sharing is None:
             self._find_sharing()
+        opened = self._reader.passes_opened
+        try:
+            yield from self._rest_of_pass()
+        except WorkersLost:
+            if self.training and self._world.size == len(self.group) == 1:
+                if self._is_read_ahead:
+                    # Lightning holds one more batch. We let it train on that, so that the run can save at the mark.
+                    # It asks for another before it would use this stand-in.
+                    self._given += 1
+                    yield None
+                else:
+                    self._watch.save_if_at_boundary()
+            raise
+        finally:  # Lightning drops this generator when it goes on to the next set.
+            if not self.training and opened == self._reader.passes_opened:
+                self._reader.stop_idle_workers()
+
+    def _rest_of_pass(self) -> Iterator[Any]:
         while True:
             if self._is_read_ahead:
                 self._reader.mark()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from trainrig._data import workers
@@ -16,10 +17,12 @@ from trainrig._data.digest import digest
 from trainrig._data.generators import plain_state, set_plain_state
 from trainrig._data.held import glimpse
 from trainrig._data.order import length_of
+from trainrig._data.pool import WorkersLost, WorkerWatch
 from trainrig._data.randomness import derive, seeded
 from trainrig._data.stream_batches import Batches, Readers, Sign, Tail
 from trainrig._data.stream_sharding import Evidence, holdings_of, watching_for_rank
 from trainrig._data.stream_state import Holdings, StreamState, is_stateful
+from trainrig._data.stream_workers import StreamWorkers
 from trainrig._runs import heartbeat
 from trainrig._terminal import notice, say
 
@@ -80,6 +83,7 @@ class StreamReader:
         self,
         loader: Any,
         policy: workers.WorkerPolicy | None,
+        watch: WorkerWatch,
         clock: Clock | None,
         *,
         training: bool,
@@ -89,6 +93,7 @@ class StreamReader:
         """`policy` is None for a loader that the engine cannot see into."""
         self._loader, self._policy, self._clock = loader, policy, clock if training else None
         self._training, self._seed, self._resume = training, seed, resume
+        self._watch, self.passes_opened = watch, 0
         self._source = self.stream = loader
         self._own: Batches | None = None
         self._may_load = training and resume != "replay"
@@ -151,10 +156,16 @@ class StreamReader:
             self._rank_holdings = holdings_of(self.stream)
         if self._own:
             self._prepare_source(self._own, seed, num_workers, needs_new_workers=is_changed or state is not None)
+        self.passes_opened += 1
         if state is not None:
             self._source.load_state_dict(state)
         with seeded(seed), self._watched():
-            self._items = workers.start(self._source) if self._own else iter(self._source)
+            if self._workers:
+                # New workers would lack what the stream has kept in the old ones from earlier passes.
+                may_repeat = not self._sign(Sign.CHANGES_IN_WORKERS)
+                self._items = StreamWorkers(self._source, self._watch, state, may_repeat=may_repeat)
+            else:
+                self._items = iter(self._source)
 
     def take(self) -> Item | None:
         """None at the end of the pass."""
@@ -180,10 +191,20 @@ class StreamReader:
 
     def close(self) -> None:
         if self._own:
-            workers.stop(self._items)
+            if isinstance(self._items, StreamWorkers):
+                self._items.stop()
             self._source, self._items = self._loader, iter(())
             if self._own.rewinds:
                 self._own.state.rewind()
+
+    def stop_idle_workers(self) -> bool:
+        """For an evaluation that is done with this stream for now. Returns whether there were any."""
+        if self._own is None and isinstance(self._loader, DataLoader) and self._loader.num_workers:
+            self._items = iter(())  # torch ends the workers with their iterator, unless they persist.
+            return True
+        if has_idle := bool(self._workers) and not self._source.persistent_workers:
+            self.close()
+        return has_idle
 
     def end_pass(self) -> None:
         """Before the hooks at an epoch's end, so that what they change is not taken for the stream's own doing."""
@@ -380,8 +401,12 @@ class StreamReader:
         if log is None or self.has_ended:
             return None
         log.taken += 1
-        with seeded(derive(self._seed, log.epoch, log.number, log.taken)), self._watched():
-            item = self._next_of_own(self._own) if self._own else next((Item(each, None) for each in self._items), None)
+        try:
+            with seeded(derive(self._seed, log.epoch, log.number, log.taken)), self._watched():
+                item = self._next_of_own(self._own) if self._own else self._next_of_opaque()
+        except WorkersLost:
+            log.taken -= 1  # The run may yet save its place.
+            raise
         self.has_ended = item is None
         if log.taken == 1:
             self._mention_idle_workers()
@@ -393,6 +418,9 @@ class StreamReader:
                 log.first = digest(self._last_glimpse)
                 self._repeats_start = log.first == self._earlier_first
         return item
+
+    def _next_of_opaque(self) -> Item | None:
+        return next((Item(each, None) for each in self._items), None)
 
     def _next_of_own(self, own: Batches) -> Item | None:
         """The workers' short last batches are joined, so that there are as many batches as the length says."""

@@ -10,17 +10,23 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import dropwhile
+from multiprocessing.queues import Queue
 from typing import Any, ClassVar
 from weakref import WeakSet
 
+import psutil
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from trainrig._errors import SHORTAGES, trouble_in
 from trainrig._runs.seeds import published
 from trainrig._terminal import forgive_output_errors, say
 
 _STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
+
+SHORTAGE_STATUS = 100
+"""A worker that cannot hand a batch over exits with this plus the system's error number."""
 
 _PRELOADED = "trainrig._data.forkserver"
 
@@ -34,6 +40,8 @@ class WorkerPolicy:
     keeps_workers: bool
     """Workers persist from epoch to epoch, whatever the loader says."""
     can_pin: bool
+    is_among_first: bool = True
+    """Of an evaluation's many sets, only the first few keep idle workers between their passes."""
 
     def pins(self, loader: DataLoader[Any]) -> bool:
         return loader.pin_memory and self.can_pin
@@ -86,24 +94,20 @@ def unblock_signals_unless_worker() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def stop(iterator: Any) -> None:
-    """End an iterator's workers. torch falls back on SIGTERM for a busy one, which ours ignore."""
-    if hasattr(iterator, "_shutdown_workers"):
-        iterator._shutdown_workers()
-        for worker in iterator._workers:
-            worker.kill()
-            worker.join()
+def descriptors_are_short() -> bool:
+    """Whether this process has used half of those that it may have."""
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    return 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2 * psutil.Process().num_fds()
 
 
 def kill_all() -> None:
-    """On the main thread. torch would wait five seconds for each worker that is stuck."""
-    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's raises when a worker is killed.
-    try:
-        for worker in _started & set(multiprocessing.active_children()):
-            worker.kill()
-            worker.join(1)
-    finally:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL if handler is None else handler)
+    """torch would wait five seconds for each worker that is stuck."""
+    for worker in _started & set(multiprocessing.active_children()):
+        worker.kill()
+        worker.join(1)
 
 
 def show_stacks() -> None:
@@ -136,10 +140,23 @@ class _WorkerStart:
             threading.Thread(target=_show_stack_when_asked, args=(threading.get_ident(),), daemon=True).start()
         threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
         forgive_output_errors()  # A worker that was spawned has streams of its own.
+        # Two threads of multiprocessing's hand a batch over. They only print an error, and the run would wait for ever.
+        sys.excepthook = lambda kind, error, trace: _exit_if_fatal(error, has_lost_batch=False)
+        Queue._on_queue_feeder_error = staticmethod(  # type: ignore[attr-defined]
+            lambda error, item: _exit_if_fatal(error, has_lost_batch=type(item) is tuple and len(item) == 2)
+        )
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)  # The user's code expects its own there.
         if self.users_own is not None:
             self.users_own(worker)
+
+
+def _exit_if_fatal(error: BaseException, *, has_lost_batch: bool) -> None:
+    if (trouble := trouble_in(error)) and trouble.errno in SHORTAGES:
+        os._exit(SHORTAGE_STATUS + trouble.errno)
+    say("".join(traceback.format_exception(error)).rstrip(), stderr=True)
+    if has_lost_batch:
+        os._exit(1)
 
 
 def _show_stack_when_asked(thread: int) -> None:

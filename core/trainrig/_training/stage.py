@@ -15,6 +15,7 @@ from trainrig._build.module_state import frozen_names
 from trainrig._build.monitors import check_after_sanity
 from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.state import SECTION, BranchNote, StageState
+from trainrig._data.pool import WorkersLost
 from trainrig._errors import RunFailed
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned, tuned_values
@@ -47,7 +48,7 @@ class TrainingStage(Observer):
         self.session, self.setup, self.start, self.counters = session, setup, start, counters
         self.plan, self.trainer = setup.stage, setup.trainer
         trainer, on_nan, has_scaler = self.trainer, self.plan.keys.on_nan, self.trainer.scaler is not None
-        self.stopping = Stopping(trainer, setup.world, session.signals)
+        self.stopping = Stopping(trainer, setup.world, session.signals, setup.data.workers)
         self.nan_report = NanReport(setup)
         self.losses = Losses(setup, self.nan_report)
         self.skipped = SkippedSteps(setup.module, setup.world, has_scaler)
@@ -68,6 +69,7 @@ class TrainingStage(Observer):
         self._has_row_on_every_rank = self._is_epoch_ending = False
         self._scored: ScoredWeights | None = None
         self._tuners_off = ExitStack()
+        self._last_boundary: tuple[int, int] | None = None
         trainer.engine_checkpoints = self.checkpointer.view
         trainer.uneven_length = self._uneven_length
         trainer.load_from(start.given_checkpoint(self.branch.with_weights_fitted if self.branch else dict))
@@ -77,11 +79,15 @@ class TrainingStage(Observer):
         try:
             with self._tuners_off:
                 self.setup.fit(self)
-        except Exception:
+        except Exception as error:
             try:
                 self.checkpointer.wait()  # A checkpoint that is under way is the best there is to resume from.
             finally:
                 self._record_failure()
+            if isinstance(error, WorkersLost):
+                step = self.session.record.current.saved_step
+                way_on = f"Step {step} is saved. To continue, run the same command with --resume."
+                raise RunFailed(f"{error}\n{way_on}" if step and not self.session.is_check else str(error)) from error
             raise
         finally:
             self.session.signals.act_at_once()
@@ -138,6 +144,8 @@ class TrainingStage(Observer):
         if self.counters.run_step == 0 and not self.setup.hardware.shards:  # Rank 0 cannot run the model alone.
             session.loggers.log_graph(self.setup.module)
         session.signals.defer()
+        self.setup.data.workers.has_unsaved_steps = self._has_unsaved_steps
+        self.setup.data.workers.save_if_at_boundary = self._save_if_at_boundary
         if is_wanted(self.setup):
             self.progress.show(self._length.steps, self.counters.steps)
 
@@ -220,6 +228,7 @@ class TrainingStage(Observer):
     def step_done(self) -> None:
         self._write_row(is_expected=self._has_row_on_every_rank)
         self._save_if_due(ends_epoch=False)
+        self._last_boundary = self.trainer.current_epoch, self.trainer.position
         self._begin_step()
 
     @override
@@ -255,6 +264,8 @@ class TrainingStage(Observer):
     @override
     def before_training_end(self) -> None:
         self._fail_if_over_untrained()
+        if self.stopping.has_lost_workers:
+            notice(f"Stage {self.plan.name} has come to its end, though {self.stopping.worker_loss()}")
         is_unvalidated = self.trainer.enable_validation and self._validated_at != self.counters.steps
         if is_unvalidated and not self.stopping.end_reason:
             notice(f"Stage {self.plan.name} was stopped between validations, so its last weights are not validated.")
@@ -395,7 +406,21 @@ class TrainingStage(Observer):
             if self.stopping.signal and not is_over:
                 self.checkpointer.wait()
                 raise self.session.interruption(self.stopping.signal)
+            if self.stopping.has_lost_workers and not is_over:
+                self.checkpointer.wait()
+                raise WorkersLost(self.stopping.worker_loss())
         self.checkpointer.pass_boundary()
+
+    def _has_unsaved_steps(self) -> bool:
+        return self.counters.run_step > self.session.record.current.saved_step and not self.trainer.is_aside
+
+    def _save_if_at_boundary(self) -> None:
+        """The next batch cannot be had. If nothing has happened since the last step, one process can still save."""
+        self.checkpointer.wait()
+        is_at_boundary = self._last_boundary == (self.trainer.current_epoch, self.trainer.position)
+        if is_at_boundary and self.setup.world.size == 1 and self._has_unsaved_steps():
+            self.session.loggers.step = self.counters.run_step
+            self._save(resumable=not is_in_batch_norm_epoch(self.setup, self.counters))
 
     def _save(self, *, resumable: bool = True, done: bool = False, is_routine: bool = False) -> None:
         with self.trainer.profiler.profile("checkpoints"), self.session.signals.saving(), self.setup.saving() as more:

@@ -6,6 +6,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from trainrig._build.plain import PlainModule
 from trainrig._build.time_limit import TimeLimit
+from trainrig._data.pool import WorkerWatch
 from trainrig._hardware.world import World
 from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._training.signals import OUT_OF_TIME, StopSignals
@@ -23,8 +24,10 @@ _WITHIN_BATCH = (
 
 
 class Stopping:
-    def __init__(self, trainer: ObservedTrainer, world: World, signals: StopSignals) -> None:
-        self._trainer, self._world, self._signals = trainer, world, signals
+    def __init__(self, trainer: ObservedTrainer, world: World, signals: StopSignals, workers: WorkerWatch) -> None:
+        self._trainer, self._world, self._signals, self._workers = trainer, world, signals, workers
+        self.has_lost_workers = False
+        """On any rank."""
         self.signal = 0
         """The signal that some rank has received, or OUT_OF_TIME."""
         self.time_limit: TimeLimit | None = None
@@ -53,6 +56,11 @@ class Stopping:
         if end_reason:
             self.stop_all(validates=False)
 
+    def worker_loss(self) -> str:
+        """What has happened to the workers of the first rank that has lost some. All ranks must call it."""
+        rank, loss = next((rank, loss) for rank, loss in enumerate(self._world.gather(self._workers.loss())) if loss)
+        return f"rank {rank}: {loss}" if self._world.size > 1 else loss
+
     def stop_all(self, *, validates: bool) -> None:
         """All ranks must call it."""
         self._batches_to_pass = 0
@@ -73,11 +81,13 @@ class Stopping:
         """One collective carries everything that a rank may have seen alone."""
         is_late = self.time_limit is not None and self.time_limit.is_up
         wants_stop = self._trainer.should_stop or self._is_asked_to_stop
-        own = (self._signals.received, is_late, is_checkpoint_overdue, wants_stop, self._pace())
+        has_lost = self._workers.loss() is not None
+        own = (self._signals.received, is_late, is_checkpoint_overdue, wants_stop, has_lost, self._pace())
         *flags, pace = self._world.all_reduce_max(*own)
-        received, is_out_of_time, is_overdue, should_stop = flags
+        received, is_out_of_time, is_overdue, should_stop, has_lost_workers = flags
         self.signal = received or (OUT_OF_TIME if is_out_of_time else 0)
-        self.wants_checkpoint = bool(is_overdue or self.signal)
+        self.has_lost_workers = bool(has_lost_workers)
+        self.wants_checkpoint = bool(is_overdue or self.signal or has_lost_workers)
         self._trainer.should_stop, self._is_asked_to_stop = bool(should_stop), False
         self._batches_to_pass = 0 if any(flags) else min(_MICROSECONDS_BETWEEN_SYNCS // pace - 1, _MOST_UNSYNCED)
         self._batches_since_sync, self._synced_at = 0, time.monotonic()
