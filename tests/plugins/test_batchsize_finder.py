@@ -1,18 +1,22 @@
 import json
 import math
+import os
 import re
 import subprocess
+import threading
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from support import ENGINE, LIT, PLAIN, assert_identical, record, series, train, weights, zoo
 from trainrig import ConfigError, Run, RunFailed, Trial
-from trainrig_batchsize_finder import FinderOptions
+from trainrig_batchsize_finder import FinderOptions, server
 from trainrig_batchsize_finder.finder import prepare
 from trainrig_batchsize_finder.search import Outcome, Search
 from trainrig_batchsize_finder.trials import Report
+from trainrig_sweep import _launcher
 
 LIMIT = 1_500_000_000
 HUNGRY = PLAIN | {
@@ -78,6 +82,27 @@ def test_a_data_modules_size_is_found_capped_by_its_data_and_reused_on_resume(tm
 def test_a_bug_in_the_users_code_is_shown_as_one():
     with pytest.raises(RunFailed, match=r"(?s)not for lack of memory.*zoo\.py.*a bug above 10"):
         train(PLAIN, {"model": zoo("Hungry", bug_above=10)}, finder(mode="full"))
+
+
+def test_a_size_beyond_a_kernels_limit_is_too_large(capsys):
+    def limited(module, inputs):
+        if len(inputs[0]) > 9:
+            raise RuntimeError("CUDA error: invalid configuration argument")
+
+    model = torch.nn.Linear(6, 3)
+    model.register_forward_pre_hook(limited)
+    run = train(PLAIN, {"model": model, "max_steps": 1}, finder(mode="full"))
+    assert record(run)["stages"][0]["batch_size"] == 9
+    assert "beyond a kernel's limit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_driver_started", [False, True])
+def test_neither_the_finder_nor_a_sweep_forks_once_the_driver_has_started(monkeypatch, is_driver_started):
+    """As in torch's CUDA build after `is_available()`, or after counting MIG slices: only a fork is told."""
+    parent = os.getpid()
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: is_driver_started and os.getpid() != parent)
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+    assert server._can_fork_use_devices() == _launcher._may_fork(None) == (not is_driver_started)
 
 
 def test_a_batch_sampler_that_fixes_the_size_is_refused(tmp_path):

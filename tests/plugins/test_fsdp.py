@@ -15,7 +15,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import language
 from language import PLAIN_LM, timeless
 from plugins import fsdp_script
-from support import assert_identical, train
+from ranks import on_ranks
+from support import PLAIN, assert_identical, train
 from trainrig import ConfigError, Run, RunFailed
 from trainrig_fsdp.units import choose_units
 
@@ -55,6 +56,19 @@ def on_three(tmp_path_factory):
 @pytest.mark.parametrize("part", [each.__name__ for each in fsdp_script.ON_ANY + fsdp_script.ON_TWO])
 def test_on_two_ranks(on_two, part):
     assert part in on_two
+
+
+def _timeouts_after_training(replicas):
+    strategy = {"name": "fsdp", "args": {"replicas": replicas, "timeout": 7200}}
+    train(PLAIN, {"strategy": strategy, "max_steps": 1})
+    groups = torch.distributed.distributed_c10d._world.pg_map
+    return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_every_group_has_the_strategys_timeout(replicas):
+    for timeouts in on_ranks(2, _timeouts_after_training, replicas):
+        assert (len(timeouts) > 3, set(timeouts)) == (True, {7200})
 
 
 def test_three_ranks_match_ddp(tmp_path):

@@ -1,21 +1,27 @@
 """Ranks that something else has started, on loopback."""
 
+import atexit
 import json
 import os
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch.distributed as dist
 
 import zoo as models
-from support import ENGINE, PLAIN, assert_identical, record, weights, zoo
+from ranks import on_ranks
+from support import ENGINE, PLAIN, assert_identical, record, train, weights, zoo
 from trainrig import ConfigError, Run, RunFailed
 from trainrig._hardware.world import World
-from trainrig_ddp import meeting
+from trainrig_ddp import interface, meeting
 
 SECOND = timedelta(seconds=1)
 
@@ -49,6 +55,48 @@ def test_a_second_attempt_in_torchruns_store_reads_nothing_of_the_first(port, mo
         assert not second.check(["address"])
         first.set("address", "here")
         assert (second.get("address"), agents.check(["address"])) == (b"here", False)
+
+
+@pytest.mark.parametrize(
+    ("rank", "own_name", "given", "expected"),
+    [
+        pytest.param(1, "127.0.1.1", None, "fabric", id="towards rank 0"),
+        pytest.param(0, "127.0.1.1", None, "fabric", id="rank 0 towards another node"),
+        pytest.param(1, "172.17.0.1", None, None, id="a name that gloo can use"),
+        pytest.param(1, "127.0.1.1", "mine", "mine", id="the user's choice"),
+    ],
+)
+def test_gloo_does_not_listen_on_loopback_among_several_nodes(monkeypatch, rank, own_name, given, expected):
+    """The node's interfaces and routes are imitated."""
+    own = f"10.0.0.{rank + 1}"
+    cards = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "fabric": own}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {k: [SimpleNamespace(address=v)] for k, v in cards.items()})
+    monkeypatch.setattr(interface, "_own_address_towards", lambda host: None if (host, rank) == ("first", 0) else own)
+    monkeypatch.setattr(socket, "gethostname", lambda: own_name)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", given or "")
+    store = dist.HashStore()
+    store.set("address/1", "10.0.0.2")
+    interface.choose_interface(store, rank, 2, "first")
+    assert (os.environ["GLOO_SOCKET_IFNAME"] or None) == expected
+
+
+def _train_and_exit(failing):
+    """With NCCL, `destroy_process_group` waits for the other ranks."""
+    calls = []
+    atexit._clear()
+    dist.destroy_process_group = lambda: calls.append("destroy")
+    if failing:
+        models.arm(Path(f"fuse{os.environ['RANK']}"), 1, "raise", int(os.environ["RANK"]))
+    with suppress(ArithmeticError, RunFailed, RuntimeError):
+        train(PLAIN, {"max_steps": 2, "callbacks": [zoo("Fault", fuse=f"fuse{os.environ['RANK']}")]})
+    vars(sys).pop("last_value", None)  # pytest sets it for a test that has failed.
+    atexit._run_exitfuncs()
+    return calls
+
+
+@pytest.mark.parametrize(("failing", "calls"), [(True, []), (False, ["destroy"])])
+def test_a_rank_that_has_failed_exits_without_waiting_for_the_others(failing, calls):
+    assert on_ranks(2, _train_and_exit, failing) == [calls, calls]
 
 
 def test_a_port_that_is_taken_and_a_missing_address_are_named(port, monkeypatch):

@@ -36,12 +36,23 @@ def dry_run(engine, config_file, monkeypatch):
         ("accelerator=auto slurm.options.gres=gpu:a100:2", ["1", "2", "1", "gpu:a100:2"]),
         ("accelerator=gpu devices=2 slurm.options.gres=disk:9", ["1", "2", "1", "gpu:2,disk:9"]),
         ("accelerator=gpu devices=2 slurm.options.gpus-per-task=1", ["1", "2", "1", None]),
+        ("accelerator=gpu devices=2 slurm.options.cpus-per-gpu=8", ["1", "2", "8", "gpu:2"]),
     ],
 )
 def test_nodes_tasks_cores_and_gpus_follow_from_the_config_on_a_machine_without_them(dry_run, settings, expected):
     done = dry_run(*settings.split())
     assert [done.directives.get(key) for key in ("nodes", "ntasks-per-node", "cpus-per-task", "gres")] == expected
     assert (done.status, Path("runs").exists()) == (0, False)
+
+
+def test_options_for_each_gpu_or_task_hold_for_each_rank_and_hide_no_gpu_from_nccl(dry_run):
+    settings = ["accelerator=gpu", "devices=2", "slurm.options={gpus-per-task: 'a100:1', cpus-per-gpu: 8}"]
+    keys = ("gpus-per-task", "cpus-per-task", "cpus-per-gpu")
+    run, sweep = dry_run(*settings), dry_run("seed=1,2", *settings, command="sweep")
+    assert [run.directives.get(key) for key in keys] == ["a100:1", "8", None]
+    assert [sweep.directives.get(key) for key in keys] == ["a100:2", "16", None]
+    assert re.search(r"^srun .* --gpu-bind=none", run.out, re.MULTILINE)
+    assert "--gpu-bind=none" not in dry_run(*settings, "slurm.options.gpu-bind=closest").out
 
 
 def test_a_sweeps_worker_is_one_task_with_all_that_a_run_needs(dry_run):
@@ -64,6 +75,8 @@ def test_a_sweeps_worker_is_one_task_with_all_that_a_run_needs(dry_run):
         ("accelerator=gpu devices=[1,2]", "Write devices: 2"),
         ("accelerator=gpu devices=-1", "Give a number"),
         ("accelerator=gpu devices=2 slurm.options.gres=gpu:4", "4 GPUs, and devices uses 2"),
+        ("accelerator=gpu slurm.options.cpus-per-gpu=2 slurm.options.cpus-per-task=2", "Remove one"),
+        ("slurm.options.cpus-per-gpu=2", "Use cpus-per-task"),
         ("slurm.options.gpus=1", "the run is on the CPU"),
         ("slurm.options.nodes=2", "follows from devices and num_nodes"),
         ("slurm.options.out=x", "log goes with its run"),

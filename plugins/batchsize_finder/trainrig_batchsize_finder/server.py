@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
@@ -17,6 +18,13 @@ from typing import Any
 import psutil
 
 from trainrig import ConfigError, Stage
+
+_WORKERS_LACK_MEMORY = re.compile(r"worker.*killed by (SIGKILL|signal: Killed)|worker.*/dev/shm, the shared memory")
+_KERNEL_LIMIT = re.compile(
+    r"(?i)invalid configuration argument|ErrorInvalidConfiguration|CUBLAS_STATUS_NOT_SUPPORTED"
+    r"|canUse32BitIndexMath|32-bit index\w*|\bINT_MAX\b|numeric_limits<int(32_t)?>::max|(exceeds|than|<=?) \(?65535"
+)
+"""What a GPU's kernels say to a batch that exceeds their grid, or whose elements a 32-bit index cannot count."""
 
 
 def _serve(channel: Connection) -> None:
@@ -34,15 +42,22 @@ def _serve(channel: Connection) -> None:
 
 
 def _preload(libraries: list[str]) -> None:
-    import torch
-
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The user has seen them.
         for name in libraries:
             with suppress(Exception):  # A trial that needs it imports it again, and reports the error.
                 import_module(name)
-    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
-        sys.exit("a library touched the device")  # A fork could not use it then.
+    if not _can_fork_use_devices():
+        sys.exit(1)  # The finder tries again without the user's libraries.
+
+
+def _can_fork_use_devices() -> bool:
+    """Only a fork can tell. A library's `is_available()` starts the driver while `is_initialized` stays False."""
+    import torch
+
+    if (child := os.fork()) == 0:
+        os._exit(any(each.is_initialized() or each._is_in_bad_fork() for each in (torch.cuda, torch.xpu)))
+    return os.waitpid(child, 0)[1] == 0
 
 
 def _try(channel: Connection, pickled: bytes, resident: int, size: int | None, steps: int, most: int | None) -> None:
@@ -68,10 +83,12 @@ def _try(channel: Connection, pickled: bytes, resident: int, size: int | None, s
     except ConfigError as error:
         message = ("refused", error.problems)
     except BaseException as error:
-        chain = filter(None, (error, error.__cause__, error.__context__))
+        chain = [each for each in (error, error.__cause__, error.__context__) if each]
         is_too_large = stage is not None and any(map(stage.device.is_out_of_memory, chain))
-        if is_too_large or ("DataLoader worker" in str(error) and "signal: Killed" in str(error)):
-            message = ("out of memory",)
+        if is_too_large or _WORKERS_LACK_MEMORY.search(str(error)):
+            message = ("too large", "out of memory")
+        elif limit := next(filter(None, (_KERNEL_LIMIT.search(str(each)) for each in chain)), None):
+            message = ("too large", f"beyond a kernel's limit: {limit[0]}")
         else:
             message = ("raised", "".join(traceback.format_exception(error)).rstrip())
     channel.send(message)

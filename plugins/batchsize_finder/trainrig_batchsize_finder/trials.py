@@ -88,8 +88,8 @@ class Trials:
                         trial,
                         peak + (extra if self._stage.device.name == "cpu" else 0),
                     )
-                case ("out of memory",):
-                    report.failure = "out of memory"
+                case ("too large", why):
+                    report.failure = why
                 case ("refused", problems):
                     error = ConfigError(*problems)
                 case ("raised", trace):

@@ -22,7 +22,7 @@ import psutil
 
 from trainrig import ConfigError, Interrupted, Job, RunFailed
 from trainrig_ddp import LaunchOptions
-from trainrig_ddp.rank import SHOW_STACK, join, usable_cores
+from trainrig_ddp.rank import SHOW_STACK, run_joined, usable_cores
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 5
@@ -44,8 +44,7 @@ def launch(job: Job) -> None:
                 "strategy.args.max_restarts: only whoever starts the ranks can restart them. "
                 "Remove it, and use torchrun --max-restarts or SLURM's requeue, with --resume."
             )
-        join(job, options, None)
-        return job.run()
+        return run_joined(job, options)
 
     try:
         orders = pickle.dumps((sys.path, cloudpickle.dumps((job, options))))

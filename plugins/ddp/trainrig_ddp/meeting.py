@@ -15,6 +15,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from trainrig import ConfigError, RunFailed
+from trainrig_ddp.interface import choose_interface
 
 if TYPE_CHECKING:
     import torch.distributed as dist
@@ -23,7 +24,7 @@ _SECONDS_BEFORE_TELLING = 30
 _log = logging.getLogger("trainrig")
 
 
-def meet(rank: int, size: int, timeout: timedelta) -> dist.Store:
+def meet(rank: int, size: int, timeout: timedelta, *, has_several_nodes: bool = False) -> dist.Store:
     """A store in which all ranks are, and which has nothing of an earlier attempt's."""
     import torch.distributed as dist
 
@@ -42,7 +43,10 @@ def meet(rank: int, size: int, timeout: timedelta) -> dist.Store:
         cause = str(error).partition("\n")[0]
         raise ConfigError(f"rank 0 cannot listen on port {port}: {cause}. Set MASTER_PORT to a free one.") from None
     attempt = _gather(store, size, patience) if rank == 0 else _report(store, rank, patience)
-    return dist.PrefixStore(attempt, store)
+    own_store = dist.PrefixStore(attempt, store)
+    if has_several_nodes:
+        choose_interface(own_store, rank, size, host)
+    return own_store
 
 
 # torchrun keeps its store through a restart, and its agents may count the restarts differently. So each rank leaves a

@@ -27,6 +27,7 @@ from trainrig_ddp.meeting import meet
 
 SHOW_STACK = signal.SIGQUIT
 _PR_SET_PDEATHSIG = 1
+_is_out_of_step = threading.Event()
 
 
 def usable_cores() -> int:
@@ -47,13 +48,35 @@ def join(job: Job, options: LaunchOptions, meeting: Path | None) -> None:
         torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", max(usable_cores() // job.processes, 1))))
     store: dist.Store
     if meeting is None:
-        store = meet(rank, size, timeout)
+        store = meet(rank, size, timeout, has_several_nodes=job.nodes > 1)
     else:
         store = dist.FileStore(str(meeting), size)
         store.set_timeout(timeout)
     backend = options.backend or ("nccl" if job.device_type == "cuda" else "gloo")
     dist.init_process_group(backend, store=store, timeout=timeout, world_size=size, rank=rank)
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    atexit.register(_leave_group)
+
+
+def run_joined(job: Job, options: LaunchOptions) -> None:
+    """As one of the ranks that torchrun or SLURM has started."""
+    join(job, options, None)
+    _is_out_of_step.set()
+    try:
+        job.run()
+    except Interrupted as stop:
+        if type(stop) is Interrupted:  # All ranks have saved and stopped together.
+            _is_out_of_step.clear()
+        raise
+    _is_out_of_step.clear()
+
+
+def _leave_group() -> None:
+    """NCCL's farewell waits for the others, which may be waiting for a rank that has failed. That rank just exits."""
+    import torch.distributed as dist
+
+    has_script_failed = hasattr(sys, "last_value")
+    if dist.is_initialized() and not _is_out_of_step.is_set() and not has_script_failed:
+        dist.destroy_process_group()
 
 
 def _main(folder: Path) -> None:

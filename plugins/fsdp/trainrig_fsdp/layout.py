@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from trainrig import ConfigError
@@ -27,22 +27,31 @@ def mesh_of(device_type: str, replicas: int) -> DeviceMesh:
     return _mesh(dist.group.WORLD, device_type, replicas)
 
 
-def host_group(purpose: str, size: int | None = None, timeout: float = 1800) -> dist.ProcessGroup:
+def host_group(purpose: str, size: int | None = None) -> dist.ProcessGroup:
     """Consecutive ranks, by default all, over gloo. Each purpose has its own, so that threads do not interleave."""
-    return _host_group(dist.group.WORLD, purpose, size or dist.get_world_size(), timeout)
+    return _host_group(dist.group.WORLD, purpose, size or dist.get_world_size())
 
 
 @cache
-def _mesh(world: object, device_type: str, replicas: int) -> DeviceMesh:
+def _mesh(world: dist.ProcessGroup, device_type: str, replicas: int) -> DeviceMesh:
+    """`init_device_mesh` would give its groups torch's default timeout."""
     if replicas == 1:
-        return init_device_mesh(device_type, (shards_in(1),), mesh_dim_names=("shard",))
-    return init_device_mesh(device_type, (replicas, shards_in(replicas)), mesh_dim_names=("replica", "shard"))
+        return DeviceMesh.from_group(world, device_type, mesh_dim_names=("shard",))
+    ranks = torch.arange(dist.get_world_size(), device="cpu").view(replicas, shards_in(replicas))
+    groups = [dist.new_subgroups_by_enumeration(each.tolist(), _timeout_of(world))[0] for each in (ranks.T, ranks)]
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replica", "shard"))
 
 
 @cache
-def _host_group(world: object, purpose: str, size: int, timeout: float) -> dist.ProcessGroup:
-    group: dist.ProcessGroup = dist.new_subgroups(size, timeout=timedelta(seconds=timeout), backend="gloo")[0]
+def _host_group(world: dist.ProcessGroup, purpose: str, size: int) -> dist.ProcessGroup:
+    group: dist.ProcessGroup = dist.new_subgroups(size, timeout=_timeout_of(world), backend="gloo")[0]
     return group
+
+
+def _timeout_of(world: Any) -> timedelta:
+    """The strategy's `timeout`, which the launcher has given to the default group. A new group does not inherit it."""
+    timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
+    return timeout
 
 
 def own_rows(rows: int, shards: int) -> slice:

@@ -93,7 +93,7 @@ class _Place:
 class _Pool:
     def __init__(self, options: FsdpOptions) -> None:
         self.shards = shards_in(options.replicas)
-        self._group = host_group("building", self.shards, options.timeout)
+        self._group = host_group("building", self.shards)
         self._budget = options.build_megabytes * 10**6
         self._numbers = count()
         self.whole: dict[int, tuple[nn.Parameter, int]] = {}

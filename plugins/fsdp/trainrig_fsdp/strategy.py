@@ -100,7 +100,7 @@ class FsdpStrategy(DDPStrategy):
                 assert isinstance(parameter, DTensor)
                 dist.broadcast(parameter.to_local().detach(), group=self._mesh.get_group(0), group_src=0)
         self._root.start()
-        self._lockstep = Lockstep(units, host_group("evaluating", timeout=self._options.timeout))
+        self._lockstep = Lockstep(units, host_group("evaluating"))
         inside = {each for unit in units for each in unit.parameters()}
         outside, total = sum(each.numel() for each in set(self._module.parameters()) - inside), size_of(self._module)
         if self._options.units is None and outside > max(total / 2, _LARGE):

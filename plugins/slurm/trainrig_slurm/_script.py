@@ -14,6 +14,7 @@ from trainrig_slurm._options import SlurmOptions
 from trainrig_slurm._resources import Resources
 from trainrig_slurm._work import Work
 
+_BINDINGS = {"gpu-bind", "tres-bind"}
 _BODY = """\
 #!/bin/bash
 {directives}
@@ -53,7 +54,7 @@ is_requeued=
 trap on_term TERM
 trap '' USR1
 
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL --kill-on-bad-exit=0 --wait=120 \\
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL --kill-on-bad-exit=0 --wait=120{binding} \\
     {command} &
 srun=$!
 while wait $srun; status=$?; kill -0 $srun 2>/dev/null; do :; done
@@ -96,6 +97,8 @@ def script_for(work: Work, config: Mapping[str, Any], resources: Resources, opti
         threads=f"$(((SLURM_CPUS_PER_TASK - 1) / {ranks_in_task} + 1))"
         if ranks_in_task > 1
         else "$SLURM_CPUS_PER_TASK",
+        # With gpus-per-task, cgroups may hide the other tasks' GPUs from each, and NCCL then fails to reach them.
+        binding=" --gpu-bind=none" if "gpus-per-task" in directives and not _BINDINGS & set(directives) else "",
         folder=shlex.quote(str(work.folder)),
         job="${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if work.workers else "$SLURM_JOB_ID",
         command=shlex.join([sys.executable, "-P", "-m", "trainrig", *arguments]),
@@ -122,6 +125,16 @@ def _directives(work: Work, name: str, resources: Resources, options: SlurmOptio
     given = dict(options.options)
     if defaults["gres"] and "gres" in given:  # It asks for something else, such as a local disk.
         given["gres"] = f"{defaults['gres']},{given['gres']}"
+    if "gpus-per-task" in given:  # The option means one for each rank, and a sweep's task holds all ranks of a run.
+        given["gpus-per-task"] = re.sub(r"[0-9]+$", str(resources.processes // tasks), str(given["gpus-per-task"]))
+    if (cores := given.pop("cpus-per-gpu", None)) is not None:  # sbatch refuses it beside cpus-per-task.
+        if "cpus-per-task" in given:
+            raise ConfigError("slurm.options has both cpus-per-gpu and cpus-per-task. Remove one.")
+        if not resources.has_gpus:
+            raise ConfigError("slurm.options.cpus-per-gpu: the job has no GPUs. Use cpus-per-task.")
+        if not str(cores).isdecimal() or not int(cores):
+            raise ConfigError(f"slurm.options.cpus-per-gpu should be a number of cores. It is {cores!r}.")
+        given["cpus-per-task"] = str(int(cores) * resources.processes // tasks)
     fixed = {
         "output": f"{str(job.path).replace('%', '%%')}/{'worker%a.log' if work.workers else job.log.name}",
         "open-mode": "append",

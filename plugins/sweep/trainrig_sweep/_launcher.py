@@ -94,14 +94,27 @@ def _preload(setup: Setup) -> Context:
 
 
 def _may_fork(gpus: Gpus | None) -> bool:
-    import torch
-
     if sys.platform != "linux" or (gpus and gpus.kind != "cuda"):
         return False
-    cause = "uses the GPU" if torch.cuda.is_initialized() else "starts a thread" if threading.active_count() > 1 else ""
+    cause = ""
+    if threading.active_count() > 1:
+        cause = "an import starts a thread"
+    elif not _can_fork_use_cuda():
+        cause = "an import, or counting the GPUs, has started CUDA"
     if cause:
-        print(f"Each run starts Python anew, which takes seconds, because an import {cause}.", file=sys.stderr)
+        print(f"Each run starts Python anew, which takes seconds, because {cause}.", file=sys.stderr)
     return not cause
+
+
+def _can_fork_use_cuda() -> bool:
+    """Only a fork can tell. Counting MIG slices, for one, starts the driver while `is_initialized` stays False."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        return False
+    if (child := os.fork()) == 0:
+        os._exit(int(torch.cuda._is_in_bad_fork()))
+    return os.waitpid(child, 0)[1] == 0
 
 
 def _start(context: Context, task: Check | Train, own: list[Connection]) -> _Worker:
