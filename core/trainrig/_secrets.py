@@ -1,11 +1,13 @@
 """Tells keys, tokens and passwords from other values, and keeps those it has met out of any text."""
 
 import functools
+import os
 import re
 from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
 HIDDEN = "<hidden>"
+VARIABLE = re.compile(r"\$\{(?:config_dir|env:([^{}]*))\}")
 
 # These match a name in snake case.
 _PASSWORD = re.compile(
@@ -36,10 +38,17 @@ _URL_USER = re.compile(r"://([^/@:\s\[]*+)(?::([^/\s]+|(?!\d*+/)[^\s]{1,256}))?@
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]++)=(?=([^\s&;'\"]{1,4096}))")
 _QUOTED_PAIR = re.compile(r"""["']([\w-]++)["']\s*+:\s*+["']([^"']{1,4096})""")
 
+# A whole number with more digits than these may well be a key.
+_NUMBER = r"[-+]?(\d{1,12}(\.\d{0,17})?|\.\d{1,17})(e[-+]?\d{1,3})?"
+_PLAIN = re.compile(rf"|true|false|yes|no|on|off|null|none|{_NUMBER}(, ?[-+]?\d{{1,3}})*,?", re.IGNORECASE)
+_EVERYDAY = re.compile(r".{,5}|[^\W\d_]{,7}", re.DOTALL)
+
 _SHORTEST = 4
 _SURELY_UNIQUE = 8
 
 _known: frozenset[str] = frozenset()
+_private: frozenset[str] = frozenset()
+"""Values from the environment. They count where a text is one of them as a whole."""
 
 
 def is_secret(key: object, value: object) -> bool:
@@ -90,6 +99,39 @@ def remember(secrets: Iterable[str]) -> None:
     global _known
     if new := set(secrets) - _known:
         _known = _known | new
+
+
+def is_plain_value(text: str) -> bool:
+    """Whether it is a number, a flag, or a list of indices such as `0,1`."""
+    return bool(_PLAIN.fullmatch(text.strip()))
+
+
+def is_everyday(text: str) -> bool:
+    """Whether it is so short, as `adam` and `bf16` are, that it stands in other texts by chance."""
+    return bool(_EVERYDAY.fullmatch(text))
+
+
+def remember_private(values: Iterable[str], whole: str) -> None:
+    """For values from the environment, which may or may not be secret, and the text that they are part of."""
+    global _private
+    values = list(values)
+    remember(value for value in values if not is_everyday(value))
+    if new := {each for each in (*values, whole) if len(each) >= _SHORTEST} - _private:
+        _private = _private | new
+
+
+def is_private(text: str) -> bool:
+    """Whether it holds a secret that this process has met, or is a withheld value from the environment."""
+    return text in _private or hide_secrets(text) != text
+
+
+def with_variables(key: object, recorded: str) -> str:
+    """A recorded text with its `${env:NAME}` filled in, unless that gives a key, token or password."""
+    names = [name for name in VARIABLE.findall(recorded) if name]
+    if not names or any(name not in os.environ or is_secret_variable(name) for name in names):
+        return recorded
+    filled = VARIABLE.sub(lambda match: os.environ[match[1]] if match[1] else match[0], recorded)
+    return recorded if secrets_in(key, filled) else filled
 
 
 def hide_secrets(text: str) -> str:

@@ -181,7 +181,7 @@ def test_an_override_that_every_stage_shadows_is_refused(load, problems):
 
 def test_paths_start_at_the_config_that_names_them(load, tmp_path, monkeypatch):
     monkeypatch.setenv("WHERE", "there")
-    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/there").mkdir(parents=True)
     for file in ("sub/m.py", "l.py"):
         (tmp_path / file).touch()
     text = "model: {name: m.py:Net, args: {a: '${config_dir}/${env:WHERE}', b: '${other}', c: ./x}}\nwork_dir: out\n"

@@ -168,3 +168,14 @@ def test_aliases_in_a_run_folder_are_still_counted():
     written("run.json", "{}")
     with pytest.raises(ConfigError, match="at most"):
         Engine.from_config(written("config.yaml", f"a: {ALIASED_TEXT}"))
+
+
+def test_a_sweep_over_very_many_values_is_checked_in_few_runs_or_refused():
+    from trainrig_sweep._options import Range
+    from trainrig_sweep._space import Space
+
+    keys = {f"k{index}": list(range(2000)) for index in range(99)} | {"lr": Range(low=0.1, high=1.0)}
+    corners = Space("sweep.parameters", keys).corners()
+    assert [point["k7"] for point in corners] == list(range(2000))
+    with pytest.raises(ConfigError, match="at most 100 keys"):
+        Space("sweep.parameters", keys | {"more": [1]})

@@ -27,18 +27,22 @@ def with_rows(**args):
 @pytest.mark.parametrize(
     ("args", "first", "second"),
     [
-        ({"text": "${env:DATA}/train"}, "/scratch/1", "/scratch/2"),
+        ({"text": "${env:DATA}/train"}, "{}/1", "{}/2"),
         ({"folder": "${env:DATA}"}, "one", "two"),
-        ({"files": ["${env:DATA}/a", "b"]}, "/scratch/1", "/scratch/2"),
+        ({"files": ["${env:DATA}/a", "b"]}, "{}/1", "{}/2"),
     ],
 )
-def test_a_path_from_the_environment_may_move(monkeypatch, caplog, args, first, second):
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_path_from_the_environment_may_move(monkeypatch, caplog, tmp_path, args, first, second, exists):
+    first, second = first.format(tmp_path), second.format(tmp_path)
+    for folder in (first, second) if exists else ():
+        Path(folder).mkdir()
     monkeypatch.setenv("DATA", first)
     train(PLAIN, with_rows(**args), HALF)
     monkeypatch.setenv("DATA", second)
     run = train(PLAIN, with_rows(**args), resume=True)
     [shown] = [line for line in caplog.messages if "the change is applied: data.train.args" in line]
-    assert (first in shown, second in shown) == (True, True)
+    assert (first in shown, second in shown) == (exists, exists)
     assert_identical(weights(run), weights(train(PLAIN)))
 
 

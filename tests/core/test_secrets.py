@@ -17,6 +17,7 @@ SECRET = "c0rrect-horse-9"
 @pytest.fixture(autouse=True)
 def _none_known(monkeypatch):
     monkeypatch.setattr(_secrets, "_known", frozenset())
+    monkeypatch.setattr(_secrets, "_private", frozenset())
 
 
 def shown(**args):
@@ -78,12 +79,12 @@ def test_assignments_within_a_secret_are_no_further_ones():
     assert _secrets.secrets_within("token=" * 50 + " url=http://localhost?token=s3cret") == ["token=" * 49, "s3cret"]
 
 
-def test_a_variables_name_tells(monkeypatch):
+def test_a_variables_name_tells_that_even_a_number_is_secret(monkeypatch):
     hidden, plain = ["PGPASSWORD", "MYSQL_PWD", "GHTOKEN", "MY_KEY"], ["TOKENIZER", "PAD_TOKEN", "KEY_FILE"]
     for index, name in enumerate(hidden + plain):
-        monkeypatch.setenv(name, f"value{index}")
+        monkeypatch.setenv(name, f"{index}")
     found = shown(names=[f"${{env:{name}}}" for name in hidden + plain])["names"]
-    assert found == [*(f"${{env:{name}}}" for name in hidden), "value4", "value5", "value6"]
+    assert found == [*(f"${{env:{name}}}" for name in hidden), "4", "5", "6"]
 
 
 def test_a_password_beside_a_variable_is_hidden(monkeypatch):

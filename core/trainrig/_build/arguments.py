@@ -11,6 +11,7 @@ from typing import Any, get_args, get_origin
 import torch
 from pydantic import BaseModel
 
+from trainrig._build.hydra_mappings import with_attributes
 from trainrig._build.scalars import converted, takes_text
 from trainrig._build.signature import Expected, Signature
 from trainrig._config.calls import Arguments, Call, read_arguments, read_call
@@ -54,6 +55,7 @@ class ArgumentReader:
     def __init__(self) -> None:
         self.paths: list[tuple[Node, Path]] = []
         """Each value that has become an absolute path."""
+        self._convert: str | None = None
 
     def bind(
         self, target: Any, label: str, arguments: Arguments, origin: Origin, *, given: Collection[str] | None
@@ -68,7 +70,15 @@ class ArgumentReader:
                 if name not in (*arguments.keywords, *by_position, *given):
                     problems.add(origin.problem(_missing(label, name, arguments.is_nested)))
 
+        above = self._convert
+        self._convert = convert = arguments.convert or ((above or "none") if arguments.is_hydras else None)
+
         def read(node: Node, expected: Expected) -> Builder:
+            build = as_written(node, expected)
+            is_data = isinstance(node.value, dict | list) and not (arguments.is_recursive and names_object(node))
+            return (lambda: with_attributes(build(), expected)) if convert == "none" and is_data else build
+
+        def as_written(node: Node, expected: Expected) -> Builder:
             if not arguments.is_recursive and isinstance(node.value, dict | list):
                 return node.plain
             with problems.gathering():
@@ -77,6 +87,7 @@ class ArgumentReader:
 
         positional = [read(node, signature.expected_at(index)) for index, node in enumerate(arguments.positional)]
         keywords = {name: read(node, signature.expected(name)) for name, node in arguments.keywords.items()}
+        self._convert = above
         problems.raise_any()
         return BoundArguments(positional, keywords)
 

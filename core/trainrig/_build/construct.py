@@ -51,6 +51,8 @@ def check(slot: Slot) -> None:
         return _check_product(slot, target)
     if isinstance(target, type) and slot.kind in PRODUCTS and not issubclass(target, PRODUCTS[slot.kind]):
         raise _wrong_product(slot, target)
+    if unknown := Signature.of(target).unknown(dict(slot.unset), slot.name):
+        raise ConfigError(*unknown)
     _bind(slot, target, ArgumentReader())
 
 

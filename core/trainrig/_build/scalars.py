@@ -38,7 +38,7 @@ def converted(node: Node, expected: Expected) -> Any:
     if isinstance(node.value, str):
         return _from_text(node, expected)
     if kinds == [str] and type(value) in (int, float):
-        return node.text or str(value)  # 1.10 is not 1.1.
+        return str(node.text or value)  # 1.10 is not 1.1.
     if expected.is_guess or not kinds:
         return value
     if isinstance(value, bool) and all(kind in (int, float) for kind in kinds) and not expected.is_item:

@@ -4,19 +4,21 @@ import inspect
 import os
 from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch import LightningDataModule, LightningModule
+from omegaconf import DictConfig, ListConfig
 
 from trainrig._checkpoints.snapshot import ATOMS, loads_safely
 from trainrig._errors import listed
 from trainrig._lightning.results import wants_hyperparameters_logged
-from trainrig._secrets import hide_secrets, is_secret, remember, secrets_in
+from trainrig._secrets import is_private, is_secret, remember, secrets_in
 from trainrig._signatures import signature
 from trainrig._terminal import notice
 
@@ -32,7 +34,7 @@ def keep_hyperparameters(checkpoint: dict[str, Any], holder: Holder, *, unsafe: 
     if not isinstance(values, Mapping):
         return
     if not unsafe:
-        values = {key: _as_plain(value) for key, value in values.items()}
+        values = {key: _as_plain(value, _with_attributes) for key, value in values.items()}
         checkpoint.pop(holder.CHECKPOINT_HYPER_PARAMS_TYPE, None)
     secrets = _secret_names(values)
     objects = [key for key, value in values.items() if not unsafe and key not in secrets and not _is_safe(value)]
@@ -47,9 +49,9 @@ def keep_hyperparameters(checkpoint: dict[str, Any], holder: Holder, *, unsafe: 
     if secrets or objects:
         fix = " For load_from_checkpoint to find the objects too, set checkpoint.unsafe: true." if objects else ""
         notice(
-            f"Checkpoints leave out the hyperparameters {listed([*objects, *secrets])}, which are secret or not safe "
-            f"to load. Run.load_model() rebuilds them from the config, and load_from_checkpoint needs them as "
-            f"arguments.{fix}"
+            f"Checkpoints leave out the hyperparameters {listed([*objects, *secrets])}, which are secret, from the "
+            "environment or not safe to load. Run.load_model() rebuilds them from the config, and load_from_checkpoint "
+            f"needs them as arguments.{fix}"
         )
 
 
@@ -75,11 +77,7 @@ def _secret_names(values: Mapping[Any, Any]) -> list[Any]:
     leaves = {name: list(_leaves(name, value, 0, set())) for name, value in values.items()}
     named = {name: [each for key, leaf in pairs for each in secrets_in(key, leaf)] for name, pairs in leaves.items()}
     remember(secret for secrets in named.values() for secret in secrets)
-    return [
-        name
-        for name, pairs in leaves.items()
-        if named[name] or any(hide_secrets(str(leaf)) != str(leaf) for _, leaf in pairs)
-    ]
+    return [name for name, pairs in leaves.items() if named[name] or any(is_private(str(leaf)) for _, leaf in pairs)]
 
 
 def _leaves(key: object, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[object, str | int]]:
@@ -136,16 +134,29 @@ def _parameter(holder: Holder, name: Any) -> inspect.Parameter | None:
     return None
 
 
-def _as_plain(value: Any) -> Any:
-    """Paths become text and NumPy's scalars Python's, which is what they would be in a config."""
+def _with_attributes(items: dict[Any, Any]) -> Mapping[Any, Any]:
+    """A mapping that loads safely anywhere, and gives `load_from_checkpoint`'s model its keys as attributes."""
+    mapping = OrderedDict(items)
+    vars(mapping).update({key: item for key, item in items.items() if not hasattr(mapping, str(key))})
+    return mapping
+
+
+def _as_plain(value: Any, mapping: Callable[[dict[Any, Any]], Any] = dict) -> Any:
+    """Paths become text and NumPy's scalars Python's, as in a config. `mapping` replaces those that have attributes."""
+    if isinstance(value, ListConfig | DictConfig) and "${oc.env:" in str(value):
+        return value  # The script's own. Reading it would fill in a variable that the engine knows nothing of.
+    if isinstance(value, ListConfig):
+        return [_as_plain(item, mapping) for item in value]
+    if type(value) in (DictConfig, AttributeDict):
+        return mapping({key: _as_plain(item, mapping) for key, item in value.items()})
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, np.generic):
         return value.item()
     if type(value) in (list, tuple) and not _is_data(value):
-        return type(value)(map(_as_plain, value))
+        return type(value)(_as_plain(item, mapping) for item in value)
     if type(value) is dict and not _is_data(value):
-        return {_as_plain(key): _as_plain(item) for key, item in value.items()}
+        return {_as_plain(key): _as_plain(item, mapping) for key, item in value.items()}
     return value
 
 

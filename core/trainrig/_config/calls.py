@@ -18,8 +18,7 @@ class _HydraKeys(Options):
     args: list[Any] = Field([], alias="_args_")
     partial: bool | None = Field(None, alias="_partial_")
     recursive: bool = Field(True, alias="_recursive_")
-    # It chooses between OmegaConf's containers and plain ones, and here they are always plain.
-    convert: Literal["none", "partial", "object", "all"] = Field("all", alias="_convert_")
+    convert: Literal["none", "partial", "object", "all"] | None = Field(None, alias="_convert_")
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,10 @@ class Arguments:
     """None leaves it to the parameter that receives the result."""
     is_recursive: bool = True
     """Whether calls among the arguments are made, or passed on as mappings."""
+    convert: str | None = None
+    """Hydra's `_convert_`. With `none`, mappings give their keys as attributes too."""
+    is_hydras: bool = False
+    """They stand beside a `_target_` among the arguments, which takes its `_convert_` from the call above it."""
     is_nested: bool = False
     """They belong to a call among the arguments, and not to a slot."""
 
@@ -48,7 +51,7 @@ def read_arguments(node: Node) -> Arguments:
         return Arguments(keywords)
     keys = validate(_HydraKeys, node, written)
     positional = node.value["_args_"].value if keys.args else []
-    return Arguments(keywords, positional, keys.partial, keys.recursive)
+    return Arguments(keywords, positional, keys.partial, keys.recursive, keys.convert)
 
 
 def read_call(node: Node) -> Call | None:
@@ -57,7 +60,8 @@ def read_call(node: Node) -> Call | None:
     if "_target_" in children:
         arguments = read_arguments(Node({k: v for k, v in children.items() if k != "_target_"}, node.origin))
         is_partial = bool(arguments.is_partial)  # Hydra does not look at annotations.
-        return Call(_target(children["_target_"]), replace(arguments, is_partial=is_partial, is_nested=True))
+        arguments = replace(arguments, is_partial=is_partial, is_hydras=True, is_nested=True)
+        return Call(_target(children["_target_"]), arguments)
     if "class_path" not in children:
         return None
     given: dict[str, Node] = {}

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trainrig._config.limits import MAX_EXTENDED_FILES, Budget
+from trainrig._config.key_references import mark_references
+from trainrig._config.limits import MAX_EXTENDED_FILES, Budget, Total
 from trainrig._config.read import read_file
 from trainrig._config.resolve import interpolate
 from trainrig._config.tree import Node
@@ -17,10 +18,11 @@ class Extender:
 
     def __init__(self) -> None:
         self._seen: set[Path] = set()
-        self._count = 0
+        self._count, self._total = 0, Total()
 
     def layers(self, config: Node, file: Path | None, above: tuple[Path, ...] = ()) -> list[Node]:
         """The files that `config` extends, from the bottom up, and then itself. `file` is None for a mapping."""
+        self._total.add(config, frozen(file).stat().st_size if file else 0)
         chain = (*above, file.resolve()) if file else above
         self._seen.update(chain)
         layers = []
@@ -39,7 +41,7 @@ class Extender:
 
 def _named_files(config: Node) -> list[Node]:
     named = config.get(KEY)
-    if named is None:
+    if named is None or mark_references(named).value is None:
         return []
     files: list[Node] = named.value if isinstance(named.value, list) else [named]
     for node in files:

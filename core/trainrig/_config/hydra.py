@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from trainrig._config.calls import read_call
 from trainrig._config.merge import SLOT_KEYS, is_data_section, with_arguments
 from trainrig._config.read import Patch
 from trainrig._config.schema import DataKeys, OptimizerKeys, SchedulerKeys
@@ -37,6 +38,28 @@ def list_named_entries(tree: Node) -> None:
                 left = [entry for entry in section.value.values() if entry.value is not None]
                 if any(map(_has_target, left)) or not (left or section.value.keys() & SLOT_KEYS):
                     section.value = left
+                    for entry in left:
+                        if isinstance(entry.value, dict) and not entry.value.keys() & SLOT_KEYS:
+                            raise entry.origin.error("this entry has no _target_. Add that, or remove the entry.")
+
+
+def note_conversions(tree: Node) -> None:
+    """In place: write Hydra's default `_convert_` where it matters, since a recorded slot has no `_target_` to tell."""
+    for path, slot in list(tree.walk()):
+        if slot_kind(path) and _has_target(slot) and (arguments := slot.get("args")):
+            is_registered = str(slot.value["name"].value).replace("-", "_").isidentifier()
+            if not is_registered and isinstance(arguments.value, dict) and _holds_mapping(arguments):
+                arguments.value.setdefault("_convert_", Node("none", slot.origin))
+
+
+def _holds_mapping(node: Node) -> bool:
+    """Whether a mapping among its children reaches the target, and is not built into an object first."""
+    if node.nearest("_recursive_").value is False:
+        return any(isinstance(each.value, dict) for path, each in node.walk() if path)
+    return any(
+        read_call(child) is None if isinstance(child.value, dict) else _holds_mapping(child)
+        for child in node.children().values()
+    )
 
 
 def _has_target(slot: Node) -> bool:

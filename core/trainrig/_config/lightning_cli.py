@@ -7,7 +7,7 @@ from dataclasses import replace
 from trainrig._config.lightning_trainer import lightning_class, translate_trainer, uses_lightning_names
 from trainrig._config.limits import Budget
 from trainrig._config.merge import CLASS_KEYS, SLOT_KEYS, merge, with_arguments
-from trainrig._config.schema import DataKeys, OptimizerKeys
+from trainrig._config.schema import ConfigKeys, DataKeys, OptimizerKeys
 from trainrig._config.tree import Live, Node, is_split
 from trainrig._errors import Problems, listed
 from trainrig._terminal import notice
@@ -55,7 +55,9 @@ def fit_layers(file: Node) -> list[Node]:
     """The file's top level, and then its `fit` section."""
     keys = dict(_with_dotted_keys_nested(file).value)
     fit = keys.pop("fit", None)
-    others = [key for key in _OTHER_SUBCOMMANDS if keys.pop(key, None)]
+    # `test: true` is no section, but a flag for a script of the user's.
+    sections = [key for key in _OTHER_SUBCOMMANDS if key in keys and isinstance(keys[key].value, dict | None)]
+    others = [key for key in sections if keys.pop(key).value is not None]
     if others and fit is None:
         message = "this section is for another subcommand, and there is no 'fit' section. Give the file for fit."
         raise file.nearest(others[0]).origin.error(message)
@@ -90,8 +92,9 @@ def translate(layer: Node, base: Node, *, arguments_first: bool) -> Node:
             for own_key, setting in _settings(key, node, base):
                 _add(ours, own_key, setting)
     problems.raise_any()
-    # A null only matters where it takes back an earlier layer's value.
-    return Node({key: node for key, node in ours.items() if node.value is not None or base.get(key)}, layer.origin)
+    # A null for one of our keys only matters where it takes back an earlier layer's value.
+    idle = {key for key in ConfigKeys.model_fields if key in ours and ours[key].value is None and not base.get(key)}
+    return Node({key: node for key, node in ours.items() if key not in idle}, layer.origin)
 
 
 def require_classes(tree: Node) -> None:

@@ -1,5 +1,6 @@
 """Translates LightningCLI's `trainer` section: the arguments that the engine sets become top-level keys."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,10 +9,12 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from trainrig._config.limits import Budget
 from trainrig._config.merge import SLOT_KEYS, merge, with_arguments
 from trainrig._config.read import Append, Patch, Reference
+from trainrig._config.resolve import interpolate
 from trainrig._config.tree import Live, Node
-from trainrig._errors import Problems
+from trainrig._errors import ConfigError, Problems
 from trainrig._terminal import notice
 
 OUR_KEYS = {
@@ -60,6 +63,12 @@ _DDP_OPTIONS = {
     "process_group_backend": "backend",
 }
 _DDP_TIMEOUT = 1800
+_DDP_NULLS = (
+    *_DDP_OPTIONS,
+    *("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin"),
+    *("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "model_averaging_period"),
+)
+"""What LightningCLI prints as null for a DDPStrategy. Any other null stays, so that its key is checked."""
 
 
 def uses_lightning_names(trainer: Node | None) -> bool:
@@ -90,6 +99,8 @@ def translate_trainer(section: Node, base: Node) -> Iterator[tuple[str, Node]]:
     rest, problems = type(section.value)(), Problems()
     for argument, node in section.value.items():
         with problems.gathering():
+            if argument in (*OUR_KEYS, *REFUSED):
+                _fill_variables(node)
             if argument in OUR_KEYS:
                 yield OUR_KEYS[argument], _setting(argument, node, base.get(OUR_KEYS[argument]))
                 if argument == "max_steps" and not is_default(argument, node):
@@ -101,6 +112,13 @@ def translate_trainer(section: Node, base: Node) -> Iterator[tuple[str, Node]]:
         yield "trainer", Node(rest, section.origin)
 
 
+def _fill_variables(node: Node) -> None:
+    """How a setting is translated depends on its value, as for `devices: "0,1"`."""
+    if type(node.value) is str and "${env:" in node.value and "${config:" not in node.value:
+        with contextlib.suppress(ConfigError):  # It is reported later, if no override takes its place.
+            interpolate(node, Budget())
+
+
 def _is_passed_on(argument: str, node: Node, base: Node) -> bool:
     if argument == "_target_":
         if lightning_class(node) != "Trainer":
@@ -109,7 +127,8 @@ def _is_passed_on(argument: str, node: Node, base: Node) -> bool:
     if argument == "model_registry" and node.value is not None:
         raise node.origin.error("the engine uploads no checkpoints. Set this to null, and upload the run's best.ckpt.")
     # A refused setting is passed on to be reported with the others, unless a later layer takes it back.
-    is_unset = is_default(argument, node) and argument != "check_val_every_n_epoch"
+    # So is any other null, whose key may be a misspelt one.
+    is_unset = argument in (*REFUSED, "model_registry") and is_default(argument, node)
     return not is_unset or base.get("trainer", argument) is not None
 
 
@@ -178,7 +197,7 @@ def _strategy(node: Node, earlier: Node | None) -> Node:
         arguments.pop("start_method", None)
         if "timeout" in arguments and not was_ddp and _seconds(arguments["timeout"]).value == _DDP_TIMEOUT:
             del arguments["timeout"]
-        chosen = {key: value for key, value in arguments.items() if value.value is not None}
+        chosen = {key: value for key, value in arguments.items() if value.value is not None or key not in _DDP_NULLS}
         if was_ddp or (name == "DDPStrategy" and chosen.keys() <= _DDP_OPTIONS.keys()):
             options = {_DDP_OPTIONS.get(key, key): value for key, value in chosen.items()}
             if "timeout" in options:

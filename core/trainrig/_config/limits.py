@@ -12,6 +12,9 @@ MAX_TEXT = 4_000_000
 MAX_KEY = 1_000
 MAX_STAGE_VALUES = 200_000
 MAX_EXTENDED_FILES = 32
+MAX_BYTES_IN_ALL = 4 * MAX_BYTES
+MAX_VALUES_IN_ALL = 2 * MAX_VALUES
+MAX_INTERPOLATED = 50_000
 MAX_REFERENCE_CHAIN = 20
 
 _FIX = "Keep data in files of its own."
@@ -31,6 +34,7 @@ class Budget:
     max_key: int = MAX_KEY
     values: int = 0
     text: int = 0
+    interpolated: int = 0
 
     @classmethod
     def for_recorded(cls, size: int) -> "Budget":
@@ -50,6 +54,13 @@ class Budget:
             limit = f"{self.max_text:,} characters once its aliases and variables are expanded"
             raise _refusal(origin, f"a config may hold at most {limit}. {_FIX}")
 
+    def add_interpolation(self, origin: Origin, text: str) -> None:
+        """OmegaConf's parser takes about 20 microseconds for a character."""
+        self.interpolated += len(text)
+        if self.interpolated > MAX_INTERPOLATED:
+            limit = f"at most {MAX_INTERPOLATED:,} characters in all"
+            raise _refusal(origin, f"the values with OmegaConf's references may have {limit}. {_FIX}")
+
     def check_values(self, origin: Origin, count: int) -> None:
         if count > self.max_values:
             limit = f"{self.max_values:,} values once its aliases are expanded"
@@ -63,6 +74,23 @@ class Budget:
 def check_bytes(origin: Origin, size: int) -> None:
     if size > MAX_BYTES:
         raise _refusal(origin, f"a config may be at most {MAX_BYTES // 1024} KiB. {_FIX}")
+
+
+class Total:
+    """What all the files and mappings of a config hold together. A run's own config.yaml does not count."""
+
+    def __init__(self) -> None:
+        self._budget, self._bytes = Budget(max_values=MAX_VALUES_IN_ALL), 0
+
+    def add(self, layer: Node, size: int) -> None:
+        if layer.origin.is_recorded:
+            return
+        self._bytes += size
+        if self._bytes > MAX_BYTES_IN_ALL:
+            raise _refusal(layer.origin, f"a config's files may have {MAX_BYTES_IN_ALL // 1024:,} KiB in all. {_FIX}")
+        for _, node in layer.walk():
+            self._budget.add_value(layer.origin, 0)
+            self._budget.add_text(layer.origin, node.value)
 
 
 def check_stages(tree: Node) -> None:

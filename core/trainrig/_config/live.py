@@ -22,7 +22,7 @@ from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from trainrig._config.tree import Live, Node
-from trainrig._secrets import is_secret_variable, secrets_in
+from trainrig._secrets import is_everyday, is_plain_value, is_secret_variable, secrets_in
 
 # These say where, when, how fast, how loudly or for how long a run trains. A resume may change that.
 _FREE = re.compile(
@@ -161,8 +161,9 @@ def _is_left_out(name: str) -> bool:
     return bool(_FREE.fullmatch(name.lstrip("_").lower())) or is_secret_variable(name)
 
 
-def _is_in_secret_variable(text: str) -> bool:
-    return any(value == text and is_secret_variable(name) for name, value in os.environ.items())
+def _is_from_environment(text: str) -> bool:
+    is_harmless = is_everyday(text) or is_plain_value(text)
+    return any(value == text and (not is_harmless or is_secret_variable(name)) for name, value in os.environ.items())
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -179,7 +180,7 @@ def _plain(name: str, value: Any) -> Any:
         return value.__name__
     if type(value) is float and not math.isfinite(value):
         return str(value)
-    is_word = type(value) is str and _WORD.fullmatch(value) and not _is_in_secret_variable(value)
+    is_word = type(value) is str and _WORD.fullmatch(value) and not _is_from_environment(value)
     is_plain = is_word or value is None or type(value) in (bool, int, float)
     return value if is_plain and not secrets_in(name, value) else _UNKNOWN
 

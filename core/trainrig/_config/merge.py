@@ -8,6 +8,9 @@ from trainrig._config.read import Append, Patch, Reference
 from trainrig._config.tree import KeyPath, Live, Node, slot_kind
 from trainrig._errors import listed
 
+MISSING = "???"
+"""OmegaConf's mark for a value that a later layer has to give."""
+
 SLOT_KEYS = frozenset({"name", "args", "ref"})
 CLASS_KEYS = frozenset({"class_path", "init_args", "dict_kwargs", "_target_", "_partial_"})
 """How LightningCLI and Hydra write a slot."""
@@ -21,6 +24,8 @@ def merge(base: Node | None, over: Node, path: KeyPath = ()) -> Node:
     """Lay `over` on `base`. Every slot in the result has the long form, `{name, args}`."""
     if isinstance(over.value, Reference):
         return over
+    if over.value == MISSING and base is not None:
+        return base
     if base is not None and isinstance(base.value, Reference) and isinstance(over.value, dict | Append):
         return replace(base, value=base.value.under(over))
     if isinstance(over.value, Append):

@@ -38,8 +38,10 @@ class Append(list[Node]):
 
 
 class Reference(str):
-    """A value that is `${config:KEY}` and nothing else."""
+    """A value that is `${config:KEY}` and nothing else, or one that OmegaConf has to evaluate."""
 
+    written_at: KeyPath | None = None
+    """Only for the latter, whose keys may be relative."""
     layers: tuple[Node, ...] = ()
     """What later layers have to merge over that key's value."""
 
@@ -49,7 +51,7 @@ class Reference(str):
 
     def under(self, layer: Node) -> "Reference":
         reference = Reference(self)
-        reference.layers = (*self.layers, layer)
+        reference.written_at, reference.layers = self.written_at, (*self.layers, layer)
         return reference
 
 
@@ -102,6 +104,10 @@ def read_override(text: str) -> Node:
 def read_mapping(mapping: Mapping[str, Any], *, is_recorded: bool = False) -> Node:
     budget = Budget.for_recorded(sys.maxsize) if is_recorded else Budget()
     return _from_python(mapping, Origin("mapping", Path.cwd()), (), {}, budget)
+
+
+def from_python(value: Any, origin: Origin, budget: Budget) -> Node:
+    return _from_python(value, origin, ("x-",), {}, budget)
 
 
 def _decode(data: bytes, origin: Origin) -> str:

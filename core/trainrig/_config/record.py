@@ -11,13 +11,13 @@ from ruamel.yaml.representer import SafeRepresenter
 from trainrig._config.secrets import placeholders
 from trainrig._config.tree import KeyPath, Live, Node, dotted
 from trainrig._config.yaml_reader import scalar
-from trainrig._secrets import hide_secrets
+from trainrig._secrets import is_private
 
 LIVE, SETTINGS = "live_object", "settings"
 
 
 def recorded(tree: Node, start: KeyPath = ()) -> Any:
-    """Plain data in which each secret has become an `${env:NAME}` that can supply it again."""
+    """Plain data in which each secret and withheld value has become an `${env:NAME}` that can supply it again."""
     hidden = placeholders(tree, start)
 
     def plain(node: Node, path: KeyPath) -> Any:
@@ -27,7 +27,7 @@ def recorded(tree: Node, start: KeyPath = ()) -> Any:
             return [plain(child, (*path, index)) for index, child in enumerate(node.value)]
         if isinstance(node.value, Live):
             # The config's secrets are known only by now.
-            settings = {key: each for key, each in node.value.settings.items() if hide_secrets(str(each)) == str(each)}
+            settings = {key: each for key, each in node.value.settings.items() if not is_private(str(each))}
             return {LIVE: node.value.label} | ({SETTINGS: copy.deepcopy(settings)} if settings else {})
         return hidden.get(path, node.value)
 

@@ -3,15 +3,16 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from trainrig._config.limits import Budget
-from trainrig._config.tree import KeyPath, Node, slot_kind
+from trainrig._config.tree import KeyPath, Node, Supplied, slot_kind
 from trainrig._errors import Problems
 from trainrig._frozen import frozen
 from trainrig._imports import file_of, is_installed
+from trainrig._secrets import VARIABLE
 
-VARIABLE = re.compile(r"\$\{(?:config_dir|env:([^{}]*))\}")
 _URL_SCHEME = re.compile(r"[A-Za-z][\w+.:-]*://")
 
 
@@ -19,11 +20,12 @@ def resolve(tree: Node, problems: Problems) -> None:
     """Fill in `${...}` and make paths absolute, in place."""
     budget = Budget()
     for path, node in tree.walk():
-        if isinstance(node.value, str) and VARIABLE.search(node.value):
+        # A plan may be made again from a plan's tree, and a variable's value is never read for further variables.
+        if isinstance(node.value, str) and not node.supplied.variables and VARIABLE.search(node.value):
             with problems.gathering():
                 interpolate(node, budget)
         if _is_label(path) and type(node.value) in (int, float):
-            node.value = node.text or str(node.value)  # `version: 1.10` is not 1.1.
+            node.value = str(node.text or node.value)  # `version: 1.10` is not 1.1.
         if isinstance(node.value, str) and "\0" in node.value:
             problems.add(node.origin.problem("text may not hold a NUL character."))
         elif isinstance(node.value, str) and _is_path(path, node.value):
@@ -93,7 +95,7 @@ def _resolve_work_dir(tree: Node) -> None:
             f"this is a URL ({url[0]}), and a run folder must be on a file system, because it relies on locks and "
             "atomic renames. Give a local or mounted folder, and copy the run from there."
         )
-    tree.value["work_dir"] = Node(str(Path(work_dir.value).expanduser().absolute()), work_dir.origin)
+    tree.value["work_dir"] = replace(work_dir, value=str(Path(work_dir.value).expanduser().absolute()))
 
 
 def _is_label(path: KeyPath) -> bool:
@@ -114,10 +116,13 @@ def _is_path(path: KeyPath, value: str) -> bool:
 def interpolate(node: Node, budget: Budget) -> None:
     def value_of(match: re.Match[str]) -> str:
         if match[1] is not None and match[1] not in os.environ:
-            raise node.origin.error(f"the environment variable {match[1]} is not set. Set it, or give a value.")
+            why = " The run has recorded only its name." if node.origin.is_recorded else ""
+            raise node.origin.error(f"the environment variable {match[1]} is not set.{why} Set it, or give a value.")
         value = str(node.origin.folder) if match[1] is None else os.environ[match[1]]
         budget.add_text(node.origin, value)
         return value
 
-    node.text = node.value
-    node.value = VARIABLE.sub(value_of, node.value)
+    written, secrets = str(node.value), node.supplied.secrets
+    node.value, node.text = VARIABLE.sub(value_of, written), written
+    variables = {name: os.environ[name] for name in VARIABLE.findall(written) if name}
+    node.supplied = Supplied(variables, secrets=secrets)

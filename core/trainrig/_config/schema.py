@@ -20,6 +20,9 @@ T = TypeVar("T")
 
 DEFAULTS = "x-default-components"
 """The top-level key under which the engine records them. It is no setting."""
+DIGESTS = "x-variable-digests"
+"""Likewise for the digests of the environment's values that a run does not record."""
+RECORDS = (DEFAULTS, DIGESTS)
 
 PRECISIONS = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64": "64-true"}
 PRECISIONS |= {name: name for name in (*PRECISIONS.values(), "16-true", "bf16-true", "auto")}
@@ -252,4 +255,4 @@ class ConfigKeys(_SharedKeys):
 
 def sections_in(recorded: Mapping[str, T]) -> dict[str, T]:
     """The plugins' sections of a config that has been checked. Telling them from our keys needs no plugin."""
-    return {key: value for key, value in recorded.items() if key not in ConfigKeys.model_fields and key != DEFAULTS}
+    return {key: value for key, value in recorded.items() if key not in ConfigKeys.model_fields and key not in RECORDS}

@@ -8,19 +8,23 @@ from typing import Any
 
 from trainrig._config import extends, hydra, lightning_cli
 from trainrig._config.appends import settle_appends
+from trainrig._config.interpolations import Dialect
 from trainrig._config.key_references import (
+    as_written,
     fill_before_merging,
     fill_references,
     has_references,
     literal_references,
     mark_references,
+    no_value,
 )
-from trainrig._config.limits import check_stages
-from trainrig._config.merge import merge
+from trainrig._config.limits import Budget, check_stages
+from trainrig._config.merge import MISSING, merge
 from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read_override
-from trainrig._config.schema import DEFAULTS
+from trainrig._config.schema import RECORDS
+from trainrig._config.secrets import mark_copies
 from trainrig._config.tree import Live, Node, Origin
-from trainrig._errors import ConfigError, Problems
+from trainrig._errors import ConfigError, Problems, suggest
 from trainrig._frozen import frozen, require_copies
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -71,16 +75,20 @@ def read_layers(sources: Sequence[Source]) -> Layers:
 
 def merged(layers: Layers) -> Merged:
     """The files and mappings in their order, then the overrides."""
-    configs, overrides = _copies(layers)
+    dialect = _dialect(layers)
+    configs, overrides = _copies(layers, dialect)
     is_lightning_cli = lightning_cli.is_lightning_cli(configs, overrides)
-    may_differ = len(configs) + len(overrides) > 1 and any(map(has_references, (*configs, *overrides)))
+    written = as_written([*configs, *overrides])
+    may_differ = written or (len(configs) + len(overrides) > 1 and any(map(has_references, (*configs, *overrides))))
     tree = _laid_over_each_other(layers.origin, configs, overrides, is_lightning_cli)
     if may_differ:
-        tree = _merged_until_references_settle(layers, tree, is_lightning_cli)
+        tree = _merged_until_references_settle(layers, tree, dialect, is_lightning_cli)
     if not tree.get("name"):
         tree.value["name"] = Node(layers.default_name, tree.origin)
-    fill_references(tree)
+    fill_references(tree, written)
+    _require_values(tree)
     hydra.list_named_entries(tree)
+    hydra.note_conversions(tree)
     settle_appends(tree)
     lightning_cli.finish_scheduler(tree)
     if is_lightning_cli:
@@ -88,7 +96,8 @@ def merged(layers: Layers) -> Merged:
     _require_optimizer_name(tree, overrides)
     settings = Node({key: node for key, node in tree.value.items() if not _is_ignored(key)}, tree.origin)
     check_stages(settings)
-    return Merged(settings, list(literal_references(settings, tree)))
+    mark_copies(Node({key: node for key, node in tree.value.items() if _is_ignored(key)}, tree.origin), settings)
+    return Merged(settings, list(literal_references(settings, tree)) if dialect == Dialect() else [])
 
 
 def read_sources(sources: Sequence[Source]) -> Node:
@@ -99,11 +108,11 @@ def is_override(source: Source) -> bool:
     return isinstance(source, str) and bool(OVERRIDE.fullmatch(source)) and not os.path.isfile(frozen(Path(source)))
 
 
-def _merged_until_references_settle(layers: Layers, tree: Node, is_lightning_cli: bool) -> Node:
+def _merged_until_references_settle(layers: Layers, tree: Node, dialect: Dialect, is_lightning_cli: bool) -> Node:
     """A reference merges as its value would, and that value is known only from a merge."""
     for _ in range(_MOST_MERGES):
-        before, (configs, overrides) = _leaves(tree), _copies(layers)
-        if not fill_before_merging([*configs, *overrides], tree.copy()):
+        before, (configs, overrides) = _leaves(tree), _copies(layers, dialect)
+        if not fill_before_merging([*configs, *overrides], tree.copy(), as_written([*configs, *overrides])):
             break
         tree = _laid_over_each_other(layers.origin, configs, overrides, is_lightning_cli)
         if _leaves(tree) == before:
@@ -111,8 +120,31 @@ def _merged_until_references_settle(layers: Layers, tree: Node, is_lightning_cli
     return tree
 
 
-def _copies(layers: Layers) -> tuple[list[Node], list[Node]]:
-    marked = [mark_references(each.copy()) for each in (*layers.configs, *layers.overrides)]
+def _dialect(layers: Layers) -> Dialect:
+    is_hydras = any(layer.get(section, "_target_") for layer in layers.configs for section in ("model", "data"))
+    if is_hydras or lightning_cli.is_lightning_cli(layers.configs, layers.overrides):
+        return Dialect(is_foreign=True)
+    if lightning_cli.has_class_path_sections(layers.configs):
+        keys = {str(key) for layer in (*layers.configs, *layers.overrides) for key in layer.children()}
+        return Dialect(sections=frozenset({*keys, *(key.removeprefix("x-") for key in keys)}))
+    return Dialect()
+
+
+def _require_values(tree: Node) -> None:
+    """In place. With a backslash before it, the mark is text."""
+    problems = Problems()
+    for path, node in tree.walk():
+        if path and isinstance(node.value, str) and not (node.origin.is_recorded or _is_ignored(path[0])):
+            if node.value == MISSING:
+                problems.add(no_value(node))
+            elif node.value == f"\\{MISSING}":
+                node.value = MISSING
+    problems.raise_any()
+
+
+def _copies(layers: Layers, dialect: Dialect) -> tuple[list[Node], list[Node]]:
+    budget = Budget()
+    marked = [mark_references(each.copy(), dialect, budget) for each in (*layers.configs, *layers.overrides)]
     return marked[: len(layers.configs)], marked[len(layers.configs) :]
 
 
@@ -140,8 +172,23 @@ def _laid_over_each_other(origin: Origin, files: list[Node], overrides: list[Nod
         for layer in layers:
             if translates:
                 layer = lightning_cli.translate(layer, tree, arguments_first=is_lightning_cli)
+            if layer.origin.is_override:
+                _refuse_misspelt_names(layer, tree)
             tree = merge(tree, hydra.with_siblings_as_arguments(layer, tree))
     return tree
+
+
+def _refuse_misspelt_names(override: Node, base: Node) -> None:
+    """Where users choose the names, no schema tells a misspelt one. But it would leave the meant entry as it is."""
+    for section in ("callbacks", "loggers", "schedulers", "metrics", "data"):
+        given, entries = override.get(section), base.get(section)
+        if not (given and entries and isinstance(given.value, dict) and isinstance(entries.value, dict)):
+            continue
+        for name, node in given.value.items():
+            is_named = section != "data" or (str(name).startswith("val_") and not entries.get("module"))
+            is_in_stage = any(stage.get(section, name) for stage in base.nearest("stages").children().values())
+            if is_named and node.value is None and name not in entries.value and not is_in_stage:
+                raise node.origin.error(f"there is no such entry to remove. {suggest(name, map(str, entries.value))}")
 
 
 def _require_optimizer_name(tree: Node, overrides: list[Node]) -> None:
@@ -157,4 +204,4 @@ def _require_optimizer_name(tree: Node, overrides: list[Node]) -> None:
 
 def _is_ignored(key: object) -> bool:
     """Users' keys that start with x- only hold YAML anchors, and $schema is for editors."""
-    return str(key).startswith(("x-", "$schema")) and key != DEFAULTS
+    return str(key).startswith(("x-", "$schema")) and key not in RECORDS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,26 @@ class Live:
         return str(named.__name__)
 
 
+@dataclass(frozen=True)
+class Supplied:
+    """What has gone into a value from the environment, or from a secret elsewhere in the config."""
+
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Each with the value that it had when the config was read."""
+    withheld: frozenset[str] = frozenset()
+    """The variables that a run records by name, and not by value."""
+    secrets: tuple[str, ...] = ()
+
+
+class _Written(str):
+    """A node's text, which carries this along wherever the text is copied to."""
+
+    supplied: Supplied
+
+
+_NOTHING = Supplied()
+
+
 @dataclass
 class Node:
     value: Any
@@ -66,6 +86,15 @@ class Node:
     origin: Origin
     text: str | None = None
     """The scalar as it was written, where that differs from its value: `1.10`, or `${env:NAME}`."""
+
+    @property
+    def supplied(self) -> Supplied:
+        return self.text.supplied if isinstance(self.text, _Written) else _NOTHING
+
+    @supplied.setter
+    def supplied(self, supplied: Supplied) -> None:
+        self.text = _Written(self.value if self.text is None else self.text)
+        self.text.supplied = supplied
 
     def children(self) -> dict[Any, Node]:
         if isinstance(self.value, list):
@@ -100,16 +129,20 @@ class Node:
         return self.value.value if isinstance(self.value, Live) else self.value
 
     def copy(self) -> Node:
-        if isinstance(self.value, dict):
-            return replace(self, value=type(self.value)((key, child.copy()) for key, child in self.value.items()))
-        if isinstance(self.value, list):
-            return replace(self, value=type(self.value)(child.copy() for child in self.value))
-        return replace(self)
+        value = self.value
+        if isinstance(value, dict):
+            value = type(value)((key, child.copy()) for key, child in value.items())
+        elif isinstance(value, list):
+            value = type(value)(child.copy() for child in value)
+        return Node(value, self.origin, self.text)
 
     def walk(self, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
         yield path, self
         for key, child in self.children().items():
-            yield from child.walk((*path, key))
+            if isinstance(child.value, (dict, list)):
+                yield from child.walk((*path, key))
+            else:  # Most values are leaves, and a generator for each would double the time.
+                yield (*path, key), child
 
     def anchor_path(self) -> Path:
         """Make this value an absolute path, starting from the folder of the config that names it."""

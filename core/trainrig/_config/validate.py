@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from trainrig._config.schema import ConfigKeys, SlotKeys, StageKeys
+from trainrig._config.schema import ConfigKeys, DataKeys, SlotKeys, StageKeys
 from trainrig._config.tree import KeyPath, Node, is_split
 from trainrig._errors import ConfigError, suggest
 from trainrig._secrets import hide_secrets, is_secret
@@ -23,7 +23,11 @@ _SYNONYMS = {
     "accumulate_grad_batches": "accumulate",
     "ckpt_path": "start_from",
     "validation": "val",
+    "defaults": "extends",
 }
+_FOR_SCRIPTS = ("train", "test", "paths", "tags", "extras")
+"""Hydra's templates have these, and they only look like keys of ours."""
+_NULL_IN_OTHER_TOOLS = ("seed_everything", "lr_scheduler", "ckpt_path", "weights_only")
 
 
 def validate(model: type[Model], node: Node, value: Any, sections: Collection[str] = ()) -> Model:
@@ -59,6 +63,20 @@ def settings_of(node: Node, path: KeyPath = ()) -> Any:
         for key, child in node.value.items()
         if child.value is not None and not (path[-1:] == ("data",) and key != "val" and _is_val(key))
     }
+
+
+def unknown_nulls(model: type[BaseModel], node: Node, sections: Collection[str] = ()) -> Iterator[str]:
+    """`settings_of` drops these before the model sees them. An earlier release has recorded some, and those pass."""
+    for key, child in node.children().items():
+        field = model.model_fields.get("val" if model is DataKeys and _is_val(key) else key)
+        if field is None:
+            is_known = model is ConfigKeys and key in (*sections, *_NULL_IN_OTHER_TOOLS)
+            if child.value is None and not (is_known or child.origin.is_recorded):
+                yield child.origin.problem(_unknown_key(str(key), model, sections))
+        elif inner := next(_models_in(field.annotation), None):
+            for each in child.children().values() if get_origin(field.annotation) in (list, dict) else [child]:
+                if isinstance(each.value, dict):
+                    yield from unknown_nulls(inner, each, sections)
 
 
 def without_null_options(value: Any, annotation: Any) -> Any:
@@ -108,6 +126,7 @@ def _problems(model: type[BaseModel], root: Node, error: ValidationError, sectio
         shown = (
             "" if is_secret(node.origin.key.rpartition(".")[2], value) else f" It is {hide_secrets(repr(value)):.80}."
         )
+        shown = f" It comes from {node.text}." if node.supplied.variables else shown
         yield node.origin.problem(", or ".join(dict.fromkeys(messages)).rstrip(".") + "." + shown)
 
 
@@ -135,6 +154,8 @@ def _unknown_key(key: str, model: type[BaseModel], sections: Collection[str]) ->
     hint = suggest(key, known)
     if issubclass(model, SlotKeys):
         hint = f"Arguments go under 'args'. {hint}"
+    elif model is ConfigKeys and (key in _FOR_SCRIPTS or not hint.startswith("Did")):
+        hint += f" If only your own script reads it, remove it, or rename it to x-{key}."
     return f"unknown key. {hint}"
 
 

@@ -121,12 +121,12 @@ class _Reader:
                 place = origin.child(len(node.value), self._line(item), index=True)
                 node.value.append(self._node(item, place, depth + 1))
         else:
-            node = Node(self._mapping(origin, depth), origin)
+            node = Node(self._mapping(origin, depth, bool(event.flow_style)), origin)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _mapping(self, origin: Origin, depth: int) -> dict[Any, Node]:
+    def _mapping(self, origin: Origin, depth: int, is_flow: bool) -> dict[Any, Node]:
         own: dict[Any, Node] = {}
         sources: list[Node] = []
         while not _is(event := next(self._stream), "MappingEndEvent"):
@@ -142,7 +142,11 @@ class _Reader:
             if key in own:
                 first = f" (first on line {own[key].origin.line})" if self._lines else ""
                 raise place.error(f"duplicate key{first}. Keep one.")
-            own[key] = self._node(next(self._stream), place, depth + 1)
+            own[key] = node = self._node(next(self._stream), place, depth + 1)
+            if is_flow and ":" in str(key) and not getattr(event, "style", 1) and (node.value, node.text) == (None, ""):
+                # The rest of the key is a value, which may be a secret.
+                place = here.child(str(key).partition(":")[0] + ":...")
+                raise place.error("unknown key. YAML needs a space after the colon, as in {key: value}. Add it.")
         return {key: node for source in reversed(sources) for key, node in source.value.items()} | own
 
     def _merge_sources(self, origin: Origin, depth: int) -> list[Node]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainrig._config.environment import digests
 from trainrig._config.record import recorded
-from trainrig._config.schema import DEFAULTS, ConfigKeys, StageKeys, WeightsKeys
+from trainrig._config.schema import DEFAULTS, DIGESTS, RECORDS, ConfigKeys, StageKeys, WeightsKeys
 from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
 from trainrig._plan.defaults import defaults_in_use
@@ -107,6 +108,7 @@ class Plan:
         keys = self.keys
         first = {"name": keys.name, "work_dir": keys.work_dir, "version": keys.version, "seed": keys.seed}
         defaults = {key: getattr(keys, key) for key in ("accumulate", "accelerator", "devices", "precision")}
-        written = {key: value for key, value in recorded(self.tree).items() if key not in (*first, DEFAULTS)}
+        written = {key: value for key, value in recorded(self.tree).items() if key not in (*first, *RECORDS)}
         unwritten = {key: value for key, value in defaults.items() if written.get(key) is None}
-        return first | written | unwritten | {DEFAULTS: self.defaults}
+        withheld = digests(self.tree)
+        return first | written | unwritten | {DEFAULTS: self.defaults} | ({DIGESTS: withheld} if withheld else {})

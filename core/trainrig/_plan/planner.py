@@ -3,15 +3,16 @@
 from pathlib import Path
 
 from trainrig._config.calls import read_call
+from trainrig._config.environment import changed_variables, variables_named, withhold_variables
 from trainrig._config.lightning_trainer import read_ddp_alias
 from trainrig._config.merge import stage_trees
 from trainrig._config.record import LIVE
 from trainrig._config.resolve import imports_of, references, resolve
-from trainrig._config.schema import DEFAULTS, ConfigKeys, SchedulerKeys, SlotKeys, StageKeys
-from trainrig._config.secrets import remember_secrets
+from trainrig._config.schema import RECORDS, ConfigKeys, SchedulerKeys, SlotKeys, StageKeys
+from trainrig._config.secrets import remember_secrets, secrets_in_names
 from trainrig._config.sources import Layers, merged
 from trainrig._config.tree import Node, dotted, is_split, slot_kind
-from trainrig._config.validate import settings_of, validate
+from trainrig._config.validate import settings_of, unknown_nulls, validate
 from trainrig._errors import ConfigError, Problems
 from trainrig._frozen import frozen
 from trainrig._imports import file_of, import_root, project
@@ -41,7 +42,10 @@ def plan_of(layers: Layers, like: Registry | None = None) -> Plan:
 def make_plan(tree: Node, like: Registry | None = None) -> Plan:
     tree, problems = tree.copy(), Problems()
     resolve(tree, problems)
+    withhold_variables(tree)
     remember_secrets(tree)
+    for problem in (*changed_variables(tree), *secrets_in_names(tree)):
+        problems.add(problem)
     _require_live_objects(tree)
     if (strategy := tree.get("strategy")) and strategy.plain() == {"name": "auto"}:
         del tree.value["strategy"]
@@ -62,8 +66,9 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
     append_to_defaults(tree, registry)
     sections = sections_by_name(registry)
     with problems.gathering():
-        own = {key: value for key, value in settings_of(tree).items() if key not in sections and key != DEFAULTS}
+        own = {key: value for key, value in settings_of(tree).items() if key not in sections and key not in RECORDS}
         keys = validate(ConfigKeys, tree, own, sections)
+    nulls = list(unknown_nulls(ConfigKeys, tree, sections))
     check_sections(tree, registry, problems)
     resolve_class_names(tree, registry, problems)
     for _, node in tree.walk():
@@ -77,9 +82,10 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
     stages = [_Slots(stage, registry, problems) for stage in merged_stages]
     for stage in stages:
         stage.check_all()
-    for problem in (*conflicts(tree, merged_stages, registry), *unfilled_paths(tree)):
+    for problem in (*nulls, *conflicts(tree, merged_stages, registry), *unfilled_paths(tree)):
         problems.add(problem)
-    problems.raise_any()
+    with variables_named(tree):
+        problems.raise_any()
 
     assert model is not None
     plans = tuple(stage.stage_plan(index, alone=not keys.stages) for index, stage in enumerate(stages))

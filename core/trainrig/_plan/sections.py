@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainrig._config.lightning_cli import TOP_LEVEL_KEYS
-from trainrig._config.schema import DEFAULTS, ConfigKeys, StageKeys
+from trainrig._config.schema import RECORDS, ConfigKeys, StageKeys
 from trainrig._config.tree import Node
 from trainrig._config.validate import without_null_options
 from trainrig._errors import Problems
@@ -55,7 +55,7 @@ def check_sections(tree: Node, registry: Registry, problems: Problems) -> None:
         elif key in sections:
             with problems.gathering():
                 _check(sections[key][0], node, registry)
-        elif key not in ConfigKeys.model_fields and key != DEFAULTS:  # It is unknown. A plugin may be the reason.
+        elif key not in ConfigKeys.model_fields and key not in RECORDS:  # It is unknown. A plugin may be the reason.
             cause = registry.missing_plugin("section", str(key))
             for line in [cause] if cause else registry.suspects():
                 problems.add(node.origin.problem(line))

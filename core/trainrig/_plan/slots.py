@@ -1,8 +1,8 @@
 """Turns a slot's name into a target, and checks its arguments against the component's options."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class Slot:
     """The config gives its arguments, and leaves its name to the engine."""
     not_registered: str | None = None
     """For a bare name that might have been a plugin's: why it is not, in case the imports lack it too."""
+    unset: Mapping[str, Node] = field(default_factory=dict)
+    """The arguments that are null, and so left to the target's defaults. Their names are still checked."""
 
     def load(self) -> Any:
         if isinstance(self.target, Live):
@@ -119,12 +121,12 @@ def _named_slot(slot_kind: str, name: str, args: Node, origin: Origin, registry:
 
 def component_slot(entry: Entry, origin: Origin, args: Node | None = None) -> Slot:
     component, args = entry.component, args or Node({}, origin)
-    options = None
-    if component.options is None:
-        args = Node({key: node for key, node in args.value.items() if node.value is not None}, args.origin)
-    else:
-        options = read_options(component.options, args)
-    return Slot(entry.kind, component.name, component.target, args, origin, component=component, options=options)
+    slot = Slot(entry.kind, component.name, component.target, args, origin, component=component)
+    if component.options is not None:
+        return replace(slot, options=read_options(component.options, args))
+    given = {key: node for key, node in args.value.items() if node.value is not None}
+    unset = {key: node for key, node in args.value.items() if key not in given and not node.origin.is_recorded}
+    return replace(slot, args=Node(given, args.origin), unset=unset)
 
 
 def read_options(model: type[Options], node: Node) -> Options:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from trainrig._config.resolve import VARIABLE
 from trainrig._config.tree import Node
+from trainrig._secrets import VARIABLE
 
 _ANY = re.compile(r"\$\{[^{}]*\}")
 _OMEGACONF = re.compile(r"\$\{[^{}]*[.:][^{}]*\}")
@@ -18,10 +18,20 @@ def unfilled_paths(tree: Node) -> Iterator[str]:
             problem = unfilled(node)
         elif path and _NAMES_A_PATH.fullmatch(str(path[-1])):
             problem = unfilled(node, _OMEGACONF)  # The code that gets it may well expand a shell's ${HOME}.
+            problem = problem or _under_none(node)
         else:
             continue
         if problem:
             yield problem
+
+
+def _under_none(node: Node) -> str | None:
+    if not (isinstance(node.value, str) and node.value.startswith("None/")) or node.origin.is_recorded:
+        return None
+    return node.origin.problem(
+        "this starts with None, which Hydra prints for its output folder, and all runs would share a folder of that "
+        "name. Set a dirpath to null, which puts it into the run's own folder, and give any other folder a name."
+    )
 
 
 def unfilled(node: Node, pattern: re.Pattern[str] = _ANY) -> str | None:
@@ -32,6 +42,6 @@ def unfilled(node: Node, pattern: re.Pattern[str] = _ANY) -> str | None:
     if found is None:
         return None
     return node.origin.problem(
-        f"the engine does not fill in {found}, so that would be a folder's name. Write the path out, use "
-        "${env:NAME} or ${config_dir}, or have Hydra resolve the file with --cfg job --resolve."
+        f"the engine does not fill in {found}, so that would be a folder's name. Write the path out, or use "
+        "${config:KEY}, ${env:NAME} or ${config_dir}."
     )

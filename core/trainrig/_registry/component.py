@@ -3,9 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+from trainrig._secrets import with_variables
+
+KEEP_VARIABLES = "keep variables"
+"""The context in which `Options` take a recorded `${env:NAME}` as it is."""
 
 PATH_FIELDS = ("target", "prepare", "device", "launcher", "store", "construct")
 
@@ -24,6 +29,20 @@ class Options(BaseModel):
         if isinstance(value, bool) and field and not _takes_flag(field.annotation):
             raise ValueError("should not be true or false")
         return value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _fill_variables(cls, value: Any, info: ValidationInfo) -> Any:
+        """A plugin reads its section from `run.config`, which has `${env:NAME}` for a text from the environment.
+
+        Lists stay as they are. They hold lines of a script or values to sweep, which a plugin writes into files.
+        """
+        field = cls.model_fields.get(info.field_name or "")
+        if field is None or info.context == KEEP_VARIABLES or get_origin(field.annotation) is list:
+            return value
+        if isinstance(value, dict):
+            return {key: with_variables(key, item) if isinstance(item, str) else item for key, item in value.items()}
+        return with_variables(info.field_name, value) if isinstance(value, str) else value
 
 
 def _takes_flag(annotation: Any) -> bool:

@@ -11,17 +11,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from trainrig._config.environment import has_recorded_value
 from trainrig._config.merge import merge, stage_trees
 from trainrig._config.read import read_mapping
 from trainrig._config.record import LIVE, SETTINGS, flattened
-from trainrig._config.resolve import VARIABLE
-from trainrig._config.schema import DEFAULTS, ConfigKeys, StageKeys, sections_in
-from trainrig._config.secrets import key_of, placeholders, variables_of
+from trainrig._config.schema import DIGESTS, RECORDS, ConfigKeys, StageKeys, sections_in
+from trainrig._config.secrets import key_of, placeholders, secrets_at
 from trainrig._config.tree import KeyPath, Node, dotted
 from trainrig._config.validate import settings_of
 from trainrig._errors import ConfigError
+from trainrig._registry.component import KEEP_VARIABLES
 from trainrig._runs.record import RunRecord
-from trainrig._secrets import is_secret, is_secret_variable
+from trainrig._secrets import VARIABLE, is_secret, is_secret_variable
 
 # These do not enter the arithmetic, or say where and with which kernels it is done.
 _FREE = re.compile(
@@ -36,6 +37,7 @@ _WHOLE_RUN = re.compile(
     r"(seed|model|imports|precision|channels_last|matmul_precision|loggers|accelerator|devices|strategy)([.\[].*)?"
 )
 _LENGTH = ("max_epochs", "max_steps")
+_EARLIER = " with its earlier value"
 _PATH_START = re.compile(r"[/~]|\.\.?/|\w+://")
 
 
@@ -47,6 +49,8 @@ class Change:
     allowed: bool
 
     def __str__(self) -> str:
+        if str(self.old).endswith(_EARLIER):
+            return f"{self.key}: {self.new} has another value than before"
         old, new = ("not set" if value is None else repr(value) for value in (self.old, self.new))
         return f"{self.key}: {old} -> {new}"
 
@@ -79,9 +83,11 @@ def changes(
 def refuse_changes(folder: Path, record: RunRecord, changed: list[Change]) -> None:
     if refused := [change for change in changed if not change.allowed]:
         sibling = " For another branch of its parent, use --from without --resume." if record.parent else ""
+        renewal = "  If that is a credential which was renewed, give it through a variable with SECRET in its name."
         raise ConfigError(
             f"{folder} cannot be resumed with these changes:",
             *(f"  {change}" for change in refused),
+            *([renewal] if any(_EARLIER in str(change.old) for change in refused) else []),
             "Undo them. Or, in place of --resume, take its state into a new run with "
             f"--from {shlex.quote(str(folder))}, or its weights alone with start_from.{sibling}",
         )
@@ -106,14 +112,19 @@ def has_callback(old: Mapping[str, Any], new: Mapping[str, Any], stage: int, nam
 def _reconciled(old: Mapping[str, Any], new: Mapping[str, Any], tree: Node) -> tuple[Mapping[str, Any], list[Change]]:
     """`old` with the secrets and the environment's paths as `new` has them, and the paths that have moved."""
     result, moved, hidden = copy.deepcopy(old), [], placeholders(tree)
+    digests = old[DIGESTS] if isinstance(old.get(DIGESTS), Mapping) else {}
     for path, node in tree.walk():
         was, now = _at(old, path), _at(new, path)
-        if was == now or not isinstance(was, str | int | float) or not isinstance(now, str | int | float):
+        if not isinstance(was, str | int | float) or not isinstance(now, str | int | float):
             continue
-        if _is_same_secret(was, node, key_of(path), is_hidden=path in hidden):
-            _at(result, path[:-1])[path[-1]] = now
-        elif _has_moved(was, node) and _comparable(was, old) != _comparable(now, new):
-            _at(result, path[:-1])[path[-1]] = now
+        if isinstance(was, str) and digests.keys() & VARIABLE.findall(was):
+            is_same = bool(secrets_at(path, node)) or has_recorded_value(node, was, digests)
+            was = was + _EARLIER if was == now else was
+        else:
+            is_same = was == now or _is_same_secret(was, node, key_of(path), is_hidden=path in hidden)
+        has_moved = not is_same and _has_moved(_at(old, path), node) and _comparable(was, old) != _comparable(now, new)
+        _at(result, path[:-1])[path[-1]] = now if is_same or has_moved else was
+        if has_moved:
             moved.append(Change(dotted(path), was, now, allowed=True))
     return result, moved
 
@@ -145,13 +156,13 @@ def _is_same_secret(was: str | float, node: Node, key: str, *, is_hidden: bool) 
     """A secret may be renewed, or be named by another variable. And only one of the two configs may have hidden it."""
     if isinstance(was, str) and VARIABLE.search(was):
         return is_hidden or was == node.text or key.lower().endswith("token") or node.value == ""
-    is_renewed = is_secret(key, was) or any(map(is_secret_variable, variables_of(node)))
+    is_renewed = is_secret(key, was) or any(map(is_secret_variable, node.supplied.variables))
     return is_hidden and (str(was) == str(node.value) or is_renewed)
 
 
 def _has_moved(was: str | float, node: Node) -> bool:
     """Whether the value is a path from the environment, and what the config adds to the variable is as it was."""
-    if not (isinstance(was, str) and isinstance(node.value, str) and variables_of(node)):
+    if not (isinstance(was, str) and isinstance(node.value, str) and node.supplied.variables):
         return False
     ending = VARIABLE.split(node.text or "")[-1]
     if node.value.endswith(ending) and not was.endswith(ending):
@@ -171,7 +182,7 @@ def _section_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Cha
 def _stages(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each stage's settings by dotted key, with defaults filled in so that spelling one out is no change."""
     stages, sections = [], sections_in(config)
-    ours = {key: value for key, value in config.items() if key not in sections and key != DEFAULTS}
+    ours = {key: value for key, value in config.items() if key not in sections and key not in RECORDS}
     for index, tree in enumerate(stage_trees(merge(None, read_mapping(ours, is_recorded=True)))):
         written = settings_of(tree)
         own = {key: written.pop(key) for key in ("name", "keep_optimizer") if key in written}
@@ -179,14 +190,16 @@ def _stages(config: Mapping[str, Any]) -> list[dict[str, Any]]:
             {"name": f"stage{index + 1}" if config.get("stages") else "main"} | own
         ).model_dump(include={"name", "keep_optimizer"})
         try:
-            typed = ConfigKeys.model_validate(written).model_dump(exclude={"name", "stages"})
+            typed = ConfigKeys.model_validate(written, context=KEEP_VARIABLES).model_dump(exclude={"name", "stages"})
         except ValidationError:  # The placeholder of a live object has no type.
             typed = written
         if data := tree.get("data"):
             typed["data"] |= {key: value for key, value in data.plain().items() if key.startswith("val_")}
         if typed.get("start_from") == "last":
             typed["start_from"] = None
-        stages.append({key: value for key, value in flattened(typed | own).items() if value not in ({}, [])})
+        settings = {key: value for key, value in flattened(typed | own).items() if value not in ({}, [])}
+        # Hydra's _convert_ chooses a container's type, and none of its values.
+        stages.append({key: value for key, value in settings.items() if not key.endswith("._convert_")})
     return stages
 
 

@@ -9,12 +9,14 @@ from decimal import Decimal
 from itertools import product
 from typing import Any
 
+from trainrig import ConfigError
 from trainrig_sweep._options import Range, identity
 
 Point = dict[str, Any]
 """A value for each swept key."""
 
 _MOST_CORNERS = 256
+_MOST_KEYS = 100
 
 
 class Listed:
@@ -69,21 +71,30 @@ class Space:
     """The keys of `sweep.parameters`, or those of `sweep.repeats`."""
 
     def __init__(self, place: str, given: Mapping[str, Range | list[Any]]) -> None:
+        if len(given) > _MOST_KEYS:
+            raise ConfigError(f"{place} may have at most {_MOST_KEYS} keys, and has {len(given):,}. Sweep fewer.")
         self.dimensions = {
             key: Ranged(values) if isinstance(values, Range) else Listed(f"{place}.{key}", values)
             for key, values in given.items()
         }
-        self.size = math.prod(each.size for each in self.dimensions.values())
+        sizes = [each.size for each in self.dimensions.values()]
+        self.size = math.inf if math.inf in sizes else math.prod(sizes)  # The product may be too large for a float.
         self.first: Point = {key: each.corners[0] for key, each in self.dimensions.items()}
 
     def grid(self) -> Iterator[Point]:
         return self._crossed([each.values() for each in self.dimensions.values()])
 
     def corners(self) -> list[Point]:
-        """Each listed value and each end of a range: in all combinations if they are few, or else one at a time."""
+        """Each listed value and each end of a range: in all combinations if they are few, or else one at a time.
+
+        Where even those are many, all keys go through their values together.
+        """
         corners = {key: each.corners for key, each in self.dimensions.items()}
         if math.prod(map(len, corners.values())) <= _MOST_CORNERS:
             return list(self._crossed(list(corners.values())))
+        if sum(len(values) - 1 for values in corners.values()) > _MOST_CORNERS:
+            steps = range(max(map(len, corners.values())))
+            return [{key: values[step % len(values)] for key, values in corners.items()} for step in steps]
         return [self.first, *(self.first | {key: value} for key, values in corners.items() for value in values[1:])]
 
     def texts(self, point: Point) -> dict[str, str]:
