@@ -16,9 +16,12 @@ class CsvLogger(Logger):
     def __init__(self, run: RunInfo) -> None:
         super().__init__()
         self._run, self._file = run, run.folder / "metrics.csv"
-        self._columns: list[str] | None = None
+        self._columns: list[str] = []
         self._pending: dict[int, dict[str, float]] = {}
         self._written = run.resumed_step
+        self._size = self._last_start = -1
+        self._last_row: dict[str, Any] = {}
+        self._has_late_rows = False
 
     @property
     def name(self) -> str:
@@ -50,38 +53,58 @@ class CsvLogger(Logger):
     def save(self) -> None:
         rows = [{**values, "step": step} for step, values in sorted(self._pending.items())]
         names = list(dict.fromkeys(name for row in rows for name in row))
-        is_appendable = self._columns and set(names) <= set(self._columns)
-        if is_appendable and all(step > self._written for step in self._pending):
-            with self._file.open("a", encoding="utf-8", newline="") as file:
-                file.write(self._formatted(rows, header=False))
-        else:
+        is_as_left = self._file.is_file() and self._file.stat().st_size == self._size
+        if not (is_as_left and set(names) <= set(self._columns)):
             self._rewrite(rows, names)
+        elif rows:
+            self._append(rows)
         self._written, self._pending = max([self._written, *self._pending]), {}
 
     def finalize(self, status: str) -> None:
         self.save()
+        if self._has_late_rows:
+            self._rewrite([], [])
+
+    def _append(self, rows: list[dict[str, Any]]) -> None:
+        """The last row grows in place. Values for an earlier step get a row apart, until the next rewrite."""
+        last, start = self._last_row, self._size
+        if more := next((row for row in rows if row["step"] == last.get("step")), None):
+            rows = [last | more, *(row for row in rows if row is not more)]
+            start = self._last_start
+        self._has_late_rows |= any(row["step"] <= self._written for row in rows[bool(more) :])
+        with self._file.open("r+b") as file:
+            file.seek(start)
+            file.write(self._formatted(rows, header=False))
+            self._note_end(file.truncate(), rows[-1])
 
     def _rewrite(self, rows: list[dict[str, Any]], names: list[str]) -> None:
-        """For a new column, a step that has a row already, and to drop the steps that a resume repeats."""
+        """For a new column, to merge the rows of one step, and to drop the steps that a resume repeats."""
         text = self._file.read_bytes().decode(errors="replace") if self._file.is_file() else ""
         reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
-        kept: dict[int, dict[str, Any]] = {int(row["step"]): row for row in reader if int(row["step"]) <= self._written}
-        for row in rows:
-            kept.setdefault(row["step"], {}).update(row)
+        kept: dict[int, dict[str, Any]] = {}
+        for row in [*(row for row in reader if int(row["step"]) <= self._written), *rows]:
+            step = int(row["step"])
+            kept.setdefault(step, {}).update({name: value for name, value in row.items() if value != ""}, step=step)
         self._columns = list(dict.fromkeys(["step", "epoch", *(reader.fieldnames or ()), *names]))
         draft = self._file.with_name(f".{self._file.name}.partial")
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            file.write(self._formatted((kept[step] for step in sorted(kept)), header=True))
+        with draft.open("wb") as file:
+            size = file.write(self._formatted((kept[step] for step in sorted(kept)), header=True))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self._file)
+        self._note_end(size, kept[max(kept)] if kept else {})
+        self._has_late_rows = False
 
-    def _formatted(self, rows: Iterable[dict[str, Any]], header: bool) -> str:
+    def _note_end(self, size: int, last_row: dict[str, Any]) -> None:
+        self._size, self._last_row = size, last_row
+        self._last_start = size - len(self._formatted([last_row], header=False))
+
+    def _formatted(self, rows: Iterable[dict[str, Any]], header: bool) -> bytes:
         text = io.StringIO(newline="")
-        writer = csv.DictWriter(text, self._columns or ())
+        writer = csv.DictWriter(text, self._columns)
         if header:
             writer.writeheader()
         writer.writerows(
             {key: value.item() if hasattr(value, "item") else value for key, value in row.items()} for row in rows
         )
-        return text.getvalue()
+        return text.getvalue().encode()

@@ -1,8 +1,6 @@
 """Lightning's TensorBoardLogger, made to survive a resume."""
 
-import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from trainrig import RunInfo
+from trainrig_tensorboard.writer import OrderedWriter
 
 
 class TensorBoardLogger(loggers.TensorBoardLogger):
@@ -30,10 +29,9 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
     @rank_zero_experiment
     def experiment(self) -> SummaryWriter:
         if self._writer is None:
-            _wait_to_sort_last(Path(self.log_dir))
             # Hides what a killed process logged after its last checkpoint. A new run writes the marker too,
             # because TensorBoard's server ignores the first one in a folder.
-            self._writer = SummaryWriter(self.log_dir, purge_step=self._run.resumed_step + 1)
+            self._writer = OrderedWriter(self.log_dir, purge_step=self._run.resumed_step + 1)
         return self._writer
 
     @rank_zero_only
@@ -56,7 +54,7 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
         writer = self.experiment.file_writer
         if writer is None or not all(isinstance(value, int | float) for value in metrics.values()):
             super().log_metrics(metrics, step)
-        else:  # One event for the whole row: each costs a checksum and a hand-over to the writing thread.
+        else:  # One event for the whole row: each costs a checksum and a write.
             values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
             writer.add_summary(Summary(value=values), step)
 
@@ -73,10 +71,3 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
     def finalize(self, status: str) -> None:
         if self._writer is not None:
             self._writer.close()
-
-
-def _wait_to_sort_last(folder: Path) -> None:
-    """Event files are read in the order of their names, which start with the time in whole seconds."""
-    stamps = [file.name.split(".")[3] for file in folder.glob("events.out.tfevents.*")]
-    newest = max((int(stamp) for stamp in stamps if stamp.isdecimal()), default=0)
-    time.sleep(min(max(newest + 1 - time.time(), 0), 1))
