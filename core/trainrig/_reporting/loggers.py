@@ -1,13 +1,11 @@
 """The run's loggers: held open across its stages, and never the cause of its failure."""
 
-import numbers
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from PIL import Image
@@ -16,7 +14,9 @@ from trainrig._build.loggers import SilentLogger
 from trainrig._checkpoints.hyperparameters import without_secrets
 from trainrig._lightning.patches import held_open
 from trainrig._registry.contracts import RunInfo
+from trainrig._reporting.services import Services, is_scalar
 from trainrig._runs import history
+from trainrig._secrets import hide_secrets
 from trainrig._terminal import notice
 
 
@@ -36,13 +36,14 @@ class Loggers:
         """What users' code has given to `logger.log_metrics` itself, and metrics.jsonl has yet to get."""
         self._run, self._is_rank_zero = run, is_rank_zero
         self._real = [each for each in shown if is_rank_zero and not isinstance(each, SilentLogger)]
+        self.services = Services(run, self._real)
         self._log_metrics = {id(each): each.log_metrics for each in self._real}
         self._failed: set[int] = set()
         self._is_sending_image = False
 
     @contextmanager
     def open(self, hyperparameters: Mapping[str, Any] | None) -> Iterator[None]:
-        """A failure here is fatal, and a later one is not."""
+        """A failure here is fatal, and a later one is not. An evaluation has no hyperparameters to give."""
         opened, status = [], "failed"
         try:
             with ExitStack() as patches:
@@ -50,6 +51,8 @@ class Loggers:
                     if hyperparameters is not None:
                         logger.log_hyperparams(dict(hyperparameters))
                     opened.append(logger)
+                if hyperparameters is not None:
+                    self.services.start()
                 if self._is_rank_zero:
                     for logger in (*self.shown, self.spare):
                         patches.enter_context(self._routed(logger))
@@ -92,7 +95,8 @@ class Loggers:
         def log_in_run_steps(metrics: Any, step: int | None = None) -> None:
             if self._is_sending_image:  # Lightning's WandbLogger comes through here, with the run's step already.
                 return log_metrics(metrics, step)
-            self.logged_directly.update({name: value for name, value in metrics.items() if _is_scalar(value)})
+            self.logged_directly.update({name: value for name, value in metrics.items() if is_scalar(value)})
+            metrics = {name: hide_secrets(each) if isinstance(each, str) else each for name, each in metrics.items()}
             self._guarded(logger, log_metrics, metrics, self.step if step is None else step + self.steps_before)
 
         def log_without_secrets(params: Any, *args: Any, **kwargs: Any) -> None:
@@ -122,10 +126,6 @@ class Loggers:
                     f"{history.FILE} has every value of training. Its later failures are not reported."
                 )
         self.seconds[label] = self.seconds.get(label, 0.0) + time.perf_counter() - start
-
-
-def _is_scalar(value: object) -> bool:
-    return isinstance(value, numbers.Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)
 
 
 def _has_writer(logger: Any) -> bool:

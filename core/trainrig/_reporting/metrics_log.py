@@ -89,6 +89,7 @@ class MetricsLog:
             self._loggers.log_metrics(group, own_step)
         if metrics:
             self._loggers.log_metrics(metrics | {"epoch": epoch}, step)
+        self._loggers.services.row_logged(row)
         if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
             self.save_loggers()
         return row

@@ -149,6 +149,8 @@ class Checkpointer:
         if self._trainer.checkpoint_callback is self.view:
             self._session.loggers.after_save_checkpoint(self.view)
         name = LAST if destination.last or destination.ranked is None else destination.ranked
+        if name == LAST:  # A run does not resume from the others.
+            self._session.loggers.services.checkpoint_saved(destination.step)
         self._session.events.checkpoint_saved(self._folder / name, destination.step)
 
     def remove_strays(self) -> None:

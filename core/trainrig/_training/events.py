@@ -1,13 +1,16 @@
 """Tells the plugins what happens in a run. Only rank 0 of a real run does."""
 
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trainrig._hardware.world import is_in_event
 from trainrig._registry.contracts import RunInfo
 from trainrig._registry.manager import Manager
+from trainrig._reporting.services import Services
 from trainrig._runs.record import Status
+from trainrig._secrets import hide_secrets
 from trainrig._terminal import notice
 
 
@@ -41,9 +44,14 @@ class Events:
         self._fire("trainrig_checkpoint_saved", path=path, step=step)
 
     def run_ended(self, status: Status, error: BaseException | None) -> None:
-        if self._has_started:
-            self._has_started = False
-            self._fire("trainrig_run_ended", status=status, error=error)
+        error = error if error is None else _without_secrets(error)
+        try:
+            if self._has_started:
+                self._has_started = False
+                self._fire("trainrig_run_ended", status=status, error=error)
+        finally:
+            if self._fires:
+                Services.end(self._run, status, error)
 
     def _fire(self, event: str, **arguments: Any) -> list[Any]:
         if not self._fires:
@@ -53,3 +61,22 @@ class Events:
             return self._manager.fire(event, run=self._run, **arguments)
         finally:
             is_in_event.reset(before)
+
+
+def _without_secrets(error: BaseException) -> BaseException:
+    """The error itself, or else a stand-in of the same name and kind, with the text hidden and without its causes."""
+    whole = "".join([repr(error), repr(vars(error)), *traceback.format_exception(error)])
+    if hide_secrets(whole) == whole:
+        return error
+    kind, text = type(error), hide_secrets(str(error))
+    plain = {name: getattr(BaseException, name) for name in ("__init__", "__str__", "__repr__")}
+    for base in kind.__mro__:
+        try:
+            stand_in = type(kind.__name__, (base,), plain | {"__module__": kind.__module__})(text)
+        except TypeError:  # Such a class cannot be extended, or not be made from a text.
+            continue
+        if isinstance(stand_in, BaseException):
+            break
+    harmless = {name: value for name, value in vars(error).items() if hide_secrets(repr(value)) == repr(value)}
+    vars(stand_in).update(harmless)
+    return cast(BaseException, stand_in).with_traceback(error.__traceback__)
