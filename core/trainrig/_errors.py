@@ -16,6 +16,7 @@ from trainrig._secrets import hide_secrets
 
 _FREE_SPACE = "Free some space there, or choose another work_dir, output or TMPDIR."
 _FEWER_FILES = "Raise the limit with ulimit -n, or lower data.num_workers."
+MORE_SHARED_MEMORY = "Lower data.num_workers or data.batch_size, or enlarge it, as with docker run --shm-size."
 SHORTAGES = {
     errno.ENOSPC: _FREE_SPACE,
     errno.EDQUOT: _FREE_SPACE,
@@ -178,6 +179,8 @@ class Trouble(NamedTuple):
 
     def __str__(self) -> str:
         place = f"\nYour code was at {self.place}." if self.place else ""
+        if self.errno == errno.ENOSPC and "</torch_" in self.cause:  # torch's name for a tensor's file there.
+            return f"No space left in /dev/shm, the shared memory. {MORE_SHARED_MEMORY}{place}"
         return f"{self.cause.rstrip('.')}. {_REMEDIES[self.errno]}{place}"
 
 

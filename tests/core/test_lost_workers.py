@@ -1,16 +1,20 @@
 """Loader workers that the machine kills or starves, and how many of them a run keeps."""
 
 import errno
+import gc
 import json
 import multiprocessing
 import os
 import resource
 import signal
+import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
+import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import zoo as models
@@ -147,6 +151,7 @@ def test_a_batch_that_cannot_be_handed_over_ends_the_run(number, words):
 
 @contextmanager
 def spare_descriptors(count):
+    gc.collect()  # Earlier failures hold descriptors, which would come free meanwhile.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     taken = [os.open(os.devnull, os.O_RDONLY) for _ in range(count + 1)]
     for descriptor in taken:
@@ -167,6 +172,29 @@ def test_too_few_descriptors_are_named_wherever_they_run_out(spare, capfd):
     assert failure.value.errno == errno.EMFILE
     assert "ulimit -n" in str(failure.value)
     assert "Traceback" not in capfd.readouterr().err
+    assert not multiprocessing.active_children()
+
+
+def test_a_shared_memory_without_room_for_the_workers_locks_is_named(monkeypatch):
+    with open("/dev/full", "wb", buffering=0) as full:
+        monkeypatch.setattr(torch.multiprocessing, "Queue", partial(full.write, b"x"))
+        with pytest.raises(RunFailed, match="--shm-size"):
+            train(*job())
+
+
+class Stuck(Rows):
+    def __getitem__(self, index):
+        if index == 20:
+            for _ in range(2):
+                time.sleep(0.1)
+                os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(60)
+        return super().__getitem__(index)
+
+
+def test_workers_that_a_second_ctrl_c_kills_are_not_replaced():
+    with pytest.raises(KeyboardInterrupt):
+        train(*job(Stuck), "data.shuffle=false", "accumulate=24")
     assert not multiprocessing.active_children()
 
 

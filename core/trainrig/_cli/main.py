@@ -5,6 +5,7 @@ import codecs
 import json
 import signal
 import sys
+import threading
 import traceback
 from bdb import BdbQuit
 from pathlib import Path
@@ -222,6 +223,7 @@ def main() -> None:
             is_ascii = codecs.lookup(stream.encoding).name == "ascii"
             stream.reconfigure(encoding="utf-8" if is_ascii else None, errors="backslashreplace")
     sys.excepthook = lambda kind, error, trace: say(_last_words(error), stderr=True)
+    threading.excepthook = _report_from_thread
     atexit.register(skip_last_collection)
     # Training puts its own handlers over these, and calls this one on a second Ctrl-C.
     signal.signal(signal.SIGINT, lambda number, frame: exit_at_once(128 + number))
@@ -250,11 +252,20 @@ def _run_command() -> None:
             # Calling the app itself would put typer's excepthook over ours.
             typer.main.get_command(_app_for(sys.argv[1] if sys.argv[1:] else ""))(prog_name="engine")
         finally:
-            sys.stdout.flush()
+            if not sys.stdout.closed:
+                sys.stdout.flush()
     except Exception as error:
         if (short := explained(error, of_users_code=True)) is None:
             raise
         _exit(2 if isinstance(short, ConfigError) else 1, str(short), is_own=True)
+
+
+def _report_from_thread(failure: threading.ExceptHookArgs) -> None:
+    """Loggers and torch have threads of their own, which meet the same full disk."""
+    if isinstance(failure.exc_value, Exception) and (short := explained(failure.exc_value, of_users_code=True)):
+        say(f"A background thread has failed: {short}", stderr=True)
+    else:
+        threading.__excepthook__(failure)
 
 
 def _last_words(error: BaseException) -> str:

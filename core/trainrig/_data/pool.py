@@ -15,12 +15,11 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainrig._data import workers
-from trainrig._errors import SHORTAGES, RunFailed, Trouble, trouble_in
+from trainrig._errors import MORE_SHARED_MEMORY, SHORTAGES, RunFailed, Trouble, trouble_in
 from trainrig._terminal import notice
 
 _SECONDS_TO_DIE = 0.5
 """A worker's connections break a moment before its exit status can be read."""
-_MORE_SHARED_MEMORY = "Lower data.num_workers or data.batch_size, or enlarge it, as with docker run --shm-size."
 
 
 class WorkersLost(RunFailed):
@@ -81,7 +80,7 @@ class Pool:
             return next(self._iterator)
 
     def death(self) -> str | None:
-        if self._iterator is None or self._iterator._shutdown:
+        if not self._processes or self._iterator._shutdown:
             return None
         return next((_explained_exit(status) for each in self._processes if (status := each.exitcode)), None)
 
@@ -162,12 +161,12 @@ def _half_built(error: Exception) -> Any:
 
 def _explained_exit(status: int) -> str:
     if (number := status - workers.SHORTAGE_STATUS) == errno.ENOSPC:
-        return f"the loader's workers have filled /dev/shm, the shared memory for batches. {_MORE_SHARED_MEMORY}"
+        return f"the loader's workers have filled /dev/shm, the shared memory for batches. {MORE_SHARED_MEMORY}"
     if number in SHORTAGES:
         return f"the loader's workers cannot go on: {Trouble(number, os.strerror(number), None)}"
     how = f"exited with status {status}" if status > 0 else f"was killed by {signal.Signals(-status).name}"
     if how.endswith("SIGKILL"):
         return f"a loader worker {how}, most likely for lack of memory. {SHORTAGES[errno.ENOMEM]}"
     if how.endswith("SIGBUS"):
-        return f"a loader worker {how}, most likely because /dev/shm, the shared memory, is full. {_MORE_SHARED_MEMORY}"
+        return f"a loader worker {how}, most likely because /dev/shm, the shared memory, is full. {MORE_SHARED_MEMORY}"
     return f"a loader worker {how}. To see where, set data.num_workers: 0 and the variable PYTHONFAULTHANDLER=1."

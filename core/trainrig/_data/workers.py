@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import dropwhile
 from multiprocessing.queues import Queue
@@ -104,10 +104,14 @@ def descriptors_are_short() -> bool:
 
 
 def kill_all() -> None:
-    """torch would wait five seconds for each worker that is stuck."""
-    for worker in _started & set(multiprocessing.active_children()):
-        worker.kill()
-        worker.join(1)
+    """On the main thread. torch would wait five seconds for each worker that is stuck."""
+    with ExitStack() as undo:
+        if hasattr(signal, "SIGCHLD"):  # torch's handler raises when a worker is killed. Windows has none.
+            handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            undo.callback(signal.signal, signal.SIGCHLD, signal.SIG_DFL if handler is None else handler)
+        for worker in _started & set(multiprocessing.active_children()):
+            worker.kill()
+            worker.join(1)
 
 
 def show_stacks() -> None:

@@ -69,7 +69,7 @@ class TrainingStage(Observer):
         self._has_row_on_every_rank = self._is_epoch_ending = False
         self._scored: ScoredWeights | None = None
         self._tuners_off = ExitStack()
-        self._last_boundary: tuple[int, int] | None = None
+        self._last_boundary: tuple[int, ...] | None = None
         trainer.engine_checkpoints = self.checkpointer.view
         trainer.uneven_length = self._uneven_length
         trainer.load_from(start.given_checkpoint(self.branch.with_weights_fitted if self.branch else dict))
@@ -228,7 +228,7 @@ class TrainingStage(Observer):
     def step_done(self) -> None:
         self._write_row(is_expected=self._has_row_on_every_rank)
         self._save_if_due(ends_epoch=False)
-        self._last_boundary = self.trainer.current_epoch, self.trainer.position
+        self._last_boundary = self._loop_counters()
         self._begin_step()
 
     @override
@@ -411,14 +411,16 @@ class TrainingStage(Observer):
                 raise WorkersLost(self.stopping.worker_loss())
         self.checkpointer.pass_boundary()
 
+    def _loop_counters(self) -> tuple[int, ...]:
+        return self.trainer.current_epoch, self.trainer.position, self.trainer.epoch_loop.batch_idx
+
     def _has_unsaved_steps(self) -> bool:
         return self.counters.run_step > self.session.record.current.saved_step and not self.trainer.is_aside
 
     def _save_if_at_boundary(self) -> None:
         """The next batch cannot be had. If nothing has happened since the last step, one process can still save."""
         self.checkpointer.wait()
-        is_at_boundary = self._last_boundary == (self.trainer.current_epoch, self.trainer.position)
-        if is_at_boundary and self.setup.world.size == 1 and self._has_unsaved_steps():
+        if self._loop_counters() == self._last_boundary and self.setup.world.size == 1 and self._has_unsaved_steps():
             self.session.loggers.step = self.counters.run_step
             self._save(resumable=not is_in_batch_norm_epoch(self.setup, self.counters))
 

@@ -146,6 +146,9 @@ if __name__ == "__main__":
     # SLURM signals every process of a job. The workers save and stop, and this one must stay to report it.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     os.set_inheritable(int(sys.argv[1]), False)
-    _serve(Connection(int(sys.argv[1])))
+    try:
+        _serve(Connection(int(sys.argv[1])))
+    except OSError as error:
+        print(f"No run can be started: {error}. Lower sweep.workers, or raise the limit with ulimit.", file=sys.stderr)
     atexit._run_exitfuncs()
     os._exit(0)  # A thread that an import has started may never end.
