@@ -8,6 +8,7 @@ from typing import Any
 from trainrig._config.live import holds_modules
 from trainrig._config.sources import Layers, Source, read_layers
 from trainrig._errors import ConfigError, NotExact
+from trainrig._frozen import require_copies
 from trainrig._hardware.resolve import check_processes, resolve_hardware
 from trainrig._launch import call_here, launch, run_here
 from trainrig._plan.plan import Plan
@@ -15,11 +16,11 @@ from trainrig._plan.planner import plan_of
 from trainrig._run import Run
 from trainrig._runs.changes import changes
 from trainrig._runs.defaults import with_defaults_of
-from trainrig._runs.freezing import freeze
-from trainrig._runs.parent import with_start_versions
+from trainrig._runs.freezing import freeze, watching_opens
 from trainrig._runs.record import RunRecord, read_record, record_if_any
 from trainrig._runs.request import RunRequest, destination, request_run
-from trainrig._runs.seeds import users_seed
+from trainrig._runs.seeds import new_seed, users_seed
+from trainrig._runs.start_files import pinned, refuse_missing_starts, start_fingerprint, with_start_versions
 
 _CHECK_IMPORTS = "trainrig._training.run:check_imports"
 
@@ -57,6 +58,24 @@ class Engine:
         found = changes(earlier, self.config, len(self._plan.stages) + 1, self._plan.tree)
         return [str(change) for change in found if not change.allowed]
 
+    def new_seed(self) -> int:
+        """The seed that a new run would get: the config's, that of `seed_everything`, or one drawn now."""
+        return self._plan.keys.seed if self._plan.keys.seed >= 0 else new_seed()
+
+    def start_files(self) -> dict[str, tuple[str, str, str | None]]:
+        """For each `start_from` that names a file or run, by its key in an override: `(given, path, fingerprint)`.
+
+        `path` has the version that a name stands for now. Equal fingerprints mean equal weights.
+        """
+        found = {}
+        for stage in self._plan.stages:
+            if stage.weights:
+                key = f"stages.{stage.index}.start_from" if self._plan.keys.stages else "start_from"
+                path = pinned(stage.weights.path)
+                key += ".path" if stage.tree.get("start_from", "path") else ""
+                found[key] = (stage.weights.path, str(path), start_fingerprint(path))
+        return found
+
     def train(
         self, resume: bool = False, *, profile: bool = False, parent: Run | str | os.PathLike[str] | None = None
     ) -> Run:
@@ -83,6 +102,7 @@ class Engine:
         if batches:
             self._launch(request_run(self._plan, is_check=True))
         else:
+            refuse_missing_starts(self._plan.stages)
             run_here(self._plan, _CHECK_IMPORTS, resolve_hardware)
 
     def freeze(self, folder: str | os.PathLike[str]) -> None:
@@ -90,8 +110,10 @@ class Engine:
 
         With that folder in the variable TRAINRIG_FROZEN, a process reads the copies in place of the live files.
         """
-        run_here(self._plan, _CHECK_IMPORTS, check_processes)
-        freeze(self._layers, self._plan, Path(folder).absolute())
+        root = Path(folder).absolute()
+        with watching_opens(root) as opened:
+            run_here(self._plan, _CHECK_IMPORTS, check_processes)
+        freeze(self._layers, self._plan, root, opened)
 
     def verify(self) -> None:
         """Train a few steps unbroken and interrupted, and compare. Raises `RunFailed` with what differs and the fix."""
@@ -107,10 +129,12 @@ class Engine:
 
     def _seeded_plan(self) -> Plan:
         """For work that belongs to no run, and so has no recorded seed."""
+        refuse_missing_starts(self._plan.stages)
         seed = users_seed() if self._plan.keys.seed < 0 else None
         return self._plan if seed is None else self.with_overrides(f"seed={seed}")._plan
 
     def _launch(self, request: RunRequest) -> Path:
+        require_copies()  # A sweep's job has read its config long before.
         earlier = request.branch_of.folder if request.branch_of else request.resumed
         plan = with_start_versions(with_defaults_of(earlier, self._plan), earlier)
         before = record_if_any(request.resumed) if request.resumed else None

@@ -12,12 +12,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trainrig._bytecode import without_bytecode
 from trainrig._errors import ConfigError, suggest
-from trainrig._frozen import CopyLoader, frozen, is_copy, live
+from trainrig._frozen import CopyLoader, frozen, live
+from trainrig._loading import loaded, loading_from
 
-# The users' modules that `project` brought in, with each file's modification time and size.
-_borrowed: dict[str, tuple[Path, tuple[int, int] | None]] = {}
+# The users' modules that `project` brought in.
+_borrowed: dict[str, Path] = {}
+_open_projects = 0
 
 
 def file_of(reference: object) -> Path | None:
@@ -43,24 +44,29 @@ def project(roots: Sequence[Path]) -> Iterator[None]:
     Their modules stay in `sys.modules` afterwards, so that their objects can still be pickled. They give
     way when they were edited, or when another project, which may have its own `model.py`, is entered.
     """
-    if any(not _belongs(name, file, roots) or _stamp(file) != was for name, (file, was) in _borrowed.items()):
+    global _open_projects
+    is_other_project = any(not _belongs(name, file, roots) for name, file in _borrowed.items())
+    # Within one command, the code stays as it was first imported.
+    if is_other_project or (not _open_projects and any(map(_is_edited, list(loaded)))):
         forget_projects()
     known = set(sys.modules)
     added = tuple(map(str, roots))
     sys.path[:0] = added
     importlib.invalidate_caches()
 
-    def is_live_folder(folder: str) -> bool:
-        return folder.startswith(added) and is_users_file(folder, roots) and not is_copy(Path(folder))
+    def locate(file: Path) -> Path | None:
+        return next((each for each in (frozen(file), file) if is_users_file(str(each), roots)), None)
 
+    _open_projects += 1
     try:
-        with without_bytecode(is_live_folder):
+        with loading_from(locate):
             yield
     finally:
+        _open_projects -= 1
         for name in set(sys.modules) - known:
             file = _location(sys.modules[name])
             if file and _belongs(name, file, roots):
-                _borrowed[name] = (file, _stamp(file))
+                _borrowed[name] = file
         for entry in added:
             if entry in sys.path:
                 sys.path.remove(entry)
@@ -71,6 +77,9 @@ def forget_projects() -> None:
     for name in _borrowed:
         sys.modules.pop(name, None)
     _borrowed.clear()
+    still_imported = {_location(module) for module in list(sys.modules.values())}
+    for file in loaded.keys() - still_imported:
+        del loaded[file]
 
 
 def load(reference: str) -> Any:
@@ -177,11 +186,8 @@ def _location(module: object) -> Path | None:
     return next(map(Path, spec.submodule_search_locations or ()), None)  # A namespace package.
 
 
-def _stamp(file: Path) -> tuple[int, int] | None:
-    if not file.is_file():
-        return None
-    status = file.stat()
-    return status.st_mtime_ns, status.st_size
+def _is_edited(file: Path) -> bool:
+    return not file.is_file() or file.read_bytes() != loaded[file]
 
 
 def _is_source(frame: traceback.FrameSummary) -> bool:

@@ -15,6 +15,7 @@ from trainrig._lightning.messages import quiet_about_our_choices
 from trainrig._lightning.version import mention_if_untested
 from trainrig._plan.plan import Plan
 from trainrig._runs import seeds
+from trainrig._runs.source import serving_copies
 from trainrig._terminal import notices_once
 
 _TORCHDATAS_NOISE = (r"'set_vital' is deprecated", r"Neither dataset nor iter\(dataset\) defines state_dict")
@@ -25,6 +26,7 @@ _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "MASTER_ADDR", "MASTER_PORT", *seeds.VA
 def process_state_kept(plan: Plan, hardware: Hardware) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(project(plan.roots))
+        undo.enter_context(serving_copies(plan.roots))
         undo.enter_context(notices_once(silent=not hardware.world.is_rank_zero))
         _select_device(hardware)
         undo.enter_context(_matmul_precision(plan))

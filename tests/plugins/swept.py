@@ -61,3 +61,17 @@ class Mishap(pl.Callback):
         if self.kind == "killed" or (self.kind == "killed_once" and not Path("was_killed").exists()):
             Path("was_killed" if self.kind == "killed_once" else "other").touch()
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Curve(pl.Callback):
+    def __init__(self, values: list):
+        self.values = values
+
+    def on_validation_epoch_end(self, trainer, module):
+        module.log("cost", float(self.values[trainer.current_epoch]))
+
+
+class FullDisk(pl.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        if Path("full").exists() and version(trainer) != "trial0":
+            Path("/dev/full").write_text("a picture, say")

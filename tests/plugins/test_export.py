@@ -9,6 +9,7 @@ import language
 import zoo as models
 from language import LIT_LM, PLAIN_LM
 from support import LIT, PLAIN, assert_identical, train, zoo
+from trainrig import Run
 
 
 def _leftovers(tmp_path):
@@ -101,3 +102,22 @@ def test_a_failed_export_says_why_and_leaves_nothing(engine, tmp_path, model, ar
     before = _leftovers(tmp_path)
     result = engine("export", run.folder, "--output", *arguments)
     assert (result.status, _leftovers(tmp_path)) == (status, before) and message in result.err
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.pt2"])
+def test_an_export_leaves_a_file_that_appears_meanwhile_and_others_may_read_its_own(
+    engine, tmp_path, monkeypatch, name
+):
+    run, load = train(PLAIN), Run.load_model
+
+    def overtaken(*arguments, **keywords):
+        (tmp_path / name).write_text("another export")
+        return load(*arguments, **keywords)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "load_model", overtaken)
+        result = engine("export", run.folder, "--output", name)
+    assert result.status == 2 and "is left as it is" in result.err and (tmp_path / name).read_text() == "another export"
+    assert engine("export", run.folder, "--output", f"other-{name}").status == 0
+    assert (tmp_path / f"other-{name}").stat().st_mode == (tmp_path / name).stat().st_mode
+    assert _leftovers(tmp_path) == [name, f"other-{name}"]

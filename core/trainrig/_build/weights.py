@@ -1,5 +1,6 @@
 """Gives a model the weights of a `start_from`, or of one of the run's checkpoints."""
 
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -18,12 +19,15 @@ from trainrig._build.state_dicts import in_layout_of, load_state, under
 from trainrig._build.store import build_store
 from trainrig._build.stripped import STRIPPED, pruned_like
 from trainrig._checkpoints import pretrained
-from trainrig._checkpoints.reading import chosen_file, read_weights
+from trainrig._checkpoints.reading import chosen_file, read_weights, refuse_damaged
+from trainrig._checkpoints.state import SECTION
 from trainrig._checkpoints.store import CheckpointStore
 from trainrig._errors import ConfigError, listed
 from trainrig._plan.plan import StagePlan
 from trainrig._runs.checkpoint_choice import choose_checkpoint
 from trainrig._runs.folder import run_at
+from trainrig._runs.record import StageRecord
+from trainrig._runs.start_files import refuse_missing_starts, replaced_starts
 from trainrig._terminal import notice
 
 
@@ -34,6 +38,7 @@ def users_model(module: LightningModule) -> torch.nn.Module:
 def start_from_file(objects: RunObjects, stage: StagePlan, module: LightningModule) -> None:
     weights = stage.weights
     assert weights is not None
+    refuse_missing_starts([stage])
     try:
         model = users_model(module).get_submodule(weights.into)
     except AttributeError as error:
@@ -103,6 +108,8 @@ def _submodule_that_fits(model: torch.nn.Module, state: Mapping[str, Any]) -> st
 
 def _files_at(path: Path, model: torch.nn.Module, stage: StagePlan, store: CheckpointStore) -> list[Path]:
     if not path.is_dir():
+        if path.suffix == ".ckpt" and zipfile.is_zipfile(path):  # `read_weights` checks the other kinds.
+            refuse_damaged(store, path)
         return [path]
     file, adapters = pretrained.weights_in(path), adapter_files(model, path)
     if file and not pretrained.is_adapter(file):
@@ -176,6 +183,12 @@ def load_left_out(
         raise ConfigError(
             f"the checkpoint leaves out {listed(left_out, 3)}, and {lost_start}, which the run started from, is gone. "
             "Put it back, or add start_from=PATH with its new place."
+        )
+    begun = [StageRecord(**each) for each in checkpoint.get(SECTION, {}).get("stages", [])]
+    if replaced := replaced_starts(objects.plan, begun[: stage.index + 1]):
+        raise ConfigError(
+            f"the checkpoint leaves out {listed(left_out, 3)}, and {replaced[0]} has other weights than the run "
+            "started from. Put those back, or add start_from=PATH with their new place."
         )
     source = "start_from" if start_from_files(objects, stage, module) else "the model's constructor"
     caveat = " Whatever an earlier stage trained into them is lost." if stage.index else ""

@@ -14,7 +14,7 @@ import torch
 
 from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Damaged, Destination
 from trainrig._errors import ConfigError
-from trainrig._runs.atomic import PARTIAL, staged, sync_folder
+from trainrig._runs.atomic import PARTIAL, replace, staged, sync_folder
 from trainrig._terminal import notice
 
 _FIRST_SAFE_TORCH = "2.10"
@@ -46,8 +46,8 @@ class FileStore:
                 _duplicate(folder / to.ranked, folder / BEST, link=True)
             if to.last:
                 if (folder / LAST).exists() and not _link(folder / LAST, folder / PREVIOUS):
-                    os.replace(folder / LAST, folder / PREVIOUS)  # A kill just now leaves that one to resume from.
-                os.replace(new, folder / LAST)
+                    replace(folder / LAST, folder / PREVIOUS)  # A kill just now leaves that one to resume from.
+                replace(new, folder / LAST)
         finally:
             new.unlink(missing_ok=True)
         sync_folder(folder)
@@ -81,7 +81,8 @@ class FileStore:
             with zipfile.ZipFile(path) as archive:
                 # torch reads nothing for an entry that is marked as a folder, and leaves its tensor unset.
                 hollow = [each.filename for each in archive.infolist() if each.external_attr & 0x10 and each.file_size]
-                bad = hollow[0] if hollow else archive.testzip()
+                has_checksums = any(each.CRC for each in archive.infolist())  # torch can be told to leave them out.
+                bad = hollow[0] if hollow else archive.testzip() if has_checksums else None
         except Exception as error:  # Each of the decompressors has errors of its own.
             return f"it is cut short or overwritten ({error})"
         return None if bad is None else f"{bad} fails its checksum"

@@ -1,6 +1,5 @@
 """Keeps checkpoints through a Lightning CheckpointIO of the user's."""
 
-import os
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Destination
 from trainrig._errors import ConfigError, RunFailed
+from trainrig._runs.atomic import replace
 from trainrig._signatures import signature
 
 
@@ -34,7 +34,7 @@ class IoStore:
             self._save(checkpoint, folder / BEST)
         if to.last:
             if (folder / LAST).exists():  # The plugin may write in place, and be killed half way.
-                os.replace(folder / LAST, folder / PREVIOUS)
+                replace(folder / LAST, folder / PREVIOUS)
             self._save(checkpoint, folder / LAST)
         for name in to.obsolete:
             self.remove(folder / name)

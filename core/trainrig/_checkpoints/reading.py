@@ -5,6 +5,7 @@ that the file is whole, that this run wrote it, and that it holds the step which
 """
 
 import re
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,8 @@ def read_weights(store: CheckpointStore, path: Path) -> dict[str, Any]:
             return {"state_dict": safetensors.torch.load_file(path)}
         except safetensors.SafetensorError as error:
             raise ConfigError(f"{path} is damaged: {error}.") from None
+    if path.suffix != ".ckpt" and zipfile.is_zipfile(path):  # A .ckpt has been checked by whoever chose it.
+        refuse_damaged(store, path)
     found = store.read(path)
     if isinstance(found, torch.nn.Module):
         return {"state_dict": found.state_dict()}

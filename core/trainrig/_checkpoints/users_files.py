@@ -1,5 +1,6 @@
 """The files that users' own ModelCheckpoints and `trainer.save_checkpoint` write. They are Lightning's, plus a mark."""
 
+import os
 import pickle
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -62,6 +63,24 @@ def best_files(checkpoint: Mapping[str, Any], run_folder: Path) -> dict[Path, Be
             best = BestFile(state["monitor"], None if score is None else float(score))
             found[next((each for each in moved if each.is_file()), file)] = best
     return found
+
+
+def follow_move(checkpoint: dict[str, Any], run_folder: Path) -> dict[str, Any]:
+    """A ModelCheckpoint that finds another dirpath in its state forgets its best, and keeps the next whatever it is."""
+
+    def moved(value: Any, old: str, new: str) -> Any:
+        if isinstance(value, dict):
+            return {moved(key, old, new): moved(each, old, new) for key, each in value.items()}
+        return new + value[len(old) :] if isinstance(value, str) and Path(value).is_relative_to(old) else value
+
+    for key, state in checkpoint.get("callbacks", {}).items():
+        if isinstance(state, dict) and "best_k_models" in state and isinstance(old := state.get("dirpath"), str):
+            places = [
+                run_folder / Path(old).relative_to(each.parent) for each in Path(old).parents if each.name == FOLDER
+            ]
+            if places and places[0].is_dir():
+                checkpoint["callbacks"][key] = moved(state, old, os.path.realpath(places[0]))
+    return checkpoint
 
 
 def _current_scores(states: Iterable[object]) -> list[list[Any]]:

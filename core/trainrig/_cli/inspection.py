@@ -10,6 +10,7 @@ from trainrig._errors import listed
 from trainrig._plan.json_schema import json_schema
 from trainrig._plan.planner import plan_of
 from trainrig._registry.registry import Registry
+from trainrig._runs.start_files import refuse_missing_starts
 from trainrig._terminal import say
 
 _NAME_KEY = re.compile(r"\.(name|class_path|_target_)$")
@@ -20,6 +21,7 @@ def show_config(sources: Sequence[str], schema: bool) -> None:
         print(json.dumps(json_schema(plan_of(read_layers(sources)).registry if sources else Registry()), indent=2))
         return
     plan = plan_of(read_layers(sources))
+    refuse_missing_starts(plan.stages)
     print(as_yaml(plan.document()), end="")
     unchecked = [_NAME_KEY.sub("", slot.origin.key) for slot in plan.slots() if slot.options is None]
     unchecked += ["trainer"] if any(stage.keys.trainer for stage in plan.stages) else []

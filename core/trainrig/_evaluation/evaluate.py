@@ -1,7 +1,5 @@
 """What `validate`, `test`, `predict` and `load_model` do on each rank."""
 
-import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -43,6 +41,8 @@ from trainrig._runs.evaluation_plan import evaluation_config
 from trainrig._runs.folder import current_record
 from trainrig._runs.history import read_history
 from trainrig._runs.record import RunRecord, read_record
+from trainrig._runs.scratch import scratch_folder
+from trainrig._runs.seeds import new_seed
 from trainrig._terminal import notice, say
 
 
@@ -114,7 +114,7 @@ def _evaluation(
         if file and hardware.world.is_rank_zero:
             say(f"Using {file}" + (f", as of the stage {stage.name}" if len(plan.stages) > 1 else ""), stderr=True)
         check_targets(plan, (plan.model, *filter(None, [plan.strategy]), *stage.slots()))
-        place = folder or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainrig-")))
+        place = folder or held.enter_context(scratch_folder())
         run = RunInfo(
             folder=place,
             name=record.name,
@@ -166,7 +166,7 @@ def _is_live(slot: Slot, built: object) -> bool:
 
 
 def _record_of_no_run(plan: Plan) -> RunRecord:
-    seed = plan.keys.seed if plan.keys.seed >= 0 else uuid.uuid4().int % 2**31
+    seed = plan.keys.seed if plan.keys.seed >= 0 else new_seed()
     return RunRecord(name=plan.keys.name, id="", created="", seed=seed, status="finished")
 
 

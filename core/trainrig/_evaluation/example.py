@@ -1,6 +1,5 @@
 """Finds how a run's model is called, by starting a step on a real batch and stopping at that call."""
 
-import tempfile
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -26,6 +25,7 @@ from trainrig._plan.plan import Plan
 from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import RunInfo, StageChanges
 from trainrig._runs.record import read_record
+from trainrig._runs.scratch import scratch_folder
 from trainrig._signatures import signature
 
 Call = tuple[str, tuple[Any, ...], dict[str, Any]]
@@ -40,10 +40,10 @@ class _Called(BaseException):
 
 def example_call(plan: Plan, folder: Path) -> Call:
     hardware, record = one_cpu(plan), read_record(folder)
-    with process_state_kept(plan, hardware), tempfile.TemporaryDirectory(prefix="trainrig-") as scratch:
+    with process_state_kept(plan, hardware), scratch_folder() as scratch:
         objects = RunObjects(plan, hardware, record.seed, FileStore(), throwaway=True)
         run = RunInfo(
-            folder=Path(scratch), name=record.name, version="", id=record.id, seed=record.seed, device=hardware.device
+            folder=scratch, name=record.name, version="", id=record.id, seed=record.seed, device=hardware.device
         )
         loggers = silent_loggers(plan, run)
         setup = StageSetup(objects, plan.stages[-1], run, StageChanges(), loggers=loggers, forced=_ONE_BATCH)

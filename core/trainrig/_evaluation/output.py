@@ -14,7 +14,7 @@ from trainrig._errors import ConfigError, RunFailed
 from trainrig._evaluation.collected import Collected
 from trainrig._evaluation.formats import FORMATS, Format
 from trainrig._evaluation.rows import PerLoader
-from trainrig._runs.atomic import replacing
+from trainrig._runs.outputs import writing_output
 from trainrig._terminal import say
 
 
@@ -23,16 +23,16 @@ def whole(loaders: Sequence[Collected]) -> Any:
 
 
 def write_predictions(loaders: Sequence[Collected], file: Path) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with replacing(file) as stream:
+        with writing_output(file) as stream:
             if kind := FORMATS.get(file.suffix.lower()):
                 _write_rows(loaders, kind(loaders), stream, file.parent)
             else:
                 torch.save(_loadable(whole(loaders)), stream)
     except (TypeError, ValueError) as error:
         kept = file.with_name(f"{file.name}.pt")
-        torch.save(_loadable(whole(loaders)), kept)
+        with writing_output(kept) as stream:
+            torch.save(_loadable(whole(loaders)), stream)
         raise ConfigError(f"--output: the predictions do not fit {file.suffix}: {error}. They are in {kept}.") from None
     except OSError as error:
         raise RunFailed(f"cannot write {file}: {error.strerror}.") from error

@@ -142,7 +142,7 @@ def _users_best(
     if state := state_in(checkpoint, file):
         writer = state.run["id"] if state.run else None
     is_inherited = record.parent and moment and moment.step <= record.parent.step
-    is_foreign = writer not in (None, record.id) and not is_inherited
+    is_foreign = writer not in (None, *record.ids) and not is_inherited
     # A run that is training, or was killed, may have found a better score since its last checkpoint.
     is_newer = record.status != "finished" and moment and moment.step > own_state_in(last, last_file).step
     if is_foreign or (best.is_contradicted_by(checkpoint) and not is_newer):

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 from trainrig._config.lightning_trainer import OUR_KEYS, REFUSED, is_default
 from trainrig._config.tree import Node, is_split
@@ -77,8 +76,6 @@ def _handover(before: Node | None, stage: Node) -> Iterator[str]:
         yield start.origin.problem("the first stage has none before it. Give a file, or use --resume.")
     elif start and start.value == "best" and before and not before.get("checkpoint", "monitor"):
         yield start.origin.problem("the stage before has no best checkpoint. Set its checkpoint.monitor.")
-    elif start and is_file and isinstance(start.value, str) and not Path(start.value).exists():
-        yield start.origin.problem(f"there is no file or run {start.value}.")
     if keep and str(keep.value).lower() in ("true", "yes", "on"):
         names = [name.value if each and (name := each.get("optimizer", "name")) else None for each in (before, stage)]
         if before is None or is_file:

@@ -6,20 +6,59 @@ import site
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from trainrig._config.secrets import written_secrets
 from trainrig._config.sources import Layers
 from trainrig._errors import ConfigError
-from trainrig._frozen import IMPORT_ROOTS, frozen_root, place_in
-from trainrig._imports import import_root
+from trainrig._frozen import IMPORT_ROOTS, frozen_root, note_files, place_in
+from trainrig._imports import forget_projects, import_root, is_users_file
+from trainrig._loading import loaded
 from trainrig._plan.plan import Plan
 from trainrig._runs.source import Source
 
 _COMMIT = ".commit"
 
+_watchers: list[list[tuple[str, int]]] = []
 
-def freeze(layers: Layers, plan: Plan, root: Path) -> None:
+
+@contextmanager
+def watching_opens(root: Path) -> Iterator[list[tuple[str, int]]]:
+    """Lists each file that the block opens, with the flags."""
+    if not (root / IMPORT_ROOTS).exists():
+        forget_projects()  # Their imports must happen in sight.
+    _add_audit_hook()
+    opened: list[tuple[str, int]] = []
+    _watchers.append(opened)
+    try:
+        yield opened
+    finally:
+        _watchers.pop()
+
+
+@cache
+def _add_audit_hook() -> None:
+    """Python cannot remove one, so it is added only to a process that freezes."""
+
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if _watchers and event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
+            _watchers[-1].append((os.path.abspath(os.fsdecode(arguments[0])), arguments[2]))
+
+    sys.addaudithook(hear)
+
+
+def _files_read(opened: Sequence[tuple[str, int]], roots: Sequence[Path]) -> set[Path]:
+    """Not a cache that the code writes itself, nor a `.env`, whose variables get their values in the job."""
+    own = [(Path(file), flags) for file, flags in set(opened) if is_users_file(file, roots)]
+    read = {file for file, _ in own} - {file for file, flags in own if flags & (os.O_WRONLY | os.O_RDWR)}
+    return {each for each in read if each.is_file() and each.suffix != ".pyc" and not each.name.startswith(".env")}
+
+
+def freeze(layers: Layers, plan: Plan, root: Path, opened: Sequence[tuple[str, int]]) -> None:
     """Add to what `root` has. The plan's targets have been imported, which shows what else they need."""
     if secrets := [node for layer in (*layers.configs, *layers.overrides) for node in written_secrets(layer)]:
         fix = "this holds a secret, which the job's files would keep. Export it, and write ${env:NAME} in its place."
@@ -28,7 +67,8 @@ def freeze(layers: Layers, plan: Plan, root: Path) -> None:
     imported = _checked_out_modules()
     elsewhere = {import_root(file) for file in imported if not any(map(file.is_relative_to, plan.roots))}
     files = {*configs, *imported, *Source(plan).files}
-    if (root / IMPORT_ROOTS).exists() and all(place_in(root, file).exists() for file in files):
+    read = _files_read(opened, plan.roots) - {*loaded, *configs, *imported}
+    if not read and (root / IMPORT_ROOTS).exists() and all(place_in(root, file).exists() for file in files):
         return  # As for most points of a sweep.
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -40,6 +80,8 @@ def freeze(layers: Layers, plan: Plan, root: Path) -> None:
             listing.seek(0)
             known = listing.read().split(b"\0")
             listing.writelines(each + b"\0" for each in sorted(map(os.fsencode, elsewhere)) if each not in known)
+        if read:
+            note_files(root, read)
         if not (root / _COMMIT).exists():
             (root / _COMMIT).write_text(git_commit(plan) or "")
     except OSError as error:

@@ -49,6 +49,7 @@ class Lock:
             thread_local=False,
         )
         self._first_renewal: float | None = None
+        self._acquired_as: os.stat_result | None = None
         self.has_live_holder = False
         """After `try_acquire` has failed: whether the holder is known to live. If not, keep trying."""
 
@@ -86,6 +87,8 @@ class Lock:
                 self._first_renewal = self._first_renewal or renewal
                 self.has_live_holder = renewal != self._first_renewal
                 return False
+            undo.callback(self._lease.release)
+            self._acquired_as, self._first_renewal = self._marker.stat(), None
             undo.pop_all()
         return True
 
@@ -96,9 +99,13 @@ class Lock:
 
     @property
     def is_lost(self) -> bool:
-        """Whether another process has taken over, because this one gave no sign of life for a whole lease."""
+        """Whether its folder was moved or replaced, or another process took over while this one gave no sign."""
+        try:
+            is_same_file = self._acquired_as is not None and os.path.samestat(self._acquired_as, self._marker.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return True
         owner = self._lease.owner
-        return owner is not None and owner.token != self._lease.token
+        return not is_same_file or (owner is not None and owner.token != self._lease.token)
 
     @property
     def is_held(self) -> bool:
@@ -175,7 +182,7 @@ def locked(folder: Path) -> Iterator[None]:
             time.sleep(_POLL_SECONDS)
     except OSError as error:
         raise ConfigError(f"cannot write to {folder}: {error.strerror}.") from error
-    _runs_locked_here[path := folder.resolve()] = lock
+    _runs_locked_here[path := folder.absolute()] = lock
     try:
         yield
     finally:
@@ -185,7 +192,9 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def lock_held_here(folder: Path) -> Lock | None:
-    return _runs_locked_here.get(folder.resolve())
+    """By the path that was locked, which may lead elsewhere by now, or else by another way to the folder."""
+    others = (lock for path, lock in list(_runs_locked_here.items()) if path.resolve() == folder.resolve())
+    return _runs_locked_here.get(folder.absolute()) or next(others, None)
 
 
 def is_locked(folder: Path) -> bool:

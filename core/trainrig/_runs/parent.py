@@ -1,16 +1,14 @@
-"""The run that another starts from: with its whole state for `--from`, or with its weights for `start_from`."""
+"""The run that `--from` takes a branch's whole state from."""
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainrig._config.merge import merge, stage_trees
-from trainrig._config.tree import Node
 from trainrig._errors import ConfigError
-from trainrig._plan.plan import Plan
-from trainrig._plan.planner import make_plan
 from trainrig._runs import folder as folders
 from trainrig._runs.config_file import config_if_any, intact_file
+from trainrig._runs.fingerprint import fingerprint
 from trainrig._runs.record import is_run, record_if_any
 
 
@@ -32,44 +30,57 @@ def branch_source(given: str | os.PathLike[str]) -> BranchSource:
 
 
 def is_branch_of(folder: Path, given: str | os.PathLike[str]) -> bool:
-    """By what was asked for, since the newest run of a name is another one once a branch has joined it."""
+    """By id or content. A branch needs no parent, so where what was given is gone, its path is all there is."""
     record, path = record_if_any(folder), Path(given).expanduser().resolve()
-    if record is None or record.parent is None:
+    if record is None or (parent := record.parent) is None:
         return False
-    parent = Path(record.parent.folder)
-    is_same_run = is_run(path) and folders.id_of(path) == record.parent.id
-    return is_same_run or path in (parent, parent.parent, Path(record.parent.checkpoint))
+    was, checkpoint = Path(parent.folder), Path(parent.checkpoint)
+    if is_run(path):
+        return folders.id_of(path) == parent.id
+    if path.is_dir() and (runs := folders.runs_in(path)):
+        # The newest run of a name is another one once a branch has joined it, so any of them will do.
+        has_only_branches = all((each := record_if_any(run)) and each.parent for run in runs)
+        return bool(folders.with_id(path, parent.id) or (has_only_branches and path.name == was.parent.name))
+    holder = next(filter(is_run, path.parents[:3]), None)
+    if holder and folders.id_of(holder) == parent.id and path.name == checkpoint.name:
+        return True  # The parent may have trained on, and replaced the file or deleted it.
+    if path.is_file() and record.parent_fingerprint:
+        return fingerprint(path) == record.parent_fingerprint
+    return holder is None and path in (was, was.parent, checkpoint)
 
 
-def config_of(given: str | os.PathLike[str], *, resume: bool) -> Path:
-    """The config for a branch that names none."""
+def parent_of(folder: Path) -> Path | None:
+    """The run that this one is a branch of, if that is where it was, or in this one's work_dir."""
+    if (record := record_if_any(folder)) is None or (parent := record.parent) is None:
+        return None
+    was, work_dir = Path(parent.folder), folder.parents[1]
+    for place in (work_dir / was.parent.name / was.name, was):
+        if folders.id_of(place) == parent.id:
+            return place
+    return next((each for each in folders.runs_under(work_dir) if folders.id_of(each) == parent.id), None)
+
+
+def config_of(given: str | os.PathLike[str], *, resume: bool) -> str:
+    return sources_of(given, resume=resume)[0]
+
+
+def sources_of(given: str | os.PathLike[str], *, resume: bool) -> list[str]:
+    """The config and overrides for a branch that names none."""
     folder = branch_source(given).folder
     if folder is None:
         raise ConfigError(f"{given} lies in no run folder, so its config is not known. Give one: engine train CONFIG")
-    record = record_if_any(folder)
-    if resume and record and record.parent and is_branch_of(folder, given):
-        folder = Path(record.parent.folder)
-    return intact_file(folder)
+    if resume and is_branch_of(folder, given):
+        folder = parent_of(folder) or folder
+    sources = [str(intact_file(folder)), "version=null"]
+    if (last := last_place(folder)) and not (last.is_dir() and folders.with_id(last, folders.id_of(folder) or "")):
+        place = {"work_dir": str(folder.parents[1]), "name": folder.parent.name}  # The branch goes beside it.
+        sources += [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in place.items()]
+    return sources
 
 
-def with_start_versions(plan: Plan, resumed: Path | None) -> Plan:
-    """A `start_from` that stands for the newest version of a name gets that version, and keeps it on resume."""
-    if not any(stage.weights and _is_of_a_name(stage.weights.path) for stage in plan.stages):
-        return plan
-    recorded = config_if_any(resumed) if resumed else None
-    before = [Path(node.value) for node in _start_paths(merge(None, recorded))] if recorded else []
-    tree = plan.tree.copy()
-    for node in _start_paths(tree):
-        if _is_of_a_name(node.value):
-            versions = [each for each in before if each.parent == Path(node.value)]
-            node.value = str(versions[0] if versions else folders.run_at(Path(node.value)))
-    return make_plan(tree)
-
-
-def _is_of_a_name(path: str) -> bool:
-    return os.path.isdir(path) and not is_run(Path(path)) and bool(folders.runs_in(Path(path)))
-
-
-def _start_paths(tree: Node) -> list[Node]:
-    found = [stage.get("start_from", "path") or stage.get("start_from") for stage in (tree, *stage_trees(tree))]
-    return [node for node in found if node and isinstance(node.value, str) and os.path.isabs(node.value)]
+def last_place(folder: Path) -> Path | None:
+    """The `work_dir/name` in which a run was last trained."""
+    config = config_if_any(folder)
+    parts = [config.get(key) if config else None for key in ("work_dir", "name")]
+    texts = [part.value for part in parts if part and isinstance(part.value, str)]
+    return Path(*texts) if len(texts) == 2 and os.path.isabs(texts[0]) else None

@@ -28,6 +28,11 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
 
 
+class KeptScore(_Section):
+    mode: str
+    value: float
+
+
 class StageRecord(_Section):
     name: str
     batch_size: int | None = None
@@ -39,6 +44,10 @@ class StageRecord(_Section):
     ended_by: str | None = None
     changes: dict[str, Any] | None = None
     """What `prepare` returned."""
+    start_from: str | None = None
+    """The fingerprint of the files that it started from."""
+    kept: dict[str, KeptScore] = {}
+    """By monitor, the best score for which a ModelCheckpoint of the user's has kept a file."""
 
     @property
     def has_reached_length(self) -> bool:
@@ -70,6 +79,12 @@ class RunRecord(_Section):
     name: str
     id: str
     created: str
+    ordered_as: str | None = None
+    """In place of `created`, where the clock was behind that of an earlier run."""
+    former_ids: list[str] = []
+    """Those of the runs that this one is a copy of. Its older checkpoints have them."""
+    inode: int | None = None
+    """Of the folder, which keeps it when it is moved, unlike a copy."""
     status: Status = "running"
     error: str | None = None
     seed: int
@@ -80,6 +95,8 @@ class RunRecord(_Section):
     """min or max, for each metric whose direction the config or the metric itself has given."""
     best: Best | None = None
     parent: Parent | None = None
+    parent_fingerprint: str | None = None
+    """Of the checkpoint that it has branched from."""
     stages: list[StageRecord] = []
     hardware: dict[str, Any] = {}
     versions: dict[str, str] = {}
@@ -104,18 +121,34 @@ class RunRecord(_Section):
         """What never changes once the run has a checkpoint."""
         return {"id": self.id, "created": self.created, "seed": self.seed}
 
+    @property
+    def ids(self) -> list[str]:
+        """From the original's to its own."""
+        return [*self.former_ids, self.id]
+
+    @property
+    def order(self) -> str:
+        """Among the runs of a name, one that was made later has a higher one."""
+        return self.ordered_as or self.created
+
+    @property
+    def kept_scores(self) -> dict[str, Best | KeptScore]:
+        """By monitor, the best scores whose weights are kept, by the engine or by the user's ModelCheckpoints."""
+        users = next((stage.kept for stage in reversed(self.stages) if stage.steps), {})
+        return {**users, **({self.best.monitor: self.best} if self.best else {})}
+
     def mode_of(self, metric: str) -> str | None:
         """A test metric has the direction of its twin in validation."""
-        modes = self.modes | ({self.best.monitor: self.best.mode} if self.best else {})
+        modes = self.modes | {monitor: kept.mode for monitor, kept in self.kept_scores.items()}
         return modes.get(metric) or modes.get(re.sub("^test", "val", metric))
 
     def is_same_run(self, identity: Mapping[str, Any]) -> bool:
         """Damage may have changed one of the two."""
-        return bool(self.id == identity["id"] or self.created == identity["created"])
+        return bool(identity["id"] in self.ids or self.created == identity["created"])
 
     def correct(self, identity: Mapping[str, Any], folder: Path) -> None:
         for key, found in self.identity().items():
-            if found != (value := identity.get(key, found)):
+            if found != (value := identity.get(key, found)) and value not in self.former_ids:
                 notice(f"{folder / FILE} has {key} {found}, but the run was trained with {value}, which is used.")
                 setattr(self, key, value)
 
@@ -136,6 +169,8 @@ def read_record(folder: Path) -> RunRecord:
     if isinstance(spare := _read(folder / SPARE), RunRecord):
         _tell_once(f"{found} Its spare copy is used.", (folder / SPARE).stat().st_ctime_ns)
         return spare
+    if is_closed(folder) or any(_is_unreadable(folder / name) for name in (FILE, SPARE)):
+        raise ConfigError(f"{folder} cannot be read: Permission denied. Ask its owner for access.")
     if not is_run(folder):
         raise ConfigError(f"{folder} is no run folder: it has no run.json. See: engine runs")
     raise ConfigError(f"{found} To rebuild it, run its engine train command with version={folder.name} --resume.")
@@ -158,6 +193,15 @@ def is_run(folder: Path) -> bool:
 
     is_ours = has("metrics.jsonl", ".lock", "checkpoints/previous.ckpt")
     return has(FILE, SPARE) or (is_ours and has("config.yaml", "checkpoints/last.ckpt"))
+
+
+def is_closed(folder: Path) -> bool:
+    """Whether it is a folder that this user may not look into, and so may be a run or hold some."""
+    return _is_unreadable(folder, os.R_OK | os.X_OK) and os.path.isdir(folder) and folder.name != "lost+found"
+
+
+def _is_unreadable(path: Path, mode: int = os.R_OK) -> bool:
+    return not os.access(path, mode, effective_ids=os.access in os.supports_effective_ids) and os.path.exists(path)
 
 
 def _read(file: Path) -> RunRecord | str:

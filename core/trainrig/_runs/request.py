@@ -14,6 +14,7 @@ from trainrig._runs.config_file import intact_config, repeatable_config
 from trainrig._runs.jobs import current_job, is_reserved
 from trainrig._runs.parent import BranchSource, branch_source, is_branch_of
 from trainrig._runs.record import is_run, record_if_any
+from trainrig._runs.start_files import refuse_missing_starts, with_moved_starts, with_start_versions
 from trainrig._terminal import notice
 
 
@@ -28,7 +29,7 @@ class RunRequest:
     branch_of: BranchSource | None = None
     """What the run starts from if it is a new one."""
     new_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
-    """The id that the run gets if it is a new one."""
+    """The id that the run gets if it is a new one, or a copy of another."""
     is_check: bool = False
     check_steps: int = 3
     """How many steps a check takes in each stage."""
@@ -68,6 +69,8 @@ def request_run(
             raise ConfigError(f"{resumed} is no branch of {branch_of}. Choose another version, or leave --from out.")
     elif not is_check and not (resume and is_reserved(parent / plan.keys.version)):
         folders.refuse_existing(parent / plan.keys.version)
+    if resumed is None and branch_of is None:  # Otherwise the checkpoint tells which stages have yet to begin.
+        refuse_missing_starts(plan.stages)
     place = parent / (plan.keys.version or "")
     return RunRequest(
         parent=parent,
@@ -100,6 +103,7 @@ def destination(plan: Plan, request: RunRequest) -> Path:
     record, before = record_if_any(request.resumed), intact_config(request.resumed)
     if record and record.saved_step and before:
         begun = [index for index, stage in enumerate(record.stages) if stage.steps]
-        now = repeatable_config(plan, record)
-        refuse_changes(request.resumed, record, changes(before.plain(), now, max(begun, default=0), plan.tree))
+        plan = with_start_versions(plan, request.resumed)
+        changed = changes(before.plain(), repeatable_config(plan, record), max(begun, default=0), plan.tree)
+        refuse_changes(request.resumed, record, with_moved_starts(changed, plan, record.stages))
     return request.resumed

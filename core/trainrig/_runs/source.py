@@ -1,11 +1,11 @@
-"""source/: the user's files that the config names, and the modules beside them that those import."""
+"""source/: the user's files that the run has loaded, or that the config names and those import."""
 
 import ast
 import filecmp
 import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,39 +14,76 @@ from trainrig._config.tree import Node
 from trainrig._errors import ConfigError, listed
 from trainrig._frozen import frozen
 from trainrig._imports import file_of, import_root, is_users_file
+from trainrig._loading import loaded, loading_from
 from trainrig._plan.plan import Plan
-from trainrig._runs.record import checksum
+from trainrig._runs.atomic import replacing
+from trainrig._runs.record import RunRecord, checksum, record_if_any
 from trainrig._terminal import notice
+
+FOLDER = "source"
 
 # The parts are short, because a file system refuses even to look for a very long name.
 _IMPORT_PATH = re.compile(r"\w{1,60}([.:]\w{1,60}){1,10}")
+_FILE_PATH = re.compile(r"[^\0\n]{1,200}\.py")
 
 
 class Source:
-    """The live files behind a plan."""
+    """The files behind a plan, with the bytes that this process has loaded, or else those on disk."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, earlier: RunRecord | None = None) -> None:
+        """`earlier` names the files that the run has needed so far, which this process may have yet to load."""
+        self._roots = plan.roots
         self.files = _reachable(plan)
-        folders = [root for root in plan.roots if any(file.is_relative_to(root) for file in self.files)]
-        self.root = Path(os.path.commonpath(folders)) if folders else None
+        self.catch_up()
+        if earlier and earlier.source_root:
+            root = frozen(Path(earlier.source_root))
+            for place in filter(None, (root, self.root)):  # The project may have moved.
+                files = [place / name for name in earlier.source_checksums]
+                if known := [each for each in files if is_users_file(str(each), self._roots) and each.is_file()]:
+                    self.files = {each: _bytes_of(each) for each in known} | self.files
+                    break
 
-    def copy_to(self, copy: Path) -> None:
+    @property
+    def root(self) -> Path | None:
+        folders = [root for root in self._roots if any(file.is_relative_to(root) for file in self.files)]
+        return Path(os.path.commonpath(folders)) if folders else None
+
+    def catch_up(self) -> bool:
+        """Take in what has been loaded since. False if there is nothing."""
+        new = {file: code for file, code in list(loaded.items()) if self.files.get(file) != code}
+        self.files |= (own := {file: code for file, code in new.items() if is_users_file(str(file), self._roots)})
+        return bool(own)
+
+    def write_to(self, copy: Path) -> None:
         copy.mkdir(exist_ok=True)
-        for name, file in self._by_name().items():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy / name)
+        for name, code in self._by_name().items():
+            if not (copy / name).exists():
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                with replacing(copy / name) as file:
+                    file.write(code)
 
     def differences(self, copy: Path) -> list[str]:
-        """The files that were edited, added or removed since the copy was made."""
-        live = self._by_name()
-        names = {*live, *(file.relative_to(copy) for file in copy.rglob("*.py"))}
-        return sorted(str(name) for name in names if name not in live or not _same(live[name], copy / name))
+        """The files that were edited or removed since the copy was made."""
+        own = self._by_name()
+        return sorted(
+            str(name) for file in copy.rglob("*.py") if own.get(name := file.relative_to(copy)) != file.read_bytes()
+        )
 
-    def checksums(self, copy: Path) -> dict[str, str]:
-        return {name.as_posix(): checksum((copy / name).read_bytes()) for name in self._by_name()}
+    def checksums(self) -> dict[str, str]:
+        return {name.as_posix(): checksum(code) for name, code in self._by_name().items()}
 
-    def _by_name(self) -> dict[Path, Path]:
-        return {file.relative_to(self.root): file for file in self.files} if self.root else {}
+    def _by_name(self) -> dict[Path, bytes]:
+        root = self.root
+        return {file.relative_to(root): self.files[file] for file in sorted(self.files)} if root else {}
+
+
+def serving_copies(roots: Sequence[Path]) -> AbstractContextManager[None]:
+    """Where a plan imports from a run's source/, a file that the code loads by its live path comes from there too."""
+    for copy in (each for root in roots for each in (root, *root.parents) if each.name == FOLDER):
+        if (record := record_if_any(copy.parent)) and record.source_root:
+            files = [file.relative_to(copy) for file in copy.rglob("*.py")]
+            return loading_from({Path(record.source_root, name): copy / name for name in files}.get)
+    return nullcontext()
 
 
 def point_at_copy(tree: Node, root: Path, copy: Path, checksums: Mapping[str, str]) -> None:
@@ -82,7 +119,7 @@ def _same(one: Path, other: Path) -> bool:
     return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
 
 
-def _reachable(plan: Plan) -> list[Path]:
+def _reachable(plan: Plan) -> dict[Path, bytes]:
     waiting = [Path(file) for file in plan.keys.plugins]
     for place in (node.value for node in imports_of(plan.tree)):
         waiting += [Path(place)] if place.endswith(".py") else _module_files(place.split("."), plan.roots)
@@ -92,15 +129,19 @@ def _reachable(plan: Plan) -> list[Path]:
     for reference in (*targets, *arguments, *(node.value for node in references(plan.tree))):
         file = file_of(reference)
         waiting += [file] if file else _module_files(re.split(r"[.:]", reference), plan.roots)
-    found: set[Path] = set()
+    found: dict[Path, bytes] = {}
     while waiting:
         file = frozen(waiting.pop())
         if file not in found and is_users_file(str(file), plan.roots):
-            found.add(file)
+            found[file] = code = _bytes_of(file)
             root = import_root(file)
             waiting += _module_files(file.relative_to(root).with_suffix("").parts, [root])
-            waiting += _imported_by(file, plan.roots)
-    return sorted(found)
+            waiting += _named_by(file, code, plan.roots)
+    return found
+
+
+def _bytes_of(file: Path) -> bytes:
+    return loaded[file] if file in loaded else file.read_bytes()
 
 
 def _is_import_path(value: object) -> bool:
@@ -108,22 +149,31 @@ def _is_import_path(value: object) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _imports_in(code: bytes) -> list[ast.Import | ast.ImportFrom]:
+def _mentions_in(code: bytes) -> list[ast.Import | ast.ImportFrom | str]:
+    """Its imports, and its texts that name a Python file."""
     try:
-        return [each for each in ast.walk(ast.parse(code)) if isinstance(each, ast.Import | ast.ImportFrom)]
+        nodes = list(ast.walk(ast.parse(code)))
     except SyntaxError:  # Python reports it if the file is ever imported.
         return []
+    texts = [each.value for each in nodes if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+    return [
+        *(each for each in nodes if isinstance(each, ast.Import | ast.ImportFrom)),
+        *filter(_FILE_PATH.fullmatch, texts),
+    ]
 
 
-def _imported_by(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
-    for statement in _imports_in(file.read_bytes()):
-        if isinstance(statement, ast.Import):
-            for alias in statement.names:
+def _named_by(file: Path, code: bytes, roots: Sequence[Path]) -> Iterator[Path]:
+    for mention in _mentions_in(code):
+        if isinstance(mention, str):  # As for `exec`, which gets text and so cannot be seen to load a file.
+            places = (Path(os.path.normpath(folder / mention)) for folder in (file.parent, *roots))
+            yield from filter(os.path.isfile, places)
+        elif isinstance(mention, ast.Import):
+            for alias in mention.names:
                 yield from _module_files(alias.name.split("."), roots)
         else:
-            starts = file.parents[statement.level - 1 : statement.level] if statement.level else roots
-            package = statement.module.split(".") if statement.module else []
-            for alias in statement.names:
+            starts = file.parents[mention.level - 1 : mention.level] if mention.level else roots
+            package = mention.module.split(".") if mention.module else []
+            for alias in mention.names:
                 yield from _module_files([*package, alias.name], starts)
 
 

@@ -25,10 +25,12 @@ from trainrig._runs import config_file
 from trainrig._runs import folder as folders
 from trainrig._runs.changes import Change, changes, has_callback
 from trainrig._runs.config_file import repeatable_config
+from trainrig._runs.fingerprint import fingerprint
 from trainrig._runs.history import Mark
 from trainrig._runs.parent import BranchSource
-from trainrig._runs.record import Parent, StageRecord, read_record
+from trainrig._runs.record import Parent, StageRecord, read_record, record_if_any
 from trainrig._runs.request import RunRequest
+from trainrig._runs.start_files import refuse_missing_starts, with_moved_starts
 from trainrig._training import resume_point
 from trainrig._training.inheritance import Inheritance
 from trainrig._training.resume_point import ResumePoint
@@ -53,6 +55,8 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
 
     stage, before = plan.stages[saved.stage], config_file.read_config(folder).plain()
     changed = changes(before, repeatable_config(plan, record), saved.stage, plan.tree)
+    changed = with_moved_starts(changed, plan, saved.stages)
+    refuse_missing_starts(plan.stages[saved.stage + 1 :])
     source = file
     if found := resume_point.before_end(store, file, saved, stage):
         checkpoint = store.read(source := found[0])
@@ -74,6 +78,7 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
     saved = replace(saved, stages=begun, run=record.identity(), branch=note if first == stage.index else None)
 
     record.parent = Parent(folder=str(folder), id=parent.id, checkpoint=str(file), step=saved.step)
+    record.parent_fingerprint = fingerprint(file)
     record.stages = [*begun, *(StageRecord(name=each.name) for each in plan.stages[len(begun) :])]
     record.step = record.saved_step = saved.step
     record.best = best_in(saved.ranking)
@@ -107,7 +112,8 @@ def _read(store: CheckpointStore, source: BranchSource, work_dir: Path) -> tuple
         raise ConfigError(f"{file} is none of the engine's own checkpoints. {weights_only.format(file)}")
     if not saved.resumable:
         raise ConfigError(f"{file} holds weights, but no place to go on from. {weights_only.format(file)}")
-    if saved.run and (folder is None or folders.id_of(folder) != saved.run["id"]):
+    holder = record_if_any(folder) if folder else None
+    if saved.run and (holder is None or saved.run["id"] not in holder.ids):
         folder = next((each for each in folders.runs_under(work_dir) if folders.id_of(each) == saved.run["id"]), None)
     if folder is None:
         raise ConfigError(

@@ -1,10 +1,8 @@
 """Tries what can be tried before a run folder exists."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -24,6 +22,7 @@ from trainrig._lightning.tuners import already_tuned
 from trainrig._plan.plan import DEFAULT_EPOCHS, StagePlan
 from trainrig._plan.slots import Slot
 from trainrig._registry.contracts import RunInfo, StageChanges
+from trainrig._runs.scratch import scratch_folder
 from trainrig._terminal import notice
 from trainrig._training.length import stage_length
 from trainrig._training.monitor import require_direction
@@ -34,8 +33,8 @@ from trainrig._training.trial import preparing_slots
 def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo) -> None:
     """The first stage shows its remaining faults as it starts. The later ones are rehearsed on a spare model."""
     problems = Problems()
-    with tempfile.TemporaryDirectory(prefix="trainrig-") as folder:
-        run = replace(run, folder=Path(folder))
+    with scratch_folder() as folder:
+        run = replace(run, folder=folder)
         for stage in stages:
             with problems.gathering():
                 _check_stage(objects, stage, run)

@@ -1,8 +1,12 @@
 """Keeps run.json up to date while a run trains. Every rank has the record, and rank 0 writes it."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from trainrig._build.objects import RunObjects
 from trainrig._checkpoints.store import Destination
@@ -11,10 +15,11 @@ from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.metrics_log import MetricsLog
 from trainrig._runs.config_file import keep_spare
 from trainrig._runs.folder import check_is_own
-from trainrig._runs.record import Best, RunRecord, Status, error_summary
+from trainrig._runs.record import Best, KeptScore, RunRecord, Status, error_summary
+from trainrig._runs.source import Source
 from trainrig._terminal import notice
 from trainrig._training.length import Counters
-from trainrig._training.run_folder import describe_run
+from trainrig._training.run_folder import describe_run, keep_source
 
 _SECONDS_BETWEEN_WRITES = 2
 
@@ -23,10 +28,12 @@ class RecordKeeper:
     def __init__(self, record: RunRecord, objects: RunObjects, run: RunInfo, *, is_new: bool) -> None:
         self.current = record
         self.metrics_log: MetricsLog | None = None
+        self.trainer: Trainer | None = None
         self.has_trained = False
         self._objects, self._folder = objects, run.folder
         self._is_rank_zero, self._is_described = objects.hardware.world.is_rank_zero, is_new
         self._written_at = float("-inf")
+        self._source: Source | None = None
 
     def stage_started(self, index: int, batch_size: int | None, accumulate: int, total_steps: int | None) -> None:
         """All checks have passed. Until now, a resume that is refused has left the run's description alone."""
@@ -42,6 +49,11 @@ class RecordKeeper:
             with self._writing():
                 keep_spare(self._folder)  # It stands in if a kill comes between the new config and its checksum.
                 describe_run(self._objects.plan, self._objects.hardware, record, self._folder)
+        if self._is_rank_zero and self._source is None:
+            self._source = Source(self._objects.plan, record)
+            if self._source.checksums() != record.source_checksums:
+                with self._writing():
+                    keep_source(self._source, record, self._folder)
         self._is_described = True
         self.write()
         if self._is_rank_zero:
@@ -52,6 +64,12 @@ class RecordKeeper:
         record, stage = self.current, self.current.stages[index]
         stage.steps, stage.epochs, stage.ended_by = counters.steps, counters.epochs_begun, ended_by
         stage.optimizer_steps, record.step = counters.optimizer_steps, counters.run_step
+        if self._source and self._source.catch_up():  # Training has loaded another file.
+            self._written_at = float("-inf")
+            with self._writing():
+                keep_source(self._source, record, self._folder)
+        if self.trainer:
+            stage.kept = stage.kept | _kept_by_users(self.trainer)
 
     def saved_end(self, index: int) -> str | None:
         """How the stage ended, if its newest checkpoint has it as ended."""
@@ -104,3 +122,11 @@ class RecordKeeper:
         if self.metrics_log:
             self.current.metrics = dict(self.metrics_log.latest)
         return self.current
+
+
+def _kept_by_users(trainer: Trainer) -> dict[str, KeptScore]:
+    kept = {}
+    for each in trainer.checkpoint_callbacks:
+        if isinstance(each, ModelCheckpoint) and each.monitor and each.best_model_score is not None:
+            kept[each.monitor] = KeptScore(mode=each.mode, value=float(each.best_model_score))
+    return {monitor: score for monitor, score in kept.items() if math.isfinite(score.value)}

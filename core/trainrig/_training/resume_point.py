@@ -29,12 +29,14 @@ from trainrig._runs.locks import locked
 from trainrig._runs.record import RunRecord, StageRecord, checksum, error_summary, read_record, record_if_any
 from trainrig._runs.seeds import new_seed
 from trainrig._runs.source import Source
+from trainrig._runs.start_files import refuse_missing_starts, replaced_starts, with_moved_starts
 from trainrig._terminal import notice
 from trainrig._training.inheritance import Inheritance
 from trainrig._training.recovery import rebuilt_record, trust_checkpoint
 
 _LENGTH = re.compile(r"number of stages|(stages\[\d+]\.)?max_(steps|epochs)")
 _MODE = re.compile(r"(stages\[\d+]\.)?(checkpoint|(callbacks|schedulers)\[\d+]\.args)\.mode")
+_progress = attrgetter("id", "status", "saved_step")
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,13 @@ def find_resume_point(
     record.stages, record.best = begun + ahead, best_in(saved.ranking) if saved else None
     record.step = record.saved_step = saved.step if saved else 0
     first = first_unfinished_stage(plan, saved, changed)
+    refuse_missing_starts(plan.stages[len(begun) :] if first < len(plan.stages) else ())
     if was_finished and first < len(plan.stages):
         held.enter_context(locked(folder))
+        if _progress(read_record(folder)) != _progress(first_look):
+            raise ConfigError(f"another process has just changed {folder}. Run the command again.")
+    for path in replaced_starts(plan, begun if first == len(plan.stages) else ()):
+        notice(f"{path} has changed since the run started from it. To start from it as it is, leave --resume out.")
     history = Mark() if saved is None else Mark(**saved.history) if saved.history else None
     applied = [f"The config has changed, and the change is applied: {change}" for change in changed]
     remarks = (*applied, *_other_version(record), *remarks_on(plan, hardware, folder, changed, saved, first))
@@ -144,6 +151,7 @@ def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageSt
     except (ValueError, TypeError, AttributeError) as error:  # Unlike the plan, it has not been through the schema.
         raise config_file.damaged_config(folder, error_summary(error)) from error
     if saved:
+        changed = with_moved_starts(changed, plan, saved.stages)
         if not any(name in saved.metrics for name, _ in watched(plan.stages[min(saved.stage, len(plan.stages) - 1)])):
             # No watcher has had a value yet, so the mode that one has asked for can still be given.
             changed = [replace(each, allowed=True) if _gives_mode(each) else each for each in changed]
@@ -217,7 +225,7 @@ def remarks_on(
     plan: Plan, hardware: Hardware, folder: Path, changed: list[Change], saved: StageState | None, first: int
 ) -> tuple[str, ...]:
     remarks = []
-    if edited := Source(plan).differences(folder / "source"):
+    if edited := Source(plan, record_if_any(folder)).differences(folder / "source"):
         remarks.append(
             f"These files differ from the run's copy in source/, and are used as they are now: {listed(edited)}"
         )

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from trainrig._build.targets import check_targets
 from trainrig._build.time_limit import TimeLimit
 from trainrig._build.trainer import mention_tensor_cores
 from trainrig._checkpoints.store import LAST, CheckpointStore
-from trainrig._errors import OutOfTime
+from trainrig._errors import ConfigError, OutOfTime, listed
 from trainrig._hardware.resolve import Hardware
+from trainrig._loading import edited_since_import
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import StageChanges
@@ -27,6 +29,8 @@ from trainrig._reporting.summary import summarise
 from trainrig._runs import seeds
 from trainrig._runs.history import latest_metrics, rewind_history
 from trainrig._runs.request import RunRequest
+from trainrig._runs.source import Source
+from trainrig._runs.start_files import start_fingerprint
 from trainrig._terminal import say
 from trainrig._training.branch_point import find_branch_point
 from trainrig._training.length import Counters
@@ -54,6 +58,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
         ExitStack() as held,
     ):
         check_targets(plan)
+        _refuse_stale_imports(plan)
         plan = with_absolute_paths(plan)
         store = build_store(plan)
         point = world.on_rank_zero(lambda: _starting_point(plan, hardware, store, request, held))
@@ -70,7 +75,10 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
         mention_tensor_cores(plan, hardware)
 
         opened = world.on_rank_zero(lambda: open_folder(objects, point, request, held))
-        run, last = replace(run, folder=opened.folder, version=opened.folder.name), opened.checkpoint
+        run, last = (
+            replace(run, folder=opened.folder, version=opened.folder.name, id=opened.record.id),
+            opened.checkpoint,
+        )
         try:
             with (
                 open_session(objects, run, opened.record, request, supervision, is_new=point.folder is None) as session,
@@ -100,6 +108,14 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
 def check_imports(plan: Plan) -> None:
     """The checks that build nothing. Afterwards, all that `train` needs has been imported."""
     check_targets(plan)
+
+
+def _refuse_stale_imports(plan: Plan) -> None:
+    if edited := edited_since_import(Source(plan).files):
+        raise ConfigError(
+            f"{listed(edited)} was edited after this process had imported it, so the run would train other code than "
+            "it records. Restart Python, or use importlib.reload."
+        )
 
 
 def _starting_point(
@@ -143,6 +159,8 @@ def _train_stage(
     if record.changes is None:
         with session.watchdog.lenient():
             record.changes = prepare(objects, plan, session.run)
+    if plan.weights and not start.resumed:
+        record.start_from = objects.hardware.world.on_rank_zero(partial(start_fingerprint, plan.weights.path))
     counters = Counters(sum(each.steps for each in earlier), sum(each.epochs for each in earlier))
     if start.resumed:
         counters.steps, counters.epochs_begun = record.steps, record.epochs
@@ -165,12 +183,14 @@ def _train_stage(
         epochs_before=counters.epochs_before,
     )
     start.take_over(setup.module, setup.trainer)
+    session.record.trainer = setup.trainer
     stage, steps_at_start = TrainingStage(session, setup, start, counters), counters.steps
     if not session.is_check:
         stage.stopping.time_limit = _time_limit(setup, began)
     try:
         stage.train()
     finally:
+        session.record.trainer = None
         if session.record.has_trained and setup.trainer.lightning_module is not None:
             session.record.current.modes |= known_modes(setup.trainer, objects.plan, plan, session.metrics_log.latest)
     if profiler and objects.hardware.world.is_rank_zero:

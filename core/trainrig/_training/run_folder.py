@@ -2,7 +2,6 @@
 
 import platform
 import shutil
-import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
@@ -22,14 +21,16 @@ from trainrig._plan.plan import Plan
 from trainrig._registry.contracts import RunInfo
 from trainrig._runs import config_file
 from trainrig._runs import folder as folders
-from trainrig._runs.atomic import write_text
+from trainrig._runs.atomic import clear_partials, write_text
 from trainrig._runs.config_file import repeatable_config
 from trainrig._runs.freezing import git_commit
 from trainrig._runs.history import latest_metrics, rewind_history
 from trainrig._runs.jobs import current_job
 from trainrig._runs.locks import locked
-from trainrig._runs.record import Best, RunRecord, checksum, is_record_sound, read_record
+from trainrig._runs.parent import last_place
+from trainrig._runs.record import Best, RunRecord, checksum, is_record_sound, read_record, record_if_any
 from trainrig._runs.request import RunRequest
+from trainrig._runs.scratch import scratch_folder
 from trainrig._runs.source import Source
 from trainrig._terminal import notice, say
 from trainrig._training.resume_point import ResumePoint, hardware_facts
@@ -62,9 +63,10 @@ def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, he
     if point.folder is None:
         parent = request.parent
         if request.is_check and not request.is_parent_temporary:
-            parent = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainrig-"))) / "check" / "check"
+            parent = held.enter_context(scratch_folder()) / "check" / "check"
         folder = _create(objects, point, parent)
         held.enter_context(locked(folder))
+        record.inode = folder.stat().st_ino  # A job's folder was there before its draft.
         if record.parent:
             say(f"Training {folder} on {hardware}, from step {record.step} of {record.parent.folder}")
             for line in point.account:
@@ -80,12 +82,15 @@ def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, he
     record.hardware = hardware_facts(hardware)
     record.metrics = latest_metrics(rewind_history(point.folder, record.step, point.history))
     try:
+        _settle_identity(point.folder, record, request.new_id)
+        clear_partials(point.folder)
+        clear_partials(point.folder / "checkpoints")
         if record.best:
             _mend_best(objects.store, point.folder / "checkpoints" / BEST, record.best)
         last = point.checkpoint and _as_last(objects.store, point.checkpoint)
         return OpenFolder(point.folder, record, point.before_end or last)
     except OSError as error:
-        raise ConfigError(f"cannot write to {point.folder}: {error.strerror}. Mend that, then resume.") from None
+        raise ConfigError(f"cannot write to {point.folder}: {error.strerror}. Mend that, then resume.") from error
 
 
 def report_finished(point: ResumePoint) -> None:
@@ -103,27 +108,32 @@ def report_finished(point: ResumePoint) -> None:
     say(f"{folder} has already finished, at step {record.step}. Nothing was changed. {how}")
 
 
-def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path) -> None:
-    """Write config.yaml and source/, and note in the record what the run is now running on."""
-    source, copy = Source(plan), folder / "source"
+def keep_source(source: Source, record: RunRecord, folder: Path) -> None:
+    copy = folder / "source"
     if copy.is_dir() and source.differences(copy):
         earlier = folder / f"source-until-step{record.step}"
         if earlier.exists():
             shutil.rmtree(copy)
         else:
             copy.rename(earlier)
-    source.copy_to(copy)
+    source.write_to(copy)
+    record.source_checksums = source.checksums()
+    record.source_root = str(live(source.root)) if source.root else None
+
+
+def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path) -> None:
+    """Write config.yaml and source/, and note in the record what the run is now running on."""
+    keep_source(Source(plan, record), record, folder)
     config = as_yaml(repeatable_config(plan, record))
     write_text(folder / config_file.FILE, config)
     record.config_checksum = checksum(config.encode())
-    record.source_checksums = source.checksums(copy)
-    record.source_root = str(live(source.root)) if source.root else None
     record.live_objects = live_keys(plan.tree)
     record.hardware = hardware_facts(hardware)
     record.versions = dict(_versions())
     record.plugins = {plugin.name: plugin.version for plugin in plan.registry.plugins if plugin.status == "ok"}
     record.git_commit = git_commit(plan)
     record.job = current_job()
+    record.inode = folder.stat().st_ino
 
 
 @cache
@@ -143,9 +153,21 @@ def _create(objects: RunObjects, point: ResumePoint, parent: Path) -> Path:
             except OSError as error:
                 raise ConfigError(f"cannot copy the parent's state into {parent}: {error.strerror}.") from error
         describe_run(plan, objects.hardware, record, folder)
+        folders.place_after_others(record, parent)
         record.write(folder)
 
     return folders.create(parent, plan.keys.version, fill)
+
+
+def _settle_identity(folder: Path, record: RunRecord, new_id: str) -> None:
+    """A copy that is trained on is another run from then on, also for loggers. A folder that has moved is the same."""
+    place = last_place(folder)
+    if original := folders.original_of(folder, record, place.parent if place else None):
+        say(f"It is a copy of {original}, and goes on as a run of its own.")
+        for each in filter(None, (record, on_disk := record_if_any(folder))):
+            each.former_ids, each.id, each.inode = each.ids, new_id, folder.stat().st_ino
+        if on_disk:  # The rest of it stays as it is until the resume's checks have passed.
+            on_disk.write(folder)
 
 
 def _mend_best(store: CheckpointStore, file: Path, best: Best) -> None:

@@ -26,6 +26,7 @@ from trainrig._build.weights import (
 from trainrig._checkpoints.reading import read_state, sound_or_twin
 from trainrig._checkpoints.state import own_state_in
 from trainrig._checkpoints.top_k import best_in, kept_in
+from trainrig._checkpoints.users_files import follow_move
 from trainrig._config.record import recorded
 from trainrig._lightning.connectors import GivenCheckpoint
 from trainrig._plan.plan import StagePlan
@@ -50,7 +51,8 @@ class StageStart:
     def given_checkpoint(self, fitted: Callable[[dict[str, Any]], dict[str, Any]]) -> GivenCheckpoint | None:
         if self.resumed is None or (last := self._last) is None:
             return None
-        return GivenCheckpoint(last, lambda: fitted(self._objects.store.read(last, lazily=False)))
+        store, run_folder = self._objects.store, last.parents[1]
+        return GivenCheckpoint(last, lambda: fitted(follow_move(store.read(last, lazily=False), run_folder)))
 
     @property
     def best(self) -> Best | None:

@@ -1,10 +1,8 @@
 """Lets a component's `prepare` try a stage out, and change it, before the stage is assembled."""
 
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -27,6 +25,7 @@ from trainrig._plan.planner import make_plan
 from trainrig._plan.slots import Slot
 from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import Device, RunInfo, Stage, StageChanges, Trial
+from trainrig._runs.scratch import scratch_folder
 
 T = TypeVar("T")
 OnStart = Callable[[int | None, int | None], None]
@@ -101,10 +100,10 @@ class _PendingStage:
             message = f"{plan.strategy.name} shards the model, and a trial needs it whole on one device."
             raise plan.error(f"{message} Remove batchsize_finder, or whatever else tries the stage out.", "strategy")
         hardware = alone(plan, resolve_hardware(plan))
-        with process_state_kept(plan, hardware), tempfile.TemporaryDirectory(prefix="trainrig-") as folder:
+        with process_state_kept(plan, hardware), scratch_folder() as folder:
             if self.world_size > 1 and not dist.is_initialized():  # The user's code may count on a group.
                 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-            stage, run = plan.stages[self._index], replace(self._run, folder=Path(folder))
+            stage, run = plan.stages[self._index], replace(self._run, folder=folder)
             setup = StageSetup(
                 RunObjects(plan, hardware, run.seed, FileStore(), throwaway=True),
                 stage,

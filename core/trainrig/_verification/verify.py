@@ -3,7 +3,6 @@
 import copy
 import io
 import shutil
-import tempfile
 import traceback
 import uuid
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from trainrig._plan.planner import make_plan
 from trainrig._runs.history import read_history
 from trainrig._runs.record import error_summary, read_record
 from trainrig._runs.request import RunRequest
+from trainrig._runs.scratch import scratch_folder
 from trainrig._terminal import notices_once, say
 from trainrig._training.run import train
 from trainrig._verification.compare import Difference, advice, differences, lost
@@ -179,6 +179,4 @@ def _with_live_objects_copied(tree: Node) -> Node:
 def _temporary_folder(hardware: Hardware) -> Iterator[Path]:
     with ExitStack() as held:
         within = Path.cwd() if hardware.nodes > 1 else None  # Every node reads the checkpoints.
-        yield hardware.world.on_rank_zero(
-            lambda: Path(held.enter_context(tempfile.TemporaryDirectory(prefix="trainrig-", dir=within)))
-        )
+        yield hardware.world.on_rank_zero(lambda: held.enter_context(scratch_folder(within)))

@@ -1,15 +1,16 @@
 """`engine export`."""
 
+import errno
 import importlib.util
 import os
-import tempfile
+from contextlib import ExitStack
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from trainrig import ConfigError, Run
+from trainrig import ConfigError, Run, scratch_folder
 
 _FORMATS = (".safetensors", ".pt2", ".onnx")
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".h5", ".gguf", ".zip")
@@ -33,17 +34,39 @@ def export(
     opened = Run.open(run)
     from trainrig_export._export import write_checked
 
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent)
-    except OSError as error:
-        raise ConfigError(f"--output: cannot write to {output.parent}: {error.strerror}.") from None
-    with scratch as folder:
-        draft = Path(folder) / output.name
+    with ExitStack() as held:
+        try:
+            output.parent.mkdir(parents=True, exist_ok=True)
+            draft = held.enter_context(scratch_folder(output.parent)) / output.name
+        except OSError as error:
+            raise ConfigError(f"--output: cannot write to {output.parent}: {error.strerror}.") from error
         report = write_checked(opened, overrides or [], checkpoint, draft, merge=merge)
-        for file in sorted(draft.parent.iterdir(), key=draft.__eq__):  # ONNX keeps large weights in a second file.
-            os.replace(file, output.with_name(file.name))
+        _publish(draft, output)
     print(f"Wrote {str(output)!r}: {report}")
+
+
+def _publish(draft: Path, output: Path) -> None:
+    """Nothing is replaced, also if it has appeared meanwhile. ONNX keeps large weights in a second file."""
+    mode = draft.parent.stat().st_mode & 0o666  # That of a new file. safetensors makes its own for their owner alone.
+    for file in filter(Path.is_file, draft.parent.rglob("*")):
+        file.chmod(mode)
+    with ExitStack() as undo:
+        for each in sorted(draft.parent.iterdir(), key=draft.__eq__):
+            target = output.with_name(each.name)
+            try:
+                if each.is_file():
+                    target.touch(exist_ok=False)
+                    undo.callback(target.unlink)
+                os.replace(each, target)  # A folder replaces only an empty one.
+            except OSError as error:
+                if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
+                    raise
+                raise _taken(target) from None
+        undo.pop_all()
+
+
+def _taken(output: Path) -> ConfigError:
+    return ConfigError(f"--output: {output} exists, and is left as it is. Remove it, or give another path.")
 
 
 def _check(output: Path) -> None:
@@ -52,7 +75,7 @@ def _check(output: Path) -> None:
         raise ConfigError(f"--output: there is no format {output.suffix}. Use {', '.join(_FORMATS)} or a folder.")
     is_empty_folder = output.is_dir() and output.suffix not in _FORMATS and not any(output.iterdir())
     if output.exists() and not is_empty_folder:
-        raise ConfigError(f"--output: {output} exists, and is left as it is. Remove it, or give another path.")
+        raise _taken(output)
     needed = ("onnx", "onnxruntime", "onnxscript") if output.suffix == ".onnx" else ()
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise ConfigError(f"--output: writing and checking ONNX needs more packages: pip install {' '.join(missing)}")

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from trainrig import ConfigError, Interrupted
+from trainrig import ConfigError, Interrupted, RunFailed
 from trainrig_sweep._design import Design
 from trainrig_sweep._display import Display
 from trainrig_sweep._folder import SweepFolder
 from trainrig_sweep._messages import STOP_SIGNALS, Ended, Train
 from trainrig_sweep._options import PRUNED_RUN
 from trainrig_sweep._schedule import Claim, Schedule
+from trainrig_sweep._starts import pinned_starts
 from trainrig_sweep._workers import Workers
 
 _MOST_KILLS = 3
@@ -34,7 +35,7 @@ class Coordinator:
         self._running: dict[int, Claim] = {}
         self._kills: Counter[str] = Counter()
         self._signals: list[int] = []
-        self._refusal: ConfigError | None = None
+        self._refusal: ConfigError | RunFailed | None = None
 
     def run(self) -> None:
         with self._noting_signals():
@@ -52,9 +53,10 @@ class Coordinator:
         busy_at = time.monotonic()
         while not (self._signals or self._refusal):
             free = (slot for slot in range(self._design.options.workers) if slot not in self._running)
-            while (slot := next(free, None)) is not None and (claim := self._schedule.claim()):
+            self._folder.check_is_own()  # If not, the workers end at once, before they write into another's.
+            while not self._refusal and (slot := next(free, None)) is not None and (claim := self._schedule.claim()):
                 self._start(slot, claim)
-            if self._running:
+            if self._running or self._schedule.is_waiting_for_a_sign():
                 busy_at = time.monotonic()
             elif not self._schedule.has_work_elsewhere() or time.monotonic() - busy_at > _SECONDS_FOR_OTHERS:
                 return
@@ -78,14 +80,21 @@ class Coordinator:
         repeat = design.repeats_by_label[claim.label]
         overrides = design.overrides(trial.settings, repeat, self._seed)
         overrides += design.labels(name, claim.version, trial.number, trial.settings, repeat)
+        try:
+            overrides += (
+                pinned_starts(design.engine.with_overrides(*overrides), self._folder) if design.has_start else []
+            )
+        except ConfigError as refusal:
+            self._refusal = refusal
+            return self._schedule.release(claim)
         is_judged = design.options.prune and claim.label == design.first_label
         environment = {PRUNED_RUN: f"{name}/{claim.version}"} if is_judged else {}
         self._running[slot] = claim
-        self._workers.send(Train(slot, overrides, self._folder.log_of(claim.version), environment))
+        self._workers.send(Train(slot, overrides, self._folder.log_of(claim.version), environment, self._folder))
 
     def _end(self, ended: Ended) -> None:
         claim = self._running.pop(ended.slot)
-        if ended.status == "killed" and not self._signals:
+        if ended.status == "killed" and not (self._signals or self._refusal):
             self._kills[claim.version] += 1
             if self._kills[claim.version] < _MOST_KILLS:
                 self._display.say(f"{claim.version} was killed, and goes on from its last checkpoint.")
@@ -93,7 +102,10 @@ class Coordinator:
                 self._record(claim, f"it was killed {_MOST_KILLS} times, perhaps for lack of memory")
         elif ended.status == "finished":
             self._record(claim, None)
-        elif ended.status == "failed" and not self._signals:  # The signal may be the cause.
+        elif ended.status == "blocked":  # The next run would fare no better, and this one has done nothing wrong.
+            stop = f"{claim.version}: {ended.problems[0]}\nThe sweep has stopped. Make room, then add --resume."
+            self._refusal = self._refusal or RunFailed(stop)
+        elif ended.status == "failed" and not (self._signals or self._refusal):  # Either may be the cause.
             self._record(claim, ended.problems[0])
         else:
             self._schedule.set_aside.add(claim.version)

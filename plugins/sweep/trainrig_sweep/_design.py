@@ -34,6 +34,7 @@ class Design:
             notice(f"sweep.trials is {options.trials}, but there are only {self.trials} points. Each is tried once.")
         self.repeats_by_label = {label(repeat): repeat for repeat in self.repeats.grid()}
         self.first_label = next(iter(self.repeats_by_label))
+        self.has_start = "start_from" in repr(self.config)
 
     def overrides(self, settings: Point, repeat: Point, seed: int) -> list[str]:
         """`seed` is for a config that would draw its own, since trials should differ only in their settings."""

@@ -1,22 +1,19 @@
 """A sweep's own files, which any number of processes share. Its runs lie beside them."""
 
-import errno
 import io
 import json
 import os
 import re
-import shutil
-import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from filelock import FileLock
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from trainrig import ConfigError
-from trainrig_sweep._options import notice
+from trainrig import ConfigError, Lock, RunFailed, scratch_folder
 
 FORMAT = 1
 _HEADER, _FIRST_CONFIG = "sweep.json", "trials/first.yaml"
@@ -28,10 +25,28 @@ class Objective(BaseModel):
     metric: str | None
     """None if the runs log nothing to rank them by."""
     mode: Literal["min", "max"]
+    counts_own_best: bool = False
+    """Whether a ModelCheckpoint's metric counts at its best. Scores that were recorded without that do not compare."""
+
+
+class Start(BaseModel):
+    """What a `start_from` stood for when the first trial used it."""
+
+    path: str
+    path_from_sweep: str
+    version: str
+    """Empty unless the path is that of a name."""
+    fingerprint: str | None
+
+
+class Winner(BaseModel):
+    version: str
+    id: str | None
 
 
 class Header(BaseModel):
     format: int = FORMAT
+    id: str | None = None
     seed: int
     """For a config that has none."""
     first_settings: dict[str, Any]
@@ -39,12 +54,16 @@ class Header(BaseModel):
     """first.yaml is the config of these two, which a resume compares its own with."""
     objective: Objective | None = None
     """The first run that finishes settles it."""
+    starts: list[Start] = []
+    best: Winner | None = None
+    """Once every trial has ended. The engine takes the sweep's folder for this run."""
 
 
 class Outcome(BaseModel):
     status: Literal["finished", "pruned", "failed"]
     score: float | None = None
     error: str | None = None
+    run_id: str | None = None
 
 
 class Trial(BaseModel):
@@ -66,10 +85,32 @@ class Trial(BaseModel):
 
 
 class SweepFolder:
-    """Hold `lock` from reading a file to writing it. The system releases it when a process is killed."""
+    """Stay within `locked` from reading a file to writing it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.lock = path, FileLock(path / "locks" / "sweep.lock")
+    def __init__(self, path: Path, sweep_id: str | None = None) -> None:
+        """It is the sweep of that id, or else the one whose header is read first."""
+        self.path, self._id = path, sweep_id
+
+    @property
+    def id(self) -> str:
+        self._id = self._id or _id_in(self.header())
+        return self._id
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.check_is_own()
+        with Lock(self.path / "locks" / "sweep.lock"):
+            self.check_is_own()
+            yield
+
+    def check_is_own(self) -> None:
+        if not (self.path / "trials").is_dir():
+            raise RunFailed(f"{self.path} was deleted or moved. If it was moved, resume the sweep where it is now.")
+        if self.id != _id_in(self.header()):
+            raise RunFailed(
+                f"{self.path} now holds another sweep, which is left alone. This one's was deleted or moved."
+            )
+        (self.path / "locks").mkdir(exist_ok=True)
 
     @classmethod
     def existing(cls, config: dict[str, Any]) -> "SweepFolder | None":
@@ -84,20 +125,18 @@ class SweepFolder:
     @classmethod
     def create(cls, config: dict[str, Any], header: Header, first_config: dict[str, Any], join: bool) -> "SweepFolder":
         """A folder is whole or absent. With `join`, one that another process has just made will do."""
-        draft = cls(Path(config["work_dir"]) / f".{uuid.uuid4().hex}.new")
+        work_dir = Path(config["work_dir"])
         try:
-            for name in ("trials", "locks", "logs"):
-                (draft.path / name).mkdir(parents=True)
-            _check_locks(draft.path / "locks")
-            draft.write_header(header)
-            draft.write(_FIRST_CONFIG, as_yaml(first_config, YAML(typ="safe", pure=True)))
-            return draft._renamed(config, join)
+            work_dir.mkdir(parents=True, exist_ok=True)
+            with scratch_folder(work_dir) as scratch:
+                draft = cls(scratch, header.id)
+                for name in ("trials", "locks", "logs"):
+                    (draft.path / name).mkdir()
+                draft.write_header(header)
+                draft.write(_FIRST_CONFIG, as_yaml(first_config, YAML(typ="safe", pure=True)))
+                return draft._renamed(config, join)
         except OSError as error:
-            raise ConfigError(
-                f"cannot write to {draft.path.parent}: {error.strerror}. Choose another work_dir."
-            ) from None
-        finally:
-            shutil.rmtree(draft.path, ignore_errors=True)
+            raise ConfigError(f"cannot write to {work_dir}: {error.strerror}. Choose another work_dir.") from error
 
     def header(self) -> Header:
         header = self._read(_HEADER, Header)
@@ -127,8 +166,8 @@ class SweepFolder:
     def write_trial(self, trial: Trial) -> None:
         self.write(f"trials/{trial.number}.json", json.dumps(trial.model_dump(), indent=2))
 
-    def claim_on(self, version: str) -> FileLock:
-        return FileLock(self.path / "locks" / f"{version}.lock", timeout=0)
+    def claim_on(self, version: str) -> Lock:
+        return Lock(self.path / "locks" / f"{version}.lock")
 
     def log_of(self, version: str) -> Path:
         return self.path / "logs" / f"{version}.log"
@@ -147,7 +186,7 @@ class SweepFolder:
             if join and (found := self.existing(config)):
                 return found
             try:
-                return SweepFolder(self.path.rename(path))
+                return SweepFolder(self.path.rename(path), self._id)
             except OSError:
                 if not path.exists():
                     raise
@@ -168,17 +207,9 @@ class SweepFolder:
         )
 
 
-def _check_locks(folder: Path) -> None:
-    try:
-        with FileLock(folder / "sweep.lock", fallback_to_soft=False):
-            pass
-    except OSError as error:
-        if error.errno != errno.ENOSYS:
-            raise
-        notice(
-            "This file system has no locks, so a process that is killed on another machine keeps its runs. To free "
-            "them, stop the sweep and delete the files in its locks folder."
-        )
+def _id_in(header: Header) -> str:
+    """The sweeps of trainrig-sweep 0.2 have only their seed, which was drawn."""
+    return header.id or str(header.seed)
 
 
 def taken(path: Path) -> ConfigError:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from trainrig_sweep._folder import SweepFolder
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -33,10 +35,12 @@ class Train:
     overrides: list[str]
     log: Path
     environment: dict[str, str]
+    folder: SweepFolder
 
 
 @dataclass(frozen=True)
 class Ended:
     slot: int
-    status: Literal["finished", "interrupted", "killed", "failed"]
+    status: Literal["finished", "interrupted", "killed", "blocked", "failed"]
+    """`blocked`: the disk is full."""
     problems: list[str] = field(default_factory=list)

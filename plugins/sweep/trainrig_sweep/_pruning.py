@@ -38,7 +38,7 @@ class _Judge:
         self._curve[self._validations] = math.nan if row[metric] is None else row[metric]
         if self._is_last(row["step"]):
             return None
-        with self._folder.lock:
+        with self._folder.locked():
             trials = [self._ended.get(n) or self._folder.trial(n) for n in range(self._folder.count_trials())]
             self._ended = {each.number: each for each in trials if each.curve and each.number != self._number}
             own = trials[self._number]

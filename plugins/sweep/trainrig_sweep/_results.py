@@ -9,9 +9,9 @@ from typing import Any, Literal
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from trainrig import Run
+from trainrig import ConfigError, Run
 from trainrig_sweep._design import Design
-from trainrig_sweep._folder import Objective, SweepFolder, Trial, as_yaml
+from trainrig_sweep._folder import Objective, SweepFolder, Trial, Winner, as_yaml
 from trainrig_sweep._options import notice
 
 Status = Literal["finished", "pruned", "failed", "unfinished"]
@@ -78,35 +78,46 @@ def ranked(results: Iterable[TrialResult], objective: Objective | None) -> list[
 
 
 def conclude(design: Design, folder: SweepFolder, *, has_set_aside: bool) -> SweepResult:
-    with folder.lock:
-        objective = folder.header().objective or Objective(metric=None, mode="min")
+    with folder.locked():
+        header = folder.header()
+        objective = header.objective or Objective(metric=None, mode="min")
         trials = folder.trials()
         results = [result_of(trial, design, folder.path) for trial in trials]
         best = next((each for each in ranked(results, objective) if each.status == "finished" and each.scores), None)
-        config = _write_best(design, folder, best.runs[0]) if best else None
+        is_done = all(each.status != "unfinished" for each in results)
+        winner = config = None
+        if best:
+            trial, label = trials[best.number], design.first_label
+            winner = Winner(version=trial.version(label), id=trial.outcomes[label].run_id)
+            config = _write_best(design, folder, winner, is_written=winner == header.best)
+        if header.best != (named := winner if is_done else None):
+            folder.write_header(header.model_copy(update={"best": named}))
     _mention_edits([run for each in results for run in each.runs])
     longest = max((max(trial.curve) for trial in trials if trial.curve), default=None)
     if design.options.prune and longest and not any(trial.has("pruned") for trial in trials):
         first = design.options.prune_after or 1
         if longest <= first:
             notice(f"No trial could be pruned: that begins at validation {first}, and the runs end at {longest}.")
-    is_done = all(each.status != "unfinished" for each in results)
     status: Any = "finished" if is_done else "interrupted" if has_set_aside else "running"
     return SweepResult(folder.path, status, objective.metric, objective.mode, results, best, config)
 
 
-def _write_best(design: Design, folder: SweepFolder, run: Run) -> Path | None:
+def _write_best(design: Design, folder: SweepFolder, winner: Winner, *, is_written: bool) -> Path | None:
     """The run's own file has its paths made absolute, and its secrets as variables."""
-    yaml = YAML()
+    yaml, run = YAML(), Run(folder.path / winner.version)
     yaml.preserve_quotes, yaml.width = True, 4096
     yaml.indent(sequence=4, offset=2)
     try:
-        config = yaml.load(run.folder / "config.yaml")
+        config, record = yaml.load(run.folder / "config.yaml"), run.record
         del config["version"], config["sweep"]
-    except (OSError, YAMLError, KeyError, TypeError) as error:
+        if winner.id not in (None, record["id"], *record["former_ids"]):
+            raise ConfigError(f"{run.folder} now holds another run.")
+    except (OSError, YAMLError, KeyError, TypeError, ConfigError) as error:
         notice(f"best.yaml is not written again, because the best run has lost its config: {error}")
+        if not is_written:  # It may be that of an earlier winner.
+            (folder.path / "best.yaml").unlink(missing_ok=True)
         return None
-    if run.record["live_objects"]:  # No file could repeat it.
+    if record["live_objects"]:  # No file could repeat it.
         return None
     config["name"] = design.config["name"]
     folder.write("best.yaml", as_yaml(config, yaml))

@@ -1,7 +1,6 @@
 """Opens the folder of a sweep, if what is asked for now continues what is in it."""
 
-import os
-import secrets
+import uuid
 from collections.abc import Iterator
 
 from trainrig import ConfigError
@@ -22,7 +21,8 @@ def check_folder(design: Design, *, resume: bool) -> None:
 def open_folder(design: Design, first: Point, *, resume: bool) -> SweepFolder:
     folder = SweepFolder.existing(design.config) if resume else None
     if folder is None:
-        header = Header(seed=_new_seed(), first_settings=first, first_repeat=design.repeats.first)
+        seed = design.engine.new_seed()
+        header = Header(id=uuid.uuid4().hex[:12], seed=seed, first_settings=first, first_repeat=design.repeats.first)
         config = design.engine.with_overrides(*design.overrides(first, header.first_repeat, header.seed)).config
         folder = SweepFolder.create(design.config, header, config, join=resume)
     if resume:
@@ -30,14 +30,8 @@ def open_folder(design: Design, first: Point, *, resume: bool) -> SweepFolder:
     return folder
 
 
-def _new_seed() -> int:
-    """For a config that has none. As in a single run, one that `seed_everything` has set comes first."""
-    given = os.environ.get("PL_GLOBAL_SEED", "")
-    return int(given) if given.isdecimal() else secrets.randbelow(2**31)
-
-
 def forget_failures(folder: SweepFolder) -> None:
-    with folder.lock:
+    with folder.locked():
         for trial in folder.trials():
             if trial.has("failed"):
                 trial.outcomes = {label: each for label, each in trial.outcomes.items() if each.status != "failed"}
@@ -45,13 +39,14 @@ def forget_failures(folder: SweepFolder) -> None:
 
 
 def _check_same_sweep(design: Design, folder: SweepFolder) -> None:
+    folder.check_is_own()
     header = folder.header()
     points = [header.first_settings, *(trial.settings for trial in folder.trials())]
     changes = [*_lost_values(design.parameters, points), *_lost_values(design.repeats, [header.first_repeat])]
     if not changes:
         overrides = design.overrides(header.first_settings, header.first_repeat, header.seed)
         changes = design.engine.with_overrides(*overrides).differences(folder.first_config())
-    for key, was in header.objective or ():
+    for key, was in header.objective.model_dump(include={"metric", "mode"}).items() if header.objective else ():
         if getattr(design.options, key) not in (None, was):
             changes.append(f"sweep.{key}: {was} -> {getattr(design.options, key)}")
     if changes:

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from filelock import FileLock, Timeout
-
-from trainrig import ConfigError, Run
+from trainrig import ConfigError, Lock, Run
 from trainrig_sweep._design import Design
 from trainrig_sweep._folder import Objective, Outcome, SweepFolder, Trial
 from trainrig_sweep._scores import curve_of, objective_of, outcome_of
 from trainrig_sweep._search import Search
+from trainrig_sweep._starts import refuse_other_start
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,7 @@ class Claim:
 
     trial: Trial
     label: str
-    lock: FileLock
+    lock: Lock
 
     @property
     def version(self) -> str:
@@ -33,10 +32,12 @@ class Schedule:
         """Runs that were stopped with work left, and are for the next `--resume`."""
         self._open: list[int] = []
         self._held: dict[str, Claim] = {}
+        self._elsewhere: dict[str, Lock] = {}
+        """The locks that other processes have. Each remembers whether its holder has given a sign of life."""
 
     def claim(self) -> Claim | None:
         """Trials that have begun come before new ones."""
-        with self._folder.lock:
+        with self._folder.locked():
             self._refresh()
             for number in self._open:
                 for label in self._due(self.trials[number]):
@@ -50,12 +51,20 @@ class Schedule:
             return self._try_claim(self.trials[-1], self._design.first_label)
 
     def has_work_elsewhere(self) -> bool:
+        return bool(self._due_elsewhere())
+
+    def is_waiting_for_a_sign(self) -> bool:
+        """Whether another machine has a run, and may have gone."""
+        locks = (self._elsewhere.get(version) for version in self._due_elsewhere())
+        return any(lock and not lock.has_live_holder for lock in locks)
+
+    def _due_elsewhere(self) -> list[str]:
         due = (self.trials[n].version(label) for n in self._open for label in self._due(self.trials[n]))
-        return any(version not in self.set_aside and version not in self._held for version in due)
+        return [version for version in due if version not in self.set_aside and version not in self._held]
 
     def record(self, claim: Claim, error: str | None) -> Outcome:
         """The run has finished, unless there is an error."""
-        with self._folder.lock:
+        with self._folder.locked():
             trial = self._folder.trial(claim.trial.number)
             outcome = Outcome(status="failed", error=error) if error else self._scored(claim, trial)
             trial.outcomes[claim.label] = outcome
@@ -72,6 +81,7 @@ class Schedule:
 
     def _scored(self, claim: Claim, trial: Trial) -> Outcome:
         design, run, header = self._design, Run.open(self._folder.path / claim.version), self._folder.header()
+        refuse_other_start(run, header)
         if header.objective is None:
             is_needed = design.method == "tpe" or bool(design.options.prune or design.options.mode)
             header.objective = objective_of(run, design.options, is_needed=is_needed)
@@ -103,15 +113,16 @@ class Schedule:
         version = trial.version(label)
         if version in self._held or version in self.set_aside:
             return None
-        claim = Claim(trial, label, self._folder.claim_on(version))
-        try:
-            claim.lock.acquire()
-        except Timeout:
+        claim = Claim(trial, label, self._elsewhere.setdefault(version, self._folder.claim_on(version)))
+        if not claim.lock.try_acquire():
             return None
+        del self._elsewhere[version]
         if self._is_training(version):  # The worker of a sweep that was just killed, or someone's `engine train`.
             claim.lock.release()
             return None
         self._held[version] = claim
+        if (header := self._folder.header()).best:
+            self._folder.write_header(header.model_copy(update={"best": None}))
         return claim
 
     def _is_training(self, version: str) -> bool:

@@ -14,8 +14,9 @@ PRUNED = "pruned"
 
 
 def objective_of(run: Run, options: SweepOptions, *, is_needed: bool) -> Objective:
-    best, logged = run.best, list(run.metrics)
-    monitor = best["monitor"] if best else (run.config.get("checkpoint") or {}).get("monitor")
+    kept, logged = run.kept_scores, list(run.metrics)
+    monitor = run.best["monitor"] if run.best else (run.config.get("checkpoint") or {}).get("monitor")
+    monitor = monitor or (next(iter(kept)) if len(kept) == 1 else None)
     losses = [name for name in logged if name.startswith("val") and "loss" in name]
     metric = options.metric or monitor or min(losses, key=len, default=None)
     if metric not in logged and (metric or is_needed):
@@ -23,28 +24,28 @@ def objective_of(run: Run, options: SweepOptions, *, is_needed: bool) -> Objecti
         cause = f"{metric!r} is never logged" if metric else "there is no checkpoint.monitor or validation loss"
         hint = f"Did you mean {close[0]!r}?" if close else f"The runs log: {', '.join(logged[:30]) or 'nothing'}."
         raise ConfigError(f"sweep.metric: {cause}. {hint} Nothing is lost: set it, and add --resume.")
-    recorded = best["mode"] if best and best["monitor"] == metric else run.record["modes"].get(metric)
+    recorded = kept[metric]["mode"] if metric in kept else run.record["modes"].get(metric)
     by_name = Monitor(metric or "")
     if metric and not (options.mode or recorded or by_name.has_direction):
         raise ConfigError(
             f"sweep.mode: nothing says whether a higher or a lower {metric} is better. Nothing is lost: set it to max "
             "or min, and add --resume."
         )
-    return Objective(metric=metric, mode=options.mode or recorded or by_name.mode)
+    return Objective(metric=metric, mode=options.mode or recorded or by_name.mode, counts_own_best=True)
 
 
 def outcome_of(run: Run, objective: Objective) -> Outcome:
-    """The checkpoint's metric counts at its best, since those weights are kept. Any other counts at the end."""
+    """A metric whose best weights are kept counts at its best, and any other at the end."""
     record, metric = run.record, objective.metric
     if metric is None:
-        return Outcome(status="finished")
-    best = record["best"]
-    is_kept = best and (best["monitor"], best["mode"]) == (metric, objective.mode)
-    score = best["value"] if is_kept else record["metrics"].get(metric)
+        return Outcome(status="finished", run_id=record["id"])
+    best = run.kept_scores.get(metric) if objective.counts_own_best else record["best"]
+    is_kept = best and (best.get("monitor", metric), best["mode"]) == (metric, objective.mode)
+    score = best["value"] if best and is_kept else record["metrics"].get(metric)
     if score is None or not math.isfinite(score):
         return Outcome(status="failed", error=f"{metric} is {'never logged' if score is None else 'not finite'}")
     is_pruned = any((stage["ended_by"] or "").startswith(PRUNED) for stage in record["stages"])
-    return Outcome(status="pruned" if is_pruned else "finished", score=score)
+    return Outcome(status="pruned" if is_pruned else "finished", score=score, run_id=record["id"])
 
 
 def is_judged(validation: int) -> bool:

@@ -41,12 +41,12 @@ def sweep(config: Source, *overrides: Source, resume: bool = False, retry_failed
             try:
                 with display.live():
                     Coordinator(design, folder, schedule, workers, display).run()
+                result = conclude(design, folder, has_set_aside=bool(schedule.set_aside))
             except Interrupted:
                 display.say("To continue the sweep, run the same command with --resume.")
                 raise
             except OSError as error:
                 raise RunFailed(f"cannot write to {folder.path}: {error.strerror}. Mend that, then resume.") from error
-        result = conclude(design, folder, has_set_aside=bool(schedule.set_aside))
         display.conclude(result)
     if all(trial.status == "failed" for trial in result.trials):
         raise RunFailed(f"every trial has failed, the first with: {result.trials[0].error}")

@@ -1,6 +1,7 @@
 """The process of one run. Whatever the run does to it ends with it."""
 
 import atexit
+import errno
 import logging
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
@@ -19,6 +21,7 @@ from trainrig_sweep._design import MOST_PROBLEMS
 from trainrig_sweep._messages import STOP_SIGNALS, Check, Ended, Setup, Train
 from trainrig_sweep._shares import Gpus, share
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _LONGEST_PROBLEM = 4000
 _SECONDS_FOR_THREADS = 10
 """Python waits for the user's threads as it exits, and one that never ends would hold the worker for ever."""
@@ -77,7 +80,9 @@ def in_full(error: BaseException) -> list[str]:
 def _train(engine_with: Callable[[list[str]], Engine], task: Train) -> Ended:
     logging.getLogger("trainrig").disabled = False
     os.environ.update(task.environment)
-    run = engine_with(task.overrides).train(resume=True)
+    engine = engine_with(task.overrides)
+    task.folder.check_is_own()
+    run = engine.train(resume=True)
     return Ended(task.slot, "finished" if run.status == "finished" else "interrupted")
 
 
@@ -99,7 +104,10 @@ def _failure(task: Check | Train, error: BaseException) -> Ended:
     text = "\n".join(in_full(error))
     if isinstance(task, Check):
         return Ended(task.slot, "failed", [text])
-    print(text, file=sys.stderr)
+    with suppress(OSError):  # The disk may be full.
+        print(text, file=sys.stderr)
+    if causes := [cause for cause in map(os.strerror, _NO_ROOM) if cause in text]:  # It may come from another rank.
+        return Ended(task.slot, "blocked", causes)
     if re.search(r"killed by (SIGKILL|signal: Killed)", text):  # A rank, or a loader's worker.
         return Ended(task.slot, "killed")
     if isinstance(error, ConfigError | RunFailed) and "Traceback" not in text:

@@ -13,7 +13,7 @@ from trainrig._config.schema import DEFAULTS, ConfigKeys
 from trainrig._errors import ConfigError
 from trainrig._registry.hooks import JOB_STATES
 from trainrig._runs.config_file import read_config
-from trainrig._runs.folder import readable_runs, reserved_under
+from trainrig._runs.folder import id_of, readable_runs, reserved_under
 from trainrig._runs.jobs import has_job_folder
 from trainrig._runs.record import RunRecord
 from trainrig._terminal import notice
@@ -36,9 +36,9 @@ class ListedRun:
     """A few words on the batch job that trains it."""
 
     def score(self, metric: str) -> float | None:
-        """The best value of the metric that picks best.ckpt, and the latest of any other."""
-        best = self.record.best
-        return best.value if best and best.monitor == metric else self.record.metrics.get(metric)
+        """The best value of a metric whose best weights are kept, and the latest of any other."""
+        kept = self.record.kept_scores.get(metric)
+        return kept.value if kept else self.record.metrics.get(metric)
 
 
 class Mean(NamedTuple):
@@ -81,7 +81,7 @@ class Entry:
         """The monitored metric, or else a loss."""
         if best := next((run.record.best for run in self.runs if run.record.best), None):
             return best.monitor
-        monitor = self.settings.get("checkpoint.monitor")
+        monitor = self.settings.get("checkpoint.monitor") or next(iter(self.first.record.kept_scores), None)
         return monitor if isinstance(monitor, str) else loss_among(self.metrics)
 
     def score(self, metric: str) -> Mean | None:
@@ -97,6 +97,7 @@ def loss_among(metrics: Iterable[str]) -> str | None:
 def listed_runs(work_dir: Path) -> list[ListedRun]:
     found, records = [], dict(readable_runs(work_dir))
     records |= {each: _record_of_submitted(each) for each in reserved_under(work_dir)}
+    by_id = {record.id: folder for folder, record in reversed(records.items())}
     states = _job_states([folder for folder, record in records.items() if record.status != "finished"])
     for folder, record in sorted(records.items(), key=lambda run: run[0].parent):
         job = states.get(folder) or (f"job {record.job.id}" if record.job else None)
@@ -107,8 +108,10 @@ def listed_runs(work_dir: Path) -> list[ListedRun]:
             config = {}
         settings = {key: value for key, value in config.items() if key not in _NOT_SETTINGS}
         if parent := record.parent:
-            path = Path(parent.folder)
+            path = by_id.get(parent.id, Path(parent.folder))
             name = path.name if path.parent.name == folder.parent.name else f"{path.parent.name}/{path.name}"
+            if parent.id not in by_id and id_of(path) not in (None, parent.id):  # Another run has its place.
+                name = parent.id
             settings = {_PARENT: f"{name}@{parent.step}"} | settings
         found.append(ListedRun(folder, record, flattened(settings) if settings else {}, job))
     return found
@@ -148,7 +151,11 @@ def means(runs: Sequence[ListedRun], over: Sequence[str], others: Sequence[Liste
         parent = by_id.get(run.record.parent.id) if run.record.parent and _PARENT not in over else None
         return repr(sorted(shared(run).items())) + (lineage(parent) if parent else "")
 
-    for run in runs:
+    once: dict[tuple[Path, str, str], ListedRun] = {}
+    for run in runs:  # A run and its copies count once, as the one that has come furthest.
+        key = (run.folder.parent, run.record.ids[0], repr(run.settings))
+        once[key] = max(once.get(key, run), run, key=lambda each: (each.record.step, len(each.record.metrics)))
+    for run in once.values():
         groups.setdefault((run.folder.parent, lineage(run)), Entry([], shared(run), is_mean=True)).runs.append(run)
     return list(groups.values())
 

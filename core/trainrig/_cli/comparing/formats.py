@@ -9,6 +9,7 @@ from typing import Any
 
 from trainrig._cli.comparing.entries import Entry, Mean, differing
 from trainrig._components.csv_text import csv_text
+from trainrig._terminal import printable
 
 
 def print_json(entries: Sequence[Entry]) -> None:
@@ -33,7 +34,7 @@ def print_csv(entries: Sequence[Entry]) -> None:
         rows.append(row)
     columns = list(dict.fromkeys(key for row in rows for key in row)) or ["folder", "name", "version", "status", "step"]
     writer = csv.writer(sys.stdout)
-    writer.writerow(map(csv_text, columns))
+    writer.writerow(map(_cell, columns))
     writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
 
 
@@ -77,5 +78,5 @@ def _finite(value: Any) -> Any:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=False)
-    return csv_text(value) if isinstance(value, str) else value
+        value = json.dumps(value, ensure_ascii=False)
+    return csv_text(printable(value)) if isinstance(value, str) else value

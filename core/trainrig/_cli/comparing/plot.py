@@ -10,7 +10,7 @@ from trainrig._cli.comparing.curves import Curve
 from trainrig._cli.comparing.entries import Entry, differing_by_name
 from trainrig._cli.comparing.labels import name_of, short_keys, short_value
 from trainrig._errors import ConfigError
-from trainrig._runs.atomic import replacing
+from trainrig._runs.outputs import refuse_own_file, writing_output
 from trainrig._terminal import notice, printable
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ _LONGEST_LABEL = 70
 def check_plot_file(file: Path) -> None:
     if file.suffix.lower() not in _FORMATS:
         raise ConfigError(f"--plot: the file's name ends in .png, .svg or .pdf, unlike {file}.")
+    refuse_own_file(file, "--plot")
     if find_spec("matplotlib") is None:
         raise ConfigError("--plot needs matplotlib, which trainrig's extra 'plot' brings: pip install matplotlib")
 
@@ -37,8 +38,7 @@ def write_plot(entries: Sequence[Entry], base: Path, metric: str | None, file: P
         warnings.simplefilter("always", UserWarning)
         drawn = figure(entries, base, metric)
         try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(file) as stream:
+            with writing_output(file) as stream:
                 drawn.savefig(stream, format=file.suffix.lower()[1:], dpi=150, bbox_inches="tight")
         except OSError as error:
             raise ConfigError(f"--plot: cannot write {file}: {error.strerror}.") from None
