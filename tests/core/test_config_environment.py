@@ -85,6 +85,7 @@ def test_twenty_variables_leave_no_text_in_the_run_or_its_loggers(monkeypatch, t
     opened.test()
     assert opened.load_model().got[:4] == (texts[0], f"before{texts[1]}after", texts[2], texts[3])
     assert files_with(texts, tmp_path) == []
+    assert {name for name, _ in files_with(["scrypt:"], tmp_path)} == {"config.yaml", ".config.yaml"}
     stores = {name for name, _ in files_with([names[0]], tmp_path)}
     assert {"config.yaml", "mlflow.db"} <= stores and any(name.endswith(".wandb") for name in stores)
     assert checkpoint(run)["hyper_parameters"]["width"] == "12"

@@ -187,6 +187,7 @@ def test_a_targets_mappings_have_attributes_also_in_the_recorded_run():
     loaded = run.load_model()
     assert (loaded.got, loaded.kinds) == ((3, "${x", 1), (DictConfig, True, dict))
     assert checkpoint(run)["hyper_parameters"]["options"] == {"a": {"b": 1}}
+    assert Reader.load_from_checkpoint(run.folder / "checkpoints/last.ckpt").got == loaded.got
 
 
 def net(**settings):

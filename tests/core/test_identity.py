@@ -236,3 +236,26 @@ def test_a_run_whose_folder_is_replaced_by_a_copy_stops_and_the_copy_resumes():
     with pytest.raises(RunFailed, match="no longer this process's"):
         train(PLAIN, data, "max_epochs=3")
     assert train(PLAIN, data, "max_epochs=3", resume=True).history == train(PLAIN, data, "max_epochs=3").history
+
+
+def labelled(label: str):
+    return models.points()
+
+
+def test_runs_that_had_other_values_in_a_variable_share_no_mean(engine, monkeypatch):
+    data = {"data": {"train": {"name": f"{__file__}:labelled", "args": {"label": "${env:KIND}"}}}}
+    for seed, kind in enumerate(["first kind", "first kind", "second kind"]):
+        monkeypatch.setenv("KIND", kind)
+        train(*SHORT, data, f"seed={seed}")
+    out = engine("runs", "--mean-over", "seed", "--json").out
+    assert [len(each["runs"]) for each in json.loads(out)] == [2, 1] and "first kind" not in out
+
+
+def test_a_start_from_on_another_drive_does_not_stop_an_evaluation(monkeypatch):
+    def relpath(*_):
+        raise ValueError("path is on mount 'D:', start on mount 'C:'")
+
+    torch.save(models.Net().state_dict(), "base.pt")
+    run = train(*SHORT, "start_from=base.pt")
+    monkeypatch.setattr(os.path, "relpath", relpath)
+    assert run.validate()["val/loss"] == run.metrics["val/loss"]

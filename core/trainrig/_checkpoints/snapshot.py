@@ -54,6 +54,8 @@ class Snapshots:
             for name in ("_metadata", "__deepcopy__"):  # A state dict's, and a left-out hyperparameter's.
                 if hasattr(value, name):
                     setattr(copied, name, getattr(value, name))
+            if kind is OrderedDict:  # A hyperparameter from a Hydra file gives its keys as attributes.
+                vars(copied).update({name: copied[name] for name in vars(value) if name in copied})
             return copied
         if kind in (list, tuple):
             return kind([x if type(x) in ATOMS else self._copy(x, (*path, i)) for i, x in enumerate(value)])

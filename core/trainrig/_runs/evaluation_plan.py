@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -142,7 +143,8 @@ def _find_start_files(tree: Node, folder: Path) -> list[str]:
             continue
         places = [Path(start.value)] if isinstance(start.value, str) and os.path.isabs(start.value) else []
         if places and work_dir and os.path.isabs(work_dir.value):  # The project may have moved as a whole.
-            places.append((folder.parents[1] / os.path.relpath(start.value, work_dir.value)).resolve())
+            with suppress(ValueError):  # On Windows, they are on two drives.
+                places.append((folder.parents[1] / os.path.relpath(start.value, work_dir.value)).resolve())
         if found := next(filter(Path.exists, places), None):
             start.value = str(found)
         else:

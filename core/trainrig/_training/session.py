@@ -11,7 +11,7 @@ from trainrig._build.loggers import build_loggers, silent_loggers
 from trainrig._build.objects import RunObjects
 from trainrig._checkpoints.hyperparameters import loggable
 from trainrig._config.record import flattened
-from trainrig._config.schema import DEFAULTS
+from trainrig._config.schema import RECORDS
 from trainrig._errors import ConfigError, Interrupted, OutOfTime
 from trainrig._plan.plan import Plan
 from trainrig._registry.catalogue import install_command
@@ -28,7 +28,7 @@ from trainrig._training.signals import OUT_OF_TIME, StopSignals
 from trainrig._training.stalls import Watchdog
 from trainrig._training.supervision import Supervision
 
-_NOT_HYPERPARAMETERS = ("work_dir", "version", "python_path", "plugins", "loggers", DEFAULTS)
+_NOT_HYPERPARAMETERS = ("work_dir", "version", "python_path", "plugins", "loggers", *RECORDS)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What is compared: a run, or the mean over runs that differ only in some keys."""
 
 import math
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,16 +10,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainrig._config.record import flattened
-from trainrig._config.schema import DEFAULTS, ConfigKeys
+from trainrig._config.schema import DIGESTS, RECORDS, ConfigKeys
 from trainrig._errors import ConfigError
 from trainrig._registry.hooks import JOB_STATES
 from trainrig._runs.config_file import read_config
 from trainrig._runs.folder import id_of, readable_runs, reserved_under
 from trainrig._runs.jobs import has_job_folder
 from trainrig._runs.record import RunRecord
+from trainrig._secrets import VARIABLE
 from trainrig._terminal import notice
 
-_NOT_SETTINGS = ("name", "version", "work_dir", "python_path", DEFAULTS)
+_NOT_SETTINGS = ("name", "version", "work_dir", "python_path", *RECORDS)
 _SUBMITTED = "submitted"
 STATUSES = ("running", "failed", "interrupted", _SUBMITTED, "finished")
 """A group of runs shows the first that any of them has."""
@@ -113,8 +115,22 @@ def listed_runs(work_dir: Path) -> list[ListedRun]:
             if parent.id not in by_id and id_of(path) not in (None, parent.id):  # Another run has its place.
                 name = parent.id
             settings = {_PARENT: f"{name}@{parent.step}"} | settings
-        found.append(ListedRun(folder, record, flattened(settings) if settings else {}, job))
+        found.append(ListedRun(folder, record, _told_apart(settings, config.get(DIGESTS)), job))
     return found
+
+
+def _told_apart(settings: dict[str, Any], digests: object) -> dict[str, Any]:
+    """By dotted key. Runs that had other values in a variable differ, though they record only its name."""
+
+    def marked(match: re.Match[str]) -> str:
+        digest = digests.get(match[1]) if isinstance(digests, dict) else None
+        return f"{match[0]}#{str(digest)[-6:]}" if digest else match[0]
+
+    found = flattened(settings) if settings else {}
+    return {
+        key: VARIABLE.sub(marked, value) if digests and isinstance(value, str) else value
+        for key, value in found.items()
+    }
 
 
 def _record_of_submitted(folder: Path) -> RunRecord:
