@@ -96,6 +96,16 @@ def test_a_size_beyond_a_kernels_limit_is_too_large(capsys):
     assert "beyond a kernel's limit" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("limit", [255, 65535])
+def test_a_kernels_limit_is_found_exactly(limit):
+    def attempt(size):
+        return Outcome(size, 10) if size <= limit else Outcome(size, None, failure="beyond a kernel's limit")
+
+    search = Search(attempt, budget=10**9, cap=10**6)
+    search.fits(128)
+    assert search.largest() == limit
+
+
 @pytest.mark.parametrize("is_driver_started", [False, True])
 def test_neither_the_finder_nor_a_sweep_forks_once_the_driver_has_started(monkeypatch, is_driver_started):
     """As in torch's CUDA build after `is_available()`, or after counting MIG slices: only a fork is told."""

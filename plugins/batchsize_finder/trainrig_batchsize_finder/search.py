@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+KERNEL_LIMIT = "beyond a kernel's limit"
+"""How a failure begins whose boundary is sharp, unlike that of memory, and so is searched for exactly."""
 _CLOSE_ENOUGH = 1.03
 _AIM = 0.99
 """The share of the budget to aim at, so that a good prediction lands inside it."""
@@ -34,7 +36,8 @@ class Search:
         while True:
             high = min([self._cap + 1, *(size for size, each in self.outcomes.items() if each.failure)])
             low = max((size for size, each in self.outcomes.items() if not each.failure and size < high), default=0)
-            if high <= max(low + 1, low * _CLOSE_ENOUGH) and (low == self._cap or high <= self._cap):
+            is_sharp = high in self.outcomes and self.outcomes[high].failure.startswith(KERNEL_LIMIT)
+            if high <= max(low + 1, 0 if is_sharp else low * _CLOSE_ENOUGH) and (low == self._cap or high <= self._cap):
                 return low or None
             if (size := self._next(low, high)) is None:
                 return low

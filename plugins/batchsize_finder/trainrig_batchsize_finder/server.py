@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from trainrig import ConfigError, Stage
+from trainrig_batchsize_finder.search import KERNEL_LIMIT
 
 _WORKERS_LACK_MEMORY = re.compile(r"worker.*killed by (SIGKILL|signal: Killed)|worker.*/dev/shm, the shared memory")
 _KERNEL_LIMIT = re.compile(
@@ -88,7 +89,7 @@ def _try(channel: Connection, pickled: bytes, resident: int, size: int | None, s
         if is_too_large or _WORKERS_LACK_MEMORY.search(str(error)):
             message = ("too large", "out of memory")
         elif limit := next(filter(None, (_KERNEL_LIMIT.search(str(each)) for each in chain)), None):
-            message = ("too large", f"beyond a kernel's limit: {limit[0]}")
+            message = ("too large", f"{KERNEL_LIMIT}: {limit[0]}")
         else:
             message = ("raised", "".join(traceback.format_exception(error)).rstrip())
     channel.send(message)
