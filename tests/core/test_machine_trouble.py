@@ -102,7 +102,7 @@ def unreadable(path):
         path.chmod(mode)
 
 
-@pytest.mark.parametrize("part", ["checkpoints", "checkpoints/last.ckpt"])
+@pytest.mark.parametrize("part", ["", "..", "checkpoints", "checkpoints/last.ckpt"])
 def test_resuming_a_run_that_one_may_not_read_is_refused_and_changes_nothing(engine, config_file, part):
     run = train(config_file, "max_epochs=1")
     before = record(run)
