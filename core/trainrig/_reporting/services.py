@@ -275,7 +275,11 @@ class _Sender:
             notice(f"{service} takes nothing for now: {self._trouble()}. Training goes on, and {service} catches up.")
 
     def _trouble(self) -> str:
-        text = hide_secrets(str(self._failure or "it does not answer")).strip()
+        """An outage is told by its first cause, such as a refused connection, and not by the client's wrappers."""
+        error: BaseException | None = self._failure
+        while error and not isinstance(error, ConfigError) and (cause := error.__cause__ or error.__context__):
+            error = cause
+        text = hide_secrets((str(error) or type(error).__name__) if error else "it does not answer").strip()
         text = re.sub(r"(?<=://)[^/@\s]+@", "", text)  # An address may hold a password.
         return text if isinstance(self._failure, ConfigError) else text.partition("\n")[0][:300].rstrip(".")
 
