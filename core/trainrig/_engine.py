@@ -7,7 +7,7 @@ from typing import Any
 
 from trainrig._config.live import holds_modules
 from trainrig._config.sources import Layers, Source, read_layers
-from trainrig._errors import ConfigError, NotExact
+from trainrig._errors import ConfigError, NotExact, machine_trouble_explained
 from trainrig._frozen import require_copies
 from trainrig._hardware.resolve import check_processes, resolve_hardware
 from trainrig._launch import call_here, launch, run_here
@@ -17,10 +17,12 @@ from trainrig._run import Run
 from trainrig._runs.changes import changes
 from trainrig._runs.defaults import with_defaults_of
 from trainrig._runs.freezing import freeze, watching_opens
+from trainrig._runs.parent import sources_of
 from trainrig._runs.record import RunRecord, read_record, record_if_any
 from trainrig._runs.request import RunRequest, destination, request_run
 from trainrig._runs.seeds import new_seed, users_seed
 from trainrig._runs.start_files import pinned, refuse_missing_starts, start_fingerprint, with_start_versions
+from trainrig._terminal import open_closed_streams
 
 _CHECK_IMPORTS = "trainrig._training.run:check_imports"
 
@@ -33,6 +35,7 @@ class Engine:
 
     def __init__(self, layers: Layers, like: "Engine | None" = None) -> None:
         """Use `Engine.from_config`."""
+        open_closed_streams()  # Before a sweep or a launcher opens pipes, which would take their place.
         self._layers = layers
         self._plan: Plan = plan_of(layers, like._plan.registry if like else None)
 
@@ -43,6 +46,11 @@ class Engine:
     def from_config(cls, config: Source, *overrides: Source) -> "Engine":
         """Merge files, mappings and `key.path=value` overrides, and check the result. Raises `ConfigError`."""
         return cls(read_layers([config, *overrides]))
+
+    @staticmethod
+    def sources_of_branch(parent: str | os.PathLike[str], *, resume: bool = False) -> list[str]:
+        """The config file and overrides that `--from` takes where it is given no config."""
+        return sources_of(parent, resume=resume)
 
     def with_overrides(self, *overrides: str) -> "Engine":
         """Another engine, with further `key.path=value` overrides. Config files are not read again."""
@@ -76,6 +84,7 @@ class Engine:
                 found[key] = (stage.weights.path, str(path), start_fingerprint(path))
         return found
 
+    @machine_trouble_explained()
     def train(
         self, resume: bool = False, *, profile: bool = False, parent: Run | str | os.PathLike[str] | None = None
     ) -> Run:

@@ -2,7 +2,6 @@
 
 import gc
 import pickle
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from trainrig._plan.plan import Plan
 from trainrig._plan.planner import make_plan
 from trainrig._registry.component import Options
 from trainrig._registry.contracts import Job
+from trainrig._runs.scratch import scratch_folder
 from trainrig._terminal import output_errors_forgiven
 
 
@@ -37,8 +37,8 @@ def launch(plan: Plan, work: str, **arguments: Any) -> Any:
         if hardware.launcher is None:
             return _imported(work)(plan, hardware, **arguments)
         # A launcher returns nothing, and may run the job in other processes. So the result travels as a file.
-        with tempfile.TemporaryDirectory(prefix="trainrig-") as scratch:
-            result = Path(scratch) / "result"
+        with scratch_folder() as scratch:
+            result = scratch / "result"
             job: Job = _RankJob(
                 processes=len(hardware.indices),
                 nodes=hardware.nodes,

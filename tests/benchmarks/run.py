@@ -21,6 +21,7 @@ from harness import alternate, table, timed
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from many_runs import listing, sweep
+from many_sets import many_sets
 from sharding import sharding
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -322,7 +323,7 @@ def fashion():
 
 
 SECTIONS = [steps, datasets, module, short_epochs, checkpoint, ranks, sharding, startup, scaling, long_epoch, predict]
-SECTIONS += [samplers, sweep, listing]
+SECTIONS += [samplers, sweep, listing, many_sets]
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")

@@ -172,3 +172,22 @@ def test_the_ranks_share_one_split_in_every_stage_and_evaluation():
     assert len(trained) == 20
     assert evaluations[0]["val"] | evaluations[1]["val"] == validated
     assert evaluations[0]["test"] | evaluations[1]["test"] == set(range(60)) - trained - validated
+
+
+class SetUpOnce(Data):
+    """As one that takes a lock or a port does, it cannot be set up a second time in a process."""
+
+    times = 0
+
+    def setup(self, stage):
+        SetUpOnce.times += 1
+        assert SetUpOnce.times == 1
+        super().setup(stage)
+
+
+def test_a_changed_split_that_cannot_be_made_again_is_not_scored_on_trained_samples():
+    SetUpOnce.times = 0
+    run = train({"model": own("Records"), "data": {"module": own("SetUpOnce")}, "max_epochs": 1, "loggers": []})
+    SetUpOnce.times = 0
+    with pytest.raises(ConfigError, match="holds samples that the run has trained on"):
+        run.test()

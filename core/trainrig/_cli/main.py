@@ -70,7 +70,6 @@ def train(
     """Train a model."""
     from trainrig._config.sources import is_override
     from trainrig._engine import Engine
-    from trainrig._runs.parent import config_of
 
     if check and (resume or profile or parent):
         raise ConfigError(
@@ -79,7 +78,7 @@ def train(
     sources = sources or []
     has_parents_config = bool(parent) and all(map(is_override, sources))
     if parent and has_parents_config:
-        sources = [str(config_of(parent, resume=resume)), "version=null", *sources]
+        sources = [*Engine.sources_of_branch(parent, resume=resume), *sources]
     if not sources:
         raise ConfigError("no config was given. Write a starter with: engine init DIR")
     forgive_output_errors()  # Up to the exit, where Python fails a process whose output it cannot flush.
@@ -207,11 +206,18 @@ def describe(
 
 
 @app.command("new-plugin")
-def new_plugin(name: str, kind: Annotated[str, typer.Option(help=f"What it gives: {', '.join(ALL_KINDS)}.")]) -> None:
+def new_plugin(
+    name: str, kind: Annotated[list[str], typer.Option(help=f"What it gives: {', '.join(ALL_KINDS)}.")]
+) -> None:
     """Write an installable plugin. The folder NAME gets a working component and its tests."""
     from trainrig._cli.scaffold import write_plugin
 
-    write_plugin(name, kind, _own_commands())
+    if len(set(kind)) > 1:
+        raise ConfigError(
+            f"--kind is given as {' and '.join(kind)}, and a new plugin starts with one. Give one, and add the hooks "
+            "of the others to its __init__.py."
+        )
+    write_plugin(name, kind[0], _own_commands())
 
 
 def main() -> None:

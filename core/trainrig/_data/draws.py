@@ -31,6 +31,8 @@ class Draws:
         self._trained = dict(self._trained_before)
         self._checked: set[tuple[str, int]] = set()
         self._restored: list[Any] = []
+        self._may_be_redrawn = False
+        """Indices have changed, and the parts could not be made again to see whether that was by chance."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"drawn": self._drawn, "trained": self._trained}
@@ -48,7 +50,9 @@ class Draws:
             names = set()
         if again and any(self._world.gather(bool(names))):
             # Two draws that differ show chance. Within a stage, so does a draw that the process makes only once.
-            first, second = (_picks(_selections(again("fit"))) for _ in range(2))
+            remade = [again("fit") for _ in range(2)]
+            self._may_be_redrawn |= bool(names) and not all(remade)
+            first, second = (_picks(_selections(each)) for each in remade)
             is_same_stage = saved and saved["stage"] == self._stage
             once = first.keys() - _differing(first, now) if is_same_stage else set()
             names &= _differing(first, second) | once
@@ -75,7 +79,8 @@ class Draws:
         if not any(self._world.gather(has_trained)):
             return
         first, second = (_contents(again(self._job)) for _ in range(2))
-        if any(self._world.gather(first != second and not (rows in first and rows in second))):
+        is_by_chance = first != second and not (rows in first and rows in second)
+        if any(self._world.gather(is_by_chance or self._may_be_redrawn)):
             raise ConfigError(
                 f"data: the split is drawn anew each time, and the {split} set now holds samples that the run has "
                 "trained on. Give the split a seed and train again, or make every part a torch Subset in "

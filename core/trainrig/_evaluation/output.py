@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from trainrig._errors import ConfigError, RunFailed
+from trainrig._errors import ConfigError, RunFailed, trouble_in
 from trainrig._evaluation.collected import Collected
 from trainrig._evaluation.formats import FORMATS, Format
 from trainrig._evaluation.rows import PerLoader
@@ -34,8 +34,10 @@ def write_predictions(loaders: Sequence[Collected], file: Path) -> None:
         with writing_output(kept) as stream:
             torch.save(_loadable(whole(loaders)), stream)
         raise ConfigError(f"--output: the predictions do not fit {file.suffix}: {error}. They are in {kept}.") from None
-    except OSError as error:
-        raise RunFailed(f"cannot write {file}: {error.strerror}.") from error
+    except (OSError, RuntimeError) as error:  # torch has its own error for a write that fails half way.
+        if (trouble := trouble_in(error)) is None and not isinstance(error, OSError):
+            raise
+        raise RunFailed(f"cannot write {file}: {os.strerror(trouble.errno) if trouble else error}.") from error
     say(f"Wrote the predictions to {file}")
 
 

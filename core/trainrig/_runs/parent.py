@@ -60,10 +60,6 @@ def parent_of(folder: Path) -> Path | None:
     return next((each for each in folders.runs_under(work_dir) if folders.id_of(each) == parent.id), None)
 
 
-def config_of(given: str | os.PathLike[str], *, resume: bool) -> str:
-    return sources_of(given, resume=resume)[0]
-
-
 def sources_of(given: str | os.PathLike[str], *, resume: bool) -> list[str]:
     """The config and overrides for a branch that names none."""
     folder = branch_source(given).folder

@@ -8,7 +8,6 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from trainrig import ConfigError, Interrupted, Job, RunFailed
+from trainrig import ConfigError, Interrupted, Job, RunFailed, scratch_folder
 from trainrig_ddp import LaunchOptions
 from trainrig_ddp.rank import SHOW_STACK, run_joined, usable_cores
 
@@ -70,8 +69,7 @@ class _Group:
         self._stopped: set[int] = set()
 
     def run(self, orders: bytes) -> None:
-        with tempfile.TemporaryDirectory(prefix="trainrig-ddp-") as name, self._forwarding_signals():
-            folder = Path(name)
+        with scratch_folder() as folder, self._forwarding_signals():
             (folder / "orders").write_bytes(orders)
             try:
                 for rank in range(self._size):

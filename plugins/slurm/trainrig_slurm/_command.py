@@ -3,7 +3,6 @@
 import logging
 import shlex
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trainrig import ConfigError
+from trainrig import ConfigError, scratch_folder
 from trainrig_slurm._job_folder import JobFolder
 from trainrig_slurm._options import SlurmOptions
 from trainrig_slurm._resources import resources_for
@@ -46,8 +45,8 @@ def submit(
             return training(sources or [], resume=resume, profile=profile, parent=parent)
         return sweeping(sources or [], resume=resume, retry_failed=retry_failed)
 
-    with _notices_once(), tempfile.TemporaryDirectory(prefix="trainrig-") as scratch:
-        frozen, configs = Path(scratch), []
+    with _notices_once(), scratch_folder() as frozen:
+        configs = []
         for engine in planned().engines():
             engine.freeze(frozen)
             configs.append({key: value for key, value in engine.config.items() if key in _KEYS_FOR_SLURM})

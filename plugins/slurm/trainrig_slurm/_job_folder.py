@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainrig import ConfigError
+from trainrig import ConfigError, scratch_folder
 from trainrig_slurm._slurm import NoAnswer, queued
 
 
@@ -44,8 +43,8 @@ class JobFolder:
         """If the block raises, the folder is as it was."""
         existed = self.path.exists()
         self.path.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.path, prefix=".earlier-") as aside:
-            earlier = [each.rename(Path(aside, each.name)) for each in (self.frozen, self.script) if each.exists()]
+        with scratch_folder(self.path) as aside:
+            earlier = [each.rename(aside / each.name) for each in (self.frozen, self.script) if each.exists()]
             try:
                 shutil.copytree(frozen, self.frozen, copy_function=shutil.copyfile)
                 self.script.write_text(script, encoding="utf-8", errors="surrogateescape")

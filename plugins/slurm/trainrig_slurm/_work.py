@@ -25,7 +25,7 @@ class Work:
 def training(sources: Sequence[str], *, resume: bool, profile: bool, parent: Path | None) -> Work:
     flags = ["--resume", *(["--profile"] if profile else [])]
     if parent and all("=" in each and not os.path.isfile(each) for each in sources):
-        sources = [str(_config_of(parent, resume=resume)), "version=null", *sources]
+        sources = [*Engine.sources_of_branch(parent, resume=resume), *sources]
     if not sources:
         raise ConfigError("no config was given. Write: engine submit train CONFIG")
     engine = Engine.from_config(*sources)
@@ -68,12 +68,6 @@ def _pinned(parent: Path, folder: Path) -> Path:
     """The newest version of a name may be another one by the time that the job starts."""
     if parent.is_file():
         return parent.resolve()
-    if (folder / "run.json").exists() and (recorded := Run.open(folder).record["parent"]):
-        return Path(recorded["folder"])
+    if (folder / "run.json").exists() and (recorded := (run := Run.open(folder)).record["parent"]):
+        return run.parent.folder if run.parent else Path(recorded["folder"])
     return Run.open(parent).folder
-
-
-def _config_of(parent: Path, *, resume: bool) -> Path:
-    run = Run.open(parent.resolve().parents[1] if parent.is_file() else parent)
-    is_branch_under_name = resume and run.folder.parent == parent.resolve() and run.record["parent"]
-    return Path(run.record["parent"]["folder"] if is_branch_under_name else run.folder) / "config.yaml"
