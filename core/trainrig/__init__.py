@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from trainrig._engine import Engine
     from trainrig._lightning.step import Step
     from trainrig._reporting.images import log_image
+    from trainrig._reporting.services import ServiceLogger, ServiceRow
     from trainrig._run import Run
     from trainrig._runs.locks import Lock
     from trainrig._runs.scratch import scratch_folder
@@ -40,6 +41,8 @@ __all__ = [
     "RunFailed",
     "RunInfo",
     "Section",
+    "ServiceLogger",
+    "ServiceRow",
     "Stage",
     "StageChanges",
     "Step",
@@ -58,6 +61,8 @@ _ON_FIRST_USE = {
     "Lock": "_runs.locks",
     "Monitor": "_training.monitor",
     "Run": "_run",
+    "ServiceLogger": "_reporting.services",
+    "ServiceRow": "_reporting.services",
     "Step": "_lightning.step",
     "log_image": "_reporting.images",
     "scratch_folder": "_runs.scratch",

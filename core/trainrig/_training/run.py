@@ -25,9 +25,11 @@ from trainrig._plan.plan import Plan, StagePlan
 from trainrig._process_state import process_state_kept
 from trainrig._registry.contracts import StageChanges
 from trainrig._reporting.profile import StepProfiler
+from trainrig._reporting.services import UNSENT
 from trainrig._reporting.summary import summarise
 from trainrig._runs import seeds
 from trainrig._runs.history import latest_metrics, rewind_history
+from trainrig._runs.locks import lock_held_here, locked
 from trainrig._runs.request import RunRequest
 from trainrig._runs.source import Source
 from trainrig._runs.start_files import start_fingerprint
@@ -64,9 +66,12 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
         point = world.on_rank_zero(lambda: _starting_point(plan, hardware, store, request, held))
         seeds.publish(point.record.seed)
         if point.folder and point.stage == len(plan.stages):
-            if point.record.status != "finished":
+            has_unsent = world.on_rank_zero(partial(_lock_if_unsent, point.folder, held))
+            if point.record.status != "finished" or has_unsent:
                 _finish_cut_off_run(plan, hardware, store, point, request, supervision)
             world.on_rank_zero(lambda: report_finished(point))
+            if has_unsent and world.is_rank_zero and not (point.folder / UNSENT).exists():
+                say("Its loggers have now been sent the rest.")
             return point.folder
 
         objects = RunObjects(plan, hardware, point.record.seed, store, throwaway=request.is_check)
@@ -129,6 +134,13 @@ def _starting_point(
     return ResumePoint(new_record(plan, request.new_id))
 
 
+def _lock_if_unsent(folder: Path, held: ExitStack) -> bool:
+    """Whether a logger's service lacks some rows. A finished run has not been locked so far."""
+    if (has_unsent := (folder / UNSENT).exists()) and lock_held_here(folder) is None:
+        held.enter_context(locked(folder))
+    return has_unsent
+
+
 def _finish_cut_off_run(
     plan: Plan,
     hardware: Hardware,
@@ -137,10 +149,10 @@ def _finish_cut_off_run(
     request: RunRequest,
     supervision: Supervision,
 ) -> None:
-    """It was killed just after its last checkpoint. A session with no stages tells loggers and plugins of its end."""
+    """A kill or a logger's outage came after its last checkpoint. A session with no stages tells them of its end."""
     folder, record = point.folder, point.record
     assert folder is not None
-    if hardware.world.is_rank_zero:
+    if hardware.world.is_rank_zero and record.status != "finished":
         record.metrics |= latest_metrics(rewind_history(folder, record.step, point.history))
     objects = RunObjects(plan, hardware, record.seed, store)
     run = replace(run_info(plan, hardware, record), folder=folder, version=folder.name)
