@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from lightning.pytorch import Callback
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator, plugin_event_multiplexer
 from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.context import RequestContext
@@ -33,10 +34,21 @@ def csv_steps(folder):
 
 
 def wandb_records(folder, kind):
+    from wandb.util import get_core_path  # `wandb leet` runs it, but takes a second to start.
+
     found = []
     for file in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime_ns):
-        command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(file)]
-        lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+        command = [
+            get_core_path(),
+            "leet",
+            "inspect",
+            "--no-observability",
+            "--json",
+            "--run-file",
+            file,
+            file.parents[1],
+        ]
+        lines = subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines()
         found += [row[kind] for row in map(json.loads, lines) if kind in row]
     return found
 
@@ -46,10 +58,7 @@ def wandb_history(folder):
 
 
 def wandb_steps(folder):
-    """wandb cannot take a value back, so the step between the checkpoint and the crash is there twice."""
-    steps = [row["trainer/global_step"] for row in wandb_history(folder) if "train/loss" in row]
-    assert steps[:6] == [1, 2, 3, 4, 5, 5], "the tiny run is saved at step 4, and crashes in step 6"
-    return steps[:4] + steps[5:]
+    return [row["trainer/global_step"] for row in wandb_history(folder) if "train/loss" in row]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +140,7 @@ def test_wandb_continues_one_run_across_stages_and_a_resume_beside_tensorboard(t
     losses = {row["trainer/global_step"]: row["train/loss"] for row in history if "train/loss" in row}
     assert losses == dict(enumerate(series(run, "train/loss"), 1))
     assert [row["trainer/global_step"] for row in history if "confusion" in str(row)] == [5, 10, 15, 20]
-    assert "optimizer.args.lr" in str(wandb_records(run.folder, "config"))
+    assert "{'args': {'lr': 0.1}" in str(wandb_records(run.folder, "config"))
     assert [artifact["type"] for artifact in wandb_records(run.folder, "artifact")] == ["model"]
     assert tensorboard_steps(run.folder) == list(range(1, 21))
     for file in filter(lambda file: file.is_file(), run.folder.rglob("*")):
@@ -154,3 +163,60 @@ def test_wandb_without_a_key_or_a_terminal_fails_before_training(tmp_path, monke
     with pytest.raises(ConfigError, match=r"no API key.*offline mode"):
         train(PLAIN, "loggers=[{name: wandb, args: {mode: online}}]")
     assert not (tmp_path / "runs").exists()
+
+
+class Own(Callback):
+    def on_train_epoch_end(self, trainer, module):
+        import wandb
+
+        wandb.log({"own": trainer.current_epoch})
+        module.log_dict({"by_epoch": 1.0, "step": float(trainer.current_epoch)})
+
+
+def test_wandb_is_one_global_run_also_offline_and_on_sagemaker(monkeypatch):
+    monkeypatch.setenv("SM_TRAINING_ENV", "{}")
+    monkeypatch.setenv("TRAINING_JOB_NAME", "job")
+    settings = {"loggers": ["wandb"], "callbacks": [Own]}
+    train(PLAIN, settings)
+    run = train(PLAIN, settings, "max_epochs=3", resume=True)
+    started, history = wandb_records(run.folder, "run"), wandb_history(run.folder)
+    assert ({each["run_id"] for each in started}, started[-1]["resume"]) == ({record(run)["id"]}, True)
+    assert [row["trainer/global_step"] for row in history if "own" in row] == [4, 9, 14], "as under Lightning"
+    assert [row["trainer/global_step"] for row in history if "by_epoch" in row] == [0, 1, 2]
+
+
+def test_wandbs_offline_files_have_each_step_once_after_a_kill_has_cut_one(tmp_path):
+    (tmp_path / "c.json").write_text(
+        json.dumps(PLAIN | {"loggers": ["wandb"], "callbacks": [zoo("Fault", fuse="fuse")], "max_epochs": 1})
+    )
+    run = train("c.json")
+    # What a kill leaves: the end of the file is missing, and nobody has noted how far it reaches.
+    (file,) = run.folder.glob("wandb/offline-run-*/*.wandb")
+    data = file.read_bytes()
+    file.write_bytes(data[: data.index(f"{record(run)['id']} 4 0".encode())])
+    progress = run.folder / "wandb" / "progress.json"
+    noted = json.loads(progress.read_text()) | {"offline": [-1, 0, 0], "unfinished": file.parent.name}
+    progress.write_text(json.dumps(noted))
+    train("c.json", "max_epochs=2", resume=True)
+    assert wandb_steps(run.folder) == list(range(1, 11))
+
+
+@pytest.mark.parametrize("given", [{}, {"id": "mine"}])
+def test_a_folder_of_an_earlier_release_goes_on_in_its_wandb_run(given):
+    settings = {"loggers": [{"name": "wandb", "args": given}]}
+    (train(PLAIN, settings).folder / "wandb" / "progress.json").unlink()
+    run = train(PLAIN, settings, "max_epochs=3", resume=True)
+    assert {each["run_id"] for each in wandb_records(run.folder, "run")} == {given.get("id", record(run)["id"])}
+    assert wandb_steps(run.folder) == list(range(1, 16))
+
+
+def test_the_plugins_turn_their_libraries_telemetry_off_unless_the_user_has_turned_it_on():
+    script = "import trainrig_mlflow, trainrig_wandb, os, sys; print(*map(os.environ.get, sys.argv[1:]))"
+    names = ["MLFLOW_DISABLE_TELEMETRY", "WANDB_ERROR_REPORTING"]  # Neither library is imported.
+
+    def seen(**chosen):
+        environment = {name: value for name, value in os.environ.items() if name not in names} | chosen
+        return subprocess.check_output([sys.executable, "-c", script, *names], env=environment, text=True).split()
+
+    assert seen() == ["true", "false"]
+    assert seen(MLFLOW_DISABLE_TELEMETRY="false", WANDB_ERROR_REPORTING="true") == ["false", "true"]

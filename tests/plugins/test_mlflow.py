@@ -1,13 +1,18 @@
 """The real client, on SQLite and through a real `mlflow server` on loopback."""
 
+import json
 import math
 import os
+import random
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+import threading
+from argparse import Namespace
+from contextlib import closing, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import psutil
@@ -17,8 +22,9 @@ import torch
 from lightning.pytorch import Callback
 
 import zoo as models
-from support import ENGINE, PLAIN, record, train, wait_until, zoo
-from trainrig import ConfigError, Engine, Interrupted, Run, testing
+from outages import At, Relay
+from support import ENGINE, LIT, PLAIN, record, train, wait_until, zoo
+from trainrig import ConfigError, Engine, Interrupted, Run, ServiceLogger, testing
 
 pytestmark = pytest.mark.xdist_group("mlflow")
 FAULT = zoo("Fault", fuse="fuse")
@@ -74,34 +80,64 @@ def steps(client):
 
 
 @contextmanager
-def server(folder):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    uri = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
-    command += [f"--backend-store-uri={DEFAULT_URI.format(folder)}", f"--artifacts-destination={folder / 'served'}"]
-    # No background workers, and no catalogue of language models to fetch.
-    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
-    process = psutil.Popen(command, env=os.environ | quiet)
+def serving(handler):
+    with HTTPServer(("127.0.0.1", 0), handler) as stand_in:
+        threading.Thread(target=stand_in.serve_forever, daemon=True).start()
+        try:
+            yield stand_in.server_port
+        finally:
+            stand_in.shutdown()
 
-    def is_up():
-        assert process.poll() is None, "the server exited"
+
+class Server:
+    def __init__(self, folder):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.folder, self.uri, self._process = folder, f"http://127.0.0.1:{self.port}", None
+
+    def start(self):
+        command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={self.port}", "--workers=1"]
+        command += [f"--backend-store-uri=sqlite:///{self.folder}/mlflow.db"]
+        command += [f"--artifacts-destination={self.folder / 'served'}"]
+        # No background workers, and no catalogue of language models to fetch.
+        quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
+        self._process = psutil.Popen(command, env=os.environ | quiet, cwd=self.folder)
+        wait_until(self._is_up, 240)
+        assert requests.get(f"{self.uri}/health", timeout=120).ok
+
+    def stop(self):
+        if self._process.poll() is None:
+            for each in [self._process, *self._process.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+        self._process.wait()
+
+    def _is_up(self):
+        assert self._process.poll() is None, "the server exited"
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, empty_database):
+    """The tests share it, each with an experiment of its own."""
+    started = Server(tmp_path_factory.mktemp("server"))
+    shutil.copy(empty_database, started.folder / "mlflow.db")
     try:
-        wait_until(is_up, 240)
-        assert requests.get(f"{uri}/health", timeout=120).ok
-        yield uri
+        started.start()
+        yield started
     finally:
-        family = [process, *process.children(recursive=True)]
-        for each in family:
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
-        process.wait()
+        started.stop()
 
 
-def test_a_killed_and_resumed_run_reads_back_whole_through_a_server(tmp_path, config_file, monkeypatch):
+@pytest.fixture(autouse=True)
+def _short_rests(monkeypatch):
+    """And a busy test machine is no outage."""
+    monkeypatch.setattr("trainrig._reporting.services._SHORTEST_REST", 0.05)
+    monkeypatch.setattr(ServiceLogger, "seconds_to_answer", 30)
+
+
+def test_a_killed_and_resumed_run_reads_back_whole(tmp_path, config_file):
     (tmp_path / "more.yaml").write_text(
         "loggers: [{name: mlflow, args: {upload_best: true, tags: {team: vision}}}]\n"
         f"callbacks: [confusion_matrix, {FAULT}]\nstages: [{{}}, {{}}]\ncheckpoint: {{monitor: val/loss}}\n"
@@ -114,27 +150,83 @@ def test_a_killed_and_resumed_run_reads_back_whole_through_a_server(tmp_path, co
     expected, tested = curves_in_folder(run), run.test()
     assert {file.name for file in tmp_path.iterdir()} == {"plain.json", "more.yaml", "fuse.0", "runs"}
 
-    with server(tmp_path) as uri:
-        client = client_of(uri)
-        stored, found = only_run(client), curves(client)
-        assert (stored.info.status, stored.info.run_name, stored.data.tags["team"]) == ("FINISHED", "v0", "vision")
-        assert [step for step, _ in found["train/loss"]] == list(range(1, 21))
-        assert {name: found.pop(name) for name in expected} == expected
-        assert {name: [value for _, value in points] for name, points in found.items()} == {
-            name: [value] for name, value in tested.items()
-        }
-        assert stored.data.params["optimizer.args.lr"] == "0.1"
-        artifacts = Path(client.download_artifacts(stored.info.run_id, "", str(tmp_path)))
-        best = (run.folder / "checkpoints" / "best.ckpt").read_bytes()
-        assert (artifacts / "checkpoints" / "best.ckpt").read_bytes() == best
-        images = sorted(file.name for file in artifacts.glob("images/val/confusion_matrix/*"))
-        assert images == [f"step{step:06}.png" for step in (5, 10, 15, 20)]
+    client = client_of(DEFAULT_URI.format(tmp_path))
+    stored, found = only_run(client), curves(client)
+    assert (stored.info.status, stored.info.run_name, stored.data.tags["team"]) == ("FINISHED", "v0", "vision")
+    assert [step for step, _ in found["train/loss"]] == list(range(1, 21))
+    assert {name: found.pop(name) for name in expected} == expected
+    assert {name: [value for _, value in points] for name, points in found.items()} == {
+        name: [value] for name, value in tested.items()
+    }
+    assert stored.data.params["optimizer.args.lr"] == "0.1"
+    artifacts = Path(client.download_artifacts(stored.info.run_id, "", str(tmp_path)))
+    best = (run.folder / "checkpoints" / "best.ckpt").read_bytes()
+    assert (artifacts / "checkpoints" / "best.ckpt").read_bytes() == best
+    images = sorted(file.name for file in artifacts.glob("images/val/confusion_matrix/*"))
+    assert images == [f"step{step:06}.png" for step in (5, 10, 15, 20)]
 
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-        other = train(PLAIN, logger(), "name=sent", "work_dir=elsewhere")
-        assert curves(client, "sent") == curves_in_folder(other)
-        assert list(tmp_path.glob("served/**/config.yaml"))
-        assert not list(tmp_path.glob("elsewhere/ml*"))
+
+def test_a_server_that_is_stopped_and_started_in_mid_run_ends_with_every_row(server, tmp_path, monkeypatch, caplog):
+    def start_again():
+        wait_until(lambda: "MLflow takes nothing for now" in caplog.text)
+        server.start()
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
+    callbacks = [At({7: server.stop, 17: start_again}), "confusion_matrix"]
+    run = train(PLAIN, logger(), {"callbacks": callbacks}, "name=restarted", "max_epochs=4")
+    client = client_of(server.uri)
+    assert curves(client, "restarted") == curves_in_folder(run)
+    assert (only_run(client, "restarted").info.status, "may lack" in caplog.text) == ("FINISHED", False)
+    served = server.folder / "served" / only_run(client, "restarted").info.experiment_id
+    assert (len(list(served.rglob("*.png"))), len(list(served.rglob("config.yaml")))) == (4, 1)
+    assert not list(tmp_path.glob("runs/ml*"))
+
+
+@pytest.mark.parametrize(("outage", "begins"), [("reset", 0), ("hang", 0), ("reset", 7), ("hang", 10)])
+def test_an_outage_that_outlasts_the_run_stops_nothing_and_a_resume_sends_the_rest(
+    server, monkeypatch, caplog, outage, begins
+):
+    def cut():
+        monkeypatch.setattr(ServiceLogger, "seconds_to_answer", 0.2)
+        relay.set(outage)
+
+    with closing(Relay(server.port)) as relay:
+        name = f"{outage}{begins}"
+        sources = [PLAIN, logger(tracking_uri=relay.url, upload_best=True), f"name={name}"]
+        sources += [{"callbacks": [At({begins: cut}), "confusion_matrix"]}, "checkpoint.monitor=val/loss"]
+        if begins == 0:
+            cut()
+        run = train(*sources)
+        assert (run.status, "run the same command with version=v0 --resume" in caplog.text) == ("finished", True)
+        history = run.history
+        monkeypatch.setattr(ServiceLogger, "seconds_to_answer", 30)
+        relay.set("up")
+        train(*sources, "version=v0", resume=True)
+    client = client_of(server.uri)
+    stored = only_run(client, name)
+    assert (run.history, curves(client, name)) == (history, curves_in_folder(run))
+    assert (stored.info.status, stored.data.params["optimizer.args.lr"]) == ("FINISHED", "0.1")
+    files = sorted(file.name for file in (server.folder / "served" / stored.info.experiment_id).rglob("*.*"))
+    assert files == ["best.ckpt", "config.yaml", "step000005.png", "step000010.png"]
+
+
+def test_an_outage_draws_none_of_the_runs_random_numbers_and_shows_no_password(caplog):
+    states = []
+
+    def note_after_some_tries():
+        states.append(random.getstate())
+        wait_until(lambda: len(tries) > 3)
+        states.append(random.getstate())
+
+    class Busy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            tries.append(self.path)
+            self.send_error(503)
+
+    with serving(Busy) as port:
+        tries, uri = [], f"http://me:pw@127.0.0.1:{port}"
+        train(PLAIN, logger(tracking_uri=uri), {"callbacks": [At({1: note_after_some_tries})]})
+    assert (states[0] == states[1], "503" in caplog.text, "me:pw" in caplog.text) == (True, True, False)
 
 
 class Watch(Callback):
@@ -174,8 +266,7 @@ def test_evaluating_again_repeats_nothing_and_leaves_the_curves_alone(client):
     assert (curves(client), only_run(client).info.status) == (before, "FINISHED")
 
 
-def test_live_values_arrive_before_a_checkpoint_and_are_not_repeated(client, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainrig._reporting.metrics_log._SAVE_EVERY_SECONDS", 0)
+def test_live_values_arrive_before_a_checkpoint_and_are_not_repeated(client, tmp_path):
     sources = [PLAIN, logger(live=True), {"callbacks": [FAULT]}]
     models.arm(tmp_path / "fuse", 9, "raise")
     with pytest.raises(ArithmeticError):
@@ -195,20 +286,20 @@ def test_a_logger_that_is_added_late_gets_the_history_and_changed_settings_becom
     assert (data.params["max_epochs"], changed) == ("3", {"current.max_epochs": "4"})
 
 
-def test_values_go_in_batches_and_an_outage_loses_none(client, monkeypatch, caplog):
+def test_values_go_in_batches_and_one_whose_answer_is_lost_is_not_repeated(client, monkeypatch):
     log_batch, sizes = type(client).log_batch, []
 
     def flaky(self, run_id, metrics=(), **more):
+        log_batch(self, run_id, metrics, **more)
         if metrics:
             sizes.append(len(metrics))
-            if len(sizes) == 2:
+            if len(sizes) == 1:
                 raise ConnectionError("down")
-        return log_batch(self, run_id, metrics, **more)
 
     monkeypatch.setattr(type(client), "log_batch", flaky)
     run = train(PLAIN, logger(), "max_epochs=3")
-    assert (curves(client), len(sizes)) == (curves_in_folder(run), 3)
-    assert "The plugin mlflow failed in trainrig_checkpoint_saved: ConnectionError: down" in caplog.text
+    assert curves(client) == curves_in_folder(run)
+    assert (sum(sizes), len(sizes) <= 3) == (sum(map(len, curves_in_folder(run).values())), True)
 
 
 ODD = ["recall@1", "f1 (macro)", "f1 [macro]", "../up", "a//b", "x" * 300]
@@ -254,17 +345,22 @@ def test_a_check_leaves_nothing_behind(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_what_cannot_work_fails_before_training(client, tmp_path, monkeypatch):
+def test_what_cannot_work_fails_before_training(client, tmp_path):
     with pytest.raises(ConfigError, match="upload_best needs a best checkpoint"):
         train(PLAIN, logger(upload_best=True))
     client.delete_experiment(client.create_experiment("t", str(tmp_path / "artifacts")))
     with pytest.raises(ConfigError, match="experiment 't' was deleted"):
         train(PLAIN, logger())
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    with socket.socket() as closed:  # It is ours, and does not listen.
-        closed.bind(("127.0.0.1", 0))
-        with pytest.raises(ConfigError, match=r"mlflow cannot use http://127\.0\.0\.1") as refusal:
-            train(PLAIN, logger(tracking_uri=f"http://me:t0ps3cret@127.0.0.1:{closed.getsockname()[1]}"))
+    for uri in ("nonsense://x", "http://", "postgresql+absent://127.0.0.1/x"):
+        with pytest.raises(ConfigError, match="mlflow cannot use"):
+            train(PLAIN, logger(tracking_uri=uri))
+
+    class Refusing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(401)
+
+    with serving(Refusing) as port, pytest.raises(ConfigError, match=r"cannot use http://127.*401") as refusal:
+        train(PLAIN, logger(tracking_uri=f"http://me:t0ps3cret@127.0.0.1:{port}"))
     assert ("t0ps3cret" in str(refusal.value), list(tmp_path.glob("runs/t/v*"))) == (False, [])
 
 
@@ -275,3 +371,93 @@ def test_a_resume_ends_a_run_that_was_killed_just_after_its_last_checkpoint(clie
     client.update_run(only_run(client).info.run_id, status="RUNNING")
     train(PLAIN, logger(), resume=True)
     assert (only_run(client).info.status, curves(client)) == ("FINISHED", curves_in_folder(run))
+
+
+def test_a_given_run_gets_the_metrics_also_after_a_resume_and_a_second_run_becomes_its_child(client, monkeypatch):
+    given = client.create_run(client.create_experiment("platform", "artifacts"), run_name="job").info.run_id
+    with monkeypatch.context() as job:
+        job.setenv("MLFLOW_RUN_ID", given)
+        train(PLAIN, logger())
+    run = train(PLAIN, logger(), "max_epochs=3", resume=True)
+    assert (curves(client, "platform"), client.get_run(given).info.run_name) == (curves_in_folder(run), "job")
+    train(PLAIN, logger(run_id=given))
+    (child,) = client.search_runs([client.get_run(given).info.experiment_id], f"tags.mlflow.parentRunId = '{given}'")
+    assert len(client.get_metric_history(child.info.run_id, "train/loss")) == 10
+    with pytest.raises(ConfigError, match="MLflow has no run absent"):
+        train(PLAIN, logger(run_id="absent"))
+
+
+class Nested(Callback):
+    def on_train_start(self, trainer, module):
+        trainer.logger.log_hyperparams({"encoder": {"depth": 2, "norm": Namespace(kind="layer")}, "none": {}})
+
+
+def test_nested_hyperparameters_arrive_by_dotted_key(client):
+    train(PLAIN, logger(), {"callbacks": [Nested], "max_epochs": 1})
+    expected = {"encoder.depth": "2", "encoder.norm.kind": "layer", "none": "{}"}
+    assert only_run(client).data.params.items() >= expected.items()
+
+
+def test_a_line_that_is_no_row_is_passed_over(client):
+    run = train(PLAIN)
+    expected, file = curves_in_folder(run), run.folder / "metrics.jsonl"
+    file.write_text(f'{{"note": 1}}\n[1]\n{file.read_text()}')
+    (run.folder / ".metrics.jsonl").unlink()
+    run.test(logger())
+    assert curves(client).items() >= expected.items()
+
+
+def test_a_platform_keeps_its_own_place_for_artifacts(tmp_path, monkeypatch, empty_database):
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+    from mlflow.tracking._tracking_service.utils import _tracking_store_registry
+
+    store = SqlAlchemyStore(f"sqlite:///{shutil.copy(empty_database, tmp_path)}", (tmp_path / "theirs").as_uri())
+    monkeypatch.setitem(_tracking_store_registry._registry, "platform", lambda **_: store)
+    train(PLAIN, logger(tracking_uri="platform://workspace"), "max_epochs=1")
+    assert (len(list(tmp_path.glob("theirs/**/config.yaml"))), list(tmp_path.glob("runs/ml*"))) == (1, [])
+
+
+def refusing(api_key):
+    class Refusing(Callback):
+        def on_train_batch_end(self, *_):
+            raise PermissionError(f"refused the key {api_key}")
+
+    return Refusing()
+
+
+def test_no_secret_reaches_a_tag(client, tmp_path):
+    settings = {"callbacks": [{"name": refusing, "args": {"api_key": "t0ps3cret-key"}}]}
+    with pytest.raises(PermissionError):
+        train(PLAIN, logger(tags={"note": "uses t0ps3cret-key"}), settings)
+    assert only_run(client).data.tags["trainrig.error"] == "PermissionError: refused the key <hidden>"
+    assert [file for file in tmp_path.rglob("*") if file.is_file() and b"t0ps3cret-key" in file.read_bytes()] == []
+
+
+class Configured(models.Lit):
+    def __init__(self, **settings):
+        super().__init__()
+        self.save_hyperparameters(settings)
+
+
+def test_no_text_from_the_environment_reaches_any_loggers_store(client, tmp_path, monkeypatch):
+    values = {f"PLAIN_NAME_{letter}": f"text-of-{letter}-here" for letter in "ABCDEFGHIJKLMNOPQRST"}
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+    tags = [{"name": "mlflow", "args": {"tags": {"a": "${PLAIN_NAME_A}"}}}]
+    tags += [{"name": "wandb", "args": {"tags": ["${PLAIN_NAME_B}"]}}]
+    model = {"name": f"{__file__}:Configured", "args": {name.lower(): f"${{{name}}}" for name in values}}
+    (tmp_path / "c.json").write_text(json.dumps(LIT | {"model": model, "loggers": [*tags, "tensorboard", "csv"]}))
+    train("c.json", "max_epochs=1")
+    assert "model.args.plain_name_t" in only_run(client).data.params
+    contents = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert [value for value in values.values() if value.encode() in contents] == []
+
+
+def test_a_copy_that_trains_on_gets_a_run_of_its_own_and_a_moved_folder_does_not(client):
+    original = train(PLAIN, logger())
+    shutil.copytree(original.folder, original.folder.with_name("copy"))
+    train(PLAIN, logger(), "version=copy", "max_epochs=3", resume=True)
+    original.folder.rename(original.folder.with_name("moved"))
+    train(PLAIN, logger(), "version=moved", "max_epochs=4", resume=True)
+    stored = client.search_runs([client.get_experiment_by_name("t").experiment_id])
+    assert sorted(len(client.get_metric_history(each.info.run_id, "train/loss")) for each in stored) == [15, 20]

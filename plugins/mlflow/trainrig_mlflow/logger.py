@@ -1,34 +1,32 @@
-"""Keeps an MLflow run equal to a run's metrics.jsonl.
+"""Keeps an MLflow run equal to a run's metrics.jsonl. A value is sent only past the end of its curve there."""
 
-MLflow cannot take a value back. So a row is sent only once a checkpoint covers it, and only past the end of the
-curves that MLflow has. The rows are read from the file, so that what a kill or an outage held up is sent later.
-"""
-
-import math
 import os
 import time
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.loggers import Logger
+import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
-from mlflow.entities import Run as MLflowRun
-from mlflow.utils.validation import MAX_METRICS_PER_BATCH
 
-from trainrig import ConfigError, Run, RunInfo
-from trainrig_mlflow import built
-from trainrig_mlflow.history import History, Value
-from trainrig_mlflow.names import as_key, as_text
+from trainrig import ConfigError, Run, RunInfo, ServiceLogger, ServiceRow
+from trainrig_mlflow.connection import Connection, limited
+from trainrig_mlflow.names import as_key, as_text, flattened
 from trainrig_mlflow.tracking import open_run
 
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _ERROR_TAG = "trainrig.error"
+_SECONDS_FOR_REQUEST = 10
+_BYTES_OF_LARGE_FILE = 2**18
 
 
-class MLflowLogger(Logger):
+class MLflowLogger(ServiceLogger):
+    service = "MLflow"
+
     def __init__(
         self,
         run: RunInfo,
@@ -38,21 +36,24 @@ class MLflowLogger(Logger):
         tags: Mapping[str, str],
         live: bool,
         upload_best: bool,
+        run_id: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(run, live=live)
         if upload_best and not run.monitor:
             raise ConfigError("upload_best needs a best checkpoint. Set checkpoint.monitor.")
-        self.run, self._tags, self._is_live, self._upload_best = run, tags, live, upload_best
-        self._uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or None
+        self._tags, self._upload_best, self._run_name = tags, upload_best, name
+        self._connection = Connection(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"), run.folder.parent.parent)
         self._experiment_name = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or run.name
-        self._run_name = name or run.version
-        self._history = History(run.folder)
-        self._heard: list[Value] = []
-        """What `log_metrics` got. Most of it is in the history too; test metrics are not."""
-        self._times: dict[int, int] = {}
-        """When each step that is not sent yet was logged. The history does not say."""
-        self._is_training = False
-        built.add(self)
+        self._given_id = run_id or os.environ.get("MLFLOW_RUN_ID") or None
+        self._stored: mlflow.entities.Run | None = None
+        self._ends: dict[str, int] = {}
+        """The last step of each curve."""
+        self._tasks: deque[Callable[[], None]] = deque()
+        """What is to be sent beside the rows."""
+        self._failed_tasks: list[Callable[[], None]] = []
+        self._images = run.folder / "mlflow" / "images"
+        """They wait here, so that a later process can send them."""
+        self._tasks.extend(partial(self._upload_image, each) for each in sorted(self._images.rglob("*.png")))
 
     @property
     def name(self) -> str:
@@ -69,26 +70,112 @@ class MLflowLogger(Logger):
     @property
     def experiment(self) -> MlflowClient:
         """As in Lightning's MLFlowLogger, the client."""
-        return self._opened[0]
+        self.start()
+        return self._connection.client
 
     @property
-    def run_id(self) -> str:
-        return str(self._opened[1].info.run_id)
+    def run_id(self) -> str | None:
+        """None until MLflow has been reached."""
+        self.start()
+        return self._id if self._stored else None
 
     @property
-    def experiment_id(self) -> str:
-        return str(self._opened[1].info.experiment_id)
-
-    @cached_property
-    def _opened(self) -> tuple[MlflowClient, MLflowRun]:
-        """On first use, because a check builds its loggers and must leave nothing behind."""
-        return open_run(self.run, self._uri, self._experiment_name, self._run_name)
+    def experiment_id(self) -> str | None:
+        self.start()
+        return self._stored.info.experiment_id if self._stored else None
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:
+        texts = {as_key(name): as_text(value) for name, value in flattened(params).items()}
+        self._tasks.append(partial(self._send_parameters, texts))
+        self.send_soon()
+
+    def log_image(self, key: str, images: list[Any], step: int | None = None) -> None:
+        """Under a name with the step in it, so that a step which is repeated replaces its image."""
+        for index, image in enumerate(images):
+            suffix = f"-{index}" if len(images) > 1 else ""
+            file = self._images / as_key(key) / f"step{step or 0:06}{suffix}.png"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            picture: Any = image if isinstance(image, mlflow.Image) else mlflow.Image(image)
+            picture.to_pil().save(draft := file.with_suffix(".partial"), "PNG")
+            draft.replace(file)
+            self._tasks.append(partial(self._upload_image, file))
+        self.send_soon()
+
+    # The rest runs on the sending thread.
+
+    def check(self) -> None:
+        with self._connection.refusals_explained(), limited(self.seconds_to_answer):
+            self._connection.check(self._experiment_name)
+
+    def connect(self) -> None:
+        with self._connection.refusals_explained(), limited(_SECONDS_FOR_REQUEST):
+            if self._stored is None:
+                with self.taking_long():
+                    name = self._run_name or self.run.version
+                    self._stored = open_run(self._connection, self.run, self._experiment_name, name, self._given_id)
+            stored = self._client.get_run(self._id)
+            self._ends = {key: each.step for key, each in _latest(stored).items()}
+            if self.is_training:
+                self._client.update_run(self._id, status="RUNNING", name=self._run_name)
+                tags = {**self._tags, "trainrig.folder": str(self.run.folder)}
+                self._log(tags=[RunTag(as_key(key), as_text(value)) for key, value in tags.items()])
+                if _ERROR_TAG in stored.data.tags:
+                    self._client.delete_tag(self._id, _ERROR_TAG)
+                self._tasks.append(partial(self._upload, self.run.folder / "config.yaml"))
+
+    def send(self, rows: list[ServiceRow]) -> None:
+        metrics = []
+        for row in rows:
+            for name, value in row.values.items():
+                if row.step > self._ends.get(key := as_key(name), -1):
+                    self._ends[key] = row.step
+                    metrics.append(Metric(key, value, int(row.time * 1000), row.step))
+        with limited(_SECONDS_FOR_REQUEST):
+            self._log(metrics=metrics)
+            while self._tasks:
+                try:
+                    self._tasks[0]()
+                except Exception:
+                    # If MLflow answers, the trouble is this task's own, such as a closed artifact store. It must
+                    # not hold up the rows, so `close` tries it again and reports it.
+                    self.check()
+                    self._failed_tasks.append(self._tasks[0])
+                self._tasks.popleft()
+
+    def close(self, status: str, error: BaseException | None) -> None:
+        with limited(_SECONDS_FOR_REQUEST):
+            stored = self._client.get_run(self._id)
+            if status == "finished" or not self.is_training:
+                self._send_what_has_no_curve(stored)
+            if self.is_training and status == "failed":
+                first_line = str(error).strip().partition("\n")[0]
+                self._client.set_tag(self._id, _ERROR_TAG, as_text(f"{type(error).__name__}: {first_line}"))
+            try:
+                if self.is_training:
+                    self._upload(self.run.folder / "config.yaml")  # A resume may have rewritten it.
+                    if status == "finished" and self._upload_best:
+                        self._upload(self.run.folder / "checkpoints" / "best.ckpt", "checkpoints")
+                for task in self._failed_tasks:
+                    task()
+            finally:
+                if self.is_training or stored.info.status == "RUNNING":  # It is new, or its process was killed.
+                    self._client.set_terminated(self._id, _STATUSES.get(status, "FAILED"))
+
+    @property
+    def _client(self) -> MlflowClient:
+        return self._connection.client
+
+    @property
+    def _id(self) -> str:
+        assert self._stored is not None
+        return str(self._stored.info.run_id)
+
+    def _log(self, **batch: list[Any]) -> None:
+        self._client.log_batch(self._id, **batch, synchronous=True)
+
+    def _send_parameters(self, texts: Mapping[str, str]) -> None:
         """MLflow refuses to change a parameter, so a later value becomes the tag `current.KEY`."""
-        given = params if isinstance(params, Mapping) else vars(params)
-        texts = {as_key(str(name)): as_text(value) for name, value in given.items()}
-        stored = self.experiment.get_run(self.run_id).data
+        stored = self._client.get_run(self._id).data
         new, tags = [], []
         for key, text in texts.items():
             current = as_key(f"current.{key}")
@@ -96,100 +183,37 @@ class MLflowLogger(Logger):
                 new.append(Param(key, text))
             elif text != stored.tags.get(current, stored.params[key]):
                 tags.append(RunTag(current, text))
-        self.experiment.log_batch(self.run_id, params=new, tags=tags, synchronous=True)
+        self._log(params=new, tags=tags)
 
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        step = self.run.resumed_step if step is None else step
-        self._times.setdefault(step, _now())
-        self._heard += [Value(name, float(value), step) for name, value in metrics.items()]
-
-    def log_image(self, key: str, images: list[Any], step: int | None = None) -> None:
-        """Under a name with the step in it, so that a step which is repeated replaces its image."""
-        for index, image in enumerate(images):
-            suffix = f"-{index}" if len(images) > 1 else ""
-            file = f"images/{as_key(key)}/step{step or 0:06}{suffix}.png"
-            self.experiment.log_image(self.run_id, image, artifact_file=file)
-
-    def save(self) -> None:
-        if self._is_training and self._is_live:
-            self.send_history()
-
-    def finalize(self, status: str) -> None:
-        """Training ends with `run_ended`. This ends an evaluation, whose status is not the run's."""
-        if self._is_training:
+    def _send_what_has_no_curve(self, stored: mlflow.entities.Run) -> None:
+        """Such as a test's results. A second value at a step of a curve from training would spoil it."""
+        if not self.in_no_row:
             return
-        own_status = Run.open(self.run.folder).status
-        self._send_heard(is_finished=own_status == "finished")
-        if self._opened[1].info.status == "RUNNING":  # It is new, or its process was killed.
-            self.experiment.set_terminated(self.run_id, _STATUSES.get(own_status, "FAILED"))
-
-    def run_started(self) -> None:
-        self._is_training = True
-        client, stored = self._opened
-        client.update_run(self.run_id, status="RUNNING", name=self._run_name)
-        tags = {**self._tags, "trainrig.folder": str(self.run.folder)}
-        client.log_batch(self.run_id, tags=[RunTag(as_key(k), as_text(v)) for k, v in tags.items()], synchronous=True)
-        if _ERROR_TAG in stored.data.tags:
-            client.delete_tag(self.run_id, _ERROR_TAG)
-        client.log_artifact(self.run_id, str(self.run.folder / "config.yaml"))
-        self.send_history(up_to=self.run.resumed_step)
-
-    def run_ended(self, status: str, error: BaseException | None) -> None:
-        client, folder = self.experiment, self.run.folder
-        try:
-            if status == "failed":
-                first_line = str(error).strip().partition("\n")[0]
-                client.set_tag(self.run_id, _ERROR_TAG, as_text(f"{type(error).__name__}: {first_line}"))
-            client.log_artifact(self.run_id, str(folder / "config.yaml"))  # A resume may have rewritten it.
-            if status == "finished":
-                self._send_heard(is_finished=True)
-                if self._upload_best:
-                    client.log_artifact(self.run_id, str(folder / "checkpoints" / "best.ckpt"), "checkpoints")
-        finally:
-            client.set_terminated(self.run_id, _STATUSES[status])
-
-    def send_history(self, up_to: float = math.inf) -> None:
-        ends: dict[str, int] = {key: each.step for key, each in self._latest().items()}
-
-        def is_new(value: Value) -> bool:
-            key = as_key(value.name)
-            is_past_end = value.step > ends.get(key, -1)
-            if is_past_end:
-                ends[key] = value.step
-            return is_past_end
-
-        try:
-            self._send(filter(is_new, self._history.values(up_to)))
-        except BaseException:
-            self._history.rewind()  # The next call finds out from MLflow how far this one came.
-            raise
-        self._heard = [each for each in self._heard if each.name not in self._history.names]
-        self._times = {step: at for step, at in self._times.items() if step > up_to}
-
-    def _send_heard(self, *, is_finished: bool) -> None:
-        """What has no curve from training. A second value at a step of such a curve would spoil it."""
-        if is_finished:
-            self.send_history()
         curves = {name for row in Run.open(self.run.folder).history for name in row}
-        latest = {key: (each.step, each.value) for key, each in self._latest().items()}
-        others = [each for each in self._heard if each.name not in curves]
-        self._send(each for each in others if latest.get(as_key(each.name)) != (each.step, each.value))
-        self._heard = []
+        latest = {key: (each.step, each.value) for key, each in _latest(stored).items()}
+        now = int(time.time() * 1000)
+        metrics = [
+            Metric(as_key(name), value, now, step)
+            for step, values in self.in_no_row
+            for name, value in values.items()
+            if name not in curves and latest.get(as_key(name)) != (step, value)
+        ]
+        self._log(metrics=metrics)
+        self.in_no_row = []
 
-    def _latest(self) -> dict[str, Any]:
-        """The last point of each curve. `data.metrics` has the values without their steps."""
-        return {each.key: each for each in self.experiment.get_run(self.run_id).data.to_proto().metrics}
+    def _upload_image(self, file: Path) -> None:
+        if file.exists():  # A repeated step puts it on the list twice.
+            self._upload(file, file.parent.relative_to(self._images.parent).as_posix())
+            file.unlink()
 
-    def _send(self, values: Iterable[Value]) -> None:
-        now, batch = _now(), []
-        for name, value, step in values:
-            batch.append(Metric(as_key(name), value, self._times.get(step, now), step))
-            if len(batch) == MAX_METRICS_PER_BATCH:
-                self.experiment.log_batch(self.run_id, batch, synchronous=True)
-                batch = []
-        if batch:
-            self.experiment.log_batch(self.run_id, batch, synchronous=True)
+    def _upload(self, file: Path, folder: str | None = None) -> None:
+        if file.stat().st_size < _BYTES_OF_LARGE_FILE:
+            self._client.log_artifact(self._id, str(file), folder)
+            return
+        with self.taking_long(), limited(None):
+            self._client.log_artifact(self._id, str(file), folder)
 
 
-def _now() -> int:
-    return int(time.time() * 1000)
+def _latest(stored: mlflow.entities.Run) -> dict[str, Any]:
+    """The last point of each curve. `data.metrics` has the values without their steps."""
+    return {each.key: each for each in stored.data.to_proto().metrics}

@@ -2,9 +2,14 @@
 
 import hashlib
 import re
+from argparse import Namespace
+from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 from mlflow.utils.validation import MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
+
+from trainrig import hide_secrets
 
 _DIGEST_LENGTH = 6
 
@@ -23,5 +28,14 @@ def as_key(name: str) -> str:
 
 
 def as_text(value: object) -> str:
-    text = str(value)
+    text = hide_secrets(str(value))
     return text if len(text) <= MAX_PARAM_VAL_LENGTH else f"{text[: MAX_PARAM_VAL_LENGTH - 3]}..."
+
+
+def flattened(values: Mapping[Any, Any] | Namespace, prefix: str = "") -> dict[str, Any]:
+    """Each leaf under its dotted key."""
+    leaves = {}
+    for key, value in (values if isinstance(values, Mapping) else vars(values)).items():
+        is_section = isinstance(value, Mapping | Namespace) and value
+        leaves.update(flattened(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value})
+    return leaves

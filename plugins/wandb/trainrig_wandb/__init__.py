@@ -1,5 +1,6 @@
 """Weights & Biases logging."""
 
+import os
 from typing import Literal
 
 from pydantic import Field, field_validator
@@ -7,6 +8,8 @@ from pydantic import Field, field_validator
 from trainrig import Component, Options, hookimpl
 
 API_VERSION = 1
+
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Before anything starts wandb.
 
 NOT_IN_PROJECT = "/\\#?%:"
 _NOT_IN_ID = ":;,#?/'"
@@ -16,10 +19,13 @@ class WandbOptions(Options):
     project: str | None = Field(None, max_length=128, description="Default: WANDB_PROJECT, or the run's name")
     entity: str | None = Field(None, description="The team or user that owns the project")
     name: str | None = Field(None, description="Default: WANDB_NAME, or the run's version")
-    id: str | None = Field(None, min_length=1, description="Default: the run's own, which a resume keeps")
+    id: str | None = Field(
+        None, min_length=1, description="Default: WANDB_RUN_ID, or the run's own, which a resume keeps"
+    )
     group: str | None = Field(None, description="A group of runs")
     tags: list[str] = Field([], description="Default: WANDB_TAGS")
     mode: Literal["online", "offline", "disabled"] | None = Field(None, description="Default: wandb's own setting")
+    live: bool = Field(False, description="Send values every few seconds, and not only once a checkpoint covers them")
     upload_best: bool = Field(False, description="Upload best.ckpt as an artifact when the run finishes")
 
     @field_validator("project")
