@@ -9,6 +9,8 @@ from pathlib import Path
 import lightning.pytorch as pl
 import torch
 
+from trainrig import ServiceLogger
+
 with Path("imports").open("a") as file:
     file.write("once\n")
 # As loading data at import does. A plain fork would then hang in its first parallel operation.
@@ -75,3 +77,20 @@ class FullDisk(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
         if Path("full").exists() and version(trainer) != "trial0":
             Path("/dev/full").write_text("a picture, say")
+
+
+class Service(ServiceLogger):
+    name = version = "service"
+
+    def __init__(self, run):
+        super().__init__(run)
+
+    def check(self):
+        if Path("down").exists():
+            raise ConnectionRefusedError
+
+    def send(self, rows):
+        with Path(f"sent-{self.run.version}").open("a") as file:
+            file.writelines(str(row.step) for row in rows)
+
+    connect = close = log_hyperparams = lambda *_: None

@@ -106,3 +106,13 @@ def test_a_trial_that_a_machine_had_when_it_went_is_trained_once_its_lease_has_r
     (FOLDER / "locks/trial2.lease").write_text(lease.replace(socket.gethostname(), "another-node"))
     result = sweep(SHORT, "optimizer.args.lr=0.1,0.2,0.3", resume=True)
     assert result.status == "finished" and len(result.trials) == 3
+
+
+def test_a_resume_sends_what_an_outage_kept_from_the_trials_loggers(caplog):
+    config, grid = SHORT | {"loggers": [f"{SWEPT}:Service"]}, "optimizer.args.lr=0.1,0.2"
+    Path("down").touch()
+    before = sweep(config, grid)
+    assert "lacks a part of 2 of the runs" in caplog.text and not list(Path().glob("sent-*"))
+    os.remove("down")
+    assert [each.scores for each in sweep(config, grid, resume=True).trials] == [each.scores for each in before.trials]
+    assert [Path(f"sent-trial{number}").read_text() for number in (0, 1)] == ["12345"] * 2

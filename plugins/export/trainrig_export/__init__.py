@@ -1,8 +1,12 @@
 """`engine export`: a run's model as a file that needs no trainrig."""
 
+import os
+
 from trainrig import Command, hookimpl
 
 API_VERSION = 1
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it as it is imported.
 
 
 @hookimpl

@@ -169,6 +169,10 @@ class SweepFolder:
     def claim_on(self, version: str) -> Lock:
         return Lock(self.path / "locks" / f"{version}.lock")
 
+    def has_unsent(self, version: str) -> bool:
+        """Whether an outage has kept rows from a logger's service."""
+        return os.path.exists(self.path / version / ".unsent")
+
     def log_of(self, version: str) -> Path:
         return self.path / "logs" / f"{version}.log"
 

@@ -6,7 +6,7 @@ from trainrig import Engine
 from trainrig_sweep._arguments import Source, read_arguments
 from trainrig_sweep._design import Design
 from trainrig_sweep._folder import SweepFolder
-from trainrig_sweep._resuming import check_folder, forget_failures, open_folder
+from trainrig_sweep._resuming import check_folder, open_folder, reopen
 from trainrig_sweep._search import Search
 
 
@@ -32,5 +32,4 @@ class SweepPlan:
         """Make the folder, for processes to join with this `version` and `resume`."""
         self._design.config["version"] = self.version
         folder = open_folder(self._design, self._points[0], resume=self._resume)
-        if self._retry_failed:
-            forget_failures(folder)
+        reopen(folder, retry_failed=self._retry_failed)

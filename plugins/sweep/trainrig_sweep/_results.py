@@ -93,6 +93,8 @@ def conclude(design: Design, folder: SweepFolder, *, has_set_aside: bool) -> Swe
         if header.best != (named := winner if is_done else None):
             folder.write_header(header.model_copy(update={"best": named}))
     _mention_edits([run for each in results for run in each.runs])
+    if unsent := sum(folder.has_unsent(run.folder.name) for each in results for run in each.runs):
+        notice(f"A logger's service lacks a part of {unsent} of the runs. To send the rest later, add --resume.")
     longest = max((max(trial.curve) for trial in trials if trial.curve), default=None)
     if design.options.prune and longest and not any(trial.has("pruned") for trial in trials):
         first = design.options.prune_after or 1

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trainrig import ConfigError
 from trainrig_sweep._design import Design
-from trainrig_sweep._folder import Header, SweepFolder, taken
+from trainrig_sweep._folder import Header, SweepFolder, Trial, taken
 from trainrig_sweep._space import Point, Space, shown
 
 
@@ -30,11 +30,18 @@ def open_folder(design: Design, first: Point, *, resume: bool) -> SweepFolder:
     return folder
 
 
-def forget_failures(folder: SweepFolder) -> None:
+def reopen(folder: SweepFolder, *, retry_failed: bool) -> None:
+    """A run with no outcome is trained again. For one that has finished, that only sends its loggers the rest."""
+
+    def is_due(trial: Trial, label: str) -> bool:
+        if trial.outcomes[label].status == "failed":
+            return retry_failed
+        return folder.has_unsent(trial.version(label))
+
     with folder.locked():
         for trial in folder.trials():
-            if trial.has("failed"):
-                trial.outcomes = {label: each for label, each in trial.outcomes.items() if each.status != "failed"}
+            if due := [label for label in trial.outcomes if is_due(trial, label)]:
+                trial.outcomes = {label: each for label, each in trial.outcomes.items() if label not in due}
                 folder.write_trial(trial)
 
 

@@ -11,7 +11,7 @@ from trainrig_sweep._coordinator import Coordinator
 from trainrig_sweep._design import Design
 from trainrig_sweep._display import Display
 from trainrig_sweep._results import SweepResult, conclude
-from trainrig_sweep._resuming import check_folder, forget_failures, open_folder
+from trainrig_sweep._resuming import check_folder, open_folder, reopen
 from trainrig_sweep._schedule import Schedule
 from trainrig_sweep._search import Search
 from trainrig_sweep._workers import workers_for
@@ -34,8 +34,7 @@ def sweep(config: Source, *overrides: Source, resume: bool = False, retry_failed
             points = search.points_to_check()
             workers.check(design.checked_runs(points))
             folder = open_folder(design, points[0], resume=resume)
-            if retry_failed:
-                forget_failures(folder)
+            reopen(folder, retry_failed=retry_failed)
             schedule = Schedule(design, search, folder)
             display = Display(design, folder.path, schedule)
             try:
