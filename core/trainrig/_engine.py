@@ -56,6 +56,10 @@ class Engine:
         """Another engine, with further `key.path=value` overrides. Config files are not read again."""
         return Engine(self._layers.under(overrides), self)
 
+    def without(self, *keys: str) -> "Engine":
+        """Another engine, as if no file or override had these dotted keys."""
+        return Engine(self._layers.without(keys), self)
+
     @property
     def config(self) -> dict[str, Any]:
         """The resolved config, without keys and tokens."""

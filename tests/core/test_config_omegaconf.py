@@ -233,3 +233,15 @@ def test_a_misspelt_key_is_refused_though_it_is_null(base, mistake, words):
 
 def test_a_misspelt_entry_cannot_be_removed():
     assert "Did you mean 'accuracy'" in refusal(PLAIN, "metrics.acuracy=null")
+
+
+@pytest.mark.parametrize(("wrong", "right"), [("x-widht", "x-width"), ("x-paths.dataa", "x-paths.data")])
+def test_an_override_that_nearly_names_an_x_key_is_refused(wrong, right):
+    config = {"model": {"name": "torch.nn:Identity", "args": {"a": "${config:x-width}", "b": "${config:x-paths}"}}}
+    config |= {"x-width": 1, "x-paths": {"data": 1}}
+    with pytest.raises(ConfigError, match=f"Did you mean '{right.rpartition('.')[2]}'"):
+        Engine.from_config(config, f"{wrong}=2")
+    assert Engine.from_config(config, f"{right}=2", "x-note=free").config != Engine.from_config(config).config
+    assert (
+        Engine.from_config(config, f"{wrong}=2", f"model.args.a=${{config:{wrong}}}").config["model"]["args"]["a"] == 2
+    )

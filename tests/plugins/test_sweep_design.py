@@ -225,3 +225,21 @@ def test_cores_are_divided_among_workers_and_then_among_ranks(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     assert (threads_for_each(1), threads_for_each(3), threads_for_each(20)) == (None, 4, 1)
     assert share({"accelerator": "cpu", "devices": 2}, 0, 3, 4, None) == {"OMP_NUM_THREADS": "2"}
+
+
+def test_what_is_planned_for_each_run_does_not_grow_with_a_long_list_of_numbers():
+    def size(count):
+        rates = [1e-7 * (1 + each) for each in range(count)]
+        config = PLAIN | {"sweep": {"parameters": {"optimizer": {"args.lr": rates}, "max_epochs": [1, 2]}}}
+        design = Design(read_arguments([config, f"sweep.repeats.seed={','.join(map(str, range(count)))}"]))
+        last = design.engine.with_overrides(
+            *design.overrides({"optimizer.args.lr": rates[-1], "max_epochs": 2}, {"seed": count - 1}, 0)
+        )
+        assert (last.config["optimizer"]["args"]["lr"], last.config["max_epochs"], last.config["seed"]) == (
+            rates[-1],
+            2,
+            count - 1,
+        )
+        return sum(1 for layer in (*last._layers.configs, *last._layers.overrides) for _ in layer.walk())
+
+    assert size(70) == size(65)

@@ -1,8 +1,11 @@
 """From files, mappings and overrides to one tree."""
 
+import difflib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +26,13 @@ from trainrig._config.merge import MISSING, merge
 from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read_override
 from trainrig._config.schema import RECORDS
 from trainrig._config.secrets import mark_copies
-from trainrig._config.tree import Live, Node, Origin
+from trainrig._config.tree import Live, Node, Origin, dotted
 from trainrig._errors import ConfigError, Problems, suggest
 from trainrig._frozen import frozen, require_copies
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-_MOST_MERGES = 4
+_MOST_MERGES, _MOST_SUSPECTS, _MOST_SIBLINGS = 4, 20, 1000
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,12 @@ class Layers:
 
     def under(self, overrides: Sequence[str]) -> "Layers":
         return Layers(self.origin, self.default_name, self.configs, (*self.overrides, *_read_overrides(overrides)))
+
+    def without(self, keys: Sequence[str]) -> "Layers":
+        configs, overrides = ([layer.copy() for layer in each] for each in (self.configs, self.overrides))
+        for layer, key in product((*configs, *overrides), keys):
+            _remove(layer, _parts(key))
+        return Layers(self.origin, self.default_name, tuple(configs), tuple(each for each in overrides if each.value))
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,7 @@ def read_layers(sources: Sequence[Source]) -> Layers:
 
 def merged(layers: Layers) -> Merged:
     """The files and mappings in their order, then the overrides."""
+    _refuse_misspelt_x_keys(layers)
     dialect = _dialect(layers)
     configs, overrides = _copies(layers, dialect)
     is_lightning_cli = lightning_cli.is_lightning_cli(configs, overrides)
@@ -128,6 +138,19 @@ def _dialect(layers: Layers) -> Dialect:
         keys = {str(key) for layer in (*layers.configs, *layers.overrides) for key in layer.children()}
         return Dialect(sections=frozenset({*keys, *(key.removeprefix("x-") for key in keys)}))
     return Dialect()
+
+
+def _parts(key: object) -> list[str]:
+    return re.findall(r"[^.\[\]]+", str(key))
+
+
+def _remove(node: Node, parts: list[str]) -> None:
+    """In place, with the mappings that held nothing else. A key may have dots in it."""
+    for key, child in list(node.value.items()) if isinstance(node.value, dict) else ():
+        if (own := _parts(key)) == parts[: len(own)] and (own == parts or child.children()):
+            _remove(child, parts[len(own) :])
+            if own == parts or not child.children():
+                del node.value[key]
 
 
 def _require_values(tree: Node) -> None:
@@ -189,6 +212,30 @@ def _refuse_misspelt_names(override: Node, base: Node) -> None:
             is_in_stage = any(stage.get(section, name) for stage in base.nearest("stages").children().values())
             if is_named and node.value is None and name not in entries.value and not is_in_stage:
                 raise node.origin.error(f"there is no such entry to remove. {suggest(name, map(str, entries.value))}")
+
+
+def _refuse_misspelt_x_keys(layers: Layers) -> None:
+    """An override may bring a new `x-` key. One that nothing refers to, and is nearly a file's, was meant for that."""
+
+    def x_keys(among: Sequence[Node]) -> dict[str, Node]:
+        sections = [(key, node) for layer in among for key, node in layer.children().items() if _is_ignored(key)]
+        return {dotted(path): node for key, section in sections for path, node in section.walk((key,))}
+
+    given = x_keys(layers.overrides)
+    written = x_keys(layers.configs) if given else {}
+    if not (written and (new := given.keys() - written.keys())):
+        return
+    texts = [node.value for layer in (*layers.configs, *layers.overrides) for _, node in layer.walk()]
+    references = " ".join(each for each in texts if isinstance(each, str) and "${" in each)
+    mentioned = set(re.findall(r"[\w-]+", references))
+    for key in sorted(new, key=len)[:_MOST_SUSPECTS]:
+        parent, _, name = key.rpartition(".")
+        if not {name, name.removeprefix("x-")} & mentioned:
+            siblings = [each.rpartition(".")[2] for each in written if each.rpartition(".")[0] == parent]
+            if close := difflib.get_close_matches(name, siblings[:_MOST_SIBLINGS], n=1, cutoff=0.8):
+                raise given[key].origin.error(
+                    f"no file has this key, and nothing refers to it. Did you mean {close[0]!r}?"
+                )
 
 
 def _require_optimizer_name(tree: Node, overrides: list[Node]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainrig import ConfigError, Engine
 from trainrig_sweep._options import KEY, MAX_RUNS, SweepOptions, same_spelling
+from trainrig_sweep._space import is_long_list
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -20,7 +21,8 @@ _TOKEN = re.compile(r"""(?:^|(?<=[,\[{: ]))(?:"(?:[^"\\]|\\.)*+"|'[^']*+')|[][{}
 @dataclass(frozen=True)
 class Arguments:
     engine: Engine
-    """With all that is not swept, and with the command line's grid in its `sweep` section."""
+    """With all that is not swept, and with the command line's grid in its `sweep` section. It lacks long lists."""
+    config: dict[str, Any]
     fixed: list[tuple[str, str]]
     """The key and the whole text of each override that sets one value."""
 
@@ -41,11 +43,22 @@ def read_arguments(sources: Sequence[Source]) -> Arguments:
         raise ConfigError("no config was given. Write: engine sweep CONFIG KEY=A,B")
     engine = _engine(plain, grid)
     try:
-        return Arguments(engine.with_overrides(*_as_section(grid, engine)) if grid else engine, fixed)
+        whole = engine.with_overrides(*_as_section(grid, engine)) if grid else engine
+        return Arguments(_without_long_lists(whole, grid), whole.config, fixed)
     except ConfigError as error:
         keys = list(grid)
         named = (re.sub(r"x-sweep\.key(\d+)\.value\d+", lambda at: keys[int(at[1])], each) for each in error.problems)
         raise ConfigError(*named) from None
+
+
+def _without_long_lists(engine: Engine, grid: dict[str, list[str]]) -> Engine:
+    options = SweepOptions.model_validate(engine.config.get("sweep", {}))
+    lists = {"parameters": options.parameters, "repeats": options.repeats}
+    places = {
+        f"sweep.{part}.{key}": key for part in lists for key, values in lists[part].items() if is_long_list(values)
+    }
+    given = [f"x-sweep.key{number}" for number, key in enumerate(grid) if key in places or key in places.values()]
+    return engine.without(*places, *given) if places else engine
 
 
 def _split(text: str) -> list[str]:

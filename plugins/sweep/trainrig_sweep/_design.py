@@ -16,7 +16,7 @@ MOST_PROBLEMS = 10
 
 class Design:
     def __init__(self, arguments: Arguments) -> None:
-        self.engine, self.config = arguments.engine, arguments.engine.config
+        self.engine, self.config = arguments.engine, arguments.config
         self.options = options = SweepOptions.model_validate(self.config.get("sweep", {}))
         self._fixed = arguments.fixed
         self.parameters = Space("sweep.parameters", self._not_fixed(options.parameters))

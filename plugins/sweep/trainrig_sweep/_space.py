@@ -17,12 +17,21 @@ Point = dict[str, Any]
 
 _MOST_CORNERS = 256
 _MOST_KEYS = 100
+_MOST_REFERRED_TO = 64
+
+
+def is_long_list(values: object) -> bool:
+    """Of numbers. Such a list is left out of the runs' configs, each of which it would make slow to plan."""
+    if not isinstance(values, list) or len(values) <= _MOST_REFERRED_TO:
+        return False
+    return all(type(each) is int or (type(each) is float and math.isfinite(each)) for each in values)
 
 
 class Listed:
     def __init__(self, place: str, values: list[Any]) -> None:
         self.place, self.size, self.corners = place, len(values), values
         self._indices = {identity(value): index for index, value in enumerate(values)}
+        self._is_long = is_long_list(values)
 
     def __contains__(self, value: Any) -> bool:
         return identity(value) in self._indices
@@ -35,7 +44,7 @@ class Listed:
 
     def text(self, value: Any) -> str:
         """A reference keeps what a copy would lose: the file and line, the folder of its paths, and its secrets."""
-        return f"${{config:{self.place}[{self.index(value)}]}}"
+        return repr(value) if self._is_long else f"${{config:{self.place}[{self.index(value)}]}}"
 
 
 class Ranged:
