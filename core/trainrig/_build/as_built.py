@@ -34,6 +34,12 @@ class AsBuilt:
             id(each): _Layer(each, _settings(each), {name: digest(b) for name, b in each.named_buffers(recurse=False)})
             for each in model.modules()
         }
+        self.buffers = {
+            f"{path}.{name}".lstrip("."): each
+            for path, module in model.named_modules()
+            for name, each in self._layers[id(module)].buffers.items()
+        }
+        """The digest of each as it was built, by its name in the model."""
 
     def has(self, module: nn.Module) -> bool:
         return id(module) in self._layers

@@ -131,11 +131,24 @@ def _unmarked(saved: Mapping[str, Any], contents: Any, present: Any, device: str
             return contents.to(device)
         case "array":
             array = contents.numpy().view(saved["dtype"]).reshape(saved["shape"])
-            return array[()] if saved["is_scalar"] else array
+            if saved["is_scalar"] or not _may_hold(present, array):
+                return array[()] if saved["is_scalar"] else array
+            present[...] = array
+            return present
         case "deque":
-            return deque(contents, saved["maxlen"])
+            queue = (
+                present
+                if isinstance(present, deque) and present.maxlen == saved["maxlen"]
+                else deque(maxlen=saved["maxlen"])
+            )
+            queue.clear()
+            queue.extend(contents)
+            return queue
         case "set":
-            return set(contents)
+            members = present if isinstance(present, set) else set()
+            members.clear()
+            members.update(contents)
+            return members
         case "bytes":
             return bytes.fromhex(contents)
         case "generator":
@@ -149,6 +162,12 @@ def _unmarked(saved: Mapping[str, Any], contents: Any, present: Any, device: str
         )
     present.load_state_dict(contents)
     return present
+
+
+def _may_hold(present: Any, array: np.ndarray[Any, Any]) -> bool:
+    """Not a view, through which we would write into other data."""
+    is_own = type(present) is np.ndarray and present.base is None and present.flags.writeable
+    return is_own and (present.shape, present.dtype) == (array.shape, array.dtype)
 
 
 def _generator_type(generator: Any) -> str:

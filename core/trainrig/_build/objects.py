@@ -113,6 +113,11 @@ class RunObjects:
         with seeded(derive(self.seed, "loss", stage.index, "again")):
             return build(stage.loss, self.plan.roots) if stage.loss else None
 
+    def redrawn_buffers(self) -> dict[str, str]:
+        """Their digests under a seed that training does not use."""
+        with undisturbed(self.hardware.device, self.hardware.index):
+            return AsBuilt(_build_model(self.plan, self.hardware, derive(self.seed, "again"), throwaway=True)).buffers
+
     def data_module(self, stage: StagePlan) -> LightningDataModule | None:
         with seeded(self.seed):
             return build(stage.data_module, self.plan.roots) if stage.data_module else None

@@ -30,7 +30,7 @@ from trainrig._build.modes import (
     switchable,
 )
 from trainrig._build.objects import RunObjects
-from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rates
+from trainrig._build.optimizer import build_optimizer, match_layouts, optimizer_slot, scale_rates
 from trainrig._build.parameters import Patterns
 from trainrig._build.plain import PlainModule
 from trainrig._build.rates import scale_scheduler
@@ -191,6 +191,8 @@ class StageSetup:
     def optimizers_restored(self) -> None:
         saved, self._training_weights = self._training_weights, {}
         restore_training_weights(self.trainer.optimizers, self.module, saved)
+        for optimizer in self.trainer.optimizers:
+            match_layouts(optimizer)
 
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trainrig._build.as_built import AsBuilt
 from trainrig._build.compiled import keyed_like, uncompiled_name
@@ -14,6 +15,9 @@ from trainrig._build.compiled import keyed_like, uncompiled_name
 STRIPPED = "trainrig_stripped"
 _WHOLE, _MASK = "_orig", "_mask"
 """What torch's pruning appends to a parameter's name."""
+
+_trained = WeakIdKeyDictionary()
+"""The stripped parameters that have trained, in this process or an earlier one. They may be frozen by now."""
 
 
 def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, as_built: AsBuilt) -> None:
@@ -27,7 +31,9 @@ def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, as_built: AsBuilt
         module, own_name = _owner(root, name)
         if tensor.data_ptr() in renamed or own_name in module._non_persistent_buffers_set:
             continue
-        if tensor.requires_grad if isinstance(tensor, nn.Parameter) else as_built.has_changed(module, own_name):
+        if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+            _trained[tensor] = True
+        if tensor in _trained if isinstance(tensor, nn.Parameter) else as_built.has_changed(module, own_name):
             kept[name] = tensor.detach()
     if kept:
         checkpoint[STRIPPED] = kept
@@ -45,6 +51,7 @@ def restore_stripped(checkpoint: Mapping[str, Any], root: nn.Module, *, prunes: 
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
             if name in kept and _is_dense(tensor) and tensor.shape == kept[name].shape:
                 tensor.copy_(kept[name])
+                _trained[tensor] = True
             elif name in kept and not isinstance(tensor, nn.Parameter):
                 setattr(*_owner(root, name), kept[name].to(tensor.device, copy=True))
 

@@ -191,7 +191,8 @@ def load_left_out(
             "started from. Put those back, or add start_from=PATH with their new place."
         )
     source = "start_from" if start_from_files(objects, stage, module) else "the model's constructor"
-    caveat = " Whatever an earlier stage trained into them is lost." if stage.index else ""
+    is_sure = not stage.index or STRIPPED in checkpoint
+    caveat = "" if is_sure else " If trainrig 0.2 trained them in an earlier stage, that is lost."
     notice(f"The checkpoint leaves out {listed(left_out, 3)}, so those come from {source}.{caveat}")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from trainrig import RunInfo
+from trainrig import Run, RunInfo
 from trainrig._components.csv_text import csv_text
 
 
@@ -19,6 +19,9 @@ class CsvLogger(Logger):
         self._columns: list[str] = []
         self._pending: dict[int, dict[str, float]] = {}
         self._written = run.resumed_step
+        history = Run(run.folder).history if self._file.is_file() else []
+        self._own_steps = {int(step) for row in history if (step := row.get("metrics/step")) is not None}
+        """Those that `self.log("step", x)` has given so far. They may be ahead of the run's."""
         self._size = self._last_start = -1
         self._last_row: dict[str, Any] = {}
         self._has_late_rows = False
@@ -82,7 +85,10 @@ class CsvLogger(Logger):
         text = self._file.read_bytes().decode(errors="replace") if self._file.is_file() else ""
         reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
         kept: dict[int, dict[str, Any]] = {}
-        for row in [*(row for row in reader if int(row["step"]) <= self._written), *rows]:
+        for row in [
+            *(row for row in reader if (at := int(row["step"])) <= self._written or at in self._own_steps),
+            *rows,
+        ]:
             step = int(row["step"])
             kept.setdefault(step, {}).update({name: value for name, value in row.items() if value != ""}, step=step)
         self._columns = list(dict.fromkeys(["step", "epoch", *(reader.fieldnames or ()), *names]))

@@ -27,6 +27,12 @@ class EarlyStopping(callbacks.EarlyStopping):
         super().__init__(monitor, mode=self._watch.mode, check_on_train_epoch_end=False, **rule)
         self._warmup_epochs, self._warmup_steps, self._is_mode_given = warmup_epochs, warmup_steps, mode is not None
 
+    @property
+    @override
+    def state_key(self) -> str:
+        """Apart from that of Lightning's own, which a module may bring for the same metric."""
+        return self._generate_state_key(monitor=self.monitor, mode=self.mode, component="early_stopping")
+
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watch.start(trainer)
@@ -50,10 +56,14 @@ class EarlyStopping(callbacks.EarlyStopping):
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """The state's key has the mode in it, which may have been found only while training."""
-        if not self._is_mode_given and self.state_key not in checkpoint["callbacks"]:
+        states = checkpoint["callbacks"]
+        for _ in range(1 if self._is_mode_given else 2):
+            shared = super().state_key  # In the checkpoints of trainrig 0.2.
+            if shared in states and shared not in (each.state_key for each in trainer.callbacks):
+                states.setdefault(self.state_key, states.pop(shared))
+            if self.state_key in states or self._is_mode_given:
+                return
             self._turn_around()
-            if self.state_key not in checkpoint["callbacks"]:
-                self._turn_around()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

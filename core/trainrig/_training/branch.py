@@ -36,8 +36,8 @@ class Branch:
         if note.has(r"data\.module") and setup.data_module:
             checkpoint.pop(type(setup.data_module).__qualname__, None)
         self._drop_callback_states(checkpoint)
-        if note.has("model") and (names := _overwritten_buffers(setup.module, checkpoint["state_dict"])):
-            note.kept.append(f"the parent's values in the buffers {listed(names)}, whatever the new arguments set")
+        if note.has("model"):
+            self._take_new_buffers(checkpoint)
         if note.has("loss"):
             loss: Literal["changed", "another"] = "another" if note.has(r"loss\.(name|ref)") else "changed"
             load_checkpoint(setup.objects, setup.stage, setup.module, checkpoint, strict=True, loss=loss)
@@ -78,6 +78,23 @@ class Branch:
             lines.append(f"rate:    {now}, where the parent had {before}")
         for line in lines:
             say(f"  {line}")
+
+    def _take_new_buffers(self, checkpoint: dict[str, Any]) -> None:
+        """Those that the new arguments set otherwise, unless training has changed them or they are drawn at random."""
+        objects, state = self._setup.objects, checkpoint["state_dict"]
+        before, now = (self._saved.built_as or {}).get("buffers", {}), objects.as_built.buffers
+        prefix = "" if self._setup.module is objects.model else "model."
+        untrained = [
+            name for name in now if prefix + name in state and before.get(name) == digest(state[prefix + name])
+        ]
+        if differing := [name for name in untrained if before[name] != now[name]]:
+            redrawn, own = objects.redrawn_buffers(), self._setup.module.state_dict()
+            taken = [prefix + name for name in differing if redrawn.get(name) == now[name] and prefix + name in own]
+            for weights in filter(None, (state, checkpoint.get("current_model_state"))):
+                weights.update({key: own[key].clone() for key in taken})
+            self._note.reset += [f"the buffers {listed(taken)}, by the new arguments"] if taken else []
+        if names := _overwritten_buffers(self._setup.module, state):
+            self._note.kept.append(f"the parent's values in the buffers {listed(names)}")
 
     def _drop_callback_states(self, checkpoint: dict[str, Any]) -> None:
         """A callback's state may hold its settings, so one that has changed starts afresh."""

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,9 +21,11 @@ class BuiltAs:
     schedulers: list[dict[str, Any]]
     """For each of the module's own, a digest of each entry of its state, and its class."""
     frozen: int
+    buffers: dict[str, str] = field(default_factory=dict)
+    """The digest of each of the model's."""
 
     @classmethod
-    def of(cls, trainer: Trainer) -> "BuiltAs":
+    def of(cls, trainer: Trainer, buffers: dict[str, str]) -> "BuiltAs":
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         return cls(
             optimizers=[type(each).__qualname__ for each in trainer.optimizers],
@@ -33,6 +35,7 @@ class BuiltAs:
                 for each in schedulers
             ],
             frozen=_digest(sorted(map(bare_name, frozen_names(trainer.lightning_module)))),
+            buffers=buffers,
         )
 
 

@@ -105,7 +105,7 @@ class TrainingStage(Observer):
     def optimizers_ready(self) -> None:
         self.start.order_parameters(self.trainer)
         self.start.carry_optimizer_state(self.trainer)
-        resumed, built = self.start.resumed, BuiltAs.of(self.trainer)
+        resumed, built = self.start.resumed, BuiltAs.of(self.trainer, self.setup.objects.as_built.buffers)
         if (
             resumed
             and not self.branch
