@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from trainrig import _frozen, _old_package
 from trainrig._checkpoints.store import CheckpointStore, Destination
+from trainrig._csv_text import csv_text
 from trainrig._errors import ConfigError, Interrupted, RunFailed
 from trainrig._registry.component import Command, Component, Options, Section
 from trainrig._registry.contracts import Device, Job, RunInfo, Stage, StageChanges, Trial
@@ -18,12 +19,14 @@ if TYPE_CHECKING:
     from trainrig._engine import Engine
     from trainrig._lightning.step import Step
     from trainrig._reporting.images import log_image
-    from trainrig._reporting.services import ServiceLogger, ServiceRow
+    from trainrig._reporting.services import ServiceLogger as ServiceLogger
+    from trainrig._reporting.services import ServiceRow as ServiceRow
     from trainrig._run import Run
     from trainrig._runs.locks import Lock
     from trainrig._runs.scratch import scratch_folder
     from trainrig._training.monitor import Monitor
 
+# `import *` stays light, so it leaves out the loggers' base, which needs Lightning.
 __all__ = [
     "CheckpointStore",
     "Command",
@@ -41,12 +44,11 @@ __all__ = [
     "RunFailed",
     "RunInfo",
     "Section",
-    "ServiceLogger",
-    "ServiceRow",
     "Stage",
     "StageChanges",
     "Step",
     "Trial",
+    "csv_text",
     "hide_secrets",
     "hookimpl",
     "log_image",

@@ -162,6 +162,10 @@ def never_logged(name: str, logged: Iterable[str]) -> str:
     return f"the metric {name!r} is never logged.{hint} These are: {listed(names, 30) or 'none'}."
 
 
+def dotted(path: Iterable[object]) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
+
+
 def listed(names: Iterable[object], most: int = 8) -> str:
     words = [str(name) for name in names]
     rest = f" and {len(words) - most} more" if len(words) > most else ""

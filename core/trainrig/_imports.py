@@ -16,6 +16,8 @@ from trainrig._errors import ConfigError, suggest
 from trainrig._frozen import CopyLoader, frozen, live
 from trainrig._loading import loaded, loading_from
 
+ALIAS = "_trainrig_file_"
+"""Begins the name of a user's module whose natural name is taken."""
 # The users' modules that `project` brought in.
 _borrowed: dict[str, Path] = {}
 _open_projects = 0
@@ -169,7 +171,7 @@ def _resolves_to(name: str, file: Path) -> bool:
 
 
 def _alias(file: Path) -> str:
-    return f"_trainrig_file_{hashlib.sha256(os.fsencode(live(file))).hexdigest()[:12]}"
+    return f"{ALIAS}{hashlib.sha256(os.fsencode(live(file))).hexdigest()[:12]}"
 
 
 def _belongs(name: str, file: Path, roots: Sequence[Path]) -> bool:

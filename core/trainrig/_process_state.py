@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 import torch
 import torch.distributed as dist
 
-from trainrig._data.randomness import undisturbed
 from trainrig._hardware.resolve import Hardware
 from trainrig._imports import project
 from trainrig._lightning.messages import quiet_about_our_choices
@@ -16,6 +15,7 @@ from trainrig._lightning.version import mention_if_untested
 from trainrig._plan.plan import Plan
 from trainrig._runs import seeds
 from trainrig._runs.source import serving_copies
+from trainrig._state.randomness import undisturbed
 from trainrig._terminal import notices_once
 
 _TORCHDATAS_NOISE = (r"'set_vital' is deprecated", r"Neither dataset nor iter\(dataset\) defines state_dict")

@@ -274,7 +274,9 @@ def test_a_fork_servers_workers_end_with_the_run_and_other_processes_keep_their_
     subprocess.run([sys.executable, "script.py", "c.json"], check=True, timeout=300)
     blocked, *workers = json.loads((tmp_path / "found").read_text())
     assert (blocked, len(workers)) == (0, 2)
-    wait_until(lambda: not any(p.pid in workers and p.status() != "zombie" for p in psutil.process_iter()), 30)
+    wait_until(
+        lambda: not any(p.pid in workers and p.info["status"] != "zombie" for p in psutil.process_iter(["status"])), 30
+    )
 
 
 @pytest.mark.cold_start

@@ -85,6 +85,14 @@ def test_a_holder_that_is_dead_but_not_yet_reaped_has_no_lock_and_neither_has_a_
         assert train(*sources, resume=True).status == "finished"
 
 
+def test_a_lease_that_a_kill_has_left_empty_is_taken_over():
+    Path("a.lease").touch()
+    lock = Lock("a.lock")
+    assert not lock.try_acquire()  # Its maker may be about to write it.
+    wait_until(lock.try_acquire, 30)
+    lock.release()
+
+
 def test_no_update_is_lost_under_a_lock_where_flock_keeps_nobody_out(local_flock):
     def add():
         for _ in range(25):

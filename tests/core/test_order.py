@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from trainrig._data.order import Order
-from trainrig._data.randomness import derive, seeded
 from trainrig._data.shares import EVEN
 from trainrig._hardware.world import World
+from trainrig._state.randomness import derive, seeded
 
 
 def batches(sampler, training=True):

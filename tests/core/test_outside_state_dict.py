@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 import zoo as models
 from resuming import assert_resumes, interrupted
 from support import LIT, PLAIN, assert_identical, checkpoint, train, weights
-from trainrig import ConfigError
 
 STOPS = [2, 5, 7, 10, 13]
 TWO_STAGES = "stages=[{}, {}]"
@@ -133,9 +132,12 @@ def test_named_attributes_are_saved_and_load_safely(tmp_path, length, caplog):
     assert "no attribute matches" not in caplog.text
 
 
-def test_without_its_name_an_attribute_is_lost(tmp_path):
-    sources = interrupted(tmp_path, PLAIN, {"model": Hoarder})
-    assert not torch.equal(*(weights(train(*sources, resume=each))["model.head.bias"] for each in (True, False)))
+@pytest.mark.parametrize(("patterns", "is_exact"), [([], True), (["!count"], False)])
+def test_an_attribute_needs_no_name_and_one_can_be_left_out(tmp_path, patterns, is_exact):
+    sources = interrupted(tmp_path, PLAIN, {"model": Hoarder, "checkpoint": {"attributes": patterns}})
+    assert is_exact == torch.equal(
+        *(weights(train(*sources, resume=each))["model.head.bias"] for each in (True, False))
+    )
 
 
 class FitsAtTheEnd(models.Lit):
@@ -182,11 +184,11 @@ def boxed():
     return net
 
 
-def test_an_attribute_that_would_not_load_safely_is_refused_before_training():
-    recorder = models.Recorder()
-    with pytest.raises(ConfigError, match=r"box \(Box\).*checkpoint.unsafe"):
-        train(PLAIN, {"model": boxed, "callbacks": [recorder]}, "checkpoint.attributes=[box]")
-    assert not recorder.batches
+def test_a_named_object_is_saved_and_loads_safely():
+    entries = checkpoint(train(PLAIN, {"model": boxed}, "checkpoint.attributes=[box]"))["trainrig"]["ranks"][0][
+        "module"
+    ]
+    assert [each["label"] for each in entries["observed"]["entries"]] == ["box"]
 
 
 def pruning(permanent=True, lottery=False):
@@ -199,9 +201,9 @@ class PrunesAtEachStart(pl.Callback):
         prune.l1_unstructured(module.model.backbone[0], "weight", 0.2)
 
 
-def test_a_lottery_ticket_that_is_not_saved_is_mentioned(tmp_path, caplog):
-    train(*interrupted(tmp_path, PLAIN, callbacks=[pruning(lottery=True)]), resume=True)
-    assert "use_lottery_ticket_hypothesis: false" in caplog.text
+@pytest.mark.parametrize("length", ["max_epochs=3", TWO_STAGES])
+def test_a_lottery_ticket_resumes_with_the_memory_that_it_shares(tmp_path, length):
+    assert_resumes(tmp_path, [PLAIN, length], [3, 5, 8, 13], [pruning(lottery=True)])
 
 
 @pytest.mark.parametrize(

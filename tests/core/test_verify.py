@@ -64,6 +64,9 @@ def test_it_passes_what_is_exact(case, capsys):
     assert "loses" not in out
 
 
+FORGETFUL = "checkpoint.attributes=['!*']"
+
+
 class Counts(models.Net):
     def forward(self, x):
         self.head.calls = getattr(self.head, "calls", 0) + self.training
@@ -71,8 +74,13 @@ class Counts(models.Net):
         return super().forward(x) * (1 + self.head.calls / 100)
 
 
+def test_it_lists_the_attributes_that_were_carried(capsys):
+    verify(PLAIN, {"model": Counts, "callbacks": [Decays]})
+    assert "were carried: Decays.epochs, head.calls, last_input." in capsys.readouterr().out
+
+
 def test_it_names_a_lost_attribute_and_its_fix_works(engine, config_file):
-    arguments = ("verify", config_file, f"model={__file__}:Counts")
+    arguments = ("verify", config_file, f"model={__file__}:Counts", FORGETFUL)
     done = engine(*arguments)
     assert done.status == 1
     assert "at step 2, the first to differ is the loss, at batch 2 of epoch 0" in done.err
@@ -88,7 +96,7 @@ class Anneals(models.Lit):
 
 
 def test_it_names_a_hyperparameter_that_training_changes():
-    assert "checkpoint.attributes: ['hparams.lr']" in finding(LIT, {"model": Anneals})
+    assert "checkpoint.attributes: ['hparams.lr']" in finding(LIT, {"model": Anneals}, FORGETFUL)
     verify(LIT, {"model": Anneals}, "checkpoint.attributes=[hparams.lr]")
 
 
@@ -127,7 +135,7 @@ def test_a_cache_within_a_batch_is_no_difference(capsys):
 def test_live_objects_are_copied_for_each_run_and_left_as_they_were():
     model, recorder = Counts(), models.Recorder()
     before = {name: each.clone() for name, each in model.state_dict().items()}
-    assert "head.calls" in finding(PLAIN, {"model": model, "callbacks": [recorder]})
+    assert "head.calls" in finding(PLAIN, {"model": model, "callbacks": [recorder]}, FORGETFUL)
     assert_identical(model.state_dict(), before)
     assert recorder.batches == []
 
@@ -141,7 +149,7 @@ class Decays(pl.Callback):
 
 
 def test_it_names_a_callbacks_lost_state_and_the_first_tensor():
-    text = finding(PLAIN, "max_epochs=5", {"callbacks": [Decays]})
+    text = finding(PLAIN, "max_epochs=5", {"callbacks": [Decays]}, FORGETFUL)
     assert "the tensor head.bias, at the end of stage main" in text
     assert "Decays.epochs. Keep that in state_dict()" in text
 
@@ -159,7 +167,7 @@ class Tires(Dataset):
 
 
 def test_it_names_the_first_batch_that_differs():
-    text = finding(PLAIN, {"data": {"train": Tires}})
+    text = finding(PLAIN, {"data": {"train": Tires}}, FORGETFUL)
     assert "the first to differ is the batch, at batch 2 of epoch 0" in text
     assert "Tires.reads" in text
 
@@ -188,7 +196,7 @@ class Averages(models.Lit):
 
 
 def test_a_metric_that_differs_counts_unless_it_never_repeats():
-    text = finding(LIT, {"model": Averages})
+    text = finding(LIT, {"model": Averages}, FORGETFUL)
     assert "the metric mean, at step 4" in text
     assert "clock" not in text
     verify(LIT, {"model": Averages}, "checkpoint.attributes=[losses]")
@@ -211,7 +219,7 @@ class NeedsItsFirstBatch(models.Lit):
 
 
 def test_a_resume_that_fails_is_a_finding():
-    text = finding(LIT, {"model": NeedsItsFirstBatch})
+    text = finding(LIT, {"model": NeedsItsFirstBatch}, FORGETFUL)
     assert re.search(r"resume after step 2 fails.*AttributeError.*'first'", text)
 
 

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
@@ -42,6 +44,65 @@ class Remembers(models.Net):
             self.recent.append(out.max().item())
             self.backbone[2].p *= 0.95
         return out
+
+
+class Counts(models.Lit):
+    """A counter, an object and a hook with its flag that the first step makes, and a timer."""
+
+    def __init__(self):
+        super().__init__(noisy=True)
+        self.steps, self.is_hooked, self.seconds = 0, False, 0.0
+
+    def on_train_batch_start(self, *_):
+        self.began = time.perf_counter()
+
+    def training_step(self, batch, batch_idx):
+        if not self.is_hooked:
+            self.net.head.register_forward_hook(lambda head, given, out: out * 1.5 if head.training else out)
+            self.is_hooked = True
+        if not self.steps:
+            self.recent = Recent()
+        self.steps += 1
+        self.recent.values = [*self.recent.values[-2:], float(batch[0].nan_to_num().mean())]
+        return super().training_step(batch, batch_idx) * (min(self.steps / 6, 1) + abs(sum(self.recent.values)))
+
+    def on_train_batch_end(self, *_):
+        self.seconds += time.perf_counter() - self.began
+
+
+class Recent:
+    values = ()
+
+
+class Jitters(pl.Callback):
+    """It has no state_dict. Its lock is made on first use, and its epoch's hook counts."""
+
+    def __init__(self):
+        self.noise, self.epochs, self.has_lock = np.random.default_rng(0), 0, False
+
+    def on_train_epoch_start(self, trainer, module):
+        self.epochs, self.epoch_began = self.epochs + 1, time.time()
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if not self.has_lock:
+            self.lock, self.has_lock = threading.Lock(), True
+        with self.lock:
+            factor = 1 + self.noise.random() / self.epochs
+        for each in (x for x in module.parameters() if x.grad is not None):
+            each.grad *= factor
+
+
+class Fading(models.Augmented):
+    strength = 0.0
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x * (1 - self.strength), y
+
+
+class Fades(pl.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.train_dataloader.dataset.strength += 0.1
 
 
 class Lazy(nn.Module):
@@ -269,7 +330,7 @@ def _anything(rng, ranks):
     config = {"name": "t", "seed": rng.randrange(100), "accelerator": "cpu", "loggers": [], "max_epochs": epochs}
     trainer, checkpoint, callbacks = {"log_every_n_steps": rng.choice([1, 1, 3, 50])}, {}, []
 
-    sized = [zoo("points"), zoo("Augmented", n=rng.choice([32, 36, 44]))]
+    sized = [zoo("points"), zoo("Augmented", n=rng.choice([32, 36, 44])), here("Fading", n=36)]
     streams = [zoo("Stream"), zoo("StatefulStream"), here("hub", shuffled=False), here("hub", shuffled=True)]
     streams += [here("Files", n=rng.choice([30, 40])), here("Noisy")]
     train = rng.choice(streams if (is_stream := maybe(0.3)) else sized)
@@ -297,11 +358,12 @@ def _anything(rng, ranks):
         config["loss"], masked = _loss(rng)
         if masked and "points" in str(data["train"]) and "sampler" not in config:
             data["train"] = masked
-        checkpoint["attributes"] = ["recent"] if "Remembers" in config["model"]["name"] else []
     elif kind == "lightning":
         schedules = ["none", "plateau"] if is_stream else ["none", "plateau", "one_cycle"]
         config["model"] = rng.choice([zoo("Lit", noisy=True, schedule=rng.choice(schedules)), here("Sequenced")])
-        if maybe(0.12):
+        if maybe(0.3):
+            config["model"] = here("Counts")
+        elif maybe(0.15):
             config["model"] = here("CompilesItsBackbone", schedule="none")
     elif kind == "by hand":
         config["model"], kind = here("BackwardByHand"), "manual"
@@ -312,7 +374,9 @@ def _anything(rng, ranks):
         is_stream = kind == "paired"
         for key in ("data", "sampler", "on_nan"):
             config.pop(key, None)
-    has_own_schedule = kind == "lightning" and config["model"]["args"].get("schedule") != "none"
+    has_own_schedule = (
+        kind == "lightning" and config["model"]["args"].get("schedule") != "none" and "Counts" not in str(config)
+    )
 
     if kind == "plain" or (kind != "manual" and not has_own_schedule and maybe(0.4)):
         sgd = {"name": "sgd", "args": {"lr": 0.05, "momentum": 0.9}}
@@ -330,6 +394,8 @@ def _anything(rng, ranks):
         trainer |= (interval := rng.choice([{}, {}, {}, {"val_check_interval": 2}, {"check_val_every_n_epoch": 2}]))
         trainer |= {"limit_val_batches": 1} if maybe(0.15) else {}
         callbacks = _callbacks(rng, config, kind, is_stream)
+        callbacks += [here("Jitters")] if maybe(0.25) else []
+        callbacks += [here("Fades")] if "Fading" in str(config.get("data", {}).get("train")) else []
         if not interval and not is_stream and maybe(0.15):
             callbacks.append({"name": "adaptive_validation", "args": {"min_steps": 6}})
     trainer |= {"limit_train_batches": 3} if maybe(0.1) and not is_stream and "on_nan" not in config else {}
@@ -363,7 +429,7 @@ def _schedulers(rng, knows_length):
 def _callbacks(rng, config, kind, is_stream):
     averages = [{"name": "ema", "args": {"decay": 0.7}}, stock("EMAWeightAveraging", decay=0.7)]
     averages += [] if is_stream else [stock("StochasticWeightAveraging", swa_lrs=0.01, swa_epoch_start=2)]
-    pruning = {"amount": 0.2, "parameter_names": ["weight"], "use_lottery_ticket_hypothesis": False}
+    pruning = {"amount": 0.2, "parameter_names": ["weight"], "use_lottery_ticket_hypothesis": rng.random() < 0.5}
     reshapers = [*averages, stock("ModelPruning", pruning_fn="l1_unstructured", **pruning)]
     patience = {"patience": 2, "min_delta": 0.02}
     choices = [

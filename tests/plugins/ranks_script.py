@@ -249,10 +249,30 @@ class CountsOnOneRank(models.Net):
         return super().forward(x) * (1 + self.calls / 10)
 
 
+MEANS = {}
+
+
+class BlendsByRank(pl.Callback):
+    """Its state differs between the ranks, and only its own methods know where that is. One tensor is large."""
+
+    def setup(self, trainer, module, stage):
+        MEANS.update(own=torch.zeros(100_000), shared=torch.zeros(100_000))
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        MEANS.update(own=0.9 * MEANS["own"] + batch[0].mean(), shared=MEANS["shared"] + 0.01)
+        batch[0].sub_(MEANS["own"][0] + MEANS["shared"][0])
+
+    def state_dict(self):
+        return dict(MEANS)
+
+    def load_state_dict(self, state):
+        MEANS.update(state)
+
+
 def verified():
-    Engine.from_config(PLAIN, {"model": CountsOnOneRank}, "checkpoint.attributes=[calls]").verify()
+    Engine.from_config(PLAIN, {"model": CountsOnOneRank, "callbacks": [BlendsByRank]}).verify()
     try:
-        Engine.from_config(PLAIN, {"model": CountsOnOneRank}).verify()
+        Engine.from_config(PLAIN, {"model": CountsOnOneRank}, "checkpoint.attributes=['!calls']").verify()
     except RunFailed as error:
         return str(error)
 

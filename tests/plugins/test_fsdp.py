@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -137,6 +138,9 @@ def test_a_run_killed_during_a_save_resumes_bit_for_bit_and_goes_on_with_one_ran
         whole.load_model()
     whole.load_model(checkpoint="previous.ckpt")
     next((whole.folder / "checkpoints/shards").glob("step4-*/.metadata")).write_bytes(pickle.dumps(RunsCode()))
+    forged = torch.load(file := whole.folder / "checkpoints/previous.ckpt")
+    forged["trainrig_shards"]["files"][".metadata"] = len(code := pickle.dumps(RunsCode())), zlib.crc32(code)
+    torch.save(forged, file)
     with pytest.raises(ConfigError, match="which could run code"):
         train(PLAIN_LM, {"start_from": str(whole.folder / "checkpoints/previous.ckpt")})
     assert not Path("made").exists()

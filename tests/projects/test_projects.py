@@ -53,7 +53,6 @@ class Case:
     fixed_order: dict = field(default_factory=lambda: {"data": {"shuffle": False}})
     overrides: list[str] = field(default_factory=list)
     logs: bool = True  # Whether the module logs anything as it trains.
-    attributes: list[str] = field(default_factory=list)  # What `verify` must name, and an exact resume needs.
 
 
 CASES = [
@@ -98,7 +97,6 @@ CASES = [
         ["test"],
         predicts="anomaly_map",
         logs=False,
-        attributes=["model.memory_bank"],
     ),
     Case("tabular_embedding", OLD, "customers", ["validate", "test"], predicts="logits"),
 ]
@@ -111,7 +109,6 @@ def write_project(case, folder):
     own = YAML(typ="safe").load(folder / "config.yaml").get("callbacks", [])
     common = {"name": "project", "accelerator": "cpu", "trainer": {"log_every_n_steps": 1}}
     saving = {"every_steps": SAVED_AT, "background": False}  # Written by the time of the kill.
-    saving["attributes"] = case.attributes
     files = {
         "case.json": asdict(case),
         "comparable.json": common | case.fixed_order | {"callbacks": [*own, "probes:Reseed"]},
@@ -248,7 +245,5 @@ def test_the_resumed_run_ends_as_the_unbroken_one(project):
 
 
 @each(CASES)
-def test_verify_passes_it_or_names_what_it_needs(project):
+def test_verify_passes_it(project):
     assert project.result("verified") is None
-    for name in project.case.attributes:
-        assert f"'{name}'" in project.result("verified-without-attributes")

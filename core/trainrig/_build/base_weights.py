@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import LightningModule
 
-from trainrig._build.compiled import uncompiled_name
 from trainrig._build.plain import PlainModule
-from trainrig._data.digest import digest
 from trainrig._hardware.shards import whole
 from trainrig._plan.plan import Plan
+from trainrig._state.compiled import uncompiled_name
+from trainrig._state.digest import digest
 
 LEFT_OUT = "trainrig_left_out"
 TRUE_PRECISIONS = {"64-true": torch.float64, "16-true": torch.float16, "bf16-true": torch.bfloat16}

@@ -21,8 +21,8 @@ from trainrig._build.reductions import (
     read_graph,
     read_module,
 )
-from trainrig._data.randomness import seeded
 from trainrig._errors import ConfigError
+from trainrig._state.randomness import seeded
 
 IGNORED = -100
 """The label that torch's losses and Hugging Face's models leave out."""

@@ -1,7 +1,7 @@
 """A stage's data: puts a feed behind each loader, and keeps their place."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,21 +12,23 @@ from torch.utils.data import IterableDataset
 from trainrig._build.kept_splits import KeptSplits
 from trainrig._build.loaders import LoaderSettings, OwnLoader, altered, is_transparent
 from trainrig._data.feed import Feed, Seek
-from trainrig._data.generators import FirstStates, Twins, parts_of
+from trainrig._data.holders import holders_of_loader, sampler_key
 from trainrig._data.indexed import IndexedFeed, RankBatches, Seeds
 from trainrig._data.order import length_of
 from trainrig._data.pool import WorkerWatch
-from trainrig._data.randomness import derive, seeded
 from trainrig._data.splits import Splits
 from trainrig._data.stream import StreamFeed, StreamSettings
 from trainrig._data.stream_reader import Clock
-from trainrig._data.stream_state import is_stateful
 from trainrig._data.workers import WorkerPolicy
 from trainrig._hardware.resolve import Hardware
 from trainrig._hardware.world import World
 from trainrig._lightning.patches import patched
 from trainrig._plan.plan import StagePlan
 from trainrig._registry.contracts import RunInfo
+from trainrig._state.generators import FirstStates, Twins, parts_of
+from trainrig._state.randomness import derive, seeded
+from trainrig._state.walk import is_stateful
+from trainrig._state.watch import Holder
 from trainrig._terminal import notice
 
 _PASSES_BESIDE_A_STREAM = 1_000_000
@@ -60,6 +62,9 @@ class StageData:
         self._lasting: list[object] | None = None
         """The iterables that are older than the training loaders, so that a reload may give them again."""
         self.workers = WorkerWatch()
+        self.epochs_before = 0
+        """Those of the earlier stages."""
+        self._around_fetches: Callable[..., AbstractContextManager[object]] = lambda *parts: nullcontext()
         self.given_loader: Any = None
         """The config's training loader."""
         self.batch_size: int | None = None
@@ -111,6 +116,7 @@ class StageData:
         before = self.feeds_of(split)
         feeds = self._feeds[split] = [self.feed(loader, split, index, twins) for index, loader in enumerate(loaders)]
         for loader, feed in zip(loaders, feeds, strict=True):
+            feed.around_first_fetches = self._around_fetches
             undo.callback(feed.close)
             if hasattr(feed.shown, "__dict__") and not hasattr(feed.shown, "loader"):
                 undo.enter_context(patched(feed.shown, "loader", loader))
@@ -139,12 +145,31 @@ class StageData:
             return 0
         return next((number for number, each in enumerate(self._lasting or (), 1) if each is feed.stream), 0)
 
-    def as_at_epoch_start(self) -> AbstractContextManager[None]:
-        """For a resume that runs an epoch's start hooks again, which may seed the data by `global_step`."""
+    def reentering_epoch(self) -> AbstractContextManager[None]:
+        """Its start hooks run again, and may seed the data by `global_step`."""
+        assert self._clock is not None
+        epoch = self._clock.now()[0]
         step = self._saved_states[0].get("step_at_epoch_start") if self._saved_states else None
-        if step is None or self._clock is None:
-            return nullcontext()
-        return self._clock.set_to(self._clock.now()[0], step)
+        with nullcontext() if step is None else self._clock.set_to(epoch, step):
+            self.begin_epoch(self.epochs_before + epoch, are_reloaded=False)
+        return nullcontext() if step is None else self._clock.set_to(epoch, step)
+
+    def starting_batches(self) -> AbstractContextManager[None]:
+        return nullcontext()  # The stage's own loop calls `seek`.
+
+    def holders(self) -> list[Holder]:
+        found = []
+        for split, index, feed in ((x, at, each) for x in ("train", "val") for at, each in enumerate(self.feeds_of(x))):
+            if isinstance(feed, IndexedFeed):
+                samplers = feed.samplers if split == "train" else []
+                found += holders_of_loader(feed.shown, split, index, samplers)
+        return found
+
+    def replayed(self) -> set[int]:
+        return {id(part) for split in ("train", "val") for feed in self.feeds_of(split) for part in feed.replayed()}
+
+    def observe_fetches(self, around: Callable[..., AbstractContextManager[object]]) -> None:
+        self._around_fetches = around
 
     def end_epoch(self) -> None:
         for feed in self.feeds_of("train"):
@@ -175,8 +200,9 @@ class StageData:
             states[0] |= {"splits": self._splits.state_dict(), "step_at_epoch_start": self._step_at_epoch_start}
         return list(states)
 
-    def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
-        self._saved_states = states
+    def load_state_dict(self, states: Sequence[Mapping[str, Any]], restored: Collection[str]) -> None:
+        has_sampler = [any(x.startswith(sampler_key("train", at)) for x in restored) for at in range(len(states))]
+        self._saved_states = [{**x, "has_sampler": has} for x, has in zip(states, has_sampler, strict=True)]
         self._splits.load_state_dict(states[0].get("splits") if states else None)
 
     def close(self) -> None:

@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainrig._build.construct import build
 from trainrig._config.record import live_keys, recorded
 from trainrig._config.tree import Node
-from trainrig._data.digest import digest
 from trainrig._data.draws import Draws, Parts
-from trainrig._data.randomness import seeded
 from trainrig._plan.plan import StagePlan
+from trainrig._state.digest import digest
+from trainrig._state.randomness import seeded
 from trainrig._terminal import notice
 
 

@@ -14,9 +14,9 @@ from torchdata.stateful_dataloader.sampler import BatchSampler as StatefulBatchS
 from trainrig._build.construct import build, is_supplied
 from trainrig._data.labels import categories_of, labels_of
 from trainrig._data.order import length_of, yields_batches
-from trainrig._data.randomness import derive
 from trainrig._plan.plan import StagePlan
 from trainrig._registry.contracts import RunInfo
+from trainrig._state.randomness import derive
 from trainrig._terminal import notice
 
 DEFAULT_BATCH_SIZE = 32

@@ -4,13 +4,13 @@ import copy
 import gc
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import Dataset, IterableDataset
 
-from trainrig._build.as_built import AsBuilt
 from trainrig._build.base_weights import Digest
 from trainrig._build.construct import build
 from trainrig._build.kept_splits import KeptSplits
@@ -20,13 +20,15 @@ from trainrig._build.precision import widen_trained_weights
 from trainrig._checkpoints.store import CheckpointStore
 from trainrig._config.tree import Live
 from trainrig._data.draws import Draws
-from trainrig._data.generators import FirstStates
-from trainrig._data.randomness import derive, seed_everything, seeded, undisturbed
 from trainrig._hardware.resolve import Hardware
 from trainrig._imports import load
 from trainrig._old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot
+from trainrig._state.generators import FirstStates
+from trainrig._state.layers import InitialLayers
+from trainrig._state.randomness import derive, seed_everything, seeded, undisturbed
+from trainrig._state.watch import Watch, holders_of_modules, tensors_of
 
 
 def _build_model(plan: Plan, hardware: Hardware, seed: int, *, throwaway: bool) -> torch.nn.Module:
@@ -50,7 +52,7 @@ class RunObjects:
         """With `throwaway`, a live model is copied, so that the user's own is left as it is."""
         self.plan, self.hardware, self.seed, self.store = plan, hardware, seed, store
         self.model = _build_model(plan, hardware, seed, throwaway=throwaway or hardware.shards)
-        self.as_built = AsBuilt(self.model)
+        self._note_model()
         self.base: dict[str, Digest] = {}
         """For `trained_only`: the tensors that are as the config builds them, as far as is known."""
         self.first_states = FirstStates()
@@ -78,11 +80,26 @@ class RunObjects:
 
     def renew_model(self) -> None:
         """A sharded model cannot be made whole again, so each stage builds its own, as a resumed one does."""
-        del self.model, self.as_built
+        del self.model, self.initial_layers, self.watch
         if self.hardware.shards:
             gc.collect()  # The Trainer's cycles hold the weights and the optimizer's state.
         self.model = _build_model(self.plan, self.hardware, self.seed, throwaway=True)
-        self.as_built, self.base = AsBuilt(self.model), {}
+        self.base = {}
+        self._note_model()
+
+    def _note_model(self) -> None:
+        name, index = self.hardware.device.name, self.hardware.index
+        self.device = torch.device("cpu") if name == "cpu" else torch.device(name, index)
+        self.initial_layers, self.watch = InitialLayers(self.model), Watch(self.device)
+        self.observe_model(self.plan.stages[0])
+        self.watch.look("setup")
+
+    def observe_model(self, stage: StagePlan, folder: Path | None = None) -> None:
+        """Outside a fit, nothing else is watch."""
+        watch = self.watch
+        watch.holders = partial(holders_of_modules, self.model, "model", "")
+        watch.landmarks = partial(tensors_of, self.model, "model")
+        watch.patterns, watch.folders = stage.keys.checkpoint.attributes, {"run": str(folder)} if folder else {}
 
     def module(self, stage: StagePlan) -> LightningModule:
         if isinstance(self.model, LightningModule):
@@ -116,7 +133,9 @@ class RunObjects:
     def redrawn_buffers(self) -> dict[str, str]:
         """Their digests under a seed that training does not use."""
         with undisturbed(self.hardware.device, self.hardware.index):
-            return AsBuilt(_build_model(self.plan, self.hardware, derive(self.seed, "again"), throwaway=True)).buffers
+            return InitialLayers(
+                _build_model(self.plan, self.hardware, derive(self.seed, "again"), throwaway=True)
+            ).buffers
 
     def data_module(self, stage: StagePlan) -> LightningDataModule | None:
         with seeded(self.seed):
@@ -150,6 +169,16 @@ class RunObjects:
         wanted = set(map(_identity, keep.splits.values()))
         self._datasets = {key: dataset for key, dataset in self._datasets.items() if key in wanted}
         self._handed_out &= wanted
+        live = [node.value.value for _, node in self.plan.tree.walk() if isinstance(node.value, Live)]
+        self.watch.forget_all_but([*self.model.modules(), *self._datasets.values(), *live])
+
+    def outlives(self, before: StagePlan, stage: StagePlan, key: str) -> bool:
+        """Whether the observed object under that key is the same one in both stages."""
+        kind, _, rest = key.partition(" ")
+        if kind == "data" and (split := rest.partition(" ")[0]) in before.splits.keys() & stage.splits.keys():
+            return _identity(before.splits[split]) == _identity(stage.splits[split])
+        live = [each.target.value for each in stage.callbacks if isinstance(each.target, Live)]
+        return key.startswith(("model.", *(f"callback {type(each).__name__} " for each in live)))
 
 
 def _identity(slot: Slot) -> str:

@@ -111,13 +111,3 @@ def _can_fuse(slot: Slot, parameters: list[nn.Parameter]) -> bool:
             for each in parameters
         )
     )
-
-
-def match_layouts(optimizer: torch.optim.Optimizer) -> None:
-    """A fused kernel pairs a weight with its state in memory order, and loaded state may be from another layout."""
-    for weight, state in optimizer.state.items():
-        if type(weight) is torch.nn.Parameter and weight.layout == torch.strided and isinstance(state, dict):
-            for key, value in state.items():
-                is_twin = type(value) is torch.Tensor and value.layout == torch.strided and value.shape == weight.shape
-                if is_twin and value.stride() != weight.stride():
-                    state[key] = torch.empty_like(weight, dtype=value.dtype, device=value.device).copy_(value)

@@ -7,9 +7,9 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from trainrig._build.plain import PlainModule
-from trainrig._build.stripped import bare_name
 from trainrig._errors import listed
 from trainrig._plan.plan import StagePlan
+from trainrig._state.stripped import bare_name
 from trainrig._terminal import notice
 
 

@@ -17,8 +17,8 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.utils.data import Dataset
 
-from trainrig._data.generators import GENERATORS, generator_state, set_generator_state
 from trainrig._lightning.patches import patched
+from trainrig._state.generators import GENERATORS, generator_state, set_generator_state
 
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
 _VALUES = (str, bytes, int, float, type(None), type, ModuleType)

@@ -14,31 +14,25 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
-from trainrig._build.base_weights import TRUE_PRECISIONS, filled
-from trainrig._build.compiled import wrappers_off
+from trainrig._build.base_weights import TRUE_PRECISIONS
 from trainrig._build.construct import build
 from trainrig._build.counting import masked
 from trainrig._build.feeding import StageData
-from trainrig._build.loggers import SilentLogger
-from trainrig._build.misfit import misfit_explained
 from trainrig._build.model import prepared_model
 from trainrig._build.modes import (
     TRAINING_WEIGHTS,
     LayerModes,
     optimizers_in_eval_mode,
-    restore_training_weights,
     switchable,
 )
 from trainrig._build.objects import RunObjects
-from trainrig._build.optimizer import build_optimizer, match_layouts, optimizer_slot, scale_rates
+from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rates
 from trainrig._build.parameters import Patterns
 from trainrig._build.plain import PlainModule
 from trainrig._build.rates import scale_scheduler
-from trainrig._build.stripped import apply_masks, pruned_like, restore_stripped
 from trainrig._build.trainer import make_trainer
 from trainrig._build.weighting import StepWeights
 from trainrig._checkpoints import users_files
-from trainrig._data.randomness import derive, seed_everything, undisturbed
 from trainrig._distributed.metrics import MetricPool, metrics_in
 from trainrig._distributed.ranks import sync_buffers, without_wrapper
 from trainrig._errors import ConfigError
@@ -49,6 +43,11 @@ from trainrig._lightning.trainer import keyboard_interrupt_kept
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot
 from trainrig._registry.contracts import RunInfo, StageChanges
+from trainrig._reporting.silent import SilentLogger
+from trainrig._runs import heartbeat
+from trainrig._state.compiled import wrappers_off
+from trainrig._state.randomness import derive, seed_everything, undisturbed
+from trainrig._state.stripped import apply_masks
 from trainrig._terminal import notice
 
 
@@ -84,6 +83,7 @@ class StageSetup:
         self.data = StageData(
             stage, run, plan.roots, self.hardware, changes.batch_size, objects.first_states, objects.kept_splits
         )
+        self.data.epochs_before = epochs_before
         self.trainer = make_trainer(
             self,
             plan,
@@ -105,7 +105,6 @@ class StageSetup:
         self._metric_pool: MetricPool | None = None
         self._wrapper: DistributedDataParallel | None = None
         self._modes = LayerModes(self.module, ())
-        self._training_weights: dict[str, torch.Tensor] = {}
 
     @property
     def batch_size(self) -> int | None:
@@ -150,7 +149,7 @@ class StageSetup:
     def data_prepared(self) -> None:
         seed_everything(self.run.seed)  # `setup` must split the data alike on every rank, stage and resume.
         self._undo.enter_context(self._compiled_before)
-        self._compiled_before.enter_context(wrappers_off(self.module, stays=self.objects.as_built.has))
+        self._compiled_before.enter_context(wrappers_off(self.module, stays=self.objects.initial_layers.has))
         ours = (self.run.folder / "checkpoints").resolve()
         for index, callback in enumerate(self.trainer.callbacks):
             is_after_average = any(map(patches.swaps_weights, self.trainer.callbacks[:index]))
@@ -175,25 +174,6 @@ class StageSetup:
         )
         self._modes = LayerModes(self.module, held)
 
-    @contextmanager
-    def restoring_weights(self, checkpoint: dict[str, Any], *, is_final: bool) -> Iterator[None]:
-        checkpoint["state_dict"] = pruned_like(self.module, filled(checkpoint, self.module)["state_dict"])
-        self._training_weights = checkpoint.get(TRAINING_WEIGHTS, {})
-        with misfit_explained(self.module, checkpoint["state_dict"]):
-            yield
-        restore_stripped(checkpoint, self.module, prunes=is_final)  # `configure_optimizers` expects whole layers.
-        if self.hardware.device.name == "cpu" and any(map(patches.draws_lottery_ticket, self.trainer.callbacks)):
-            notice(
-                "This resume may not be bit-exact: ModelPruning does not save its lottery ticket. If you need none, "
-                "give it use_lottery_ticket_hypothesis: false."
-            )
-
-    def optimizers_restored(self) -> None:
-        saved, self._training_weights = self._training_weights, {}
-        restore_training_weights(self.trainer.optimizers, self.module, saved)
-        for optimizer in self.trainer.optimizers:
-            match_layouts(optimizer)
-
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()
         if (factor := self.changes.lr_scale) == 1:
@@ -216,10 +196,9 @@ class StageSetup:
         is_first = self.stage.index == self.world.rank == 0
         seed_everything(self.run.seed if is_first else derive(self.run.seed, self.stage.index, self.world.rank))
 
-    def begin_epoch(self, *, is_resumed_within: bool) -> None:
+    def begin_epoch(self) -> None:
         epoch, every = self.trainer.current_epoch, self.trainer.reload_dataloaders_every_n_epochs
-        are_reloaded = bool(every) and epoch % every == 0 and not is_resumed_within
-        self.data.begin_epoch(self.epochs_before + epoch, are_reloaded=are_reloaded)
+        self.data.begin_epoch(self.epochs_before + epoch, are_reloaded=bool(every) and epoch % every == 0)
 
     def seek(self, position: int, cycles: bool) -> None:
         for optimizer in switchable(self.trainer.optimizers):
@@ -280,7 +259,8 @@ class StageSetup:
     @contextmanager
     def saving(self) -> Iterator[dict[str, Any]]:
         """Gives the model the weights that a checkpoint is to have, and yields the entries to add to that."""
-        with self._modes.in_train_mode(), optimizers_in_eval_mode(self.trainer.optimizers, self.module) as weights:
+        optimizers = optimizers_in_eval_mode(self.trainer.optimizers, self.module)
+        with heartbeat.excused(), self._modes.in_train_mode(), optimizers as weights:
             yield {TRAINING_WEIGHTS: weights} if weights else {}
 
     def before_evaluation_batches(self) -> None:

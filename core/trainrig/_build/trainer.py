@@ -18,8 +18,8 @@ from trainrig._checkpoints.hyperparameters import keep_hyperparameters
 from trainrig._checkpoints.users_files import WrittenAt, mark_writer
 from trainrig._distributed.ranks import KnownRanks
 from trainrig._hardware.resolve import Hardware
+from trainrig._lightning.extensions import extend
 from trainrig._lightning.observer import Setup
-from trainrig._lightning.speed import speed_up
 from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot
@@ -115,8 +115,8 @@ def make_trainer(
     }
     with blamed_on(section.origin, plan.roots, "the Trainer"):
         trainer = ObservedTrainer(setup, stage.name, steps_before, **defaults | users | ours | forced)
+    extend(trainer)
     trainer.epoch_loop.counts_optimizer_steps = stage.keys.max_steps_counts == "optimizer_steps"
-    speed_up(trainer)
     _follow_batches(trainer)
     trainer.edit_users_checkpoint = partial(_edit_users_checkpoint, trainer)
     return trainer

@@ -10,14 +10,12 @@ from lightning.pytorch import LightningModule
 
 from trainrig._build.adapter import adapter_files, load_adapter, refuse_base_weights
 from trainrig._build.base_weights import differing, filled, left_out_of
-from trainrig._build.compiled import uncompiled, uncompiled_name
 from trainrig._build.converted import transformers_models
 from trainrig._build.loss_state import FIRST_LOSS_STATE, carried_keys
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
 from trainrig._build.state_dicts import in_layout_of, load_state, under
 from trainrig._build.store import build_store
-from trainrig._build.stripped import STRIPPED, pruned_like
 from trainrig._checkpoints import pretrained
 from trainrig._checkpoints.reading import chosen_file, read_weights, refuse_damaged
 from trainrig._checkpoints.state import SECTION
@@ -28,11 +26,10 @@ from trainrig._runs.checkpoint_choice import choose_checkpoint
 from trainrig._runs.folder import run_at
 from trainrig._runs.record import StageRecord
 from trainrig._runs.start_files import refuse_missing_starts, replaced_starts
+from trainrig._state.compiled import uncompiled, uncompiled_name
+from trainrig._state.module_state import users_model
+from trainrig._state.stripped import STRIPPED, pruned_like
 from trainrig._terminal import notice
-
-
-def users_model(module: LightningModule) -> torch.nn.Module:
-    return module.model if isinstance(module, PlainModule) else module
 
 
 def start_from_file(objects: RunObjects, stage: StagePlan, module: LightningModule) -> None:

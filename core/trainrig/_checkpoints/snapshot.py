@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainrig._config.tree import KeyPath, dotted
-from trainrig._errors import ConfigError, listed
+from trainrig._errors import ConfigError, dotted, listed
 
 ATOMS = frozenset({type(None), bool, int, float, str})
 _MOST_PINNED_BYTES = 4 * 2**30
@@ -21,7 +20,7 @@ class Snapshots:
 
     def __init__(self, copies: bool, unsafe: bool = False) -> None:
         self._copies, self._allows_objects = copies, unsafe
-        self._buffers: dict[KeyPath, torch.Tensor] = {}
+        self._buffers: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def take(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """The snapshot is valid until the next one is taken."""
@@ -42,7 +41,7 @@ class Snapshots:
         """They then live as long as the last snapshot does."""
         self._buffers = {}
 
-    def _copy(self, value: Any, path: KeyPath) -> Any:
+    def _copy(self, value: Any, path: tuple[Any, ...]) -> Any:
         kind = type(value)
         if kind in ATOMS:
             return value
@@ -72,7 +71,7 @@ class Snapshots:
             return None
         return pickle.loads(pickle.dumps(value))
 
-    def _tensor(self, tensor: torch.Tensor, path: KeyPath) -> torch.Tensor:
+    def _tensor(self, tensor: torch.Tensor, path: tuple[Any, ...]) -> torch.Tensor:
         if not self._copies or torch.nn.parameter.is_lazy(tensor):
             return tensor
         if (
@@ -93,7 +92,7 @@ class Snapshots:
         return self._seen[identity]
 
 
-def _pickled_copy(value: Any, path: KeyPath) -> Any:
+def _pickled_copy(value: Any, path: tuple[Any, ...]) -> Any:
     try:
         return pickle.loads(pickle.dumps(value))
     except (pickle.PickleError, AttributeError, TypeError) as error:

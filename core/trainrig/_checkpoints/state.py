@@ -24,7 +24,9 @@ class RankState:
     feeds: list[Mapping[str, Any]]
     module: State
     sums: State
-    losses: list[float]
+    losses: list[float] = field(default_factory=list)
+    components: State = field(default_factory=dict)
+    """With several ranks, the states of this one's callbacks and DataModule."""
     draws: State = field(default_factory=dict)
     """The splits that the run has drawn."""
 
@@ -75,6 +77,8 @@ class StageState:
     """Why a plugin has ended the whole run."""
     closed_with: str | None = None
     """What happened at this step only because the stage ends here."""
+    callbacks_before_closing: State | None = None
+    """The states that a closing validation has changed, as they were before it."""
     length: State | None = None
     history: State | None = None
     """How far metrics.jsonl had come."""

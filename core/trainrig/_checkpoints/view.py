@@ -10,7 +10,6 @@ from typing_extensions import override
 
 from trainrig._checkpoints.store import BEST, LAST
 from trainrig._checkpoints.top_k import Score, TopK
-from trainrig._config.schema import CheckpointKeys
 from trainrig._terminal import notice
 
 
@@ -19,10 +18,12 @@ class RunCheckpoints(ModelCheckpoint):
 
     _is_built = False
 
-    def __init__(self, folder: Path, keys: CheckpointKeys, wait: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, folder: Path, monitor: str | None, mode: str | None, top_k: int, wait: Callable[[], None] = lambda: None
+    ) -> None:
         """`wait` returns once no checkpoint is being written."""
-        super().__init__(folder, monitor=keys.monitor, mode=keys.mode or "min", save_last=True)
-        self.save_top_k = keys.top_k
+        super().__init__(folder, monitor=monitor, mode=mode or "min", save_last=True)
+        self.save_top_k = top_k
         self._folder, self._wait, self._is_built = folder, wait, True
 
     def show(self, top_k: TopK, score: Score | None = None) -> None:

@@ -8,8 +8,7 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from trainrig import Run, RunInfo
-from trainrig._components.csv_text import csv_text
+from trainrig import Run, RunInfo, csv_text
 
 
 class CsvLogger(Logger):

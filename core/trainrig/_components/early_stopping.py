@@ -31,7 +31,7 @@ class EarlyStopping(callbacks.EarlyStopping):
     @override
     def state_key(self) -> str:
         """Apart from that of Lightning's own, which a module may bring for the same metric."""
-        return self._generate_state_key(monitor=self.monitor, mode=self.mode, component="early_stopping")
+        return f"{super().state_key} of early_stopping"
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -59,7 +59,7 @@ class EarlyStopping(callbacks.EarlyStopping):
         states = checkpoint["callbacks"]
         for _ in range(1 if self._is_mode_given else 2):
             shared = super().state_key  # In the checkpoints of trainrig 0.2.
-            if shared in states and shared not in (each.state_key for each in trainer.callbacks):
+            if shared in states and shared not in (each.state_key for each in vars(trainer)["callbacks"]):
                 states.setdefault(self.state_key, states.pop(shared))
             if self.state_key in states or self._is_mode_given:
                 return

@@ -11,8 +11,8 @@ from trainrig._config.limits import MAX_REFERENCE_CHAIN, Budget, PastLimit
 from trainrig._config.merge import MISSING, merge
 from trainrig._config.read import Reference, from_python
 from trainrig._config.secrets import secrets_passed_on
-from trainrig._config.tree import KeyPath, Live, Node, Origin, Supplied, dotted, slot_kind
-from trainrig._errors import ConfigError, suggest
+from trainrig._config.tree import KeyPath, Live, Node, Origin, Supplied, slot_kind
+from trainrig._errors import ConfigError, dotted, suggest
 
 _REFERENCE = re.compile(r"\$\{config:([^{}]*)\}")
 _LITERAL = re.compile(r"\$\{([\w.\[\]-]+)\}")

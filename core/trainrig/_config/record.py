@@ -9,8 +9,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
 from trainrig._config.secrets import placeholders
-from trainrig._config.tree import KeyPath, Live, Node, dotted
+from trainrig._config.tree import KeyPath, Live, Node
 from trainrig._config.yaml_reader import scalar
+from trainrig._errors import dotted
 from trainrig._secrets import is_private
 
 LIVE, SETTINGS = "live_object", "settings"

@@ -161,7 +161,9 @@ class CheckpointKeys(Options):
     unsafe: bool = Field(
         False, description="Save and load any pickled object, in every stage. Loading a checkpoint can then run code"
     )
-    attributes: list[str] = Field([], description="Patterns for attributes of the model's modules that are saved too")
+    attributes: list[str] = Field(
+        [], description="Patterns for attributes to save even if no change is seen, or with ! in front, to leave out"
+    )
     trained_only: bool = Field(
         False, description="In every stage, leave out tensors that are still as the config built them"
     )

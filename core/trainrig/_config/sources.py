@@ -26,8 +26,8 @@ from trainrig._config.merge import MISSING, merge
 from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read_override
 from trainrig._config.schema import RECORDS
 from trainrig._config.secrets import mark_copies
-from trainrig._config.tree import Live, Node, Origin, dotted
-from trainrig._errors import ConfigError, Problems, suggest
+from trainrig._config.tree import Live, Node, Origin
+from trainrig._errors import ConfigError, Problems, dotted, suggest
 from trainrig._frozen import frozen, require_copies
 
 Source = str | os.PathLike[str] | Mapping[str, Any]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -149,10 +149,6 @@ class Node:
         path = (self.origin.folder / Path(self.value).expanduser()).resolve()
         self.value = str(path)
         return path
-
-
-def dotted(path: Sequence[Any]) -> str:
-    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
 
 
 def slot_kind(path: KeyPath) -> str | None:

@@ -1,7 +1,8 @@
 """What Lightning's loops iterate in place of a loader."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,7 @@ class Feed(ABC):
         """The feeds whose batches make a training batch together."""
         self.is_ready = False
         """Lightning starts iterating before the start hooks, and again after `seek` or `begin_evaluation`."""
+        self.around_first_fetches: Callable[..., AbstractContextManager[object]] = lambda *parts: nullcontext()
         self._epoch: int | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -121,6 +123,10 @@ class Feed(ABC):
     @abstractmethod
     def begin_evaluation(self) -> None:
         """Called on every rank, also on one whose share is empty and that never iterates."""
+
+    @abstractmethod
+    def replayed(self) -> Sequence[object]:
+        """What reaches its state as the feed finds its place, and so must not be given a saved one."""
 
     @abstractmethod
     def close(self) -> None: ...

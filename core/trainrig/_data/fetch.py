@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from trainrig._data.generators import Twins
-from trainrig._data.randomness import derive, seed_host, seeded
+from trainrig._state.generators import Twins
+from trainrig._state.randomness import derive, seed_host, seeded
 
 _GATHERED_BYTES = 2**20
 _MOST_GATHERED = 64
@@ -26,7 +26,7 @@ class Fetch(Dataset[Any]):
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool, seed: int, twins: Twins) -> None:
         self.dataset, self._collate, self._batched, self._seed = dataset, collate, batched, seed
-        self._generators = twins.reseeded(seed, dataset, collate)
+        self.generators = twins.reseeded(seed, dataset, collate)
 
     @property
     def tensors(self) -> Sequence[torch.Tensor]:
@@ -42,7 +42,7 @@ class Fetch(Dataset[Any]):
         return self._load(task)
 
     def _load(self, task: Task) -> Any:
-        for generator in self._generators:
+        for generator in self.generators:
             generator.reseed(task.pass_number, task.position)
         if not self._batched:
             return self._collate(self.dataset[task.indices])

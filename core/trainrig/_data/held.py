@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from trainrig._data.generators import GENERATORS
+from trainrig._state.generators import GENERATORS
 
 _ATOMS = (str, bytes, int, float, type(None), range, PurePath, np.generic)
 _UNENTERED = (

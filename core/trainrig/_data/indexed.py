@@ -14,16 +14,18 @@ from typing_extensions import override
 from trainrig._data import workers
 from trainrig._data.feed import Feed, Seek
 from trainrig._data.fetch import Fetch, Task, whole_batches
-from trainrig._data.generators import Twins, own_generators
+from trainrig._data.holders import is_in_plain_sight, parts_of_sampler
 from trainrig._data.indexed_workers import IndexedWorkers
 from trainrig._data.order import DrawnBatches, LazyDraws, Order, Pass, length_of
 from trainrig._data.pinning import pinned
 from trainrig._data.pool import WorkersLost, WorkerWatch
-from trainrig._data.randomness import derive
 from trainrig._data.shares import EVEN, Share
 from trainrig._data.splits import has_own_samples
 from trainrig._errors import ConfigError
 from trainrig._hardware.world import World
+from trainrig._state.generators import Twins, own_generators
+from trainrig._state.randomness import derive
+from trainrig._state.walk import own_dict
 from trainrig._terminal import notice
 
 
@@ -72,6 +74,8 @@ class IndexedFeed(Feed):
         """The first and last number of each run of passes that training has drawn."""
         self._lazy_draws: dict[int, LazyDraws] = {}
         self._saved_items: tuple[Pass, torch.Tensor | None] | None = None
+        self._replayed: tuple[Pass, list[object]] | None = None
+        self._fetches_to_observe = 2
         self._expected_start: int | None = None
         self._passes: int | None = None
         self._epochs_first_pass = 0
@@ -119,6 +123,28 @@ class IndexedFeed(Feed):
             return not self.has_cycled
         return position < self._pass.length
 
+    @property
+    def samplers(self) -> list[Any]:
+        """The user's own, from the outermost in."""
+        outer = self.shown.sampler if self.shown.batch_sampler is None else self.shown.batch_sampler
+        outer = outer.whole if isinstance(outer, RankBatches) else outer
+        inner = own_dict(outer).get("sampler", outer)
+        return [outer] if inner is outer else [outer, inner]
+
+    @override
+    def replayed(self) -> Sequence[object]:
+        """The generators that each batch reseeds, and a sampler whose state only drawing from it again gives back."""
+        reseeded, drawn = [each.generator for each in self._fetch.generators], self._pass
+        if drawn is None or not self.training:
+            return reseeded
+        if self._replayed is None or self._replayed[0] is not drawn:
+            first = drawn.items[0] if isinstance(drawn.items, list) and drawn.items else 0
+            can_save_items = drawn.lazy is None and type(first[0] if type(first) is list and first else first) is int
+            is_read_ahead = any(each.stated_length is None for each in self.group)
+            is_observed = can_save_items and not is_read_ahead and all(map(is_in_plain_sight, self.samplers))
+            self._replayed = drawn, [] if is_observed else parts_of_sampler(self.samplers[0])
+        return [*reseeded, *self._replayed[1]]
+
     @override
     def close(self) -> None:
         self._workers.close()
@@ -151,11 +177,19 @@ class IndexedFeed(Feed):
         self._next_pass = self._epochs_first_pass + done
         saved = to.state if to.state and to.state.get("last_pass") is not None else None
         self._samples_at_seek, self.is_ready = length_of(self.shown.dataset), True
-        if saved:
+        is_within = bool(saved and saved["last_pass"] == self._next_pass and self._skip)
+        if saved and self._all_ranks.all_reduce_max(saved.get("has_sampler", False))[0]:
+            # The sampler has its state back, so drawing a pass again would take it too far.
+            self._has_changed_length |= saved["has_changed_length"]
+            self._drawn = [list(each) for each in saved["drawn"]]
+            if is_within and (kept := self._saved_pass(saved)):
+                self._pass, self._is_pass_unread = kept, True
+                return
+        elif saved:
             self._catch_up(saved)
         # Drawn now, so that the loop learns how many batches the epoch really has.
         self._pass, self._is_pass_unread = self._draw(self._next_pass), True
-        if saved and saved["last_pass"] == self._next_pass and self._skip:
+        if saved and is_within:
             self._pass = self._as_before(self._pass, saved)
         elif saved:
             self._require_resize_kept(saved)
@@ -241,6 +275,16 @@ class IndexedFeed(Feed):
             self._saved_items = drawn, _packed(drawn.items)
         return self._saved_items[1]
 
+    def _saved_pass(self, saved: Mapping[str, Any]) -> Pass | None:
+        """All ranks must call it."""
+        packed = self.world.broadcast(saved["items"])
+        is_other = (
+            saved["ranks_with_own_data"] != self._ranks_with_own_data or self._samples_at_seek not in saved["samples"]
+        )
+        if self._all_ranks.all_reduce_max(is_other or packed is None)[0]:
+            return None
+        return self.order.pass_of(self._next_pass, _unpacked(packed), saved["order"])
+
     def _as_before(self, drawn: Pass, saved: Mapping[str, Any]) -> Pass:
         """The pass that a resume enters, as the run had drawn it. All ranks must call it."""
         if saved.get("ranks_with_own_data", self._ranks_with_own_data) != self._ranks_with_own_data:
@@ -292,7 +336,7 @@ class IndexedFeed(Feed):
             self._fetch = self._new_fetch()
         tasks = (Task(number, position, batch) for position, batch in enumerate(batches, skip))
         if (is_plain := bool(self._fetch.tensors)) or not self.shown.num_workers:
-            loaded = whole_batches(self._fetch.dataset, batches) if is_plain else map(self._fetch.__getitem__, tasks)
+            loaded = whole_batches(self._fetch.dataset, batches) if is_plain else self._fetched(tasks)
             yield from map(pinned, loaded) if self._policy.pins(self.shown) else loaded
             return
         try:
@@ -301,6 +345,14 @@ class IndexedFeed(Feed):
             if self.training and len(self.group) == 1:
                 self._watch.save_if_at_boundary()
             raise
+
+    def _fetched(self, tasks: Iterator[Task]) -> Iterator[Any]:
+        for task in islice(tasks, self._fetches_to_observe):
+            self._fetches_to_observe -= 1
+            with self.around_first_fetches(self.shown.dataset, self.shown.collate_fn):
+                batch = self._fetch[task]
+            yield batch
+        yield from map(self._fetch.__getitem__, tasks)
 
     def _training_indices(self) -> Iterator[Any]:
         if self._pass is None or not self._is_pass_unread:  # It cycles beside a longer loader.

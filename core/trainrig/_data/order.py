@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from trainrig._data.randomness import derive, seeded
 from trainrig._data.shares import Share, weight_of
 from trainrig._hardware.world import World
+from trainrig._state.randomness import derive, seeded
 
 _STATELESS = (
     data.SequentialSampler,

@@ -1,6 +1,6 @@
 """The feed for iterable data sets, and for loaders that the engine cannot see into."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from trainrig._data import workers
 from trainrig._data.feed import Feed, Seek
+from trainrig._data.held import held_by
 from trainrig._data.pinning import pinned
 from trainrig._data.pool import WorkersLost, WorkerWatch
 from trainrig._data.shares import EVEN, Share, weight_of
@@ -75,6 +76,10 @@ class StreamFeed(Feed):
     @override
     def is_in_first_pass(self, position: int) -> bool:
         return self._first_pass_end is None or position < self._first_pass_end
+
+    @override
+    def replayed(self) -> Sequence[object]:
+        return held_by(self.shown, skips=lambda part: isinstance(part, torch.nn.Module)) if self.training else ()
 
     @override
     def close(self) -> None:

@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from trainrig._data.digest import digest
 from trainrig._data.order import length_of
-from trainrig._data.randomness import derive, seeded
 from trainrig._data.stream_sharding import watch_worker_info, watching_for_rank
-from trainrig._data.stream_state import Holdings, StreamState, is_stateful
+from trainrig._data.stream_state import Holdings, StreamState
+from trainrig._state.digest import digest
+from trainrig._state.randomness import derive, seeded
+from trainrig._state.walk import is_stateful
 
 
 class Sign(IntEnum):

@@ -13,17 +13,18 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from trainrig._data import workers
-from trainrig._data.digest import digest
-from trainrig._data.generators import plain_state, set_plain_state
 from trainrig._data.held import glimpse
 from trainrig._data.order import length_of
 from trainrig._data.pool import WorkersLost, WorkerWatch
-from trainrig._data.randomness import derive, seeded
 from trainrig._data.stream_batches import Batches, Readers, Sign, Tail
 from trainrig._data.stream_sharding import Evidence, holdings_of, watching_for_rank
-from trainrig._data.stream_state import Holdings, StreamState, is_stateful
+from trainrig._data.stream_state import Holdings, StreamState
 from trainrig._data.stream_workers import StreamWorkers
 from trainrig._runs import heartbeat
+from trainrig._state.digest import digest
+from trainrig._state.generators import plain_state, set_plain_state
+from trainrig._state.randomness import derive, seeded
+from trainrig._state.walk import is_stateful
 from trainrig._terminal import notice, say
 
 _SECONDS_BETWEEN_LINES = 10

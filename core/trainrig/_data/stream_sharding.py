@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from trainrig._data.digest import digest
 from trainrig._data.held import held_by, is_users_code, outline
 from trainrig._errors import ConfigError
+from trainrig._state.digest import digest
 
 Sharing = Literal["own", "dealt", "from rank 0"]
 """Each rank has a shard of its own; each reads the same batches and keeps every Nth; or rank 0 reads for all."""

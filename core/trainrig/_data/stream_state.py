@@ -1,34 +1,17 @@
 """A stream's own `state_dict`, used so that a loaded state applies once."""
 
 import copy
-import inspect
 from collections.abc import Iterator
-from functools import cache
 from types import FunctionType
 from typing import Any
 
-from trainrig._data.digest import digest
-from trainrig._data.generators import parts_of
 from trainrig._data.held import held_by, is_live_iterator, outline, own_generators_among
-from trainrig._data.randomness import seeded
-from trainrig._signatures import signature
+from trainrig._state.digest import digest
+from trainrig._state.generators import parts_of
+from trainrig._state.randomness import seeded
+from trainrig._state.walk import is_stateful
 
 END = object()
-
-
-def is_stateful(thing: Any) -> bool:
-    kind: Any = type(thing)
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict") and _needs_no_arguments(kind)
-
-
-@cache
-def _needs_no_arguments(kind: Any) -> bool:
-    """Some libraries' streams have a `state_dict` that only their own loader can call."""
-    method = getattr(kind, "state_dict", None)
-    parameters = list(signature(method).parameters.values())[1:] if inspect.isfunction(method) else []
-    return all(
-        each.default is not each.empty or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters
-    )
 
 
 class Holdings:

@@ -6,10 +6,10 @@ from typing import Any
 
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from trainrig._data.digest import digest
 from trainrig._data.held import glimpse
 from trainrig._data.pool import Pool, WorkersLost, WorkerWatch
 from trainrig._runs import heartbeat
+from trainrig._state.digest import digest
 
 _SECONDS_TO_CATCH_UP = 60
 

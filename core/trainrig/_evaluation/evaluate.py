@@ -16,7 +16,6 @@ from trainrig._build.plain import PlainModule
 from trainrig._build.setup import StageSetup, build_callbacks
 from trainrig._build.store import build_store
 from trainrig._build.targets import check_targets
-from trainrig._build.weights import users_model
 from trainrig._checkpoints.top_k import TopK
 from trainrig._checkpoints.view import RunCheckpoints
 from trainrig._config.tree import Live
@@ -28,7 +27,7 @@ from trainrig._evaluation.spool import Spool
 from trainrig._evaluation.watcher import Watcher
 from trainrig._evaluation.weights import Weights
 from trainrig._hardware.resolve import Hardware, one_cpu
-from trainrig._lightning.connectors import GivenCheckpoint
+from trainrig._lightning.observer import GivenCheckpoint
 from trainrig._lightning.patches import swaps_weights
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot
@@ -43,6 +42,7 @@ from trainrig._runs.history import read_history
 from trainrig._runs.record import RunRecord, read_record
 from trainrig._runs.scratch import scratch_folder
 from trainrig._runs.seeds import new_seed
+from trainrig._state.module_state import users_model
 from trainrig._terminal import notice, say
 
 
@@ -142,10 +142,12 @@ def _evaluation(
             loggers=loggers.shown,
             steps_before=loggers.steps_before,
         )
-        view = setup.trainer.engine_checkpoints = RunCheckpoints(place / "checkpoints", stage.keys.checkpoint)
+        keys = stage.keys.checkpoint
+        view = RunCheckpoints(place / "checkpoints", keys.monitor, keys.mode, keys.top_k)
+        setup.trainer.engine_checkpoints = view
         if file and (checkpoint := weights.checkpoint):
             view.show(TopK(stage.name, 1, stage.keys.checkpoint.monitor, record.best))
-            setup.trainer.load_from(GivenCheckpoint(file, lambda: checkpoint))
+            setup.trainer.load_from(GivenCheckpoint(file, checkpoint))
             setup.trainer.count_as_after_fit(checkpoint)
         with loggers.open(hyperparameters=None):
             yield setup, loggers

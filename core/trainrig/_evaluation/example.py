@@ -9,13 +9,11 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from trainrig._build.compiled import uncompiled_name
 from trainrig._build.loggers import silent_loggers
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
 from trainrig._build.seq2seq import feeds_decoder, is_encoder_decoder
 from trainrig._build.setup import StageSetup
-from trainrig._build.weights import users_model
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._errors import ConfigError
 from trainrig._hardware.resolve import one_cpu
@@ -27,6 +25,8 @@ from trainrig._registry.contracts import RunInfo, StageChanges
 from trainrig._runs.record import read_record
 from trainrig._runs.scratch import scratch_folder
 from trainrig._signatures import signature
+from trainrig._state.compiled import uncompiled_name
+from trainrig._state.module_state import users_model
 
 Call = tuple[str, tuple[Any, ...], dict[str, Any]]
 

@@ -15,8 +15,9 @@ from typing import Any, BinaryIO, Protocol
 import numpy as np
 import torch
 
-from trainrig._components.csv_text import csv_text
-from trainrig._config.tree import KeyPath, dotted
+from trainrig._config.tree import KeyPath
+from trainrig._csv_text import csv_text
+from trainrig._errors import dotted
 from trainrig._evaluation.collected import Collected
 from trainrig._evaluation.rows import samples_in, taken
 from trainrig._terminal import notice

@@ -1,5 +1,6 @@
 """The weights that an evaluation is about, with the stage whose loss, metrics and data belong to them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,25 +8,28 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
-from trainrig._build import module_state
 from trainrig._build.base_weights import TRUE_PRECISIONS, left_out_of
-from trainrig._build.compiled import uncompiled_name
 from trainrig._build.loss_state import FIRST_LOSS_STATE
 from trainrig._build.objects import RunObjects
 from trainrig._build.precision import widen_trained_weights
-from trainrig._build.stripped import restore_stripped
-from trainrig._build.weights import load_checkpoint, load_left_out, restore_base, start_from_file, users_model
+from trainrig._build.weights import load_checkpoint, load_left_out, restore_base, start_from_file
 from trainrig._checkpoints import users_files
 from trainrig._checkpoints.reading import chosen_file, read_weights, refuse_damaged
 from trainrig._checkpoints.state import StageState, own_state_in, state_in
-from trainrig._checkpoints.store import CheckpointStore
-from trainrig._data.randomness import seed_everything
+from trainrig._checkpoints.store import LAST, CheckpointStore
 from trainrig._errors import ConfigError, listed
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._registry.contracts import StageChanges
 from trainrig._runs.checkpoint_choice import Choice
 from trainrig._runs.evaluation_plan import is_override, lost_start_files, refuse_overrides_of_other_stages
 from trainrig._runs.record import RunRecord, read_record
+from trainrig._state import module_state
+from trainrig._state.compiled import uncompiled_name
+from trainrig._state.module_state import users_model
+from trainrig._state.randomness import seed_everything
+from trainrig._state.restoring import Rules, restore_outline
+from trainrig._state.saving import NOTHING
+from trainrig._state.stripped import restore_stripped
 from trainrig._terminal import notice
 
 
@@ -38,6 +42,9 @@ class Weights:
     state: StageState | None = None
     lost_start: str | None = None
     """A `start_from` of the run's that is gone."""
+    folder: Path | None = None
+    is_own: bool = False
+    """Whether the run in that folder has written the checkpoint."""
 
     @classmethod
     def read(cls, plan: Plan, store: CheckpointStore, folder: Path | None, choice: Choice | None) -> "Weights":
@@ -53,7 +60,9 @@ class Weights:
         state = state_in(checkpoint, file)
         stage = plan.stages[min(state.stage, len(plan.stages) - 1)] if state else _stage_of(plan, checkpoint, file)
         refuse_overrides_of_other_stages(plan, stage)
-        return cls(stage, checkpoint, file, state, next(iter(lost_start_files(plan, folder, stage)), None))
+        is_own = bool(state and state.run and read_record(folder).is_same_run(state.run))
+        lost_start = next(iter(lost_start_files(plan, folder, stage)), None)
+        return cls(stage, checkpoint, file, state, lost_start, folder, is_own)
 
     @property
     def moment(self) -> users_files.WrittenAt | None:
@@ -105,7 +114,18 @@ class Weights:
         restore_stripped(self.checkpoint, module, prunes=False)
         if self.state:
             state = module_state.as_validated(self.state.ranks[0].module)
-            module_state.restore_values(module, state, objects, with_loss=False)
+            module_state.restore_values(module, state, objects.initial_layers, objects.device, with_loss=False)
+            self._restore_attributes(objects, state)
+
+    def _restore_attributes(self, objects: RunObjects, state: Mapping[str, Any]) -> None:
+        """The model's. What this job's `setup` has derived stays, unless training has changed that."""
+        objects.observe_model(self.stage, self.folder)
+        objects.watch.look("setup", at_values=True)
+        rules = Rules(has_new_settings=True, is_trusted=self.is_own or objects.store.unsafe)
+        saved = state.get(module_state.OBSERVED, NOTHING)
+        # The hooks that end an epoch may have come between the score and the save.
+        scored = state.get(module_state.AS_SCORED) if self.file and self.file.name != LAST else None
+        restore_outline(objects.watch, scored or saved, saved, rules)
 
     def _is_overridden(self, *path: str) -> bool:
         node = self.stage.tree.get(*path)

@@ -1,11 +1,6 @@
 """Lightning's handling of checkpoints and signals, with the engine's part in each."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
@@ -13,24 +8,15 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
 from typing_extensions import override
 
+from trainrig._lightning.observer import GivenCheckpoint
 from trainrig._lightning.schedulers import only_lightnings_schedulers
-
-if TYPE_CHECKING:
-    from trainrig._lightning.trainer import ObservedTrainer
-
-
-@dataclass(frozen=True)
-class GivenCheckpoint:
-    """A checkpoint that the engine reads, at the moment when Lightning would."""
-
-    path: Path
-    read: Callable[[], dict[str, Any]]
+from trainrig._lightning.trainer import ObservedTrainer
 
 
 class CheckpointConnector(_CheckpointConnector):
     trainer: ObservedTrainer
     given: GivenCheckpoint | None = None
-    _kept: dict[str, Any] | None = None
+    """That of an evaluation."""
 
     @override
     def _select_ckpt_path(self, state_fn: TrainerFn, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,13 +38,10 @@ class CheckpointConnector(_CheckpointConnector):
         self.trainer.observer.model_ready()
         if self.given is None:
             return
-        self._ckpt_path, checkpoint = str(self.given.path), self.given.read()
+        self._ckpt_path, checkpoint = str(self.given.path), self.given.contents
         if "pytorch-lightning_version" not in checkpoint:  # Bare weights, which `model_ready` has loaded.
             return
         self._loaded_checkpoint = _pl_migrate_checkpoint(checkpoint, self._ckpt_path)
-        if self.trainer.training:
-            self._kept = _containers_copied(self._loaded_checkpoint)  # Hooks may take things out of the original.
-            self._restore_weights(is_final=False)
         self.restore_datamodule()
         self.restore_callbacks()
 
@@ -85,38 +68,8 @@ class CheckpointConnector(_CheckpointConnector):
         with only_lightnings_schedulers(self.trainer):
             super().restore_lr_schedulers()
 
-    def change(self, entries: dict[str, Any]) -> None:
-        assert self._kept is not None
-        self._loaded_checkpoint |= entries
-        self._kept |= _containers_copied(entries)
-
-    def restore_again(self) -> None:
-        """Load the checkpoint once more, over whatever the start hooks did to the state in it."""
-        assert self._kept is not None
-        self._loaded_checkpoint, self._kept = self._kept, None
-        self._restore_weights(is_final=True)
-        self.restore_datamodule()
-        self.restore_callbacks()
-        self.restore_optimizers_and_schedulers()
-        self._loaded_checkpoint = {}
-
-    def _restore_weights(self, *, is_final: bool) -> None:
-        with self.trainer.stage_setup.restoring_weights(self._loaded_checkpoint, is_final=is_final):
-            self.restore_model()
-
 
 class SignalConnector(_SignalConnector):
     @override
     def register_signal_handlers(self) -> None:
         """Lightning's handlers save nothing, broadcast from within a handler, and requeue SLURM jobs."""
-
-
-def _containers_copied(value: Any) -> Any:
-    if not isinstance(value, dict | list):
-        return value
-    copied = value.copy()
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        copied[key] = _containers_copied(item)
-    if hasattr(value, "_metadata"):
-        copied._metadata = value._metadata  # type: ignore[union-attr]
-    return copied

@@ -1,22 +1,17 @@
 """Puts feeds under Lightning's loops, where users' code does not come across them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, _DataLoaderSource, _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils._pytree import tree_unflatten
 from typing_extensions import override
 
 from trainrig._lightning.fillers import batch_norms_in
-
-if TYPE_CHECKING:
-    from trainrig._lightning.trainer import ObservedTrainer
+from trainrig._lightning.trainer import ObservedTrainer
 
 
 class DataConnector(_DataConnector):
@@ -68,7 +63,7 @@ class _FeedSource(_DataLoaderSource):
     def dataloader(self) -> CombinedLoader:
         split, setup = self.name.removesuffix("_dataloader"), self._trainer.stage_setup
         setup.data.attach(_Clock(self._trainer), has_batch_norm=bool(batch_norms_in(self._trainer.lightning_module)))
-        with setup.requesting_loaders(last_reload_epoch(self._trainer)), _in_epoch_of_last_reload(self._trainer):
+        with setup.requesting_loaders(last_reload_epoch(self._trainer)):
             loaders = super().dataloader()
             if isinstance(loaders, CombinedLoader):  # The user may keep theirs, so it is not changed.
                 combined = CombinedLoader(loaders.iterables, loaders._mode)
@@ -93,23 +88,3 @@ def last_reload_epoch(trainer: ObservedTrainer) -> int:
     """The epoch in which an unbroken run would have built the loaders that are in use now."""
     every = trainer.reload_dataloaders_every_n_epochs
     return trainer.current_epoch // every * every if every and trainer.state.fn == "fit" else 0
-
-
-@contextmanager
-def _in_epoch_of_last_reload(trainer: ObservedTrainer) -> Iterator[None]:
-    """The loaders that a resume builds stand for those of an earlier epoch, and may depend on `current_epoch`."""
-    progress: Any = trainer.fit_loop.epoch_progress.current
-    before = progress.processed, progress.completed
-    if trainer.state.fn == "fit" and trainer._checkpoint_connector.given and not trainer.fit_loop.has_started:
-        progress.processed = progress.completed = last_reload_epoch(trainer)
-    try:
-        yield
-    finally:
-        progress.processed, progress.completed = before
-
-
-def shown_loaders(combined: CombinedLoader | None) -> Any:
-    """The real loaders behind the feeds, in the structure in which the user gave them."""
-    if combined is None:
-        return None
-    return tree_unflatten([getattr(feed, "shown", feed) for feed in combined.flattened], combined._spec)

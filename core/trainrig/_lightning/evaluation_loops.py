@@ -1,8 +1,6 @@
 """Lightning's loops for validating, testing and predicting, on shares of the data that may differ in length."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import BasePredictionWriter, ProgressBar
@@ -14,10 +12,8 @@ from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
-from trainrig._lightning.data import batch_limits, feeding, last_reload_epoch
-
-if TYPE_CHECKING:
-    from trainrig._lightning.trainer import ObservedTrainer
+from trainrig._lightning.data import batch_limits, feeding
+from trainrig._lightning.trainer import ObservedTrainer
 
 
 class EvaluationLoop(_EvaluationLoop):
@@ -39,8 +35,6 @@ class EvaluationLoop(_EvaluationLoop):
     def setup_data(self) -> None:
         with feeding(self):
             super().setup_data()
-        if self.trainer.current_epoch and not self.trainer.fit_loop.has_started:  # A resume.
-            self._last_val_dl_reload_epoch = last_reload_epoch(self.trainer)
 
     @override
     def reset(self) -> None:

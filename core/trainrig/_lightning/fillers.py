@@ -4,12 +4,10 @@ A rank that has none takes the step on a copy of another rank's batch, so that e
 filler has a weight of 0, and here it is kept from leaving any other trace.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,9 +19,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torchmetrics import Metric
 
 from trainrig._lightning.patches import patched
-
-if TYPE_CHECKING:
-    from trainrig._lightning.trainer import ObservedTrainer
+from trainrig._lightning.trainer import ObservedTrainer
 
 
 def batch_norms_in(module: nn.Module) -> list[nn.Module]:

@@ -1,12 +1,10 @@
-"""Lightning's training loops, reporting their boundaries and able to start in the middle of an epoch."""
-
-from __future__ import annotations
+"""What a config's stage adds to Lightning's training loops: its feeds, its steps, its closing validation."""
 
 import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
@@ -22,10 +20,8 @@ from trainrig._errors import RunFailed
 from trainrig._lightning.data import batch_limits, feeding, last_reload_epoch
 from trainrig._lightning.fillers import uneven_step
 from trainrig._lightning.schedulers import only_lightnings_schedulers
+from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._terminal import notice
-
-if TYPE_CHECKING:
-    from trainrig._lightning.trainer import ObservedTrainer
 
 
 @contextmanager
@@ -46,10 +42,9 @@ def _stopped_by_hook(trainer: ObservedTrainer) -> RunFailed:
 
 class FitLoop(_FitLoop):
     trainer: ObservedTrainer
-    epoch_loop: EpochLoop
+    epoch_loop: "EpochLoop"
     is_awaited = False
     """Set just before the run that trains. Any other run is a tuner's probe."""
-    has_started = False
 
     @property
     @override
@@ -63,7 +58,7 @@ class FitLoop(_FitLoop):
     @property
     @override
     def skip(self) -> bool:
-        return False  # A stage that is resumed at its very end still has `on_train_end` to run.
+        return False  # A stage with no batches is an error, which comes next.
 
     @property
     @override
@@ -85,7 +80,7 @@ class FitLoop(_FitLoop):
 
     @override
     def setup_data(self) -> None:
-        with feeding(self):
+        with feeding(self), _no_silent_stop(self.trainer):
             super().setup_data()
         self._last_train_dl_reload_epoch = last_reload_epoch(self.trainer)
 
@@ -95,17 +90,15 @@ class FitLoop(_FitLoop):
             self.trainer.stage_setup.before_training()
         self.trainer.observer.before_training()
         super().on_run_start()
-        self.has_started |= not self.trainer.is_aside
-        self.trainer.observer.training_started()
+        self.trainer.observer.start_hooks_done()
 
     @override
     def on_advance_start(self) -> None:
-        if self.epoch_loop.resume_position is None:
-            self.trainer.observer.before_epoch()
-            with _no_silent_stop(self.trainer):
-                self.setup_data()
-                self.trainer.stage_setup.begin_epoch(is_resumed_within=False)
-                super().on_advance_start()
+        self.trainer.observer.before_epoch()
+        with _no_silent_stop(self.trainer):
+            self.setup_data()
+            self.trainer.stage_setup.begin_epoch()
+            super().on_advance_start()
 
     @override
     def advance(self) -> None:
@@ -116,18 +109,15 @@ class FitLoop(_FitLoop):
     def on_advance_end(self) -> None:
         with _no_silent_stop(self.trainer):
             super().on_advance_end()
-        self.trainer.observer.epoch_done(whole=not self.epoch_loop.was_cut_short)
 
     @override
     def on_run_end(self) -> None:
         self.trainer.observer.before_training_end()
         super().on_run_end()
-        self.trainer.observer.training_done()
 
 
 class EpochLoop(_TrainingEpochLoop):
     trainer: ObservedTrainer
-    resume_position: int | None = None
     was_cut_short = False
     validates_at_stop = True
     most_batches: int | None = None
@@ -166,13 +156,8 @@ class EpochLoop(_TrainingEpochLoop):
 
     @override
     def reset(self) -> None:
-        position, self.resume_position, self.was_cut_short = self.resume_position, None, False
-        self._validates = False
-        if position is None:
-            super().reset()
-        else:
-            progress: Any = self.batch_progress.current
-            progress.ready = progress.started = progress.processed = progress.completed = position
+        self.was_cut_short = self._validates = False
+        super().reset()
 
     @override
     def on_run_start(self, data_fetcher: Any) -> None:
@@ -257,6 +242,8 @@ class EpochLoop(_TrainingEpochLoop):
             or (trainer.should_stop and trainer.fit_loop._can_stop_early)
         )
         self._validates = scheduled or (ends_stage and trainer.enable_validation and not trainer.is_aside)
+        if self._validates and not scheduled:
+            observer.before_closing_validation()
         try:
             super().on_advance_end(data_fetcher)
         except StopIteration as error:
@@ -266,8 +253,6 @@ class EpochLoop(_TrainingEpochLoop):
         if self.out_of_steps and not is_last:
             self.was_cut_short = True
             observer.epoch_cut_short()
-        elif stepped and not self.done:
-            observer.step_done()
 
     def _validates_at_epoch_end(self) -> bool:
         """Lightning counts up to the stated number of batches, so a shorter epoch would lose its validation."""

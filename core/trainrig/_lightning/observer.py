@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from PIL import Image
 
 from trainrig._hardware.world import World
+
+
+@dataclass(frozen=True)
+class GivenCheckpoint:
+    """A checkpoint that the engine has read, for Lightning to load."""
+
+    path: Path
+    contents: dict[str, Any]
 
 
 class Data(Protocol):
@@ -38,9 +48,6 @@ class Setup(Protocol):
     def model_ready(self) -> None:
         """The model has all its layers, and is not yet on its device."""
 
-    def restoring_weights(self, checkpoint: dict[str, Any], *, is_final: bool) -> AbstractContextManager[object]:
-        """On resume: once before the optimizers are built, and finally after the start hooks."""
-
     def optimizers_ready(self) -> None:
         """After `on_fit_start`, and before any saved state is loaded into them."""
 
@@ -53,7 +60,7 @@ class Setup(Protocol):
     def before_training(self) -> None:
         """The training data are set up, and `on_train_start` comes next."""
 
-    def begin_epoch(self, *, is_resumed_within: bool) -> None:
+    def begin_epoch(self) -> None:
         """The epoch has its loaders, and `on_train_epoch_start` comes next."""
 
     def seek(self, position: int, cycles: bool) -> None:
@@ -91,7 +98,7 @@ class Observer:
     def before_training(self) -> None:
         """Before `on_train_start`."""
 
-    def training_started(self) -> None:
+    def start_hooks_done(self) -> None:
         """After `on_train_start`."""
 
     def before_epoch(self) -> None:
@@ -113,14 +120,14 @@ class Observer:
     def batch_done(self, stepped: bool, logs: bool) -> None:
         """After the batch's hooks. `stepped` says that it closed an accumulation window."""
 
+    def before_closing_validation(self) -> None:
+        """One that runs only because the stage ends."""
+
     def validating(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def validation_done(self, stepped: bool, scheduled: bool) -> None:
         """`scheduled` is false for a validation that ran only because the stage ends."""
-
-    def step_done(self) -> None:
-        """A clean boundary within an epoch."""
 
     def epoch_cut_short(self) -> None:
         """A clean boundary at which `max_steps` ends the epoch early."""
@@ -128,14 +135,8 @@ class Observer:
     def batches_done(self) -> None:
         """The epoch has no more batches, and `on_train_epoch_end` is still to come."""
 
-    def epoch_done(self, whole: bool) -> None:
-        """A clean boundary between epochs."""
-
     def before_training_end(self) -> None:
         """Before `on_train_end`."""
-
-    def training_done(self) -> None:
-        """After `on_train_end`."""
 
     def batch_evaluated(self) -> None:
         """After the hooks of each batch of a validation, a test or a prediction."""

@@ -53,9 +53,9 @@ def held_open(
         yield
 
 
-def draws_lottery_ticket(callback: Callback) -> bool:
-    """On a CPU, its copy of the first weights comes to share their memory. A resumed run has a true copy."""
-    return isinstance(callback, ModelPruning) and bool(callback._use_lottery_ticket_hypothesis)
+def lottery_ticket(callback: Callback) -> object:
+    """ModelPruning's copy of the first weights, which it does not save. On a CPU, the model comes to share it."""
+    return callback._original_layers if isinstance(callback, ModelPruning) else None
 
 
 def swaps_weights(callback: Callback) -> bool:

@@ -1,30 +1,21 @@
-"""What `self.log` gathers: routed to the observer, pooled over the ranks, and saved in mid-epoch."""
+"""What `self.log` gathers: routed to the observer, and pooled over the ranks."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.logger_connector import _LoggerConnector
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
-    _Metadata,
     _ResultCollection,
     _ResultMetric,
-    _Sync,
 )
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torchmetrics import Metric
 from torchmetrics.wrappers.abstract import WrapperMetric
 from typing_extensions import override
 
 from trainrig._lightning.observer import Setup
-from trainrig._terminal import notice
-
-if TYPE_CHECKING:
-    from trainrig._lightning.trainer import ObservedTrainer
+from trainrig._lightning.sums import description_of, is_current, result_for
+from trainrig._lightning.trainer import ObservedTrainer
 
 _EVALUATION_ENDS = ("on_validation_epoch_end", "on_test_epoch_end")
 
@@ -46,36 +37,6 @@ class EvaluationResults(_ResultCollection):
             if name is not None:
                 return name, name + meta.forked_name(on_step).removeprefix(meta.name)
         return super()._forked_name(result_metric, on_step)
-
-
-class _ResumedResults(_ResultCollection):
-    """Training's results after a resume, until every saved name has been logged again."""
-
-    order: list[str]
-    awaited: set[str]
-
-    @override
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def log(self, fx: str, name: str, *args: Any, **kwargs: Any) -> None:
-        key = f"{fx}.{name}"
-        try:
-            super().log(fx, name, *args, **kwargs)
-        except MisconfigurationException:
-            if key not in self.awaited or key not in self:
-                raise
-            if self.pop(key).meta.on_epoch:
-                notice(f"self.log({name!r}) has other arguments than before, so this epoch's value starts afresh.")
-            super().log(fx, name, *args, **kwargs)
-        if key in self.awaited:
-            self.awaited.remove(key)
-            for each in self.keys_in_order():  # It is the order within a row of metrics.jsonl.
-                if each in self:
-                    self[each] = self.pop(each)
-            if not self.awaited:
-                self.__class__ = _ResultCollection  # type: ignore[assignment]
-
-    def keys_in_order(self) -> list[str]:
-        return list(dict.fromkeys([*self.order, *self]))
 
 
 class LoggerConnector(_LoggerConnector):
@@ -126,9 +87,9 @@ class LoggerConnector(_LoggerConnector):
             return
         latest = {name: torch.as_tensor(value).cpu() for name, value in self._callback_metrics.items()}
         own = {
-            key: _described(result)
+            key: description_of(result)
             for key, result in results.items()
-            if result.meta.on_epoch and _is_current(result) and key not in self._pooled
+            if result.meta.on_epoch and is_current(result) and key not in self._pooled
         }
         for described in own.values():
             if described["meta"]["fx"] in _EVALUATION_ENDS and described.get("cumulated_batch_size") == 1:
@@ -139,7 +100,7 @@ class LoggerConnector(_LoggerConnector):
         keys = sorted({key for described, _ in ranks for key in described})
         for key in keys:
             parts = [described[key] for described, _ in ranks if key in described]
-            result = _result_for(results, key, parts[0], trainer)
+            result = result_for(results, key, parts[0], trainer)
             if result.is_tensor:
                 result._computed = _reduced(parts).to(device)
             else:  # A torchmetrics Metric syncs by itself, so every rank computes them in this order.
@@ -160,71 +121,12 @@ def higher_is_better(metric: object) -> bool | None:
     return own
 
 
-def saved_results(results: _ResultCollection) -> dict[str, Any]:
-    """The epoch's sums, and the latest step values, which Lightning repeats in each row. None only keeps a place."""
-    saved: dict[str, Any] = dict.fromkeys(results.keys_in_order() if isinstance(results, _ResumedResults) else results)
-    for key, result in results.items():
-        if _is_current(result):
-            saved[key] = _described(result)
-            if result.meta.on_step and isinstance(result._forward_cache, torch.Tensor):
-                saved[key]["latest"] = result._forward_cache.detach().cpu()
-    return saved
-
-
-def restore_results(results: _ResultCollection, saved: Mapping[str, Any], trainer: Trainer) -> None:
-    results.clear()
-    for key, described in saved.items():
-        if described is None:
-            continue
-        result = _result_for(results, key, described, trainer)
-        for name in ("value", "cumulated_batch_size"):
-            if name in described:
-                setattr(result, name, described[name].to(trainer.strategy.root_device))
-        if "latest" in described:
-            result._forward_cache = described["latest"].to(trainer.strategy.root_device)
-            if not result.is_tensor:
-                result.value._forward_cache = result._forward_cache
-    if saved:
-        results.__class__ = _ResumedResults
-        vars(results).update(order=list(saved), awaited=set(saved))
-
-
 def _samples_evaluated(trainer: Trainer) -> int:
     """On this rank, in the evaluation that is ending. A batch whose size is not known counts for one."""
     loop = trainer._evaluation_loop
     assert loop._combined_loader is not None
     limits = zip(loop._combined_loader.flattened, loop.max_batches, strict=True)
     return sum(size or 1 for feed, limit in limits for index, size in enumerate(feed.batch_sizes) if index < limit)
-
-
-def _is_current(result: _ResultMetric) -> bool:
-    return not result.has_reset and result.meta.sync.group is None
-
-
-def _described(result: _ResultMetric) -> dict[str, Any]:
-    meta = result.meta
-    settings = {field.name: getattr(meta, field.name) for field in fields(meta) if field.name != "_sync"}
-    described: dict[str, Any] = {
-        "meta": settings | {"reduce_fx": meta.reduce_fx.__name__},
-        "sync": (meta.sync.should, meta.sync.rank_zero_only),
-    }
-    for name in ("value", "cumulated_batch_size"):
-        if result.is_tensor and hasattr(result, name):
-            described[name] = getattr(result, name).detach().cpu()
-    return described
-
-
-def _result_for(results: _ResultCollection, key: str, described: Mapping[str, Any], trainer: Trainer) -> Any:
-    if key not in results:
-        meta = _Metadata(**described["meta"])
-        should, rank_zero_only = described["sync"]
-        meta.sync = _Sync(fn=trainer.strategy.reduce, _should=should, rank_zero_only=rank_zero_only)
-        results[key] = _ResultMetric(meta, is_tensor="value" in described).to(trainer.strategy.root_device)
-    result = results[key]
-    if not result.is_tensor and not hasattr(result, "value"):
-        result.value = trainer.lightning_module.get_submodule(result.meta.metric_attribute)
-    result.has_reset, result._update_count = False, 1
-    return result
 
 
 def _reduced(parts: list[dict[str, Any]]) -> torch.Tensor:

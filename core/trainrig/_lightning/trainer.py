@@ -1,24 +1,20 @@
-"""The Trainer with our loops and connectors in it."""
+"""The Trainer of a config's stage."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.profilers import Profiler
-from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.exceptions import _TunerExitException
+from torch.utils._pytree import tree_unflatten
 from typing_extensions import override
 
-from trainrig._lightning.connectors import CheckpointConnector, GivenCheckpoint, SignalConnector
-from trainrig._lightning.data import DataConnector, shown_loaders
-from trainrig._lightning.evaluation_loops import EvaluationLoop, PredictionLoop
-from trainrig._lightning.loops import AutomaticOptimization, EpochLoop, FitLoop, ManualOptimization
-from trainrig._lightning.observer import Observer, Setup
+from trainrig._lightning.boundaries import Loops
+from trainrig._lightning.observer import GivenCheckpoint, Observer, Setup
 from trainrig._lightning.patches import patched, swaps_weights
-from trainrig._lightning.results import EvaluationResults, LoggerConnector, restore_results, saved_results
-from trainrig._runs import heartbeat
 
 
 class ObservedTrainer(Trainer):
@@ -29,9 +25,10 @@ class ObservedTrainer(Trainer):
     reload_dataloaders_every_n_epochs: int
     _val_check_time_interval: float | None
 
-    fit_loop: FitLoop
-    _checkpoint_connector: CheckpointConnector
-    _logger_connector: LoggerConnector
+    # `extend` gives these classes of ours.
+    fit_loop: Any
+    _checkpoint_connector: Any
+    _logger_connector: Any
 
     def __init__(self, setup: Setup, stage_name: str, steps_before: int, **arguments: Any) -> None:
         self.stage_setup, self.stage_name, self.steps_before = setup, stage_name, steps_before
@@ -46,47 +43,30 @@ class ObservedTrainer(Trainer):
         self.uneven_length: Callable[[], int | None] = lambda: None
         """The stage's steps, where its earlier epochs had another length than they have now."""
         super().__init__(**arguments)
-        epochs = self.fit_loop.epoch_loop
-        evaluations = (epochs.val_loop, self.validate_loop, self.test_loop)
-        # The parts are configured already, so they change class instead of being built again.
-        for part, extended in (
-            (self.fit_loop, FitLoop),
-            (epochs, EpochLoop),
-            (epochs.automatic_optimization, AutomaticOptimization),
-            (epochs.manual_optimization, ManualOptimization),
-            (self.predict_loop, PredictionLoop),
-            (self._logger_connector, LoggerConnector),
-            (self._checkpoint_connector, CheckpointConnector),
-            (self._data_connector, DataConnector),
-            (self._signal_connector, SignalConnector),
-            *((loop, EvaluationLoop) for loop in evaluations),
-        ):
-            part.__class__ = extended
-        for loop in evaluations:
-            loop._results = EvaluationResults(setup)
+        self._loops = Loops(self)
 
     # What users' code sees.
 
     @property
     @override
     def train_dataloader(self) -> Any:
-        return shown_loaders(self.fit_loop._combined_loader)
+        return _shown_loaders(self.fit_loop._combined_loader)
 
     @property
     @override
     def val_dataloaders(self) -> Any:
         in_fit = self.fit_loop.epoch_loop.val_loop._combined_loader
-        return shown_loaders(self.validate_loop._combined_loader if in_fit is None else in_fit)
+        return _shown_loaders(self.validate_loop._combined_loader if in_fit is None else in_fit)
 
     @property
     @override
     def test_dataloaders(self) -> Any:
-        return shown_loaders(self.test_loop._combined_loader)
+        return _shown_loaders(self.test_loop._combined_loader)
 
     @property
     @override
     def predict_dataloaders(self) -> Any:
-        return shown_loaders(self.predict_loop._combined_loader)
+        return _shown_loaders(self.predict_loop._combined_loader)
 
     @property
     @override
@@ -139,27 +119,24 @@ class ObservedTrainer(Trainer):
     # What the engine reads and restores.
 
     @property
-    def epoch_loop(self) -> EpochLoop:
+    def epoch_loop(self) -> Any:
         return self.fit_loop.epoch_loop
 
     @property
     def steps(self) -> int:
-        """Accumulation windows completed, however many optimizers stepped in each."""
-        return self.epoch_loop._batches_that_stepped
+        return self._loops.steps
 
     @property
     def position(self) -> int:
-        """Batches of this epoch that have been trained on."""
-        fetcher = cast(Any, self.fit_loop._data_fetcher)
-        return int(fetcher.fetched - len(getattr(fetcher, "batches", ())))
+        return self._loops.position
 
     @property
     def is_over(self) -> bool:
-        return self.fit_loop.done
+        return self._loops.is_over
 
     @property
     def is_stopping_early(self) -> bool:
-        return self.fit_loop.stops_early
+        return bool(self.fit_loop.stops_early)
 
     @property
     def known_directions(self) -> Mapping[str, bool | None]:
@@ -174,14 +151,6 @@ class ObservedTrainer(Trainer):
     def load_from(self, checkpoint: GivenCheckpoint | None) -> None:
         self._checkpoint_connector.given = checkpoint
 
-    @property
-    def checkpoint_being_loaded(self) -> Mapping[str, Any]:
-        return self._checkpoint_connector._loaded_checkpoint
-
-    def change_checkpoint(self, **entries: Any) -> None:
-        """Replace parts of it that have yet to be loaded."""
-        self._checkpoint_connector.change(entries)
-
     def count_as_after_fit(self, checkpoint: Mapping[str, Any]) -> None:
         """Give an evaluation the `current_epoch` and `global_step` of the training that wrote a checkpoint."""
         if counters := checkpoint.get("loops", {}).get("fit_loop"):
@@ -193,39 +162,15 @@ class ObservedTrainer(Trainer):
         dump = self._checkpoint_connector.dump_checkpoint
 
         def edited(weights_only: bool | None = None) -> dict[str, Any]:
-            checkpoint = dump(weights_only)
+            checkpoint: dict[str, Any] = dump(weights_only)
             # Lightning leaves the callbacks out of such a file, and with them the average that was validated.
             if weights_only and any(map(swaps_weights, self.callbacks)):
                 checkpoint["state_dict"] = dump(False)["state_dict"]
             self.edit_users_checkpoint(checkpoint)
             return checkpoint
 
-        with heartbeat.excused(), self.saving(), patched(self._checkpoint_connector, "dump_checkpoint", edited):
+        with self.saving(), patched(self._checkpoint_connector, "dump_checkpoint", edited):
             super().save_checkpoint(filepath, weights_only, storage_options)
-
-    def checkpoint(self) -> dict[str, Any]:
-        return self._checkpoint_connector.dump_checkpoint(weights_only=False)
-
-    def loop_state(self) -> dict[str, Any]:
-        return self._checkpoint_connector._get_loops_state_dict()
-
-    def reenter_epoch(self, position: int) -> None:
-        """Resume an epoch at a batch. Its start hooks run again, for whatever they set that is not saved."""
-        self.stage_setup.begin_epoch(is_resumed_within=True)
-        call._call_callback_hooks(self, "on_train_epoch_start")
-        call._call_lightning_module_hook(self, "on_train_epoch_start")
-        self.epoch_loop.resume_position = position
-        self._logger_connector._first_loop_iter = False  # Otherwise the next `self.log` clears the sums.
-
-    def restore_again(self) -> None:
-        self._checkpoint_connector.restore_again()
-
-    def running_sums(self) -> dict[str, Any]:
-        """What `self.log` has gathered so far in this epoch."""
-        return saved_results(self.epoch_loop._results)
-
-    def restore_running_sums(self, sums: Mapping[str, Any]) -> None:
-        restore_results(self.epoch_loop._results, sums, self)
 
 
 @contextmanager
@@ -237,3 +182,10 @@ def keyboard_interrupt_kept() -> Iterator[None]:
         if isinstance(error.__context__, KeyboardInterrupt):
             raise error.__context__ from None
         raise
+
+
+def _shown_loaders(combined: CombinedLoader | None) -> Any:
+    """The real loaders behind the feeds, in the structure in which the user gave them."""
+    if combined is None:
+        return None
+    return tree_unflatten([getattr(feed, "shown", feed) for feed in combined.flattened], combined._spec)

@@ -11,9 +11,9 @@ from trainrig._config.resolve import imports_of, references, resolve
 from trainrig._config.schema import RECORDS, ConfigKeys, SchedulerKeys, SlotKeys, StageKeys
 from trainrig._config.secrets import remember_secrets, secrets_in_names
 from trainrig._config.sources import Layers, merged
-from trainrig._config.tree import Node, dotted, is_split, slot_kind
+from trainrig._config.tree import Node, is_split, slot_kind
 from trainrig._config.validate import settings_of, unknown_nulls, validate
-from trainrig._errors import ConfigError, Problems
+from trainrig._errors import ConfigError, Problems, dotted
 from trainrig._frozen import frozen
 from trainrig._imports import file_of, import_root, project
 from trainrig._plan.class_names import resolve_class_names

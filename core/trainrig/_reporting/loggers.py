@@ -10,11 +10,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from PIL import Image
 
-from trainrig._build.loggers import SilentLogger
 from trainrig._checkpoints.hyperparameters import without_secrets
 from trainrig._lightning.patches import held_open
 from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.services import Services, is_scalar
+from trainrig._reporting.silent import SilentLogger
 from trainrig._runs import history
 from trainrig._secrets import hide_secrets
 from trainrig._terminal import notice

@@ -17,9 +17,9 @@ from trainrig._config.read import read_mapping
 from trainrig._config.record import LIVE, SETTINGS, flattened
 from trainrig._config.schema import DIGESTS, RECORDS, ConfigKeys, StageKeys, sections_in
 from trainrig._config.secrets import key_of, placeholders, secrets_at
-from trainrig._config.tree import KeyPath, Node, dotted
+from trainrig._config.tree import KeyPath, Node
 from trainrig._config.validate import settings_of
-from trainrig._errors import ConfigError
+from trainrig._errors import ConfigError, dotted
 from trainrig._registry.component import KEEP_VARIABLES
 from trainrig._runs.record import RunRecord
 from trainrig._secrets import VARIABLE, is_secret, is_secret_variable

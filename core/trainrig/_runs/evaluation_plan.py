@@ -12,8 +12,8 @@ from trainrig._config.merge import merge
 from trainrig._config.read import Patch, read_mapping, read_override
 from trainrig._config.record import LIVE
 from trainrig._config.schema import DEFAULTS, StageKeys, sections_in
-from trainrig._config.tree import Node, dotted
-from trainrig._errors import ConfigError
+from trainrig._config.tree import Node
+from trainrig._errors import ConfigError, dotted
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.planner import make_plan
 from trainrig._runs.config_file import config_to_use, read_config

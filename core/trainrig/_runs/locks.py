@@ -49,6 +49,7 @@ class Lock:
             thread_local=False,
         )
         self._first_renewal: float | None = None
+        self._draft: tuple[float, float] | None = None
         self._acquired_as: os.stat_result | None = None
         self.has_live_holder = False
         """After `try_acquire` has failed: whether the holder is known to live. If not, keep trying."""
@@ -79,7 +80,8 @@ class Lock:
                 self.has_live_holder = True
                 return False
             # filelock itself breaks the lease of a process that is gone, which is safer against a rival.
-            if is_open is False and psutil.pid_exists(self._lease.pid or -1) and renewal == self._renewal():
+            is_stale = is_open is False and psutil.pid_exists(self._lease.pid or -1)
+            if (is_stale or self._is_abandoned_draft(renewal)) and renewal == self._renewal():
                 self._lease.force_break()
             try:
                 self._lease.acquire(blocking=False)
@@ -116,6 +118,14 @@ class Lock:
             return False
         is_open = self._is_open_here()
         return time.time() - renewal < _LEASE_SECONDS if is_open is None else is_open
+
+    def _is_abandoned_draft(self, renewal: float | None) -> bool:
+        """A kill between making a lease and writing it leaves one that names no owner, which filelock never breaks."""
+        if renewal is None or self._lease.owner is not None:
+            return False
+        if self._draft is None or self._draft[0] != renewal:
+            self._draft = renewal, time.monotonic()
+        return time.monotonic() - self._draft[1] > _SECONDS_FOR_A_LOOK
 
     def _is_flocked(self) -> bool:
         try:

@@ -10,12 +10,14 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAv
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrig._build.setup import StageSetup
-from trainrig._build.stripped import STRIPPED, bare_name
 from trainrig._build.weights import load_checkpoint
 from trainrig._checkpoints.state import BranchNote, StageState
-from trainrig._data.digest import digest
 from trainrig._errors import listed
+from trainrig._lightning.checkpoints import Loading
+from trainrig._state.digest import digest
+from trainrig._state.stripped import STRIPPED, bare_name
 from trainrig._terminal import say
+from trainrig._trainer.fit import keys_of
 from trainrig._training.branch_optimizers import refit_optimizers
 from trainrig._training.built_as import BuiltAs
 from trainrig._training.schedules import Schedules, forget_best
@@ -44,14 +46,25 @@ class Branch:
             checkpoint["state_dict"] = setup.module.state_dict()
         return checkpoint
 
-    def fit_optimizers(self, built: BuiltAs) -> None:
+    def keeps(self, entry: Mapping[str, Any]) -> bool:
+        """Whether an observed attribute belongs to an object that the branch builds as its parent did."""
+        note, key, callbacks = self._note, entry["place"][0], self._setup.trainer.callbacks
+        new = [self._setup.callbacks[index] for index in note.new_callbacks]
+        fresh = [key for key, each in zip(keys_of(callbacks), callbacks, strict=True) if any(each is x for x in new)]
+        fresh += ["loss"] if note.has("loss") else []
+        fresh += ["sampler"] if note.restarts_data else []
+        fresh += ["data", "collate"] if note.has(r"seed|data\.(train|module|val\w*|collate)") else []
+        fresh += ["strategy"] if note.has("optimizer|model") else []
+        return not key.startswith(tuple(fresh))
+
+    def fit_optimizers(self, built: BuiltAs, loading: Loading) -> None:
         """Once they are built, and before their state is loaded."""
         trainer, note = self._setup.trainer, self._note
         before = BuiltAs(**self._saved.built_as) if self._saved.built_as else None
-        checkpoint = trainer.checkpoint_being_loaded
+        checkpoint = loading.checkpoint
         self._rates_before = _rates([each["param_groups"] for each in checkpoint["optimizer_states"]])
         refit = refit_optimizers(trainer, checkpoint, self._saved, note, before, built)
-        trainer.change_checkpoint(optimizer_states=refit.optimizer_states, lr_schedulers=refit.lr_schedulers)
+        loading.change(optimizer_states=refit.optimizer_states, lr_schedulers=refit.lr_schedulers)
         self.replays_schedules = refit.is_replayed and bool(self._setup.stage.schedulers)
         if trainer.lr_scheduler_configs or self._setup.stage.schedulers:
             note.kept.append("the schedules" + (", played again with the new settings" if refit.is_replayed else ""))
@@ -82,7 +95,7 @@ class Branch:
     def _take_new_buffers(self, checkpoint: dict[str, Any]) -> None:
         """Those that the new arguments set otherwise, unless training has changed them or they are drawn at random."""
         objects, state = self._setup.objects, checkpoint["state_dict"]
-        before, now = (self._saved.built_as or {}).get("buffers", {}), objects.as_built.buffers
+        before, now = (self._saved.built_as or {}).get("buffers", {}), objects.initial_layers.buffers
         prefix = "" if self._setup.module is objects.model else "model."
         untrained = [
             name for name in now if prefix + name in state and before.get(name) == digest(state[prefix + name])

@@ -13,9 +13,9 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrig._build.parameters import named_parameters
-from trainrig._build.stripped import bare_name
 from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._errors import ConfigError
+from trainrig._state.stripped import bare_name
 from trainrig._training.built_as import BuiltAs, settings_of
 from trainrig._training.own_schedules import has_function, steps_taken
 from trainrig._training.schedules import SCHEDULED, replaying

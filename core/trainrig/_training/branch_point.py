@@ -31,6 +31,7 @@ from trainrig._runs.parent import BranchSource
 from trainrig._runs.record import Parent, StageRecord, read_record, record_if_any
 from trainrig._runs.request import RunRequest
 from trainrig._runs.start_files import refuse_missing_starts, with_moved_starts
+from trainrig._state.module_state import BEFORE_HOOKS
 from trainrig._training import resume_point
 from trainrig._training.inheritance import Inheritance
 from trainrig._training.resume_point import ResumePoint
@@ -213,6 +214,8 @@ def _with_changes(
     record, ranks = saved.stages[-1], saved.ranks
     if note.has("loss"):
         ranks = [replace(rank, module=_without_loss(rank.module), losses=[]) for rank in ranks]
+    if note.has(r"callbacks|data\.module"):
+        ranks = [replace(rank, components={}) for rank in ranks]
     if note.has("seed"):
         ranks = [replace(rank, rng={}) for rank in ranks]
         note.reset.append("the generators, by the new seed")
@@ -235,7 +238,8 @@ def _is_swa(slot: Slot) -> bool:
 
 
 def _between_epochs(rank: RankState) -> RankState:
-    return replace(rank, feeds=[], sums={}, epoch_rng=None)
+    before_hooks = {key: each for key, each in rank.module.get(BEFORE_HOOKS, {}).items() if key == "fit"}
+    return replace(rank, feeds=[], sums={}, epoch_rng=None, module=rank.module | {BEFORE_HOOKS: before_hooks})
 
 
 def _without_loss(module: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from trainrig._build.module_state import frozen_names
-from trainrig._build.stripped import bare_name
+from trainrig._state.module_state import frozen_names
+from trainrig._state.stripped import bare_name
 
 
 @dataclass(frozen=True)

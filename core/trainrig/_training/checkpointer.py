@@ -12,9 +12,6 @@ from torch.nn.parameter import is_lazy
 from trainrig._build.base_weights import leave_out
 from trainrig._build.setup import StageSetup
 from trainrig._build.store import writes_own_files
-from trainrig._build.stripped import keep_stripped
-from trainrig._checkpoints.hyperparameters import keep_hyperparameters
-from trainrig._checkpoints.snapshot import Snapshots
 from trainrig._checkpoints.store import LAST, Destination
 from trainrig._checkpoints.top_k import Score, TopK
 from trainrig._checkpoints.view import RunCheckpoints
@@ -43,7 +40,9 @@ class Checkpointer:
             place = stage.tree.nearest("checkpoint", "monitor").origin.problem("").removesuffix(": ")
             self._monitor = Monitor(self._keys.monitor, self._keys.mode, owner=place)
         self.top_k = TopK(stage.name, self._keys.top_k, self._keys.monitor, best)
-        self.view = RunCheckpoints(self._folder, self._keys, self._writer.wait)
+        self.view = RunCheckpoints(
+            self._folder, self._keys.monitor, self._keys.mode, self._keys.top_k, self._writer.wait
+        )
         if best:
             self.view.show(self.top_k)
         self._score: Score | None = None
@@ -67,10 +66,7 @@ class Checkpointer:
         """A check sees too few batches to tell."""
         return self._has_seen_nan and not self.top_k.kept and not self._session.is_check
 
-    def start(self, data_state: Any) -> None:
-        """State that cannot be saved shows now, and not after the first epoch."""
-        checkpoint = self._store.prepare(self.lightnings_checkpoint() | {"rank": data_state})
-        Snapshots(copies=False, unsafe=self._store.unsafe).take(checkpoint)
+    def start(self) -> None:
         if not any(each.tree.get("checkpoint", "trained_only") for each in self._setup.objects.plan.stages):
             _mention_frozen(self._setup.module)
         if self._monitor:
@@ -110,14 +106,6 @@ class Checkpointer:
         self.view.show(self.top_k, self._score)
         self._score = None
         return destination
-
-    def lightnings_checkpoint(self) -> dict[str, Any]:
-        checkpoint = self._trainer.checkpoint()
-        keep_stripped(checkpoint, self._setup.module, self._setup.objects.as_built)
-        for holder in (self._setup.module, self._setup.data_module):
-            if holder is not None:
-                keep_hyperparameters(checkpoint, holder, unsafe=self._store.unsafe)
-        return checkpoint
 
     def gather_if_ranks_agree(self, state: Any, step: int) -> list[Any]:
         return self._agreement.gather(state, self._trainer, step, is_thorough=self._trainer.is_over)

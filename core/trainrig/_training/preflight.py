@@ -15,7 +15,6 @@ from trainrig._build.monitors import check_after_sanity, watched, without_mode
 from trainrig._build.objects import RunObjects
 from trainrig._build.setup import StageSetup, build_callbacks
 from trainrig._build.weights import start_from_file
-from trainrig._data.randomness import seeded
 from trainrig._errors import ConfigError, Problems, never_logged
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned
@@ -23,6 +22,7 @@ from trainrig._plan.plan import DEFAULT_EPOCHS, StagePlan
 from trainrig._plan.slots import Slot
 from trainrig._registry.contracts import RunInfo, StageChanges
 from trainrig._runs.scratch import scratch_folder
+from trainrig._state.randomness import seeded
 from trainrig._terminal import notice
 from trainrig._training.length import stage_length
 from trainrig._training.monitor import require_direction

@@ -233,7 +233,7 @@ def remarks_on(
     if saved and saved.closed_with and is_longer:
         remarks.append(
             f"Stage {saved.stages[-1].name} had ended with {saved.closed_with}, which a longer one would not have had "
-            f"at step {saved.step}. That still counts, as for early stopping and the best checkpoint."
+            f"at step {saved.step}. That still counts for the best checkpoint."
         )
     now, before = hardware_facts(hardware), saved.hardware if saved else {}
     if reasons := [f"{key} was {was}, and is {now[key]}" for key, was in before.items() if now.get(key, was) != was]:

@@ -181,6 +181,7 @@ def _train_stage(
     )
     callbacks = build_callbacks(objects.plan, plan, session.run) + probes
     start.keep_splits()
+    objects.observe_model(plan, session.run.folder)
     setup = StageSetup(
         objects,
         plan,
@@ -190,7 +191,7 @@ def _train_stage(
         callbacks=[each for each in callbacks if not (session.is_check and isinstance(each, Checkpoint))],
         loggers=session.loggers.shown,
         spare_logger=session.loggers.spare,
-        forced=_forced_arguments(session, plan, start, profiler),
+        forced=_forced_arguments(session, plan, profiler),
         steps_before=counters.steps_before,
         epochs_before=counters.epochs_before,
     )
@@ -218,10 +219,8 @@ def _time_limit(setup: StageSetup, began: float) -> TimeLimit | None:
     return limit
 
 
-def _forced_arguments(
-    session: Session, plan: StagePlan, start: StageStart, profiler: StepProfiler | None
-) -> dict[str, Any]:
-    forced: dict[str, Any] = {"num_sanity_val_steps": 0} if start.resumed else {}
+def _forced_arguments(session: Session, plan: StagePlan, profiler: StepProfiler | None) -> dict[str, Any]:
+    forced: dict[str, Any] = {}
     if session.is_check and plan.keys.trainer.get("limit_val_batches") != 0:
         forced["limit_val_batches"] = _BATCHES_VALIDATED_IN_CHECK
     if profiler and plan.keys.trainer.get("profiler"):

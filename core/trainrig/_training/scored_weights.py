@@ -8,8 +8,8 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, LearningRateMonitor, ProgressBar
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from trainrig._build.stripped import STRIPPED
 from trainrig._hardware.shards import local
+from trainrig._state.stripped import STRIPPED
 
 _ONLY_LOOK = (Checkpoint, EarlyStopping, LearningRateMonitor, ProgressBar)
 

@@ -1,8 +1,9 @@
 """A stage of a real run: what is logged, saved and decided at each of its boundaries, and in which order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,27 +11,32 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from PIL import Image
 from typing_extensions import override
 
-from trainrig._build.modes import switchable
-from trainrig._build.module_state import frozen_names
+from trainrig._build.modes import TRAINING_WEIGHTS, restore_training_weights, switchable
 from trainrig._build.monitors import check_after_sanity
 from trainrig._build.setup import StageSetup
-from trainrig._checkpoints.state import SECTION, BranchNote, StageState
+from trainrig._checkpoints.state import BranchNote
 from trainrig._data.pool import WorkersLost
 from trainrig._errors import RunFailed
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned, tuned_values
 from trainrig._reporting.progress import Progress, is_wanted
 from trainrig._reporting.sizes import show_sizes
+from trainrig._state.module_state import frozen_names
+from trainrig._state.randomness import has_cudnn_dropout, reseed_cudnn_dropout
 from trainrig._terminal import notice
+from trainrig._trainer.fit import ResumableFit
+from trainrig._trainer.parts import Client, Fit, Part, Phase
+from trainrig._trainer.save import unkept_state
 from trainrig._training.branch import Branch
 from trainrig._training.branch_optimizers import has_regrouped_ties
 from trainrig._training.built_as import BuiltAs
 from trainrig._training.checkpointer import Checkpointer
-from trainrig._training.length import Counters, Length, is_in_batch_norm_epoch, stage_length
+from trainrig._training.closing import CallbacksBeforeClosing
+from trainrig._training.length import Counters, Length, is_batch_norm_epoch_next, is_in_batch_norm_epoch, stage_length
 from trainrig._training.losses import Losses, SkippedSteps
 from trainrig._training.nan_report import NanReport
 from trainrig._training.own_schedules import OwnSchedules
-from trainrig._training.position import Place, Position
+from trainrig._training.resume_point import is_below_limits
 from trainrig._training.schedules import Schedules
 from trainrig._training.scored_weights import ScoredWeights, may_change_at_epoch_end
 from trainrig._training.session import Session
@@ -39,7 +45,7 @@ from trainrig._training.step_metrics import StepMetrics
 from trainrig._training.stopping import Stopping
 
 
-class TrainingStage(Observer):
+class TrainingStage(Observer, Client):
     """Each method is a moment of the Trainer's, and calls the participants, which own the state."""
 
     takes_metrics = True
@@ -55,7 +61,6 @@ class TrainingStage(Observer):
         self.step_metrics = StepMetrics(setup, self.losses)
         self.schedules = Schedules(setup)
         self.own_schedules = OwnSchedules(trainer)
-        self.position = Position(setup, self.losses)
         self.checkpointer = Checkpointer(session, setup, start.best)
         self.progress = Progress(self.plan.name, self._status)
         resumed = start.resumed
@@ -66,18 +71,48 @@ class TrainingStage(Observer):
         self._built_as = resumed.built_as if resumed and not self.branch else None
         self._validated_at = counters.steps
         self._closed_with: str | None = None
-        self._has_row_on_every_rank = self._is_epoch_ending = False
+        self._has_row_on_every_rank = self._is_epoch_ending = self._reseeds_cudnn = False
         self._scored: ScoredWeights | None = None
         self._tuners_off = ExitStack()
         self._last_boundary: tuple[int, ...] | None = None
         trainer.engine_checkpoints = self.checkpointer.view
         trainer.uneven_length = self._uneven_length
-        trainer.load_from(start.given_checkpoint(self.branch.with_weights_fitted if self.branch else dict))
+        self._training_weights: Mapping[str, torch.Tensor] = {}
+        self._before_closing = CallbacksBeforeClosing(trainer)
+        self.fit = self._resumable_fit()
+
+    def _resumable_fit(self) -> ResumableFit:
+        setup, objects, hardware = self.setup, self.setup.objects, self.setup.hardware
+        fit = Fit(
+            trainer=self.trainer,
+            data=setup.data,
+            world=setup.world,
+            device=hardware.device,
+            device_index=hardware.index,
+            allows_objects=objects.store.unsafe,
+            is_first=self.plan.index == 0,
+            initial_layers=objects.initial_layers,
+            watch=objects.watch,
+        )
+        saved = self.start.saved_fit(setup.module, self._fitted)
+        if saved and self.branch:
+            saved = replace(
+                saved, has_new_settings=bool(saved.state.branch and saved.state.branch.changed), takes=self.branch.keeps
+            )
+        return ResumableFit(fit, self, saved, self.start.inherited())
+
+    def _fitted(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        resumed = self.start.resumed
+        assert resumed is not None
+        self._training_weights = checkpoint.get(TRAINING_WEIGHTS, {})
+        if is_below_limits(self.plan, resumed.stages[-1], resumed.epoch):
+            checkpoint["callbacks"] |= resumed.callbacks_before_closing or {}
+        return self.branch.with_weights_fitted(checkpoint) if self.branch else checkpoint
 
     def train(self) -> None:
         self.session.loggers.steps_before = self.session.loggers.step = self.counters.steps_before
         try:
-            with self._tuners_off:
+            with self._tuners_off, self.fit.running():
                 self.setup.fit(self)
         except Exception as error:
             try:
@@ -105,12 +140,9 @@ class TrainingStage(Observer):
     def optimizers_ready(self) -> None:
         self.start.order_parameters(self.trainer)
         self.start.carry_optimizer_state(self.trainer)
-        resumed, built = self.start.resumed, BuiltAs.of(self.trainer, self.setup.objects.as_built.buffers)
-        if (
-            resumed
-            and not self.branch
-            and has_regrouped_ties(self.trainer, self.trainer.checkpoint_being_loaded, resumed)
-        ):
+        resumed, built = self.start.resumed, BuiltAs.of(self.trainer, self.setup.objects.initial_layers.buffers)
+        loading = self.fit.resume.loading if self.fit.resume else None
+        if resumed and loading and not self.branch and has_regrouped_ties(self.trainer, loading.checkpoint, resumed):
             notice("A pattern now covers tied weights that it missed before, so the optimizer's state goes by name.")
             note = BranchNote(changed=["optimizer", "freeze"])
             resumed = self.start.resumed = replace(resumed, branch=note)
@@ -118,8 +150,8 @@ class TrainingStage(Observer):
         self._built_as = self._built_as or vars(built)
         if resumed:
             self.own_schedules.note_fresh()
-        if self.branch:
-            self.branch.fit_optimizers(built)
+        if self.branch and loading:
+            self.branch.fit_optimizers(built, loading)
         is_replayed = self.branch and self.branch.replays_schedules
         self.schedules.note_base_rates(resumed.schedules if resumed and not is_replayed else None)
 
@@ -131,14 +163,18 @@ class TrainingStage(Observer):
     @override
     def training_started(self) -> None:
         session = self.session
+        self.start.release()
         if self.start.resumed:
-            self.load_state_dict(self.start.resumed)
+            session.metrics_log.forget_pending()
         if self.branch:
             self.branch.report()
         if self.setup.world.is_rank_zero:
             show_sizes(self.setup)
         self._tuners_off.close()
-        self.checkpointer.start(vars(self.position.state_dict().rank))
+        self.fit.save.check(self.setup.objects.store.prepare)
+        self.checkpointer.start()
+        is_repeatable = torch.are_deterministic_algorithms_enabled()  # Otherwise the cost would buy nothing.
+        self._reseeds_cudnn = is_repeatable and has_cudnn_dropout(self.setup.module, self.setup.hardware.device)
         self.schedules.start()
         session.record.stage_started(self.plan.index, self.setup.batch_size, self.setup.accumulate, self._length.steps)
         if self.counters.run_step == 0 and not self.setup.hardware.shards:  # Rank 0 cannot run the model alone.
@@ -153,13 +189,11 @@ class TrainingStage(Observer):
 
     @override
     def before_epoch(self) -> None:
-        self.position.before_epoch()
         self.losses.begin_epoch()
 
     @override
     def before_batches(self) -> None:
         self.counters.epochs_begun = self.trainer.current_epoch + 1
-        self.position.before_batches()
         self.nan_report.begin_batches(self.trainer.epoch_loop.batch_idx + 1)
         self._begin_step()
 
@@ -199,6 +233,10 @@ class TrainingStage(Observer):
             self.schedules.step()
 
     @override
+    def before_closing_validation(self) -> None:
+        self._before_closing.before_validation()
+
+    @override
     @contextmanager
     def validating(self) -> Iterator[None]:
         self.losses.settle()
@@ -216,6 +254,7 @@ class TrainingStage(Observer):
             self.schedules.end_validation()
         else:
             self._closed_with = "a validation"
+            self._before_closing.after_validation()
         self.checkpointer.after_validation()
         if not stepped and self.checkpointer.has_top_score:  # By the next boundary, the weights will differ.
             self._save(resumable=False)
@@ -234,7 +273,7 @@ class TrainingStage(Observer):
     @override
     def epoch_cut_short(self) -> None:
         self._closed_with = " and ".join(filter(None, [self._closed_with, "an epoch's end"]))
-        self.position.hold()
+        self.fit.save.hold()
 
     @override
     def batches_done(self) -> None:
@@ -246,14 +285,13 @@ class TrainingStage(Observer):
         self._keep_scored_weights()
 
     @override
-    def epoch_done(self, whole: bool) -> None:
+    def epoch_done(self) -> None:
         if self.trainer.position == 0 and not self.trainer.should_stop:
             raise self.plan.error(f"the training data gave no batch in epoch {self.trainer.current_epoch - 1}.", "data")
-        self.position.epoch_done()
         self.stopping.sync(self.checkpointer.is_overdue)
         self._write_row()
         self._fail_if_over_untrained()  # Before a checkpoint has the stage as ended.
-        if whole:
+        if not self.trainer.epoch_loop.was_cut_short:
             self.schedules.end_epoch()
         self.checkpointer.after_epoch()
         self._save_if_due(ends_epoch=True)
@@ -294,42 +332,51 @@ class TrainingStage(Observer):
 
     # Saving and resuming.
 
-    def state_dict(self, place: Place, *, resumable: bool) -> StageState:
-        """All ranks must call it."""
-        trainer, record = self.trainer, self.session.record.current
-        return StageState(
-            stage=self.plan.index,
-            step=self.counters.run_step,
-            epoch=place.epoch,
-            position=place.batch,
-            resumable=resumable,
-            should_stop=trainer.should_stop,
-            stages=record.stages[: self.plan.index + 1],
-            hardware=record.hardware,
-            ranking=self.checkpointer.state_dict(),
-            schedules=self.schedules.state_dict(),
-            optimized=optimized_names(trainer),
-            metrics={name: float(value) for name, value in trainer.callback_metrics.items()},
-            ranks=self.checkpointer.gather_if_ranks_agree(place.rank, self.counters.run_step),
-            strict_loading=self.setup.module.strict_loading,
-            tuned=tuned_values(trainer),
-            skipped_steps=self.skipped.count,
-            end_reason=self.stopping.state_dict(),
-            closed_with=self._closed_with,
-            length=self._length.state_dict(),
-            history=self.session.metrics_log.state_dict(),
-            run=record.identity(),
-            built_as=self._built_as,
-        )
+    @override
+    def parts(self) -> list[Part]:
+        trainer, record, early = self.trainer, self.session.record.current, Phase.AFTER_OPTIMIZERS
+        return [
+            Part("stage", lambda: self.plan.index),
+            Part("step", lambda: self.counters.run_step),
+            Part("stages", lambda: record.stages[: self.plan.index + 1]),
+            Part("hardware", lambda: record.hardware),
+            Part("run", record.identity),
+            Part("history", self.session.metrics_log.state_dict),
+            Part("optimized", lambda: optimized_names(trainer)),
+            Part("tuned", lambda: tuned_values(trainer)),
+            Part("built_as", lambda: self._built_as),
+            Part("length", self._length.state_dict),
+            Part("callbacks_before_closing", self._before_closing.state_dict),
+            Part("end_reason", self.stopping.state_dict, self.stopping.load_state_dict, early),
+            Part("ranking", self.checkpointer.state_dict, self.checkpointer.load_state_dict, early),
+            Part("schedules", self.schedules.state_dict, self._load_schedules),
+            Part("skipped_steps", lambda: self.skipped.count, partial(setattr, self.skipped, "count")),
+            Part("closed_with", lambda: self._closed_with, self._load_closing),
+            Part("losses", self.losses.state_dict, self.losses.load_state_dict, is_per_rank=True),
+            Part("draws", self._drawn_splits, is_per_rank=True),
+        ]
 
-    def load_state_dict(self, saved: StageState) -> None:
-        self.trainer.should_stop = saved.should_stop
-        self.stopping.load_state_dict(saved.end_reason)
-        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in saved.metrics.items()})
-        self.checkpointer.load_state_dict(saved.ranking)
-        self.position.reenter_epoch(saved)
-        self.trainer.restore_again()
-        self.setup.optimizers_restored()
+    @override
+    def changed_lengths(self) -> Sequence[tuple[int, int]]:
+        before = (self.start.resumed and self.start.resumed.length) or {}
+        pairs = [(before.get("steps"), self._length.steps), (before.get("epochs"), self._length.epochs)]
+        return [(old, new) for old, new in pairs if old and new and old != new]
+
+    @override
+    def keeps_modes(self) -> bool:
+        return not self.branch or self.branch.keeps_modes
+
+    @override
+    def has_pending_gradients(self) -> bool:
+        return is_batch_norm_epoch_next(self.setup)
+
+    def _drawn_splits(self) -> dict[str, Any]:
+        return kept.draws.state_dict() if (kept := self.setup.objects.kept_splits) else {}
+
+    def _load_schedules(self, state: dict[str, Any] | None) -> None:
+        saved, weights, self._training_weights = self.start.resumed, self._training_weights, {}
+        assert saved is not None
+        restore_training_weights(self.trainer.optimizers, self.setup.module, weights)
         if self._length.may_differ_from(saved):
             self.own_schedules.stretch()
         if self.branch and self.branch.replays_schedules:
@@ -338,14 +385,14 @@ class TrainingStage(Observer):
             self.schedules.load_state_dict(saved.schedules)
         if self.branch:
             self.branch.reset_plateaus(self.schedules)
-        self.skipped.count = saved.skipped_steps
-        self._closed_with = saved.closed_with if self.trainer.is_over else None
-        self.position.load_state_dict(saved, with_modes=not self.branch or self.branch.keeps_modes)
-        self.session.metrics_log.forget_pending()
+
+    def _load_closing(self, closed_with: str | None) -> None:
+        if self.trainer.is_over and self.start.resumed:
+            self._closed_with = closed_with
+            self._before_closing.load_state_dict(self.start.resumed.callbacks_before_closing)
 
     def _measured_length(self) -> Length:
-        batch = self.start.resumed and self.position.batch_to_resume_at(self.start.resumed)
-        return stage_length(self.setup, self.start.resumed, batch or 0)
+        return stage_length(self.setup, self.start.resumed, (self.fit.resume and self.fit.resume.batch) or 0)
 
     def _uneven_length(self) -> int | None:
         if self.start.resumed is None:
@@ -356,6 +403,8 @@ class TrainingStage(Observer):
     def _begin_step(self) -> None:
         self.session.loggers.step = self.counters.run_step + 1
         self.step_metrics.begin_step()
+        if self._reseeds_cudnn:
+            reseed_cudnn_dropout(self.setup.hardware.device, self.setup.hardware.index)
         if self.checks_gradients:
             self.skipped.begin_step()
 
@@ -427,7 +476,7 @@ class TrainingStage(Observer):
     def _save(self, *, resumable: bool = True, done: bool = False, is_routine: bool = False) -> None:
         with self.trainer.profiler.profile("checkpoints"), self.session.signals.saving(), self.setup.saving() as more:
             self.losses.settle()
-            checkpoint = self.checkpointer.lightnings_checkpoint() | more
+            checkpoint = self.fit.save.lightnings_checkpoint() | more
             scored, self._scored = self._scored, None
             if scored and self.setup.world.all_reduce_max(scored.differ_from(checkpoint))[0]:
                 self._write(checkpoint | scored.entries, resumable=False, done=False, is_routine=False)
@@ -439,16 +488,20 @@ class TrainingStage(Observer):
         ended_by = self.stopping.ended_by() if is_ended else None
         self.counters.optimizer_steps = self.trainer.global_step
         self.session.record.stage_reached(self.plan.index, self.counters, ended_by)
-        place = self.position.state_dict()
-        checkpoint["loops"] = place.loops or checkpoint["loops"]
-        checkpoint[SECTION] = self.state_dict(place, resumable=resumable).as_section()
+        gather = partial(self.checkpointer.gather_if_ranks_agree, step=self.counters.run_step)
+        state = self.fit.save.complete(checkpoint, gather, resumable=resumable)
         self.checkpointer.write(checkpoint, destination, self.nan_report.explain_weights(), is_routine=is_routine)
+        if resumable and not self.trainer.is_over and (error := unkept_state(state)):
+            self.checkpointer.wait()
+            self.setup.world.barrier()  # A rank that failed sooner would cut rank 0's writing short.
+            raise error
 
     def _keep_scored_weights(self) -> None:
         if self.checkpointer.has_top_score and may_change_at_epoch_end((self.setup.module, *self.trainer.callbacks)):
+            self.fit.save.note_score()
             with self.setup.saving():
                 self._scored = ScoredWeights(
-                    self.checkpointer.lightnings_checkpoint(), set(frozen_names(self.setup.module))
+                    self.fit.save.lightnings_checkpoint(), set(frozen_names(self.setup.module))
                 )
 
     def _status(self) -> str:

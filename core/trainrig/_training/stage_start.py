@@ -8,36 +8,39 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from trainrig._build import module_state
-from trainrig._build.base_weights import Digest, differing, digests_of, left_out_of
+from trainrig._build.base_weights import Digest, differing, digests_of, filled, left_out_of
 from trainrig._build.model import frozen
 from trainrig._build.objects import RunObjects
 from trainrig._build.parameters import is_covered, named_parameters
 from trainrig._build.state_dicts import load_state
-from trainrig._build.stripped import bare_name, restore_stripped
 from trainrig._build.weights import (
     load_checkpoint,
     load_left_out,
     restore_base,
     start_from_file,
     start_from_files,
-    users_model,
 )
-from trainrig._checkpoints.reading import read_state, sound_or_twin
+from trainrig._checkpoints.reading import sound_or_twin
 from trainrig._checkpoints.state import own_state_in
 from trainrig._checkpoints.top_k import best_in, kept_in
 from trainrig._checkpoints.users_files import follow_move
 from trainrig._config.record import recorded
-from trainrig._lightning.connectors import GivenCheckpoint
 from trainrig._plan.plan import StagePlan
 from trainrig._runs.record import Best
+from trainrig._state import module_state
+from trainrig._state.module_state import users_model
+from trainrig._state.saving import Saved
+from trainrig._state.stripped import bare_name, restore_stripped
+from trainrig._trainer.resume import SavedFit
 
 
 class StageStart:
     def __init__(self, objects: RunObjects, stage: StagePlan, last: Path | None, *, is_model_new: bool) -> None:
         """`last` is the run's newest checkpoint: one of this stage, or the final one of the stage before."""
         self._objects, self._stage, self._last, self._is_model_new = objects, stage, last, is_model_new
-        self._state = read_state(objects.store, last) if last else None
+        self._checkpoint: dict[str, Any] = objects.store.read(last) if last else {}
+        """Its tensors stay on disk until they are used."""
+        self._state = own_state_in(self._checkpoint, last) if last else None
         self.resumed = self._state if self._state and self._state.stage == stage.index else None
         """The state to go on from, if the stage has begun before."""
 
@@ -48,11 +51,23 @@ class StageStart:
         is_resumed = bool(self.resumed and own and own.feeds)
         self._objects.keep_splits(self._stage, own.draws if own else {}, "fit", is_resumed=is_resumed)
 
-    def given_checkpoint(self, fitted: Callable[[dict[str, Any]], dict[str, Any]]) -> GivenCheckpoint | None:
+    def saved_fit(self, module: LightningModule, fitted: Callable[[dict[str, Any]], dict[str, Any]]) -> SavedFit | None:
         if self.resumed is None or (last := self._last) is None:
             return None
-        store, run_folder = self._objects.store, last.parents[1]
-        return GivenCheckpoint(last, lambda: fitted(follow_move(store.read(last, lazily=False), run_folder)))
+
+        def read() -> dict[str, Any]:
+            checkpoint = follow_move(self._objects.store.read(last, lazily=False), last.parents[1])
+            return filled(fitted(checkpoint), module)
+
+        return SavedFit(last, self.resumed, read)
+
+    def inherited(self) -> Saved | None:
+        """The observed state that the stage before has left, for objects that this process has built anew."""
+        if self.resumed or self._state is None or not self._is_model_new or not self._stage.index:
+            return None
+        saved = module_state.latest(self._own()).get(module_state.OBSERVED, {"entries": []})
+        kept = [x for x in saved["entries"] if self._objects.outlives(self._before, self._stage, x["place"][0])]
+        return {**saved, "entries": kept} if kept else None
 
     @property
     def best(self) -> Best | None:
@@ -72,8 +87,8 @@ class StageStart:
                 module_state.restore_frozen(modules, names)
             return
         # For `setup` hooks that copy them. Layers that those hooks make get theirs in `load_weights`.
-        load_state(users_model(module), self._objects.store.read(self._last)["state_dict"])
-        module_state.restore_values(module, state, self._objects, with_loss=False)
+        load_state(users_model(module), self._checkpoint["state_dict"])
+        module_state.restore_values(module, state, self._objects.initial_layers, self._objects.device, with_loss=False)
         module_state.restore_metrics(modules, state)
         with frozen(module, _frozen_by(self._before, module)):
             module_state.restore_modes(modules, state)  # On leaving, the part that the config froze is thawed.
@@ -81,15 +96,13 @@ class StageStart:
     def load_weights(self, module: LightningModule) -> None:
         objects, stage = self._objects, self._stage
         if self.resumed and self._last:  # Lightning loads them. The run's own checkpoint wins over `start_from`.
-            checkpoint = objects.store.read(self._last)
+            checkpoint = self._checkpoint
             if not self.resumed.strict_loading:
                 load_left_out(objects, stage, module, checkpoint)
             if objects.plan.saves_trained_only and not left_out_of(checkpoint):  # `trained_only` has been set since.
                 start_from_files(objects, stage, module)
                 objects.base = self._digests(module)
             self._restore_base(stage, module, checkpoint)
-            # What the start hooks derive from these is then right. They are restored again after those hooks.
-            module_state.restore_values(module, self._own(), objects, with_loss=True)
         elif self._state is None:
             start_from_files(objects, stage, module)
             objects.base = self._digests(module)
@@ -110,7 +123,7 @@ class StageStart:
         """What the file does not have stays as the stage before left it."""
         assert self._last is not None
         objects = self._objects
-        if self._is_model_new and left_out_of(checkpoint := objects.store.read(self._last)):
+        if self._is_model_new and left_out_of(checkpoint := self._checkpoint):
             self._restore_base(self._before, module, checkpoint)
             load_state(module, checkpoint["state_dict"])
         before = self._digests(module)
@@ -124,6 +137,10 @@ class StageStart:
     def _digests(self, module: LightningModule) -> dict[str, Digest]:
         plan = self._objects.plan
         return digests_of(module, plan, _frozen_by(self._stage, module)) if plan.saves_trained_only else {}
+
+    def release(self) -> None:
+        """Once training has started, so that the file can be replaced."""
+        self._checkpoint = {}
 
     def order_parameters(self, trainer: Trainer) -> None:
         """An optimizer's state goes by position, and a list made from a set or after pruning has another order."""

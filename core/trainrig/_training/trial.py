@@ -149,7 +149,7 @@ class _Timing(Observer):
         return sum(each.samples for each in marks[1:]) / (marks[-1].time - marks[0].time)
 
     @override
-    def training_started(self) -> None:
+    def start_hooks_done(self) -> None:
         if self._on_start:
             samples = self._setup.data.samples_per_rank  # This process has them all.
             self._on_start(self._setup.data.batch_size, samples and samples // self._ranks)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import zip_longest
 
 from trainrig._errors import listed
@@ -48,12 +49,16 @@ def lost(one: Trace, other: Trace, steps: Collection[int]) -> list[Suspect]:
     return list(dict.fromkeys(name for a, b in pairs for name in a | b if a.get(name) != b.get(name)))
 
 
+def _hides(pattern: str, suspects: Sequence[Suspect]) -> bool:
+    return pattern.startswith("!") and any(fnmatchcase(str(each), pattern[1:]) for each in suspects)
+
+
 def advice(difference: Difference, suspects: Sequence[Suspect], named: Sequence[str]) -> list[str]:
     """`named` is what `checkpoint.attributes` has already."""
     lines = []
     of_model, of_holders, of_data = ([x for x in suspects if x.kind == kind] for kind in ("model", "holder", "data"))
     if of_model:
-        patterns = ", ".join(map(repr, [*named, *map(str, of_model)]))
+        patterns = ", ".join(map(repr, [*(each for each in named if not _hides(each, of_model)), *map(str, of_model)]))
         lines.append(f"The model loses {listed(of_model)}. To save that, set checkpoint.attributes: [{patterns}]")
     if of_holders:
         owners = listed(dict.fromkeys(each.owner for each in of_holders))
@@ -68,5 +73,5 @@ def advice(difference: Difference, suspects: Sequence[Suspect], named: Sequence[
         )
     return lines or [
         "No attribute of the model or of a callback is lost, so look for state in a global variable, a class, a "
-        "closure or a file. Move it to an attribute of the model, and name that in checkpoint.attributes."
+        "closure or a file. Move it to an attribute of the model or of a callback, which is saved."
     ]

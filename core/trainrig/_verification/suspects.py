@@ -11,10 +11,12 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.loggers import Logger
 from torch.utils.data import DataLoader, Dataset
 
-from trainrig._build.attributes import attributes_of
-from trainrig._data.digest import attributes, digest
-from trainrig._data.generators import GENERATORS
 from trainrig._lightning.trainer import ObservedTrainer
+from trainrig._state.digest import attributes, digest
+from trainrig._state.generators import GENERATORS
+from trainrig._state.module_state import users_model
+from trainrig._state.walk import inherited_attributes
+from trainrig._state.watch import holders_of_modules
 
 _MOST_ITEMS = 200
 _MOST_ELEMENTS = 2**22
@@ -33,7 +35,11 @@ class Suspect(NamedTuple):
 
 def suspects(trainer: ObservedTrainer, callbacks: list[Callback]) -> dict[Suspect, str]:
     module = trainer.lightning_module
-    found = {Suspect("model", each.shown): fingerprint(each.value) for each in attributes_of(module)}
+    found = {
+        Suspect("model", f"{holder.label}.{name}".strip(".")): each
+        for holder in holders_of_modules(users_model(module), "model", "")
+        for name, each in _own(holder.value)
+    }
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     holders = [*callbacks, getattr(trainer, "datamodule", None), *trainer.optimizers, *schedulers]
     for holder in holders:
@@ -49,8 +55,12 @@ def fingerprint(value: Any) -> str:
 
 
 def _own(holder: Any) -> Iterator[tuple[str, str]]:
+    kind: type = type(holder)
     for name, value in getattr(holder, "__dict__", {}).items():
-        yield name, fingerprint(value)
+        if name not in inherited_attributes(kind) and name != "_hparams":
+            yield name, fingerprint(value)
+    for name, value in vars(holder).get("_hparams", {}).items() if hasattr(holder, "__dict__") else ():
+        yield f"hparams.{name}", fingerprint(value)
 
 
 def _parts_of_data(trainer: ObservedTrainer) -> Iterator[Any]:

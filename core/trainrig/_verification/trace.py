@@ -10,11 +10,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from trainrig._build.plain import PlainModule
-from trainrig._data.digest import digest
 from trainrig._lightning.step import Step
 from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._plan.plan import StagePlan
 from trainrig._runs.history import Row
+from trainrig._state.digest import digest
 from trainrig._training.session import Session
 from trainrig._verification.suspects import Suspect, fingerprint, suspects
 
@@ -51,6 +51,8 @@ class Trace:
     boundaries: list[Boundary] = field(default_factory=list)
     history: list[Row] = field(default_factory=list)
     stopped_at: list[int] = field(default_factory=list)
+    carried: set[str] = field(default_factory=set)
+    """The attributes that its checkpoints held."""
 
     def probe(self, session: Session, stage: StagePlan) -> Callback:
         record = session.record.current.stages[stage.index]

@@ -14,6 +14,10 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
+from trainrig._build.store import build_store
+from trainrig._checkpoints.reading import read_state
+from trainrig._checkpoints.state import StageState
+from trainrig._checkpoints.store import LAST
 from trainrig._config.merge import merge
 from trainrig._config.read import read_mapping
 from trainrig._config.tree import Live, Node
@@ -26,6 +30,7 @@ from trainrig._runs.history import read_history
 from trainrig._runs.record import error_summary, read_record
 from trainrig._runs.request import RunRequest
 from trainrig._runs.scratch import scratch_folder
+from trainrig._state.module_state import OBSERVED
 from trainrig._terminal import notices_once, say
 from trainrig._training.run import train
 from trainrig._verification.compare import Difference, advice, differences, lost
@@ -56,6 +61,8 @@ def verify(plan: Plan, hardware: Hardware) -> str | None:
                 _, rank, text = min(found)
                 return text + (f"\nThis is what rank {rank} saw." if world.size > 1 else "")
         runs.tell("The resume is exact: every batch, loss, weight and metric is the same.")
+        if resumed.carried:
+            runs.tell(f"These attributes changed in training, and were carried: {listed(sorted(resumed.carried), 30)}.")
         # What is still lost a step later is not simply overwritten by each batch.
         unsaved = [each for each in lost(whole, resumed, [step + 1 for step in stops]) if each.kind == "model"]
         if unsaved:
@@ -143,6 +150,8 @@ class _ShortRuns:
             if len(trace.stopped_at) == stops_before:
                 raise type(stop)(stop.signum) from None
             self._hardware.world.barrier()
+            trace.carried |= _carried(read_state(build_store(plan), self._parent / "v" / "checkpoints" / LAST))
+            self._hardware.world.barrier()
             return False
         except Exception as error:
             if request.resumed is None:
@@ -150,7 +159,7 @@ class _ShortRuns:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             cause = (
                 f"{error_summary(error)} (at {frame.filename}:{frame.lineno})\n"
-                "If it misses something that earlier steps made, name that in checkpoint.attributes."
+                "If it misses an open file or a client that earlier steps made, make that whenever it is missing."
             )
             problem = NotExact(
                 f"The resume after step {trace.stopped_at[-1]} fails, where the unbroken run does not: "
@@ -158,6 +167,11 @@ class _ShortRuns:
             )
             raise (problem if self._hardware.world.size == 1 else RunFailed(str(problem))) from error
         return True
+
+
+def _carried(state: StageState) -> set[str]:
+    saved = [rank.module[OBSERVED] for rank in state.ranks]
+    return {x["label"] for each in saved for x in each["entries"] if "unkept" not in x and not x.get("guards")}
 
 
 def _with_live_objects_copied(tree: Node) -> Node:

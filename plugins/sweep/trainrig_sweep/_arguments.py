@@ -53,7 +53,7 @@ def read_arguments(sources: Sequence[Source]) -> Arguments:
 
 def _without_long_lists(engine: Engine, grid: dict[str, list[str]]) -> Engine:
     options = SweepOptions.model_validate(engine.config.get("sweep", {}))
-    lists = {"parameters": options.parameters, "repeats": options.repeats}
+    lists: dict[str, dict[str, Any]] = {"parameters": options.parameters, "repeats": options.repeats}
     places = {
         f"sweep.{part}.{key}": key for part in lists for key, values in lists[part].items() if is_long_list(values)
     }

@@ -40,5 +40,3 @@ for method in case["evaluates"]:
 if case["predicts"] is not None:
     keep("our-predict", lambda: part(compared().predict(checkpoint="last"), case["predicts"]))
 keep("verified", verify)
-if case["attributes"]:
-    keep("verified-without-attributes", lambda: verify("checkpoint.attributes=[]"))

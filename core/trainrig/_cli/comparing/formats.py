@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainrig._cli.comparing.entries import Entry, Mean, differing
-from trainrig._components.csv_text import csv_text
+from trainrig._csv_text import csv_text
 from trainrig._terminal import printable
 
 

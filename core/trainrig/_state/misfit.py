@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
-from trainrig._build.compiled import key_speller, keys_matched
 from trainrig._errors import ConfigError, listed
+from trainrig._state.compiled import key_speller, keys_matched
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainrig._data.randomness import derive
+from trainrig._state.randomness import derive
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _DEEPEST = 8
@@ -129,3 +129,20 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
     elif state is not None:
         generator.setstate(state)
+
+
+def type_of_generator(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.device.type}"
+    if isinstance(generator, np.random.Generator):
+        return f"numpy {type(generator.bit_generator).__name__}"
+    return "python" if isinstance(generator, random.Random) else "legacy"
+
+
+def new_generator(kind: str) -> Any:
+    library, _, variant = kind.partition(" ")
+    if library == "torch":
+        return torch.Generator(variant)
+    if library == "numpy":
+        return np.random.Generator(getattr(np.random, variant)())
+    return random.Random() if library == "python" else np.random.RandomState()

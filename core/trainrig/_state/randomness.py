@@ -79,3 +79,15 @@ def set_rng_state(state: Mapping[str, Any], device: Device, index: int) -> None:
     torch.default_generator.set_state(torch.frombuffer(bytearray.fromhex(state["torch"]), dtype=torch.uint8))
     if state.get(device.name) is not None:
         device.set_rng_state(state[device.name], index)
+
+
+def has_cudnn_dropout(model: torch.nn.Module, device: Device) -> bool:
+    """cuDNN keeps the state of a recurrent layer's dropout outside the device's generator, where no save reaches."""
+    layers = [each for each in model.modules() if isinstance(each, torch.nn.RNNBase)]
+    return device.name == "cuda" and any(each.dropout and each.num_layers > 1 for each in layers)
+
+
+def reseed_cudnn_dropout(device: Device, index: int) -> None:
+    """Setting the generator's state makes cuDNN draw a new seed from it, as it does after a resume."""
+    if (state := device.rng_state(index)) is not None:
+        device.set_rng_state(state, index)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainrig._data.generators import GENERATORS, generator_state
 from trainrig._hardware.shards import local
+from trainrig._state.generators import GENERATORS, generator_state
 
 
 def digest(value: Any) -> str:

@@ -9,27 +9,24 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 from torchmetrics import Metric
 
-from trainrig._build.as_built import AsBuilt
-from trainrig._build.attributes import restore_attributes, saved_attributes
-from trainrig._build.compiled import keyed_like, uncompiled_name
-from trainrig._build.objects import RunObjects
-from trainrig._build.plain import PlainModule
-from trainrig._build.stripped import bare_name
 from trainrig._distributed.metrics import metric_state, set_metric_state
+from trainrig._state.compiled import keyed_like, uncompiled_name
+from trainrig._state.layers import InitialLayers
+from trainrig._state.named_attributes import restore_attributes
+from trainrig._state.stripped import bare_name
 
+OBSERVED, BEFORE_HOOKS, AS_SCORED = "observed", "before_hooks", "as_scored"
+"""What has changed in any attribute; that as it was before hooks that a resume runs again; and at the top score."""
 AT_END = "at_end"
 """Where `max_steps` cut an epoch short, the state is that of the last step, and this key has that of the end."""
 FROZEN_AT_START = "frozen_at_start"
 """What earlier stages left frozen. The optimizer and the strategy of a later one were built around that."""
 
 
-def module_state(
-    module: LightningModule, as_built: AsBuilt, attributes: Sequence[str], *, with_gradients: bool
-) -> dict[str, Any]:
+def module_state(module: LightningModule, initial_layers: InitialLayers, *, with_gradients: bool) -> dict[str, Any]:
     modules, parameters = dict(module.named_modules()), dict(module.named_parameters())
     pending = {name: each.grad for name, each in parameters.items() if with_gradients and each.grad is not None}
-    return as_built.state_of(module) | {
-        "attributes": saved_attributes(module, attributes),
+    return initial_layers.state_of(module) | {
         "in_eval_mode": [name for name, each in modules.items() if not each.training],
         "frozen": frozen_names(module),
         "order": [name for name, _ in module.named_parameters(remove_duplicate=False)],
@@ -64,18 +61,24 @@ def as_validated(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def modules_of(module: LightningModule, *, with_loss: bool) -> dict[str, nn.Module]:
     """A plain model's loss and metrics belong to one stage."""
-    if with_loss or not isinstance(module, PlainModule):
+    if with_loss or (model := users_model(module)) is module:
         return dict(module.named_modules())
-    return dict(module.model.named_modules(prefix="model"))
+    return dict(model.named_modules(prefix="model"))
 
 
-def restore_values(module: LightningModule, state: Mapping[str, Any], objects: RunObjects, *, with_loss: bool) -> None:
-    """Buffers, settings, attributes and the parameters' order: the part that bears on what the model computes."""
-    modules, hardware = modules_of(module, with_loss=with_loss), objects.hardware
+def users_model(module: nn.Module) -> nn.Module:
+    """The plain model within the engine's wrapper, or else the LightningModule itself."""
+    return module.plain_model if hasattr(type(module), "plain_model") else module  # type: ignore[return-value]
+
+
+def restore_values(
+    module: LightningModule, state: Mapping[str, Any], layers: InitialLayers, device: torch.device, *, with_loss: bool
+) -> None:
+    """Buffers, torch's settings and the parameters' order. `device` is the one that the model is to run on."""
+    modules = modules_of(module, with_loss=with_loss)
     by_path = {key: keyed_like(module, state[key]) for key in ("buffers", "settings", "attributes") if key in state}
     state = {**state, **by_path}
-    objects.as_built.restore(modules, state, module.device)
-    device = "cpu" if hardware.device.name == "cpu" else f"{hardware.device.name}:{hardware.index}"
+    layers.restore(modules, state, module.device)
     restore_attributes(modules, state.get("attributes", {}), device)
     _restore_order(modules, state.get("order", []))
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainrig._data.digest import digest
 from trainrig._signatures import signature
+from trainrig._state.digest import digest
 
 _NO_LAYERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -23,7 +23,7 @@ class _Layer:
     """The digest of each buffer that has not been seen to change."""
 
 
-class AsBuilt:
+class InitialLayers:
     """What is unchanged need not be saved, and follows the user's code if that is edited before a resume.
 
     All of a layer that was made later, as in `setup`, counts as changed.

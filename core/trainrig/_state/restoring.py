@@ -1,0 +1,146 @@
+"""Puts saved attributes back, in place wherever others may refer to them."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainrig._state import walk
+from trainrig._state.baseline import ABSENT, CONTENTS, Node
+from trainrig._state.encoding import Decoder, Missing
+from trainrig._state.saving import Saved
+from trainrig._state.transient import Placeholders, is_deadline
+from trainrig._state.walk import ATOMS
+from trainrig._state.watch import RUN_AGAIN, Change, Watch, hooks_in
+
+Entry = Mapping[str, Any]
+Takes = Callable[[Entry], bool]
+
+
+def takes_all(entry: Entry) -> bool:
+    return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """How the process that restores differs from the one that saved."""
+
+    has_new_settings: bool = False
+    """Then the numbers that its own hooks have derived win."""
+    lengths: Sequence[tuple[int, int]] = ()
+    """The steps and the epochs before and now, where they differ."""
+    is_older: bool = False
+    """Whether the state is from before this process's hooks, so that whatever they have set stays."""
+    is_trusted: bool = True
+    """Whether it may name classes and functions, and hold pickles."""
+
+
+def restore(watch: Watch, saved: Saved, rules: Rules, takes: Takes = takes_all) -> None:
+    if entries := list(filter(takes, saved["entries"])):
+        restorer = _Restorer(watch, saved["table"], rules)
+        for entry in entries:
+            restorer.put_back(entry)
+
+
+def restore_outline(watch: Watch, outline: Saved, later: Saved, rules: Rules, takes: Takes = takes_all) -> None:
+    """`later` has the values that were too large for it."""
+    large = set(outline.get("large", ()))
+    restore(watch, later, rules, lambda entry: entry["place"] in large and takes(entry))
+    restore(watch, outline, rules, takes)
+
+
+class _Restorer:
+    def __init__(self, watch: Watch, table: list[Any], rules: Rules) -> None:
+        self._watch, self._rules = watch, rules
+        self._holders, self._landmarks = watch.look("start"), watch.landmarks()
+        watch.count_named_as_changed(self._holders)
+        self._baselines = {each.key: watch.baseline(each) for each in self._holders}
+        known = {id(node.value) for each in self._baselines.values() for node in each.nodes.values()}
+        known |= set(map(id, self._landmarks.values()))
+        texts = Placeholders(watch.folders)
+        self._decoder = Decoder(table, self._find, known, texts, watch.device, is_trusted=rules.is_trusted)
+
+    def put_back(self, entry: Entry) -> None:
+        node, key, rules = self._node_at(*entry["place"][:2]), entry["place"][2], self._rules
+        if node is None or self._watch.is_left_out(entry["label"]) or _is_registered(node, key):
+            return
+        if not all(map(self._is_here, entry.get("guards", ()))):  # The flag would keep that from being made again.
+            return
+        present, saved, is_set_here = node.get(key), entry["value"], self._is_set_here(node, key)
+        if is_set_here and (rules.is_older or self._has_last_word(node, key, entry)):
+            return
+        decoder = self._decoder
+        decoder.keeps_number = lambda old, new: entry["cause"] in ("setup", "start") and _follows(old, new, rules)
+        try:
+            if decoder.tag_of(saved) == "state_dict":
+                return decoder.load_into(present, saved[1], entry["label"])
+            if key == CONTENTS:
+                decoder.fill(present, saved)
+            else:
+                in_place = (is_set_here and entry["cause"] in RUN_AGAIN) or self._watch.is_named(entry["label"])
+                node.set(key, decoder.decode(saved, present, in_place=in_place))
+        except Missing:  # Such as an open file. The code that made it makes it again.
+            return
+        node.count_as_seen(key)
+        self._watch.changes[node, key] = Change(
+            cause=entry["cause"],
+            look=self._watch.changes[node, key].look if is_set_here else 0,
+            step=self._watch.step,
+            as_made=self._watch.baseline_of_value(node.get(key)) if entry["is_as_made"] else None,
+            is_by_fetch=entry["is_by_fetch"],
+            is_restored=not (is_set_here and node.get(key) is present),
+            guards=entry.get("guards"),
+        )
+
+    def _has_last_word(self, node: Node, key: str, entry: Entry) -> bool:
+        """Whether what this process's hooks have made stays, since it is the same thing made for this process."""
+        present, cause, saved, rules = node.get(key), entry["cause"], entry["value"], self._rules
+        if self._decoder.tag_of(saved) in ("clock", "moment"):
+            return present is not None
+        if not entry["is_as_made"] or cause == "epoch" or present is ABSENT:
+            return False
+        if "load" in (cause, (cause_here := self._watch.changes[node, key].cause)):
+            return cause_here == "load" and self._watch.is_as_made((node, key))
+        if isinstance(present, os.PathLike) or (type(present) is str and os.path.isabs(present)):
+            return True
+        if type(present) in ATOMS:
+            return cause == "setup" or rules.has_new_settings or (is_deadline(present) and is_deadline(saved))
+        is_resized = bool(rules.lengths) and self._decoder.length_of(saved) not in (None, walk.length_of(present))
+        return is_resized or (cause == "setup" and rules.has_new_settings)
+
+    def _node_at(self, holder: str, path: str) -> Node | None:
+        return self._baselines[holder].nodes.get(path) if holder in self._baselines else None
+
+    def _find(self, name: Any) -> Any:
+        node = name[0] and self._node_at(*name)
+        if (found := node.value if node else self._landmarks.get(name[1]) if name[0] is None else None) is None:
+            raise Missing
+        return found
+
+    def _is_set_here(self, node: Node, key: str) -> bool:
+        return (change := self._watch.changes.get((node, key))) is not None and not change.is_restored
+
+    def _is_here(self, guarded: Any) -> bool:
+        if isinstance(guarded, int):
+            return hooks_in(self._holders) >= guarded
+        return bool((node := self._node_at(*guarded[:2])) and self._is_set_here(node, guarded[2]))
+
+
+def _follows(old: Any, new: Any, rules: Rules) -> bool:
+    """Whether a number that a hook has derived again differs from the saved one just as the fit's length does."""
+    if type(old) not in (int, float) or type(new) not in (int, float) or not (old > 0 < new != old):
+        return False
+    for before, now in rules.lengths:
+        ratio = now / before
+        is_share = (new > old) == (ratio > 1) and abs(new - old * ratio) <= (ratio + 1 if new % 1 == 0 else new / 1e6)
+        is_rate = math.isclose(new * ratio, old, rel_tol=1e-6)
+        is_decay = math.isclose(math.log(new) * ratio, math.log(old), rel_tol=1e-6)
+        if is_share or is_rate or is_decay or new - old == now - before:
+            return True
+    return False
+
+
+def _is_registered(node: Node, key: str) -> bool:
+    """Whether it is a parameter, a buffer or a submodule here, which an attribute would hide."""
+    return any(key in walk.own_dict(node.value).get(table, ()) for table in ("_parameters", "_buffers", "_modules"))

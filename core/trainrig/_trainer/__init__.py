@@ -1,0 +1,1 @@
+"""One resumable fit, for any Trainer. It is given built objects, and knows nothing of configs."""
