@@ -27,6 +27,7 @@ OF_OTHERS |= {"_foreach_lerp_", "_metadata", "_fields", "_asdict", "_replace", "
 OF_OTHERS |= {"_non_persistent_buffers_set", "_get_sequence_number_for_group", "_get_backend", "_device_types"}
 OF_OTHERS |= {"_current_frames", "_forkserver", "_ex_iterable"}  # Of sys, multiprocessing and datasets.
 OF_OTHERS |= {"_call_impl"}  # Of nn.Module.
+OF_OTHERS |= {"_reduce_lr"}  # Of ReduceLROnPlateau.
 OF_OTHERS |= {"_clear", "_run_exitfuncs"}  # Of atexit, as multiprocessing itself uses them from Python 3.12.4 on.
 OF_OTHERS |= {"_modules", "_comm_hooks", "_rebuild_buckets", "_push_all_rebuilt_params", "_remove_autograd_hooks"}
 # What autograd's nodes keep for the backward pass.

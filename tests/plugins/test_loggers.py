@@ -13,6 +13,7 @@ from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.hparams import backend_context, metadata
 
 import zoo as models
+from resuming import interrupted
 from support import ENGINE, PLAIN, record, series, train, zoo
 from trainrig import ConfigError, Engine, testing
 
@@ -84,6 +85,48 @@ def test_tensorboard_is_the_default_and_shows_curves_images_and_hyperparameters(
     session = metadata.parse_session_start_info_plugin_data(content[metadata.SESSION_START_INFO_TAG])
     assert session.hparams["optimizer.args.lr"].number_value == 0.1
     assert "hp_metric" not in read.Tags()["scalars"]
+
+
+class OwnAxes(Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        step = trainer.global_step
+        module.log_dict({"by_samples": float(step), "step": 8.0 * step})
+        trainer.logger.experiment.add_scalar("ahead", step, 100 + step)
+        trainer.logger.experiment.add_scalar("behind", step, step // 4)
+
+
+def curves(run):
+    """Each scalar's points, as TensorBoard's server reads them. Its reader for scripts must agree."""
+    read, served = events(run.folder), plugin_event_accumulator.EventAccumulator(str(run.folder / "tensorboard"))
+    served.Reload()
+    tags = [tag for tag in read.Tags()["scalars"] if not tag.startswith(("time/", "memory/"))]
+    found = {tag: [(each.step, each.value) for each in read.Scalars(tag)] for tag in tags}
+    assert found == {tag: [(e.step, e.tensor_proto.float_val[0]) for e in served.Tensors(tag)] for tag in tags}
+    return found
+
+
+@pytest.mark.parametrize("how", ["SIGTERM", "raise"])
+def test_tensorboard_shows_own_axes_after_two_resumes_as_for_the_unbroken_run(tmp_path, how):
+    settings = {"loggers": ["tensorboard"], "max_epochs": 3}
+    sources = interrupted(tmp_path, PLAIN, settings, batch=8, how=how, callbacks=[OwnAxes])
+    newest = max((tmp_path / "runs/t/v0/tensorboard").iterdir())
+    newest.write_bytes(newest.read_bytes() + newest.read_bytes()[:20])  # A kill has cut its last record short.
+    models.arm(tmp_path / "fuse", 7, "raise")
+    with pytest.raises(ArithmeticError):
+        train(*sources, resume=True)
+    resumed = curves(train(*sources, resume=True))
+    assert resumed["by_samples"] == [(8 * step, step) for step in range(1, 16)]
+    assert resumed["behind"] == [(step // 4, step) for step in range(1, 16)]
+    assert resumed == curves(train(*sources))
+
+
+def test_an_evaluation_hides_nothing_on_an_own_axis_from_tensorboard():
+    run = train(PLAIN, {"loggers": ["tensorboard"], "callbacks": [OwnAxes]})
+    before = curves(run)
+    run.test()
+    after = curves(run)
+    assert "test/loss" in after
+    assert (after["ahead"], after["by_samples"]) == (before["ahead"], before["by_samples"])
 
 
 def test_tensorboards_hparams_tab_has_the_columns_of_every_run():

@@ -48,6 +48,8 @@ class Loggers:
         try:
             with ExitStack() as patches:
                 for logger in self._real:
+                    if follow_run_step := getattr(logger, "follow_run_step", None):
+                        follow_run_step(lambda: self.step)
                     if hyperparameters is not None:
                         logger.log_hyperparams(dict(hyperparameters))
                     opened.append(logger)

@@ -20,7 +20,8 @@ from trainrig._terminal import say
 from trainrig._trainer.fit import keys_of
 from trainrig._training.branch_optimizers import refit_optimizers
 from trainrig._training.built_as import BuiltAs
-from trainrig._training.schedules import Schedules, forget_best
+from trainrig._training.plateau_cuts import forget_best
+from trainrig._training.schedules import Schedules
 
 
 class Branch:

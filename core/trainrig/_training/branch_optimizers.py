@@ -3,25 +3,26 @@
 Loading the state as it is would put the parent's learning rate back, in silence.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrig._build.parameters import named_parameters
 from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._errors import ConfigError
 from trainrig._state.stripped import bare_name
+from trainrig._terminal import notice
 from trainrig._training.built_as import BuiltAs, settings_of
-from trainrig._training.own_schedules import has_function, steps_taken
-from trainrig._training.schedules import SCHEDULED, replaying
+from trainrig._training.plateau_cuts import CUTS, cuts_in
+from trainrig._training.replay import SCHEDULED, CannotReplay, Replayed, has_function, replay
 from trainrig._training.stage_start import optimized_names, state_by_name
 
-# Turned on, each of these needs an entry that the state does not have.
+# A branch that turns one of these on needs buffers that the parent's state does not have.
 _WITH_OWN_STATE = ("amsgrad", "centered", "momentum")
 
 
@@ -46,18 +47,18 @@ def refit_optimizers(
     has_same_groups = _has_same_groups(trainer, states) and (_bare(names) == _bare(saved.optimized) or not note.changed)
     if before is None and not note.has("model|optimizer"):
         before = now
-    # What a LambdaLR's function reads from the model is in no state.
     has_new_schedule = note.has("schedulers") or (note.has("model") and any(map(has_function, schedules)))
     if has_same_groups and not has_new_schedule and before and _is_unchanged(before, now):
         note.kept.append("the optimizer")
         return Refit(states, schedules, is_replayed=False)
 
     before = before or _inferred(trainer, checkpoint, now)
-    configs = trainer.lr_scheduler_configs
-    lr_schedulers = [_scheduler_state(each, i, schedules, saved, before, now) for i, each in enumerate(configs)]
-    is_scheduled = bool(saved.schedules) or any(not isinstance(each.scheduler, ReduceLROnPlateau) for each in configs)
+    schedulers = [_paired(trainer, index, schedules, before, now) for index in range(len(now.schedulers))]
     refitted = []
     for index, optimizer in enumerate(trainer.optimizers):
+        own = [each for each in schedulers if each.scheduler.optimizer is optimizer]
+        if own:
+            _replay(own, states[index]["param_groups"] if has_same_groups else [], saved)
         fresh, label = optimizer.state_dict(), "the optimizer" if len(names) == 1 else f"optimizer {index}"
         if not _state_fits(index, before, now):
             note.reset.append(f"{label}, as the parent's state does not fit it")
@@ -68,11 +69,11 @@ def refit_optimizers(
         groups = fresh["param_groups"]
         if has_same_groups:
             kept = states[index]["state"] if _bare(names) == _bare(saved.optimized) else kept
-            groups = _groups(
-                groups, states[index]["param_groups"], before.groups[index], now.groups[index], is_scheduled
-            )
+            is_scheduled = saved.schedules or any(not isinstance(each.scheduler, ReduceLROnPlateau) for each in own)
+            cuts = None if is_scheduled else [cut["factors"] for each in own for cut in cuts_in(each.saved) or ()]
+            groups = _groups(groups, states[index]["param_groups"], before.groups[index], now.groups[index], cuts)
         refitted.append(fresh | {"state": kept, "param_groups": groups})
-    return Refit(refitted, lr_schedulers, is_replayed=True)
+    return Refit(refitted, [dict(each.scheduler.state_dict()) for each in schedulers], is_replayed=True)
 
 
 def has_regrouped_ties(trainer: Trainer, checkpoint: Mapping[str, Any], saved: StageState) -> bool:
@@ -109,7 +110,7 @@ def _is_unchanged(before: BuiltAs, now: BuiltAs) -> bool:
 
 
 def _inferred(trainer: Trainer, checkpoint: Mapping[str, Any], now: BuiltAs) -> BuiltAs:
-    """A class shows in the keys that it keeps."""
+    """Older checkpoints name no classes. We take a class to be the same if its saved state has the same keys."""
     groups = [list(map(settings_of, each["param_groups"])) for each in checkpoint["optimizer_states"]]
     kinds = [
         kind if optimizer.defaults.keys() <= each[0].keys() else ""
@@ -134,9 +135,13 @@ def _groups(
     saved: list[dict[str, Any]],
     built_before: list[dict[str, Any]],
     built_now: list[dict[str, Any]],
-    is_scheduled: bool,
+    cuts: list[list[float]] | None,
 ) -> list[dict[str, Any]]:
-    """A group may hold state too. Without a schedule, what a plateau or a callback has done to the rate stays."""
+    """The fresh groups, with the saved entries that the branch has not changed, since a group may hold state too.
+
+    `cuts` is None if a schedule sets the rate. Otherwise it has the factors of the parent's plateau cuts, which have
+    been replayed already. Whatever else has moved the parent's rate, such as a callback, moves the new one alike.
+    """
     groups: list[dict[str, Any]] = []
     for index, (new, old) in enumerate(zip(fresh, saved, strict=True)):
         if index >= len(built_before):  # A callback has added it, and it moves as the first does.
@@ -146,37 +151,33 @@ def _groups(
         was, now = built_before[index], built_now[index]
         kept = {key: value for key, value in old.items() if was.get(key) == now.get(key) and key not in SCHEDULED}
         group = new | kept
-        if not is_scheduled and "initial_lr" not in old and was.get("lr") and float(old["lr"]) != was["lr"]:
-            group["lr"] = new["lr"] * (float(old["lr"]) / was["lr"])
+        if cuts is not None and "initial_lr" not in old and was.get("lr"):
+            explained = was["lr"] * math.prod(each[index] for each in cuts)
+            if explained and not math.isclose(float(old["lr"]), explained):
+                group["lr"] = new["lr"] * (float(old["lr"]) / explained)
         groups.append(group)
     return groups
 
 
-def _scheduler_state(
-    config: LRSchedulerConfig,
-    index: int,
-    states: list[dict[str, Any]],
-    saved: StageState,
-    before: BuiltAs,
-    now: BuiltAs,
-) -> dict[str, Any]:
-    """Steps the scheduler, and so its optimizer's rates, to where the stage stands."""
-    scheduler, built = config.scheduler, now.schedulers[index]
-    was = before.schedulers[index] if index < len(before.schedulers) else {}
-    state = states[index] if was.get("") == built[""] else None
-    fresh: dict[str, Any] = scheduler.state_dict()
-    if isinstance(scheduler, ReduceLROnPlateau):
-        return fresh | {key: value for key, value in (state or {}).items() if was.get(key) == built.get(key)}
-    count, first = steps_taken(state or {}), steps_taken(fresh) or 0
-    if count is None:
-        count = first + (saved.stages[-1].steps if config.interval == "step" else saved.epoch) // config.frequency
+def _paired(trainer: Trainer, index: int, states: list[dict[str, Any]], before: BuiltAs, now: BuiltAs) -> Replayed:
+    """A scheduler with the state of the parent's of its class. It may have moved, if the branch has added others."""
+    config, built = trainer.lr_scheduler_configs[index], now.schedulers[index]
+    old, new = ([i for i, each in enumerate(run.schedulers) if each[""] == built[""]] for run in (before, now))
+    place = old[new.index(index)] if len(old) == len(new) else index if index in old else None
+    state = {} if place is None else states[place]
+    if place is not None and isinstance(config.scheduler, ReduceLROnPlateau):  # Its state holds its settings too.
+        kept = {key: value for key, value in state.items() if before.schedulers[place].get(key) == built.get(key)}
+        state = kept | {CUTS: cuts_in(state)}
+    return Replayed(config.scheduler, state, place, config.interval, config.frequency)
+
+
+def _replay(schedulers: list[Replayed], saved_groups: list[dict[str, Any]], saved: StageState) -> None:
     try:
-        with replaying():
-            for _ in range(count - first):
-                scheduler.step()
-    except (ValueError, TypeError) as error:  # It has passed its new end, or its `step` takes arguments.
+        if caveat := replay(schedulers, saved_groups, {"step": saved.stages[-1].steps, "epoch": saved.epoch}):
+            notice(caveat)
+    except CannotReplay as error:
+        names = " and ".join(type(each.scheduler).__name__ for each in schedulers)
         raise ConfigError(
-            f"{built['']} cannot be played again with the new settings: {error}. Leave the optimizer's settings as "
-            "they were, or start from the weights alone, with start_from."
+            f"{names} cannot be played again with the new settings: {error.__cause__}. Leave the optimizer's "
+            "settings as they were, or start from the weights alone, with start_from."
         ) from error
-    return dict(scheduler.state_dict())

@@ -1,42 +1,46 @@
 """A LightningModule's own schedulers, whose saved state would silently undo a change of the stage's length."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import torch
-from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrig._errors import ConfigError, listed
+from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._signatures import signature
 from trainrig._terminal import notice
-from trainrig._training.schedules import replaying, scheduled_settings
+from trainrig._training.plateau_cuts import record_cuts
+from trainrig._training.replay import (
+    CannotReplay,
+    Replayed,
+    Snapshot,
+    has_function,
+    replay,
+    steps_taken,
+    without_added_groups,
+)
 
 _FOLLOW_THE_RATE = ("_last_lr", "base_lrs")
 
 
-class _Moment(NamedTuple):
-    """The state of one optimizer's schedulers, and what they have set in its groups."""
-
-    states: list[dict[str, Any]]
-    groups: list[dict[str, Any]]
-
-
-class _NoReplay(Exception):
-    """Says why schedulers cannot be stepped from their start again."""
-
-
 class OwnSchedules:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: ObservedTrainer) -> None:
         self._trainer = trainer
-        self._fresh: list[tuple[list[Any], _Moment]] = []
+        self._built: list[Any] = []
+        self._fresh: list[tuple[list[Any], Snapshot]] = []
+        """For each optimizer, its schedulers other than plateaus, and how they were built."""
 
     def note_fresh(self) -> None:
-        """As `configure_optimizers` has just built them, for the length that the stage has now."""
+        """Call it once `configure_optimizers` has built them, for the length that the stage has now."""
+        configs = self._trainer.lr_scheduler_configs
+        self._built, self._fresh = [config.scheduler for config in configs], []
+        for config in configs:
+            if isinstance(config.scheduler, ReduceLROnPlateau):
+                record_cuts(config.scheduler, partial(self._clock, config.interval), self._counts)
         for optimizer in self._trainer.optimizers:
-            schedulers = [each for each in self._of(optimizer) if not isinstance(each, ReduceLROnPlateau)]
-            if schedulers:
-                self._fresh.append((schedulers, _moment(schedulers)))
+            if schedulers := [each for each in self._of(optimizer) if not isinstance(each, ReduceLROnPlateau)]:
+                self._fresh.append((schedulers, Snapshot.of(schedulers)))
 
     def stretch(self) -> None:
         """Call it after their saved state is loaded. Those that do not depend on the length stay as they are."""
@@ -44,59 +48,59 @@ class OwnSchedules:
             in_use = self._of(schedulers[0].optimizer)
             if not all(each in in_use for each in schedulers):  # A callback has put its own in their place.
                 continue
-            saved, names = _moment(schedulers), " and ".join(type(each).__name__ for each in schedulers)
+            saved, with_plateaus = Snapshot.of(schedulers), Snapshot.of(in_use)
             try:
-                _replay(schedulers, fresh, saved)
-            except _NoReplay as obstacle:
-                _restore(schedulers, saved)
+                caveat = self._replay(schedulers, fresh, saved)
+            except CannotReplay as obstacle:
+                with_plateaus.restore(in_use)
                 _take_new_lengths(schedulers, fresh, saved, obstacle)
                 continue
-            if not _depends_on_length(saved, _moment(schedulers)):
-                _restore(schedulers, saved)  # With whatever callbacks have done to the rate.
+            if _depends_on_length(saved, Snapshot.of(schedulers)):
+                names = " and ".join(type(each).__name__ for each in schedulers)
+                message = f"{names} is stretched: it goes on as if the stage had always had its new length. {caveat}"
+                notice(message.strip())
             else:
-                has_plateau = any(isinstance(each, ReduceLROnPlateau) for each in in_use)
-                but = " What ReduceLROnPlateau has taken off the rate is not kept." if has_plateau else ""
-                notice(f"{names} is stretched: it goes on as if the stage had always had its new length.{but}")
+                with_plateaus.restore(in_use)  # The saved rate also has what callbacks have done to it.
+
+    def _replay(self, schedulers: list[Any], fresh: Snapshot, saved: Snapshot) -> str:
+        if None in map(steps_taken, fresh.states + saved.states):
+            raise CannotReplay("it does not count its steps in last_epoch")
+        optimizer, known = schedulers[0].optimizer, len(fresh.groups)
+        if saved.groups[0]["lr"]:  # BaseFinetuning has put its groups back already. They lack torch's `initial_lr`.
+            known = sum("initial_lr" in group for group in fresh.groups) or known
+        in_use = [each for each in self._of(optimizer) if each in self._built]
+        pairs = zip(in_use, Snapshot.of(in_use).states, strict=True)
+        replayed = [Replayed(each, state, self._built.index(each)) for each, state in pairs]
+        with without_added_groups(optimizer, known) as added:
+            Snapshot(fresh.states, fresh.groups[:known]).restore(schedulers)
+            caveat = replay(replayed, saved.groups[:known], clock={})  # Each has its own count.
+        if added:
+            for scheduler, state in zip(schedulers, saved.states, strict=True):
+                scheduler.load_state_dict(_with_added_groups(scheduler.state_dict(), state, known))
+        # An added group keeps its ratio to the first group. If that has decayed to 0, the initial rates give the ratio.
+        key = "lr" if saved.groups[0]["lr"] else "initial_lr"
+        for group in added:
+            if key not in group or not saved.groups[0].get(key):
+                raise CannotReplay("a parameter group that was added later has lost its rate")
+            group["lr"] = optimizer.param_groups[0]["lr"] * group[key] / saved.groups[0][key]
+        return caveat
 
     def _of(self, optimizer: Any) -> list[Any]:
         schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
         return [each for each in schedulers if each.optimizer is optimizer]
 
+    def _counts(self) -> list[int | None]:
+        return [steps_taken(each.state_dict()) for each in self._built]
 
-def _replay(schedulers: list[Any], fresh: _Moment, saved: _Moment) -> None:
-    """Step the fresh schedulers as often as the saved ones were stepped."""
-    turns: list[tuple[float, int]] = []
-    for index, (first, last) in enumerate(
-        zip(map(steps_taken, fresh.states), map(steps_taken, saved.states), strict=True)
-    ):
-        if first is None or last is None:
-            raise _NoReplay("it does not count its steps in last_epoch")
-        turns += [(turn / (last - first), index) for turn in range(1, last - first + 1)]
-    groups, known = schedulers[0].optimizer.param_groups, len(fresh.groups)
-    added = groups[known:]  # A callback has added these since the schedulers were built.
-    del groups[known:]
-    try:
-        _restore(schedulers, fresh)
-        with replaying():
-            for _, index in sorted(turns):
-                schedulers[index].step()
-    except (ValueError, TypeError) as error:  # It has passed its new end, or its `step` takes arguments.
-        raise _NoReplay(f"it cannot be played again: {error}") from error
-    finally:
-        groups.extend(added)
-    if added:
-        for scheduler, state in zip(schedulers, saved.states, strict=True):
-            scheduler.load_state_dict(_with_added_groups(scheduler.state_dict(), state, known))
-        # They keep their ratio to the first group. Where that has decayed to 0, their first rates tell it.
-        key = "lr" if saved.groups[0]["lr"] else "initial_lr"
-        for group in added:
-            if key not in group or not saved.groups[0].get(key):
-                raise _NoReplay("a parameter group that was added later has lost its rate")
-            group["lr"] = groups[0]["lr"] * group[key] / saved.groups[0][key]
+    def _clock(self, interval: str) -> dict[str, int]:
+        """Lightning steps a plateau after the other schedulers, but before it counts the plateau's step or epoch."""
+        trainer = self._trainer
+        ends_epoch = interval == "epoch" or trainer.is_last_batch
+        return {"step": trainer.steps + (interval == "step"), "epoch": trainer.current_epoch + ends_epoch}
 
 
 def _with_added_groups(state: Any, saved: Any, known: int) -> Any:
-    """Each list with an item for each of the `known` groups gets the items that the saved one has beyond those."""
+    """Extend the replayed state's lists by group, such as `base_lrs`, with the saved items of the added groups."""
     if isinstance(state, dict) and isinstance(saved, dict):
         return {key: _with_added_groups(item, saved.get(key), known) for key, item in state.items()}
     if isinstance(state, list) and isinstance(saved, list) and len(state) <= len(saved):
@@ -105,8 +109,11 @@ def _with_added_groups(state: Any, saved: Any, known: int) -> Any:
     return state
 
 
-def _take_new_lengths(schedulers: list[Any], fresh: _Moment, saved: _Moment, obstacle: _NoReplay) -> None:
-    """For schedulers that cannot be played again. A new one's counters are at most 1, so larger numbers are lengths."""
+def _take_new_lengths(schedulers: list[Any], fresh: Snapshot, saved: Snapshot, obstacle: CannotReplay) -> None:
+    """Give the new length to schedulers that cannot be played again, or stop the resume.
+
+    A newly built scheduler's counters are at most 1, so we take any larger whole number in its state for a length.
+    """
     for scheduler, new, old in zip(schedulers, fresh.states, saved.states, strict=True):
         lengths = {key: value for key, value in new.items() if _is_length(value) and value != old.get(key, value)}
         if not lengths:
@@ -119,7 +126,7 @@ def _take_new_lengths(schedulers: list[Any], fresh: _Moment, saved: _Moment, obs
                 "add a stage to train on; or have the scheduler count its steps in last_epoch, as torch's do."
             )
         # Its `step` is told where training stands, as timm's is, so the length is all that it needs.
-        scheduler.load_state_dict(_copied(old | lengths))
+        scheduler.load_state_dict(old | lengths)
         notice(f"{name} is stretched from its next step on: {found}.")
 
 
@@ -129,22 +136,11 @@ def _is_length(value: Any) -> bool:
     return isinstance(value, int | float) and value > 1 and float(value).is_integer()
 
 
-def steps_taken(state: Mapping[str, Any]) -> int | None:
-    if "last_epoch" not in state and state.get("_schedulers"):  # A ChainedScheduler.
-        return steps_taken(state["_schedulers"][0])
-    count = state.get("last_epoch")
-    return count if isinstance(count, int) else None
-
-
-def _depends_on_length(saved: _Moment, replayed: _Moment) -> bool:
+def _depends_on_length(saved: Snapshot, replayed: Snapshot) -> bool:
     if _settings(saved.states) != _settings(replayed.states):
         return True
     # A function's length is in no state, and shows only in the rate.
     return any(map(has_function, saved.states)) and _settings(saved.groups) != _settings(replayed.groups)
-
-
-def has_function(state: Mapping[str, Any]) -> bool:
-    return "lr_lambdas" in state or any(map(has_function, state.get("_schedulers", ())))
 
 
 def _settings(value: Any) -> Any:
@@ -155,24 +151,3 @@ def _settings(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if isinstance(value, int | float | str) else None
-
-
-def _moment(schedulers: list[Any]) -> _Moment:
-    groups = scheduled_settings(schedulers[0].optimizer.param_groups)
-    return _Moment(_copied([each.state_dict() for each in schedulers]), _copied(groups))
-
-
-def _restore(schedulers: list[Any], moment: _Moment) -> None:
-    for scheduler, state in zip(schedulers, _copied(moment.states), strict=True):
-        scheduler.load_state_dict(state)
-    for group, settings in zip(schedulers[0].optimizer.param_groups, _copied(moment.groups), strict=True):
-        group.update(settings)
-
-
-def _copied(value: Any) -> Any:
-    """Not a deep copy, since a scheduler of the user's may refer to the model."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    if type(value) is list:
-        return [_copied(item) for item in value]
-    return value.clone() if isinstance(value, torch.Tensor) else value

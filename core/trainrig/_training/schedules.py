@@ -1,12 +1,11 @@
 """Drives the config's schedulers."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
@@ -25,24 +24,26 @@ from trainrig._terminal import notice
 from trainrig._training.intervals import Interval, doubt_about, interval_of, is_by_arguments
 from trainrig._training.length import Length
 from trainrig._training.monitor import Monitor
+from trainrig._training.plateau_cuts import forget_best
+from trainrig._training.replay import play, scheduled_settings, without_added_groups
 
-SCHEDULED = (*RATES, "momentum", "betas", "max_momentum", "base_momentum")
-"""What a scheduler may set in a parameter group."""
 _EPOCH_END = -1
 
 
 class _Event(NamedTuple):
-    """These are enough to play the schedule again at another length."""
+    """An epoch's end, or a value that a plateau scheduler saw. The list of them lets a resume replay the schedules."""
 
     step: int
     link: int
     """The index of the scheduler that saw a value, or `_EPOCH_END`."""
     value: float | None
-    """None where a branch has made that scheduler forget the values before."""
+    """None means that a branch made the scheduler forget its best value here."""
 
 
 @dataclass
 class _Link:
+    """One of the config's schedulers, and where it stands."""
+
     keys: SchedulerKeys
     interval: Interval
     begin: int
@@ -54,9 +55,9 @@ class _Link:
     total: int | None = None
     values_seen: int = 0
     left_at: int | None = None
-    """The scheduler's own count when the engine last looked."""
+    """Its `last_epoch` when we last looked. If that has moved since, the module has stepped it, and we do not."""
     derived: dict[str, Any] = field(default_factory=dict)
-    """What the engine has worked out for it, beyond the config. A state that was saved under other values is void."""
+    """The interval and multipliers that we inferred. A state that was saved under others is replayed, not loaded."""
 
     def is_active(self, count: int) -> bool:
         """Whether it acts once `count` of its intervals are complete."""
@@ -88,7 +89,7 @@ class Schedules:
         self._is_new = True
 
     def note_base_rates(self, saved: Mapping[str, Any] | None) -> None:
-        """Before the optimizer's own saved state is loaded."""
+        """Call it before the optimizer's saved state is loaded, while the groups have their unscheduled rates."""
         if not self._stage.schedulers:
             return
         optimizers, own_schedulers = self._trainer.optimizers, self._trainer.lr_scheduler_configs
@@ -104,7 +105,7 @@ class Schedules:
             interval = interval_of(slot, keys)
             link = _Link(keys, interval, *self._window(keys, interval, length), [{"lr": rate} for rate in self._base])
             before = [dict(group) for group in self._optimizer.param_groups]
-            with self._without_added_groups(follow=False), self._own_rates(link):
+            with without_added_groups(self._optimizer, len(self._base)), self._own_rates(link):
                 self._build(link, slot, length)
             if is_by_arguments(slot, keys):
                 link.derived["interval"] = interval
@@ -112,7 +113,7 @@ class Schedules:
             if self._is_new and (doubt := doubt_about(slot, keys, rates, length.epochs, length.steps_per_epoch)):
                 message = f"{doubt} Say what it counts: set interval: step or interval: epoch."
                 raise self._stage.error(message, "schedulers", len(self._links))
-            if link.begin:  # A cycle has set the momentum already.
+            if link.begin:  # Building a OneCycleLR or CyclicLR sets the momentum, which must wait for `begin`.
                 for group, settings in zip(self._optimizer.param_groups, before, strict=True):
                     group.update({key: settings[key] for key in ("momentum", "betas") if key in settings})
             self._links.append(link)
@@ -153,6 +154,7 @@ class Schedules:
                 "window": (link.begin, link.end),
                 "values_seen": link.values_seen,
                 "derived": link.derived,
+                "monitor": link.monitor and link.monitor.name,
                 **(link.monitor.state_dict() if link.monitor else {}),
             }
             for link in self._links
@@ -162,7 +164,7 @@ class Schedules:
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Call it after the optimizer's own state is loaded."""
-        if state is None:  # A callback had taken over, and puts its scheduler back by itself.
+        if state is None:  # A callback, such as SWA, had replaced our schedulers, and restores its own.
             return self._withdraw()
         if not self._is_in_charge():
             return
@@ -191,16 +193,20 @@ class Schedules:
         for group, settings in zip(self._optimizer.param_groups, self._as_attached, strict=False):
             group.update(settings)
         state = saved.schedules or {"links": [], "events": [(0, _EPOCH_END, None)] * saved.epoch}
-        watching = {_EPOCH_END}
-        for index, (link, before) in enumerate(zip(self._links, state["links"], strict=False)):
-            is_same = not saved.branch.has(rf"schedulers\[{index}]\.(name|monitor)")
-            if link.monitor and is_same:
-                link.monitor.load_state_dict(before)
-                watching.add(index)
+        places = {_EPOCH_END: _EPOCH_END}  # From a link's index in the parent to its index here.
+        watchers = {index: link.monitor for index, link in enumerate(self._links) if link.monitor}
+        for place, before in enumerate(state["links"]):
+            same = [index for index, monitor in watchers.items() if monitor.name == before.get("monitor")]
+            # An earlier release did not save the metric's name, so its plateau must be at the same index.
+            if "monitor" not in before and not saved.branch.has(rf"schedulers\[{place}]\.(name|monitor)"):
+                same = [place] if place in watchers else []
+            if same:
+                places[place] = same[0]
+                watchers.pop(same[0]).load_state_dict(before)
         if len(state.get("scales", ())) == len(self._scales):
             self._scales = state["scales"]
-        events = [_Event(*each) for each in state["events"]]
-        self._replay([each for each in events if each.link in watching], saved.stages[-1].steps)
+        events = [_Event(step, places[place], value) for step, place, value in state["events"] if place in places]
+        self._replay(events, saved.stages[-1].steps)
 
     def forget_scores(self) -> None:
         for index, link in enumerate(self._links):
@@ -226,23 +232,19 @@ class Schedules:
         self._links = []
 
     def _replay(self, events: list[_Event], steps: int) -> None:
-        added = [group["lr"] for group in self._optimizer.param_groups[len(self._base) :]]
-        self._apply()
-        with replaying():
-            for event in events:
-                while self._counts["step"] < event.step:
-                    self._advance("step")
-                if event.link == _EPOCH_END:
-                    self._events.append(event)
-                    self._advance("epoch")
-                elif event.value is None:
-                    self._forget(event.link)
-                else:
-                    self._watch([event.value if index == event.link else None for index in range(len(self._links))])
-            while self._counts["step"] < steps:
-                self._advance("step")
-        for group, rate in zip(self._optimizer.param_groups[len(self._base) :], added, strict=True):
-            group["lr"] = rate
+        with without_added_groups(self._optimizer, len(self._base)):  # Those keep the rates that were saved.
+            self._apply()
+            repeats = [([each.step], partial(self._repeat, each)) for each in events]
+            play([partial(self._advance, "step")], [steps], repeats)
+
+    def _repeat(self, event: _Event) -> None:
+        if event.link == _EPOCH_END:
+            self._events.append(event)
+            self._advance("epoch")
+        elif event.value is None:
+            self._forget(event.link)
+        else:
+            self._watch(event.link, event.value)
 
     def _window(self, keys: SchedulerKeys, interval: Interval, length: Length) -> tuple[int, int | None]:
         """`begin` and `end` in intervals. A share is rounded up, as Hugging Face's warm-up is."""
@@ -293,7 +295,7 @@ class Schedules:
             is_given = slot.args.get("mode") is not None or link.scheduler.mode != "min"
             mode: Any = link.scheduler.mode if is_given else None
             owner, takes_mode = place.problem("").removesuffix(": "), "mode" in Signature.of(slot.load()).named
-            fallback: Any = None if takes_mode else link.scheduler.mode  # The user's code has chosen it.
+            fallback: Any = None if takes_mode else link.scheduler.mode  # A class with no `mode` argument sets it.
             link.monitor = Monitor(keys.monitor or "val/loss", mode, owner=owner, fallback=fallback)
         elif keys.monitor:
             raise place.error(f"{slot.name} watches no metric. Remove monitor.")
@@ -305,31 +307,30 @@ class Schedules:
             if is_due and link.monitor is None and link.is_active(count):
                 self._step(link, None)
             elif link.interval == interval and count == link.begin:
-                with self._without_added_groups():
+                with self._added_groups_following():
                     self._note_changes_by_callbacks()
                     self._apply()
 
     def _read_monitors(self, read: Callable[[Monitor, Trainer], float | None]) -> None:
-        self._watch([read(link.monitor, self._trainer) if link.monitor else None for link in self._links])
+        for index, link in enumerate(self._links):
+            if link.monitor and (value := read(link.monitor, self._trainer)) is not None:
+                self._watch(index, value)
 
-    def _watch(self, values: list[float | None]) -> None:
-        for index, (link, value) in enumerate(zip(self._links, values, strict=True)):
-            if value is None or link.monitor is None:
-                continue
-            self._events.append(_Event(self._counts["step"], index, value))
-            if link.scheduler.mode != link.monitor.mode:  # It is final now, and the scheduler has seen nothing yet.
-                link.scheduler.mode, link.scheduler.best = link.monitor.mode, -link.scheduler.best
-            # A validation lies at the end of a step, but within an epoch.
-            count = self._counts["epoch"] + 1 if link.interval == "epoch" else self._counts["step"]
-            if link.is_active(count):
-                link.values_seen += 1
-                if link.values_seen % link.keys.frequency == 0:
-                    self._step(link, value)
+    def _watch(self, index: int, value: float) -> None:
+        link = self._links[index]
+        self._events.append(_Event(self._counts["step"], index, value))
+        if link.monitor and link.scheduler.mode != link.monitor.mode:  # The metric's first value has settled the mode.
+            link.scheduler.mode, link.scheduler.best = link.monitor.mode, -link.scheduler.best
+        # A validation comes after its step has been counted, but before its epoch has.
+        if link.is_active(self._counts["epoch"] + 1 if link.interval == "epoch" else self._counts["step"]):
+            link.values_seen += 1
+            if link.values_seen % link.keys.frequency == 0:
+                self._step(link, value)
 
     def _step(self, link: _Link, value: float | None) -> None:
-        if link.left_at in (None, getattr(link.scheduler, "last_epoch", None)):  # Or the module has stepped it.
-            with self._without_added_groups():
-                if len(self._links) == 1 and not link.begin:  # Alone, it has the optimizer as in torch.
+        if link.left_at in (None, getattr(link.scheduler, "last_epoch", None)):
+            with self._added_groups_following():
+                if len(self._links) == 1 and not link.begin:  # A lone scheduler sets the rates itself, as in torch.
                     self._call(link.scheduler, value)
                 else:
                     self._note_changes_by_callbacks()
@@ -339,9 +340,8 @@ class Schedules:
         link.left_at = getattr(link.scheduler, "last_epoch", None)
 
     def _call(self, scheduler: Any, value: float | None) -> None:
-        module = self._setup.module
         if self._has_step_hook:
-            module.lr_scheduler_step(scheduler, value)
+            self._setup.module.lr_scheduler_step(scheduler, value)
         elif value is None:
             scheduler.step()
         else:
@@ -352,18 +352,13 @@ class Schedules:
         return is_overridden("lr_scheduler_step", self._setup.module)
 
     @contextmanager
-    def _without_added_groups(self, *, follow: bool = True) -> Iterator[None]:
-        """torch's schedulers know only the groups that they were built with. Later ones move as the first does."""
-        groups, known = self._optimizer.param_groups, len(self._base)
-        added, before = groups[known:], groups[0]["lr"]
-        del groups[known:]
-        try:
+    def _added_groups_following(self) -> Iterator[None]:
+        """Hides the groups that a callback has added, and then moves their rates by the same factor as the first."""
+        before = self._optimizer.param_groups[0]["lr"]
+        with without_added_groups(self._optimizer, len(self._base)) as added:
             yield
-        finally:
-            groups.extend(added)
-        if follow and before:
-            for group in added:
-                group["lr"] = group["lr"] * (groups[0]["lr"] / before)
+        for group in added if before else ():
+            group["lr"] = group["lr"] * (self._optimizer.param_groups[0]["lr"] / before)
 
     @contextmanager
     def _own_rates(self, link: _Link) -> Iterator[None]:
@@ -392,22 +387,6 @@ class Schedules:
                 rate = own if rate == base else rate * (own / base if base else 1.0)
             group["lr"] = rate * self._scales[index]
         self._applied = self._rates()
-
-
-def scheduled_settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{key: each[key] for key in SCHEDULED if key in each} for each in groups]
-
-
-def forget_best(scheduler: lr_scheduler.ReduceLROnPlateau) -> None:
-    scheduler.best, scheduler.num_bad_epochs = math.inf if scheduler.mode == "min" else -math.inf, 0
-
-
-@contextmanager
-def replaying() -> Iterator[None]:
-    """Step schedulers with no optimizer step before, which torch takes for a mistake."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-        yield
 
 
 def _as_config(link: _Link) -> EngineScheduler:

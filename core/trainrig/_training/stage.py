@@ -148,8 +148,7 @@ class TrainingStage(Observer, Client):
             resumed = self.start.resumed = replace(resumed, branch=note)
             self.branch, self._built_as = Branch(self.setup, resumed, note), None
         self._built_as = self._built_as or vars(built)
-        if resumed:
-            self.own_schedules.note_fresh()
+        self.own_schedules.note_fresh()
         if self.branch and loading:
             self.branch.fit_optimizers(built, loading)
         is_replayed = self.branch and self.branch.replays_schedules

@@ -1,6 +1,7 @@
 """Lightning's TensorBoardLogger, made to survive a resume."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from trainrig import RunInfo
+from trainrig_tensorboard.rewind import rewind
 from trainrig_tensorboard.writer import OrderedWriter
 
 
@@ -20,6 +22,10 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
         super().__init__(run.folder, name="tensorboard", version="", log_graph=log_graph, default_hp_metric=False)
         self._run = run
         self._writer: SummaryWriter | None = None
+        self._run_step: Callable[[], int | None] = lambda: None
+
+    def follow_run_step(self, current: Callable[[], int]) -> None:
+        self._run_step = current
 
     @property
     def log_dir(self) -> str:
@@ -29,9 +35,8 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
     @rank_zero_experiment
     def experiment(self) -> SummaryWriter:
         if self._writer is None:
-            # Hides what a killed process logged after its last checkpoint. A new run writes the marker too,
-            # because TensorBoard's server ignores the first one in a folder.
-            self._writer = OrderedWriter(self.log_dir, purge_step=self._run.resumed_step + 1)
+            rewind(Path(self.log_dir), self._run.resumed_step)
+            self._writer = OrderedWriter(self.log_dir, lambda: self._run_step())  # It may be set later.
         return self._writer
 
     @rank_zero_only
