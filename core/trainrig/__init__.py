@@ -11,13 +11,31 @@ from trainrig._checkpoints.store import CheckpointStore, Destination
 from trainrig._csv_text import csv_text
 from trainrig._errors import ConfigError, Interrupted, RunFailed
 from trainrig._registry.component import Command, Component, Options, Section
-from trainrig._registry.contracts import Device, Job, RunInfo, Stage, StageChanges, Trial
+from trainrig._registry.contracts import (
+    Device,
+    FinishesEvaluation,
+    FinishesGradients,
+    Job,
+    KeepsParametersEqual,
+    RunInfo,
+    Stage,
+    StageChanges,
+    Trial,
+)
 from trainrig._registry.hooks import hookimpl
 from trainrig._secrets import hide_secrets
 
 if TYPE_CHECKING:
     from trainrig._engine import Engine
     from trainrig._lightning.step import Step
+    from trainrig._processes.children import (
+        ChildProcess,
+        connect_to_parent,
+        end_with_parent,
+        forks_can_use_devices,
+        kill_process_group,
+    )
+    from trainrig._processes.signals import STOP_SIGNALS, handle_stop_signals
     from trainrig._reporting.images import log_image
     from trainrig._reporting.services import ServiceLogger as ServiceLogger
     from trainrig._reporting.services import ServiceRow as ServiceRow
@@ -28,15 +46,20 @@ if TYPE_CHECKING:
 
 # `import *` stays light, so it leaves out the loggers' base, which needs Lightning.
 __all__ = [
+    "STOP_SIGNALS",
     "CheckpointStore",
+    "ChildProcess",
     "Command",
     "Component",
     "ConfigError",
     "Destination",
     "Device",
     "Engine",
+    "FinishesEvaluation",
+    "FinishesGradients",
     "Interrupted",
     "Job",
+    "KeepsParametersEqual",
     "Lock",
     "Monitor",
     "Options",
@@ -48,9 +71,14 @@ __all__ = [
     "StageChanges",
     "Step",
     "Trial",
+    "connect_to_parent",
     "csv_text",
+    "end_with_parent",
+    "forks_can_use_devices",
+    "handle_stop_signals",
     "hide_secrets",
     "hookimpl",
+    "kill_process_group",
     "log_image",
     "scratch_folder",
 ]
@@ -59,13 +87,20 @@ _old_package.serve_from_lightning()
 _frozen.import_from_copies()
 
 _ON_FIRST_USE = {
+    "ChildProcess": "_processes.children",
     "Engine": "_engine",
     "Lock": "_runs.locks",
     "Monitor": "_training.monitor",
     "Run": "_run",
+    "STOP_SIGNALS": "_processes.signals",
     "ServiceLogger": "_reporting.services",
     "ServiceRow": "_reporting.services",
     "Step": "_lightning.step",
+    "connect_to_parent": "_processes.children",
+    "end_with_parent": "_processes.children",
+    "forks_can_use_devices": "_processes.children",
+    "handle_stop_signals": "_processes.signals",
+    "kill_process_group": "_processes.children",
     "log_image": "_reporting.images",
     "scratch_folder": "_runs.scratch",
 }

@@ -21,7 +21,7 @@ import zoo as models
 from ranks import on_ranks
 from support import LIT, PLAIN, assert_identical, record, train, weights
 from trainrig import ConfigError, Engine, RunFailed
-from trainrig._data import workers
+from trainrig._processes import loader_workers
 
 FUSE = Path("fuse")
 
@@ -256,4 +256,4 @@ def test_the_workers_of_a_test_or_prediction_set_end_with_it():
 
 def test_workers_are_killed_on_a_system_without_sigchld(monkeypatch):
     monkeypatch.delattr(signal, "SIGCHLD")
-    workers.kill_all()
+    loader_workers.kill_all()

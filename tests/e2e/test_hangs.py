@@ -33,7 +33,7 @@ def at(step, do, rank=0):
 _REPORTS_AT_ONCE = [
     sys.executable,
     "-c",
-    "import trainrig._training.stalls as s, trainrig._cli.main as m; s.DEFAULT_SECONDS = 1; m.main()",
+    "import trainrig._processes.stalls as s, trainrig._cli.main as m; s.DEFAULT_SECONDS = 1; m.main()",
 ]
 ON_A_SHARE = PLAIN | {"data": {"train": part("Share"), "batch_size": 4, "num_workers": 2}, "max_epochs": 3}
 
@@ -98,7 +98,7 @@ def test_a_retry_loop_cannot_swallow_a_stall():
 
 
 def test_by_default_the_stack_is_printed_and_the_run_goes_on(monkeypatch, capsys):
-    monkeypatch.setattr("trainrig._training.stalls.DEFAULT_SECONDS", 0.7)
+    monkeypatch.setattr("trainrig._processes.stalls.DEFAULT_SECONDS", 0.7)
     assert train(PLAIN, {"callbacks": [at(2, "nap")]}).status == "finished"
     assert re.search(r"(?s)in nap.*has stalled.*It goes on", capsys.readouterr().err)
 
@@ -122,7 +122,7 @@ def test_finding_the_place_in_a_stream_a_long_save_and_a_loggers_upload_are_no_s
 
 
 def test_a_save_is_excused_only_so_long(monkeypatch):
-    monkeypatch.setattr("trainrig._runs.heartbeat.EXCUSED_SECONDS", 0.1)
+    monkeypatch.setattr("trainrig._runs.heartbeat.LONGEST_PAUSE_SECONDS", 0.1)
     with pytest.raises(RunFailed, match="stalled"):
         train(PLAIN, {"callbacks": [part("SlowToSave", step=5)], "stall_seconds": 0.5})
 

@@ -112,7 +112,7 @@ def test_neither_the_finder_nor_a_sweep_forks_once_the_driver_has_started(monkey
     parent = os.getpid()
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: is_driver_started and os.getpid() != parent)
     monkeypatch.setattr(threading, "active_count", lambda: 1)
-    assert server._can_fork_use_devices() == _launcher._may_fork(None) == (not is_driver_started)
+    assert server.forks_can_use_devices() == _launcher._may_fork(None) == (not is_driver_started)
 
 
 def test_a_batch_sampler_that_fixes_the_size_is_refused(tmp_path):

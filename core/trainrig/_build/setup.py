@@ -42,9 +42,9 @@ from trainrig._lightning.step import Step
 from trainrig._lightning.trainer import keyboard_interrupt_kept
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._plan.slots import Slot
-from trainrig._registry.contracts import RunInfo, StageChanges
+from trainrig._registry.contracts import FinishesEvaluation, RunInfo, StageChanges
 from trainrig._reporting.silent import SilentLogger
-from trainrig._runs import heartbeat
+from trainrig._runs.heartbeat import stall_timer_paused
 from trainrig._state.compiled import wrappers_off
 from trainrig._state.randomness import derive, seed_everything, undisturbed
 from trainrig._state.stripped import apply_masks
@@ -260,7 +260,7 @@ class StageSetup:
     def saving(self) -> Iterator[dict[str, Any]]:
         """Gives the model the weights that a checkpoint is to have, and yields the entries to add to that."""
         optimizers = optimizers_in_eval_mode(self.trainer.optimizers, self.module)
-        with heartbeat.excused(), self._modes.in_train_mode(), optimizers as weights:
+        with stall_timer_paused(), self._modes.in_train_mode(), optimizers as weights:
             yield {TRAINING_WEIGHTS: weights} if weights else {}
 
     def before_evaluation_batches(self) -> None:
@@ -271,8 +271,8 @@ class StageSetup:
             apply_masks(self.module)  # A rank may get no batch.
 
     def evaluation_batches_done(self) -> None:
-        if self.hardware.shards and (finish := getattr(self.trainer.strategy, "on_evaluation_batches_end", None)):
-            finish()
+        if self.hardware.shards and isinstance(self.trainer.strategy, FinishesEvaluation):
+            self.trainer.strategy.on_evaluation_batches_end()
         if self._metric_pool:
             self._metric_pool.open()
 

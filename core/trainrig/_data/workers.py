@@ -1,36 +1,29 @@
 """Loader workers that outlive a signal to the whole process group, and not the run."""
 
-import multiprocessing
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from itertools import dropwhile
 from multiprocessing.queues import Queue
 from typing import Any, ClassVar
-from weakref import WeakSet
 
 import psutil
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from trainrig._errors import SHORTAGES, trouble_in
+from trainrig._processes import loader_workers
+from trainrig._processes.children import end_with_parent
+from trainrig._processes.signals import STOP_SIGNALS
 from trainrig._runs.seeds import published
 from trainrig._terminal import forgive_output_errors, say
-
-_STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
 
 SHORTAGE_STATUS = 100
 """A worker that cannot hand a batch over exits with this plus the system's error number."""
 
 _PRELOADED = "trainrig._data.forkserver"
-
-_started: WeakSet[Any] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -74,7 +67,7 @@ def start(loader: Iterable[Any]) -> Iterator[Any]:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         iterator = iter(loader)
-        _started.update(getattr(iterator, "_workers", ()))
+        loader_workers.started.update(getattr(iterator, "_workers", ()))
         return iterator
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -103,25 +96,6 @@ def descriptors_are_short() -> bool:
     return 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2 * psutil.Process().num_fds()
 
 
-def kill_all() -> None:
-    """On the main thread. torch would wait five seconds for each worker that is stuck."""
-    with ExitStack() as undo:
-        if hasattr(signal, "SIGCHLD"):  # torch's handler raises when a worker is killed. Windows has none.
-            handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            undo.callback(signal.signal, signal.SIGCHLD, signal.SIG_DFL if handler is None else handler)
-        for worker in _started & set(multiprocessing.active_children()):
-            worker.kill()
-            worker.join(1)
-
-
-def show_stacks() -> None:
-    """Each worker that is in the middle of a batch prints where. The trainer's own stack shows only that it waits."""
-    if hasattr(signal, "SIGURG"):
-        for worker in _started & set(multiprocessing.active_children()):
-            with suppress(ProcessLookupError):
-                os.kill(worker.pid, signal.SIGURG)  # One that has yet to listen ignores it.
-
-
 @dataclass(frozen=True)
 class _WorkerStart:
     users_own: Callable[[int], None] | None
@@ -140,9 +114,8 @@ class _WorkerStart:
             signal.signal(number, signal.SIG_IGN)
         if hasattr(signal, "pthread_sigmask"):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])  # Only the next thread takes it.
-            threading.Thread(target=_show_stack_when_asked, args=(threading.get_ident(),), daemon=True).start()
-        threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+            loader_workers.answer_stack_requests()
+        end_with_parent()  # torch looks only between batches, and a worker may be stuck in one.
         forgive_output_errors()  # A worker that was spawned has streams of its own.
         # Two threads of multiprocessing's hand a batch over. They only print an error, and the run would wait for ever.
         sys.excepthook = lambda kind, error, trace: _exit_if_fatal(error, has_lost_batch=False)
@@ -161,22 +134,6 @@ def _exit_if_fatal(error: BaseException, *, has_lost_batch: bool) -> None:
     say("".join(traceback.format_exception(error)).rstrip(), stderr=True)
     if has_lost_batch:
         os._exit(1)
-
-
-def _show_stack_when_asked(thread: int) -> None:
-    while signal.sigwait([signal.SIGURG]):
-        stack = traceback.extract_stack(sys._current_frames()[thread])
-        if in_batch := list(dropwhile(lambda frame: frame.name != "fetch", stack)):  # torch's name for reading one.
-            heading = f"Stack of a loader worker, process {os.getpid()} (most recent call last):\n"
-            say(heading + "".join(traceback.format_list(in_batch)).rstrip(), stderr=True)
-
-
-def _end_with_parent(parent_id: int) -> None:
-    """torch looks only between batches, and a worker may be stuck in one."""
-    trainer = multiprocessing.parent_process()
-    while trainer is not None and trainer.is_alive() and os.getppid() == parent_id:
-        trainer.join(0.5)
-    os._exit(1)
 
 
 def _unchanged(batch: Any) -> Any:

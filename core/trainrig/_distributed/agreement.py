@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from trainrig._errors import RunFailed, listed
 from trainrig._hardware.world import World
+from trainrig._registry.contracts import FinishesGradients, KeepsParametersEqual
 
 _BYTES_AT_A_SAVE = 2**26
 _LARGE = 2**16
@@ -70,7 +71,7 @@ def kept_equal(trainer: Trainer) -> dict[str, Tensor]:
     DDP does, but for local SGD. Any strategy can say so itself, with the attribute `keeps_parameters_equal`.
     """
     strategy, module = trainer.strategy, trainer.lightning_module
-    is_meant = getattr(strategy, "keeps_parameters_equal", None)
+    is_meant = strategy.keeps_parameters_equal if isinstance(strategy, KeepsParametersEqual) else None
     if is_meant is None:
         is_meant = isinstance(strategy.model, DistributedDataParallel) and not _is_local_sgd(trainer)
     if not is_meant:
@@ -130,7 +131,7 @@ def _likely_cause(strategy: Strategy) -> str:
         "code that changes a weight or a gradient by a rank's own data or random numbers, or on one rank alone. "
         "Make the same change on every rank, or keep such a value in a buffer."
     )
-    if not isinstance(strategy, DDPStrategy) or hasattr(strategy, "finish_gradients"):
+    if not isinstance(strategy, DDPStrategy) or isinstance(strategy, FinishesGradients):
         return f"The likely cause is {by_hand}"
     return (
         f"{type(strategy).__name__} does not average the gradient of a parameter that was thawed or added during "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +21,7 @@ from trainrig._lightning.results import LoggerConnector
 from trainrig._lightning.schedulers import EngineScheduler
 from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._lightning.version import is_tested
+from trainrig._registry.contracts import FinishesGradients
 
 _WITHIN_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 _OF_MODULE = (*_WITHIN_STEP, "backward", "optimizer_step", "configure_gradient_clipping", "clip_gradients")
@@ -41,7 +43,7 @@ def speed_up(trainer: ObservedTrainer) -> None:
 
 def _adds_nothing_to_step(strategy: Strategy) -> bool:
     if isinstance(strategy, DDPStrategy):  # Its own hooks serve manual optimization, and post-local SGD.
-        # A class that defines `finish_gradients` promises that its `backward` adds only a call of that.
+        # The promise of `FinishesGradients` covers the class that defines the method, and no override in a subclass.
         base = next((kind for kind in type(strategy).__mro__ if "finish_gradients" in vars(kind)), DDPStrategy)
         return _keeps_stock(strategy, base, _OF_STRATEGY) and strategy._model_averaging_period is None
     return type(strategy) is SingleDeviceStrategy
@@ -120,8 +122,13 @@ class _AutomaticOptimization(AutomaticOptimization):
 
     def _backward(self, loss: torch.Tensor) -> None:
         self._call_as("backward", loss.backward)
-        if finish := getattr(self.trainer.strategy, "finish_gradients", None):
-            finish()
+        if self._finisher is not None:
+            self._finisher.finish_gradients()
+
+    @cached_property
+    def _finisher(self) -> FinishesGradients | None:
+        """Checking against a protocol is too slow to do at every step."""
+        return self.trainer.strategy if isinstance(self.trainer.strategy, FinishesGradients) else None
 
     @override
     def _optimizer_step(self, batch_idx: int, train_step_and_backward_closure: Callable[[], Any]) -> None:

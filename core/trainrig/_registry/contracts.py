@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 if TYPE_CHECKING:
     from lightning.pytorch.accelerators import Accelerator
@@ -174,3 +174,34 @@ class Job(Protocol):
 
     def run(self) -> None:
         """Do one rank's part, once torch's default process group is up. A second call resumes the run."""
+
+
+@runtime_checkable
+class FinishesGradients(Protocol):
+    """A `DDPStrategy` whose `backward` adds only a call of `finish_gradients` to Lightning's. It keeps the fast step.
+
+    The engine may then skip `backward`, and call `loss.backward()` and `finish_gradients()` itself.
+    """
+
+    @abstractmethod
+    def finish_gradients(self) -> None:
+        """Complete the gradients after a backward pass, for example by averaging those that DDP has missed."""
+
+
+@runtime_checkable
+class FinishesEvaluation(Protocol):
+    """A strategy with a `store` whose ranks depend on each other while they evaluate unequal numbers of batches."""
+
+    @abstractmethod
+    def on_evaluation_batches_end(self) -> None:
+        """Called on each rank once it has run out of batches, before the engine's first collective."""
+
+
+@runtime_checkable
+class KeepsParametersEqual(Protocol):
+    """A strategy that says whether the engine should compare the ranks' weights at saves, and stop if they differ.
+
+    For any other strategy they are compared if the model has a DDP wrapper and does not use local SGD.
+    """
+
+    keeps_parameters_equal: bool

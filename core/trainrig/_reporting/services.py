@@ -237,7 +237,7 @@ class _Sender:
     def _wait_for(self, event: threading.Event) -> None:
         """For as long as the service answers and the work gets on."""
         answered_at = time.monotonic()
-        with heartbeat.excused():
+        with heartbeat.stall_timer_paused():
             while not event.wait(1) and time.monotonic() < self.gives_up_at:
                 if self._is_answering():
                     answered_at = time.monotonic()

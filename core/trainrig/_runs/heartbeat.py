@@ -1,4 +1,4 @@
-"""The signs that this process is getting on, and the file by which other processes see them."""
+"""Tracks whether this process makes progress, for the stall timer, and names the file that shows it to others."""
 
 import os
 import sys
@@ -13,11 +13,11 @@ from trainrig._runs.record import error_summary, read_record
 FILE = ".progress"
 """In the folder of a run that is training. Its modification time is that of the last progress on any rank."""
 
-EXCUSED_SECONDS = 600
+LONGEST_PAUSE_SECONDS = 600
 
 _beats = 0
 _counters: tuple[weakref.ref[object], ...] = ()
-_excused_until = 0.0
+_paused_until = 0.0
 
 
 def beat() -> None:
@@ -27,27 +27,27 @@ def beat() -> None:
 
 
 def follow(*counters: object) -> None:
-    """For as long as they live, a change in the `repr` of one is progress. So a step pays nothing for being watched."""
+    """Count a change in the `repr` of any of these as progress. They are held weakly, and polled by a thread."""
     global _counters
     _counters = (*(each for each in _counters if each() is not None), *map(weakref.ref, counters))
     beat()
 
 
 @contextmanager
-def excused() -> Iterator[None]:
-    """Work that gives no sign until it ends, such as a save, counts as progress for `EXCUSED_SECONDS`."""
-    global _excused_until
-    before, _excused_until = _excused_until, time.monotonic() + EXCUSED_SECONDS
+def stall_timer_paused() -> Iterator[None]:
+    """For work that reports no progress until it ends, such as a save. It lasts `LONGEST_PAUSE_SECONDS` at most."""
+    global _paused_until
+    before, _paused_until = _paused_until, time.monotonic() + LONGEST_PAUSE_SECONDS
     try:
         yield
     finally:
-        _excused_until = before
+        _paused_until = before
         beat()
 
 
 def pulse() -> object:
     """A value that changes with any progress. Imports count, since torch makes some that take seconds in a step."""
-    return _beats, [repr(each()) for each in _counters], len(sys.modules), min(time.monotonic(), _excused_until)
+    return _beats, [repr(each()) for each in _counters], len(sys.modules), min(time.monotonic(), _paused_until)
 
 
 def last_progress(folder: Path) -> float | None:
@@ -59,7 +59,7 @@ def last_progress(folder: Path) -> float | None:
 
 
 def mark_stalled(folder: Path, error: Exception) -> None:
-    """Without the run's lock, which the process that hangs still has."""
+    """Record the run as failed. This does not take the run's lock, because the process that hangs still holds it."""
     record = read_record(folder)
     if record.status == "running":
         record.status, record.error = "failed", error_summary(error)

@@ -23,6 +23,7 @@ from trainrig._hardware.resolve import Hardware
 from trainrig._loading import edited_since_import
 from trainrig._plan.plan import Plan, StagePlan
 from trainrig._process_state import process_state_kept
+from trainrig._processes.supervision import Supervision, supervised
 from trainrig._registry.contracts import StageChanges
 from trainrig._reporting.profile import StepProfiler
 from trainrig._reporting.services import UNSENT
@@ -43,7 +44,6 @@ from trainrig._training.run_folder import open_folder, report_finished, run_info
 from trainrig._training.session import Session, open_session
 from trainrig._training.stage import TrainingStage
 from trainrig._training.stage_start import StageStart
-from trainrig._training.supervision import Supervision, supervised
 from trainrig._training.trial import prepare
 
 Probe = Callable[[Session, StagePlan], Callback]

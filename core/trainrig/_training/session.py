@@ -14,6 +14,9 @@ from trainrig._config.record import flattened
 from trainrig._config.schema import RECORDS
 from trainrig._errors import ConfigError, Interrupted, OutOfTime
 from trainrig._plan.plan import Plan
+from trainrig._processes.signals import OUT_OF_TIME, StopSignals
+from trainrig._processes.stalls import Watchdog
+from trainrig._processes.supervision import Supervision
 from trainrig._registry.catalogue import install_command
 from trainrig._registry.contracts import RunInfo
 from trainrig._reporting.loggers import Loggers
@@ -24,9 +27,6 @@ from trainrig._terminal import notice
 from trainrig._training import first_failure
 from trainrig._training.events import Events
 from trainrig._training.record_keeper import RecordKeeper
-from trainrig._training.signals import OUT_OF_TIME, StopSignals
-from trainrig._training.stalls import Watchdog
-from trainrig._training.supervision import Supervision
 
 _NOT_HYPERPARAMETERS = ("work_dir", "version", "python_path", "plugins", "loggers", *RECORDS)
 

@@ -9,7 +9,7 @@ from trainrig._build.time_limit import TimeLimit
 from trainrig._data.pool import WorkerWatch
 from trainrig._hardware.world import World
 from trainrig._lightning.trainer import ObservedTrainer
-from trainrig._training.signals import OUT_OF_TIME, StopSignals
+from trainrig._processes.signals import OUT_OF_TIME, StopSignals
 
 _MICROSECONDS_BETWEEN_SYNCS = 50_000
 _MOST_UNSYNCED = 16

@@ -3,10 +3,7 @@
 import os
 import pickle
 import re
-import signal
 import sys
-import threading
-import time
 import traceback
 import warnings
 from contextlib import suppress
@@ -17,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from trainrig import ConfigError, Stage
+from trainrig import ConfigError, Stage, connect_to_parent, end_with_parent, forks_can_use_devices
 from trainrig_batchsize_finder.search import KERNEL_LIMIT
 
 _WORKERS_LACK_MEMORY = re.compile(r"worker.*killed by (SIGKILL|signal: Killed)|worker.*/dev/shm, the shared memory")
@@ -29,7 +26,7 @@ _KERNEL_LIMIT = re.compile(
 
 
 def _serve(channel: Connection) -> None:
-    sys.path[:], libraries, stage = channel.recv()
+    libraries, stage = channel.recv()
     _preload(libraries)
     channel.send(("ready",))
     while True:
@@ -48,17 +45,8 @@ def _preload(libraries: list[str]) -> None:
         for name in libraries:
             with suppress(Exception):  # A trial that needs it imports it again, and reports the error.
                 import_module(name)
-    if not _can_fork_use_devices():
+    if not forks_can_use_devices():
         sys.exit(1)  # The finder tries again without the user's libraries.
-
-
-def _can_fork_use_devices() -> bool:
-    """Only a fork can tell. A library's `is_available()` starts the driver while `is_initialized` stays False."""
-    import torch
-
-    if (child := os.fork()) == 0:
-        os._exit(any(each.is_initialized() or each._is_in_bad_fork() for each in (torch.cuda, torch.xpu)))
-    return os.waitpid(child, 0)[1] == 0
 
 
 def _try(channel: Connection, pickled: bytes, resident: int, size: int | None, steps: int, most: int | None) -> None:
@@ -66,7 +54,7 @@ def _try(channel: Connection, pickled: bytes, resident: int, size: int | None, s
     # A fork starts without the pages of shared libraries that an ordinary process holds.
     unmapped = max(resident - psutil.Process().memory_info().rss, 0)
     channel.send(("forked", os.getpid(), unmapped))
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    end_with_parent()
     with suppress(OSError):  # Linux only: if the host runs short after all, this process goes first.
         Path("/proc/self/oom_score_adj").write_text("1000")
 
@@ -95,19 +83,9 @@ def _try(channel: Connection, pickled: bytes, resident: int, size: int | None, s
     channel.send(message)
 
 
-def _end_with(server: int) -> None:
-    while os.getppid() == server:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
-
-
-def _end_with_stdin() -> None:
-    os.read(0, 1)
-    os._exit(0)
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_stdin, daemon=True).start()
-    warnings.filterwarnings("ignore", ".*is multi-threaded, use of fork")  # That thread holds no lock.
+    warnings.filterwarnings(
+        "ignore", ".*is multi-threaded, use of fork"
+    )  # The thread that watches our parent holds no lock.
     with suppress(EOFError):
-        _serve(Connection(int(sys.argv[1])))
+        _serve(connect_to_parent())

@@ -1,19 +1,16 @@
 """Runs one trial after another in the fork server, and stops any that takes too long or too much."""
 
-import os
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import Pipe
 from typing import Any
 
 import cloudpickle
 import psutil
 
-from trainrig import ConfigError, RunFailed, Stage, Trial
+from trainrig import ChildProcess, ConfigError, RunFailed, Stage, Trial, kill_process_group
 
 _POLL_SECONDS = 0.005
 _ESSENTIAL = ["lightning.pytorch"]
@@ -36,17 +33,10 @@ class Trials:
 
     def __enter__(self) -> "Trials":
         for libraries in (_ESSENTIAL + _libraries_in_use(), _ESSENTIAL):
-            self._channel, theirs = Pipe()
-            self._server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trainrig_batchsize_finder.server", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-            theirs.close()
+            self._server = ChildProcess("trainrig_batchsize_finder.server", stdout=subprocess.DEVNULL)
+            self._channel = self._server.connection
             try:
-                self._channel.send((sys.path, libraries, cloudpickle.dumps(self._stage)))
+                self._channel.send((libraries, cloudpickle.dumps(self._stage)))
                 self._channel.recv()
             except EOFError:
                 self.__exit__()
@@ -59,9 +49,7 @@ class Trials:
 
     def __exit__(self, *_: object) -> None:
         self._kill_child()
-        self._server.kill()
-        self._server.communicate()
-        self._channel.close()
+        self._server.close()
 
     def run(self, size: int | None, most: int | None, host_limit: int) -> Report:
         """Try a size, or with None the configured one unless it is above `most`."""
@@ -109,8 +97,7 @@ class Trials:
 
     def _kill_child(self) -> None:
         if self._child is not None:
-            with suppress(ProcessLookupError, PermissionError):  # It has gone already.
-                os.killpg(self._child, signal.SIGKILL)
+            kill_process_group(self._child)
 
 
 class _Watch:

@@ -1,33 +1,36 @@
 """Starts the ranks and watches over them, or joins those that torchrun or SLURM has started."""
 
+import inspect
 import logging
 import math
 import os
 import pickle
 import re
 import signal
-import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from types import FrameType
-from typing import Any
 
 import cloudpickle
 import psutil
 
-from trainrig import ConfigError, Interrupted, Job, RunFailed, scratch_folder
+from trainrig import (
+    STOP_SIGNALS,
+    ChildProcess,
+    ConfigError,
+    Interrupted,
+    Job,
+    RunFailed,
+    handle_stop_signals,
+    kill_process_group,
+    scratch_folder,
+)
 from trainrig_ddp import LaunchOptions
 from trainrig_ddp.rank import SHOW_STACK, run_joined, usable_cores
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 5
 """After one rank fails, how long the others get to report and to finish a checkpoint."""
-_ECHO_SECONDS = 1
-"""SLURM may deliver a signal twice. So soon after one, another does not count."""
 _LAST_CALL_SECONDS = 65
 """After a second signal the ranks end by themselves, within a minute if they are saving. This is for the rest."""
 _log = logging.getLogger("trainrig")
@@ -46,7 +49,7 @@ def launch(job: Job) -> None:
         return run_joined(job, options)
 
     try:
-        orders = pickle.dumps((sys.path, cloudpickle.dumps((job, options))))
+        orders = cloudpickle.dumps((job, options))
     except (TypeError, pickle.PicklingError) as error:
         raise ConfigError(f"the config's live objects cannot be sent to other processes: {error}.") from error
     for restarts in range(options.max_restarts + 1):
@@ -62,14 +65,15 @@ def launch(job: Job) -> None:
 class _Group:
     def __init__(self, size: int) -> None:
         self._size = size
-        self._ranks: list[subprocess.Popen[bytes]] = []
-        self._signal = 0
+        self._ranks: list[ChildProcess] = []
+        self._signal = self._signal_count = 0
+        self._on_ctrl_c = signal.getsignal(signal.SIGINT)
         self._deadline = math.inf
         """When the ranks that are left get killed."""
         self._stopped: set[int] = set()
 
     def run(self, orders: bytes) -> None:
-        with scratch_folder() as folder, self._forwarding_signals():
+        with scratch_folder() as folder, handle_stop_signals(self._forward):
             (folder / "orders").write_bytes(orders)
             try:
                 for rank in range(self._size):
@@ -80,19 +84,15 @@ class _Group:
                 if any(status != 0 for status in statuses):
                     raise self._first_cause(statuses, folder)
             finally:
-                self._kill()
+                for process in self._ranks:
+                    process.close()
 
-    def _start(self, rank: int, folder: Path) -> subprocess.Popen[bytes]:
+    def _start(self, rank: int, folder: Path) -> ChildProcess:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         defaults = {"OMP_NUM_THREADS": max(usable_cores() // self._size, 1), "GLOO_SOCKET_IFNAME": loopback}
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self._size, "LOCAL_WORLD_SIZE": self._size}
-        # Its own session keeps the terminal's Ctrl-C from arriving twice. It exits when its stdin closes.
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "trainrig_ddp.rank", str(folder)],
-            env={name: str(value) for name, value in (defaults | dict(os.environ) | place).items()},
-            stdin=subprocess.PIPE,
-            start_new_session=True,
-        )
+        environment = {name: str(value) for name, value in (defaults | dict(os.environ) | place).items()}
+        return ChildProcess("trainrig_ddp.rank", str(folder), env=environment)
 
     def _wait(self) -> list[int | None]:
         """The ranks' exit statuses. None for those that outlived a failure."""
@@ -120,20 +120,12 @@ class _Group:
             )
         self._stopped = stopped
 
-    def _kill(self) -> None:
-        for rank in self._ranks:
-            with suppress(ProcessLookupError, PermissionError):  # It has gone, with its loader workers.
-                os.killpg(rank.pid, signal.SIGKILL)
-            rank.wait()
-            if rank.stdin:
-                rank.stdin.close()
-
     def _first_cause(self, statuses: list[int | None], folder: Path) -> BaseException:
         """The other ranks' errors are only about the connection that the first one broke."""
         reports = {int(file.stem): pickle.loads(file.read_bytes()) for file in folder.glob("*.error")}
         for rank, status in enumerate(statuses):
             if status and rank not in reports:
-                if -status in _STOP_SIGNALS:  # It came before training, when there was nothing to save.
+                if -status in STOP_SIGNALS:  # It came before training, when there was nothing to save.
                     return Interrupted(-status)
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
                 return Interrupted(self._signal) if self._signal else RunFailed(f"rank {rank} {how}.")
@@ -151,36 +143,19 @@ class _Group:
             time.sleep(0.2)
         return RunFailed(f"{', '.join(states)}. Meanwhile {first}")
 
-    @contextmanager
-    def _forwarding_signals(self) -> Iterator[None]:
-        count, counted_at = 0, -math.inf
-
-        def forward(number: int, frame: FrameType | None) -> None:
-            nonlocal count, counted_at
-            now = time.monotonic()
-            if number == self._signal == signal.SIGINT:
-                for rank in self._ranks:
-                    with suppress(ProcessLookupError):
-                        os.killpg(rank.pid, signal.SIGKILL)
-                earlier = before[signal.SIGINT]
-                (earlier if callable(earlier) else signal.default_int_handler)(number, frame)
-            elif now - counted_at > _ECHO_SECONDS:
-                count, counted_at, self._signal = count + 1, now, self._signal or number
-                if count > 1:
-                    is_urgent = count > 2 or number == signal.SIGINT
-                    self._deadline = min(self._deadline, now + (0 if is_urgent else _LAST_CALL_SECONDS))
-                elif number == signal.SIGINT:
-                    with suppress(OSError):  # The same Ctrl-C has ended the reader of a pipe.
-                        os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to exit at once.\n")
-                for rank in self._ranks:
-                    rank.send_signal(number)
-
-        is_main = threading.current_thread() is threading.main_thread()
-        is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        wanted = [number for number in _STOP_SIGNALS if is_main and not (number == signal.SIGHUP and is_nohup)]
-        before: dict[Any, Any] = {number: signal.signal(number, forward) for number in wanted}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def _forward(self, number: int, is_echo: bool) -> None:
+        if number == self._signal == signal.SIGINT:
+            for rank in self._ranks:
+                kill_process_group(rank.pid)
+            earlier = self._on_ctrl_c if callable(self._on_ctrl_c) else signal.default_int_handler
+            earlier(number, inspect.currentframe())
+        elif not is_echo:
+            self._signal, self._signal_count = self._signal or number, self._signal_count + 1
+            if self._signal_count > 1:
+                is_urgent = self._signal_count > 2 or number == signal.SIGINT
+                self._deadline = min(self._deadline, time.monotonic() + (0 if is_urgent else _LAST_CALL_SECONDS))
+            elif number == signal.SIGINT:
+                with suppress(OSError):  # The same Ctrl-C has ended the reader of a pipe.
+                    os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to exit at once.\n")
+            for rank in self._ranks:
+                rank.send_signal(number)

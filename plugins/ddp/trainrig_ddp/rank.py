@@ -1,7 +1,6 @@
 """One rank: joins the process group, does its part, and reports a failure to the launcher."""
 
 import atexit
-import ctypes
 import faulthandler
 import os
 import pickle
@@ -21,12 +20,11 @@ from typing import Any, NoReturn
 import cloudpickle
 import psutil
 
-from trainrig import ConfigError, Interrupted, Job, RunFailed
+from trainrig import ConfigError, Interrupted, Job, RunFailed, connect_to_parent
 from trainrig_ddp import LaunchOptions
 from trainrig_ddp.meeting import meet
 
 SHOW_STACK = signal.SIGQUIT
-_PR_SET_PDEATHSIG = 1
 _is_out_of_step = threading.Event()
 
 
@@ -80,16 +78,13 @@ def _leave_group() -> None:
 
 
 def _main(folder: Path) -> None:
-    threading.Thread(target=_end_with_launcher, daemon=True).start()
-    if sys.platform == "linux":  # That thread cannot run in a rank that has been stopped.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
+    connect_to_parent()
     if sys.stderr:
         faulthandler.register(SHOW_STACK, all_threads=False)
     # The engine reports there when it has to end a rank whose training thread is stuck.
     sys.excepthook = lambda kind, error, trace: _fail(folder, error)
     try:
-        sys.path[:], orders = pickle.loads((folder / "orders").read_bytes())
-        job, options = pickle.loads(orders)
+        job, options = pickle.loads((folder / "orders").read_bytes())
         join(job, options, folder / "meeting")
         job.run()
     except BaseException as error:
@@ -118,13 +113,6 @@ def _as_report(error: BaseException, rank: int) -> BaseException:
         names_a_rank = re.search(r"\branks? \d", str(error))
         return RunFailed(str(error) if names_a_rank else f"rank {rank}: {error}")
     return RunFailed(f"rank {rank} raised:\n{''.join(traceback.format_exception(error)).rstrip()}")
-
-
-def _end_with_launcher() -> None:
-    """The launcher holds the other end of stdin, so it closes even if the launcher is killed."""
-    while os.read(0, 1):
-        pass
-    os.killpg(0, signal.SIGKILL)
 
 
 def _by_value(pickler: object, thing: object) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.optim import LBFGS, Optimizer
 
+from trainrig import FinishesGradients
 from trainrig_ddp.batch_norm import BatchNormPool
 from trainrig_ddp.gradients import Gradients, ManualGradients
 from trainrig_ddp.parameters import IGNORED, SharedParameters, require_alike
@@ -21,7 +22,7 @@ from trainrig_ddp.wrapper import Wrapper, thawed
 _HOOKS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
 
 
-class DdpStrategy(DDPStrategy):
+class DdpStrategy(DDPStrategy, FinishesGradients):
     _shared: SharedParameters
     _gradients: Gradients
     _pool: BatchNormPool

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from trainrig import ConfigError
+from trainrig import ConfigError, FinishesEvaluation
 from trainrig_fsdp import FsdpOptions, parking, refusals, writes
 from trainrig_fsdp.gathering import Lockstep, Root
 from trainrig_fsdp.layout import KeyPath, host_group, mapped, mesh_of, sharded
@@ -32,7 +32,7 @@ _MISPLACED_UNITS = (
 _log = logging.getLogger("trainrig")
 
 
-class FsdpStrategy(DDPStrategy):
+class FsdpStrategy(DDPStrategy, FinishesEvaluation):
     _root: Root | None = None
     _lockstep: Lockstep
 

@@ -1,18 +1,14 @@
 """Keeps the workers busy until the sweep is done, or is told to stop."""
 
 import signal
-import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import FrameType
 
-from trainrig import ConfigError, Interrupted, RunFailed
+from trainrig import ConfigError, Interrupted, RunFailed, handle_stop_signals
 from trainrig_sweep._design import Design
 from trainrig_sweep._display import Display
 from trainrig_sweep._folder import SweepFolder
-from trainrig_sweep._messages import STOP_SIGNALS, Ended, Train
+from trainrig_sweep._messages import Ended, Train
 from trainrig_sweep._options import PRUNED_RUN
 from trainrig_sweep._schedule import Claim, Schedule
 from trainrig_sweep._starts import pinned_starts
@@ -21,8 +17,6 @@ from trainrig_sweep._workers import Workers
 _MOST_KILLS = 3
 _SECONDS_FOR_OTHERS = 3
 """A run that another process has may be about to be free: that process may just have been killed."""
-_ECHO_SECONDS = 1
-"""SLURM may deliver a signal twice."""
 
 
 class Coordinator:
@@ -38,7 +32,7 @@ class Coordinator:
         self._refusal: ConfigError | RunFailed | None = None
 
     def run(self) -> None:
-        with self._noting_signals():
+        with handle_stop_signals(self._note_signal):
             try:
                 self._work()
                 self._stop()
@@ -118,22 +112,6 @@ class Coordinator:
         except ConfigError as refusal:  # The other runs get to save first.
             self._refusal = refusal
 
-    @contextmanager
-    def _noting_signals(self) -> Iterator[None]:
-        noted_at = 0.0
-
-        def note(number: int, frame: FrameType | None) -> None:
-            nonlocal noted_at
-            if not self._signals or number == signal.SIGINT or time.monotonic() - noted_at > _ECHO_SECONDS:
-                self._signals.append(number)
-                noted_at = time.monotonic()
-
-        is_main = threading.current_thread() is threading.main_thread()
-        is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        wanted = [each for each in STOP_SIGNALS if is_main and not (each == signal.SIGHUP and is_nohup)]
-        before = {number: signal.signal(number, note) for number in wanted}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+    def _note_signal(self, number: int, is_echo: bool) -> None:
+        if number == signal.SIGINT or not is_echo:
+            self._signals.append(number)

@@ -19,7 +19,8 @@ from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from trainrig_sweep._messages import STOP_SIGNALS, Check, Ended, Setup, Train
+from trainrig import STOP_SIGNALS, connect_to_parent, forks_can_use_devices, kill_process_group
+from trainrig_sweep._messages import Check, Ended, Setup, Train
 from trainrig_sweep._shares import Gpus
 from trainrig_sweep._worker import Context, work
 
@@ -41,8 +42,7 @@ class _Worker:
 
     def kill_group(self) -> None:
         assert self.process.pid is not None
-        with suppress(ProcessLookupError, PermissionError):  # They have all gone.
-            os.killpg(self.process.pid, signal.SIGKILL)
+        kill_process_group(self.process.pid)
 
 
 def _serve(sweep: Connection) -> None:
@@ -78,7 +78,6 @@ def _serve(sweep: Connection) -> None:
 
 
 def _preload(setup: Setup) -> Context:
-    sys.path[:] = setup.sys_path
     logging.getLogger("trainrig").disabled = True  # Each run gives its own notices.
     gc.disable()
     engine = pickle.loads(setup.engine)
@@ -99,22 +98,11 @@ def _may_fork(gpus: Gpus | None) -> bool:
     cause = ""
     if threading.active_count() > 1:
         cause = "an import starts a thread"
-    elif not _can_fork_use_cuda():
+    elif not forks_can_use_devices():
         cause = "an import, or counting the GPUs, has started CUDA"
     if cause:
         print(f"Each run starts Python anew, which takes seconds, because {cause}.", file=sys.stderr)
     return not cause
-
-
-def _can_fork_use_cuda() -> bool:
-    """Only a fork can tell. Counting MIG slices, for one, starts the driver while `is_initialized` stays False."""
-    import torch
-
-    if torch.cuda.is_initialized():
-        return False
-    if (child := os.fork()) == 0:
-        os._exit(int(torch.cuda._is_in_bad_fork()))
-    return os.waitpid(child, 0)[1] == 0
 
 
 def _start(context: Context, task: Check | Train, own: list[Connection]) -> _Worker:
@@ -145,9 +133,8 @@ def _without_report(slot: int, status: int) -> Ended:
 if __name__ == "__main__":
     # SLURM signals every process of a job. The workers save and stop, and this one must stay to report it.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    os.set_inheritable(int(sys.argv[1]), False)
     try:
-        _serve(Connection(int(sys.argv[1])))
+        _serve(connect_to_parent(end_with_it=False))  # With a thread, it could not fork safely.
     except OSError as error:
         print(f"No run can be started: {error}. Lower sweep.workers, or raise the limit with ulimit.", file=sys.stderr)
     atexit._run_exitfuncs()

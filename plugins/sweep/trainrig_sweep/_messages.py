@@ -1,18 +1,14 @@
 """What the sweep's process and its launcher tell each other."""
 
-import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from trainrig_sweep._folder import SweepFolder
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-
 
 @dataclass(frozen=True)
 class Setup:
-    sys_path: list[str]
     engine: bytes
     preloaded: list[str] | None
     """The overrides of a run whose imports suit all runs. None if the runs differ in what they import."""

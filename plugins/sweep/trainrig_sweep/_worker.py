@@ -16,9 +16,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from trainrig import ConfigError, Engine, Interrupted, RunFailed
+from trainrig import STOP_SIGNALS, ConfigError, Engine, Interrupted, RunFailed, end_with_parent
 from trainrig_sweep._design import MOST_PROBLEMS
-from trainrig_sweep._messages import STOP_SIGNALS, Check, Ended, Setup, Train
+from trainrig_sweep._messages import Check, Ended, Setup, Train
 from trainrig_sweep._shares import Gpus, share
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -41,7 +41,7 @@ def work(context: Context, task: Check | Train, report: Connection, inherited: I
     os.setsid()  # So that the loader's workers can be ended with it.
     for connection in inherited:
         connection.close()
-    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    end_with_parent()
     multiprocessing.set_start_method(context.start_method, force=True)
     if context.engine:
         atexit._clear()  # They are the launcher's.
@@ -126,10 +126,3 @@ def _write_to_log(task: Train) -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
-
-
-def _end_with_launcher() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.killpg(0, signal.SIGKILL)

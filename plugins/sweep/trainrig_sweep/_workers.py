@@ -1,19 +1,17 @@
 """The sweep's end of the launcher."""
 
-import multiprocessing
 import os
 import pickle
 import re
 import signal
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 
 import cloudpickle
 
-from trainrig import ConfigError, RunFailed
+from trainrig import ChildProcess, ConfigError, RunFailed
 from trainrig_sweep._design import Design
 from trainrig_sweep._messages import Check, Ended, Setup, Train
 from trainrig_sweep._options import identity
@@ -60,27 +58,16 @@ def workers_for(design: Design, first_run: list[str]) -> Iterator[Workers]:
     environment.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Otherwise counting GPUs spoils CUDA for a fork.
     if threads:
         environment["OMP_NUM_THREADS"] = str(threads)
-    ours, theirs = multiprocessing.Pipe()
-    with theirs:
-        # Its own session keeps the terminal's Ctrl-C from arriving twice.
-        launcher = subprocess.Popen(
-            [sys.executable, "-P", "-m", "trainrig_sweep._launcher", str(theirs.fileno())],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
+    launcher = ChildProcess("trainrig_sweep._launcher", env=environment)
     try:
         preloaded = None if _sweeps_code(design) else first_run
-        ours.send(Setup(sys.path, engine, preloaded, bool(design.options.prune), count, threads))
-        yield Workers(ours)
-        ours.close()
+        launcher.connection.send(Setup(engine, preloaded, bool(design.options.prune), count, threads))
+        yield Workers(launcher.connection)
+        launcher.connection.close()
         with suppress(subprocess.TimeoutExpired):  # It cleans up what imports have made, such as temporary folders.
             launcher.wait(5)
     finally:
-        launcher.kill()
-        launcher.wait()
-        ours.close()
+        launcher.close(with_group=False)  # multiprocessing's resource tracker is in it, and has yet to clean up.
 
 
 def _sweeps_code(design: Design) -> bool:

@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from trainrig._data import workers
 from trainrig._errors import Interrupted, RunFailed
 from trainrig._exit import exit_at_once
+from trainrig._processes import loader_workers
 
 _WAKE = getattr(signal, "SIGURG", None)
-"""Breaks into a sleep or a wait. Nothing else uses it, and one that comes late is ignored."""
+"""The signal that interrupts the training thread's sleep or wait. It is ignored by default, so a late one is safe."""
 _SECONDS_TO_WAKE = 2
 _SECONDS_TO_CLEAN_UP = 15
 
 
 class _Unwind(BaseException):
-    """No Exception, so that neither a retry loop nor the guard around a logger can take it for its own."""
+    """It is not an Exception, so that neither a user's retry loop nor our guard around a logger catches it."""
 
 
 class Abort:
@@ -47,7 +47,7 @@ class Abort:
 
     @contextmanager
     def raised(self) -> Iterator[None]:
-        """After an abort, other errors are its effects, such as a connection that another rank has closed."""
+        """After an abort, raise its error in place of any that it caused, such as a broken connection to a rank."""
         try:
             yield
         except BaseException as effect:
@@ -57,7 +57,7 @@ class Abort:
             raise self.error.with_traceback(effect.__traceback__) from None
 
     def foresee(self, error: RunFailed) -> None:
-        """Another rank may be the first to end for this reason."""
+        """Set the error ahead of `end`. If another rank ends first, we report this and not the broken connection."""
         self.error = self.error or error
 
     def end(self, error: RunFailed | Interrupted) -> None:
@@ -76,7 +76,7 @@ class Abort:
     def _wake(self, number: int, frame: FrameType | None) -> None:
         if self.error is not None and not self._woken.is_set():
             self._woken.set()
-            workers.kill_all()
+            loader_workers.kill_all()
             raise _Unwind
 
 
@@ -88,7 +88,7 @@ def within(seconds: float, work: Callable[[], object]) -> None:
 
 
 def _report(error: BaseException) -> None:
-    sys.excepthook(type(error), error, None)  # As for any error that ends a process. A launcher's rank listens there.
+    sys.excepthook(type(error), error, None)  # A rank of the ddp plugin reports to its launcher through this hook.
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(ValueError):  # It has been closed.
             stream.flush()

@@ -11,18 +11,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from trainrig._data import workers
 from trainrig._errors import RunFailed, listed
 from trainrig._hardware.world import World
+from trainrig._processes import loader_workers
+from trainrig._processes.abort import Abort, within
+from trainrig._processes.sentinel import sentinel
 from trainrig._runs import heartbeat
 from trainrig._runs.atomic import write_text
 from trainrig._terminal import notice, say
-from trainrig._training.abort import Abort, within
-from trainrig._training.sentinel import sentinel
 
 DEFAULT_SECONDS = 600.0
 _SECONDS_FOR_PAUSES = 5
-"""The sentinel kills the process, so it leaves time for what holds Python's lock in a sound run: collecting garbage."""
+"""The sentinel waits this much longer before it kills, since a healthy run's garbage collection holds the GIL too."""
 _SECONDS_FOR_WORKERS = 0.5
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle")
 _REPORT = ".stall-rank{}.json"
@@ -31,7 +31,7 @@ _REPORT = ".stall-rank{}.json"
 @dataclass(frozen=True)
 class _Report:
     collectives: int
-    """A rank that waits for another has begun one more than that one."""
+    """How many collectives the rank has begun. The rank with the fewest is the one that the others wait for."""
     stack: str
 
 
@@ -55,11 +55,10 @@ class Watchdog:
     def watching(self) -> Iterator[None]:
         with self._until_done as undo:
             if self._fails and os.name == "posix":
-                later = _SECONDS_FOR_PAUSES + (
-                    5 * self._patience if self._world.size > 1 else 0
-                )  # Other ranks say more.
-                reassure = undo.enter_context(sentinel(self._seconds + later, self._world.rank))
-                threading.Thread(target=self._reassure, args=(reassure,), name="sentinel", daemon=True).start()
+                # The other ranks' watchdogs give a fuller report, so the sentinel leaves them time to go first.
+                later = _SECONDS_FOR_PAUSES + (5 * self._patience if self._world.size > 1 else 0)
+                ping = undo.enter_context(sentinel(self._seconds + later, self._world.rank))
+                threading.Thread(target=self._keep_pinging, args=(ping,), name="sentinel", daemon=True).start()
             undo.callback(self._done.set)
             threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
             yield
@@ -79,7 +78,8 @@ class Watchdog:
             stop.set()
             thread.join(self._patience)
             self._folder = None
-            self._until_done.enter_context(heartbeat.excused())  # Loggers upload, and plugins hear of the end.
+            # What follows reports no progress: loggers upload, and plugins hear of the run's end.
+            self._until_done.enter_context(heartbeat.stall_timer_paused())
 
     @contextmanager
     def lenient(self) -> Iterator[None]:
@@ -105,12 +105,12 @@ class Watchdog:
                 has_reported = True
                 self._stalled(idle, fails=self._fails and not is_lenient)
 
-    def _reassure(self, reassure: Callable[[Path | None], None]) -> None:
+    def _keep_pinging(self, ping: Callable[[Path | None], None]) -> None:
         while not self._done.wait(self._tick):
-            reassure(self._folder)
+            ping(self._folder)
 
     def _share(self, folder: Path, stop: threading.Event) -> None:
-        """On a thread apart from the watchdog's, because the folder may be what hangs."""
+        """Keep the progress file fresh. It has a thread of its own, because the file system may be what hangs."""
         file, last, has_complained = folder / heartbeat.FILE, None, False
         while True:
             try:
@@ -136,7 +136,7 @@ class Watchdog:
     def _stalled(self, seconds: float, *, fails: bool) -> None:
         world, folder = self._world, self._folder
         answers = {world.rank: _Report(world.collectives_begun(), stack_of(self._trainer_thread))}
-        workers.show_stacks()
+        loader_workers.show_stacks()
         time.sleep(_SECONDS_FOR_WORKERS)
         message = f"the run has stalled, with no progress for {self._seconds if fails else round(seconds):g} s."
         if world.size > 1 and folder:
@@ -148,7 +148,7 @@ class Watchdog:
         if fails:
             self._abort.foresee(error)
         if world.rank == min(reports):
-            if fails and folder:  # Rank 0 may be the one that cannot.
+            if fails and folder:  # The lowest rank that answered records it, since rank 0 may be stuck.
                 within(self._patience, lambda: heartbeat.mark_stalled(folder, error))
             ending = "" if fails else " It goes on. To end such a run, set stall_seconds."
             within(self._patience, lambda: _show(reports, f"{message[0].upper()}{message[1:]}{ending}"))

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from trainrig._errors import GaveUp
 from trainrig._hardware.world import World
+from trainrig._processes.abort import Abort, within
+from trainrig._processes.signals import StopSignals
+from trainrig._processes.stalls import Watchdog, stack_of
 from trainrig._terminal import say
-from trainrig._training.abort import Abort, within
-from trainrig._training.signals import StopSignals
-from trainrig._training.stalls import Watchdog, stack_of
 
 
 @dataclass(frozen=True)

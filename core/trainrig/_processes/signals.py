@@ -1,5 +1,6 @@
 """Turns a stop signal into a save at the next step boundary, and a second one into the end of the run."""
 
+import inspect
 import math
 import os
 import signal
@@ -9,17 +10,19 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
-from typing import Any
 
-from trainrig._data import workers
-from trainrig._data.workers import STOP_SIGNALS
+from trainrig._processes import loader_workers
 from trainrig._runs import heartbeat
+
+_STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+STOP_SIGNALS = tuple(signal.Signals[name] for name in _STOP_NAMES if hasattr(signal, name))
+"""The signals that ask a run to save and stop."""
 
 OUT_OF_TIME = 14
 """Stands for `trainer.max_time` where a signal's number is expected. It is SIGALRM's."""
 
 _ECHO_SECONDS = 1
-"""SLURM and torchrun may each deliver the same signal. So soon after one, another does not count."""
+"""SLURM and torchrun may each deliver the same signal. One that follows another this closely does not count."""
 _SECONDS_FOR_STEP = 2
 _SECONDS_FOR_SAVE = 60
 """How long a second signal waits for the step in progress, and for a save that is under way."""
@@ -28,7 +31,7 @@ _listening = threading.Event()
 
 
 def _stop_listening_in_child() -> None:
-    """A forked process would report its own signals as ours."""
+    """A fork inherits the wakeup descriptor, through which its signals would reach our listener as our own."""
     if _listening.is_set():
         _listening.clear()
         signal.set_wakeup_fd(-1)
@@ -38,7 +41,31 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_stop_listening_in_child)
 
 
+@contextmanager
+def handle_stop_signals(handler: Callable[[int, bool], None]) -> Iterator[None]:
+    """Within the block, each of `STOP_SIGNALS` calls `handler(number, is_echo)`. The earlier handlers then come back.
+
+    `is_echo` is true within a second of the last signal that was no echo. Under nohup, SIGHUP stays ignored.
+    On any thread but the main one this does nothing, because Python delivers no signals there.
+    """
+    counted_at = -math.inf
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal counted_at
+        if not (is_echo := time.monotonic() - counted_at <= _ECHO_SECONDS):
+            counted_at = time.monotonic()
+        handler(number, is_echo)
+
+    with ExitStack() as undo:
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
+                undo.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
+        yield
+
+
 class StopSignals:
+    """A run's answer to stop signals. `alone` says that it has one rank, which need not agree with others to stop."""
+
     def __init__(self, alone: bool) -> None:
         self.received, self._alone = 0, alone
         self._is_deferred = False
@@ -46,19 +73,19 @@ class StopSignals:
         self._handler: object = None
 
     def defer(self) -> None:
-        """For as long as there are steps that no checkpoint has."""
+        """From now on a signal waits for the next step boundary, because there are steps that no checkpoint has."""
         self._is_deferred = True
 
     def act_at_once(self) -> None:
-        """Only a lone process can. Several ranks always agree first."""
+        """Nothing is unsaved, so a signal may stop a lone process at once. Several ranks still agree first."""
         self._is_deferred = False
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """A second signal waits for this, and it is no stall."""
+        """Around a save: a second signal waits for it to finish, and the stall timer is paused."""
         self._saves += 1
         try:
-            with heartbeat.excused():
+            with heartbeat.stall_timer_paused():
                 yield
         finally:
             self._saves -= 1
@@ -69,22 +96,19 @@ class StopSignals:
 
     @contextmanager
     def installed(self, stop_now: Callable[[int], None]) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield  # Python gives signals to the main thread only.
-            return
-        owner, interrupts = os.getpid(), 0
+        owner, interrupts, before = os.getpid(), 0, signal.getsignal(signal.SIGINT)
 
-        def handle(number: int, frame: FrameType | None) -> None:
+        def handle(number: int, is_echo: bool) -> None:
             nonlocal interrupts
             interrupts += number == signal.SIGINT
             if os.getpid() != owner:  # A process that the user's code forked.
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
             elif number == signal.SIGINT and interrupts > 1 and self._alone:
-                earlier = before[number] if callable(before[number]) else signal.default_int_handler
+                earlier = before if callable(before) else signal.default_int_handler
                 if earlier is signal.default_int_handler:
-                    workers.kill_all()
-                earlier(number, frame)
+                    loader_workers.kill_all()
+                earlier(number, inspect.currentframe())
             elif not self.received:
                 self.received = number
                 if self._alone and not self._is_deferred:
@@ -93,20 +117,18 @@ class StopSignals:
                     with suppress(OSError):  # The same Ctrl-C has ended the reader of a pipe.
                         os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to exit at once.\n")
 
-        before: dict[int, Any] = {number: signal.signal(number, handle) for number in _wanted()}
-        self._handler = handle
-        try:
-            yield
-        finally:
-            self._handler = None
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        with handle_stop_signals(handle):
+            self._handler = signal.getsignal(signal.SIGTERM)
+            try:
+                yield
+            finally:
+                self._handler = None
 
     @contextmanager
     def listening(self, give_up: Callable[[int], None]) -> Iterator[None]:
         """Calls `give_up` for a second signal, on a thread of its own.
 
-        A handler would not do. It waits until the training thread runs Python again, in a collective for ever.
+        A signal handler runs only when the training thread next runs Python, which in a stuck collective is never.
         """
         if threading.current_thread() is not threading.main_thread():
             yield
@@ -117,7 +139,7 @@ class StopSignals:
         writer.setblocking(False)
         with ExitStack() as undo:
             undo.enter_context(writer)
-            undo.callback(writer.shutdown, socket.SHUT_WR)  # Forked processes hold it open.
+            undo.callback(writer.shutdown, socket.SHUT_WR)  # Closing is not enough: forks hold it open.
             earlier = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
             undo.callback(signal.set_wakeup_fd, earlier)
             _listening.set()
@@ -140,7 +162,7 @@ class StopSignals:
                     return
                 if byte[0] in STOP_SIGNALS and self._handler in (None, signal.getsignal(byte[0])):
                     yield byte[0]
-                elif earlier != -1:  # An event loop's.
+                elif earlier != -1:  # Pass it on to the descriptor that we replaced, such as an event loop's.
                     with suppress(OSError):
                         os.write(earlier, byte)
 
@@ -161,8 +183,3 @@ class StopSignals:
             is_late = now - busy_at > _SECONDS_FOR_STEP or now - counted_at > _SECONDS_FOR_SAVE
             if len(counted) > 1 and (is_urgent or is_late):
                 give_up(counted.pop())
-
-
-def _wanted() -> list[int]:
-    """nohup ignores SIGHUP so that the run goes on."""
-    return [each for each in STOP_SIGNALS if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN]

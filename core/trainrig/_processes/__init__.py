@@ -1,0 +1,1 @@
+"""Signals, stalls and child processes. Importing it imports neither torch nor Lightning."""
