@@ -33,7 +33,7 @@ import psutil
 COLD_START = "TEST_COLD_START"
 """With this variable in its environment, a process is started in the usual way."""
 _PRELOADED = ["lightning.pytorch", "torch._dynamo", "torch.distributed.run", "torch.distributed.fsdp"]
-_PRELOADED += ["trainrig._cli.main", "trainrig._engine", "trainrig._training.run"]
+_PRELOADED += ["trainrig._cli.main", "trainrig._cli.engine", "trainrig._stages.run"]
 _READ_AT_START = ("PYTHON", "OMP_", "MKL_", "LD_", "LC_", "LANG", "TRAINRIG_FROZEN")
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 _NAME = "fork-server"

@@ -15,7 +15,7 @@ def on_ranks(size, work, *arguments, seconds=240):
     """What `work(*arguments)` returned on each rank. Every run that it trains joins the same process group."""
     import torch._dynamo  # noqa: F401 (the first optimizer would import it, on every rank)
 
-    import trainrig._training.run  # noqa: F401
+    import trainrig._stages.run  # noqa: F401
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -6,10 +6,10 @@ Importing this package imports neither torch nor Lightning. From then on, `pytor
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from trainrig import _frozen, _old_package
+from trainrig._base.csv_text import csv_text
+from trainrig._base.errors import ConfigError, Interrupted, RunFailed
+from trainrig._base.secrets import hide_secrets
 from trainrig._checkpoints.store import CheckpointStore, Destination
-from trainrig._csv_text import csv_text
-from trainrig._errors import ConfigError, Interrupted, RunFailed
 from trainrig._registry.component import Command, Component, Options, Section
 from trainrig._registry.contracts import (
     Device,
@@ -22,11 +22,15 @@ from trainrig._registry.contracts import (
     StageChanges,
     Trial,
 )
+from trainrig._registry.frozen import import_from_copies as _import_from_copies
 from trainrig._registry.hooks import hookimpl
-from trainrig._secrets import hide_secrets
+from trainrig._registry.old_package import serve_from_lightning as _serve_from_lightning
 
 if TYPE_CHECKING:
-    from trainrig._engine import Engine
+    from trainrig._cli.engine import Engine
+    from trainrig._cli.run import Run
+    from trainrig._folder.locks import Lock
+    from trainrig._folder.scratch import scratch_folder
     from trainrig._lightning.step import Step
     from trainrig._processes.children import (
         ChildProcess,
@@ -36,13 +40,10 @@ if TYPE_CHECKING:
         kill_process_group,
     )
     from trainrig._processes.signals import STOP_SIGNALS, handle_stop_signals
-    from trainrig._reporting.images import log_image
-    from trainrig._reporting.services import ServiceLogger as ServiceLogger
-    from trainrig._reporting.services import ServiceRow as ServiceRow
-    from trainrig._run import Run
-    from trainrig._runs.locks import Lock
-    from trainrig._runs.scratch import scratch_folder
-    from trainrig._training.monitor import Monitor
+    from trainrig._stages.monitor import Monitor
+    from trainrig._trainer.reporting.images import log_image
+    from trainrig._trainer.reporting.services import ServiceLogger as ServiceLogger
+    from trainrig._trainer.reporting.services import ServiceRow as ServiceRow
 
 # `import *` stays light, so it leaves out the loggers' base, which needs Lightning.
 __all__ = [
@@ -83,26 +84,26 @@ __all__ = [
     "scratch_folder",
 ]
 
-_old_package.serve_from_lightning()
-_frozen.import_from_copies()
+_serve_from_lightning()
+_import_from_copies()
 
 _ON_FIRST_USE = {
     "ChildProcess": "_processes.children",
-    "Engine": "_engine",
-    "Lock": "_runs.locks",
-    "Monitor": "_training.monitor",
-    "Run": "_run",
+    "Engine": "_cli.engine",
+    "Lock": "_folder.locks",
+    "Monitor": "_stages.monitor",
+    "Run": "_cli.run",
     "STOP_SIGNALS": "_processes.signals",
-    "ServiceLogger": "_reporting.services",
-    "ServiceRow": "_reporting.services",
+    "ServiceLogger": "_trainer.reporting.services",
+    "ServiceRow": "_trainer.reporting.services",
     "Step": "_lightning.step",
     "connect_to_parent": "_processes.children",
     "end_with_parent": "_processes.children",
     "forks_can_use_devices": "_processes.children",
     "handle_stop_signals": "_processes.signals",
     "kill_process_group": "_processes.children",
-    "log_image": "_reporting.images",
-    "scratch_folder": "_runs.scratch",
+    "log_image": "_trainer.reporting.images",
+    "scratch_folder": "_folder.scratch",
 }
 
 if not TYPE_CHECKING:

@@ -13,7 +13,7 @@ from sklearn.metrics import confusion_matrix
 import zoo as models
 from support import LIT, PLAIN, record, series, train, weights, zoo
 from trainrig import ConfigError, Engine, Interrupted, log_image
-from trainrig._components.confusion_matrix import ConfusionMatrix
+from trainrig._builtin.confusion_matrix import ConfusionMatrix
 
 
 def stopping(**args):

@@ -6,8 +6,8 @@ import torch
 
 from support import PLAIN, record, train
 from trainrig import Run
-from trainrig._hardware.devices import cgroup_headroom
-from trainrig._runs.locks import locked
+from trainrig._folder.locks import locked
+from trainrig._ranks.devices import cgroup_headroom
 
 
 def test_the_starter_trains_tests_and_predicts(engine, tmp_path):

@@ -10,7 +10,8 @@ import pytest
 
 import zoo as models
 from support import LIT, PLAIN, assert_identical, checkpoint, record, train, weights
-from trainrig import ConfigError, Engine, Options, Run, _secrets
+from trainrig import ConfigError, Engine, Options, Run
+from trainrig._base import secrets as _secrets
 from trainrig._config import environment
 from trainrig._config.record import as_yaml
 

@@ -25,7 +25,7 @@ def set_clock(monkeypatch, seconds):
         def now(cls, zone=None):
             return datetime.now(zone) + timedelta(seconds=seconds)
 
-    monkeypatch.setattr("trainrig._training.resume_point.datetime", Shifted)
+    monkeypatch.setattr("trainrig._stages.resume_point.datetime", Shifted)
 
 
 def versions(name="runs/t"):

@@ -26,7 +26,8 @@ OF_OTHERS = {"_shutdown_workers", "_workers", "_sync_dist", "_reductions", "_com
 OF_OTHERS |= {"_foreach_lerp_", "_metadata", "_fields", "_asdict", "_replace", "_exit", "_get_iterator", "_version"}
 OF_OTHERS |= {"_non_persistent_buffers_set", "_get_sequence_number_for_group", "_get_backend", "_device_types"}
 OF_OTHERS |= {"_current_frames", "_forkserver", "_ex_iterable"}  # Of sys, multiprocessing and datasets.
-OF_OTHERS |= {"_call_impl"}  # Of nn.Module.
+OF_OTHERS |= {"_call_impl", "_parameters"}  # Of nn.Module.
+OF_OTHERS |= {"_num_yielded"}  # Of a DataLoader's iterator.
 OF_OTHERS |= {"_reduce_lr"}  # Of ReduceLROnPlateau.
 OF_OTHERS |= {"_clear", "_run_exitfuncs"}  # Of atexit, as multiprocessing itself uses them from Python 3.12.4 on.
 OF_OTHERS |= {"_modules", "_comm_hooks", "_rebuild_buckets", "_push_all_rebuilt_params", "_remove_autograd_hooks"}
@@ -44,6 +45,9 @@ def nodes_in(file):
 
 def nodes(files, kind):
     return [node for file in files for node in nodes_in(file) if isinstance(node, kind)]
+
+
+INTERCEPTED = {x.value for x in nodes([OURS[0].with_name("boundaries.py")], ast.Constant) if isinstance(x.value, str)}
 
 
 def defined_in(files):
@@ -84,6 +88,7 @@ def functions_in(member):
 def digests():
     """Each member of Lightning's that we override, each private one that we name, and what calls those."""
     overridden = {node.name for node in nodes(OURS, ast.FunctionDef)}
+    overridden |= INTERCEPTED
     named = {node.attr for node in nodes(OURS, ast.Attribute)} | overridden | {"advance", "run"}
     watched = {
         f"{kind.__name__}.{name}": member
@@ -119,6 +124,7 @@ def test_a_private_attribute_that_we_use_is_lightnings_or_our_own(name, lightnin
     """An attribute that we assign to is not ours for that. Lightning may have been its reader."""
     own = {node.name for node in nodes(OURS, ast.FunctionDef)} | {"_setup", "_trainer", "_original"} | OF_OTHERS
     own |= {node.id for node in nodes(OURS, ast.Name) if isinstance(node.ctx, ast.Store)}
+    own |= {"_loops", "_fit_loop", "_epoch_loop", "_connector", "_depth", "_is_awaited", "_entry"}
     assert name in own | lightnings_names
 
 

@@ -17,9 +17,9 @@ import torch
 from resuming import assert_resumes, interrupted
 from support import PLAIN, REPO, checkpoint, record, train, wait_until, zoo
 from trainrig import ConfigError, Engine, RunFailed
-from trainrig._hardware.resolve import resolve_hardware
-from trainrig._hardware.world import World, existing_world
-from trainrig._runs.locks import locked
+from trainrig._build.hardware import resolve_hardware
+from trainrig._folder.locks import locked
+from trainrig._ranks.world import World, existing_world
 
 TASK = "NTASKS=4 NNODES=2 PROCID=3 LOCALID=1"
 STEP = f"{TASK} STEP_ID=0 STEP_NUM_NODES=2 STEP_TASKS_PER_NODE=2(x2)"
@@ -109,7 +109,7 @@ def test_a_task_that_sees_only_its_own_gpu_takes_that(monkeypatch):
     from trainrig._build.trainer import make_trainer
 
     under_slurm(monkeypatch, STEP)
-    monkeypatch.setattr("trainrig._hardware.devices.Cuda.unavailable", lambda self: None)
+    monkeypatch.setattr("trainrig._ranks.devices.Cuda.unavailable", lambda self: None)
     for name in ("torch.cuda.device_count", "torch.cuda.is_available"):
         monkeypatch.setattr(name, lambda: 1)
     plan = Engine.from_config(PLAIN, "accelerator=cuda")._plan
@@ -148,8 +148,8 @@ def test_without_locks_a_run_is_still_guarded_and_a_kill_on_another_node_frees_i
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr("fcntl.flock", flock)
-    monkeypatch.setattr("trainrig._runs.locks._LEASE_SECONDS", 0.5)
-    monkeypatch.setattr("trainrig._runs.locks._SECONDS_FOR_A_LOOK", 0.5)
+    monkeypatch.setattr("trainrig._folder.locks._LEASE_SECONDS", 0.5)
+    monkeypatch.setattr("trainrig._folder.locks._SECONDS_FOR_A_LOOK", 0.5)
     sources, folder = interrupted(tmp_path, PLAIN), tmp_path / "runs/t/v0"
     with locked(folder):
         lease = (folder / ".lease").read_text()
@@ -197,7 +197,7 @@ def test_on_windows_what_cannot_work_says_why_and_no_checkpoint_stays_mapped(tmp
 
 
 def test_the_finder_refuses_an_apple_gpu():
-    from trainrig._hardware.devices import Mps
+    from trainrig._ranks.devices import Mps
     from trainrig_batchsize_finder.finder import FinderOptions, prepare
 
     with pytest.raises(ConfigError, match="a fork cannot use an Apple GPU"):
@@ -234,9 +234,7 @@ def test_a_torch_whose_safe_loading_is_not_safe_is_named(monkeypatch, caplog):
 
 @pytest.mark.cold_start
 def test_the_last_collection_is_not_skipped_beside_nanobind():
-    script = (
-        "import gc; from trainrig._exit import skip_last_collection as skip; {}; skip(); print(gc.get_freeze_count())"
-    )
+    script = "import gc; from trainrig._base.exit import *; {}; skip_last_collection(); print(gc.get_freeze_count())"
     nanobind = "meta = type('nb_meta', (type,), {'__module__': 'nanobind'})"
     counts = [int(subprocess.check_output([sys.executable, "-c", script.format(each)])) for each in ("0", nanobind)]
     assert counts[0] > 10_000 > counts[1]

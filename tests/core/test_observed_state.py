@@ -25,7 +25,7 @@ import zoo as models
 from resuming import assert_resumes, interrupted
 from support import LIT, PLAIN, assert_identical, checkpoint, record, series, train, weights
 from trainrig import ConfigError, Device, Engine, Run
-from trainrig._training.stage import TrainingStage
+from trainrig._stages.stage import TrainingStage
 
 STOPS = [3, 5, 8]
 

@@ -35,7 +35,7 @@ with trainrig.{}(sys.argv[1]) as held:
 def local_flock(monkeypatch):
     """As between two machines on Lustre with localflock: it succeeds, and keeps nobody out."""
     monkeypatch.setattr("fcntl.flock", lambda *_: None)
-    monkeypatch.setattr("trainrig._runs.locks._SECONDS_FOR_A_LOOK", 0.1)
+    monkeypatch.setattr("trainrig._folder.locks._SECONDS_FOR_A_LOOK", 0.1)
 
 
 @contextmanager
@@ -144,7 +144,7 @@ def without_roots_rights():
 
 
 def test_a_run_that_may_not_be_read_is_named_and_no_older_one_is_taken_for_it(tmp_path, caplog):
-    from trainrig._runs.folder import readable_runs, run_at
+    from trainrig._folder.folder import readable_runs, run_at
 
     for name in ("t", "t", "u"):
         train(PLAIN, "max_epochs=1", f"name={name}")
@@ -235,7 +235,7 @@ def test_on_windows_a_reader_does_not_fail_a_run_and_a_refused_run_shows_its_err
             raise PermissionError(errno.EACCES, "The file is being used by another process")
         rmtree(folder, **options)
 
-    monkeypatch.setattr("trainrig._runs.atomic.sys", type("Windows", (), {"platform": "win32"}))
+    monkeypatch.setattr("trainrig._folder.atomic.sys", type("Windows", (), {"platform": "win32"}))
     monkeypatch.setattr(os, "replace", replace_unless_read)
     monkeypatch.setattr(shutil, "rmtree", remove_unless_open)
     assert_identical(weights(train(PLAIN)), weights(whole))

@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from trainrig._data.order import Order
 from trainrig._data.shares import EVEN
-from trainrig._hardware.world import World
+from trainrig._ranks.world import World
 from trainrig._state.randomness import derive, seeded
 
 

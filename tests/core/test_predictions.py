@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import zoo as models
 from support import LIT, PLAIN, train, weights, zoo
 from trainrig import ConfigError, Engine
-from trainrig._evaluation.formats import _plain
-from trainrig._evaluation.rows import samples_in
+from trainrig._stages.evaluation.formats import _plain
+from trainrig._stages.evaluation.rows import samples_in
 
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel"])
 
@@ -54,7 +54,7 @@ class Predicts(pl.LightningModule):
 
 @pytest.fixture(autouse=True)
 def _a_part_for_each_batch(monkeypatch):
-    monkeypatch.setattr("trainrig._evaluation.spool._PART_BYTES", 1)
+    monkeypatch.setattr("trainrig._stages.evaluation.spool._PART_BYTES", 1)
 
 
 def trained(form, loader, *more):

@@ -38,7 +38,7 @@ def screens(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setenv("TERM", "xterm")
             patch.setenv("COLUMNS", str(columns))
-            patch.setattr("trainrig._reporting.progress._SECONDS_BETWEEN_DRAWS", 0)
+            patch.setattr("trainrig._stages.reporting.progress._SECONDS_BETWEEN_DRAWS", 0)
             patch.setattr(sys, "stdout", terminal)
             patch.setattr(sys, "stderr", terminal)
             train(PLAIN, {"callbacks": [LambdaCallback(on_train_batch_start=look)]}, *sources)
@@ -94,7 +94,7 @@ def test_the_monitored_metric_is_the_first_score(screens):
 def test_a_long_evaluation_has_a_bar(monkeypatch, job):
     run = train(PLAIN)
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr("trainrig._evaluation.watcher._SECONDS_BEFORE_BAR", 0)
+    monkeypatch.setattr("trainrig._stages.evaluation.watcher._SECONDS_BEFORE_BAR", 0)
     monkeypatch.setattr(sys, "stdout", terminal := Terminal())
     getattr(run, job)()
     assert re.match(rf"{job} ━+ (\d)/\1 ", terminal.lines(200)[-1])

@@ -11,7 +11,7 @@ import pytest
 
 from support import ENGINE, record, train
 from trainrig import ConfigError, Engine, Run
-from trainrig._imports import forget_projects
+from trainrig._registry.imports import forget_projects
 
 CONFIG = """
 name: t

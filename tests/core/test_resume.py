@@ -329,7 +329,7 @@ class Tied(torch.nn.Module):
 
 @pytest.mark.parametrize("key", ["freeze", "groups"])
 def test_a_run_whose_pattern_missed_a_tied_weight_resumes_with_the_optimizers_state(tmp_path, monkeypatch, key):
-    import trainrig._training.run  # noqa: F401  Otherwise its modules would import the patched function.
+    import trainrig._stages.run  # noqa: F401  Otherwise its modules would import the patched function.
     from trainrig._build import parameters
 
     patterns = {"freeze": "freeze=[b.*]", "groups": "optimizer.groups=[{match: b.*, lr_mult: 0}]"}

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 import zoo as models
 from support import LIT, PLAIN, assert_identical, record, series, train, weights, zoo
 from trainrig import Interrupted, Run, RunFailed
-from trainrig._reporting.metrics_log import MetricsLog
+from trainrig._trainer.reporting.metrics_log import MetricsLog
 
 
 def with_fault(tmp_path, *sources, callbacks=()):

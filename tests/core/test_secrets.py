@@ -8,7 +8,8 @@ import pytest
 
 import zoo as models
 from support import ENGINE, LIT, PLAIN, checkpoint, record, train
-from trainrig import ConfigError, Engine, Run, RunFailed, _secrets
+from trainrig import ConfigError, Engine, Run, RunFailed
+from trainrig._base import secrets as _secrets
 from trainrig._config.record import as_yaml
 
 SECRET = "c0rrect-horse-9"

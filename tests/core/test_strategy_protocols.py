@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from trainrig import FinishesEvaluation, FinishesGradients, KeepsParametersEqual
-from trainrig._distributed.agreement import kept_equal
+from trainrig._ranks.agreement import kept_equal
 
 
 @pytest.mark.parametrize(

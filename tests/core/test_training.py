@@ -498,7 +498,7 @@ def test_the_speed_settings_run_every_step_through_the_compiler(base):
 
 @pytest.mark.parametrize(("is_native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_precision_auto_is_bf16_only_where_it_is_native(monkeypatch, is_native, dtype):
-    monkeypatch.setattr("trainrig._hardware.devices.Cpu.has_native_bf16", lambda self, index: is_native)
+    monkeypatch.setattr("trainrig._ranks.devices.Cpu.has_native_bf16", lambda self, index: is_native)
     model, seen = models.Net(), set()
     model.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
     train(PLAIN, {"model": model, "optimizer": "adamw"}, "precision=auto", "trainer.gradient_clip_val=1")

@@ -17,7 +17,7 @@ import zoo as models
 from support import LIT, PLAIN, assert_identical, checkpoint, record, series, train, weights, zoo
 from traced import Data, Module, Spy
 from trainrig import ConfigError, Engine, Interrupted, Run
-from trainrig._runs.locks import locked
+from trainrig._folder.locks import locked
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -26,7 +26,7 @@ import pydantic  # noqa: E402
 import torch._dynamo  # noqa: E402, F401 (the first optimizer would import it, in every process)
 import variety  # noqa: E402
 
-import trainrig._training.run  # noqa: E402, F401
+import trainrig._stages.run  # noqa: E402, F401
 from support import train  # noqa: E402
 from trainrig import ConfigError, Interrupted  # noqa: E402
 

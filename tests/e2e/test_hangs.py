@@ -122,7 +122,7 @@ def test_finding_the_place_in_a_stream_a_long_save_and_a_loggers_upload_are_no_s
 
 
 def test_a_save_is_excused_only_so_long(monkeypatch):
-    monkeypatch.setattr("trainrig._runs.heartbeat.LONGEST_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr("trainrig._folder.heartbeat.LONGEST_PAUSE_SECONDS", 0.1)
     with pytest.raises(RunFailed, match="stalled"):
         train(PLAIN, {"callbacks": [part("SlowToSave", step=5)], "stall_seconds": 0.5})
 

@@ -89,7 +89,7 @@ class World:
     def train_base(self):
         shift = timedelta(seconds=self.chance.randint(-3600, 3600))
         clock = mock.Mock(now=lambda zone: datetime.now(zone) + shift)
-        with mock.patch("trainrig._training.resume_point.datetime", clock):
+        with mock.patch("trainrig._stages.resume_point.datetime", clock):
             assert self.born(train(*self.sources("base", f"seed={self.number()}")))
         return True
 

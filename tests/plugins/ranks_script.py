@@ -287,7 +287,7 @@ class Signals(models.Net):
         return super().forward(x)
 
 
-@mock.patch("trainrig._training.stopping._MICROSECONDS_BETWEEN_SYNCS", 10**9)
+@mock.patch("trainrig._stages.stopping._MICROSECONDS_BETWEEN_SYNCS", 10**9)
 def quick_batches():
     """With no hook within a batch. By that patch, every batch counts as quick."""
     settings = {"model": Signals, "data": {"train": zoo("points", n=100), "val": None, "batch_size": 2}}

@@ -28,7 +28,7 @@ ELSEWHERE = ("xpu_single", "sparse_adam")
 
 @pytest.mark.parametrize("plugin", sorted({entry.plugin.name for entry in ENTRIES}))
 def test_our_entry_modules_are_light(plugin):
-    testing.check_light("trainrig._components" if plugin == "core" else f"trainrig_{plugin}")
+    testing.check_light("trainrig._builtin" if plugin == "core" else f"trainrig_{plugin}")
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.component.name)

@@ -391,7 +391,7 @@ def guarded():
         "by rank": failure_of(FreezesByRank),
         "strict": failure_of(Sparse, "strategy=ddp_find_unused_parameters_false"),
     }
-    with mock.patch("trainrig._distributed.agreement._BYTES_AT_A_SAVE", 1000):
+    with mock.patch("trainrig._ranks.agreement._BYTES_AT_A_SAVE", 1000):
         found["large"] = failure_of(DriftsLarge)
     with mock.patch("torch.get_num_threads", dist.get_rank):
         found["unlike"] = failure_of(Drifts), failure_of(OnlyThaws, STOCK)

@@ -20,7 +20,7 @@ import zoo as models
 from ranks import on_ranks
 from support import ENGINE, PLAIN, assert_identical, record, train, weights, zoo
 from trainrig import ConfigError, Run, RunFailed
-from trainrig._hardware.world import World
+from trainrig._ranks.world import World
 from trainrig_ddp import interface, meeting
 
 SECOND = timedelta(seconds=1)

@@ -133,7 +133,7 @@ def server(tmp_path_factory, empty_database):
 @pytest.fixture(autouse=True)
 def _short_rests(monkeypatch):
     """And a busy test machine is no outage."""
-    monkeypatch.setattr("trainrig._reporting.services._SHORTEST_REST", 0.05)
+    monkeypatch.setattr("trainrig._trainer.reporting.services._SHORTEST_REST", 0.05)
     monkeypatch.setattr(ServiceLogger, "seconds_to_answer", 30)
 
 

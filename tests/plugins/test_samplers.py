@@ -13,7 +13,7 @@ from support import PLAIN, train
 from trainrig import ConfigError
 from trainrig._data.labels import labels_of
 from trainrig._data.order import Order
-from trainrig._hardware.world import World
+from trainrig._ranks.world import World
 from trainrig_samplers.balance import BalanceSampler
 from trainrig_samplers.categories import CategoryBalanceSampler, DistinctCategoryBalanceSampler
 from trainrig_samplers.classes import ClassBalanceSampler, ClassIncrementalSampler

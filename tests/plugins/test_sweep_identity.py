@@ -98,7 +98,7 @@ def test_two_processes_train_each_trial_once_where_flock_keeps_nobody_out(flock)
 
 
 def test_a_trial_that_a_machine_had_when_it_went_is_trained_once_its_lease_has_run_out(monkeypatch):
-    monkeypatch.setattr("trainrig._runs.locks._LEASE_SECONDS", 1)
+    monkeypatch.setattr("trainrig._folder.locks._LEASE_SECONDS", 1)
     monkeypatch.setattr("trainrig_sweep._coordinator._SECONDS_FOR_OTHERS", 0)
     sweep(SHORT, "optimizer.args.lr=0.1,0.2")
     with Lock(FOLDER / "locks/trial2.lock"):

@@ -30,7 +30,7 @@ def server(monkeypatch):
         for name, value in {"MODE": "online", "API_KEY": "f00d" * 10, "X_DISABLE_STATS": "true"}.items():
             monkeypatch.setenv(f"WANDB_{name}", value)
         monkeypatch.setenv("NETRC", "netrc")
-        monkeypatch.setattr("trainrig._reporting.services._SHORTEST_REST", 0.05)
+        monkeypatch.setattr("trainrig._trainer.reporting.services._SHORTEST_REST", 0.05)
         wandb.teardown()  # It reads its variables once.
         yield stand_in
         stand_in.relay.set("up")

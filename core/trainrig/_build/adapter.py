@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainrig._base.errors import ConfigError, listed
 from trainrig._checkpoints.pretrained import ADAPTER_CONFIG, is_adapter, read_json, weights_in
-from trainrig._errors import ConfigError, listed
 from trainrig._state.compiled import uncompiled
 from trainrig._state.misfit import Misfit, misshapen_in
 

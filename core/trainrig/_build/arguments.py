@@ -11,15 +11,15 @@ from typing import Any, get_args, get_origin
 import torch
 from pydantic import BaseModel
 
+from trainrig._base.errors import ConfigError, Problems
 from trainrig._build.hydra_mappings import with_attributes
 from trainrig._build.scalars import converted, takes_text
 from trainrig._build.signature import Expected, Signature
 from trainrig._config.calls import Arguments, Call, read_arguments, read_call
+from trainrig._config.plan.class_names import library_path, load_target
+from trainrig._config.plan.unfilled import unfilled
 from trainrig._config.tree import Live, Node, Origin
 from trainrig._config.validate import validate
-from trainrig._errors import ConfigError, Problems
-from trainrig._plan.class_names import library_path, load_target
-from trainrig._plan.unfilled import unfilled
 
 Builder = Callable[[], Any]
 """Makes a value that has been checked. Nothing of the user's is called before it is."""

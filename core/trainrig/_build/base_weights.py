@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch import LightningModule
 
 from trainrig._build.plain import PlainModule
-from trainrig._hardware.shards import whole
-from trainrig._plan.plan import Plan
+from trainrig._config.plan.plan import Plan
+from trainrig._ranks.shards import whole
 from trainrig._state.compiled import uncompiled_name
 from trainrig._state.digest import digest
 

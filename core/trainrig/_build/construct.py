@@ -19,16 +19,16 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset, Sampler
 from torchmetrics import Metric
 
+from trainrig._base.errors import ConfigError
 from trainrig._build.arguments import ArgumentReader, BoundArguments, names_object
 from trainrig._build.signature import Signature
 from trainrig._config.calls import read_arguments
+from trainrig._config.plan.class_names import load_imports
+from trainrig._config.plan.slots import FUNCTION_KINDS, Slot
 from trainrig._config.tree import Node, Origin
-from trainrig._errors import ConfigError
-from trainrig._imports import is_users_file
-from trainrig._old_package import IMPORTED_FIRST, is_from_old_package
-from trainrig._plan.class_names import load_imports
-from trainrig._plan.slots import FUNCTION_KINDS, Slot
+from trainrig._registry.imports import is_users_file
 from trainrig._registry.kinds import KINDS
+from trainrig._registry.old_package import IMPORTED_FIRST, is_from_old_package
 
 PRODUCTS: dict[str, type] = {
     "model": torch.nn.Module,

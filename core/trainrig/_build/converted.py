@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainrig._errors import ConfigError
+from trainrig._base.errors import ConfigError
 
 
 def transformers_models(module: nn.Module, path: str = "") -> dict[str, Any]:

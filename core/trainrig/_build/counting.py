@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from trainrig._base.errors import ConfigError
 from trainrig._build.reductions import (
     PLAIN_LOSSES,
     BatchSizes,
@@ -21,7 +22,6 @@ from trainrig._build.reductions import (
     read_graph,
     read_module,
 )
-from trainrig._errors import ConfigError
 from trainrig._state.randomness import seeded
 
 IGNORED = -100

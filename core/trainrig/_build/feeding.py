@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from trainrig._base.terminal import notice
+from trainrig._build.hardware import Hardware
 from trainrig._build.kept_splits import KeptSplits
 from trainrig._build.loaders import LoaderSettings, OwnLoader, altered, is_transparent
+from trainrig._config.plan.plan import StagePlan
 from trainrig._data.feed import Feed, Seek
 from trainrig._data.holders import holders_of_loader, sampler_key
 from trainrig._data.indexed import IndexedFeed, RankBatches, Seeds
@@ -20,16 +23,13 @@ from trainrig._data.splits import Splits
 from trainrig._data.stream import StreamFeed, StreamSettings
 from trainrig._data.stream_reader import Clock
 from trainrig._data.workers import WorkerPolicy
-from trainrig._hardware.resolve import Hardware
-from trainrig._hardware.world import World
 from trainrig._lightning.patches import patched
-from trainrig._plan.plan import StagePlan
+from trainrig._ranks.world import World
 from trainrig._registry.contracts import RunInfo
 from trainrig._state.generators import FirstStates, Twins, parts_of
 from trainrig._state.randomness import derive, seeded
 from trainrig._state.walk import is_stateful
 from trainrig._state.watch import Holder
-from trainrig._terminal import notice
 
 _PASSES_BESIDE_A_STREAM = 1_000_000
 _SETS_WITH_IDLE_WORKERS = 2

@@ -9,9 +9,9 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
+from trainrig._base.errors import ConfigError
 from trainrig._build.reductions import Count
-from trainrig._errors import ConfigError
-from trainrig._hardware.world import World
+from trainrig._ranks.world import World
 
 MOST_KEPT_BYTES = 256 * 2**20
 _WITNESSES = 4

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from trainrig._base.terminal import notice
 from trainrig._build.construct import build
+from trainrig._config.plan.plan import StagePlan
 from trainrig._config.record import live_keys, recorded
 from trainrig._config.tree import Node
 from trainrig._data.draws import Draws, Parts
-from trainrig._plan.plan import StagePlan
 from trainrig._state.digest import digest
 from trainrig._state.randomness import seeded
-from trainrig._terminal import notice
 
 
 class KeptSplits:

@@ -11,13 +11,13 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import BatchSampler as StatefulBatchSampler
 
+from trainrig._base.terminal import notice
 from trainrig._build.construct import build, is_supplied
+from trainrig._config.plan.plan import StagePlan
 from trainrig._data.labels import categories_of, labels_of
 from trainrig._data.order import length_of, yields_batches
-from trainrig._plan.plan import StagePlan
 from trainrig._registry.contracts import RunInfo
 from trainrig._state.randomness import derive
-from trainrig._terminal import notice
 
 DEFAULT_BATCH_SIZE = 32
 

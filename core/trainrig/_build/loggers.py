@@ -3,10 +3,10 @@
 from lightning.pytorch.loggers import Logger
 
 from trainrig._build.construct import build, is_supplied
-from trainrig._plan.plan import Plan
-from trainrig._plan.slots import Slot
+from trainrig._config.plan.plan import Plan
+from trainrig._config.plan.slots import Slot
 from trainrig._registry.contracts import RunInfo
-from trainrig._reporting.silent import SilentLogger
+from trainrig._trainer.reporting.silent import SilentLogger
 
 
 def build_loggers(plan: Plan, run: RunInfo, *, is_rank_zero: bool) -> list[Logger]:

@@ -12,8 +12,8 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 
-from trainrig._hardware.shards import local
 from trainrig._lightning.patches import patched
+from trainrig._ranks.shards import local
 from trainrig._state.compiled import keyed_like
 
 _AROUND_VALIDATION = tuple(f"on_validation_{moment}" for moment in ("start", "epoch_start", "epoch_end", "end"))

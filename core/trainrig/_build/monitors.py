@@ -7,13 +7,13 @@ from typing import cast
 
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
+from trainrig._base.errors import never_logged
+from trainrig._base.terminal import notice
 from trainrig._build.signature import Signature
+from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.tree import Live, Origin
-from trainrig._errors import never_logged
-from trainrig._plan.plan import Plan, StagePlan
-from trainrig._runs.metric_names import Mode
-from trainrig._runs.record import record_if_any
-from trainrig._terminal import notice
+from trainrig._folder.metric_names import Mode
+from trainrig._folder.record import record_if_any
 
 
 def watched(stage: StagePlan) -> Iterator[tuple[str, Origin]]:

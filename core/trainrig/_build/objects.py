@@ -13,18 +13,18 @@ from torch.utils.data import Dataset, IterableDataset
 
 from trainrig._build.base_weights import Digest
 from trainrig._build.construct import build
+from trainrig._build.hardware import Hardware
 from trainrig._build.kept_splits import KeptSplits
 from trainrig._build.loaders import as_loader
 from trainrig._build.plain import PlainModule
 from trainrig._build.precision import widen_trained_weights
 from trainrig._checkpoints.store import CheckpointStore
+from trainrig._config.plan.plan import Plan, StagePlan
+from trainrig._config.plan.slots import Slot
 from trainrig._config.tree import Live
 from trainrig._data.draws import Draws
-from trainrig._hardware.resolve import Hardware
-from trainrig._imports import load
-from trainrig._old_package import IMPORTED_FIRST, is_from_old_package
-from trainrig._plan.plan import Plan, StagePlan
-from trainrig._plan.slots import Slot
+from trainrig._registry.imports import load
+from trainrig._registry.old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._state.generators import FirstStates
 from trainrig._state.layers import InitialLayers
 from trainrig._state.randomness import derive, seed_everything, seeded, undisturbed

@@ -12,9 +12,9 @@ from torch import nn
 
 from trainrig._build.construct import build
 from trainrig._build.parameters import Patterns, named_parameters
-from trainrig._hardware.shards import local
-from trainrig._plan.plan import Plan, StagePlan
-from trainrig._plan.slots import Slot, component_slot
+from trainrig._config.plan.plan import Plan, StagePlan
+from trainrig._config.plan.slots import Slot, component_slot
+from trainrig._ranks.shards import local
 from trainrig._registry.contracts import RunInfo
 
 _NOT_WITH_FUSED = ("fused", "foreach", "differentiable", "capturable")

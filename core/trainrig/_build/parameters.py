@@ -6,11 +6,11 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import nn
 
+from trainrig._base.errors import listed
+from trainrig._base.terminal import notice
 from trainrig._build.plain import PlainModule
-from trainrig._errors import listed
-from trainrig._plan.plan import StagePlan
+from trainrig._config.plan.plan import StagePlan
 from trainrig._state.stripped import bare_name
-from trainrig._terminal import notice
 
 
 def named_parameters(module: LightningModule, *, every_name: bool = False) -> dict[str, nn.Parameter]:

@@ -1,8 +1,8 @@
 """Settles the relative paths among a plan's arguments."""
 
 from trainrig._build.construct import paths_in
-from trainrig._plan.plan import Plan
-from trainrig._plan.planner import make_plan
+from trainrig._config.plan.plan import Plan
+from trainrig._config.plan.planner import make_plan
 
 
 def with_absolute_paths(plan: Plan) -> Plan:

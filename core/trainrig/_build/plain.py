@@ -10,16 +10,16 @@ import torch
 from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
+from trainrig._base.errors import ConfigError
+from trainrig._base.signatures import signature
 from trainrig._build.counting import Counter, WeightBy, counts_tokens, samples_in
 from trainrig._build.loss_state import FIRST_LOSS_STATE, digests
 from trainrig._build.precision import converted, in_full_precision, in_one_precision, widened
 from trainrig._build.reductions import Count, ScalarCalls
 from trainrig._build.seq2seq import decoding_for, encoder_decoders_in
 from trainrig._build.tally import Tally
-from trainrig._errors import ConfigError
-from trainrig._hardware.world import World
 from trainrig._lightning.speed import LeanModule
-from trainrig._signatures import signature
+from trainrig._ranks.world import World
 
 _TARGET_KEYS = ("target", "labels", "label", "y")
 _BATCH_LENGTH = "trainrig_batch_length"

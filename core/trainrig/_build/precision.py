@@ -8,7 +8,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils._pytree import tree_leaves
 
-from trainrig._plan.plan import Plan
+from trainrig._config.plan.plan import Plan
 
 _HALF = (torch.float16, torch.bfloat16)
 _WITH_32_BIT_WEIGHTS = ("32-true", "16-mixed", "bf16-mixed", "auto")

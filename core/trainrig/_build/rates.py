@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from trainrig._plan.slots import Slot
+from trainrig._config.plan.slots import Slot
 
 RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 """The rates that a parameter group may hold."""

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from trainrig._base.errors import ConfigError, listed
 from trainrig._build.pass_state import PassState, parts_of
-from trainrig._errors import ConfigError, listed
+from trainrig._config.plan.plan import StagePlan
 from trainrig._lightning.patches import patched
-from trainrig._plan.plan import StagePlan
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trainrig._signatures import signature
+from trainrig._base.signatures import signature
 
 Count = float | torch.Tensor
 """It is a tensor where reading it would make the host wait for the device."""

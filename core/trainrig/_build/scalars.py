@@ -13,10 +13,10 @@ from uuid import UUID
 import torch
 from pydantic import Base64Bytes, TypeAdapter, ValidationError
 
+from trainrig._base.errors import suggest
 from trainrig._build.signature import Expected
+from trainrig._config.plan.class_names import library_path, load_target
 from trainrig._config.tree import Node
-from trainrig._errors import suggest
-from trainrig._plan.class_names import library_path, load_target
 
 _TAKES_TEXT = (str, Any, object, Literal, Sequence, Iterable)
 _FLAG_WORDS = ("yes", "no", "on", "off", "true", "false")

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from trainrig._errors import ConfigError
+from trainrig._base.errors import ConfigError
+from trainrig._base.signatures import signature
 from trainrig._lightning.patches import patched
-from trainrig._signatures import signature
 
 
 def is_encoder_decoder(model: Any) -> bool:

@@ -14,6 +14,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
+from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import notice
 from trainrig._build.base_weights import TRUE_PRECISIONS
 from trainrig._build.construct import build
 from trainrig._build.counting import masked
@@ -33,22 +35,20 @@ from trainrig._build.rates import scale_scheduler
 from trainrig._build.trainer import make_trainer
 from trainrig._build.weighting import StepWeights
 from trainrig._checkpoints import users_files
-from trainrig._distributed.metrics import MetricPool, metrics_in
-from trainrig._distributed.ranks import sync_buffers, without_wrapper
-from trainrig._errors import ConfigError
+from trainrig._config.plan.plan import Plan, StagePlan
+from trainrig._config.plan.slots import Slot
+from trainrig._folder.heartbeat import stall_timer_paused
 from trainrig._lightning import messages, patches
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.step import Step
 from trainrig._lightning.trainer import keyboard_interrupt_kept
-from trainrig._plan.plan import Plan, StagePlan
-from trainrig._plan.slots import Slot
+from trainrig._ranks.metrics import MetricPool, metrics_in
+from trainrig._ranks.wrappers import sync_buffers, without_wrapper
 from trainrig._registry.contracts import FinishesEvaluation, RunInfo, StageChanges
-from trainrig._reporting.silent import SilentLogger
-from trainrig._runs.heartbeat import stall_timer_paused
 from trainrig._state.compiled import wrappers_off
 from trainrig._state.randomness import derive, seed_everything, undisturbed
 from trainrig._state.stripped import apply_masks
-from trainrig._terminal import notice
+from trainrig._trainer.reporting.silent import SilentLogger
 
 
 def build_callbacks(plan: Plan, stage: StagePlan, run: RunInfo) -> list[Callback]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from types import SimpleNamespace, UnionType
 from typing import Any, Union, get_args, get_origin
 
+from trainrig._base.errors import suggest
+from trainrig._base.signatures import signature
 from trainrig._config.tree import Node
-from trainrig._errors import suggest
-from trainrig._signatures import signature
 
 Parameter = inspect.Parameter
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from trainrig._base.errors import ConfigError, listed
 from trainrig._build.base_weights import Digest, differing
 from trainrig._build.converted import converted, transformers_models
-from trainrig._errors import ConfigError, listed
 from trainrig._state.compiled import key_speller, uncompiled, uncompiled_name
 from trainrig._state.misfit import Misfit, has_shape, misshapen_in
 from trainrig._state.stripped import pruned_like

@@ -7,14 +7,14 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
+from trainrig._base.errors import ConfigError
 from trainrig._build.construct import blamed_on, keywords
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.io_store import IoStore
 from trainrig._checkpoints.store import WRITTEN_BY, CheckpointStore, Destination
+from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.tree import Node
-from trainrig._errors import ConfigError
-from trainrig._imports import load
-from trainrig._plan.plan import Plan, StagePlan
+from trainrig._registry.imports import load
 from trainrig._registry.registry import Registry
 
 

@@ -11,8 +11,8 @@ from torchmetrics import Metric, MetricCollection
 from trainrig._build.counting import masked, perplexity
 from trainrig._build.function_metric import FunctionMetrics
 from trainrig._build.reductions import Count
-from trainrig._distributed.metrics import MetricPool, metrics_in
-from trainrig._hardware.world import World
+from trainrig._ranks.metrics import MetricPool, metrics_in
+from trainrig._ranks.world import World
 
 
 class Tally:

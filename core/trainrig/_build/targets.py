@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import torch
 from lightning.pytorch import Trainer
 
+from trainrig._base.errors import Problems
 from trainrig._build import construct
 from trainrig._build.trainer import check_strategy
-from trainrig._errors import Problems
-from trainrig._plan.plan import Plan
-from trainrig._plan.slots import Slot
+from trainrig._config.plan.plan import Plan
+from trainrig._config.plan.slots import Slot
 
 
 def check_targets(plan: Plan, slots: Iterable[Slot] | None = None) -> None:

@@ -12,20 +12,20 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
 
+from trainrig._base.terminal import notice
 from trainrig._build.construct import blamed_on, build, keywords
+from trainrig._build.hardware import Hardware
 from trainrig._build.time_limit import TimeLimit
 from trainrig._checkpoints.hyperparameters import keep_hyperparameters
 from trainrig._checkpoints.users_files import WrittenAt, mark_writer
-from trainrig._distributed.ranks import KnownRanks
-from trainrig._hardware.resolve import Hardware
+from trainrig._config.plan.plan import Plan, StagePlan
+from trainrig._config.plan.slots import Slot
+from trainrig._folder import heartbeat
 from trainrig._lightning.extensions import extend
 from trainrig._lightning.observer import Setup
 from trainrig._lightning.trainer import ObservedTrainer
-from trainrig._plan.plan import Plan, StagePlan
-from trainrig._plan.slots import Slot
+from trainrig._ranks.wrappers import KnownRanks
 from trainrig._registry.contracts import RunInfo
-from trainrig._runs import heartbeat
-from trainrig._terminal import notice
 
 
 def precision_of(plan: Plan, hardware: Hardware) -> str:

@@ -3,11 +3,11 @@
 import torch
 from lightning.pytorch import Trainer
 
+from trainrig._base.terminal import notice
 from trainrig._build.counting import masked
 from trainrig._build.reductions import Count
-from trainrig._hardware.shards import local
-from trainrig._hardware.world import World
-from trainrig._terminal import notice
+from trainrig._ranks.shards import local
+from trainrig._ranks.world import World
 
 
 class StepWeights:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule
 
+from trainrig._base.errors import ConfigError, listed
+from trainrig._base.terminal import notice
 from trainrig._build.adapter import adapter_files, load_adapter, refuse_base_weights
 from trainrig._build.base_weights import differing, filled, left_out_of
 from trainrig._build.converted import transformers_models
@@ -20,16 +22,14 @@ from trainrig._checkpoints import pretrained
 from trainrig._checkpoints.reading import chosen_file, read_weights, refuse_damaged
 from trainrig._checkpoints.state import SECTION
 from trainrig._checkpoints.store import CheckpointStore
-from trainrig._errors import ConfigError, listed
-from trainrig._plan.plan import StagePlan
-from trainrig._runs.checkpoint_choice import choose_checkpoint
-from trainrig._runs.folder import run_at
-from trainrig._runs.record import StageRecord
-from trainrig._runs.start_files import refuse_missing_starts, replaced_starts
+from trainrig._config.plan.plan import StagePlan
+from trainrig._config.runs.start_files import refuse_missing_starts, replaced_starts
+from trainrig._folder.checkpoint_choice import choose_checkpoint
+from trainrig._folder.folder import run_at
+from trainrig._folder.record import StageRecord
 from trainrig._state.compiled import uncompiled, uncompiled_name
 from trainrig._state.module_state import users_model
 from trainrig._state.stripped import STRIPPED, pruned_like
-from trainrig._terminal import notice
 
 
 def start_from_file(objects: RunObjects, stage: StagePlan, module: LightningModule) -> None:

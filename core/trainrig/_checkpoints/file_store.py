@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import notice
 from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Damaged, Destination
-from trainrig._errors import ConfigError
-from trainrig._runs.atomic import PARTIAL, replace, staged, sync_folder
-from trainrig._terminal import notice
+from trainrig._folder.atomic import PARTIAL, replace, staged, sync_folder
 
 _FIRST_SAFE_TORCH = "2.10"
 

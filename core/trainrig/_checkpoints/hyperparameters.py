@@ -15,12 +15,11 @@ from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch import LightningDataModule, LightningModule
 from omegaconf import DictConfig, ListConfig
 
+from trainrig._base.errors import listed
+from trainrig._base.secrets import is_private, is_secret, remember, secrets_in
+from trainrig._base.signatures import signature
+from trainrig._base.terminal import notice
 from trainrig._checkpoints.snapshot import ATOMS, loads_safely
-from trainrig._errors import listed
-from trainrig._lightning.results import wants_hyperparameters_logged
-from trainrig._secrets import is_private, is_secret, remember, secrets_in
-from trainrig._signatures import signature
-from trainrig._terminal import notice
 
 _LEFT_OUT = "pass it to load_from_checkpoint, or use Run.load_model()"
 _DEEPEST_OBJECT = 4
@@ -57,8 +56,6 @@ def keep_hyperparameters(checkpoint: dict[str, Any], holder: Holder, *, unsafe: 
 
 def loggable(holder: Holder) -> dict[str, Any]:
     """The hyperparameters that Lightning would give the loggers, but for secrets and objects."""
-    if not wants_hyperparameters_logged(holder):
-        return {}
     values = {str(key): _as_plain(value) for key, value in holder.hparams_initial.items()}
     data: dict[str, Any] = without_secrets({key: value for key, value in values.items() if _is_data(value)})
     return data

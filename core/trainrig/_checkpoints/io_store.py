@@ -7,11 +7,11 @@ from typing import Any
 
 from lightning.pytorch.plugins import CheckpointIO
 
+from trainrig._base.errors import ConfigError, RunFailed
+from trainrig._base.signatures import signature
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Destination
-from trainrig._errors import ConfigError, RunFailed
-from trainrig._runs.atomic import replace
-from trainrig._signatures import signature
+from trainrig._folder.atomic import replace
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trainrig._errors import ConfigError
+from trainrig._base.errors import ConfigError
 
 INDEX = ".index.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -13,14 +13,14 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from trainrig._base.errors import ConfigError, listed
+from trainrig._base.terminal import notice
 from trainrig._checkpoints import pretrained
 from trainrig._checkpoints.state import StageState, own_state_in
 from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, CheckpointStore, Damaged
 from trainrig._checkpoints.top_k import best_in, kept_in, ranked_name
-from trainrig._errors import ConfigError, listed
-from trainrig._runs.checkpoint_choice import Choice
-from trainrig._runs.record import RunRecord, read_record, record_if_any
-from trainrig._terminal import notice
+from trainrig._folder.checkpoint_choice import Choice
+from trainrig._folder.record import RunRecord, read_record, record_if_any
 
 
 def refuse_damaged(store: CheckpointStore, path: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainrig._errors import ConfigError, dotted, listed
+from trainrig._base.errors import ConfigError, dotted, listed
 
 ATOMS = frozenset({type(None), bool, int, float, str})
 _MOST_PINNED_BYTES = 4 * 2**30

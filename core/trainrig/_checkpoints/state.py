@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainrig._checkpoints.store import Damaged
-from trainrig._runs.record import FORMAT, StageRecord, check_format
+from trainrig._folder.record import FORMAT, StageRecord, check_format
 
 SECTION = "trainrig"
 

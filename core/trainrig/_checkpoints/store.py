@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from trainrig._errors import ConfigError
+from trainrig._base.errors import ConfigError
 
 LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
 WRITTEN_BY = "trainrig_store"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from trainrig._checkpoints.store import Destination
-from trainrig._runs.record import Best
+from trainrig._folder.record import Best
 
 Mode = Literal["min", "max"]
 

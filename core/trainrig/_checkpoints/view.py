@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from typing_extensions import override
 
+from trainrig._base.terminal import notice
 from trainrig._checkpoints.store import BEST, LAST
 from trainrig._checkpoints.top_k import Score, TopK
-from trainrig._terminal import notice
 
 
 class RunCheckpoints(ModelCheckpoint):

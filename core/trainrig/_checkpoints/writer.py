@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trainrig._base.errors import RunFailed, listed
 from trainrig._checkpoints.snapshot import Snapshots
 from trainrig._checkpoints.store import CheckpointStore, Destination
-from trainrig._errors import RunFailed, listed
 
 _LONGEST_REST = 1.0
 _RESTS_PER_WRITE = 50

@@ -1,1 +1,1 @@
-"""The `engine` command. Only it turns errors into exit statuses."""
+"""The `engine` command and the Python API. Only the command turns errors into exit statuses."""

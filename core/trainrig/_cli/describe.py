@@ -3,19 +3,19 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import say, show_table
 from trainrig._cli.listing import known_kind
 from trainrig._cli.options import Option, fields_of, options_of, parameters_of
 from trainrig._cli.plugin_commands import PluginCommands, loaded
-from trainrig._errors import ConfigError
-from trainrig._imports import file_of, import_root, load, project
-from trainrig._plan.class_names import library_path
-from trainrig._plan.sections import section_trouble
+from trainrig._config.plan.class_names import library_path
+from trainrig._config.plan.sections import section_trouble
 from trainrig._registry import hooks
 from trainrig._registry.component import Command, Section
 from trainrig._registry.discovery import Plugin
+from trainrig._registry.imports import file_of, import_root, load, project
 from trainrig._registry.kinds import KINDS
 from trainrig._registry.registry import Entry, Given, Registry, spellings
-from trainrig._terminal import say, show_table
 
 
 def describe(name: str, kind: str | None, own_commands: Collection[str]) -> None:

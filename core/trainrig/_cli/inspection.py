@@ -4,14 +4,14 @@ import json
 import re
 from collections.abc import Sequence
 
+from trainrig._base.errors import listed
+from trainrig._base.terminal import say
+from trainrig._config.plan.json_schema import json_schema
+from trainrig._config.plan.planner import plan_of
 from trainrig._config.record import as_yaml
+from trainrig._config.runs.start_files import refuse_missing_starts
 from trainrig._config.sources import read_layers
-from trainrig._errors import listed
-from trainrig._plan.json_schema import json_schema
-from trainrig._plan.planner import plan_of
 from trainrig._registry.registry import Registry
-from trainrig._runs.start_files import refuse_missing_starts
-from trainrig._terminal import say
 
 _NAME_KEY = re.compile(r"\.(name|class_path|_target_)$")
 

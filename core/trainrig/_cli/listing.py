@@ -5,15 +5,15 @@ from collections.abc import Collection, Iterator
 from contextlib import redirect_stdout
 from typing import Any
 
+from trainrig._base.errors import ConfigError, suggest
+from trainrig._base.terminal import say, say_items
 from trainrig._cli.plugin_commands import PluginCommands, loaded
-from trainrig._errors import ConfigError, suggest
-from trainrig._imports import load
-from trainrig._plan.sections import is_reserved, section_trouble
+from trainrig._config.plan.sections import is_reserved, section_trouble
 from trainrig._registry.component import PATH_FIELDS
 from trainrig._registry.discovery import Plugin, missing_modules
+from trainrig._registry.imports import load
 from trainrig._registry.kinds import ALL_KINDS, KINDS
 from trainrig._registry.registry import Entry, Registry
-from trainrig._terminal import say, say_items
 
 
 def known_kind(kind: str) -> str:

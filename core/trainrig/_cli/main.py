@@ -13,11 +13,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from trainrig._errors import ConfigError, Interrupted, NotExact, RunFailed, explained
-from trainrig._exit import exit_at_once, skip_last_collection
+from trainrig._base.errors import ConfigError, Interrupted, NotExact, RunFailed, explained
+from trainrig._base.exit import exit_at_once, skip_last_collection
+from trainrig._base.secrets import hide_secrets
+from trainrig._base.terminal import forgive_output_errors, open_closed_streams, say, show_table
 from trainrig._registry.kinds import ALL_KINDS
-from trainrig._secrets import hide_secrets
-from trainrig._terminal import forgive_output_errors, open_closed_streams, say, show_table
 
 _WORK_LEFT = 75
 """sysexits.h's status for "try again later"."""
@@ -68,8 +68,8 @@ def train(
     ] = None,
 ) -> None:
     """Train a model."""
+    from trainrig._cli.engine import Engine
     from trainrig._config.sources import is_override
-    from trainrig._engine import Engine
 
     if check and (resume or profile or parent):
         raise ConfigError(
@@ -97,7 +97,7 @@ def train(
 @app.command()
 def verify(sources: Sources) -> None:
     """Prove that your config resumes exactly. It trains a few steps, and keeps nothing."""
-    from trainrig._engine import Engine
+    from trainrig._cli.engine import Engine
 
     Engine.from_config(*sources).verify()
 
@@ -120,8 +120,8 @@ def validate(
     checkpoint: Checkpoint = None,
 ) -> None:
     """Measure a run's weights on the validation sets."""
-    from trainrig._engine import Engine
-    from trainrig._run import Run
+    from trainrig._cli.engine import Engine
+    from trainrig._cli.run import Run
 
     if not target.is_file():
         _show_metrics(Run.open(target).validate(*more or (), checkpoint=checkpoint))
@@ -134,7 +134,7 @@ def validate(
 @app.command()
 def test(run: RunFolder, overrides: Overrides = None, checkpoint: Checkpoint = None) -> None:
     """Measure a run's weights on the test set."""
-    from trainrig._run import Run
+    from trainrig._cli.run import Run
 
     _show_metrics(Run.open(run).test(*overrides or (), checkpoint=checkpoint))
 
@@ -147,7 +147,7 @@ def predict(
     checkpoint: Checkpoint = None,
 ) -> None:
     """Write a run's predictions, one for each sample."""
-    from trainrig._run import Run
+    from trainrig._cli.run import Run
 
     Run.open(run).predict(*overrides or (), checkpoint=checkpoint, output=output)
 
@@ -310,7 +310,7 @@ def _exit(status: int, message: str, *, is_own: bool = False) -> None:
 
 
 def _is_rank_zero() -> bool:
-    from trainrig._hardware.world import existing_world
+    from trainrig._ranks.world import existing_world
 
     try:
         world = existing_world()

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from trainrig._errors import ConfigError
-from trainrig._imports import load
-from trainrig._plan.slots import FUNCTION_KINDS
+from trainrig._base.errors import ConfigError
+from trainrig._base.signatures import signature
+from trainrig._config.plan.slots import FUNCTION_KINDS
+from trainrig._registry.imports import load
 from trainrig._registry.kinds import KINDS
 from trainrig._registry.registry import Entry
-from trainrig._signatures import signature
 
 
 class Option(NamedTuple):

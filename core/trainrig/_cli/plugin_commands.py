@@ -5,11 +5,11 @@ from collections.abc import Collection
 
 import typer
 
-from trainrig._errors import ConfigError
-from trainrig._imports import load
+from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import printable
 from trainrig._registry.component import Command
+from trainrig._registry.imports import load
 from trainrig._registry.registry import Given, Registry, spellings
-from trainrig._terminal import printable
 
 
 class PluginCommands:

@@ -8,12 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
+from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import say
 from trainrig._cli.listing import known_kind
-from trainrig._errors import ConfigError
-from trainrig._plan.sections import is_reserved
+from trainrig._config.plan.sections import is_reserved
 from trainrig._registry.kinds import KINDS
 from trainrig._registry.registry import Registry
-from trainrig._terminal import say
 
 _TEMPLATES = Path(__file__).parent / "templates"
 

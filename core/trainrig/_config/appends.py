@@ -1,9 +1,9 @@
 """What `KEY+=ITEM` adds to where no layer has written that list."""
 
+from trainrig._base.errors import dotted, suggest
 from trainrig._config.merge import appended
 from trainrig._config.read import Append
 from trainrig._config.tree import KeyPath, Node
-from trainrig._errors import dotted, suggest
 
 WITH_DEFAULTS = ("loggers", "callbacks", "schedulers")
 """Absent, these are the installed defaults. They stay an `Append` until the plugins are known."""

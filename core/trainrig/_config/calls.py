@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from trainrig._base.errors import suggest
 from trainrig._config.tree import Live, Node
 from trainrig._config.validate import validate
-from trainrig._errors import suggest
 from trainrig._registry.component import Options
 
 _BESIDE_CLASS_PATH = ("init_args", "dict_kwargs", "_partial_")

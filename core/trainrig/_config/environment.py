@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from trainrig._base.errors import ConfigError
+from trainrig._base.secrets import VARIABLE, is_everyday, is_plain_value, remember_private
 from trainrig._config.schema import DIGESTS, ConfigKeys, StageKeys, sections_in
 from trainrig._config.secrets import secrets_at
 from trainrig._config.tree import KeyPath, Node
-from trainrig._errors import ConfigError
-from trainrig._secrets import VARIABLE, is_everyday, is_plain_value, remember_private
 
 _ENGINES_KEYS = frozenset((*ConfigKeys.model_fields, *StageKeys.model_fields)) - {"trainer", "compile"}
 

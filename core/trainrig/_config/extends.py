@@ -8,7 +8,7 @@ from trainrig._config.limits import MAX_EXTENDED_FILES, Budget, Total
 from trainrig._config.read import read_file
 from trainrig._config.resolve import interpolate
 from trainrig._config.tree import Node
-from trainrig._frozen import frozen
+from trainrig._registry.frozen import frozen
 
 KEY = "extends"
 

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainrig._base.errors import listed
+from trainrig._base.secrets import VARIABLE, is_plain_value, is_secret_variable
 from trainrig._config.limits import MAX_INTERPOLATED, Budget
 from trainrig._config.merge import MISSING
 from trainrig._config.resolve import interpolate
 from trainrig._config.tree import Node, Origin
-from trainrig._errors import listed
-from trainrig._secrets import VARIABLE, is_plain_value, is_secret_variable
 
 Lookup = Callable[[str, bool], Node | None]
 """The node for a key. If its second argument says that the key is required, it raises in place of returning None."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from trainrig._base.errors import ConfigError, dotted, suggest
 from trainrig._config.interpolations import Dialect, evaluate
 from trainrig._config.key_lookup import Found, KeyLookup
 from trainrig._config.limits import MAX_REFERENCE_CHAIN, Budget, PastLimit
@@ -12,7 +13,6 @@ from trainrig._config.merge import MISSING, merge
 from trainrig._config.read import Reference, from_python
 from trainrig._config.secrets import secrets_passed_on
 from trainrig._config.tree import KeyPath, Live, Node, Origin, Supplied, slot_kind
-from trainrig._errors import ConfigError, dotted, suggest
 
 _REFERENCE = re.compile(r"\$\{config:([^{}]*)\}")
 _LITERAL = re.compile(r"\$\{([\w.\[\]-]+)\}")

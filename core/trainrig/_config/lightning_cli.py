@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from trainrig._base.errors import Problems, listed
+from trainrig._base.terminal import notice
 from trainrig._config.lightning_trainer import lightning_class, translate_trainer, uses_lightning_names
 from trainrig._config.limits import Budget
 from trainrig._config.merge import CLASS_KEYS, SLOT_KEYS, merge, with_arguments
 from trainrig._config.schema import ConfigKeys, DataKeys, OptimizerKeys
 from trainrig._config.tree import Live, Node, is_split
-from trainrig._errors import Problems, listed
-from trainrig._terminal import notice
 
 _OTHER_SUBCOMMANDS = ("validate", "test", "predict")
 _ONLY_IN_LIGHTNING_CLI = ("fit", "seed_everything", "lr_scheduler", "ckpt_path", "weights_only")

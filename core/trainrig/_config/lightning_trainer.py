@@ -9,13 +9,13 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from trainrig._base.errors import ConfigError, Problems
+from trainrig._base.terminal import notice
 from trainrig._config.limits import Budget
 from trainrig._config.merge import SLOT_KEYS, merge, with_arguments
 from trainrig._config.read import Append, Patch, Reference
 from trainrig._config.resolve import interpolate
 from trainrig._config.tree import Live, Node
-from trainrig._errors import ConfigError, Problems
-from trainrig._terminal import notice
 
 OUR_KEYS = {
     "accelerator": "accelerator",

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from trainrig._base.errors import ConfigError
 from trainrig._config.tree import Node, Origin
-from trainrig._errors import ConfigError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32

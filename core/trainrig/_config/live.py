@@ -21,8 +21,8 @@ from itertools import groupby
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+from trainrig._base.secrets import is_everyday, is_plain_value, is_secret_variable, secrets_in
 from trainrig._config.tree import Live, Node
-from trainrig._secrets import is_everyday, is_plain_value, is_secret_variable, secrets_in
 
 # These say where, when, how fast, how loudly or for how long a run trains. A resume may change that.
 _FREE = re.compile(

@@ -4,9 +4,9 @@ import re
 from collections.abc import Set
 from dataclasses import replace
 
+from trainrig._base.errors import listed
 from trainrig._config.read import Append, Patch, Reference
 from trainrig._config.tree import KeyPath, Live, Node, slot_kind
-from trainrig._errors import listed
 
 MISSING = "???"
 """OmegaConf's mark for a value that a later layer has to give."""

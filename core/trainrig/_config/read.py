@@ -11,12 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainrig._base.errors import ConfigError, dotted
 from trainrig._config.limits import MAX_BYTES, MAX_DEPTH, Budget, check_bytes
 from trainrig._config.live import settings_of
 from trainrig._config.tree import KeyPath, Live, Node, Origin, slot_kind
 from trainrig._config.yaml_reader import read_yaml, scalar
-from trainrig._errors import ConfigError, dotted
-from trainrig._frozen import frozen
+from trainrig._registry.frozen import frozen
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[][{},:\n]|[^][{},:\s"]+')
 _TOML_KEY = r"""(?:[\w-]+|"[^"]*"|'[^']*')"""

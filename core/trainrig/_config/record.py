@@ -8,11 +8,11 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
+from trainrig._base.errors import dotted
+from trainrig._base.secrets import is_private
 from trainrig._config.secrets import placeholders
 from trainrig._config.tree import KeyPath, Live, Node
 from trainrig._config.yaml_reader import scalar
-from trainrig._errors import dotted
-from trainrig._secrets import is_private
 
 LIVE, SETTINGS = "live_object", "settings"
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from trainrig._base.errors import Problems
+from trainrig._base.secrets import VARIABLE
 from trainrig._config.limits import Budget
 from trainrig._config.tree import KeyPath, Node, Supplied, slot_kind
-from trainrig._errors import Problems
-from trainrig._frozen import frozen
-from trainrig._imports import file_of, is_installed
-from trainrig._secrets import VARIABLE
+from trainrig._registry.frozen import frozen
+from trainrig._registry.imports import file_of, is_installed
 
 _URL_SCHEME = re.compile(r"[A-Za-z][\w+.:-]*://")
 

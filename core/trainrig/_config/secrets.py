@@ -6,9 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from trainrig._config.schema import DIGESTS, RECORDS
-from trainrig._config.tree import KeyPath, Node, slot_kind
-from trainrig._secrets import (
+from trainrig._base.secrets import (
     VARIABLE,
     is_everyday,
     is_secret,
@@ -18,6 +16,8 @@ from trainrig._secrets import (
     secrets_in,
     secrets_within,
 )
+from trainrig._config.schema import DIGESTS, RECORDS
+from trainrig._config.tree import KeyPath, Node, slot_kind
 
 _GROUPS = ("credentials", "secrets", "passwords", "api_keys")
 _ANY_VARIABLE = re.compile(r"\$\{[^{}]*\}|\$[A-Z_]+")

@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from trainrig._base.errors import ConfigError, Problems, dotted, suggest
 from trainrig._config import extends, hydra, lightning_cli
 from trainrig._config.appends import settle_appends
 from trainrig._config.interpolations import Dialect
@@ -27,8 +28,7 @@ from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read
 from trainrig._config.schema import RECORDS
 from trainrig._config.secrets import mark_copies
 from trainrig._config.tree import Live, Node, Origin
-from trainrig._errors import ConfigError, Problems, dotted, suggest
-from trainrig._frozen import frozen, require_copies
+from trainrig._registry.frozen import frozen, require_copies
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainrig._errors import ConfigError
-from trainrig._secrets import hide_secrets
+from trainrig._base.errors import ConfigError
+from trainrig._base.secrets import hide_secrets
 
 KeyPath = tuple[Any, ...]
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from trainrig._base.errors import ConfigError, suggest
+from trainrig._base.secrets import hide_secrets, is_secret
 from trainrig._config.schema import ConfigKeys, DataKeys, SlotKeys, StageKeys
 from trainrig._config.tree import KeyPath, Node, is_split
-from trainrig._errors import ConfigError, suggest
-from trainrig._secrets import hide_secrets, is_secret
 
 Model = TypeVar("Model", bound=BaseModel)
 

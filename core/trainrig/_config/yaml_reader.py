@@ -9,9 +9,9 @@ import yaml as libyaml
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from trainrig._base.errors import ConfigError
 from trainrig._config.limits import Budget, PastLimit
 from trainrig._config.tree import Node, Origin
-from trainrig._errors import ConfigError
 
 _WORDS: dict[str, Any] = {"": None, "~": None}
 for _word, _value in (("null", None), ("true", True), ("false", False)):

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from trainrig._base.errors import ConfigError
 from trainrig._data.order import length_of
 from trainrig._data.splits import indices_of, row_marks, selections_in, set_indices
-from trainrig._errors import ConfigError
-from trainrig._hardware.world import World
+from trainrig._ranks.world import World
 
 Parts = Mapping[str, Any]
 """A DataModule's or LightningModule's attributes, or the one object that a split of the config builds."""

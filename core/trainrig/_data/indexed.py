@@ -11,6 +11,8 @@ from torch.utils import data
 from torchdata.stateful_dataloader.sampler import BatchSampler as StatefulBatchSampler
 from typing_extensions import override
 
+from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import notice
 from trainrig._data import workers
 from trainrig._data.feed import Feed, Seek
 from trainrig._data.fetch import Fetch, Task, whole_batches
@@ -21,12 +23,10 @@ from trainrig._data.pinning import pinned
 from trainrig._data.pool import WorkersLost, WorkerWatch
 from trainrig._data.shares import EVEN, Share
 from trainrig._data.splits import has_own_samples
-from trainrig._errors import ConfigError
-from trainrig._hardware.world import World
+from trainrig._ranks.world import World
 from trainrig._state.generators import Twins, own_generators
 from trainrig._state.randomness import derive
 from trainrig._state.walk import own_dict
-from trainrig._terminal import notice
 
 
 @dataclass(frozen=True, kw_only=True)

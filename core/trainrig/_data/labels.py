@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from trainrig._errors import ConfigError
+from trainrig._base.errors import ConfigError
 
 
 def labels_of(dataset: Any) -> list[Any]:

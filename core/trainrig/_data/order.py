@@ -12,7 +12,7 @@ import torch
 from torch.utils import data
 
 from trainrig._data.shares import Share, weight_of
-from trainrig._hardware.world import World
+from trainrig._ranks.world import World
 from trainrig._state.randomness import derive, seeded
 
 _STATELESS = (

@@ -14,9 +14,9 @@ from torch._C import _remove_worker_pids, _set_worker_pids
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from trainrig._base.errors import MORE_SHARED_MEMORY, SHORTAGES, RunFailed, Trouble, trouble_in
+from trainrig._base.terminal import notice
 from trainrig._data import workers
-from trainrig._errors import MORE_SHARED_MEMORY, SHORTAGES, RunFailed, Trouble, trouble_in
-from trainrig._terminal import notice
 
 _SECONDS_TO_DIE = 0.5
 """A worker's connections break a moment before its exit status can be read."""

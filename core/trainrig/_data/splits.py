@@ -12,10 +12,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler
 
+from trainrig._base.errors import ConfigError
 from trainrig._data.held import glimpse, held_by
 from trainrig._data.order import length_of
-from trainrig._errors import ConfigError
-from trainrig._hardware.world import World
+from trainrig._ranks.world import World
 from trainrig._state.digest import digest
 from trainrig._state.generators import parts_of
 

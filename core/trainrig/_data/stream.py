@@ -8,6 +8,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
+from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import notice
 from trainrig._data import workers
 from trainrig._data.feed import Feed, Seek
 from trainrig._data.held import held_by
@@ -16,9 +18,7 @@ from trainrig._data.pool import WorkersLost, WorkerWatch
 from trainrig._data.shares import EVEN, Share, weight_of
 from trainrig._data.stream_reader import Clock, Item, Resume, StreamReader
 from trainrig._data.stream_sharding import Sharing, sharing_of
-from trainrig._errors import ConfigError
-from trainrig._hardware.world import World
-from trainrig._terminal import notice
+from trainrig._ranks.world import World
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from trainrig._base.terminal import notice, say
 from trainrig._data import workers
 from trainrig._data.held import glimpse
 from trainrig._data.order import length_of
@@ -20,12 +21,11 @@ from trainrig._data.stream_batches import Batches, Readers, Sign, Tail
 from trainrig._data.stream_sharding import Evidence, holdings_of, watching_for_rank
 from trainrig._data.stream_state import Holdings, StreamState
 from trainrig._data.stream_workers import StreamWorkers
-from trainrig._runs import heartbeat
+from trainrig._folder import heartbeat
 from trainrig._state.digest import digest
 from trainrig._state.generators import plain_state, set_plain_state
 from trainrig._state.randomness import derive, seeded
 from trainrig._state.walk import is_stateful
-from trainrig._terminal import notice, say
 
 _SECONDS_BETWEEN_LINES = 10
 

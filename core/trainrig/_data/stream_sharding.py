@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from trainrig._base.errors import ConfigError
 from trainrig._data.held import held_by, is_users_code, outline
-from trainrig._errors import ConfigError
 from trainrig._state.digest import digest
 
 Sharing = Literal["own", "dealt", "from rank 0"]

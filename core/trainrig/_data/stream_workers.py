@@ -8,7 +8,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from trainrig._data.held import glimpse
 from trainrig._data.pool import Pool, WorkersLost, WorkerWatch
-from trainrig._runs import heartbeat
+from trainrig._folder import heartbeat
 from trainrig._state.digest import digest
 
 _SECONDS_TO_CATCH_UP = 60

@@ -13,12 +13,12 @@ import psutil
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from trainrig._errors import SHORTAGES, trouble_in
+from trainrig._base.errors import SHORTAGES, trouble_in
+from trainrig._base.terminal import forgive_output_errors, say
+from trainrig._folder.seeds import published
 from trainrig._processes import loader_workers
 from trainrig._processes.children import end_with_parent
 from trainrig._processes.signals import STOP_SIGNALS
-from trainrig._runs.seeds import published
-from trainrig._terminal import forgive_output_errors, say
 
 SHORTAGE_STATUS = 100
 """A worker that cannot hand a batch over exits with this plus the system's error number."""

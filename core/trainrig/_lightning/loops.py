@@ -16,12 +16,12 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.states import RunningStage
 from typing_extensions import override
 
-from trainrig._errors import RunFailed
+from trainrig._base.errors import RunFailed
+from trainrig._base.terminal import notice
 from trainrig._lightning.data import batch_limits, feeding, last_reload_epoch
 from trainrig._lightning.fillers import uneven_step
 from trainrig._lightning.schedulers import only_lightnings_schedulers
 from trainrig._lightning.trainer import ObservedTrainer
-from trainrig._terminal import notice
 
 
 @contextmanager

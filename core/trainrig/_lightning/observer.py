@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from PIL import Image
 
-from trainrig._hardware.world import World
+from trainrig._ranks.world import World
 
 
 @dataclass(frozen=True)

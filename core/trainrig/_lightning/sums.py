@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from typing_extensions import override
 
-from trainrig._terminal import notice
+from trainrig._base.terminal import notice
 
 
 class _ResumedResults(_ResultCollection):

@@ -2,7 +2,7 @@
 
 import lightning
 
-from trainrig._terminal import notice
+from trainrig._base.terminal import notice
 
 TESTED = ("2.6.6",)
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from trainrig._errors import Interrupted, RunFailed
-from trainrig._exit import exit_at_once
+from trainrig._base.errors import Interrupted, RunFailed
+from trainrig._base.exit import exit_at_once
 from trainrig._processes import loader_workers
 
 _WAKE = getattr(signal, "SIGURG", None)

@@ -11,7 +11,7 @@ from itertools import dropwhile
 from typing import Any
 from weakref import WeakSet
 
-from trainrig._terminal import say
+from trainrig._base.terminal import say
 
 started: WeakSet[Any] = WeakSet()
 

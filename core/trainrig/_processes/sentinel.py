@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from trainrig._errors import RunFailed
+from trainrig._base.errors import RunFailed
+from trainrig._folder.heartbeat import mark_stalled
 from trainrig._processes.children import ChildProcess, connect_to_parent
-from trainrig._runs.heartbeat import mark_stalled
 
 _POLL_SECONDS = 0.5
 _HALTED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

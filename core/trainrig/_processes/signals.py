@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
+from trainrig._folder import heartbeat
 from trainrig._processes import loader_workers
-from trainrig._runs import heartbeat
 
 _STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 STOP_SIGNALS = tuple(signal.Signals[name] for name in _STOP_NAMES if hasattr(signal, name))

@@ -11,14 +11,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from trainrig._errors import RunFailed, listed
-from trainrig._hardware.world import World
+from trainrig._base.errors import RunFailed, listed
+from trainrig._base.terminal import notice, say
+from trainrig._folder import heartbeat
+from trainrig._folder.atomic import write_text
 from trainrig._processes import loader_workers
 from trainrig._processes.abort import Abort, within
 from trainrig._processes.sentinel import sentinel
-from trainrig._runs import heartbeat
-from trainrig._runs.atomic import write_text
-from trainrig._terminal import notice, say
+from trainrig._ranks.world import World
 
 DEFAULT_SECONDS = 600.0
 _SECONDS_FOR_PAUSES = 5

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from trainrig._errors import GaveUp
-from trainrig._hardware.world import World
+from trainrig._base.errors import GaveUp
+from trainrig._base.terminal import say
 from trainrig._processes.abort import Abort, within
 from trainrig._processes.signals import StopSignals
 from trainrig._processes.stalls import Watchdog, stack_of
-from trainrig._terminal import say
+from trainrig._ranks.world import World
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
-from trainrig._secrets import with_variables
+from trainrig._base.secrets import with_variables
 
 KEEP_VARIABLES = "keep variables"
 """The context in which `Options` take a recorded `${env:NAME}` as it is."""

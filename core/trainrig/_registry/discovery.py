@@ -14,12 +14,12 @@ from typing import Any, Literal
 import pluggy
 from importlib_metadata import entry_points, version
 
-from trainrig._errors import suggest
-from trainrig._imports import file_of, load_file
+from trainrig._base.errors import suggest
+from trainrig._base.terminal import notice
 from trainrig._registry import hooks
 from trainrig._registry.component import PATH_FIELDS, Component
+from trainrig._registry.imports import file_of, load_file
 from trainrig._registry.kinds import KINDS
-from trainrig._terminal import notice
 
 DISABLE = "TRAINRIG_DISABLE_PLUGINS"
 
@@ -79,7 +79,7 @@ def missing_modules(component: Component) -> list[str]:
 
 
 def _candidates(local_files: Sequence[Path]) -> Iterator[tuple[Plugin, Callable[[], object]]]:
-    yield Plugin("core", "trainrig", version("trainrig")), partial(import_module, "trainrig._components")
+    yield Plugin("core", "trainrig", version("trainrig")), partial(import_module, "trainrig._builtin")
     found = [(point, point.dist) for point in entry_points(group="trainrig")]
     for point, dist in sorted(found, key=lambda pair: (pair[0].name, pair[1].name if pair[1] else "")):
         yield Plugin(point.name, dist.name if dist else None, dist.version if dist else None), point.load

@@ -9,9 +9,9 @@ from typing import Any
 
 import pluggy
 
+from trainrig._base.terminal import notice
 from trainrig._registry import hooks
 from trainrig._registry.discovery import Plugin
-from trainrig._terminal import notice
 
 
 class _Holder:

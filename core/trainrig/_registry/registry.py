@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from trainrig._errors import ConfigError, suggest
+from trainrig._base.errors import ConfigError, suggest
 from trainrig._registry.component import Command, Component, Section
 from trainrig._registry.discovery import Plugin, discover, missing_modules
 from trainrig._registry.hooks import COMMANDS, SECTIONS

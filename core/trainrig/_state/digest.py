@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainrig._hardware.shards import local
+from trainrig._ranks.shards import local
 from trainrig._state.generators import GENERATORS, generator_state
 
 

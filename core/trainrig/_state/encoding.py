@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainrig._errors import ConfigError
-from trainrig._imports import ALIAS, load_module
-from trainrig._secrets import hide_secrets
+from trainrig._base.errors import ConfigError
+from trainrig._base.secrets import hide_secrets
+from trainrig._registry.imports import ALIAS, load_module
 from trainrig._state import walk
 from trainrig._state.baseline import ABSENT
 from trainrig._state.digest import digest

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainrig._signatures import signature
+from trainrig._base.signatures import signature
 from trainrig._state.digest import digest
 
 _NO_LAYERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)

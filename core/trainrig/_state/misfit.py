@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
-from trainrig._errors import ConfigError, listed
+from trainrig._base.errors import ConfigError, listed
 from trainrig._state.compiled import key_speller, keys_matched
 
 

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 from torchmetrics import Metric
 
-from trainrig._distributed.metrics import metric_state, set_metric_state
+from trainrig._ranks.metrics import metric_state, set_metric_state
 from trainrig._state.compiled import keyed_like, uncompiled_name
 from trainrig._state.layers import InitialLayers
 from trainrig._state.named_attributes import restore_attributes

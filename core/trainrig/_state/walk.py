@@ -21,8 +21,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from trainrig._errors import ConfigError
-from trainrig._signatures import signature
+from trainrig._base.errors import ConfigError
+from trainrig._base.signatures import signature
 from trainrig._state.generators import GENERATORS
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 from lightning.pytorch import Trainer
 
 from trainrig._checkpoints.state import RankState
-from trainrig._hardware.world import World
 from trainrig._lightning.boundaries import Loops
+from trainrig._ranks.world import World
 from trainrig._registry.contracts import Device
 from trainrig._state.layers import InitialLayers
 from trainrig._state.watch import Holder, Watch

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from trainrig._base.errors import ConfigError, suggest
+from trainrig._base.terminal import notice
 from trainrig._checkpoints.hyperparameters import keep_hyperparameters
 from trainrig._checkpoints.snapshot import Snapshots
 from trainrig._checkpoints.state import SECTION, RankState, StageState
-from trainrig._errors import ConfigError, suggest
 from trainrig._lightning import checkpoints
 from trainrig._lightning.patches import swaps_weights
 from trainrig._state import module_state
@@ -19,7 +20,6 @@ from trainrig._state.module_state import AS_SCORED, AT_END, BEFORE_HOOKS, FROZEN
 from trainrig._state.saving import changed_state, outline
 from trainrig._state.stripped import keep_stripped
 from trainrig._state.walk import FRAMEWORKS, parts
-from trainrig._terminal import notice
 from trainrig._trainer.parts import Place, RunningFit
 
 Gather = Callable[[Any], list[Any]]

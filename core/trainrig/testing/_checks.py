@@ -14,24 +14,24 @@ from typing import Any
 
 import torch
 
+from trainrig._base.errors import ConfigError, RunFailed
 from trainrig._build.feeding import StageData
+from trainrig._build.hardware import one_cpu
 from trainrig._build.objects import RunObjects
 from trainrig._build.signature import Signature
 from trainrig._checkpoints.file_store import FileStore
+from trainrig._cli.engine import Engine
+from trainrig._cli.run import Run
+from trainrig._config.plan.planner import make_plan
+from trainrig._config.plan.sections import section_trouble
+from trainrig._config.plan.slots import FUNCTION_KINDS
 from trainrig._config.sources import read_sources
 from trainrig._data.indexed import IndexedFeed
 from trainrig._data.order import Order
-from trainrig._engine import Engine
-from trainrig._errors import ConfigError, RunFailed
-from trainrig._hardware.resolve import one_cpu
-from trainrig._hardware.world import World
-from trainrig._imports import load, project
-from trainrig._plan.planner import make_plan
-from trainrig._plan.sections import section_trouble
-from trainrig._plan.slots import FUNCTION_KINDS
+from trainrig._ranks.world import World
 from trainrig._registry.contracts import RunInfo
+from trainrig._registry.imports import load, project
 from trainrig._registry.kinds import KINDS
-from trainrig._run import Run
 from trainrig.testing._tiny import tiny_config
 
 Slot = str | Mapping[str, Any]
@@ -39,7 +39,7 @@ Config = Mapping[str, Any] | None
 
 _LIGHT = """
 import sys
-from trainrig._imports import load_file
+from trainrig._registry.imports import load_file
 from importlib import import_module
 from pathlib import Path
 load_file(Path(sys.argv[1])) if sys.argv[1].endswith(".py") else import_module(sys.argv[1])

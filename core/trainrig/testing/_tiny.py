@@ -10,9 +10,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from trainrig._cli.engine import Engine
+from trainrig._cli.run import Run
 from trainrig._config.sources import Source
-from trainrig._engine import Engine
-from trainrig._run import Run
 
 _HERE = "trainrig.testing._tiny"
 LABELS = 8

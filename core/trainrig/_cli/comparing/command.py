@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from trainrig._base.errors import listed
+from trainrig._base.terminal import notice, say
 from trainrig._cli.comparing import formats, selection
 from trainrig._cli.comparing.entries import Entry, listed_runs, means
 from trainrig._cli.comparing.labels import name_of
 from trainrig._cli.comparing.plot import check_plot_file, write_plot
 from trainrig._cli.comparing.table import show_table
-from trainrig._errors import listed
-from trainrig._terminal import notice, say
 
 
 def show_runs(

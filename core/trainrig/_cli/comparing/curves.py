@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trainrig._cli.comparing.entries import Entry, Mean, loss_among
-from trainrig._runs.history import read_history
+from trainrig._folder.history import read_history
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainrig._base.errors import ConfigError
+from trainrig._base.secrets import VARIABLE
+from trainrig._base.terminal import notice
 from trainrig._config.record import flattened
+from trainrig._config.runs.config_file import read_config
 from trainrig._config.schema import DIGESTS, RECORDS, ConfigKeys
-from trainrig._errors import ConfigError
+from trainrig._folder.folder import id_of, readable_runs, reserved_under
+from trainrig._folder.jobs import has_job_folder
+from trainrig._folder.record import RunRecord
 from trainrig._registry.hooks import JOB_STATES
-from trainrig._runs.config_file import read_config
-from trainrig._runs.folder import id_of, readable_runs, reserved_under
-from trainrig._runs.jobs import has_job_folder
-from trainrig._runs.record import RunRecord
-from trainrig._secrets import VARIABLE
-from trainrig._terminal import notice
 
 _NOT_SETTINGS = ("name", "version", "work_dir", "python_path", *RECORDS)
 _SUBMITTED = "submitted"

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from trainrig._base.csv_text import csv_text
+from trainrig._base.terminal import printable
 from trainrig._cli.comparing.entries import Entry, Mean, differing
-from trainrig._csv_text import csv_text
-from trainrig._terminal import printable
 
 
 def print_json(entries: Sequence[Entry]) -> None:

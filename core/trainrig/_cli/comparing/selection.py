@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+from trainrig._base.errors import ConfigError, listed, suggest
 from trainrig._cli.comparing.entries import STATUSES, Entry, ListedRun, is_ours
 from trainrig._config.read import read_override
-from trainrig._errors import ConfigError, listed, suggest
-from trainrig._runs.metric_names import mode_by_name
+from trainrig._folder.metric_names import mode_by_name
 
 _CONDITION = re.compile(r"(.+?)(!=|<=|>=|==?|<|>)(.*)", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}

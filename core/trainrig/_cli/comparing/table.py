@@ -12,12 +12,12 @@ from pathlib import Path
 from rich.cells import cell_len
 from rich.text import Text
 
+from trainrig._base.errors import listed
+from trainrig._base.terminal import console, printable
 from trainrig._cli.comparing.curves import Curve
 from trainrig._cli.comparing.entries import Entry, Mean, differing_by_name, rarest_first
 from trainrig._cli.comparing.labels import name_of, short_keys, short_value
-from trainrig._errors import listed
-from trainrig._runs.heartbeat import last_progress
-from trainrig._terminal import console, printable
+from trainrig._folder.heartbeat import last_progress
 
 _BARS = "▁▂▃▄▅▆▇█"
 _GAP = "  "

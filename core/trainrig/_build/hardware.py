@@ -1,0 +1,182 @@
+"""From `accelerator`, `devices`, `num_nodes` and `strategy` to what this machine will really use."""
+
+from dataclasses import dataclass, replace
+
+from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import notice
+from trainrig._config.plan.plan import Plan
+from trainrig._config.plan.slots import Slot, component_slot
+from trainrig._ranks import slurm
+from trainrig._ranks.devices import Cpu, Cuda, Mps
+from trainrig._ranks.world import World, existing_world
+from trainrig._registry.catalogue import install_command
+from trainrig._registry.contracts import Device
+from trainrig._registry.imports import load
+from trainrig._registry.registry import Entry
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Device
+    indices: tuple[int, ...]
+    """One for each process of a node."""
+    nodes: int
+    strategy: Slot
+    launcher: str | None
+    world: World
+    is_joined: bool
+    """Whether something else has started this process as one of the ranks."""
+
+    @property
+    def index(self) -> int:
+        return self.indices[self.world.local_rank]
+
+    @property
+    def shards(self) -> bool:
+        """Whether each rank holds only a part of the model."""
+        return bool(self.strategy.component and self.strategy.component.store)
+
+    def __str__(self) -> str:
+        return self.device.name + (f", {self.world.size} processes" if self.world.size > 1 else "")
+
+
+def resolve_hardware(plan: Plan) -> Hardware:
+    world = existing_world()
+    device, owner = _device(plan)
+    can_spread = _is_parallel(plan.strategy) if plan.strategy else bool(_default_launcher(plan)) and owner is None
+    indices = _indices(plan, device, world, can_spread)
+    nodes = plan.keys.num_nodes or (world.size // world.local_size if world else 1)
+    size = len(indices) * nodes
+    if world and (world.size, world.local_size) != (size, len(indices)):
+        raise plan.error(
+            f"the config asks for {len(indices)} process(es) on each of {nodes} node(s), but {world.size} were "
+            f"started, {world.local_size} on this node. Remove devices and num_nodes to use those.",
+            "devices",
+        )
+    if nodes > 1 and not world:
+        raise plan.error("several nodes need torchrun or SLURM's srun to start their processes.", "num_nodes")
+
+    strategy, launcher = _strategy(plan, size, owner)
+    return Hardware(device, indices, nodes, strategy, launcher, world or World(), world is not None)
+
+
+def check_processes(plan: Plan) -> None:
+    """Whether the strategy can run as many as the config asks for, on a machine that has the devices."""
+    devices = plan.keys.devices
+    count = len(devices) if isinstance(devices, list) else max(devices, 1) if isinstance(devices, int) else 1
+    _strategy(plan, count * (plan.keys.num_nodes or 1), None)
+    if plan.keys.accelerator not in ("auto", "gpu"):  # Otherwise it depends on the machine.
+        _fitting_devices(plan)
+
+
+def _default_launcher(plan: Plan) -> Entry | None:
+    entries = plan.registry.usable("strategy")
+    return next((each for each in entries if each.component.launcher and each.component.default), None)
+
+
+def _strategy(plan: Plan, size: int, owner: Entry | None) -> tuple[Slot, str | None]:
+    """The strategy for so many processes, and what starts or joins them."""
+    launcher = _default_launcher(plan)
+    strategy = plan.strategy or _default_strategy(plan, owner or (launcher if size > 1 else None))
+    own_launcher = strategy.component.launcher if strategy.component else None
+    if size == 1 or own_launcher:
+        return strategy, own_launcher
+    if (plan.strategy or owner) and not _is_parallel(strategy):
+        message = f"the strategy {strategy.name} runs one process, not {size}. Use one device, or strategy: auto."
+        raise plan.error(message, "devices")
+    for key in ("process_group_backend", "timeout", "start_method"):
+        if node := strategy.args.get(key):
+            raise node.origin.error("the engine starts the ranks and their group. Use the options of strategy: ddp.")
+    if launcher is None:
+        known = next((plugin for plugin in plan.registry.plugins if plugin.name == "ddp"), None)
+        fix = f"which is {known.status}: {known.detail}" if known else f"from: {install_command('ddp')}"
+        raise plan.error(f"{size} processes need the plugin trainrig-ddp, {fix}", "devices")
+    return strategy, launcher.component.launcher
+
+
+def alone(plan: Plan, hardware: Hardware) -> Hardware:
+    """This rank's device, with no other ranks."""
+    strategy = _default_strategy(plan, None) if hardware.launcher else hardware.strategy
+    return replace(hardware, indices=(hardware.index,), nodes=1, strategy=strategy, launcher=None, world=World())
+
+
+def one_cpu(plan: Plan) -> Hardware:
+    return Hardware(Cpu(), (0,), 1, _default_strategy(plan, None), None, World(), is_joined=False)
+
+
+def _default_strategy(plan: Plan, entry: Entry | None) -> Slot:
+    entry = entry or plan.registry.find("strategy", "core/single_device")
+    return component_slot(entry, plan.tree.origin.child("strategy"))
+
+
+def _is_parallel(strategy: Slot) -> bool:
+    if strategy.component and strategy.component.launcher:
+        return True
+    return hasattr(strategy.load(), "parallel_devices")
+
+
+def _fitting_devices(plan: Plan) -> list[tuple[Device, Entry | None]]:
+    """The hardware that the config allows, each with the plugin's strategy that brings it."""
+    wanted = "cpu" if plan.keys.devices == 0 else plan.keys.accelerator
+    named = plan.strategy.component if plan.strategy else None
+    candidates: list[tuple[Device, Entry | None]]
+    if named and named.device:
+        candidates = [(load(named.device)(), None)]
+    else:
+        extra = [] if plan.strategy or wanted in ("cpu", "cuda", "mps") else _plugin_devices(plan)
+        candidates = [(Cuda(), None), *extra, (Mps(), None), (Cpu(), None)]
+    fitting = [
+        (device, owner)
+        for device, owner in candidates
+        if wanted in ("auto", device.name) or (wanted == "gpu" and device.name != "cpu")
+    ]
+    if not fitting and plan.strategy:
+        raise plan.error(f"the strategy {plan.strategy.name} does not run on {wanted}.", "accelerator")
+    if not fitting:
+        detail = plan.registry.explain_absence("strategy", f"{wanted}_single").partition("\n")[2]
+        raise plan.error(f"no installed strategy runs on {wanted}. {detail}", "accelerator")
+    return fitting
+
+
+def _device(plan: Plan) -> tuple[Device, Entry | None]:
+    fitting, reasons = _fitting_devices(plan), []
+    for device, owner in fitting:
+        if (reason := device.unavailable()) is None:
+            return device, owner
+        reasons.append(reason)
+    named = plan.strategy.component if plan.strategy else None
+    key = "strategy" if named and named.device else "accelerator"
+    name = fitting[0][0].name if len(fitting) == 1 else plan.keys.accelerator
+    raise plan.error(f"{name} is unavailable: {'; '.join(reasons)}. Use accelerator: cpu instead.", key)
+
+
+def _plugin_devices(plan: Plan) -> list[tuple[Device, Entry | None]]:
+    found: list[tuple[Device, Entry | None]] = []
+    for entry in plan.registry.usable("strategy"):
+        if entry.component.device:
+            try:
+                found.append((load(entry.component.device)(), entry))
+            except (Exception, SystemExit) as error:  # This run may not need that hardware at all.
+                notice(f"The hardware of the plugin {entry.plugin.name} is left out: {error!r}")
+    return found
+
+
+def _indices(plan: Plan, device: Device, world: World | None, can_spread: bool) -> tuple[int, ...]:
+    wanted, count = plan.keys.devices, device.count()
+    if isinstance(wanted, list):
+        indices = tuple(wanted)
+    elif isinstance(wanted, int) and wanted > 0:
+        indices = tuple(range(wanted))
+    elif world:
+        indices = tuple(range(world.local_size))
+    else:
+        indices = tuple(range(count if can_spread or wanted == -1 else 1))
+    if device.name != "cpu" and count == 1 and world and slurm.binds_gpus_to_tasks():
+        return (0,) * len(indices)  # Each task sees its own GPU, and no other.
+    if device.name != "cpu" and max(indices) >= count:
+        raise ConfigError(
+            plan.tree.nearest("devices").origin.problem(
+                f"this asks for {device.name} device {max(indices)}, and the machine has {count}, numbered from 0."
+            )
+        )
+    return indices

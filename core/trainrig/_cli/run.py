@@ -1,0 +1,175 @@
+"""A run folder, opened for use."""
+
+from __future__ import annotations
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import notice
+from trainrig._config.runs.config_file import read_config
+from trainrig._config.runs.evaluation_plan import Job, Override, evaluation_plan
+from trainrig._config.runs.parent import parent_of
+from trainrig._config.tree import Node
+from trainrig._folder.atomic import nearest_folder
+from trainrig._folder.checkpoint_choice import CheckpointName, choose_checkpoint
+from trainrig._folder.folder import current_record, has_just_ended_here, id_of, readable_runs, run_at
+from trainrig._folder.history import read_history
+from trainrig._folder.locks import locked
+from trainrig._folder.outputs import refuse_own_file
+from trainrig._folder.record import read_record, record_if_any
+from trainrig._ranks.world import World, existing_world
+from trainrig._stages.launch import launch
+
+if TYPE_CHECKING:
+    import torch
+
+_OUTPUT_SUFFIXES = (".pt", ".npy", ".csv", ".json", ".jsonl")
+
+
+class Run:
+    def __init__(self, folder: Path, tree: Node | None = None) -> None:
+        """Use `Run.open`."""
+        self.folder = folder
+        self._tree, self._id = tree, id_of(folder)
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> Run:
+        """Open `work_dir/name/version`, the newest version in `work_dir/name`, or the best run of a sweep."""
+        return cls(run_at(Path(folder).resolve()))
+
+    @classmethod
+    def find(cls, folder: str | os.PathLike[str] = "runs") -> list[Run]:
+        """The runs in a `work_dir`, or those of one name: by name, and then from old to new."""
+        return [cls(path) for path, _ in readable_runs(Path(folder).resolve())]
+
+    def __repr__(self) -> str:
+        return f"Run.open({str(self.folder)!r})"
+
+    @property
+    def _own_folder(self) -> Path:
+        if self._id and (found := record_if_any(self.folder)) and self._id not in found.ids:
+            raise ConfigError(
+                f"{self.folder} now holds another run. The one that was opened has been moved or deleted."
+            )
+        return self.folder
+
+    @property
+    def status(self) -> str:
+        """running, finished, interrupted or failed."""
+        return current_record(self._own_folder).status
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The resolved config as config.yaml has it, with the plugins' sections, and without keys and tokens."""
+        config: dict[str, Any] = read_config(self._own_folder).plain()
+        return config
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest value of each metric."""
+        return read_record(self._own_folder).metrics
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The `monitor`, `mode`, `value`, `stage` and `step` of best.ckpt."""
+        best = read_record(self._own_folder).best
+        return best.model_dump() if best else None
+
+    @property
+    def kept_scores(self) -> dict[str, dict[str, Any]]:
+        """By monitor, the `mode` and best `value` of best.ckpt and of each ModelCheckpoint of the user's."""
+        kept = read_record(self._own_folder).kept_scores
+        return {monitor: {"mode": each.mode, "value": each.value} for monitor, each in kept.items()}
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """All of run.json, such as `step`, `error`, `stages` and `parent`."""
+        return current_record(self._own_folder).model_dump()
+
+    @property
+    def parent(self) -> Run | None:
+        """The run that this one is a branch of, also if it has moved within the work_dir. None if it is gone."""
+        return Run(folder) if (folder := parent_of(self._own_folder)) else None
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl."""
+        return read_history(self._own_folder)
+
+    def load_model(self, *overrides: Override, checkpoint: CheckpointName = None) -> torch.nn.Module:
+        """The user's own model with a checkpoint's weights, on the CPU and in eval mode.
+
+        `checkpoint` is `best`, `last` or a path. By default it is the best, or the last where there is no best.
+        """
+        from trainrig._stages.evaluation.evaluate import load_model
+
+        plan = evaluation_plan(self._own_folder, self._tree, overrides, "load_model")
+        return load_model(plan, self.folder, choose_checkpoint(self.folder, checkpoint))
+
+    def example_call(self, *overrides: Override) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+        """How the model is called for one real batch, on the CPU: `(name, args, kwargs)`.
+
+        `name` is empty, unless the model is a LightningModule with no `forward` for it. It is then a submodule's.
+        """
+        from trainrig._stages.evaluation.example import example_call
+
+        return example_call(evaluation_plan(self._own_folder, self._tree, overrides, "example_call"), self.folder)
+
+    def validate(self, *overrides: Override, checkpoint: CheckpointName = None) -> dict[str, float]:
+        """The metrics on the validation sets."""
+        metrics: dict[str, float] = self._evaluate("validate", overrides, checkpoint)
+        return metrics
+
+    def test(self, *overrides: Override, checkpoint: CheckpointName = None) -> dict[str, float]:
+        """The metrics on the test set. Those of the run as it is, with no overrides, go into run.json too."""
+        step = read_record(self._own_folder).saved_step
+        metrics: dict[str, float] = self._evaluate("test", overrides, checkpoint)
+        if not overrides and checkpoint is None and (existing_world() or World()).is_rank_zero:
+            try:
+                with nullcontext() if has_just_ended_here(self.folder) else locked(self.folder):
+                    if (record := read_record(self._own_folder)).saved_step != step:
+                        raise ConfigError("the run has been trained further meanwhile.")
+                    record.metrics |= metrics
+                    record.write(self.folder)
+            except (ConfigError, OSError) as error:
+                notice(f"The test metrics are not recorded in run.json: {error}")
+        return metrics
+
+    def predict(
+        self, *overrides: Override, checkpoint: CheckpointName = None, output: str | os.PathLike[str] | None = None
+    ) -> Any:
+        """One prediction for each sample, in the data set's order: a tensor, or whatever the model gives.
+
+        With `output`, they go to that file as for `engine predict`, and its path is returned.
+        """
+        file = None if output is None else _writable(Path(output))
+        return self._evaluate("predict", overrides, checkpoint, output=file)
+
+    def _evaluate(self, job: Job, overrides: tuple[Override, ...], checkpoint: CheckpointName, **more: Any) -> Any:
+        plan = evaluation_plan(self._own_folder, self._tree, overrides, job)
+        choice = choose_checkpoint(self.folder, checkpoint)
+        if output := more.get("output"):
+            _refuse_input(output, plan.tree, choice.file)
+        return launch(plan, f"trainrig._stages.evaluation.evaluate:{job}", folder=self.folder, choice=choice, **more)
+
+
+def _writable(file: Path) -> Path:
+    """Before the predictions are computed, which may take long."""
+    if file.suffix.lower() not in _OUTPUT_SUFFIXES or file.is_dir():
+        raise ConfigError(f"--output: {file} should be a file whose name ends in {', '.join(_OUTPUT_SUFFIXES)}.")
+    refuse_own_file(file, "--output")
+    folder = nearest_folder(file)
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ConfigError(f"--output: cannot write in {folder}.")
+    return file
+
+
+def _refuse_input(file: Path, config: Node, checkpoint: Path) -> None:
+    """Predictions replace earlier ones, and never what they are made from. A writer's own path may be in the config."""
+    inputs = [node.value for path, node in config.walk() if {"data", "model", "start_from"} & set(path[:3])]
+    for each in (str(checkpoint), *inputs) if file.exists() else ():
+        if isinstance(each, str) and os.path.isfile(each) and file.samefile(each):
+            raise ConfigError(f"--output: {file} is an input of this command, and is left as it is. Give another path.")

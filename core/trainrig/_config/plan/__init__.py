@@ -1,0 +1,1 @@
+"""From a config's tree to a checked plan, with every slot resolved."""

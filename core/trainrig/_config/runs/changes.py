@@ -1,0 +1,214 @@
+"""Decides whether a changed config can be applied to a run that is being resumed."""
+
+import copy
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainrig._base.errors import ConfigError, dotted
+from trainrig._base.secrets import VARIABLE, is_secret, is_secret_variable
+from trainrig._config.environment import has_recorded_value
+from trainrig._config.merge import merge, stage_trees
+from trainrig._config.read import read_mapping
+from trainrig._config.record import LIVE, SETTINGS, flattened
+from trainrig._config.schema import DIGESTS, RECORDS, ConfigKeys, StageKeys, sections_in
+from trainrig._config.secrets import key_of, placeholders, secrets_at
+from trainrig._config.tree import KeyPath, Node
+from trainrig._config.validate import settings_of
+from trainrig._folder.record import RunRecord
+from trainrig._registry.component import KEEP_VARIABLES
+
+# These do not enter the arithmetic, or say where and with which kernels it is done.
+_FREE = re.compile(
+    r"(work_dir|version|plugins|python_path|loggers|accelerator|devices|num_nodes|strategy|compile|matmul_precision"
+    r"|recompute|on_nan|stall_seconds|max_steps_counts"
+    r"|data\.(num_workers|resume|test|predict)|checkpoint\.(every_\w+|top_k|background|unsafe|attributes|trained_only)"
+    r"|trainer\.(log_every_n_steps|enable_progress_bar|enable_model_summary|num_sanity_val_steps|profiler"
+    r"|deterministic|benchmark|detect_anomaly|enable_autolog_hparams|inference_mode"
+    r"|max_time|limit_test_batches|limit_predict_batches))([.\[].*)?"
+)
+_WHOLE_RUN = re.compile(
+    r"(seed|model|imports|precision|channels_last|matmul_precision|loggers|accelerator|devices|strategy)([.\[].*)?"
+)
+_LENGTH = ("max_epochs", "max_steps")
+_EARLIER = " with its earlier value"
+_PATH_START = re.compile(r"[/~]|\.\.?/|\w+://")
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+    allowed: bool
+
+    def __str__(self) -> str:
+        if str(self.old).endswith(_EARLIER):
+            return f"{self.key}: {self.new} has another value than before"
+        old, new = ("not set" if value is None else repr(value) for value in (self.old, self.new))
+        return f"{self.key}: {old} -> {new}"
+
+
+def changes(
+    old: Mapping[str, Any], new: Mapping[str, Any], current_stage: int, tree: Node | None = None
+) -> list[Change]:
+    """The differences between two recorded configs. Stages that have not begun may change freely.
+
+    `tree` is what `new` was recorded from. It knows which values are secret, or came from the environment.
+    """
+    old, moved = _reconciled(old, new, tree or read_mapping(new, is_recorded=True))
+    old = _with_unobserved_settings(old, new)
+    before, after = _stages(old), _stages(new)
+    found: dict[str, Change] = {}
+    if len(before) != len(after):
+        found["stages"] = Change("number of stages", len(before), len(after), len(after) > current_stage)
+    for index, (was, now) in enumerate(zip(before, after, strict=False)):
+        for key in sorted(was.keys() | now.keys()):
+            if was.get(key) == now.get(key) or _comparable(was.get(key), old) == _comparable(now.get(key), new):
+                continue
+            whole_run = _WHOLE_RUN.fullmatch(key)
+            is_ahead = index > current_stage or (index == current_stage and key in _LENGTH)
+            allowed = bool(_FREE.fullmatch(key)) or (is_ahead and not whole_run)
+            label = key if whole_run or len(after) == 1 else f"stages[{index}].{key}"
+            found[label] = Change(label, was.get(key), now.get(key), allowed)
+    return [*found.values(), *moved, *_section_changes(old, new)]
+
+
+def refuse_changes(folder: Path, record: RunRecord, changed: list[Change]) -> None:
+    if refused := [change for change in changed if not change.allowed]:
+        sibling = " For another branch of its parent, use --from without --resume." if record.parent else ""
+        renewal = "  If that is a credential which was renewed, give it through a variable with SECRET in its name."
+        raise ConfigError(
+            f"{folder} cannot be resumed with these changes:",
+            *(f"  {change}" for change in refused),
+            *([renewal] if any(_EARLIER in str(change.old) for change in refused) else []),
+            "Undo them. Or, in place of --resume, take its state into a new run with "
+            f"--from {shlex.quote(str(folder))}, or its weights alone with start_from.{sibling}",
+        )
+
+
+def has_callback(old: Mapping[str, Any], new: Mapping[str, Any], stage: int, name: str, args: Any) -> bool:
+    """Whether a stage of `old` has one of `new`'s callbacks, wherever in its list."""
+
+    def settings(slot_name: Any, slot_args: Any, config: Mapping[str, Any]) -> dict[str, Any]:
+        slot = {"name": slot_name, "args": slot_args or None}
+        return {key: _comparable(value, config) for key, value in flattened(slot).items() if value is not None}
+
+    listing = stage_trees(merge(None, read_mapping(_with_unobserved_settings(old, new), is_recorded=True)))[stage].get(
+        "callbacks"
+    )
+    slots = listing.plain() if listing else []
+    return settings(name, args, new) in [
+        settings(each.get("name") or each.get("ref"), each.get("args"), old) for each in slots
+    ]
+
+
+def _reconciled(old: Mapping[str, Any], new: Mapping[str, Any], tree: Node) -> tuple[Mapping[str, Any], list[Change]]:
+    """`old` with the secrets and the environment's paths as `new` has them, and the paths that have moved."""
+    result, moved, hidden = copy.deepcopy(old), [], placeholders(tree)
+    digests = old[DIGESTS] if isinstance(old.get(DIGESTS), Mapping) else {}
+    for path, node in tree.walk():
+        was, now = _at(old, path), _at(new, path)
+        if not isinstance(was, str | int | float) or not isinstance(now, str | int | float):
+            continue
+        if isinstance(was, str) and digests.keys() & VARIABLE.findall(was):
+            is_same = bool(secrets_at(path, node)) or has_recorded_value(node, was, digests)
+            was = was + _EARLIER if was == now else was
+        else:
+            is_same = was == now or _is_same_secret(was, node, key_of(path), is_hidden=path in hidden)
+        has_moved = not is_same and _has_moved(_at(old, path), node) and _comparable(was, old) != _comparable(now, new)
+        _at(result, path[:-1])[path[-1]] = now if is_same or has_moved else was
+        if has_moved:
+            moved.append(Change(dotted(path), was, now, allowed=True))
+    return result, moved
+
+
+def _with_unobserved_settings(old: Any, new: Any) -> Any:
+    """`old` with the live objects' settings that only one side has as `new` has them, since those prove no change."""
+    if isinstance(old, list) and isinstance(new, list):
+        return [*map(_with_unobserved_settings, old, new), *old[len(new) :]]
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        return old
+    if LIVE in old and LIVE in new:
+        was = old.get(SETTINGS) or {}
+        return {LIVE: old[LIVE], SETTINGS: {key: was.get(key, now) for key, now in (new.get(SETTINGS) or {}).items()}}
+    return {key: _with_unobserved_settings(value, new.get(key)) for key, value in old.items()}
+
+
+def _at(config: Any, path: KeyPath) -> Any:
+    for key in path:
+        if isinstance(config, Mapping):
+            config = config.get(key)
+        elif isinstance(config, list) and isinstance(key, int) and key < len(config):
+            config = config[key]
+        else:
+            return None
+    return config
+
+
+def _is_same_secret(was: str | float, node: Node, key: str, *, is_hidden: bool) -> bool:
+    """A secret may be renewed, or be named by another variable. And only one of the two configs may have hidden it."""
+    if isinstance(was, str) and VARIABLE.search(was):
+        return is_hidden or was == node.text or key.lower().endswith("token") or node.value == ""
+    is_renewed = is_secret(key, was) or any(map(is_secret_variable, node.supplied.variables))
+    return is_hidden and (str(was) == str(node.value) or is_renewed)
+
+
+def _has_moved(was: str | float, node: Node) -> bool:
+    """Whether the value is a path from the environment, and what the config adds to the variable is as it was."""
+    if not (isinstance(was, str) and isinstance(node.value, str) and node.supplied.variables):
+        return False
+    ending = VARIABLE.split(node.text or "")[-1]
+    if node.value.endswith(ending) and not was.endswith(ending):
+        return False
+    return bool(_PATH_START.match(node.value)) or os.path.exists(node.value)
+
+
+def _section_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    was, now = (flattened(sections) if sections else {} for sections in map(sections_in, (old, new)))
+    return [
+        Change(key, was.get(key), now.get(key), allowed=True)
+        for key in sorted(was.keys() | now.keys())
+        if _comparable(was.get(key), old) != _comparable(now.get(key), new)
+    ]
+
+
+def _stages(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each stage's settings by dotted key, with defaults filled in so that spelling one out is no change."""
+    stages, sections = [], sections_in(config)
+    ours = {key: value for key, value in config.items() if key not in sections and key not in RECORDS}
+    for index, tree in enumerate(stage_trees(merge(None, read_mapping(ours, is_recorded=True)))):
+        written = settings_of(tree)
+        own = {key: written.pop(key) for key in ("name", "keep_optimizer") if key in written}
+        own = StageKeys.model_validate(
+            {"name": f"stage{index + 1}" if config.get("stages") else "main"} | own
+        ).model_dump(include={"name", "keep_optimizer"})
+        try:
+            typed = ConfigKeys.model_validate(written, context=KEEP_VARIABLES).model_dump(exclude={"name", "stages"})
+        except ValidationError:  # The placeholder of a live object has no type.
+            typed = written
+        if data := tree.get("data"):
+            typed["data"] |= {key: value for key, value in data.plain().items() if key.startswith("val_")}
+        if typed.get("start_from") == "last":
+            typed["start_from"] = None
+        settings = {key: value for key, value in flattened(typed | own).items() if value not in ({}, [])}
+        # Hydra's _convert_ chooses a container's type, and none of its values.
+        stages.append({key: value for key, value in settings.items() if not key.endswith("._convert_")})
+    return stages
+
+
+def _comparable(value: Any, config: Mapping[str, Any]) -> Any:
+    """A value without the project's location, so that moving the project is no change."""
+    if isinstance(value, list):
+        return [_comparable(item, config) for item in value]
+    if not isinstance(value, str):
+        return value
+    for root in sorted(config.get("python_path") or [], key=len, reverse=True):
+        value = value.replace(f"{root}/", "").replace(root, "")
+    return value

@@ -1,0 +1,91 @@
+"""The files that `start_from` names. A stage knows them by their fingerprint, and needs them until it has begun."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from trainrig._base.errors import ConfigError
+from trainrig._config.merge import merge, stage_trees
+from trainrig._config.plan.plan import Plan, StagePlan
+from trainrig._config.plan.planner import make_plan
+from trainrig._config.runs.changes import Change
+from trainrig._config.runs.config_file import config_if_any
+from trainrig._config.tree import Node
+from trainrig._folder import folder as folders
+from trainrig._folder.checkpoint_choice import choose_checkpoint
+from trainrig._folder.fingerprint import fingerprint
+from trainrig._folder.record import StageRecord, is_run
+
+_PATH_KEY = re.compile(r"(?:stages\[(\d+)]\.)?start_from(\.path)?")
+
+
+def refuse_missing_starts(stages: Sequence[StagePlan]) -> None:
+    missing = [(each, each.weights.path) for each in stages if each.weights and not os.path.exists(each.weights.path)]
+    if missing:
+        errors = [stage.error(f"there is no file or run {path}.", "start_from") for stage, path in missing]
+        raise ConfigError(*(problem for error in errors for problem in error.args))
+
+
+def start_fingerprint(path: str | os.PathLike[str]) -> str | None:
+    """None if there is nothing to start from. Whoever loads the weights says why."""
+    place = Path(path)
+    try:
+        if is_run(place) or _is_of_a_name(place):
+            place = choose_checkpoint(folders.run_at(place), None).file
+        return fingerprint(place)
+    except (ConfigError, OSError):
+        return None
+
+
+def with_moved_starts(changed: list[Change], plan: Plan, begun: Sequence[StageRecord]) -> list[Change]:
+    """A new path for the same weights is no change. Under `trained_only`, the checkpoint's digests have the say."""
+
+    def has_only_moved(change: Change) -> bool:
+        match = _PATH_KEY.fullmatch(change.key)
+        if match is None or (index := int(match[1] or 0)) >= min(len(begun), len(plan.stages)):
+            return False
+        if (weights := plan.stages[index].weights) is None or change.old in (None, "best"):
+            return False
+        was = begun[index].start_from
+        return plan.saves_trained_only or (was is not None and was == start_fingerprint(weights.path))
+
+    return [replace(each, allowed=True) if not each.allowed and has_only_moved(each) else each for each in changed]
+
+
+def replaced_starts(plan: Plan, begun: Sequence[StageRecord]) -> list[str]:
+    """The paths that hold other weights than when a stage started from them."""
+    paths = [
+        (stage.weights.path, each.start_from) for stage, each in zip(plan.stages, begun, strict=False) if stage.weights
+    ]
+    return [path for path, was in paths if was and start_fingerprint(path) not in (None, was)]
+
+
+def with_start_versions(plan: Plan, resumed: Path | None) -> Plan:
+    """A `start_from` that stands for the newest version of a name gets that version, and keeps it on resume."""
+    if not any(stage.weights for stage in plan.stages):
+        return plan
+    recorded = config_if_any(resumed) if resumed else None
+    before = [Path(node.value) for node in start_paths(merge(None, recorded))] if recorded else []
+    tree, is_changed = plan.tree.copy(), False
+    for node in start_paths(tree):
+        path = Path(node.value)
+        versions = [each for each in before if each.parent == path and not os.path.isfile(each)]
+        if _is_of_a_name(path) or (versions and not os.path.exists(path)):
+            node.value, is_changed = str(versions[0] if versions else folders.run_at(path)), True
+    return make_plan(tree) if is_changed else plan
+
+
+def pinned(path: str) -> Path:
+    """What a `start_from` stands for at this moment."""
+    return folders.run_at(Path(path)) if _is_of_a_name(Path(path)) else Path(path)
+
+
+def start_paths(tree: Node) -> list[Node]:
+    found = [stage.get("start_from", "path") or stage.get("start_from") for stage in (tree, *stage_trees(tree))]
+    return [node for node in found if node and isinstance(node.value, str) and os.path.isabs(node.value)]
+
+
+def _is_of_a_name(path: Path) -> bool:
+    return os.path.isdir(path) and not is_run(path) and bool(folders.runs_in(path))

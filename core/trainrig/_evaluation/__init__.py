@@ -1,1 +1,0 @@
-"""Validates, tests and predicts with weights that training has left."""

@@ -1,0 +1,1 @@
+"""The run folder: its record, its history and its locks."""

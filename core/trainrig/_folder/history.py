@@ -1,0 +1,150 @@
+"""metrics.jsonl: one object for each step at which something was logged.
+
+Its spare copy has each row with its number and a checksum, so it both shows damage and makes up for it. The copy gets
+a row once that can no longer grow, so it may lack the newest ones.
+"""
+
+import json
+import math
+import re
+import shutil
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import notice
+from trainrig._folder.atomic import contents, replacing
+
+FILE, SPARE = "metrics.jsonl", ".metrics.jsonl"
+OWN_KEYS = ("stage", "epoch", "step")
+_SPARE_LINE = re.compile(rb"^(\d{1,9}) ([0-9a-f]{8}) (.*\n)", re.MULTILINE)
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How far the file had come. A checkpoint holds one, so that a resume sees what has been lost."""
+
+    rows: int = 0
+    last: Row | None = None
+    """It may grow after the checkpoint, so it is kept whole."""
+    checksum: int = 0
+    """Of the rows before the last."""
+
+    @classmethod
+    def of(cls, rows: list[Row]) -> "Mark":
+        return cls(len(rows), rows[-1], zlib.crc32(b"".join(map(as_line, rows[:-1])))) if rows else cls()
+
+
+def as_row(stage: str, epoch: int, step: int, metrics: Mapping[str, float]) -> Row:
+    row: Row = {"stage": stage, "epoch": epoch, "step": step}
+    for name, value in metrics.items():
+        row[f"metrics/{name}" if name in OWN_KEYS else name] = value if math.isfinite(value) else None
+    return row
+
+
+def as_line(row: Mapping[str, Any]) -> bytes:
+    return json.dumps(row, ensure_ascii=False).encode() + b"\n"
+
+
+def as_spare_line(number: int, line: bytes) -> bytes:
+    """Rows are numbered from 1."""
+    return b"%d %08x %s" % (number, zlib.crc32(line, number), line)
+
+
+def latest_metrics(rows: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    latest = {name: value for row in rows for name, value in row.items() if name not in OWN_KEYS}
+    return {name: math.nan if value is None else value for name, value in latest.items()}
+
+
+def read_history(folder: Path) -> list[Row]:
+    return _read(folder)[0]
+
+
+def rewind_history(folder: Path, step: int, mark: Mark | None = None, *, source: Path | None = None) -> list[Row]:
+    """Drop the rows that a resumed run is about to write again, and return the others.
+
+    A branch gives its parent's folder as the `source`. Rows that are lost do not stop the run, whose weights are right.
+    """
+    file, original = folder / FILE, (source or folder) / FILE
+    found, proven = _read(source or folder)
+    rows, problem = _up_to(found, step, mark), None
+    if mark and len(rows) >= mark.rows and Mark.of(rows) != mark:
+        # The checkpoint's one checksum cannot tell which row has changed.
+        rows, problem = _up_to(proven, step, mark), "has been damaged or edited"
+    try:
+        if mark and len(rows) < mark.rows:
+            kept = file.with_name(f"{FILE}.damaged")
+            message = f"{original} {f'{problem}, and so ' if problem else ''}has lost {mark.rows - len(rows)}"
+            message += f" of its {mark.rows} rows. Training is not affected."
+            if source is None and file.is_file() and not kept.exists():
+                shutil.copyfile(file, kept)
+                message += f" The file as it was is kept as {kept.name}."
+            notice(message)
+        write_spare(folder, rows)
+        with replacing(file) as replacement:
+            replacement.writelines(map(as_line, rows))
+    except OSError as error:
+        raise ConfigError(f"cannot write {file}: {error.strerror}. Mend that, then resume.") from None
+    return rows
+
+
+def write_spare(folder: Path, rows: list[Row]) -> None:
+    with replacing(folder / SPARE) as spare:
+        spare.writelines(as_spare_line(number, as_line(row)) for number, row in enumerate(rows, 1))
+
+
+def _up_to(rows: list[Row], step: int, mark: Mark | None) -> list[Row]:
+    if mark is None:
+        return [row for row in rows if row["step"] <= step]
+    if mark.last is None:
+        return []
+    end = (mark.last["step"], mark.last["epoch"])  # An epoch that takes no step logs at the step of the one before.
+    return [*(row for row in rows if row["step"] <= step and (row["step"], row["epoch"]) < end), mark.last]
+
+
+def _read(folder: Path) -> tuple[list[Row], list[Row]]:
+    """The rows, and those of them that a checksum proves right."""
+    file, spare = folder / FILE, _spare_lines(folder)  # The copy is read first, as a run that trains writes it last.
+    try:
+        # What follows the last newline is a line that a kill cut short, or that is being written.
+        lines = dict(enumerate(file.read_bytes().split(b"\n")[:-1], 1))
+    except FileNotFoundError:
+        lines = {}
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}. Mend that, or remove it.") from None
+    if wrong := next((number for number, line in spare.items() if lines.get(number) != line), None):
+        notice(
+            f"{file}:{wrong}: this line is damaged, edited or missing, so the rows come from the spare copy. "
+            f"If the change is meant, delete {folder / SPARE}."
+        )
+        lines = spare
+    parsed = {number: _parsed(line) for number, line in lines.items()}
+    if damaged := [number for number, row in parsed.items() if row is None]:
+        others = f" So are {len(damaged) - 1} more." if damaged[1:] else ""
+        notice(f"{file}:{damaged[0]}: this line is damaged, and is left out.{others}")
+    return [row for row in parsed.values() if row], [row for number, row in parsed.items() if row and number in spare]
+
+
+def _spare_lines(folder: Path) -> dict[int, bytes]:
+    """Those that pass their checksums, by number and without their newlines."""
+    found = _SPARE_LINE.findall(contents(folder / SPARE) or b"")
+    return {int(number): line[:-1] for number, crc, line in found if zlib.crc32(line, int(number)) == int(crc, 16)}
+
+
+def _parsed(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line.decode())
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(row, dict) or [type(row.get(key)) for key in OWN_KEYS] != [str, int, int]:
+        return None
+    for name, value in row.items():
+        is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+        if not (is_number or value is None or name == "stage"):
+            return None
+    return row

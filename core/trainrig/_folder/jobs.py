@@ -1,0 +1,24 @@
+"""What a run folder knows of the batch job that trains it."""
+
+import os
+from pathlib import Path
+
+from trainrig._folder.record import Job, is_run
+
+FOLDER = "job"
+"""What a scheduler's plugin keeps with a run. It may come before the run, and then holds its version for it."""
+
+
+def has_job_folder(folder: Path) -> bool:
+    return os.path.isdir(folder / FOLDER / "frozen")
+
+
+def is_reserved(folder: Path) -> bool:
+    return has_job_folder(folder) and not is_run(folder)
+
+
+def current_job() -> Job | None:
+    env = os.environ
+    if task := env.get("SLURM_ARRAY_TASK_ID"):
+        return Job(id=f"{env.get('SLURM_ARRAY_JOB_ID', '')}_{task}", array_task=task)
+    return Job(id=env["SLURM_JOB_ID"]) if "SLURM_JOB_ID" in env else None

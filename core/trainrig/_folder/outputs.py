@@ -1,0 +1,56 @@
+"""Files that a command writes where the user says, such as predictions and plots."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from trainrig._base.errors import ConfigError
+from trainrig._folder import history, record
+from trainrig._folder.atomic import contents, replace
+from trainrig._folder.folder import RANKING, is_sweep
+from trainrig._folder.locks import LOCK
+from trainrig._folder.scratch import scratch_folder
+
+_LISTING = ".outputs"
+"""In a run or a sweep: the files in it that such commands have written, and so may replace."""
+_STILL_TO_COME = (record.FILE, history.FILE, "metrics.csv", RANKING, "checkpoints", "source", "trials")
+
+
+def refuse_own_file(file: Path, flag: str) -> None:
+    """Loggers, callbacks and plugins keep files in a run too, so any that is there counts as the run's."""
+    for place in dict.fromkeys((file.parent.resolve() / file.name, file.resolve())):
+        if holder := _holder_of(place):
+            name = place.relative_to(holder)
+            if name.parts[0].lower() in _STILL_TO_COME or (place.exists() and not _is_listed(holder, name)):
+                raise ConfigError(f"{flag}: {file} belongs to {holder}, and is left as it is. Give another path.")
+
+
+@contextmanager
+def writing_output(file: Path) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all, whoever else writes it at the same time."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(file.parent) as scratch:
+        with (scratch / file.name).open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        place = file.parent.resolve() / file.name
+        if (holder := _holder_of(place)) and not _is_listed(holder, name := place.relative_to(holder)):
+            with (holder / _LISTING).open("ab") as listing:
+                listing.write(os.fsencode(name) + b"\0")
+        replace(scratch / file.name, file)
+
+
+def _holder_of(file: Path) -> Path | None:
+    return next((each for each in file.parents if _is_surely_run(each) or is_sweep(each)), None)
+
+
+def _is_surely_run(folder: Path) -> bool:
+    """A project may have a run.json of its own."""
+    return record.is_run(folder) and any(os.path.exists(folder / name) for name in (LOCK, history.FILE))
+
+
+def _is_listed(holder: Path, name: Path) -> bool:
+    return os.fsencode(name) in (contents(holder / _LISTING) or b"").split(b"\0")

@@ -1,0 +1,1 @@
+"""Devices, the ranks' collectives, and what the ranks must agree on."""

@@ -1,0 +1,83 @@
+"""Saves torchmetrics' states, and pools them over ranks whose shares differ in length or are empty."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from torchmetrics import Metric
+
+from trainrig._ranks.world import World
+
+
+def metrics_in(holders: Iterable[object]) -> list[Metric]:
+    """The torchmetrics objects in modules, and among the attributes of callbacks."""
+    things = [each for holder in holders for each in (holder, *vars(holder).values())]
+    modules = [module for thing in things if isinstance(thing, torch.nn.Module) for module in thing.modules()]
+    return list({id(module): module for module in modules if isinstance(module, Metric)}.values())
+
+
+def metric_state(metric: Metric) -> dict[str, Any]:
+    states = {
+        name: list(each) if isinstance(each, list) else each.clone() for name, each in metric.metric_state.items()
+    }
+    return {"updates": metric.update_count, "states": move_data_to_device(states, "cpu")}
+
+
+def set_metric_state(metric: Metric, saved: dict[str, Any]) -> None:
+    for name, state in move_data_to_device(saved["states"], metric.device).items():
+        setattr(metric, name, list(state) if isinstance(state, list) else state.clone())
+    metric._update_count, metric._computed = saved["updates"], None
+
+
+class MetricPool:
+    """Replaces torchmetrics' sync, which hangs when the ranks' list states differ in length.
+
+    Until `open` is called the metrics do not sync at all, so that `compute()` within a batch is safe.
+    """
+
+    def __init__(self, metrics: Iterable[Metric], world: World) -> None:
+        self.world, self.is_open = world, False
+        self._metrics = list(metrics)
+        for metric in self._metrics:
+            vars(metric)["_sync_dist"] = _PooledSync(metric, self)
+
+    def open(self) -> None:
+        self.is_open = True
+        for metric in self._metrics:
+            metric._computed = None
+
+    def close(self) -> None:
+        for metric in self._metrics:
+            vars(metric).pop("_sync_dist", None)
+
+
+class _PooledSync:
+    def __init__(self, metric: Metric, pool: MetricPool) -> None:
+        self._metric, self._pool = metric, pool
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        if not self._pool.is_open:
+            return
+        stock, own = Metric._sync_dist, type(self._metric)._sync_dist
+        # MeanAveragePrecision adds only a way to gather its masks, which are pooled like any other state.
+        if own is stock or own.__module__.startswith("torchmetrics.detection."):
+            return self._pool_states(self._metric)
+        base: Any = Metric  # The metric's own sync runs, and gets ours where it calls `super()`.
+        base._sync_dist = lambda metric, *_, **__: self._pool_states(metric)
+        try:
+            own(self._metric, *arguments, **keywords)
+        finally:
+            base._sync_dist = stock
+
+    def _pool_states(self, metric: Metric) -> None:
+        own = move_data_to_device(metric.metric_state, "cpu") if metric.update_called else None
+        states = [move_data_to_device(s, metric.device) for s in self._pool.world.gather(own) if s is not None]
+        if not states:
+            return
+        for name, reduce in metric._reductions.items():
+            parts = [state[name] for state in states]
+            joined: Any = (
+                [item for part in parts for item in part] if isinstance(parts[0], list) else torch.stack(parts)
+            )
+            setattr(metric, name, reduce(joined) if callable(reduce) and len(joined) else joined)

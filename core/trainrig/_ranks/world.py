@@ -1,0 +1,167 @@
+"""This process's place among the ranks, and the few collectives that the engine itself needs."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
+
+from trainrig._base.errors import ConfigError
+from trainrig._ranks import slurm
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    group: Any = field(default=None, compare=False)
+    """A gloo group, so that agreeing on a flag never waits for a GPU. None is the default group."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return World, (self.rank, self.size, self.local_rank, self.local_size)
+
+    @property
+    def is_rank_zero(self) -> bool:
+        """Whether this process writes and speaks for the run."""
+        return self.rank == 0
+
+    def connected(self) -> "World":
+        if self.size == 1:
+            return self
+        import torch.distributed as dist
+
+        if dist.get_backend() == "gloo":
+            return self
+        default: Any = dist.group.WORLD  # A new group would not inherit its timeout, which torch tells in no other way.
+        timeout = getattr(getattr(default._get_backend(default._device_types[0]), "options", None), "_timeout", None)
+        return replace(self, group=dist.new_group(backend="gloo", timeout=timeout))
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        if self.size == 1:
+            return value
+        import torch.distributed as dist
+
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self.group)
+        return value if self.is_rank_zero else box[0]
+
+    def send(self, value: T, source: int, destination: int) -> T:
+        """The source's value, on the destination. Any other rank gets its own back, and waits for nobody."""
+        import torch.distributed as dist
+
+        box = [value]
+        if source != destination and self.rank == source:
+            dist.send_object_list(box, destination, group=self.group)
+        elif source != destination and self.rank == destination:
+            dist.recv_object_list(box, source, group=self.group)
+        return box[0]
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Do something on rank 0 alone, and give every rank its result, or its complaint."""
+        outcome: T | ConfigError | None = None
+        if self.is_rank_zero:
+            try:
+                outcome = work()
+            except ConfigError as error:
+                outcome = error
+        outcome = self.broadcast(outcome)
+        if isinstance(outcome, ConfigError):
+            raise outcome
+        return cast(T, outcome)
+
+    @contextmanager
+    def local_rank_zero_first(self) -> Iterator[None]:
+        """The first rank of each node goes through before the others."""
+        if self.local_rank != 0:
+            self.barrier()
+        try:
+            yield
+        finally:
+            if self.local_rank == 0:
+                self.barrier()
+
+    def all_reduce_max(self, *numbers: int) -> list[int]:
+        """The largest of each number over all ranks."""
+        if self.size == 1:
+            return list(numbers)
+        import torch
+        import torch.distributed as dist
+
+        tensor = torch.tensor(numbers, dtype=torch.int64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
+        return tensor.tolist()
+
+    def all_reduce_sum(self, number: Any) -> Any:
+        """A tensor stays on its device, so that the host does not wait for it."""
+        if self.size == 1:
+            return number
+        import torch
+        import torch.distributed as dist
+
+        if isinstance(number, torch.Tensor):
+            dist.all_reduce(total := number.clone())
+            return total
+        dist.all_reduce(total := torch.tensor(number, dtype=torch.float64), group=self.group)
+        return total.item()
+
+    def gather_numbers(self, number: float | None) -> list[float]:
+        """Those of the ranks that have one. It takes one collective, where `gather` takes two."""
+        if self.size == 1:
+            return [] if number is None else [number]
+        import torch
+        import torch.distributed as dist
+
+        slots = torch.zeros(self.size, 2, dtype=torch.float64)
+        if number is not None:
+            slots[self.rank] = slots.new_tensor([1, number])
+        dist.all_reduce(slots, group=self.group)
+        return [each for is_given, each in slots.tolist() if is_given]
+
+    def barrier(self) -> None:
+        self.all_reduce_max(0)
+
+    def collectives_begun(self) -> int:
+        """How many this rank has entered, DDP's among them. Any thread may ask."""
+        if self.size == 1:
+            return 0
+        import torch.distributed as dist
+
+        groups: list[Any] = [dist.group.WORLD, self.group]
+        return sum(group._get_sequence_number_for_group() for group in groups if group is not None)
+
+
+is_in_event: ContextVar[bool] = ContextVar("is_in_event", default=False)
+"""Plugins hear of events on rank 0 only. The other ranks are elsewhere, and would answer no collective."""
+
+
+def existing_world() -> World | None:
+    """The ranks that torchrun, SLURM or a launcher has started, if this process is one of them."""
+    env = os.environ
+    if {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= env.keys():
+        size = local_size = int(env["WORLD_SIZE"])
+        if "LOCAL_WORLD_SIZE" in env:
+            local_size = int(env["LOCAL_WORLD_SIZE"])
+        elif env.get("SLURM_NTASKS") == str(size) and slurm.is_task_among_several():  # A script has set the others.
+            local_size = slurm.tasks_on_each_node(size)
+        return World(int(env["RANK"]), size, int(env["LOCAL_RANK"]), local_size)
+    if slurm.is_task_among_several():
+        size = int(env["SLURM_NTASKS"])
+        return World(int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), slurm.tasks_on_each_node(size))
+    if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys() and env["WORLD_SIZE"] != "1":
+        return World(int(env["RANK"]), int(env["WORLD_SIZE"]))  # Kubernetes' operators start one in each pod.
+    return None

@@ -1,1 +1,0 @@
-"""Tells people and loggers how a run is going."""

@@ -1,1 +1,0 @@
-"""The run folder on disk. Imports no torch."""

@@ -1,0 +1,1 @@
+"""A config's run: its stages, branches, evaluations and checks."""

@@ -1,0 +1,166 @@
+"""Fits the checkpoint that a branch has inherited to the objects which its own config has built."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from trainrig._base.errors import listed
+from trainrig._base.terminal import say
+from trainrig._build.setup import StageSetup
+from trainrig._build.weights import load_checkpoint
+from trainrig._checkpoints.state import BranchNote, StageState
+from trainrig._lightning.checkpoints import Loading
+from trainrig._stages.branch_optimizers import refit_optimizers
+from trainrig._stages.built_as import BuiltAs
+from trainrig._stages.plateau_cuts import forget_best
+from trainrig._stages.schedules import Schedules
+from trainrig._state.digest import digest
+from trainrig._state.stripped import STRIPPED, bare_name
+from trainrig._trainer.fit import keys_of
+
+
+class Branch:
+    def __init__(self, setup: StageSetup, saved: StageState, note: BranchNote) -> None:
+        self._setup, self._saved, self._note = setup, saved, note
+        self._rates_before: list[float] = []
+        self.replays_schedules = False
+        """Whether the config's schedulers go on as if they had always been as they are now."""
+        self.keeps_modes = True
+        """Whether what the parent had frozen stays so."""
+
+    def with_weights_fitted(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Once the model is ready, and before anything is loaded."""
+        setup, note = self._setup, self._note
+        if note.has(r"data\.module") and setup.data_module:
+            checkpoint.pop(type(setup.data_module).__qualname__, None)
+        self._drop_callback_states(checkpoint)
+        if note.has("model"):
+            self._take_new_buffers(checkpoint)
+        if note.has("loss"):
+            loss: Literal["changed", "another"] = "another" if note.has(r"loss\.(name|ref)") else "changed"
+            load_checkpoint(setup.objects, setup.stage, setup.module, checkpoint, strict=True, loss=loss)
+            checkpoint["state_dict"] = setup.module.state_dict()
+        return checkpoint
+
+    def keeps(self, entry: Mapping[str, Any]) -> bool:
+        """Whether an observed attribute belongs to an object that the branch builds as its parent did."""
+        note, key, callbacks = self._note, entry["place"][0], self._setup.trainer.callbacks
+        new = [self._setup.callbacks[index] for index in note.new_callbacks]
+        fresh = [key for key, each in zip(keys_of(callbacks), callbacks, strict=True) if any(each is x for x in new)]
+        fresh += ["loss"] if note.has("loss") else []
+        fresh += ["sampler"] if note.restarts_data else []
+        fresh += ["data", "collate"] if note.has(r"seed|data\.(train|module|val\w*|collate)") else []
+        fresh += ["strategy"] if note.has("optimizer|model") else []
+        return not key.startswith(tuple(fresh))
+
+    def fit_optimizers(self, built: BuiltAs, loading: Loading) -> None:
+        """Once they are built, and before their state is loaded."""
+        trainer, note = self._setup.trainer, self._note
+        before = BuiltAs(**self._saved.built_as) if self._saved.built_as else None
+        checkpoint = loading.checkpoint
+        self._rates_before = _rates([each["param_groups"] for each in checkpoint["optimizer_states"]])
+        refit = refit_optimizers(trainer, checkpoint, self._saved, note, before, built)
+        loading.change(optimizer_states=refit.optimizer_states, lr_schedulers=refit.lr_schedulers)
+        self.replays_schedules = refit.is_replayed and bool(self._setup.stage.schedulers)
+        if trainer.lr_scheduler_configs or self._setup.stage.schedulers:
+            note.kept.append("the schedules" + (", played again with the new settings" if refit.is_replayed else ""))
+        if note.has("freeze") or (before and before.frozen != built.frozen and note.has("model|callbacks")):
+            self.keeps_modes = False
+            note.reset.append("which parameters are frozen")
+
+    def reset_plateaus(self, schedules: Schedules) -> None:
+        """Once all is loaded. They keep what they have taken off the rate."""
+        schedulers = [each.scheduler for each in self._setup.trainer.lr_scheduler_configs]
+        plateaus = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
+        if plateaus and not self._note.scores_compare:
+            schedules.forget_scores()
+            for each in plateaus:
+                forget_best(each)
+            self._note.reset.append("the best value that ReduceLROnPlateau has seen")
+
+    def report(self) -> None:
+        if not self._setup.world.is_rank_zero:
+            return
+        lines = self._note.account()
+        if (rates := _rates([each.param_groups for each in self._setup.trainer.optimizers])) != self._rates_before:
+            now, before = (listed(f"{rate:.4g}" for rate in each) for each in (rates, self._rates_before))
+            lines.append(f"rate:    {now}, where the parent had {before}")
+        for line in lines:
+            say(f"  {line}")
+
+    def _take_new_buffers(self, checkpoint: dict[str, Any]) -> None:
+        """Those that the new arguments set otherwise, unless training has changed them or they are drawn at random."""
+        objects, state = self._setup.objects, checkpoint["state_dict"]
+        before, now = (self._saved.built_as or {}).get("buffers", {}), objects.initial_layers.buffers
+        prefix = "" if self._setup.module is objects.model else "model."
+        untrained = [
+            name for name in now if prefix + name in state and before.get(name) == digest(state[prefix + name])
+        ]
+        if differing := [name for name in untrained if before[name] != now[name]]:
+            redrawn, own = objects.redrawn_buffers(), self._setup.module.state_dict()
+            taken = [prefix + name for name in differing if redrawn.get(name) == now[name] and prefix + name in own]
+            for weights in filter(None, (state, checkpoint.get("current_model_state"))):
+                weights.update({key: own[key].clone() for key in taken})
+            self._note.reset += [f"the buffers {listed(taken)}, by the new arguments"] if taken else []
+        if names := _overwritten_buffers(self._setup.module, state):
+            self._note.kept.append(f"the parent's values in the buffers {listed(names)}")
+
+    def _drop_callback_states(self, checkpoint: dict[str, Any]) -> None:
+        """A callback's state may hold its settings, so one that has changed starts afresh."""
+        setup, note = self._setup, self._note
+        fresh: list[Callback] = [setup.callbacks[index] for index in note.new_callbacks]
+        fresh += [
+            each for each in setup.trainer.callbacks if isinstance(each, EarlyStopping) and not note.scores_compare
+        ]
+        # A ModelCheckpoint's state names the parent's files, which it would delete as it finds better ones.
+        kept = [each for each in setup.trainer.callbacks if each not in fresh and not isinstance(each, ModelCheckpoint)]
+        states: dict[str, Any] = checkpoint.get("callbacks", {})
+        kinds_kept = {_kind(each.state_key) for each in kept} - {_kind(each.state_key) for each in fresh}
+        keys_kept = {each.state_key for each in kept}
+        dropped = {
+            key: states.pop(key) for key in list(states) if key not in keys_kept and _kind(key) not in kinds_kept
+        }
+        if states:
+            note.kept.append(f"the state of {listed(dict.fromkeys(map(_kind, states)))}")
+        if dropped:
+            note.reset.append(f"the state of {listed(dict.fromkeys(map(_kind, dropped)))}")
+
+        # These two save their average as the model's weights, and training goes on from the ones that it had reached.
+        if "Ema" in dropped:
+            for key in ("state_dict", STRIPPED):
+                _put_back(checkpoint.get(key, {}), dropped["Ema"].get("weights", {}))
+        if "current_model_state" in checkpoint and not any(isinstance(each, WeightAveraging) for each in kept):
+            checkpoint["state_dict"] = checkpoint.pop("current_model_state")
+
+
+def _overwritten_buffers(module: torch.nn.Module, state: Mapping[str, Any]) -> list[str]:
+    """But for a norm layer's statistics, which everyone expects to come along."""
+    return [
+        name
+        for name, buffer in module.named_buffers()
+        if not name.endswith(("running_mean", "running_var", "num_batches_tracked"))
+        and name in state
+        and digest(state[name]) != digest(buffer)
+    ]
+
+
+def _kind(state_key: str) -> str:
+    return re.split(r"[^\w.<>]", state_key)[0]
+
+
+def _put_back(state: dict[str, Any], weights: Mapping[str, torch.Tensor]) -> None:
+    """By address, which covers tied weights under each of their names."""
+    by_name = {bare_name(name): each for name, each in weights.items()}
+    trained = {each.data_ptr(): by_name[bare_name(name)] for name, each in state.items() if bare_name(name) in by_name}
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and value.numel():
+            state[key] = trained.get(value.data_ptr(), value)
+
+
+def _rates(groups_of_each: list[list[dict[str, Any]]]) -> list[float]:
+    return [float(group["lr"]) for groups in groups_of_each for group in groups if group.get("lr") is not None]

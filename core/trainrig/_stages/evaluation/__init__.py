@@ -1,0 +1,1 @@
+"""Validating, testing and predicting with a run's weights."""

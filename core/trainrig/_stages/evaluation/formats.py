@@ -1,0 +1,227 @@
+"""The formats in which predictions are written a row at a time."""
+
+import csv
+import dataclasses
+import datetime
+import io
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, BinaryIO, Protocol
+
+import numpy as np
+import torch
+
+from trainrig._base.csv_text import csv_text
+from trainrig._base.errors import dotted
+from trainrig._base.terminal import notice
+from trainrig._config.tree import KeyPath
+from trainrig._stages.evaluation.collected import Collected
+from trainrig._stages.evaluation.rows import samples_in, taken
+
+
+class Format(Protocol):
+    """It raises TypeError or ValueError for predictions that it cannot hold."""
+
+    def opening(self) -> bytes: ...
+
+    def rows(self, part: Any, loader: int) -> Iterable[bytes]: ...
+
+    def close(self, stream: BinaryIO) -> None: ...
+
+
+class _Npy:
+    def __init__(self, loaders: Sequence[Collected]) -> None:
+        if len(loaders) != 1:
+            raise TypeError("they are those of several loaders, not one tensor")
+        (loader,) = loaders
+        kinds = {(each.dtype, each.shape[1:]) for each in map(_as_array, loader.parts())} or {(np.dtype(float), ())}
+        (row_shape, *other_shapes) = {shape for _, shape in kinds}
+        if other_shapes:
+            raise TypeError("their rows differ in shape")
+        self._dtype = np.result_type(*(dtype for dtype, _ in kinds))
+        self._shape = (loader.rows, *row_shape)
+
+    def opening(self) -> bytes:
+        header = io.BytesIO()
+        descriptor = np.lib.format.dtype_to_descr(self._dtype)
+        np.lib.format.write_array_header_1_0(
+            header, {"descr": descriptor, "fortran_order": False, "shape": self._shape}
+        )
+        return header.getvalue()
+
+    def rows(self, part: Any, loader: int) -> Iterable[bytes]:
+        values = _as_array(part).astype(self._dtype, copy=False)
+        data, size = values.tobytes(), values[:1].nbytes
+        return (data[row * size : (row + 1) * size] for row in range(len(values)))
+
+    def close(self, stream: BinaryIO) -> None:
+        """Nothing follows the rows."""
+
+
+class _JsonLines:
+    _AFTER_ROW = b"\n"
+
+    def __init__(self, loaders: Sequence[Collected]) -> None:
+        self._names_loader = len(loaders) > 1
+        self._encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+        self._not_finite = 0
+
+    def opening(self) -> bytes:
+        return b""
+
+    def rows(self, part: Any, loader: int) -> Iterable[bytes]:
+        for sample in _samples(part, loader if self._names_loader else None):
+            try:
+                text = self._encode(sample)
+            except ValueError:  # JSON has no NaN and no infinity.
+                text = self._encode(self._with_nulls(sample))
+            yield text.encode() + self._AFTER_ROW
+
+    def close(self, stream: BinaryIO) -> None:
+        if count := self._not_finite:
+            notice(
+                f"{count} of the predictions' numbers are NaN or infinite, and are written as null. .csv keeps them."
+            )
+
+    def _with_nulls(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._with_nulls(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._with_nulls(item) for item in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            self._not_finite += 1
+            return None
+        return value
+
+
+class _Json(_JsonLines):
+    _AFTER_ROW = b", "
+
+    def opening(self) -> bytes:
+        return b"["
+
+    def close(self, stream: BinaryIO) -> None:
+        if stream.tell() > len(self.opening()):
+            stream.seek(-len(self._AFTER_ROW), os.SEEK_CUR)
+        stream.write(b"]")
+        stream.truncate()
+        super().close(stream)
+
+
+class _Csv:
+    def __init__(self, loaders: Sequence[Collected]) -> None:
+        self._names_loader = len(loaders) > 1
+        self._places: dict[KeyPath, None] = {}
+        for number, loader in enumerate(loaders):
+            for part in loader.parts():
+                telling = taken(part, range(1)) if _tensors_of(part) else part
+                self._places |= {place: None for row in self._cells(telling, number) for place in row}
+        self._line = csv.writer(_Returning()).writerow
+
+    def opening(self) -> bytes:
+        return self._bytes(_column_names(list(self._places)).values())
+
+    def rows(self, part: Any, loader: int) -> Iterable[bytes]:
+        tensors = _tensors_of(part)
+        if tensors and list(next(self._cells(taken(part, range(1)), loader))) == list(self._places):
+            lead = [loader] if self._names_loader else []
+            fields = [each.reshape(len(each), each[0].numel()).tolist() for each in tensors]
+            return (self._bytes(chain(lead, *row)) for row in zip(*fields, strict=True))
+        return (self._bytes(map(row.get, self._places)) for row in self._cells(part, loader))
+
+    def close(self, stream: BinaryIO) -> None:
+        """Nothing follows the rows."""
+
+    def _cells(self, part: Any, loader: int) -> Iterator[dict[KeyPath, Any]]:
+        return (dict(_cells(each, ())) for each in _samples(part, loader if self._names_loader else None))
+
+    def _bytes(self, cells: Iterable[Any]) -> bytes:
+        line: str = self._line(cells)
+        return line.encode()
+
+
+class _Returning:
+    """A file for `csv.writer`, whose `writerow` then returns the line."""
+
+    def write(self, text: str) -> str:
+        return text
+
+
+FORMATS: dict[str, Callable[[Sequence[Collected]], Format]] = {
+    ".npy": _Npy,
+    ".csv": _Csv,
+    ".json": _Json,
+    ".jsonl": _JsonLines,
+}
+
+
+def _as_array(predictions: Any) -> np.ndarray[Any, Any]:
+    if isinstance(predictions, torch.Tensor):
+        predictions = predictions.detach().to_dense()
+        return np.asarray(predictions.float() if predictions.dtype == torch.bfloat16 else predictions)
+    if isinstance(predictions, list) and all(isinstance(each, str | int | float) for each in predictions):
+        return np.array(predictions)
+    if isinstance(predictions, list) and all(isinstance(each, list | torch.Tensor) for each in predictions):
+        rows = list(map(_as_array, predictions))
+        if len({each.shape for each in rows}) > 1:
+            raise TypeError("their rows differ in shape")
+        return np.stack(rows)
+    raise TypeError(f"they are a {type(predictions).__name__}, not one tensor")
+
+
+def _tensors_of(part: Any) -> list[torch.Tensor]:
+    """All of a part's fields, if each is a dense tensor. Its rows then have the same columns."""
+    if not isinstance(part, dict | tuple):
+        return [part] if isinstance(part, torch.Tensor) and not part.is_sparse else []
+    fields = [_tensors_of(each) for each in (part.values() if isinstance(part, dict) else part)]
+    return list(chain.from_iterable(fields)) if all(fields) else []
+
+
+def _samples(part: Any, loader: int | None) -> list[Any]:
+    samples = samples_in(part, _plain)
+    return samples if loader is None else [{"loader": loader, "prediction": each} for each in samples]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return (value.to_dense() if hasattr(value, "to_dense") else value).tolist()
+    if isinstance(value, os.PathLike | datetime.date | datetime.time):
+        return str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise TypeError(f"a {type(value).__name__} is neither a number nor text")
+
+
+def _cells(value: Any, place: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    """A place has text for a mapping's key, and a number for a list's index."""
+    if isinstance(value, Mapping):
+        if len(set(map(str, value))) < len(value):
+            raise ValueError(f"two of the keys {list(value)} would share a column, so rename one")
+        for key, item in value.items():
+            yield from _cells(item, (*place, str(key)))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _cells(item, (*(place or ["prediction"]), index))
+    else:
+        yield place or ("prediction",), csv_text(value) if isinstance(value, str) else value
+
+
+def _column_names(places: list[KeyPath]) -> dict[KeyPath, str]:
+    """`p_0`, or `p[0]` for all of `p` where another output would get one of its names."""
+    names = {place: "_".join(map(str, place)) for place in places}
+    uses = Counter(names.values())
+    colliding = {place[0] for place, name in names.items() if uses[name] > 1}
+    names = {place: csv_text(dotted(place) if place[0] in colliding else name) for place, name in names.items()}
+    if repeated := [name for name, count in Counter(names.values()).items() if count > 1]:
+        raise ValueError(f"two outputs would share the column {repeated[0]!r}, so rename one")
+    return names

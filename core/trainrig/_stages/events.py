@@ -1,0 +1,82 @@
+"""Tells the plugins what happens in a run. Only rank 0 of a real run does."""
+
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from trainrig._base.secrets import hide_secrets
+from trainrig._base.terminal import notice
+from trainrig._folder.record import Status
+from trainrig._ranks.world import is_in_event
+from trainrig._registry.contracts import RunInfo
+from trainrig._registry.manager import Manager
+from trainrig._trainer.reporting.services import Services
+
+
+class Events:
+    def __init__(self, manager: Manager, run: RunInfo, *, is_check: bool, is_rank_zero: bool) -> None:
+        self._manager, self._run, self._fires = manager, run, is_rank_zero and not is_check
+        self._has_started = self._has_had_odd_answer = False
+        self.may_end_run = not is_check and manager.has_listeners("trainrig_metrics_logged")
+        """The same on every rank."""
+
+    def run_started(self) -> None:
+        self._has_started = True
+        self._fire("trainrig_run_started")
+
+    def stage_started(self, stage: str) -> None:
+        self._fire("trainrig_stage_started", stage=stage)
+
+    def metrics_logged(self, row: Mapping[str, Any]) -> str | None:
+        """A listener's reason to end the run."""
+        answers = self._fire("trainrig_metrics_logged", row=dict(row))
+        odd = [each for each in answers if not isinstance(each, str) and each is not False]
+        if odd and not self._has_had_odd_answer:
+            self._has_had_odd_answer = True
+            notice(
+                f"A plugin's trainrig_metrics_logged returned a {type(odd[0]).__name__}, which has no effect. To end "
+                "the run, return the reason as text. Otherwise return None."
+            )
+        return next((each for each in answers if isinstance(each, str) and each), None)
+
+    def checkpoint_saved(self, path: Path, step: int) -> None:
+        self._fire("trainrig_checkpoint_saved", path=path, step=step)
+
+    def run_ended(self, status: Status, error: BaseException | None) -> None:
+        error = error if error is None else _without_secrets(error)
+        try:
+            if self._has_started:
+                self._has_started = False
+                self._fire("trainrig_run_ended", status=status, error=error)
+        finally:
+            if self._fires:
+                Services.end(self._run, status, error)
+
+    def _fire(self, event: str, **arguments: Any) -> list[Any]:
+        if not self._fires:
+            return []
+        before = is_in_event.set(True)
+        try:
+            return self._manager.fire(event, run=self._run, **arguments)
+        finally:
+            is_in_event.reset(before)
+
+
+def _without_secrets(error: BaseException) -> BaseException:
+    """The error itself, or else a stand-in of the same name and kind, with the text hidden and without its causes."""
+    whole = "".join([repr(error), repr(vars(error)), *traceback.format_exception(error)])
+    if hide_secrets(whole) == whole:
+        return error
+    kind, text = type(error), hide_secrets(str(error))
+    plain = {name: getattr(BaseException, name) for name in ("__init__", "__str__", "__repr__")}
+    for base in kind.__mro__:
+        try:
+            stand_in = type(kind.__name__, (base,), plain | {"__module__": kind.__module__})(text)
+        except TypeError:  # Such a class cannot be extended, or not be made from a text.
+            continue
+        if isinstance(stand_in, BaseException):
+            break
+    harmless = {name: value for name, value in vars(error).items() if hide_secrets(repr(value)) == repr(value)}
+    vars(stand_in).update(harmless)
+    return cast(BaseException, stand_in).with_traceback(error.__traceback__)

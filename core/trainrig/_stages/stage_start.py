@@ -1,0 +1,241 @@
+"""What a stage starts from: its own checkpoint, the stage before it, a file, or the model as it was built."""
+
+import copy
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from trainrig._build.base_weights import Digest, differing, digests_of, filled, left_out_of
+from trainrig._build.model import frozen
+from trainrig._build.objects import RunObjects
+from trainrig._build.parameters import is_covered, named_parameters
+from trainrig._build.state_dicts import load_state
+from trainrig._build.weights import (
+    load_checkpoint,
+    load_left_out,
+    restore_base,
+    start_from_file,
+    start_from_files,
+)
+from trainrig._checkpoints.reading import sound_or_twin
+from trainrig._checkpoints.state import own_state_in
+from trainrig._checkpoints.top_k import best_in, kept_in
+from trainrig._checkpoints.users_files import follow_move
+from trainrig._config.plan.plan import StagePlan
+from trainrig._config.record import recorded
+from trainrig._folder.record import Best
+from trainrig._state import module_state
+from trainrig._state.module_state import users_model
+from trainrig._state.saving import Saved
+from trainrig._state.stripped import bare_name, restore_stripped
+from trainrig._trainer.resume import SavedFit
+
+
+class StageStart:
+    def __init__(self, objects: RunObjects, stage: StagePlan, last: Path | None, *, is_model_new: bool) -> None:
+        """`last` is the run's newest checkpoint: one of this stage, or the final one of the stage before."""
+        self._objects, self._stage, self._last, self._is_model_new = objects, stage, last, is_model_new
+        self._checkpoint: dict[str, Any] = objects.store.read(last) if last else {}
+        """Its tensors stay on disk until they are used."""
+        self._state = own_state_in(self._checkpoint, last) if last else None
+        self.resumed = self._state if self._state and self._state.stage == stage.index else None
+        """The state to go on from, if the stage has begun before."""
+
+    def keep_splits(self) -> None:
+        """A branch that begins its epoch again has no feeds to take the split from."""
+        world = self._objects.hardware.world
+        own = self._state.of_rank(world.rank, world.size) if self._state else None
+        is_resumed = bool(self.resumed and own and own.feeds)
+        self._objects.keep_splits(self._stage, own.draws if own else {}, "fit", is_resumed=is_resumed)
+
+    def saved_fit(self, module: LightningModule, fitted: Callable[[dict[str, Any]], dict[str, Any]]) -> SavedFit | None:
+        if self.resumed is None or (last := self._last) is None:
+            return None
+
+        def read() -> dict[str, Any]:
+            checkpoint = follow_move(self._objects.store.read(last, lazily=False), last.parents[1])
+            return filled(fitted(checkpoint), module)
+
+        return SavedFit(last, self.resumed, read)
+
+    def inherited(self) -> Saved | None:
+        """The observed state that the stage before has left, for objects that this process has built anew."""
+        if self.resumed or self._state is None or not self._is_model_new or not self._stage.index:
+            return None
+        saved = module_state.latest(self._own()).get(module_state.OBSERVED, {"entries": []})
+        kept = [x for x in saved["entries"] if self._objects.outlives(self._before, self._stage, x["place"][0])]
+        return {**saved, "entries": kept} if kept else None
+
+    @property
+    def best(self) -> Best | None:
+        """The best so far, if this stage's scores are to be compared with it."""
+        if self._state and (self.resumed or self._scores_compare()):
+            return best_in(self._state.ranking)
+        return None
+
+    def take_over(self, module: LightningModule, trainer: Trainer) -> None:
+        """Before any hook, a new model gets what the stage before left on its own."""
+        if self._state is None or self._last is None or not self._is_model_new or not self._stage.index:
+            return
+        trainer.precision_plugin.convert_module(users_model(module))
+        state, modules = module_state.as_validated(self._own()), module_state.modules_of(module, with_loss=False)
+        if self.resumed:
+            if (names := self._own().get(module_state.FROZEN_AT_START)) is not None:
+                module_state.restore_frozen(modules, names)
+            return
+        # For `setup` hooks that copy them. Layers that those hooks make get theirs in `load_weights`.
+        load_state(users_model(module), self._checkpoint["state_dict"])
+        module_state.restore_values(module, state, self._objects.initial_layers, self._objects.device, with_loss=False)
+        module_state.restore_metrics(modules, state)
+        with frozen(module, _frozen_by(self._before, module)):
+            module_state.restore_modes(modules, state)  # On leaving, the part that the config froze is thawed.
+
+    def load_weights(self, module: LightningModule) -> None:
+        objects, stage = self._objects, self._stage
+        if self.resumed and self._last:  # Lightning loads them. The run's own checkpoint wins over `start_from`.
+            checkpoint = self._checkpoint
+            if not self.resumed.strict_loading:
+                load_left_out(objects, stage, module, checkpoint)
+            if objects.plan.saves_trained_only and not left_out_of(checkpoint):  # `trained_only` has been set since.
+                start_from_files(objects, stage, module)
+                objects.base = self._digests(module)
+            self._restore_base(stage, module, checkpoint)
+        elif self._state is None:
+            start_from_files(objects, stage, module)
+            objects.base = self._digests(module)
+        elif stage.weights:
+            self._start_later_stage_from_file(module)
+        else:
+            checkpoint = objects.store.read(self._handed_over())
+            if self._is_model_new and not self._state.strict_loading:
+                load_left_out(objects, self._before, module, checkpoint)
+            is_best = stage.keys.start_from == "best"
+            if is_best and not self._is_model_new and differing(module, left_out_of(checkpoint)):
+                load_state(users_model(module), objects.spare().model.state_dict())  # They were thawed after the best.
+            self._restore_base(self._before, module, checkpoint)
+            load_checkpoint(objects, stage, module, checkpoint, strict=self._state.strict_loading, loss=self._loss())
+            restore_stripped(checkpoint, module, prunes=True)
+
+    def _start_later_stage_from_file(self, module: LightningModule) -> None:
+        """What the file does not have stays as the stage before left it."""
+        assert self._last is not None
+        objects = self._objects
+        if self._is_model_new and left_out_of(checkpoint := self._checkpoint):
+            self._restore_base(self._before, module, checkpoint)
+            load_state(module, checkpoint["state_dict"])
+        before = self._digests(module)
+        start_from_file(objects, self._stage, module)
+        objects.base |= {key: each for key, each in self._digests(module).items() if each != before.get(key)}
+
+    def _restore_base(self, stage: StagePlan, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
+        restore_base(self._objects, stage, module, checkpoint)
+        self._objects.base |= left_out_of(checkpoint)
+
+    def _digests(self, module: LightningModule) -> dict[str, Digest]:
+        plan = self._objects.plan
+        return digests_of(module, plan, _frozen_by(self._stage, module)) if plan.saves_trained_only else {}
+
+    def release(self) -> None:
+        """Once training has started, so that the file can be replaced."""
+        self._checkpoint = {}
+
+    def order_parameters(self, trainer: Trainer) -> None:
+        """An optimizer's state goes by position, and a list made from a set or after pruning has another order."""
+        saved_orders = self.resumed.optimized if self.resumed else []
+        for optimizer, names, saved in zip(trainer.optimizers, optimized_names(trainer), saved_orders, strict=False):
+            places = {bare_name(name): place for place, name in enumerate(saved) if name}
+            if len(places) != len(names) or {bare_name(name or "") for name in names} != places.keys():
+                continue
+            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            place_of = {each: places[bare_name(name or "")] for each, name in zip(parameters, names, strict=True)}
+            for group in optimizer.param_groups:
+                group["params"].sort(key=place_of.__getitem__)
+
+    def carry_optimizer_state(self, trainer: Trainer) -> None:
+        """For `keep_optimizer`: each parameter gets the state that it had. The settings are this stage's."""
+        if self.resumed or not self._stage.keys.keep_optimizer:
+            return
+        checkpoint = self._objects.store.read(file := self._handed_over())
+        names_before = own_state_in(checkpoint, file).optimized
+        states = [
+            optimizer.state_dict() | {"state": copy.deepcopy(state_by_name(trainer, names, saved, before))}
+            for optimizer, names, saved, before in zip(
+                trainer.optimizers, optimized_names(trainer), checkpoint["optimizer_states"], names_before, strict=False
+            )
+        ]
+        trainer.strategy.load_optimizer_state_dict({"optimizer_states": states})
+
+    def _own(self) -> Mapping[str, Any]:
+        assert self._state is not None
+        world = self._objects.hardware.world
+        return self._state.of_rank(world.rank, world.size).module
+
+    @property
+    def _before(self) -> StagePlan:
+        return self._objects.plan.stages[self._stage.index - 1]
+
+    def _handed_over(self) -> Path:
+        assert self._state is not None and self._last is not None
+        if self._stage.keys.start_from != "best":
+            return self._last
+        if not (kept := kept_in(self._state.ranking)):
+            raise self._stage.error("the stage before has no best checkpoint: its metric was NaN.", "start_from")
+        file = self._last.with_name(kept[0].file)
+        if sound := sound_or_twin(self._objects.store, file, file.name):
+            return sound
+        message = (
+            f"the best checkpoint of the stage before, {file}, is damaged or missing. Restore it, or set last here."
+        )
+        raise self._stage.error(message, "start_from")
+
+    def _loss(self) -> Literal["same", "changed", "another"]:
+        if self._is_as_before(("loss",)):
+            return "same"
+        return "changed" if self._is_as_before(("loss", "name")) else "another"
+
+    def _scores_compare(self) -> bool:
+        """Whether this stage's monitored metric means the same as that of the stage before."""
+        stage = self._stage
+        data = [("data", name) for name in {"module", *self._before.validation_sets, *stage.validation_sets}]
+        is_loss = (stage.keys.checkpoint.monitor or "").partition("/")[2] in ("loss", "perplexity")
+        computed_by = [("loss",), ("weight_by",)] if is_loss else [("metrics",)]
+        return self._is_as_before(("checkpoint", "monitor"), ("checkpoint", "mode"), *computed_by, *data)
+
+    def _is_as_before(self, *paths: tuple[str, ...]) -> bool:
+        def setting(stage: StagePlan, path: tuple[str, ...]) -> Any:
+            node = stage.tree.get(*path)
+            return node and recorded(node, path)
+
+        return all(setting(self._before, path) == setting(self._stage, path) for path in paths)
+
+
+def _frozen_by(stage: StagePlan, module: LightningModule) -> set[torch.nn.Parameter]:
+    parameters = named_parameters(module, every_name=True).items()
+    return {each for name, each in parameters if any(is_covered(name, pattern) for pattern in stage.keys.freeze)}
+
+
+def optimized_names(trainer: Trainer) -> list[list[str | None]]:
+    """For each optimizer, the name of the parameter at each index of its state."""
+    names = {parameter: name for name, parameter in named_parameters(trainer.lightning_module).items()}
+    return [[names.get(p) for group in each.param_groups for p in group["params"]] for each in trainer.optimizers]
+
+
+def state_by_name(
+    trainer: Trainer, names: list[str | None], saved: Mapping[str, Any], names_before: list[str | None]
+) -> dict[int, Any]:
+    """What a saved optimizer has for the parameters of these names, by their places now."""
+    parameters = named_parameters(trainer.lightning_module)
+    by_name = {names_before[index]: state for index, state in saved["state"].items()}
+    return {
+        index: by_name[name]
+        for index, name in enumerate(names)
+        if name is not None and name in by_name and _fits(by_name[name], parameters[name])
+    }
+
+
+def _fits(state: Mapping[str, Any], parameter: torch.Tensor) -> bool:
+    tensors = [value for value in state.values() if isinstance(value, torch.Tensor)]
+    return all(each.shape == parameter.shape for each in tensors if each.numel() >= parameter.numel() > 1)

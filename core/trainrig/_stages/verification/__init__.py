@@ -1,0 +1,1 @@
+"""`engine verify`: short runs, unbroken and interrupted, and their comparison."""

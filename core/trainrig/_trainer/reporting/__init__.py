@@ -1,0 +1,1 @@
+"""Where a fit's metrics go: metrics.jsonl, loggers and services."""
