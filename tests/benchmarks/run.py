@@ -13,6 +13,7 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning as L
 import peers
@@ -84,11 +85,23 @@ def short_epochs():
     table("200 epochs of 2 steps", seconds, "s", 1, [STOCK])
 
 
+class Samples(torch.utils.data.Dataset):
+    def __init__(self, count):
+        self.rows = [SimpleNamespace(file=f"{index}.png", label=index % 10) for index in range(count)]
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index].label
+
+
 class Heavy(L.LightningModule):
     """Has 1 GB of weights. Each step takes as long as a write, so that a save never waits for the one before."""
 
-    def __init__(self):
+    def __init__(self, samples=1):
         super().__init__()
+        self.samples = Samples(samples)
         self.weights = torch.nn.ParameterList(torch.randn(25_000_000) for _ in range(10)).requires_grad_(False)
         self.trained, self.marks = torch.nn.Parameter(torch.zeros(1)), []
 
@@ -102,7 +115,7 @@ class Heavy(L.LightningModule):
         return torch.optim.SGD([self.trained])
 
     def train_dataloader(self):
-        return DataLoader([0.0])
+        return DataLoader(self.samples, sampler=[0])
 
     def pause(self):
         return statistics.median([after[0] - before[1] for before, after in pairwise(self.marks)][1:])
@@ -123,6 +136,16 @@ def checkpoint():
         "trainrig": ours,
     }
     table("Pause for a 1 GB checkpoint, from the second on", alternate(contenders, 3, False), "ms", 1e3, [STOCK])
+
+
+def pause_and_data():
+    def ours(samples):
+        Engine.from_config({"model": (heavy := Heavy(samples)), "max_epochs": 4, "accelerator": "cpu"}).train()
+        return heavy.pause()
+
+    few, many = "50,000 objects", "500,000 objects"
+    contenders = {few: lambda: ours(50_000), many: lambda: ours(500_000)}
+    table("Pause for a 1 GB checkpoint, by the data set's size", alternate(contenders, 3, False), "ms", 1e3, [few])
 
 
 def job(*arguments):
@@ -324,7 +347,7 @@ def fashion():
 
 
 SECTIONS = [steps, datasets, module, short_epochs, checkpoint, ranks, sharding, startup, scaling, long_epoch, predict]
-SECTIONS += [samplers, sweep, listing, many_sets, long_run]
+SECTIONS += [samplers, sweep, listing, many_sets, long_run, pause_and_data]
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")

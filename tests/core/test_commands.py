@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,3 +111,25 @@ def test_a_parent_cgroups_limit_bounds_the_free_memory(tmp_path, line, top, name
         for name, text in {names[0]: limit, names[1]: "700", "memory.stat": f"{names[2]} 200"}.items():
             (folder / name).write_text(text)
     assert list(cgroup_headroom(tmp_path, tmp_path / "membership")) == [500]
+
+
+@pytest.mark.parametrize(
+    ("override", "answer"),
+    [
+        ("x-Lr=0.5", "Did you mean 'x-lr'?"),
+        ("+model.args.b=1", "a new key needs none"),
+        ("++model.args.b=1", "a new key needs none"),
+        ("~metrics.accuracy", "write metrics.accuracy=null"),
+    ],
+)
+def test_an_override_that_would_do_nothing_says_what_to_write(engine, config_file, override, answer):
+    Path("more.yaml").write_text("x-lr: 0.1\noptimizer: {args: {lr: '${config:x-lr}'}}\n")
+    result = engine("config", config_file, "more.yaml", override)
+    assert result.status == 2 and answer in result.err
+
+
+def test_an_x_key_is_refused_for_a_runs_own_config(engine, config_file):
+    assert engine("train", config_file, "max_epochs=1").status == 0
+    for command in (["test"], ["train", "--from"]):
+        result = engine(*command, "runs/t/v0", "x-lr=0.5")
+        assert result.status == 2 and "has its references filled in" in result.err

@@ -197,10 +197,10 @@ def everything():
         found["validated", name] = fit(plain_loader, val=loader)[0].validated
     found["predicted"] = fit(plain_loader, val=EVALUATED["a DistributedSampler"][1])[1].predict().tolist()
     for name in ("uneven shards", "a stream"):
-        first, second = (
+        _, second = (
             fit(LOADERS[name][1], "max_epochs=2", f"name={len(name)}x", resume=True, stops_at=at)[0] for at in (2, None)
         )
-        found["resumed", name] = first.seen + second.seen
+        found["resumed", name] = second.seen  # It has been given back what the first one saw.
     with pytest.raises(ConfigError, match="Give the split or the shuffle a seed"):
         fit(lambda: DataLoader(TensorDataset(torch.tensor(noise(40).astype(int)[:36])), 2))
     return found

@@ -259,3 +259,22 @@ def test_a_start_from_on_another_drive_does_not_stop_an_evaluation(monkeypatch):
     run = train(*SHORT, "start_from=base.pt")
     monkeypatch.setattr(os.path, "relpath", relpath)
     assert run.validate()["val/loss"] == run.metrics["val/loss"]
+
+
+def test_a_branch_of_a_copy_goes_beside_the_copy(engine):
+    train(*SHORT)
+    shutil.copytree("runs", "copied")
+    assert engine("train", "--from", "copied/t/v0", "max_epochs=2").status == 0
+    assert (versions(), versions("copied/t")) == (["v0"], ["v0", "v1"])
+
+
+def test_a_branch_in_a_copied_project_does_not_train_the_originals_code(engine):
+    Path("one").mkdir()
+    Path("one/net.py").write_text("import torch\n\ndef net():\n    return torch.nn.Linear(6, 3)\n")
+    Path("one/c.json").write_text(json.dumps(PLAIN | {"model": "net.py:net"}))
+    train("one/c.json", "max_epochs=1", "work_dir=one/runs")
+    shutil.copytree("one", "two")
+    result = engine("train", "--from", "two/runs/t/v0", "max_epochs=2")
+    assert result.status == 2 and "Give the config of the project that is meant" in result.err
+    assert engine("train", "two/c.json", "work_dir=two/runs", "--from", "two/runs/t/v0").status == 0
+    assert (versions("one/runs/t"), versions("two/runs/t")) == (["v0"], ["v0", "v1"])

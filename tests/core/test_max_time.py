@@ -67,3 +67,9 @@ def test_a_check_is_not_interrupted_and_refuses_a_bad_time(capsys):
 def test_a_number_is_seconds():
     assert train(PLAIN, "trainer.max_time=3600").status == "finished"
     assert train(PLAIN, "trainer.max_time=0.000001").status == "interrupted"
+
+
+def test_a_resume_without_the_limit_does_not_ask_for_lightnings_timer(recwarn):
+    assert train(PLAIN, "trainer.max_time=0.001").status == "interrupted"
+    assert train(PLAIN, resume=True).status == "finished"
+    assert not [each for each in recwarn if "Timer" in str(each.message)]

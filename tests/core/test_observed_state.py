@@ -81,6 +81,8 @@ def test_objects_from_another_runs_checkpoint_are_not_loaded():
     sources = [LIT, {"model": own("MakesObjects")}, "max_epochs=1"]
     one, other = train(*sources), train(*sources)
     foreign = other.folder / "checkpoints/last.ckpt"
+    with pytest.raises(ConfigError, match="a file as checkpoint="):
+        one.load_model(foreign)
     with pytest.raises(ConfigError, match="not this run's own"):
         one.load_model(checkpoint=foreign)
     assert not hasattr(train(LIT, {"start_from": str(foreign)}, "max_steps=1").load_model(), "scaler")
@@ -111,6 +113,29 @@ def test_a_checkpoint_gives_its_score_with_the_attributes_that_were_scored():
     again = run.validate()
     assert (again["val/loss"], again["val/is_fit"]) == (pytest.approx(record(run)["best"]["value"]), 0)
     assert saved_labels(run) == {"centre", "job", "smoothing"}
+
+
+class Remembers(models.Lit):
+    def setup(self, stage):
+        self.bank, self.constant = np.zeros(100_000), np.ones(100_000)
+
+    def on_train_batch_end(self, *_):
+        self.bank[self.global_step] = 1
+
+
+def test_a_large_value_from_setup_is_saved_only_if_training_changes_it():
+    run = train(LIT, {"model": own("Remembers")})
+    model = Remembers()
+    Run.open(run.folder).validate({"callbacks": [Looks(model)]})
+    assert (model.bank.sum(), saved_labels(run)) == (10, {"bank", "smoothing"})
+
+
+class Looks(pl.Callback):
+    def __init__(self, into):
+        self.into = into
+
+    def on_validation_start(self, trainer, module):
+        self.into.bank = module.bank
 
 
 class Warms(pl.Callback):

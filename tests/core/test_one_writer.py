@@ -208,6 +208,22 @@ def test_predictions_do_not_replace_their_own_input():
     assert Path("rows.json").read_text() == text
 
 
+@pytest.mark.parametrize("has_attributes", [True, False])
+def test_predictions_replace_only_an_earlier_output(monkeypatch, has_attributes):
+    def unsupported(*_):
+        raise OSError("not supported")
+
+    if not has_attributes:
+        monkeypatch.setattr(os, "setxattr", unsupported, raising=False)
+    run, file = train(PLAIN, "max_epochs=1"), Path("rows.json")
+    for rows in (3, 5):
+        assert len(json.loads(run.predict(f"data.test.args.n={rows}", output=file).read_text())) == rows
+    file.write_text(text := json.dumps([[0.5] * 6]))
+    with pytest.raises(ConfigError, match="not known as an earlier output"):
+        run.predict({"data": {"predict": {"name": lambda: rows_in(file)}}}, output=file)
+    assert file.read_text() == text
+
+
 def test_two_predictions_to_one_file_each_publish_their_own_rows(monkeypatch):
     run, fsync, seen = train(PLAIN), os.fsync, []
 

@@ -226,3 +226,44 @@ def test_a_notice_does_not_quote_one(caplog):
 
     train(PLAIN, {"loggers": [{"name": Offline, "args": {"api_key": SECRET}}]})
     assert "bad key <hidden>" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ["tool", "--password", SECRET],
+        {"auth": ["me", SECRET]},
+        f"tool --token {SECRET} -v",
+        f"tool --api-key '{SECRET}'",
+        f"${{oc.env:UNSET_API_TOKEN,{SECRET}}}",
+        f"a ${{oc.env:UNSET_API_TOKEN,'{SECRET}'}} b",
+    ],
+)
+def test_a_secret_is_known_by_the_flag_or_the_variable_before_it(value):
+    assert SECRET not in str(shown(given=value))
+    assert _secrets.hide_secrets(SECRET) == "<hidden>"
+
+
+def test_other_arguments_and_defaults_stay():
+    plain = {"a": ["--no-password", "somehost"], "b": "tool --pad-token padding --password -v", "c": ["--key", "image"]}
+    defaults = {"d": "${oc.env:UNSET_KEY,image}", "e": "${oc.env:UNSET_API_TOKEN,none}"}
+    assert shown(**plain, **defaults) == plain | {"d": "image", "e": "none"}
+
+
+@pytest.mark.parametrize(
+    "escape",
+    [json.dumps, lambda text: json.dumps(text, ensure_ascii=False), str.encode, lambda text: [json.dumps(text)]],
+)
+def test_an_escaped_secret_is_hidden(escape):
+    shown(password=(secret := "LEAK\"it's\\\né-1"))
+    assert "LEAK" not in _secrets.hide_secrets(str(escape(secret)))
+
+
+def test_a_run_with_a_secret_argument_resumes_and_keeps_it_out_of_its_folder():
+    def net(argv):
+        return models.Net()
+
+    config = PLAIN | {"model": {"name": net, "args": {"argv": ["--password", SECRET]}}}
+    train(config, "max_epochs=1")
+    run = train(config, resume=True)
+    assert (record(run)["step"], files_with(SECRET, run.folder)) == (10, [])

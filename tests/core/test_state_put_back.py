@@ -5,6 +5,7 @@ from collections import deque
 
 import lightning.pytorch as pl
 import numpy as np
+import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
@@ -138,3 +139,18 @@ def test_metrics_csv_keeps_the_rows_of_an_axis_that_is_ahead_of_the_step(tmp_pat
     assert steps_in(run) == list(range(8, 81, 8))
     run.test()
     assert steps_in(run) == list(range(8, 81, 8))
+
+
+class Thaws(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net.backbone, train_bn=False)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net.backbone, optimizer, train_bn=False)
+
+
+def test_a_branch_takes_its_new_rate_beside_a_finetuning_callback():
+    sources = [LIT, {"callbacks": [own("Thaws")], "optimizer": {"name": "sgd", "args": {"lr": 0.1}}}]
+    branch = Engine.from_config(*sources, "optimizer.args.lr=0.3", "max_epochs=3").train(parent=train(*sources))
+    assert branch.history[-1]["lr"] == pytest.approx(0.3)

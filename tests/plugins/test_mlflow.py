@@ -461,3 +461,63 @@ def test_a_copy_that_trains_on_gets_a_run_of_its_own_and_a_moved_folder_does_not
     train(PLAIN, logger(), "version=moved", "max_epochs=4", resume=True)
     stored = client.search_runs([client.get_experiment_by_name("t").experiment_id])
     assert sorted(len(client.get_metric_history(each.info.run_id, "train/loss")) for each in stored) == [15, 20]
+
+
+@pytest.fixture
+def stock_logger(monkeypatch):
+    monkeypatch.setattr("mlflow.set_tracking_uri", lambda uri: None)  # Lightning would set it for all later tests.
+    name = "lightning.pytorch.loggers:MLFlowLogger"
+    return lambda **args: {"loggers": [{"name": name, "args": {"experiment_name": "t", **args}}]}
+
+
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_the_links_that_mlflow_prints_show_no_password(server, capsys, stock_logger, is_stock):
+    uri, name = server.uri.replace("://", "://me:l1nked-pw@"), f"linked{is_stock}"
+    given = stock_logger(tracking_uri=uri, experiment_name=name) if is_stock else logger(tracking_uri=uri)
+    train(PLAIN, given, f"name={name}", "max_epochs=1")
+    assert "l1nked-pw" not in "".join(capsys.readouterr())
+    assert only_run(client_of(server.uri), name).info.status == "FINISHED"
+
+
+def test_lightnings_own_logger_takes_the_configs_keys_and_a_longer_resume(client, tmp_path, stock_logger):
+    run_id = client.create_run(client.create_experiment("t")).info.run_id
+    sources = [PLAIN, stock_logger(tracking_uri=DEFAULT_URI.format(tmp_path), run_id=run_id), "callbacks=[grad_norm]"]
+    sources.append({"metrics": {"top@1": PLAIN["metrics"]["accuracy"]}})
+    train(*sources, "max_epochs=1")
+    train(*sources, resume=True)
+    data = only_run(client).data
+    assert (data.params["callbacks.0.name"], data.params["metrics.top_1.args.task"]) == ("grad_norm", "multiclass")
+    assert (data.params["max_epochs"], data.tags["current.max_epochs"]) == ("1", "2")
+
+
+@pytest.mark.parametrize("way", ["at once", "live", "after training without it"])
+def test_a_restored_backup_that_trains_on_leaves_the_discarded_training_behind(client, caplog, way):
+    sources = [PLAIN, logger(live=way == "live"), "schedulers=[cosine_annealing]"]
+    folder = train(*sources, "max_epochs=1").folder
+    shutil.copytree(folder, "backup")
+    train(*sources, "max_epochs=2", resume=True)
+    assert "a new MLflow run" not in caplog.text
+    shutil.rmtree(folder)
+    shutil.move("backup", folder)
+    if way == "after training without it":
+        train(*sources, "max_epochs=3", "loggers=[]", resume=True)
+    run = train(*sources, "max_epochs=4", resume=True)
+    stored = client.search_runs([client.get_experiment_by_name("t").experiment_id])
+    (discarded,) = (each for each in stored if each.data.tags["trainrig.id"] != record(run)["id"])
+    client.delete_run(discarded.info.run_id)
+    assert (curves(client), "a new MLflow run" in caplog.text) == (curves_in_folder(run), True)
+
+
+def test_a_test_on_other_data_leaves_the_runs_own_result(client):
+    run = train(PLAIN, logger(), "max_epochs=1")
+    own, *others = (run.test(*each)["test/loss"] for each in ([], ["data.test.args.seed=8"], ["data.test.args.seed=9"]))
+    shown = only_run(client).data.metrics
+    assert shown["test/loss"] == own
+    assert sorted(value for name, value in shown.items() if name.startswith("test/loss-")) == sorted(others)
+
+
+def test_a_run_of_live_objects_that_is_made_longer_in_mid_epoch_stays_one_run_with_its_own_names(client):
+    for length in (3, 7):
+        sources = [PLAIN, logger(), {"model": models.Net(), "max_epochs": None, "max_steps": length}]
+        run = train(*sources, "schedulers=[cosine_annealing]", "callbacks=[ema]", resume=True)
+    assert run.test("data.num_workers=0")["test/loss"] == only_run(client).data.metrics["test/loss"]

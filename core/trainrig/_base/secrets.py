@@ -1,10 +1,11 @@
 """Tells keys, tokens and passwords from other values, and keeps those it has met out of any text."""
 
 import functools
+import json
 import os
 import re
 from collections.abc import Iterable
-from urllib.parse import quote, unquote
+from urllib.parse import quote, quote_plus, unquote
 
 HIDDEN = "<hidden>"
 VARIABLE = re.compile(r"\$\{(?:config_dir|env:([^{}]*))\}")
@@ -36,6 +37,8 @@ _ISSUED = re.compile(
 # A password may have an unescaped slash, but what begins like a port is none.
 _URL_USER = re.compile(r"://([^/@:\s\[]*+)(?::([^/\s]+|(?!\d*+/)[^\s]{1,256}))?@")
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]++)=(?=([^\s&;'\"]{1,4096}))")
+_FLAG = re.compile(r"(?<![\w-])--?(?!(?:no|ask|use|prompt)[-_])([A-Za-z][\w-]*+)")
+_FLAG_AND_WORD = re.compile(_FLAG.pattern + r""" (?!-|["']?(?:\s|\$[A-Z{]))("[^"]{1,4096}|'[^']{1,4096}|\S{1,4096})""")
 _QUOTED_PAIR = re.compile(r"""["']([\w-]++)["']\s*+:\s*+["']([^"']{1,4096})""")
 
 # A whole number with more digits than these may well be a key.
@@ -80,12 +83,20 @@ def secrets_within(text: str) -> list[str]:
         if password or _RANDOM.search(user):
             found.append(password or user)
     found += [value for key, value in _QUOTED_PAIR.findall(text) if is_secret(key, value)]
+    words = ((flag, word.strip("'\"")) for flag, word in _FLAG_AND_WORD.findall(text))
+    found += [word for flag, word in words if is_secret(flag, word)]
     end = 0
     for match in _ASSIGNMENT.finditer(text):  # They overlap, as in `url=http://host?token=...`.
         if match.start() >= end and is_secret(match[1], match[2]):
             found.append(match[2])
             end = match.end(2)
     return found
+
+
+def is_secret_argument(before: object, value: object) -> bool:
+    """Whether the item before it in a list says that it is one, as `--password` does."""
+    flag = _FLAG.fullmatch(before) if isinstance(before, str) else None
+    return flag is not None and is_secret(flag[1], value) and not str(value).startswith("-")
 
 
 def secrets_in(key: object, value: object) -> list[str]:
@@ -139,6 +150,11 @@ def hide_secrets(text: str) -> str:
     return pattern_for(_known).sub(HIDDEN, text)
 
 
+def without_logins(text: str) -> str:
+    """With no user and password in its addresses, also those that this process has not met."""
+    return re.sub(r"(?<=://)[^/\s]+@", "", text)
+
+
 @functools.lru_cache(maxsize=4)
 def pattern_for(secrets: frozenset[str]) -> re.Pattern[str]:
     """A short secret counts only as a whole word, and one under four characters would match everywhere."""
@@ -150,9 +166,19 @@ def pattern_for(secrets: frozenset[str]) -> re.Pattern[str]:
     return re.compile("|".join(choices) or "(?!)")
 
 
-def _spellings(secret: str) -> tuple[str, ...]:
+def _spellings(secret: str) -> set[str]:
     bare = secret.strip().removeprefix("Bearer ").removeprefix("Basic ")
-    return secret, bare, repr(bare)[1:-1], quote(bare, safe="", errors="replace"), unquote(bare)
+    in_urls = (quote(bare, safe="", errors="replace"), quote_plus(bare, errors="replace"), unquote(bare))
+    # Twice, as for JSON in the repr of an exception.
+    return {secret, *in_urls, *(twice for once in _escaped(bare) for twice in _escaped(once))}
+
+
+def _escaped(text: str) -> set[str]:
+    """As it is, and as it stands within a string of JSON's or Python's."""
+    if text.isascii() and text.isprintable() and not {*"\\'\""} & {*text}:
+        return {text}
+    in_python = {repr(text)[1:-1], ascii(text)[1:-1], repr(text.encode(errors="replace"))[2:-1], repr(f'"{text}')[2:-1]}
+    return {text, *in_python, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]}
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,7 +1,10 @@
 """Builds the loggers that a rank's Trainer shows."""
 
-from lightning.pytorch.loggers import Logger
+import os
 
+from lightning.pytorch.loggers import Logger, MLFlowLogger
+
+from trainrig._base.secrets import remember, secrets_within
 from trainrig._build.construct import build, is_supplied
 from trainrig._config.plan.plan import Plan
 from trainrig._config.plan.slots import Slot
@@ -12,10 +15,13 @@ from trainrig._trainer.reporting.silent import SilentLogger
 def build_loggers(plan: Plan, run: RunInfo, *, is_rank_zero: bool) -> list[Logger]:
     if not plan.loggers:
         return silent_loggers(plan, run)
-    return [
+    built = [
         build(slot, plan.roots, run=lambda: run) if is_rank_zero or _is_for_every_rank(slot) else SilentLogger(run)
         for slot in plan.loggers
     ]
+    if any(isinstance(each, MLFlowLogger) for each in built):  # Its errors quote an address that no config has.
+        remember(secrets_within(os.environ.get("MLFLOW_TRACKING_URI", "")))
+    return built
 
 
 def silent_loggers(plan: Plan, run: RunInfo) -> list[Logger]:

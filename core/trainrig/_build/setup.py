@@ -39,6 +39,7 @@ from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.plan.slots import Slot
 from trainrig._folder.heartbeat import stall_timer_paused
 from trainrig._lightning import messages, patches
+from trainrig._lightning.interception import intercepted
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.step import Step
 from trainrig._lightning.trainer import keyboard_interrupt_kept
@@ -105,6 +106,7 @@ class StageSetup:
         self._metric_pool: MetricPool | None = None
         self._wrapper: DistributedDataParallel | None = None
         self._modes = LayerModes(self.module, ())
+        self._built_groups: list[list[dict[str, Any]]] = []
 
     @property
     def batch_size(self) -> int | None:
@@ -113,7 +115,8 @@ class StageSetup:
     def fit(self, observer: Observer) -> None:
         train = self.objects.loader(self.stage, "train") if "train" in self.stage.splits else None
         val, self.data.given_loader = self.validation_loaders(), train
-        with self.running(observer), self._lent_optimizer:
+        noting_groups = intercepted(self.trainer.strategy, "setup_optimizers", self._set_optimizers_up)
+        with self.running(observer), self._lent_optimizer, noting_groups:
             if slot := optimizer_slot(self.objects.plan, self.stage, self.module):
                 self._lend_optimizer(slot)
             self.trainer.fit(self.module, train, val, self.data_module)
@@ -176,6 +179,10 @@ class StageSetup:
 
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()
+        # On resume, BaseFinetuning has put saved groups in their place, which would hide a branch's new settings.
+        for group, built in zip(self._parameter_groups(), self._built_groups, strict=False):
+            for each, first in zip(group, built, strict=False):
+                each.update({key: value for key, value in first.items() if key not in ("params", "param_names")})
         if (factor := self.changes.lr_scale) == 1:
             return
         for optimizer in self.trainer.optimizers:
@@ -288,6 +295,13 @@ class StageSetup:
             self._undo.enter_context(
                 patches.patched(self.trainer.precision_plugin, "convert_input", module.with_half_inputs)
             )
+
+    def _set_optimizers_up(self, stock: Callable[[Any], None], trainer: Any) -> None:
+        stock(trainer)
+        self._built_groups = self._parameter_groups()
+
+    def _parameter_groups(self) -> list[list[dict[str, Any]]]:
+        return [list(each.param_groups) for each in self.trainer.optimizers]
 
     def _patterns(self) -> Patterns:
         return Patterns(self.stage, self.module)

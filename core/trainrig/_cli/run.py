@@ -18,7 +18,7 @@ from trainrig._folder.checkpoint_choice import CheckpointName, choose_checkpoint
 from trainrig._folder.folder import current_record, has_just_ended_here, id_of, readable_runs, run_at
 from trainrig._folder.history import read_history
 from trainrig._folder.locks import locked
-from trainrig._folder.outputs import refuse_own_file
+from trainrig._folder.outputs import is_replaceable, refuse_own_file
 from trainrig._folder.record import read_record, record_if_any
 from trainrig._ranks.world import World, existing_world
 from trainrig._stages.launch import launch
@@ -173,3 +173,8 @@ def _refuse_input(file: Path, config: Node, checkpoint: Path) -> None:
     for each in (str(checkpoint), *inputs) if file.exists() else ():
         if isinstance(each, str) and os.path.isfile(each) and file.samefile(each):
             raise ConfigError(f"--output: {file} is an input of this command, and is left as it is. Give another path.")
+    if not is_replaceable(file):  # A data set may read any file, whatever the config names.
+        raise ConfigError(
+            f"--output: {file} exists and is not known as an earlier output, so it is left as it is. Remove it, or "
+            "give another path."
+        )

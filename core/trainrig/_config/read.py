@@ -27,6 +27,7 @@ _TOML_TEXT = re.compile(
 )
 _TOML_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_DEPTH}}}")
 OVERRIDE = re.compile(r"([\w-]+(?:\.[^.=\[\]]+?|\[\d+\])*)(\+?)=(.*)", re.DOTALL)
+HYDRAS_OVERRIDE = re.compile(r"(\+\+?(?=.*=)|~)([\w.\[\]@-]+)(=.*)?", re.DOTALL)
 
 
 class Patch(dict[Any, Node]):
@@ -82,6 +83,9 @@ def read_file(path: Path, *, may_be_frozen: bool = False) -> Node:
 
 
 def read_override(text: str) -> Node:
+    if hydras := HYDRAS_OVERRIDE.fullmatch(text):
+        fix = f"To remove it, write {hydras[2]}=null." if hydras[1] == "~" else "Leave it out: a new key needs none."
+        raise ConfigError(f"override: {hydras[1]}{hydras[2]}: the prefix {hydras[1]} is Hydra's. {fix}")
     match = OVERRIDE.fullmatch(text)
     if not match:
         raise ConfigError(f"{text!r} is no override. Write key.path=value, such as optimizer.args.lr=1e-3.")

@@ -3,13 +3,16 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from trainrig._base.secrets import (
     VARIABLE,
     is_everyday,
+    is_plain_value,
     is_secret,
+    is_secret_argument,
     is_secret_variable,
     pattern_for,
     remember,
@@ -21,7 +24,7 @@ from trainrig._config.tree import KeyPath, Node, slot_kind
 
 _GROUPS = ("credentials", "secrets", "passwords", "api_keys")
 _ANY_VARIABLE = re.compile(r"\$\{[^{}]*\}|\$[A-Z_]+")
-_DEFAULT = re.compile(r"\$\{(?:oc\.)?env:[^{},]*+,\s*+(?!null\s*\})['\"]?([^{}'\"]+)['\"]?\}")
+_DEFAULT = re.compile(r"\$\{(?:oc\.)?env:([^{},]*+),\s*+(?!null\s*\})['\"]?([^{}'\"]+)['\"]?\}")
 _TARGET_KEYS = ("class_path", "_target_", "ref")
 # A secret that took one of these names would be filled in with something else, and no error.
 _SHELL_VARIABLES = ("PATH", "HOME", "USER", "USERNAME", "HOST", "HOSTNAME", "PWD", "LANG", "SHELL")
@@ -40,9 +43,17 @@ def _with_values(found: list[str]) -> tuple[str, ...]:
     return (*found, *(os.environ.get(name, "") for each in found for name in VARIABLE.findall(each) if name))
 
 
-def mark_copies(source: Node, tree: Node) -> None:
-    """`source` has the keys that are no settings, whose secrets may have reached `tree` through YAML anchors."""
-    secrets = {secret for path, node in source.walk() for secret in secrets_passed_on(path, node)}
+def mark_secrets(tree: Node, unused: Node, layers: Sequence[Node]) -> None:
+    """In place: those that their own key does not give away.
+
+    `unused` has the keys that are no settings, whose secrets may have reached `tree` through YAML anchors.
+    `layers` still have the defaults of variables as they were written.
+    """
+    for node in _secret_items(tree):
+        node.supplied = replace(node.supplied, secrets=(*node.supplied.secrets, str(node.value)))
+    secrets = {secret for path, node in unused.walk() for secret in secrets_passed_on(path, node)}
+    defaults = (each for layer in layers for _, node in layer.walk() for each in _secret_defaults(node))
+    secrets |= {default for name, default in defaults if name not in os.environ}
     pattern = pattern_for(frozenset(secrets))
     for path, node in tree.walk() if secrets else ():
         if isinstance(node.value, str | int | float) and _is_free_text(path):
@@ -50,6 +61,24 @@ def mark_copies(source: Node, tree: Node) -> None:
             if (text in secrets and not is_everyday(text)) or (isinstance(node.value, str) and pattern.search(text)):
                 found = _with_values(pattern.findall(text))
                 node.supplied = replace(node.supplied, secrets=(*node.supplied.secrets, *found))
+
+
+def _secret_items(tree: Node) -> Iterator[Node]:
+    """What is written out in `[--password, PASSWORD]` and `auth: [USER, PASSWORD]`."""
+    for path, node in tree.walk():
+        if isinstance(node.value, list):
+            is_login = len(node.value) == 2 and str(path[-1]).rpartition("_")[2] == "auth"
+            for before, item in pairwise(node.value):
+                is_one = is_secret_argument("--password" if is_login else before.value, item.value)
+                if is_one and not _ANY_VARIABLE.search(str(item.value)):
+                    yield item
+
+
+def _secret_defaults(node: Node) -> list[tuple[str, str]]:
+    """The name and the default of each variable such as `${oc.env:API_TOKEN,default}`."""
+    found = _DEFAULT.findall(node.value) if isinstance(node.value, str) else []
+    pairs = [(name.strip(), default.strip()) for name, default in found]
+    return [(name, default) for name, default in pairs if is_secret(name, default) and not is_plain_value(default)]
 
 
 def secrets_in_names(tree: Node) -> Iterator[str]:
@@ -95,11 +124,11 @@ def written_secrets(layer: Node) -> list[Node]:
 
     def is_written(path: KeyPath, node: Node) -> bool:
         if isinstance(node.value, str) and _ANY_VARIABLE.search(node.value):
-            has_default = any(secrets_at(path, replace(node, value=each)) for each in _DEFAULT.findall(node.value))
-            return has_default or bool(secrets_within(_ANY_VARIABLE.sub(" ", node.value)))
+            has_default = any(secrets_at(path, replace(node, value=each)) for _, each in _DEFAULT.findall(node.value))
+            return has_default or bool(_secret_defaults(node) or secrets_within(_ANY_VARIABLE.sub(" ", node.value)))
         return bool(secrets_at(path, node))
 
-    return [node for path, node in layer.walk() if is_written(path, node)]
+    return [node for path, node in layer.walk() if is_written(path, node)] + list(_secret_items(layer))
 
 
 def key_of(path: KeyPath) -> str:

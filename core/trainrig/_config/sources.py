@@ -24,13 +24,17 @@ from trainrig._config.key_references import (
 )
 from trainrig._config.limits import Budget, check_stages
 from trainrig._config.merge import MISSING, merge
-from trainrig._config.read import OVERRIDE, Patch, read_file, read_mapping, read_override
+from trainrig._config.read import HYDRAS_OVERRIDE, OVERRIDE, Patch, read_file, read_mapping, read_override
 from trainrig._config.schema import RECORDS
-from trainrig._config.secrets import mark_copies
+from trainrig._config.secrets import mark_secrets
 from trainrig._config.tree import Live, Node, Origin
 from trainrig._registry.frozen import frozen, require_copies
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
+
+X_KEY_OF_RUN = (
+    "a run's config has its references filled in, so this has no effect. Set the keys that took their value from it."
+)
 
 _MOST_MERGES, _MOST_SUSPECTS, _MOST_SIBLINGS = 4, 20, 1000
 
@@ -106,7 +110,8 @@ def merged(layers: Layers) -> Merged:
     _require_optimizer_name(tree, overrides)
     settings = Node({key: node for key, node in tree.value.items() if not _is_ignored(key)}, tree.origin)
     check_stages(settings)
-    mark_copies(Node({key: node for key, node in tree.value.items() if _is_ignored(key)}, tree.origin), settings)
+    unused = Node({key: node for key, node in tree.value.items() if _is_ignored(key)}, tree.origin)
+    mark_secrets(settings, unused, (*layers.configs, *layers.overrides))
     return Merged(settings, list(literal_references(settings, tree)) if dialect == Dialect() else [])
 
 
@@ -115,7 +120,9 @@ def read_sources(sources: Sequence[Source]) -> Node:
 
 
 def is_override(source: Source) -> bool:
-    return isinstance(source, str) and bool(OVERRIDE.fullmatch(source)) and not os.path.isfile(frozen(Path(source)))
+    if not isinstance(source, str) or not (OVERRIDE.fullmatch(source) or HYDRAS_OVERRIDE.fullmatch(source)):
+        return False
+    return not os.path.isfile(frozen(Path(source)))
 
 
 def _merged_until_references_settle(layers: Layers, tree: Node, dialect: Dialect, is_lightning_cli: bool) -> Node:
@@ -223,7 +230,8 @@ def _refuse_misspelt_x_keys(layers: Layers) -> None:
 
     given = x_keys(layers.overrides)
     written = x_keys(layers.configs) if given else {}
-    if not (written and (new := given.keys() - written.keys())):
+    is_recorded = all(layer.origin.is_recorded for layer in layers.configs)
+    if not ((written or is_recorded) and (new := given.keys() - written.keys())):
         return
     texts = [node.value for layer in (*layers.configs, *layers.overrides) for _, node in layer.walk()]
     references = " ".join(each for each in texts if isinstance(each, str) and "${" in each)
@@ -231,10 +239,13 @@ def _refuse_misspelt_x_keys(layers: Layers) -> None:
     for key in sorted(new, key=len)[:_MOST_SUSPECTS]:
         parent, _, name = key.rpartition(".")
         if not {name, name.removeprefix("x-")} & mentioned:
+            if is_recorded and not parent:
+                raise given[key].origin.error(X_KEY_OF_RUN)
             siblings = [each.rpartition(".")[2] for each in written if each.rpartition(".")[0] == parent]
-            if close := difflib.get_close_matches(name, siblings[:_MOST_SIBLINGS], n=1, cutoff=0.8):
+            lowered = {each.lower(): each for each in siblings[:_MOST_SIBLINGS]}
+            if close := difflib.get_close_matches(name.lower(), lowered, n=1, cutoff=0.75):
                 raise given[key].origin.error(
-                    f"no file has this key, and nothing refers to it. Did you mean {close[0]!r}?"
+                    f"no file has this key, and nothing refers to it. Did you mean {lowered[close[0]]!r}?"
                 )
 
 

@@ -1,8 +1,9 @@
 """Files that a command writes where the user says, such as predictions and plots."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +16,8 @@ from trainrig._folder.scratch import scratch_folder
 
 _LISTING = ".outputs"
 """In a run or a sweep: the files in it that such commands have written, and so may replace."""
+_MARK = "user.trainrig.output"
+"""Elsewhere, an output has its size and time in this attribute, or else in a hidden file beside it."""
 _STILL_TO_COME = (record.FILE, history.FILE, "metrics.csv", RANKING, "checkpoints", "source", "trials")
 
 
@@ -25,6 +28,18 @@ def refuse_own_file(file: Path, flag: str) -> None:
             name = place.relative_to(holder)
             if name.parts[0].lower() in _STILL_TO_COME or (place.exists() and not _is_listed(holder, name)):
                 raise ConfigError(f"{flag}: {file} belongs to {holder}, and is left as it is. Give another path.")
+
+
+def is_replaceable(file: Path) -> bool:
+    """Whether nothing is lost with it: it is absent, empty, or an earlier output that nobody has changed since."""
+    if not file.exists() or file.stat().st_size == 0:
+        return True
+    if holder := _holder_of(place := file.parent.resolve() / file.name):
+        return _is_listed(holder, place.relative_to(holder))
+    if sys.platform == "linux":
+        with suppress(OSError):  # It has no such attribute.
+            return os.getxattr(file, _MARK) == _stamp(file)
+    return contents(_mark_beside(file)) == _stamp(file)
 
 
 @contextmanager
@@ -40,7 +55,25 @@ def writing_output(file: Path) -> Iterator[BinaryIO]:
         if (holder := _holder_of(place)) and not _is_listed(holder, name := place.relative_to(holder)):
             with (holder / _LISTING).open("ab") as listing:
                 listing.write(os.fsencode(name) + b"\0")
+        if holder is None:
+            _mark(scratch / file.name, file)
         replace(scratch / file.name, file)
+
+
+def _mark(draft: Path, file: Path) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):  # The file system has no attributes.
+            return os.setxattr(draft, _MARK, _stamp(draft))
+    _mark_beside(file).write_bytes(_stamp(draft))
+
+
+def _mark_beside(file: Path) -> Path:
+    return file.with_name(f".{file.name}.trainrig")
+
+
+def _stamp(file: Path) -> bytes:
+    status = file.stat()
+    return b"%d %d" % (status.st_size, status.st_mtime_ns)
 
 
 def _holder_of(file: Path) -> Path | None:

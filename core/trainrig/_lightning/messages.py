@@ -23,7 +23,7 @@ _ABOUT_OUR_CHOICES = (
     r"Checkpoint directory .* exists and is not empty",
     r"You called `self\.log\(.*logger=True\)` but have no logger configured",  # metrics.jsonl gets it.
     r"""Be aware that when using `ckpt_path`.*\["EarlyStopping\{[^}]*\}"\]""",  # Its key holds a mode found later.
-    r"Be aware that when using `ckpt_path`.*\[('\w*WeightAveraging'|'Ema'|'ModelPruning'|, )+\]",  # Left out by us.
+    r"Be aware that when using `ckpt_path`.*\[('(\w*WeightAveraging|Ema|ModelPruning|Timer)'|, )+\]",  # We drop them.
     r"You're using the WeightAveraging callback, but loading a checkpoint outside the 'fit' stage",
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
 )

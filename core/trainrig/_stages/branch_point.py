@@ -238,7 +238,7 @@ def _is_swa(slot: Slot) -> bool:
 
 
 def _between_epochs(rank: RankState) -> RankState:
-    before_hooks = {key: each for key, each in rank.module.get(BEFORE_HOOKS, {}).items() if key == "fit"}
+    before_hooks = {key: each for key, each in rank.module.get(BEFORE_HOOKS, {}).items() if key != "epoch"}
     return replace(rank, feeds=[], sums={}, epoch_rng=None, module=rank.module | {BEFORE_HOOKS: before_hooks})
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -110,7 +111,12 @@ class _Restorer:
         return is_resized or (cause == "setup" and rules.has_new_settings)
 
     def _node_at(self, holder: str, path: str) -> Node | None:
-        return self._baselines[holder].nodes.get(path) if holder in self._baselines else None
+        if (baseline := self._baselines.get(holder)) is None:
+            return None
+        root, key = baseline.nodes[""], re.split(r"[.\[]", f"{path}.")[1]
+        if path not in baseline.nodes and key and self._is_set_here(root, key):  # A large value that `setup` has made.
+            self._watch.count_as_built(baseline, root, key, self._watch.foreign_to(self._holders))
+        return baseline.nodes.get(path)
 
     def _find(self, name: Any) -> Any:
         node = name[0] and self._node_at(*name)

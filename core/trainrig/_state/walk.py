@@ -190,6 +190,7 @@ def parts(value: Any, skips: Callable[[Any], bool] = never) -> Iterator[Any]:
                 waiting.append(iter(attributes(part).values()))
             elif kind in (Kind.LIST, Kind.TUPLE, Kind.DICT):
                 waiting.append(iter(dict.values(part)) if kind is Kind.DICT else base_of(part).__iter__(part))
+                waiting.append(iter(own_dict(part).values()))
 
 
 @per_class

@@ -147,10 +147,13 @@ class Watch:
             data = [(node, key) for node, key in made if _is_data(node.get(key), is_foreign, with_large_values)]
             flags = [(node, key) for node, key in made if data and type(node.get(key)) is bool]
             for node, key in (*data, *flags):
-                node.changed.discard(key)
-                del self.changes[node, key]
-                if path := node.path_to(key):
-                    baseline.add(path, node.get(key), is_foreign, is_data=node.is_data)
+                self.count_as_built(baseline, node, key, is_foreign)
+
+    def count_as_built(self, baseline: Baseline, node: Node, key: str, is_foreign: Callable[[Any], bool]) -> None:
+        node.changed.discard(key)
+        self.changes.pop((node, key), None)
+        if path := node.path_to(key):
+            baseline.add(path, node.get(key), is_foreign, is_data=node.is_data)
 
     def forget_all_but(self, kept: Collection[object]) -> None:
         """Between fits, so that their objects can be freed. Those that are kept may become holders again later."""

@@ -11,7 +11,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from mlflow import MlflowClient
-from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_MAX_RETRIES, MLFLOW_HTTP_REQUEST_TIMEOUT
+from mlflow.environment_variables import (
+    MLFLOW_HTTP_REQUEST_MAX_RETRIES,
+    MLFLOW_HTTP_REQUEST_TIMEOUT,
+    MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT,
+)
 from mlflow.exceptions import ERROR_CODE_TO_HTTP_STATUS, InvalidUrlException, MlflowException
 from mlflow.store.db.db_types import DATABASE_ENGINES
 from sqlalchemy import URL, NullPool, create_engine
@@ -58,6 +62,12 @@ class Connection:
         if self._engine not in DATABASE_ENGINES:
             self.client.get_experiment_by_name(experiment)
 
+    def end_run(self, run_id: str, status: str) -> None:
+        """MLflow then prints links to the run, which must not show a password that the address has."""
+        quiet = {MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT.name: True} if "@" in self._uri else {}
+        with _overridden({**(_overrides.get() or {}), **quiet}):
+            self.client.set_terminated(run_id, status)
+
     @contextmanager
     def refusals_explained(self) -> Iterator[None]:
         try:
@@ -95,6 +105,12 @@ def limited(seconds: float | None) -> Iterator[None]:
     values: dict[str, float] = {MLFLOW_HTTP_REQUEST_MAX_RETRIES.name: 0}
     if seconds and not MLFLOW_HTTP_REQUEST_TIMEOUT.defined:
         values[MLFLOW_HTTP_REQUEST_TIMEOUT.name] = seconds
+    with _overridden(values):
+        yield
+
+
+@contextmanager
+def _overridden(values: dict[str, float]) -> Iterator[None]:
     before = _overrides.set(values)
     try:
         yield
@@ -114,3 +130,4 @@ def _sqlite_uri(database: Path) -> str:
 
 _allow_override(MLFLOW_HTTP_REQUEST_MAX_RETRIES)
 _allow_override(MLFLOW_HTTP_REQUEST_TIMEOUT)
+_allow_override(MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT)

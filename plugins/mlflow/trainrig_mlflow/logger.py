@@ -1,5 +1,7 @@
 """Keeps an MLflow run equal to a run's metrics.jsonl. A value is sent only past the end of its curve there."""
 
+import logging
+import math
 import os
 import time
 from argparse import Namespace
@@ -16,7 +18,7 @@ from mlflow.entities import Metric, Param, RunTag
 from trainrig import ConfigError, Run, RunInfo, ServiceLogger, ServiceRow
 from trainrig_mlflow.connection import Connection, limited
 from trainrig_mlflow.names import as_key, as_text, flattened
-from trainrig_mlflow.tracking import open_run
+from trainrig_mlflow.tracking import ID_TAG, open_run
 
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _ERROR_TAG = "trainrig.error"
@@ -41,7 +43,7 @@ class MLflowLogger(ServiceLogger):
         super().__init__(run, live=live)
         if upload_best and not run.monitor:
             raise ConfigError("upload_best needs a best checkpoint. Set checkpoint.monitor.")
-        self._tags, self._upload_best, self._run_name = tags, upload_best, name
+        self._tags, self._upload_best, self._run_name, self._is_live = tags, upload_best, name, live
         self._connection = Connection(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"), run.folder.parent.parent)
         self._experiment_name = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or run.name
         self._given_id = run_id or os.environ.get("MLFLOW_RUN_ID") or None
@@ -111,8 +113,7 @@ class MLflowLogger(ServiceLogger):
         with self._connection.refusals_explained(), limited(_SECONDS_FOR_REQUEST):
             if self._stored is None:
                 with self.taking_long():
-                    name = self._run_name or self.run.version
-                    self._stored = open_run(self._connection, self.run, self._experiment_name, name, self._given_id)
+                    self._stored = self._open()
             stored = self._client.get_run(self._id)
             self._ends = {key: each.step for key, each in _latest(stored).items()}
             if self.is_training:
@@ -159,7 +160,7 @@ class MLflowLogger(ServiceLogger):
                     task()
             finally:
                 if self.is_training or stored.info.status == "RUNNING":  # It is new, or its process was killed.
-                    self._client.set_terminated(self._id, _STATUSES.get(status, "FAILED"))
+                    self._connection.end_run(self._id, _STATUSES.get(status, "FAILED"))
 
     @property
     def _client(self) -> MlflowClient:
@@ -169,6 +170,41 @@ class MLflowLogger(ServiceLogger):
     def _id(self) -> str:
         assert self._stored is not None
         return str(self._stored.info.run_id)
+
+    def _open(self) -> mlflow.entities.Run:
+        name = self._run_name or self.run.version
+        find = partial(open_run, self._connection, self.run, self._experiment_name, name, self._given_id)
+        stored = find()
+        if not (self.is_training and self._has_other_history(stored)):
+            return stored
+        if stored.info.status == "RUNNING" and stored.info.run_id != self._given_id:
+            self._client.update_run(stored.info.run_id, status="KILLED")
+        self._client.set_tag(stored.info.run_id, ID_TAG, f"{self.run.id}-discarded", synchronous=True)
+        logging.getLogger("trainrig").warning(
+            "MLflow's run %s has values that this folder has not, as after a backup was restored. It cannot take them "
+            "back, so a new MLflow run gets the whole history.",
+            stored.info.run_id,
+        )
+        return find()
+
+    def _has_other_history(self, stored: mlflow.entities.Run) -> bool:
+        """Whether a curve there ends past the step that training goes on from, or in another value than ours."""
+        if self._is_live and stored.info.status in ("RUNNING", "FAILED"):
+            return False  # A crash leaves live values ahead of the checkpoint.
+        ends, rows = _latest(stored), Run.open(self.run.folder).history
+        ours: dict[str, list[float]] = {"epoch": []}
+        for row in rows:
+            for name in row.keys() - {"stage", "step"}:
+                if end := ends.get(key := as_key(name)):
+                    values = ours.setdefault(key, [])
+                    if row["step"] == end.step and row[name] is not None:
+                        values.append(row[name])
+        return any(
+            ends[key].step > self.run.resumed_step
+            or (values and not self._is_live and not any(math.isclose(ends[key].value, each) for each in values))
+            for key, values in ours.items()
+            if key in ends
+        )
 
     def _log(self, **batch: list[Any]) -> None:
         self._client.log_batch(self._id, **batch, synchronous=True)

@@ -12,6 +12,7 @@ from trainrig_sweep._options import MAX_RUNS, SweepOptions, identity, notice
 from trainrig_sweep._space import Point, Space, described, label
 
 MOST_PROBLEMS = 10
+_TWINS = "a swept key has no effect, or only on a secret, which no run records: two points have one config."
 
 
 class Design:
@@ -68,7 +69,7 @@ class Design:
             else:
                 twin = by_config.setdefault(hash(identity(config | {"sweep": None})), name)
                 if twin != name:
-                    problems.setdefault("a swept key has no effect: two points have one config.", f"{twin}, and {name}")
+                    problems.setdefault(_TWINS, f"{twin}, and {name}")
             if len(problems) >= MOST_PROBLEMS:
                 break
         if problems:

@@ -161,7 +161,8 @@ def means(runs: Sequence[ListedRun], over: Sequence[str], others: Sequence[Liste
 
     def shared(run: ListedRun) -> dict[str, Any]:
         settings = {key: value for key, value in run.settings.items() if key not in left_out and is_ours(key)}
-        return settings | ({_PARENT: f"@{run.record.parent.step}"} if run.record.parent and _PARENT in settings else {})
+        parent = run.record.parent if _PARENT in settings else None
+        return settings | ({_PARENT: f"*@{parent.step}"} if parent else {})
 
     def lineage(run: ListedRun) -> str:
         parent = by_id.get(run.record.parent.id) if run.record.parent and _PARENT not in over else None

@@ -1,6 +1,8 @@
 """The plan for evaluating a run: its recorded config, without what only training needs, under the overrides."""
 
+import hashlib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,10 +16,11 @@ from trainrig._config.merge import merge
 from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.plan.planner import make_plan
 from trainrig._config.read import Patch, read_mapping, read_override
-from trainrig._config.record import LIVE
+from trainrig._config.record import LIVE, recorded
 from trainrig._config.runs.config_file import config_to_use, read_config
 from trainrig._config.runs.source import point_at_copy
-from trainrig._config.schema import DEFAULTS, StageKeys, sections_in
+from trainrig._config.schema import DEFAULTS, RECORDS, StageKeys, sections_in
+from trainrig._config.sources import X_KEY_OF_RUN
 from trainrig._config.tree import Node
 from trainrig._folder.record import read_record
 
@@ -30,10 +33,16 @@ _TRAINING_ONLY = ("start_from", "keep_optimizer", "sampler", "optimizer", "sched
 _DROPPED = ("keep_optimizer", "sampler", "optimizer", "schedulers", "num_nodes")
 _NOT_FOR_A_BATCH = ("weight_by", "metrics", "callbacks", "loggers", "strategy")
 _ALSO_DROPPED = {"example_call": _NOT_FOR_A_BATCH, "load_model": (*_NOT_FOR_A_BATCH, "data", "loss")}
+_MEASURED = re.compile(
+    r"(model|loss|metrics|weight_by|precision|trainer\.limit_test_batches"
+    r"|data(?!\.(num_workers|(eval_)?batch_size)$))([.\[].*)?"
+)
 
 
 def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Override], job: Job) -> Plan:
     """`trained` is the config of the process that trained, which still has live objects and secrets."""
+    if odd := [each for each in overrides if not isinstance(each, str | Mapping)]:
+        raise ConfigError(f"{odd[0]!r} is no override. Give KEY=VALUE or a mapping, and a file as checkpoint=.")
     layers = [read_override(each) if isinstance(each, str) else read_mapping(each) for each in overrides]
     tree = _recorded(folder, trained, job)
     needs_base = any(node.value is True for path, node in tree.walk() if path[-2:] == ("checkpoint", "trained_only"))
@@ -42,6 +51,8 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
     for layer in layers:
         if extends := layer.child("extends"):
             raise extends.origin.error("a run is evaluated with its own config. Give the settings as overrides.")
+        if x_key := next((key for key in layer.value if str(key).startswith("x-") and key not in RECORDS), None):
+            raise layer.value[x_key].origin.error(X_KEY_OF_RUN)
         stages = layer.get("stages")
         patched = stages.value.values() if stages and isinstance(stages.value, Patch) else ()
         for section in (layer, *patched):
@@ -98,6 +109,16 @@ def lost_start_files(plan: Plan, folder: Path, used: StagePlan) -> list[str]:
 
 def is_override(node: Node) -> bool:
     return node.origin.is_override or node.origin.source == "mapping"
+
+
+def label_of_overrides(stage: StagePlan) -> str | None:
+    """A short digest of those that change what a test measures. None if there are none."""
+    given = sorted(
+        f"{dotted(path)}={recorded(node, path)}"
+        for path, node in stage.tree.walk()
+        if is_override(node) and not node.children() and _MEASURED.fullmatch(dotted(path))
+    )
+    return hashlib.sha256(ascii(given).encode()).hexdigest()[:6] if given else None
 
 
 def evaluation_config(plan: Plan, folder: Path | None) -> dict[str, Any]:

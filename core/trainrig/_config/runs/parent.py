@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,10 +70,25 @@ def sources_of(given: str | os.PathLike[str], *, resume: bool) -> list[str]:
     if resume and is_branch_of(folder, given):
         folder = parent_of(folder) or folder
     sources = [str(intact_file(folder)), "version=null"]
-    if (last := last_place(folder)) and not (last.is_dir() and folders.with_id(last, folders.id_of(folder) or "")):
+    if (last := last_place(folder)) and not any(map(folder.samefile, folders.runs_in(last))):
+        _refuse_copied_project(folder, last)
         place = {"work_dir": str(folder.parents[1]), "name": folder.parent.name}  # The branch goes beside it.
         sources += [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in place.items()]
     return sources
+
+
+def _refuse_copied_project(folder: Path, last: Path) -> None:
+    """A run's config names the project that trained it, also where the run now lies in a copy of that project."""
+    if (record := record_if_any(folder)) is None or not record.source_root:
+        return
+    for file in (Path(record.source_root, name) for name in record.source_checksums):
+        with suppress(ValueError):  # On Windows, they are on two drives.
+            copy = (folder.parent / os.path.relpath(file, last.resolve())).resolve()
+            if os.path.isfile(file) and os.path.isfile(copy) and not copy.samefile(file):
+                raise ConfigError(
+                    f"--from: {folder} now lies in the project that has {copy}, but its config names {file}. Give "
+                    f"the config of the project that is meant: engine train CONFIG --from {shlex.quote(str(folder))}"
+                )
 
 
 def last_place(folder: Path) -> Path | None:

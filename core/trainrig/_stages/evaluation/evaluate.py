@@ -22,7 +22,7 @@ from trainrig._checkpoints.top_k import TopK
 from trainrig._checkpoints.view import RunCheckpoints
 from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.plan.slots import Slot
-from trainrig._config.runs.evaluation_plan import evaluation_config
+from trainrig._config.runs.evaluation_plan import evaluation_config, label_of_overrides
 from trainrig._config.tree import Live
 from trainrig._folder.atomic import nearest_folder
 from trainrig._folder.checkpoint_choice import Choice
@@ -58,6 +58,8 @@ def validate(plan: Plan, hardware: Hardware, *, folder: Path | None, choice: Cho
 def test(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice) -> dict[str, float]:
     with _evaluation(plan, hardware, folder, choice, "test") as (setup, loggers):
         loader = _loader(setup, "test")
+        if label := label_of_overrides(setup.stage):
+            loggers.set_apart(f"-{label}")
         with closing(Watcher("test", setup, loggers)) as watcher, setup.running(watcher):
             setup.trainer.test(setup.module, loader, datamodule=setup.data_module, verbose=False)
         return {name: float(value) for name, value in setup.trainer.callback_metrics.items()}

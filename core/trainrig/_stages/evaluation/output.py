@@ -4,6 +4,7 @@ import os
 import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,7 +13,7 @@ import torch
 
 from trainrig._base.errors import ConfigError, RunFailed, trouble_in
 from trainrig._base.terminal import say
-from trainrig._folder.outputs import writing_output
+from trainrig._folder.outputs import is_replaceable, writing_output
 from trainrig._stages.evaluation.collected import Collected
 from trainrig._stages.evaluation.formats import FORMATS, Format
 from trainrig._stages.evaluation.rows import PerLoader
@@ -30,7 +31,8 @@ def write_predictions(loaders: Sequence[Collected], file: Path) -> None:
             else:
                 torch.save(_loadable(whole(loaders)), stream)
     except (TypeError, ValueError) as error:
-        kept = file.with_name(f"{file.name}.pt")
+        names = (f"{file.name}.{number}.pt" if number else f"{file.name}.pt" for number in count())
+        kept = next(filter(is_replaceable, map(file.with_name, names)))
         with writing_output(kept) as stream:
             torch.save(_loadable(whole(loaders)), stream)
         raise ConfigError(f"--output: the predictions do not fit {file.suffix}: {error}. They are in {kept}.") from None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers import Logger, MLFlowLogger
 from PIL import Image
 
 from trainrig._base.secrets import hide_secrets
@@ -16,7 +16,8 @@ from trainrig._checkpoints.hyperparameters import without_secrets
 from trainrig._folder import history
 from trainrig._lightning.patches import held_open
 from trainrig._registry.contracts import RunInfo
-from trainrig._trainer.reporting.services import Services, is_scalar
+from trainrig._trainer.reporting import stock_mlflow
+from trainrig._trainer.reporting.services import ServiceLogger, Services, is_scalar
 from trainrig._trainer.reporting.silent import SilentLogger
 
 
@@ -38,6 +39,7 @@ class Loggers:
         self._real = [each for each in shown if is_rank_zero and not isinstance(each, SilentLogger)]
         self.services = Services(run, self._real)
         self._log_metrics = {id(each): each.log_metrics for each in self._real}
+        self._suffixes: dict[int, str] = {}
         self._failed: set[int] = set()
         self._is_sending_image = False
 
@@ -50,7 +52,9 @@ class Loggers:
                 for logger in self._real:
                     if follow_run_step := getattr(logger, "follow_run_step", None):
                         follow_run_step(lambda: self.step)
-                    if hyperparameters is not None:
+                    if hyperparameters is not None and isinstance(logger, MLFlowLogger):
+                        stock_mlflow.log_hyperparameters(logger, hyperparameters)
+                    elif hyperparameters is not None:
                         logger.log_hyperparams(dict(hyperparameters))
                     opened.append(logger)
                 if hyperparameters is not None:
@@ -62,11 +66,20 @@ class Loggers:
                 status = "success"
         finally:
             for logger in opened:
-                self._guarded(logger, logger.finalize, status)
+                if isinstance(logger, MLFlowLogger):
+                    self._guarded(logger, stock_mlflow.finalize, logger, status)
+                else:
+                    self._guarded(logger, logger.finalize, status)
+
+    def set_apart(self, suffix: str) -> None:
+        """A service shows one value for each name, so results that are not the run's own get other names there."""
+        self._suffixes = {id(each): suffix for each in self._real if isinstance(each, ServiceLogger)}
+        for service in (each.service for each in self._real if isinstance(each, ServiceLogger)):
+            notice(f"The overrides change what is measured, so in {service} the names of these results end in {suffix}")
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         for logger in self._real:
-            self._guarded(logger, self._log_metrics[id(logger)], dict(metrics), step)
+            self._guarded(logger, self._log_metrics[id(logger)], self._named(logger, metrics), step)
 
     def log_graph(self, module: Any) -> None:
         for logger in self._real:
@@ -91,6 +104,11 @@ class Loggers:
             safe = "".join(char if char.isalnum() or char in "-_" else "_" for char in name)
             image.save(folder / f"{safe}-step{self.step}.png")
 
+    def _named(self, logger: Logger, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        if suffix := self._suffixes.get(id(logger)):
+            return {name if name in history.OWN_KEYS else name + suffix: value for name, value in metrics.items()}
+        return dict(metrics)
+
     def _routed(self, logger: Logger) -> Any:
         log_metrics, log_hyperparams, save = logger.log_metrics, logger.log_hyperparams, logger.save
 
@@ -99,7 +117,8 @@ class Loggers:
                 return log_metrics(metrics, step)
             self.logged_directly.update({name: value for name, value in metrics.items() if is_scalar(value)})
             metrics = {name: hide_secrets(each) if isinstance(each, str) else each for name, each in metrics.items()}
-            self._guarded(logger, log_metrics, metrics, self.step if step is None else step + self.steps_before)
+            step = self.step if step is None else step + self.steps_before
+            self._guarded(logger, log_metrics, self._named(logger, metrics), step)
 
         def log_without_secrets(params: Any, *args: Any, **kwargs: Any) -> None:
             log_hyperparams(without_secrets(params), *args, **kwargs)

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import re
 import threading
 import time
 from abc import abstractmethod
@@ -17,7 +16,7 @@ import torch
 from lightning.pytorch.loggers import Logger
 
 from trainrig._base.errors import ConfigError
-from trainrig._base.secrets import hide_secrets
+from trainrig._base.secrets import hide_secrets, without_logins
 from trainrig._base.terminal import notice
 from trainrig._folder import heartbeat, history
 from trainrig._folder.folder import current_record
@@ -280,7 +279,7 @@ class _Sender:
         while error and not isinstance(error, ConfigError) and (cause := error.__cause__ or error.__context__):
             error = cause
         text = hide_secrets((str(error) or type(error).__name__) if error else "it does not answer").strip()
-        text = re.sub(r"(?<=://)[^/@\s]+@", "", text)  # An address may hold a password.
+        text = without_logins(text)
         return text if isinstance(self._failure, ConfigError) else text.partition("\n")[0][:300].rstrip(".")
 
 
