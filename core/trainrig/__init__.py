@@ -40,12 +40,13 @@ if TYPE_CHECKING:
         kill_process_group,
     )
     from trainrig._processes.signals import STOP_SIGNALS, handle_stop_signals
+    from trainrig._script.attaching import attach as attach
     from trainrig._stages.monitor import Monitor
     from trainrig._trainer.reporting.images import log_image
     from trainrig._trainer.reporting.services import ServiceLogger as ServiceLogger
     from trainrig._trainer.reporting.services import ServiceRow as ServiceRow
 
-# `import *` stays light, so it leaves out the loggers' base, which needs Lightning.
+# `import *` stays light, so it leaves out `attach` and the loggers' base, which need Lightning.
 __all__ = [
     "STOP_SIGNALS",
     "CheckpointStore",
@@ -97,6 +98,7 @@ _ON_FIRST_USE = {
     "ServiceLogger": "_trainer.reporting.services",
     "ServiceRow": "_trainer.reporting.services",
     "Step": "_lightning.step",
+    "attach": "_script.attaching",
     "connect_to_parent": "_processes.children",
     "end_with_parent": "_processes.children",
     "forks_can_use_devices": "_processes.children",

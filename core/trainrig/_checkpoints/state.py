@@ -87,6 +87,8 @@ class StageState:
     built_as: State | None = None
     """The optimizers' settings as they were built."""
     branch: BranchNote | None = None
+    script: State | None = None
+    """What only an attached Trainer saves."""
     format: int = field(default=FORMAT)
 
     def of_rank(self, rank: int, size: int) -> RankState:

@@ -122,6 +122,11 @@ class RunRecord(_Section):
         return {"id": self.id, "created": self.created, "seed": self.seed}
 
     @property
+    def of_script(self) -> dict[str, Any] | None:
+        """What an attached Trainer has recorded. Such a run has no config."""
+        return (self.model_extra or {}).get("script")
+
+    @property
     def ids(self) -> list[str]:
         """From the original's to its own."""
         return [*self.former_ids, self.id]

@@ -104,7 +104,7 @@ def listed_runs(work_dir: Path) -> list[ListedRun]:
     for folder, record in sorted(records.items(), key=lambda run: run[0].parent):
         job = states.get(folder) or (f"job {record.job.id}" if record.job else None)
         try:
-            config = {} if record.status == _SUBMITTED else read_config(folder).plain()
+            config = {} if record.status == _SUBMITTED or record.of_script else read_config(folder).plain()
         except ConfigError as error:
             notice(str(error))
             config = {}

@@ -106,6 +106,11 @@ def _read_if_sound(folder: Path) -> Node | None:
 
 
 def _read(folder: Path) -> Node:
+    if (record := record_if_any(folder)) and record.of_script is not None:
+        raise ConfigError(
+            f"{folder} was trained by a script, with trainrig.attach, so it has no config. Resume or evaluate it from "
+            "that script: checkpoints/last.ckpt is a Lightning checkpoint."
+        )
     try:
         tree = read_file(folder / FILE)
         merged = merge(None, tree)

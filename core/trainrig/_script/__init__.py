@@ -1,0 +1,1 @@
+"""Makes the stock Trainer of a user's own script resumable."""
