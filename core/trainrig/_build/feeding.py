@@ -26,7 +26,7 @@ from trainrig._data.workers import WorkerPolicy
 from trainrig._lightning.patches import patched
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import RunInfo
-from trainrig._state.generators import FirstStates, Twins, parts_of
+from trainrig._state.generators import FirstStates, PairedGenerators, parts_of
 from trainrig._state.randomness import derive, seeded
 from trainrig._state.walk import is_stateful
 from trainrig._state.watch import Holder
@@ -82,7 +82,7 @@ class StageData:
         feed = self.feeds_of("train")[0]
         if not isinstance(feed, IndexedFeed):
             return None
-        samples = length_of(feed.order.sampler if feed.order.batch_size else feed.shown.dataset)
+        samples = length_of(feed.order.sampler if feed.order.batch_size else feed.user_loader.dataset)
         return samples and samples // feed.world.size
 
     @contextmanager
@@ -112,14 +112,14 @@ class StageData:
     def feeds(self, split: str, loaders: Sequence[Any]) -> list[Feed]:
         if split in self._undo:
             self._undo[split].close()
-        undo, twins = self._undo.setdefault(split, ExitStack()), Twins(self._first_states)
+        undo, paired = self._undo.setdefault(split, ExitStack()), PairedGenerators(self._first_states)
         before = self.feeds_of(split)
-        feeds = self._feeds[split] = [self.feed(loader, split, index, twins) for index, loader in enumerate(loaders)]
+        feeds = self._feeds[split] = [self.feed(loader, split, index, paired) for index, loader in enumerate(loaders)]
         for loader, feed in zip(loaders, feeds, strict=True):
             feed.around_first_fetches = self._around_fetches
             undo.callback(feed.close)
-            if hasattr(feed.shown, "__dict__") and not hasattr(feed.shown, "loader"):
-                undo.enter_context(patched(feed.shown, "loader", loader))
+            if hasattr(feed.user_loader, "__dict__") and not hasattr(feed.user_loader, "loader"):
+                undo.enter_context(patched(feed.user_loader, "loader", loader))
         if self._kept_splits:
             self._kept_splits.see(split, loaders)
         if split == "train":
@@ -141,7 +141,7 @@ class StageData:
 
     def _lasting_number(self, feed: Feed) -> int:
         """Which of those the feed reads, counted from 1, or else 0. Workers read copies, which a reload ends."""
-        if not isinstance(feed, StreamFeed) or getattr(feed.shown, "num_workers", None):
+        if not isinstance(feed, StreamFeed) or getattr(feed.user_loader, "num_workers", None):
             return 0
         return next((number for number, each in enumerate(self._lasting or (), 1) if each is feed.stream), 0)
 
@@ -162,7 +162,7 @@ class StageData:
         for split, index, feed in ((x, at, each) for x in ("train", "val") for at, each in enumerate(self.feeds_of(x))):
             if isinstance(feed, IndexedFeed):
                 samplers = feed.samplers if split == "train" else []
-                found += holders_of_loader(feed.shown, split, index, samplers)
+                found += holders_of_loader(feed.user_loader, split, index, samplers)
         return found
 
     def replayed(self) -> set[int]:
@@ -209,7 +209,7 @@ class StageData:
         for undo in self._undo.values():
             undo.close()
 
-    def feed(self, loader: Any, split: str, index: int, twins: Twins | None = None) -> Feed:
+    def feed(self, loader: Any, split: str, index: int, paired: PairedGenerators | None = None) -> Feed:
         training, seed = split == "train", derive(self._run.seed, split, index)
         keys = self._stage.keys.data
         settings = StreamSettings(
@@ -219,7 +219,7 @@ class StageData:
             self._settings.refuse_for_opaque(loader, split)
             return StreamFeed(loader, training, settings, self._world, None, self.workers)
         configured = self._settings.apply(loader, split)
-        shown, is_stream = configured.loader, isinstance(loader.dataset, IterableDataset)
+        user_loader, is_stream = configured.loader, isinstance(loader.dataset, IterableDataset)
         if training:
             self.batch_size = configured.batch_size
         policy = WorkerPolicy(
@@ -228,14 +228,16 @@ class StageData:
             is_among_first=index < _SETS_WITH_IDLE_WORKERS,
         )
         if is_stream:
-            return StreamFeed(shown, training, settings, self._world, policy, self.workers)
+            return StreamFeed(user_loader, training, settings, self._world, policy, self.workers)
 
         batch_seed = derive(seed, self._stage.index, self._world.rank) if training else seed
-        seeds = Seeds(order=seed, batches=batch_seed, twins=twins or Twins(self._first_states))
+        seeds = Seeds(order=seed, batches=batch_seed, paired=paired or PairedGenerators(self._first_states))
         world = self._world if self._shards else World()
-        selection = self._splits.see(f"{split} {index}", shown.dataset, getattr(shown.batch_sampler, "sampler", None))
+        selection = self._splits.see(
+            f"{split} {index}", user_loader.dataset, getattr(user_loader.batch_sampler, "sampler", None)
+        )
         feed = IndexedFeed(
-            shown,
+            user_loader,
             training,
             seeds,
             policy,
@@ -247,8 +249,8 @@ class StageData:
         )
         if feed.world.size > 1:  # As under Lightning, each rank's loader has its own share.
             self._splits.align(selection)
-            name = "sampler" if shown.batch_sampler is None else "batch_sampler"
-            feed.shown = altered(shown, **{name: RankBatches(getattr(shown, name), feed)})
+            name = "sampler" if user_loader.batch_sampler is None else "batch_sampler"
+            feed.user_loader = altered(user_loader, **{name: RankBatches(getattr(user_loader, name), feed)})
         self._check_lengths(feed, split)
         return feed
 
@@ -263,7 +265,7 @@ class StageData:
 
     def _check_lengths(self, feed: IndexedFeed, split: str) -> None:
         order = feed.order
-        if length_of(feed.shown.dataset) == 0 or length_of(order.sampler) == 0:
+        if length_of(feed.user_loader.dataset) == 0 or length_of(order.sampler) == 0:
             raise self._stage.error(f"the {split} data set is empty.", "data", split)
         if not feed.training:
             return

@@ -26,7 +26,7 @@ from trainrig._data.draws import Draws
 from trainrig._registry.imports import load
 from trainrig._registry.old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._state.generators import FirstStates
-from trainrig._state.layers import InitialLayers
+from trainrig._state.layers import InitialModuleState
 from trainrig._state.randomness import derive, seed_everything, seeded, undisturbed
 from trainrig._state.watch import Watch, holders_of_modules, tensors_of
 
@@ -80,7 +80,7 @@ class RunObjects:
 
     def renew_model(self) -> None:
         """A sharded model cannot be made whole again, so each stage builds its own, as a resumed one does."""
-        del self.model, self.initial_layers, self.watch
+        del self.model, self.initial_module_state, self.watch
         if self.hardware.shards:
             gc.collect()  # The Trainer's cycles hold the weights and the optimizer's state.
         self.model = _build_model(self.plan, self.hardware, self.seed, throwaway=True)
@@ -90,7 +90,7 @@ class RunObjects:
     def _note_model(self) -> None:
         name, index = self.hardware.device.name, self.hardware.index
         self.device = torch.device("cpu") if name == "cpu" else torch.device(name, index)
-        self.initial_layers, self.watch = InitialLayers(self.model), Watch(self.device)
+        self.initial_module_state, self.watch = InitialModuleState(self.model), Watch(self.device)
         self.observe_model(self.plan.stages[0])
         self.watch.look("setup")
 
@@ -133,7 +133,7 @@ class RunObjects:
     def redrawn_buffers(self) -> dict[str, str]:
         """Their digests under a seed that training does not use."""
         with undisturbed(self.hardware.device, self.hardware.index):
-            return InitialLayers(
+            return InitialModuleState(
                 _build_model(self.plan, self.hardware, derive(self.seed, "again"), throwaway=True)
             ).buffers
 

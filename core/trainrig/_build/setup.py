@@ -152,7 +152,7 @@ class StageSetup:
     def data_prepared(self) -> None:
         seed_everything(self.run.seed)  # `setup` must split the data alike on every rank, stage and resume.
         self._undo.enter_context(self._compiled_before)
-        self._compiled_before.enter_context(wrappers_off(self.module, stays=self.objects.initial_layers.has))
+        self._compiled_before.enter_context(wrappers_off(self.module, stays=self.objects.initial_module_state.has))
         ours = (self.run.folder / "checkpoints").resolve()
         for index, callback in enumerate(self.trainer.callbacks):
             is_after_average = any(map(patches.swaps_weights, self.trainer.callbacks[:index]))
@@ -180,8 +180,8 @@ class StageSetup:
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()
         # On resume, BaseFinetuning has put saved groups in their place, which would hide a branch's new settings.
-        for group, built in zip(self._parameter_groups(), self._built_groups, strict=False):
-            for each, first in zip(group, built, strict=False):
+        for groups, built in zip(self._parameter_groups(), self._built_groups, strict=False):
+            for each, first in zip(groups, built, strict=False):
                 each.update({key: value for key, value in first.items() if key not in ("params", "param_names")})
         if (factor := self.changes.lr_scale) == 1:
             return

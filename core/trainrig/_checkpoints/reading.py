@@ -89,7 +89,7 @@ def best_checkpoint(store: CheckpointStore, run_folder: Path) -> Path | None:
         if is_wanted(found):
             return file
         found = f"{file} is not the best of step {best.step} that run.json records: it is from step {found.step}."
-    if twin := _scored_twin(store, file, ranked_name(best.stage, best.step), record, is_wanted):
+    if twin := _scored_copy(store, file, ranked_name(best.stage, best.step), record, is_wanted):
         return _standing_in(twin, found)
     raise Damaged(f"{found} No other file has those weights. {_way_out(file)}")
 
@@ -155,13 +155,13 @@ def previous_in_stage(store: CheckpointStore, last: Path, stage: int) -> tuple[P
     return (file, found) if found.stage == stage and found.resumable and not found.stages[-1].ended_by else None
 
 
-def sound_or_twin(store: CheckpointStore, file: Path, ranked: str) -> Path | None:
+def intact_copy(store: CheckpointStore, file: Path, ranked: str) -> Path | None:
     """`file` if it holds the checkpoint that was ranked under the name `ranked`, or else another file that does."""
     record, step = record_if_any(file.parent.parent), int(ranked.removesuffix(".ckpt").rpartition("-step")[2])
     found = _own_state(store, file, record)
     if isinstance(found, StageState) and found.step == step:
         return file
-    twin = _scored_twin(store, file, ranked, record, lambda state: state.step == step)
+    twin = _scored_copy(store, file, ranked, record, lambda state: state.step == step)
     if isinstance(found, str):
         return twin and _standing_in(twin, found)
     if file.name == BEST and found.step > step and _is_new_best(found):
@@ -169,7 +169,7 @@ def sound_or_twin(store: CheckpointStore, file: Path, ranked: str) -> Path | Non
     return twin and _standing_in(twin, f"{file} is from step {found.step}, and should be from step {step}.")
 
 
-def _scored_twin(
+def _scored_copy(
     store: CheckpointStore, file: Path, ranked: str, record: RunRecord | None, is_wanted: Callable[[StageState], bool]
 ) -> Path | None:
     twins = [file.with_name(name) for name in (ranked, BEST, PREVIOUS, LAST) if name != file.name]

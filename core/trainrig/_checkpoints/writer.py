@@ -17,8 +17,8 @@ _LONGEST_REST = 1.0
 _RESTS_PER_WRITE = 50
 
 
-class Occasion(NamedTuple):
-    """What goes with one checkpoint."""
+class SaveRequest(NamedTuple):
+    """Where to write a checkpoint, how to check it first, and what to call once it is on disk."""
 
     to: Destination
     check: Callable[[dict[str, Any]], None]
@@ -41,7 +41,7 @@ class Writer:
         self._snapshots = Snapshots(copies=background, unsafe=store.unsafe)
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
-        self._held: tuple[dict[str, Any], Occasion] | None = None
+        self._held: tuple[dict[str, Any], SaveRequest] | None = None
         self._rests_until = 0.0
 
     @property
@@ -52,15 +52,15 @@ class Writer:
     def is_idle(self) -> bool:
         return self._held is None and (self._thread is None or not self._thread.is_alive())
 
-    def write(self, checkpoint: dict[str, Any], occasion: Occasion, *, may_hold: bool) -> None:
+    def write(self, checkpoint: dict[str, Any], request: SaveRequest, *, may_hold: bool) -> None:
         """A checkpoint that is being held is dropped. To keep it, call `wait` first."""
         self._join()  # The buffers are in use until then.
         if self._held:
-            occasion.check(checkpoint["state_dict"])  # Bad weights must not take the place of good ones.
-            dropped, to, self._held = self._held[1].to, occasion.to, None
+            request.check(checkpoint["state_dict"])  # Bad weights must not take the place of good ones.
+            dropped, to, self._held = self._held[1].to, request.to, None
             obsolete = [name for name in (*dropped.obsolete, *to.obsolete) if name != dropped.ranked]
-            occasion = occasion._replace(to=replace(to, obsolete=obsolete))
-        self._held = self._snapshots.take(self._store.prepare(checkpoint)), occasion
+            request = request._replace(to=replace(to, obsolete=obsolete))
+        self._held = self._snapshots.take(self._store.prepare(checkpoint)), request
         if not self._keeps_buffers:
             self._snapshots.drop_buffers()
         if not (may_hold and self._background):
@@ -78,14 +78,14 @@ class Writer:
     def _release(self) -> None:
         if self._held is None:
             return
-        (snapshot, occasion), self._held = self._held, None
-        then = occasion.begin()
+        (snapshot, request), self._held = self._held, None
+        then = request.begin()
 
         def work() -> None:
             began = time.monotonic()
             try:
-                occasion.check(snapshot["state_dict"])
-                self._store.write(snapshot, self._folder, occasion.to)
+                request.check(snapshot["state_dict"])
+                self._store.write(snapshot, self._folder, request.to)
                 then()
             except BaseException as error:  # Raised again on the training thread.
                 self._failure = error

@@ -28,12 +28,12 @@ class Seek:
 class Feed(ABC):
     """Gives the batches of one loader from any position.
 
-    `shown` is the real loader that users' code sees. The feed reads it anew for each pass, so changes to it count,
-    and keeps its own place, so iterating it disturbs nothing.
+    `user_loader` is the real loader, which users' code sees. The feed reads it anew for each pass, so changes to it
+    count, and keeps its own place, so iterating it disturbs nothing.
     """
 
-    def __init__(self, shown: Any, training: bool) -> None:
-        self.shown, self.training = shown, training
+    def __init__(self, user_loader: Any, training: bool) -> None:
+        self.user_loader, self.training = user_loader, training
         self.batch_indices: Sequence[Any] = []
         """The indices of each batch of an evaluation's pass, where there are such."""
         self.batch_sizes: list[int | None] = []
@@ -47,9 +47,9 @@ class Feed(ABC):
 
     def __getattr__(self, name: str) -> Any:
         # Lightning reads a few attributes, such as the sampler. It must not save or restore the loader by itself.
-        if name.startswith("_") or name in ("shown", "state_dict", "load_state_dict"):
+        if name.startswith("_") or name in ("user_loader", "state_dict", "load_state_dict"):
             raise AttributeError(name)
-        return getattr(self.shown, name)
+        return getattr(self.user_loader, name)
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches() if self.is_ready else iter(())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from trainrig._state.generators import Twins
+from trainrig._state.generators import PairedGenerators
 from trainrig._state.randomness import derive, seed_host, seeded
 
 _GATHERED_BYTES = 2**20
@@ -24,9 +24,11 @@ class Task(NamedTuple):
 class Fetch(Dataset[Any]):
     """Loads and collates one batch under a seed of its own, whichever process does it."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool, seed: int, twins: Twins) -> None:
+    def __init__(
+        self, dataset: Any, collate: Callable[[Any], Any], batched: bool, seed: int, paired: PairedGenerators
+    ) -> None:
         self.dataset, self._collate, self._batched, self._seed = dataset, collate, batched, seed
-        self.generators = twins.reseeded(seed, dataset, collate)
+        self.generators = paired.reseeded(seed, dataset, collate)
 
     @property
     def tensors(self) -> Sequence[torch.Tensor]:

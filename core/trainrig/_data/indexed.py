@@ -24,7 +24,7 @@ from trainrig._data.pool import WorkersLost, WorkerWatch
 from trainrig._data.shares import EVEN, Share
 from trainrig._data.splits import has_own_samples
 from trainrig._ranks.world import World
-from trainrig._state.generators import Twins, own_generators
+from trainrig._state.generators import PairedGenerators, own_generators
 from trainrig._state.randomness import derive
 from trainrig._state.walk import own_dict
 
@@ -33,13 +33,13 @@ from trainrig._state.walk import own_dict
 class Seeds:
     order: int
     batches: int
-    twins: Twins
+    paired: PairedGenerators
 
 
 class IndexedFeed(Feed):
     def __init__(
         self,
-        shown: data.DataLoader[Any],
+        user_loader: data.DataLoader[Any],
         training: bool,
         seeds: Seeds,
         policy: workers.WorkerPolicy,
@@ -55,11 +55,11 @@ class IndexedFeed(Feed):
         `fewest` is the number of samples that a rank needs for a training batch. Without `is_exact`, a resume goes on
         whatever order the sampler gives.
         """
-        super().__init__(shown, training)
+        super().__init__(user_loader, training)
         self._seeds, self._policy, self._keeps_batches_whole = seeds, policy, keeps_batches_whole
         self._watch = watch
         self._workers = IndexedWorkers(policy, watch, derive(seeds.order, "workers"), training=training)
-        self._held_over: dict[int, tuple[Iterator[Any], Any]] = {}
+        self._lookahead: dict[int, tuple[Iterator[Any], Any]] = {}
         self._fewest, self._is_exact = fewest, is_exact
         self.world = self._all_ranks = world
         if world.size > 1 and self._is_sharded_by_user():
@@ -80,27 +80,27 @@ class IndexedFeed(Feed):
         self._passes: int | None = None
         self._epochs_first_pass = 0
         self._first_length, self._has_changed_length = self.stated_length, False
-        self._samples_at_seek = self._samples_before_hooks = length_of(shown.dataset)
+        self._samples_at_seek = self._samples_before_hooks = length_of(user_loader.dataset)
 
     @property
     def order(self) -> Order:
         """As the loader has it now."""
-        grouping = self.shown.batch_sampler
+        grouping = self.user_loader.batch_sampler
         grouping = grouping.whole if isinstance(grouping, RankBatches) else grouping
         if type(grouping) in (data.BatchSampler, StatefulBatchSampler) and not self._keeps_batches_whole:
             sampler, size, drop_last = grouping.sampler, grouping.batch_size, grouping.drop_last
         else:
-            sampler, size, drop_last = self.shown.sampler if grouping is None else grouping, None, False
+            sampler, size, drop_last = self.user_loader.sampler if grouping is None else grouping, None, False
             sampler = sampler.whole if isinstance(sampler, RankBatches) else sampler
         seed = self._seeds.order
-        return Order(sampler, size, drop_last, self.training, seed, self.world, self._held_over, self._fewest)
+        return Order(sampler, size, drop_last, self.training, seed, self.world, self._lookahead, self._fewest)
 
     @property
     @override
     def stated_length(self) -> int | None:
         batches = self.order.batches()
-        if batches is not None and type(self.shown).__len__ is not data.DataLoader.__len__:
-            return min(batches, len(self.shown))
+        if batches is not None and type(self.user_loader).__len__ is not data.DataLoader.__len__:
+            return min(batches, len(self.user_loader))
         return batches
 
     @property
@@ -108,8 +108,8 @@ class IndexedFeed(Feed):
     def length(self) -> int | None:
         if not (self.training or self.is_ready) or self._pass is None or self._pass.length is None:
             return self.stated_length
-        has_own_length = type(self.shown).__len__ is not data.DataLoader.__len__
-        return min(self._pass.length, len(self.shown)) if has_own_length else self._pass.length
+        has_own_length = type(self.user_loader).__len__ is not data.DataLoader.__len__
+        return min(self._pass.length, len(self.user_loader)) if has_own_length else self._pass.length
 
     @override
     def share(self, position: int) -> Share:
@@ -126,7 +126,7 @@ class IndexedFeed(Feed):
     @property
     def samplers(self) -> list[Any]:
         """The user's own, from the outermost in."""
-        outer = self.shown.sampler if self.shown.batch_sampler is None else self.shown.batch_sampler
+        outer = self.user_loader.sampler if self.user_loader.batch_sampler is None else self.user_loader.batch_sampler
         outer = outer.whole if isinstance(outer, RankBatches) else outer
         inner = own_dict(outer).get("sampler", outer)
         return [outer] if inner is outer else [outer, inner]
@@ -151,7 +151,7 @@ class IndexedFeed(Feed):
 
     @override
     def begin_epoch(self, epoch: int, state: Mapping[str, Any] | None) -> None:
-        self._samples_before_hooks = length_of(self.shown.dataset)
+        self._samples_before_hooks = length_of(self.user_loader.dataset)
 
     @property
     @override
@@ -176,7 +176,7 @@ class IndexedFeed(Feed):
         self._epoch, self._passes, self._epochs_first_pass = to.epoch, to.passes, to.epoch * (to.passes or 1)
         self._next_pass = self._epochs_first_pass + done
         saved = to.state if to.state and to.state.get("last_pass") is not None else None
-        self._samples_at_seek, self.is_ready = length_of(self.shown.dataset), True
+        self._samples_at_seek, self.is_ready = length_of(self.user_loader.dataset), True
         is_within = bool(saved and saved["last_pass"] == self._next_pass and self._skip)
         if saved and self._all_ranks.all_reduce_max(saved.get("has_sampler", False))[0]:
             # The sampler has its state back, so drawing a pass again would take it too far.
@@ -196,7 +196,7 @@ class IndexedFeed(Feed):
 
     @override
     def state(self, position: int) -> dict[str, Any]:
-        drawn, samples = self._pass, length_of(self.shown.dataset)
+        drawn, samples = self._pass, length_of(self.user_loader.dataset)
         return {
             "drawn": [list(each) for each in self._drawn],
             "last_pass": drawn and drawn.number,
@@ -232,7 +232,7 @@ class IndexedFeed(Feed):
         return self._fetch[Task(0, 0, indices)]
 
     def peek(self) -> Iterator[Any]:
-        """This rank's indices, for users' code that iterates the shown loader, possibly on this rank alone."""
+        """This rank's indices, for users' code that iterates its loader, possibly on this rank alone."""
         return self.order.indices(self._pass.number if self._pass else 0, skip=0)
 
     def _draw(self, number: int) -> Pass:
@@ -247,7 +247,7 @@ class IndexedFeed(Feed):
         return drawn
 
     def _is_sharded_by_user(self) -> bool:
-        dataset = self.shown.dataset
+        dataset = self.user_loader.dataset
         return self.order.is_sharded_by_user(dataset) or has_own_samples(dataset, self.world)
 
     @property
@@ -322,25 +322,25 @@ class IndexedFeed(Feed):
         is_lost = at_seek != at_save != self._samples_at_seek == self._samples_before_hooks
         if self._all_ranks.all_reduce_max(is_lost)[0] and self._is_exact:
             raise ConfigError(
-                f"data.resume: your code had resized {type(self.shown.dataset).__name__} to {at_save} samples when "
-                f"the run stopped, and now it has {self._samples_at_seek}. Restore that in the load_state_dict() of "
-                "a callback or a DataModule. To go on regardless, set data.resume: inexact."
+                f"data.resume: your code had resized {type(self.user_loader.dataset).__name__} to {at_save} samples "
+                f"when the run stopped, and now it has {self._samples_at_seek}. Restore that in the load_state_dict() "
+                "of a callback or a DataModule. To go on regardless, set data.resume: inexact."
             )
 
     @override
     def _batches(self) -> Iterator[Any]:
         number, skip = self._next_pass, self._skip
         batches = self._training_indices() if self.training else self._evaluation_indices()
-        if not self._workers.are_current(self.shown, self._fetch):  # The user's code may have changed the loader.
+        if not self._workers.are_current(self.user_loader, self._fetch):  # The user's code may have changed the loader.
             self._workers.close()
             self._fetch = self._new_fetch()
         tasks = (Task(number, position, batch) for position, batch in enumerate(batches, skip))
-        if (is_plain := bool(self._fetch.tensors)) or not self.shown.num_workers:
+        if (is_plain := bool(self._fetch.tensors)) or not self.user_loader.num_workers:
             loaded = whole_batches(self._fetch.dataset, batches) if is_plain else self._fetched(tasks)
-            yield from map(pinned, loaded) if self._policy.pins(self.shown) else loaded
+            yield from map(pinned, loaded) if self._policy.pins(self.user_loader) else loaded
             return
         try:
-            yield from self._workers.load(self.shown, self._fetch, tasks)
+            yield from self._workers.load(self.user_loader, self._fetch, tasks)
         except WorkersLost:
             if self.training and len(self.group) == 1:
                 self._watch.save_if_at_boundary()
@@ -349,7 +349,7 @@ class IndexedFeed(Feed):
     def _fetched(self, tasks: Iterator[Task]) -> Iterator[Any]:
         for task in islice(tasks, self._fetches_to_observe):
             self._fetches_to_observe -= 1
-            with self.around_first_fetches(self.shown.dataset, self.shown.collate_fn):
+            with self.around_first_fetches(self.user_loader.dataset, self.user_loader.collate_fn):
                 batch = self._fetch[task]
             yield batch
         yield from map(self._fetch.__getitem__, tasks)
@@ -381,8 +381,8 @@ class IndexedFeed(Feed):
             yield indices
 
     def _new_fetch(self) -> Fetch:
-        loader, seeds = self.shown, self._seeds
-        return Fetch(loader.dataset, loader.collate_fn, loader.batch_sampler is not None, seeds.batches, seeds.twins)
+        loader, seeds = self.user_loader, self._seeds
+        return Fetch(loader.dataset, loader.collate_fn, loader.batch_sampler is not None, seeds.batches, seeds.paired)
 
 
 def _packed(items: list[Any]) -> torch.Tensor | None:

@@ -23,21 +23,25 @@ class IndexedWorkers:
         self._pool: Pool | None = None
         self._contents: Checksum | None = None
 
-    def are_current(self, shown: DataLoader[Any], fetch: Fetch) -> bool:
+    def are_current(self, user_loader: DataLoader[Any], fetch: Fetch) -> bool:
         """Whether the last pass's workers, which hold a copy of the data, still stand for the user's loader."""
         loader = self._loader
-        is_kept = loader is not None and loader.persistent_workers and loader.num_workers == shown.num_workers
-        if shown.num_workers and (self._policy.keeps_workers or shown.persistent_workers) and not fetch.tensors:
+        is_kept = loader is not None and loader.persistent_workers and loader.num_workers == user_loader.num_workers
+        if (
+            user_loader.num_workers
+            and (self._policy.keeps_workers or user_loader.persistent_workers)
+            and not fetch.tensors
+        ):
             # Where a change might go unseen, they stay only if the user has asked.
-            before, self._contents = self._contents, checksum(shown.dataset, shown.collate_fn)
-            is_kept &= before == self._contents and (self._contents.is_complete or shown.persistent_workers)
+            before, self._contents = self._contents, checksum(user_loader.dataset, user_loader.collate_fn)
+            is_kept &= before == self._contents and (self._contents.is_complete or user_loader.persistent_workers)
         return is_kept
 
     def close(self) -> None:
         self._stop()
         self._loader = None
 
-    def load(self, shown: DataLoader[Any], fetch: Fetch, tasks: Iterator[Task]) -> Iterator[Any]:
+    def load(self, user_loader: DataLoader[Any], fetch: Fetch, tasks: Iterator[Task]) -> Iterator[Any]:
         has_all_tasks = False
 
         def to_the_end() -> Iterator[Task]:
@@ -49,45 +53,47 @@ class IndexedWorkers:
         pool = None
         try:
             try:
-                for batch in (pool := self._start(shown, fetch)):
+                for batch in (pool := self._start(user_loader, fetch)):
                     next(unanswered)
                     yield batch
             except WorkersLost as loss:
                 self.close()
                 if not self._watch.wants_replacement(loss):
                     raise
-                yield from (pool := self._start_replacement(shown, fetch, unanswered))
+                yield from (pool := self._start_replacement(user_loader, fetch, unanswered))
                 if not has_all_tasks:  # torch raised its error in the middle of the sampler, which ended that.
                     raise
         finally:  # Lightning drops this generator when it goes on to the next set.
-            if pool is self._pool and not self._training and not self._may_idle(shown):
+            if pool is self._pool and not self._training and not self._may_idle(user_loader):
                 self._stop()
 
-    def _start(self, shown: DataLoader[Any], fetch: Fetch) -> Pool:
+    def _start(self, user_loader: DataLoader[Any], fetch: Fetch) -> Pool:
         if self._loader is None:
             self._seeds_at_start = self._seeds.get_state()
         elif self._pool is None:  # These workers stand for earlier ones, and get the same seeds.
             self._seeds.set_state(self._seeds_at_start)
         if self._pool is None:
-            self._loader = DataLoader(fetch, sampler=self._tasks, **self._policy.loader_arguments(shown, self._seeds))
+            self._loader = DataLoader(
+                fetch, sampler=self._tasks, **self._policy.loader_arguments(user_loader, self._seeds)
+            )
         assert self._loader is not None
         self._pool = Pool(self._loader, self._watch)
         return self._pool
 
-    def _start_replacement(self, shown: DataLoader[Any], fetch: Fetch, tasks: Iterator[Task]) -> Pool:
+    def _start_replacement(self, user_loader: DataLoader[Any], fetch: Fetch, tasks: Iterator[Task]) -> Pool:
         """One worker that reads one batch ahead, since the machine is short of something."""
         seeds = torch.Generator().set_state(self._seeds_at_start)
-        arguments = self._policy.loader_arguments(shown, seeds)
+        arguments = self._policy.loader_arguments(user_loader, seeds)
         arguments.update(num_workers=1, prefetch_factor=1)
         self._tasks.waiting = tasks
         self._pool = Pool(DataLoader(fetch, sampler=self._tasks, **arguments), self._watch)
         return self._pool
 
-    def _may_idle(self, shown: DataLoader[Any]) -> bool:
+    def _may_idle(self, user_loader: DataLoader[Any]) -> bool:
         """Evaluation reads one set at a time, so the workers of many sets would only wait."""
         if self._loader is None or not self._loader.persistent_workers:
             return False
-        return self._policy.is_among_first or (shown.persistent_workers and not descriptors_are_short())
+        return self._policy.is_among_first or (user_loader.persistent_workers and not descriptors_are_short())
 
     def _stop(self) -> None:
         if self._pool is not None:

@@ -77,10 +77,10 @@ class Order:
         training: bool,
         seed: int,
         world: World,
-        held_over: dict[int, tuple[Iterator[Any], Any]] | None = None,
+        lookahead: dict[int, tuple[Iterator[Any], Any]] | None = None,
         fewest: int | None = None,
     ) -> None:
-        """`held_over` keeps, from pass to pass, the item by which an endless sampler showed that it goes on.
+        """We read one index past the epoch to see whether the sampler ends. `lookahead` keeps that for the next epoch.
 
         `fewest` is the number of samples that a rank needs for a training batch. None is for comparing the ranks'
         shares: it makes no fillers, and leaves out the step that would need them.
@@ -88,7 +88,7 @@ class Order:
         self.sampler, self.batch_size, self.world = sampler, batch_size, world
         self._drop_last, self._training, self._seed = drop_last, training, seed
         self._fewest = fewest and min(fewest, batch_size or 1)
-        self._held_over = {} if held_over is None else held_over
+        self._lookahead = {} if lookahead is None else lookahead
         inner = getattr(sampler, "sampler", None)
         self._parts = [sampler] if inner is None or inner is sampler else [sampler, inner]
         self._items = length_of(sampler)
@@ -239,7 +239,7 @@ class Order:
 
     def _bounded(self, items: Iterator[Any]) -> list[Any]:
         """No more batches than the sampler's length allows, since it may never end."""
-        earlier, held = self._held_over.pop(id(self.sampler), (None, None))
+        earlier, held = self._lookahead.pop(id(self.sampler), (None, None))
         drawn = [held] if earlier is items else []
         drawn += map(_plain, islice(items, 1))  # A sampler may know its length only once it has begun.
         size = self.batch_size or 1
@@ -247,7 +247,7 @@ class Order:
         # One more, so that a sampler which does end gets to run what follows its last item.
         drawn += map(_plain, islice(items, max(most + 1 - len(drawn), 0)))
         if len(drawn) > most:
-            self._held_over[id(self.sampler)] = items, drawn[most]
+            self._lookahead[id(self.sampler)] = items, drawn[most]
         return drawn[:most]
 
     def _lazy_pass(self, number: int) -> Pass:

@@ -37,7 +37,7 @@ class StreamFeed(Feed):
 
     def __init__(
         self,
-        shown: Any,
+        user_loader: Any,
         training: bool,
         settings: StreamSettings,
         world: World,
@@ -45,13 +45,13 @@ class StreamFeed(Feed):
         watch: WorkerWatch,
     ) -> None:
         """`policy` is None for a loader that the engine cannot see into."""
-        super().__init__(shown, training)
+        super().__init__(user_loader, training)
         self._settings, self._world, self.is_opaque = settings, world, policy is None
         self._reader = StreamReader(
-            shown, policy, watch, settings.clock, training=training, seed=settings.seed, resume=settings.resume
+            user_loader, policy, watch, settings.clock, training=training, seed=settings.seed, resume=settings.resume
         )
         self.stream, self._watch = self._reader.stream, watch
-        self._pins = policy is not None and policy.pins(shown) and not shown.num_workers
+        self._pins = policy is not None and policy.pins(user_loader) and not user_loader.num_workers
         self._sharing: Sharing | None = "own" if world.size == 1 or not settings.shards else None
         self._pass = self._given = 0
         self._is_open = self._is_read_ahead = False
@@ -79,7 +79,7 @@ class StreamFeed(Feed):
 
     @override
     def replayed(self) -> Sequence[object]:
-        return held_by(self.shown, skips=lambda part: isinstance(part, torch.nn.Module)) if self.training else ()
+        return held_by(self.user_loader, skips=lambda part: isinstance(part, torch.nn.Module)) if self.training else ()
 
     @override
     def close(self) -> None:
@@ -255,7 +255,7 @@ class StreamFeed(Feed):
 
     def _is_lone(self, item: Item) -> bool:
         if item.size is not None:
-            return item.size == 1 and self.shown.batch_size != 1
+            return item.size == 1 and self.user_loader.batch_size != 1
         leaves = tree_leaves(dict(item.batch) if isinstance(item.batch, Mapping) else item.batch)
         return next((len(each) == 1 for each in leaves if isinstance(each, torch.Tensor) and each.dim()), False)
 

@@ -32,7 +32,7 @@ class CheckpointConnector(_CheckpointConnector):
 
     @override
     def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
-        if self.trainer.is_aside:
+        if self.trainer.is_in_nested_run:
             return super()._restore_modules_and_callbacks(checkpoint_path, weights_only)
         self.trainer.stage_setup.model_ready()
         self.trainer.observer.model_ready()
@@ -48,7 +48,7 @@ class CheckpointConnector(_CheckpointConnector):
     @override
     def restore_training_state(self) -> None:
         trainer = self.trainer
-        if trainer.is_aside:
+        if trainer.is_in_nested_run:
             super().restore_training_state()
         elif trainer.training:
             trainer.stage_setup.optimizers_ready()
@@ -59,7 +59,7 @@ class CheckpointConnector(_CheckpointConnector):
     def restore(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         """A tuner undoes its probe with this, possibly while the run's own checkpoint is half restored."""
         before = self._ckpt_path, self._loaded_checkpoint
-        with self.trainer.aside():
+        with self.trainer.nested_run():
             super().restore(checkpoint_path, weights_only=False)  # It has written the file itself, a moment ago.
         self._ckpt_path, self._loaded_checkpoint = before
 

@@ -20,7 +20,7 @@ class DataConnector(_DataConnector):
     @override
     def prepare_data(self) -> None:
         super().prepare_data()
-        if not self.trainer.is_aside:
+        if not self.trainer.is_in_nested_run:
             self.trainer.stage_setup.data_prepared()
 
 

@@ -83,7 +83,7 @@ class PredictionLoop(_PredictionLoop):
     @override
     def run(self) -> Any:
         if self._is_running:  # A BatchSizeFinder's probe.
-            with self.trainer.aside():
+            with self.trainer.nested_run():
                 return super().run()
         self._is_running = True
         try:

@@ -75,7 +75,7 @@ class FitLoop(_FitLoop):
         if self.is_awaited:
             self.is_awaited = False
             return super().run()
-        with self.trainer.aside():
+        with self.trainer.nested_run():
             super().run()
 
     @override
@@ -86,7 +86,7 @@ class FitLoop(_FitLoop):
 
     @override
     def on_run_start(self) -> None:
-        if not self.trainer.is_aside:
+        if not self.trainer.is_in_nested_run:
             self.trainer.stage_setup.before_training()
         self.trainer.observer.before_training()
         super().on_run_start()
@@ -151,7 +151,7 @@ class EpochLoop(_TrainingEpochLoop):
         super().run(data_fetcher)
         self.trainer.stage_setup.data.end_epoch()
         self.trainer.observer.batches_done()
-        if self.validates_at_stop and not self.trainer.is_aside and self.batch_progress.current.ready:
+        if self.validates_at_stop and not self.trainer.is_in_nested_run and self.batch_progress.current.ready:
             self._make_up_for_early_end(data_fetcher)
 
     @override
@@ -241,7 +241,7 @@ class EpochLoop(_TrainingEpochLoop):
             or (is_last and trainer.current_epoch + 1 == trainer.max_epochs)
             or (trainer.should_stop and trainer.fit_loop._can_stop_early)
         )
-        self._validates = scheduled or (ends_stage and trainer.enable_validation and not trainer.is_aside)
+        self._validates = scheduled or (ends_stage and trainer.enable_validation and not trainer.is_in_nested_run)
         if self._validates and not scheduled:
             observer.before_closing_validation()
         try:

@@ -55,7 +55,7 @@ class Setup(Protocol):
         """Around the user's `*_dataloader()` hook, and `feeds`."""
 
     def feeds(self, split: str, loaders: Sequence[Any]) -> list[Any]:
-        """What the loops iterate in place of the loaders. Each has the loader to show to users as `shown`."""
+        """What the loops iterate in place of the loaders. Each has the loader to show to users as `user_loader`."""
 
     def before_training(self) -> None:
         """The training data are set up, and `on_train_start` comes next."""

@@ -35,7 +35,7 @@ class ObservedTrainer(Trainer):
         self.observer = Observer()
         self.engine_checkpoints: Checkpoint | None = None
         """What `checkpoint_callback` shows where the user has no such callback."""
-        self.is_aside = False
+        self.is_in_nested_run = False
         """True while users' code runs the Trainer from within one of its hooks, as the tuners do."""
         self.is_running = False
         self.edit_users_checkpoint: Callable[[dict[str, Any]], None] = lambda checkpoint: None
@@ -87,19 +87,19 @@ class ObservedTrainer(Trainer):
     # Runs within a run.
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def nested_run(self) -> Iterator[None]:
         """Whatever the Trainer does meanwhile is no part of the stage: it is not counted, logged or saved."""
-        before = self.observer, self.is_aside
-        self.observer, self.is_aside = Observer(), True
+        before = self.observer, self.is_in_nested_run
+        self.observer, self.is_in_nested_run = Observer(), True
         try:
             yield
         finally:
-            self.observer, self.is_aside = before
+            self.observer, self.is_in_nested_run = before
 
     @override
     def _run(self, model: LightningModule, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
         if self.is_running:
-            with self.aside():
+            with self.nested_run():
                 return super()._run(model, ckpt_path, weights_only)
         self.is_running = True
         try:
@@ -188,4 +188,4 @@ def _shown_loaders(combined: CombinedLoader | None) -> Any:
     """The real loaders behind the feeds, in the structure in which the user gave them."""
     if combined is None:
         return None
-    return tree_unflatten([getattr(feed, "shown", feed) for feed in combined.flattened], combined._spec)
+    return tree_unflatten([getattr(feed, "user_loader", feed) for feed in combined.flattened], combined._spec)

@@ -18,7 +18,7 @@ from trainrig._base.terminal import notice, notices_once
 from trainrig._checkpoints.hyperparameters import loggable
 from trainrig._checkpoints.store import Destination
 from trainrig._checkpoints.top_k import TopK
-from trainrig._checkpoints.writer import Occasion, Writer, refuse_nan
+from trainrig._checkpoints.writer import SaveRequest, Writer, refuse_nan
 from trainrig._config.schema import CheckpointKeys
 from trainrig._data.recorded import RecordedData, why_not_recordable
 from trainrig._folder.folder import check_is_own
@@ -29,7 +29,7 @@ from trainrig._ranks.devices import Cpu, Cuda, Mps
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import Device
 from trainrig._script.folder import STAGE, RunFolder, Unpicklable
-from trainrig._state.layers import InitialLayers
+from trainrig._state.layers import InitialModuleState
 from trainrig._state.randomness import undisturbed
 from trainrig._state.watch import Watch
 from trainrig._trainer.fit import ResumableFit
@@ -68,7 +68,7 @@ class ScriptFit(Client):
             device_index=device.index or 0,
             allows_objects=keys.unsafe,
             is_first=True,
-            initial_layers=InitialLayers(module),
+            initial_module_state=InitialModuleState(module),
             watch=watch,
         )
         self._fit = ResumableFit(objects, self, folder.saved)
@@ -253,11 +253,11 @@ class ScriptFit(Client):
             return
         with undisturbed(objects.device, objects.device_index):
             state = self._fit.save.complete(checkpoint, lambda own: [own])
-            occasion = Occasion(
+            request = SaveRequest(
                 Destination(step=step, last=True), lambda weights: None, partial(self._begin_write, step)
             )
             try:
-                self._writer.write(checkpoint, occasion, may_hold=may_wait)
+                self._writer.write(checkpoint, request, may_hold=may_wait)
             except Unpicklable as error:
                 return self._give_up(str(error))
         self._is_saved = True

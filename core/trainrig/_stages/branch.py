@@ -16,7 +16,7 @@ from trainrig._build.weights import load_checkpoint
 from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._lightning.checkpoints import Loading
 from trainrig._stages.branch_optimizers import refit_optimizers
-from trainrig._stages.built_as import BuiltAs
+from trainrig._stages.initial_settings import InitialOptimizerSettings
 from trainrig._stages.plateau_cuts import forget_best
 from trainrig._stages.schedules import Schedules
 from trainrig._state.digest import digest
@@ -58,10 +58,10 @@ class Branch:
         fresh += ["strategy"] if note.has("optimizer|model") else []
         return not key.startswith(tuple(fresh))
 
-    def fit_optimizers(self, built: BuiltAs, loading: Loading) -> None:
+    def fit_optimizers(self, built: InitialOptimizerSettings, loading: Loading) -> None:
         """Once they are built, and before their state is loaded."""
         trainer, note = self._setup.trainer, self._note
-        before = BuiltAs(**self._saved.built_as) if self._saved.built_as else None
+        before = InitialOptimizerSettings(**self._saved.built_as) if self._saved.built_as else None
         checkpoint = loading.checkpoint
         self._rates_before = _rates([each["param_groups"] for each in checkpoint["optimizer_states"]])
         refit = refit_optimizers(trainer, checkpoint, self._saved, note, before, built)
@@ -96,7 +96,7 @@ class Branch:
     def _take_new_buffers(self, checkpoint: dict[str, Any]) -> None:
         """Those that the new arguments set otherwise, unless training has changed them or they are drawn at random."""
         objects, state = self._setup.objects, checkpoint["state_dict"]
-        before, now = (self._saved.built_as or {}).get("buffers", {}), objects.initial_layers.buffers
+        before, now = (self._saved.built_as or {}).get("buffers", {}), objects.initial_module_state.buffers
         prefix = "" if self._setup.module is objects.model else "model."
         untrained = [
             name for name in now if prefix + name in state and before.get(name) == digest(state[prefix + name])

@@ -16,7 +16,7 @@ from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import notice
 from trainrig._build.parameters import named_parameters
 from trainrig._checkpoints.state import BranchNote, StageState
-from trainrig._stages.built_as import BuiltAs, settings_of
+from trainrig._stages.initial_settings import InitialOptimizerSettings, settings_of
 from trainrig._stages.plateau_cuts import CUTS, cuts_in
 from trainrig._stages.replay import SCHEDULED, CannotReplay, Replayed, has_function, replay
 from trainrig._stages.stage_start import optimized_names, state_by_name
@@ -38,8 +38,8 @@ def refit_optimizers(
     checkpoint: Mapping[str, Any],
     saved: StageState,
     note: BranchNote,
-    before: BuiltAs | None,
-    now: BuiltAs,
+    before: InitialOptimizerSettings | None,
+    now: InitialOptimizerSettings,
 ) -> Refit:
     """`before` is None where an earlier release wrote the checkpoint."""
     states, schedules = checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
@@ -103,13 +103,15 @@ def _has_same_groups(trainer: Trainer, states: list[dict[str, Any]]) -> bool:
     return sizes == [[len(group["params"]) for group in each["param_groups"]] for each in states]
 
 
-def _is_unchanged(before: BuiltAs, now: BuiltAs) -> bool:
+def _is_unchanged(before: InitialOptimizerSettings, now: InitialOptimizerSettings) -> bool:
     """A callback may have added groups since, and a resume has them at once."""
     groups = [each[: len(first)] for first, each in zip(before.groups, now.groups, strict=False)]
     return (before.optimizers, before.groups, before.schedulers) == (now.optimizers, groups, now.schedulers)
 
 
-def _inferred(trainer: Trainer, checkpoint: Mapping[str, Any], now: BuiltAs) -> BuiltAs:
+def _inferred(
+    trainer: Trainer, checkpoint: Mapping[str, Any], now: InitialOptimizerSettings
+) -> InitialOptimizerSettings:
     """Older checkpoints name no classes. We take a class to be the same if its saved state has the same keys."""
     groups = [list(map(settings_of, each["param_groups"])) for each in checkpoint["optimizer_states"]]
     kinds = [
@@ -120,10 +122,10 @@ def _inferred(trainer: Trainer, checkpoint: Mapping[str, Any], now: BuiltAs) -> 
         {"": each[""] if each.keys() - {""} == state.keys() else ""}
         for each, state in zip(now.schedulers, checkpoint["lr_schedulers"], strict=False)
     ]
-    return BuiltAs(kinds, groups, schedulers, now.frozen)
+    return InitialOptimizerSettings(kinds, groups, schedulers, now.frozen)
 
 
-def _state_fits(index: int, before: BuiltAs, now: BuiltAs) -> bool:
+def _state_fits(index: int, before: InitialOptimizerSettings, now: InitialOptimizerSettings) -> bool:
     if before.optimizers[index : index + 1] != [now.optimizers[index]]:
         return False
     first, current = before.groups[index][0], now.groups[index][0]
@@ -159,7 +161,13 @@ def _groups(
     return groups
 
 
-def _paired(trainer: Trainer, index: int, states: list[dict[str, Any]], before: BuiltAs, now: BuiltAs) -> Replayed:
+def _paired(
+    trainer: Trainer,
+    index: int,
+    states: list[dict[str, Any]],
+    before: InitialOptimizerSettings,
+    now: InitialOptimizerSettings,
+) -> Replayed:
     """A scheduler with the state of the parent's of its class. It may have moved, if the branch has added others."""
     config, built = trainer.lr_scheduler_configs[index], now.schedulers[index]
     old, new = ([i for i, each in enumerate(run.schedulers) if each[""] == built[""]] for run in (before, now))

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from trainrig._base.errors import ConfigError, listed
 from trainrig._build.hardware import Hardware
-from trainrig._checkpoints.reading import last_checkpoint, newest_sound, refuse_damaged, sound_or_twin
+from trainrig._checkpoints.reading import intact_copy, last_checkpoint, newest_sound, refuse_damaged
 from trainrig._checkpoints.state import SECTION, BranchNote, RankState, StageState, own_state_in, state_in
 from trainrig._checkpoints.store import BEST, CheckpointStore, Destination
 from trainrig._checkpoints.top_k import best_in, kept_in, ranked_name
@@ -191,7 +191,7 @@ def _with_ranking(
 
 
 def _ranked(store: CheckpointStore, folder: Path, name: str, given: tuple[Path, ...]) -> dict[str, Any] | None:
-    own = sound_or_twin(store, folder / name, name)
+    own = intact_copy(store, folder / name, name)
     for file in (own, *given) if own else given:
         checkpoint: dict[str, Any] = store.read(file)
         state = own_state_in(checkpoint, file)

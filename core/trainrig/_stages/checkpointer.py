@@ -17,7 +17,7 @@ from trainrig._build.store import writes_own_files
 from trainrig._checkpoints.store import LAST, Destination
 from trainrig._checkpoints.top_k import Score, TopK
 from trainrig._checkpoints.view import RunCheckpoints
-from trainrig._checkpoints.writer import Occasion, Writer, refuse_nan
+from trainrig._checkpoints.writer import SaveRequest, Writer, refuse_nan
 from trainrig._folder.record import Best
 from trainrig._ranks.agreement import Agreement
 from trainrig._stages.monitor import Monitor
@@ -119,7 +119,7 @@ class Checkpointer:
             trained = [name for name, each in self._setup.module.named_parameters() if each.requires_grad]
             watched = [] if self._setup.stage.keys.on_nan == "ignore" else trained
             check = partial(refuse_nan, trained=watched, step=destination.step, if_nan=if_nan)
-            self._writer.write(checkpoint, Occasion(destination, check, begin), may_hold=is_routine)
+            self._writer.write(checkpoint, SaveRequest(destination, check, begin), may_hold=is_routine)
             self._unannounced = destination
         else:
             note_saved = begin()

@@ -13,7 +13,7 @@ from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import notice, say
 from trainrig._build.hardware import Hardware
 from trainrig._build.objects import RunObjects
-from trainrig._checkpoints.reading import sound_or_twin
+from trainrig._checkpoints.reading import intact_copy
 from trainrig._checkpoints.store import BEST, LAST, CheckpointStore
 from trainrig._checkpoints.top_k import ranked_name
 from trainrig._config.plan.plan import Plan
@@ -171,7 +171,7 @@ def _settle_identity(folder: Path, record: RunRecord, new_id: str) -> None:
 
 
 def _mend_best(store: CheckpointStore, file: Path, best: Best) -> None:
-    sound = sound_or_twin(store, file, ranked_name(best.stage, best.step))
+    sound = intact_copy(store, file, ranked_name(best.stage, best.step))
     if sound is None:
         notice(
             f"{file} is damaged or missing, and no other file has step {best.step}. Only a better score replaces it."

@@ -22,9 +22,9 @@ from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned, tuned_values
 from trainrig._stages.branch import Branch
 from trainrig._stages.branch_optimizers import has_regrouped_ties
-from trainrig._stages.built_as import BuiltAs
 from trainrig._stages.checkpointer import Checkpointer
 from trainrig._stages.closing import CallbacksBeforeClosing
+from trainrig._stages.initial_settings import InitialOptimizerSettings
 from trainrig._stages.length import Counters, Length, is_batch_norm_epoch_next, is_in_batch_norm_epoch, stage_length
 from trainrig._stages.losses import Losses, SkippedSteps
 from trainrig._stages.nan_report import NanReport
@@ -91,7 +91,7 @@ class TrainingStage(Observer, Client):
             device_index=hardware.index,
             allows_objects=objects.store.unsafe,
             is_first=self.plan.index == 0,
-            initial_layers=objects.initial_layers,
+            initial_module_state=objects.initial_module_state,
             watch=objects.watch,
         )
         saved = self.start.saved_fit(setup.module, self._fitted)
@@ -140,7 +140,10 @@ class TrainingStage(Observer, Client):
     def optimizers_ready(self) -> None:
         self.start.order_parameters(self.trainer)
         self.start.carry_optimizer_state(self.trainer)
-        resumed, built = self.start.resumed, BuiltAs.of(self.trainer, self.setup.objects.initial_layers.buffers)
+        resumed, built = (
+            self.start.resumed,
+            InitialOptimizerSettings.of(self.trainer, self.setup.objects.initial_module_state.buffers),
+        )
         loading = self.fit.resume.loading if self.fit.resume else None
         if resumed and loading and not self.branch and has_regrouped_ties(self.trainer, loading.checkpoint, resumed):
             notice("A pattern now covers tied weights that it missed before, so the optimizer's state goes by name.")
@@ -463,7 +466,7 @@ class TrainingStage(Observer, Client):
         return self.trainer.current_epoch, self.trainer.position, self.trainer.epoch_loop.batch_idx
 
     def _has_unsaved_steps(self) -> bool:
-        return self.counters.run_step > self.session.record.current.saved_step and not self.trainer.is_aside
+        return self.counters.run_step > self.session.record.current.saved_step and not self.trainer.is_in_nested_run
 
     def _save_if_at_boundary(self) -> None:
         """The next batch cannot be had. If nothing has happened since the last step, one process can still save."""

@@ -20,7 +20,7 @@ from trainrig._build.weights import (
     start_from_file,
     start_from_files,
 )
-from trainrig._checkpoints.reading import sound_or_twin
+from trainrig._checkpoints.reading import intact_copy
 from trainrig._checkpoints.state import own_state_in
 from trainrig._checkpoints.top_k import best_in, kept_in
 from trainrig._checkpoints.users_files import follow_move
@@ -88,7 +88,9 @@ class StageStart:
             return
         # For `setup` hooks that copy them. Layers that those hooks make get theirs in `load_weights`.
         load_state(users_model(module), self._checkpoint["state_dict"])
-        module_state.restore_values(module, state, self._objects.initial_layers, self._objects.device, with_loss=False)
+        module_state.restore_values(
+            module, state, self._objects.initial_module_state, self._objects.device, with_loss=False
+        )
         module_state.restore_metrics(modules, state)
         with frozen(module, _frozen_by(self._before, module)):
             module_state.restore_modes(modules, state)  # On leaving, the part that the config froze is thawed.
@@ -184,7 +186,7 @@ class StageStart:
         if not (kept := kept_in(self._state.ranking)):
             raise self._stage.error("the stage before has no best checkpoint: its metric was NaN.", "start_from")
         file = self._last.with_name(kept[0].file)
-        if sound := sound_or_twin(self._objects.store, file, file.name):
+        if sound := intact_copy(self._objects.store, file, file.name):
             return sound
         message = (
             f"the best checkpoint of the stage before, {file}, is damaged or missing. Restore it, or set last here."

@@ -74,7 +74,7 @@ class FirstStates:
         return self._states[id(generator)][1]
 
 
-class Twins:
+class PairedGenerators:
     """Gives one seed to the generators of a split that started out equal.
 
     That is how an image's flips are kept in step with those of its mask, within a data set or across loaders.

@@ -23,7 +23,7 @@ class _Layer:
     """The digest of each buffer that has not been seen to change."""
 
 
-class InitialLayers:
+class InitialModuleState:
     """What is unchanged need not be saved, and follows the user's code if that is edited before a resume.
 
     All of a layer that was made later, as in `setup`, counts as changed.

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from trainrig._ranks.metrics import metric_state, set_metric_state
 from trainrig._state.compiled import keyed_like, uncompiled_name
-from trainrig._state.layers import InitialLayers
+from trainrig._state.layers import InitialModuleState
 from trainrig._state.named_attributes import restore_attributes
 from trainrig._state.stripped import bare_name
 
@@ -23,10 +23,12 @@ FROZEN_AT_START = "frozen_at_start"
 """What earlier stages left frozen. The optimizer and the strategy of a later one were built around that."""
 
 
-def module_state(module: LightningModule, initial_layers: InitialLayers, *, with_gradients: bool) -> dict[str, Any]:
+def module_state(
+    module: LightningModule, initial_module_state: InitialModuleState, *, with_gradients: bool
+) -> dict[str, Any]:
     modules, parameters = dict(module.named_modules()), dict(module.named_parameters())
     pending = {name: each.grad for name, each in parameters.items() if with_gradients and each.grad is not None}
-    return initial_layers.state_of(module) | {
+    return initial_module_state.state_of(module) | {
         "in_eval_mode": [name for name, each in modules.items() if not each.training],
         "frozen": frozen_names(module),
         "order": [name for name, _ in module.named_parameters(remove_duplicate=False)],
@@ -72,7 +74,12 @@ def users_model(module: nn.Module) -> nn.Module:
 
 
 def restore_values(
-    module: LightningModule, state: Mapping[str, Any], layers: InitialLayers, device: torch.device, *, with_loss: bool
+    module: LightningModule,
+    state: Mapping[str, Any],
+    layers: InitialModuleState,
+    device: torch.device,
+    *,
+    with_loss: bool,
 ) -> None:
     """Buffers, torch's settings and the parameters' order. `device` is the one that the model is to run on."""
     modules = modules_of(module, with_loss=with_loss)

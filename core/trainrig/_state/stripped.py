@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainrig._state.compiled import keyed_like, uncompiled_name
-from trainrig._state.layers import InitialLayers
+from trainrig._state.layers import InitialModuleState
 
 STRIPPED = "trainrig_stripped"
 _WHOLE, _MASK = "_orig", "_mask"
@@ -20,7 +20,7 @@ _trained = WeakIdKeyDictionary()
 """The stripped parameters that have trained, in this process or an earlier one. They may be frozen by now."""
 
 
-def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, initial_layers: InitialLayers) -> None:
+def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, initial_module_state: InitialModuleState) -> None:
     saved = keyed_like(root, checkpoint["state_dict"])  # An average may be a copy from before a child was compiled.
     tensors = dict(root.named_parameters()) | dict(root.named_buffers())
     pruned = [name + end for name in _pruned(tensors) for end in (_WHOLE, _MASK)]
@@ -33,7 +33,11 @@ def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, initial_layers: I
             continue
         if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
             _trained[tensor] = True
-        if tensor in _trained if isinstance(tensor, nn.Parameter) else initial_layers.has_changed(module, own_name):
+        if (
+            tensor in _trained
+            if isinstance(tensor, nn.Parameter)
+            else initial_module_state.has_changed(module, own_name)
+        ):
             kept[name] = tensor.detach()
     if kept:
         checkpoint[STRIPPED] = kept

@@ -13,7 +13,7 @@ from trainrig._checkpoints.state import RankState
 from trainrig._lightning.boundaries import Loops
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import Device
-from trainrig._state.layers import InitialLayers
+from trainrig._state.layers import InitialModuleState
 from trainrig._state.watch import Holder, Watch
 
 
@@ -106,7 +106,7 @@ class Fit:
     """Whether a checkpoint may hold any pickled object."""
     is_first: bool
     """Whether the model has not been trained before."""
-    initial_layers: InitialLayers
+    initial_module_state: InitialModuleState
     watch: Watch
 
 

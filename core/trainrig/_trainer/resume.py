@@ -89,7 +89,7 @@ class Resume:
 
     def layer_values(self, state: Mapping[str, Any]) -> None:
         """What the start hooks derive from buffers and torch's settings is then right."""
-        trainer, layers = self._trainer, self._objects.initial_layers
+        trainer, layers = self._trainer, self._objects.initial_module_state
         module_state.restore_values(
             trainer.lightning_module, state, layers, trainer.strategy.root_device, with_loss=True
         )

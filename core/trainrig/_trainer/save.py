@@ -36,7 +36,7 @@ class Save:
     def lightnings_checkpoint(self) -> dict[str, Any]:
         """As the stock Trainer would save it, with what hooks have stripped from it although it has trained."""
         checkpoint, module = checkpoints.dump(self._trainer), self._trainer.lightning_module
-        keep_stripped(checkpoint, module, self._objects.initial_layers)
+        keep_stripped(checkpoint, module, self._objects.initial_module_state)
         for holder in (module, vars(self._trainer)["datamodule"]):
             if holder is not None:
                 keep_hyperparameters(checkpoint, holder, unsafe=self._objects.allows_objects)
@@ -96,7 +96,7 @@ class Save:
         fit, module = self._fit, self._trainer.lightning_module
         # With manual optimization, gradients may be on their way to a later step.
         are_pending = not module.automatic_optimization or fit.client.has_pending_gradients()
-        state = module_state.module_state(module, self._objects.initial_layers, with_gradients=are_pending)
+        state = module_state.module_state(module, self._objects.initial_module_state, with_gradients=are_pending)
         # A callback's own state has only the persistent buffers, and only those of rank 0.
         if state["buffers"] or self._objects.world.rank:
             buffers = module_state.buffers_of_copies(vars(self._trainer)["callbacks"], module)
@@ -140,7 +140,7 @@ def unkept_state(state: StageState, is_left_out: Callable[[str], bool] = lambda 
             return ConfigError(
                 f"{label} holds {what}. That cannot be saved, so a resume would give another result. Step {state.step} "
                 "is saved. Keep what decides it in a plain attribute, such as an index, and return every loader from "
-                f"train_dataloader. If it does not matter, set checkpoint.attributes: ['!{label}'] and add --resume."
+                f"train_dataloader. If it does not matter, set checkpoint.attributes: ['!{label}'] and resume."
             )
     return None
 

@@ -40,7 +40,7 @@ class Predictions(Watcher):
         size = feed.batch_sizes[len(batches)]
         if size is None:  # A list's own length may count fields, so the batch is asked first.
             size = rows_in(batch) or len(output) if isinstance(output, list) else rows_in(output) or 1
-        is_default_batch = getattr(feed.shown, "collate_fn", None) is default_collate
+        is_default_batch = getattr(feed.user_loader, "collate_fn", None) is default_collate
         keeps_part = not batches and size > 1 and is_default_batch and not isinstance(feed, IndexedFeed)
         resized = part_of(batch, other_rows(size)) if keeps_part else None
         batches.append(Batch(output, size, self._samples(feed, len(batches)), resized))
@@ -70,7 +70,7 @@ class Predictions(Watcher):
     def _samples(self, feed: Feed, position: int) -> list[int] | range | None:
         if not isinstance(feed, IndexedFeed):
             return None
-        indices, dataset = feed.batch_indices[position], feed.shown.dataset
+        indices, dataset = feed.batch_indices[position], feed.user_loader.dataset
         if not isinstance(indices, list) or set(map(type, indices)) != {int}:
             return None
         if not (feed.world is self._setup.world or self._setup.world.size == 1 or hasattr(feed.order.sampler, "rank")):
@@ -98,7 +98,7 @@ class Predictions(Watcher):
     def _mention_sampler(self, collected: Collected, feed: Feed) -> None:
         if not collected.knows_samples:
             return
-        distinct, total = collected.rows, len(feed.shown.dataset)
+        distinct, total = collected.rows, len(feed.user_loader.dataset)
         if distinct < collected.count:
             notice("The sampler gives some samples more than once. Each has one row, its first prediction.")
         if distinct < total and self._setup.stage.keys.trainer.get("limit_predict_batches") is None:

@@ -114,7 +114,7 @@ class Weights:
         restore_stripped(self.checkpoint, module, prunes=False)
         if self.state:
             state = module_state.as_validated(self.state.ranks[0].module)
-            module_state.restore_values(module, state, objects.initial_layers, objects.device, with_loss=False)
+            module_state.restore_values(module, state, objects.initial_module_state, objects.device, with_loss=False)
             self._restore_attributes(objects, state)
 
     def _restore_attributes(self, objects: RunObjects, state: Mapping[str, Any]) -> None:

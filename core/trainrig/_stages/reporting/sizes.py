@@ -34,8 +34,8 @@ def _parameters(module: LightningModule) -> str:
 
 def _size(feed: Feed) -> str:
     if isinstance(feed, StreamFeed) and feed.is_opaque:  # Its `dataset` may be anything, such as another loader.
-        return "a stream" if length_of(feed.shown) is None else "of unknown size"
-    samples = length_of(getattr(feed.shown, "dataset", None))
+        return "a stream" if length_of(feed.user_loader) is None else "of unknown size"
+    samples = length_of(getattr(feed.user_loader, "dataset", None))
     if samples is not None:
         return f"{samples:,} samples"
     return "of unknown size" if isinstance(feed, IndexedFeed) else "a stream"

@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from trainrig._base.errors import listed
 from trainrig._folder.history import Row
-from trainrig._stages.verification.suspects import Suspect
+from trainrig._stages.verification.suspects import UnsavedState
 from trainrig._stages.verification.trace import BATCH, Trace
 
 _NO_PROMISE = ("time/", "memory/")
@@ -43,17 +43,17 @@ def differences(one: Trace, other: Trace, ignored: Collection[str] = ()) -> Iter
             yield Difference(step - 1, f"step {step}", kept, is_in_training=False)
 
 
-def lost(one: Trace, other: Trace, steps: Collection[int]) -> list[Suspect]:
+def lost(one: Trace, other: Trace, steps: Collection[int]) -> list[UnsavedState]:
     """What differs at the start of the windows that follow these steps."""
     pairs = [(a.suspects, b.suspects) for a, b in zip(one.moments, other.moments, strict=False) if a.step in steps]
     return list(dict.fromkeys(name for a, b in pairs for name in a | b if a.get(name) != b.get(name)))
 
 
-def _hides(pattern: str, suspects: Sequence[Suspect]) -> bool:
+def _hides(pattern: str, suspects: Sequence[UnsavedState]) -> bool:
     return pattern.startswith("!") and any(fnmatchcase(str(each), pattern[1:]) for each in suspects)
 
 
-def advice(difference: Difference, suspects: Sequence[Suspect], named: Sequence[str]) -> list[str]:
+def advice(difference: Difference, suspects: Sequence[UnsavedState], named: Sequence[str]) -> list[str]:
     """`named` is what `checkpoint.attributes` has already."""
     lines = []
     of_model, of_holders, of_data = ([x for x in suspects if x.kind == kind] for kind in ("model", "holder", "data"))

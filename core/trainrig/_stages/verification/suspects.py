@@ -23,7 +23,7 @@ _MOST_ELEMENTS = 2**22
 _SEEN_ELSEWHERE = (Trainer, Callback, Logger, LightningDataModule, torch.optim.Optimizer, DataLoader, Dataset)
 
 
-class Suspect(NamedTuple):
+class UnsavedState(NamedTuple):
     kind: Literal["model", "holder", "data"]
     """The model's attribute, that of something which can have a `state_dict`, or that of the training data."""
     name: str
@@ -33,10 +33,10 @@ class Suspect(NamedTuple):
         return f"{self.owner}.{self.name}".strip(".")
 
 
-def suspects(trainer: ObservedTrainer, callbacks: list[Callback]) -> dict[Suspect, str]:
+def suspects(trainer: ObservedTrainer, callbacks: list[Callback]) -> dict[UnsavedState, str]:
     module = trainer.lightning_module
     found = {
-        Suspect("model", f"{holder.label}.{name}".strip(".")): each
+        UnsavedState("model", f"{holder.label}.{name}".strip(".")): each
         for holder in holders_of_modules(users_model(module), "model", "")
         for name, each in _own(holder.value)
     }
@@ -44,9 +44,9 @@ def suspects(trainer: ObservedTrainer, callbacks: list[Callback]) -> dict[Suspec
     holders = [*callbacks, getattr(trainer, "datamodule", None), *trainer.optimizers, *schedulers]
     for holder in holders:
         if not type(holder).__module__.startswith(("trainrig.", "torch.")):
-            found |= {Suspect("holder", name, type(holder).__name__): each for name, each in _own(holder)}
+            found |= {UnsavedState("holder", name, type(holder).__name__): each for name, each in _own(holder)}
     for part in _parts_of_data(trainer):
-        found |= {Suspect("data", name, type(part).__name__): each for name, each in _own(part)}
+        found |= {UnsavedState("data", name, type(part).__name__): each for name, each in _own(part)}
     return found
 
 
@@ -65,7 +65,7 @@ def _own(holder: Any) -> Iterator[tuple[str, str]]:
 
 def _parts_of_data(trainer: ObservedTrainer) -> Iterator[Any]:
     for feed in trainer.stage_setup.data.feeds_of("train"):  # type: ignore[attr-defined]
-        loader = feed.shown
+        loader = feed.user_loader
         parts = [getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler", "collate_fn")]
         yield from parts if isinstance(loader, DataLoader) else [loader]
         if (inner := getattr(parts[0], "dataset", None)) is not None:

@@ -15,7 +15,7 @@ from trainrig._folder.history import Row
 from trainrig._lightning.step import Step
 from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._stages.session import Session
-from trainrig._stages.verification.suspects import Suspect, fingerprint, suspects
+from trainrig._stages.verification.suspects import UnsavedState, fingerprint, suspects
 from trainrig._state.digest import digest
 
 STEPS_IN_EPOCH = 4
@@ -30,7 +30,7 @@ class Moment:
     place: str
     facts: dict[str, str]
     """A digest of each thing that must be the same after a resume."""
-    suspects: dict[Suspect, str] = field(default_factory=dict)
+    suspects: dict[UnsavedState, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class _Tracer(Callback):
         place = f"the end of stage {self._stage.name}"
         self._trace.moments.append(Moment(self._trace.step, place, _tensors(pl_module)))
 
-    def _note(self, trainer: Trainer, batch: int, facts: dict[str, str], others: dict[Suspect, str]) -> None:
+    def _note(self, trainer: Trainer, batch: int, facts: dict[str, str], others: dict[UnsavedState, str]) -> None:
         place = f"batch {batch} of epoch {trainer.current_epoch} in stage {self._stage.name}"
         self._trace.moments.append(Moment(self._trace.step, place, facts, others))
 

@@ -13,7 +13,7 @@ from trainrig._state.stripped import bare_name
 
 
 @dataclass(frozen=True)
-class BuiltAs:
+class InitialOptimizerSettings:
     optimizers: list[str]
     """Their classes."""
     groups: list[list[dict[str, Any]]]
@@ -25,7 +25,7 @@ class BuiltAs:
     """The digest of each of the model's."""
 
     @classmethod
-    def of(cls, trainer: Trainer, buffers: dict[str, str]) -> "BuiltAs":
+    def of(cls, trainer: Trainer, buffers: dict[str, str]) -> "InitialOptimizerSettings":
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         return cls(
             optimizers=[type(each).__qualname__ for each in trainer.optimizers],
