@@ -27,7 +27,9 @@ OF_OTHERS |= {"_foreach_lerp_", "_metadata", "_fields", "_asdict", "_replace", "
 OF_OTHERS |= {"_non_persistent_buffers_set", "_get_sequence_number_for_group", "_get_backend", "_device_types"}
 OF_OTHERS |= {"_current_frames", "_forkserver", "_ex_iterable"}  # Of sys, multiprocessing and datasets.
 OF_OTHERS |= {"_call_impl", "_parameters"}  # Of nn.Module.
-OF_OTHERS |= {"_num_yielded"}  # Of a DataLoader's iterator.
+# Of a DataLoader and its iterators.
+OF_OTHERS |= {"_num_yielded", "_auto_collation", "_sampler_iter", "_num_workers", "_task_info", "_send_idx"}
+OF_OTHERS |= {"_worker_queue_idx_cycle"}
 OF_OTHERS |= {"_reduce_lr"}  # Of ReduceLROnPlateau.
 OF_OTHERS |= {"_clear", "_run_exitfuncs"}  # Of atexit, as multiprocessing itself uses them from Python 3.12.4 on.
 OF_OTHERS |= {"_modules", "_comm_hooks", "_rebuild_buckets", "_push_all_rebuilt_params", "_remove_autograd_hooks"}
@@ -47,7 +49,8 @@ def nodes(files, kind):
     return [node for file in files for node in nodes_in(file) if isinstance(node, kind)]
 
 
-INTERCEPTED = {x.value for x in nodes([OURS[0].with_name("boundaries.py")], ast.Constant) if isinstance(x.value, str)}
+INTERCEPTING = [file for file in OURS if "intercepted(" in file.read_text()]
+INTERCEPTED = {x.value for x in nodes(INTERCEPTING, ast.Constant) if isinstance(x.value, str)}
 
 
 def defined_in(files):
@@ -91,7 +94,7 @@ def digests():
     overridden |= INTERCEPTED
     named = {node.attr for node in nodes(OURS, ast.Attribute)} | overridden | {"advance", "run"}
     watched = {
-        f"{kind.__name__}.{name}": member
+        f"{'fabric.' if '.fabric.' in kind.__module__ else ''}{kind.__name__}.{name}": member
         for kind in lightnings_classes()
         for name, member in vars(kind).items()
         if name in overridden or (name in named and is_private(kind.__name__) | is_private(name))

@@ -232,7 +232,7 @@ class Tallies(models.Net):
 
 
 def test_a_loss_that_changes_nothing_is_only_mentioned(capsys):
-    verify(PLAIN, {"model": Tallies})
+    verify(PLAIN, {"model": Tallies}, FORGETFUL)
     assert "The model loses calls, which made no difference" in capsys.readouterr().out
 
 
