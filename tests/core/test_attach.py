@@ -342,14 +342,16 @@ def test_a_resume_with_other_data_is_refused(changed, message, tmp_path):
     assert record_of(run) == before
 
 
-def test_state_that_cannot_be_saved_stops_the_run_after_the_write(tmp_path):
+def test_state_that_cannot_be_saved_trains_as_stock_and_is_never_resumed(tmp_path, caplog):
     class Cycling(Model):
         def on_train_batch_start(self, batch, index):
             self.weights = getattr(self, "weights", None) or (each for each in range(100))
             next(self.weights)
 
+    Script(model=Cycling).run(tmp_path, resume=False)
+    assert "cannot be resumed, because weights holds an iterator" in caplog.text
     with pytest.raises(ConfigError, match="weights holds an iterator"):
-        Script(model=Cycling).run(tmp_path, resume=False)
+        Script(model=Cycling).run(tmp_path, resume=True)
     assert (tmp_path / "runs/a/v0/checkpoints/last.ckpt").exists()
 
 

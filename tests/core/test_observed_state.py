@@ -14,6 +14,7 @@ from unittest import mock
 
 import lightning.pytorch as pl
 import numpy as np
+import pandas
 import pytest
 import requests
 import torch
@@ -283,7 +284,7 @@ class Guards(models.Lit):
             self.file, self.lock = open(self.path, "a"), threading.Lock()  # noqa: SIM115
             self.is_open = True
         if not self.is_hooked:
-            self.net.head.register_forward_hook(lambda module, given, out: out * 2)
+            self.net.head.register_forward_hook(eval("lambda module, given, out: out * 2"))  # It cannot be saved.
             self.is_hooked = True
         if not self.is_scaled:
             self.net.head.weight.data /= batch[0].std() * 2
@@ -295,6 +296,57 @@ class Guards(models.Lit):
 
 def test_a_flag_stays_behind_with_the_handle_or_the_hook_that_it_guards(tmp_path):
     assert_resumes(tmp_path, [LIT, {"model": own("Guards", log=str(tmp_path / "log"))}], [1, 3, 8])
+
+
+class Probes(pl.Callback):
+    """A layer, its optimizer and a lambda's schedule that the first step makes. It accumulates gradients."""
+
+    probe = None
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if self.probe is None:
+            self.probe, self.counts, decay = nn.Linear(6, 3), collections.defaultdict(lambda: 1), 0.9
+            self.optimizer = torch.optim.Adam(self.probe.parameters(), 0.1)
+            self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: decay**step)
+        (loss := nn.functional.cross_entropy(self.probe(batch[0]), batch[1])).backward()
+        self.counts[index] += 1
+        module.log("probe", loss * self.counts[0])
+        if trainer.global_step % 2 == 0:
+            self.optimizer.step(), self.optimizer.zero_grad(), self.schedule.step()
+
+
+class Reshapes(models.Lit):
+    """It swaps layers with no weights, registers hooks at given steps, and writes through views and into a table."""
+
+    def __init__(self):
+        super().__init__()
+        self.criterion, self.handle, self.queue = nn.MSELoss(), None, torch.zeros(16, 3)
+        self.table = pandas.DataFrame({"seen": np.zeros(5)})
+
+    def on_train_start(self):
+        self.front, self.as_array = self.queue[:8], self.queue.numpy()
+
+    def training_step(self, batch, index):
+        if self.global_step == 0:
+            mask, self.outputs = torch.rand(3) > 0.5, []
+            self.net.head.bias.register_hook(lambda gradient: gradient * mask)
+        if self.handle is None:
+            keep = self.outputs
+            self.handle = self.net.head.register_forward_hook(
+                lambda _, given, out: keep.append(out.detach()) or out * 2
+            )
+        if self.global_step == 2:
+            self.criterion = nn.HuberLoss(delta=0.1)
+            self.net.backbone.append(nn.Sequential(nn.Softplus(3)))
+        out = self(batch[0])
+        self.front.mul_(0.5).add_(out.detach())
+        self.table.loc[index, "seen"] += 1
+        scale = float(self.as_array.std() + self.table["seen"].sum() / 9 + self.outputs[-1].mean().abs())
+        return super().training_step(batch, index) + self.criterion(out, self.queue[:8].clone()) * scale
+
+
+def test_lambdas_hooks_views_tables_and_swapped_layers_come_back(tmp_path):
+    assert_resumes(tmp_path, [LIT, {"model": own("Reshapes")}], [1, *STOPS], [own("Probes")])
 
 
 class Times(pl.Callback):
@@ -327,6 +379,7 @@ class LogsIn(pl.Callback):
     def on_train_batch_end(self, trainer, module, *_):
         if trainer.global_step == 1:
             self.headers = {"Authorization": f"Bearer {os.environ['ODD_NAME']}"}
+            self.raw = os.environ["ODD_NAME"].encode()
             self.notes = os.path.join(trainer.default_root_dir, "notes.txt")
         with open(self.notes, "a") as file:
             print(len(self.headers["Authorization"]), file=file)
@@ -341,6 +394,9 @@ def test_a_variables_value_is_not_saved_and_a_path_follows_the_run(tmp_path, mon
 
 
 class Posts(pl.Callback):
+    def on_train_start(self, trainer, module):
+        self.key = "fetched-while" + "-it-started-12345678"
+
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         self.session = getattr(self, "session", None) or requests.Session()
         self.session.headers["X-Token"] = "fetched-while-it-ran"
@@ -386,7 +442,7 @@ class Swaps(models.Lit):
 
     def on_train_batch_end(self, *_):
         if self.global_step == 2:
-            self.extra = lambda x: x
+            self.extra = eval("lambda x: x")
 
 
 @pytest.mark.parametrize(("model", "what"), [("ReadsBeside", "an iterator"), ("Swaps", "a function")])

@@ -74,7 +74,7 @@ class KeepsTheHead(models.Lit):
         return super().forward(self.extra(x))
 
     def on_save_checkpoint(self, checkpoint):
-        frozen = [name for name, each in self.named_parameters() if name.startswith("extra")]
+        frozen = [name for name, each in self.named_parameters() if not each.requires_grad]
         for name in frozen:
             del checkpoint["state_dict"][name]
 
@@ -83,8 +83,8 @@ def test_stripped_weights_that_an_earlier_stage_has_trained_are_kept(tmp_path):
     staged = [LIT, {"model": own("KeepsTheHead"), "max_epochs": 1, "stages": [{}, {"freeze": ["extra"]}]}]
     trained = train(*staged, {"stages": [{}]}).load_model().extra.state_dict()
     assert not trained["weight"].equal(train(*staged, {"stages": [{"freeze": ["extra"]}]}).load_model().extra.weight)
-    resumed = train(*interrupted(tmp_path, *staged), resume=True)
-    for run in (train(*staged), resumed):
+    resumed = [train(*interrupted(tmp_path, *staged, batch=batch), resume=True) for batch in (5, 7)]
+    for run in (train(*staged), *resumed):
         assert_identical(Run.open(run.folder).load_model().extra.state_dict(), trained)
 
 

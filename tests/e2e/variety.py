@@ -97,12 +97,12 @@ class Fading(models.Augmented):
 
     def __getitem__(self, index):
         x, y = super().__getitem__(index)
-        return x * (1 - self.strength), y
+        return x + self.strength, y
 
 
 class Fades(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
-        trainer.train_dataloader.dataset.strength += 0.1
+        trainer.train_dataloader.dataset.strength += 0.002  # Little enough for the Witness to know each sample.
 
 
 class Lazy(nn.Module):

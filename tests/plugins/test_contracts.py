@@ -50,10 +50,11 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from trainrig import Component, Options, hookimpl
 
 class Forgetful(Callback):
-    seen = 0
+    def __init__(self):
+        Forgetful.seen = 0
     def on_train_batch_end(self, trainer, module, *_):
-        self.seen += 1
-        module.log("seen", float(self.seen))
+        Forgetful.seen += 1
+        module.log("seen", float(Forgetful.seen))
 
 class Unseeded(torch.utils.data.Sampler):
     def __len__(self): return 64

@@ -264,7 +264,9 @@ class ScriptFit(Client):
         self._restart_clock()
         if not is_last and (unkept := unkept_state(state)):
             self._writer.wait()
-            raise unkept
+            if self._folder.is_asked_to_resume:
+                raise unkept
+            self._give_up(str(unkept).partition(". ")[0])
 
     def _are_weights_finite(self, weights: dict[str, Any]) -> bool:
         trained = [name for name, each in self._module.named_parameters() if each.requires_grad]

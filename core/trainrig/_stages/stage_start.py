@@ -30,7 +30,7 @@ from trainrig._folder.record import Best
 from trainrig._state import module_state
 from trainrig._state.module_state import users_model
 from trainrig._state.saving import Saved
-from trainrig._state.stripped import bare_name, restore_stripped
+from trainrig._state.stripped import bare_name, note_trained, restore_stripped
 from trainrig._trainer.resume import SavedFit
 
 
@@ -94,6 +94,7 @@ class StageStart:
         module_state.restore_metrics(modules, state)
         with frozen(module, _frozen_by(self._before, module)):
             module_state.restore_modes(modules, state)  # On leaving, the part that the config froze is thawed.
+            note_trained(module)
 
     def load_weights(self, module: LightningModule) -> None:
         objects, stage = self._objects, self._stage

@@ -21,13 +21,13 @@ from trainrig._state.walk import ATOMS, Kind, kind_of
 CONTENTS = ""
 """The key for a change to a container, an array or a generator as a whole."""
 ABSENT: Any = object()
-_MOST_NODES = 20_000
+_MOST_NODES, _MOST_CELLS_READ = 20_000, 100_000
 _LONGEST_ENTERED, _LONGEST_ENTERED_IN_DATA = 2_000, 64
 """A longer container is watched for items that come and go. Within data, those are samples."""
 _BYTES_READ_IN_FULL, _SAMPLED_VALUES = 2**24, 1024
 """For each holder, from its smallest array up. Of the others, evenly spaced values are read."""
 _VALUES = (type, Enum, PurePath, bytes, np.generic, torch.dtype, torch.device, torch.Size)
-_WATCHED = (Kind.OBJECT, Kind.DICT, Kind.LIST, Kind.ARRAY, Kind.TENSOR, Kind.GENERATOR, Kind.ITERATOR)
+_WATCHED = (Kind.OBJECT, Kind.DICT, Kind.LIST, Kind.ARRAY, Kind.TENSOR, Kind.GENERATOR, Kind.ITERATOR, Kind.TABLE)
 
 
 class _Address(NamedTuple):
@@ -110,6 +110,8 @@ class Node:
     def fingerprint(self) -> Any:
         if self.kind is Kind.GENERATOR:
             return plain_state(self.value)
+        if self.kind is Kind.TABLE:
+            return _table_checksum(self.value)
         return progress(self.value) if self.kind is Kind.ITERATOR else _checksum(self)
 
     def _changed_entries(self) -> dict[str, Any]:
@@ -226,6 +228,13 @@ def _has_items(container: Any, before: list[Any]) -> bool:
         return False
 
 
+def _table_checksum(table: Any) -> Any:
+    if table.size > _MOST_CELLS_READ:
+        return table.shape
+    columns = [each.to_numpy() for _, each in table.items()] if table.ndim == 2 else [table.to_numpy()]
+    return table.shape, [zlib.crc32(each.tobytes()) for each in columns]  # Of objects, these are the addresses.
+
+
 def _checksum(node: Node) -> Any:
     """It stays the same when a tensor only moves to another device."""
     values = node.value
@@ -249,4 +258,9 @@ def _checksum(node: Node) -> Any:
         else flat.take(torch.arange(0, flat.numel(), step).to(flat.device))
     )
     copy = torch.empty(len(picked), dtype=picked.dtype, device="cpu").copy_(picked)
-    return version, values.shape, zlib.crc32(copy.view(torch.uint8).numpy().data)
+    return (
+        version,
+        values.is_leaf and values.grad is None,
+        values.shape,
+        zlib.crc32(copy.view(torch.uint8).numpy().data),
+    )

@@ -4,39 +4,38 @@ An atom stands for itself. Anything else is a tuple of a tag and its details. Wh
 place is a row of a table, and `("row", index)` refers to it.
 """
 
+import gc
 import io
 import pickle
-import sys
 import time
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Mapping
 from datetime import datetime
 from enum import Enum
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from trainrig._base.errors import ConfigError
 from trainrig._base.secrets import hide_secrets
-from trainrig._registry.imports import ALIAS, load_module
 from trainrig._state import walk
 from trainrig._state.baseline import ABSENT
 from trainrig._state.digest import digest
 from trainrig._state.generators import new_generator, plain_state, set_plain_state, type_of_generator
-from trainrig._state.transient import CLOCKS, Placeholders, clock_of
+from trainrig._state.hooks import Hook
+from trainrig._state.references import Missing, code_at, looked_up, place_of_code, reference_to
+from trainrig._state.transient import CLOCKS, Placeholders, clock_of, looks_like_token
 from trainrig._state.walk import ATOMS, Kind, kind_of, per_class
 
 LOST = ("lost",)
 """For what cannot be saved, such as an open file, a lock or a lambda."""
 _NUMBERS = frozenset({type(None), bool, int, float})
 _FEWEST_STACKED = 8
-
-
-class Missing(Exception):
-    """A saved value needs something that this process does not have."""
 
 
 class _Pickler(pickle.Pickler):
@@ -65,6 +64,10 @@ class Encoder:
         self._rows: dict[int, tuple[int, Any]] = {}
         self.lost: list[Any] = []
         """Each object that could not be saved."""
+        self.hooks: Mapping[int, Hook] = {}
+        """By id, those that are saved. Their handles stand for them."""
+        self.hides_tokens = False
+        """For a value that a hook makes again: whether to leave out any text that could be a credential."""
 
     def encode(self, value: Any, owner: type) -> Any:
         """`owner` is the class of the object that holds it."""
@@ -79,6 +82,8 @@ class Encoder:
             return value
         if value is ABSENT:
             return ("absent",)
+        if cls is RemovableHandle and value.id in self.hooks:
+            value = self.hooks[value.id]
         if id(value) in self._names:
             return "known", self._names[id(value)]
         if id(value) not in self._rows:
@@ -89,13 +94,21 @@ class Encoder:
 
     def contents(self, value: Any, owner: type) -> Any:
         cls, kind = type(value), kind_of(type(value))
+        if cls is Hook:
+            return (
+                "hook",
+                self.encode(value.target, owner),
+                value.table,
+                self.encode(value.function, owner),
+                value.options,
+            )
         if kind in (Kind.LIST, Kind.DICT, Kind.TUPLE):
             setting: Any = value.default_factory if isinstance(value, defaultdict) else None
             setting = value.maxlen if isinstance(value, deque) else setting
             fields = self._fields(value, walk.own_dict(value))
             return (
                 "container",
-                _reference(cls),
+                reference_to(cls),
                 self._items(walk.items(value), owner),
                 self.encode(setting, owner),
                 fields,
@@ -103,11 +116,12 @@ class Encoder:
         if kind is Kind.OBJECT and walk.is_client(value):
             return self._lose(value)
         if kind is Kind.OBJECT and not _pickles_itself(cls):
-            return "object", _reference(cls), self._fields(value, walk.attributes(value))
+            return "object", reference_to(cls), self._fields(value, walk.attributes(value))
         if kind is Kind.TENSOR and cls in (torch.Tensor, torch.nn.Parameter):
             return self._tensor(value)
         if (kind is Kind.ARRAY or issubclass(cls, np.generic)) and value.dtype.kind in "biufcSUmM":
-            return "array", value.dtype.str, value.shape if kind is Kind.ARRAY else None, _packed(value.tobytes())
+            data = _packed(value.tobytes())
+            return "array", value.dtype.str, value.shape if kind is Kind.ARRAY else None, data, value.base is not None
         if kind is Kind.GENERATOR:
             return "generator", type_of_generator(value), plain_state(value)
         if kind is Kind.OF_THE_RUN or issubclass(cls, np.memmap) or hasattr(cls, "to_local"):
@@ -120,19 +134,36 @@ class Encoder:
             return "method", self.encode(value.__self__, owner), value.__name__
         if cls is partial:
             return "partial", self.encode([value.func, value.args, value.keywords], owner)
+        if cls is weakref.ref and (target := value()) is not None:
+            return "weakref", self.encode(target, owner)
+        if cls is CellType:
+            return "cell", self.encode(next(iter(gc.get_referents(value)), ABSENT), owner)
+        if cls is bytes and len(value) < 10_000 and self._text(text := value.decode("latin-1")) != text:
+            return "bytes", self._text(text)
+        if cls is FunctionType and not reference_to(value)[0]:
+            return self._nested_function(value, owner)
         if cls is torch.device:
             return "device", value.type == "cpu"
         if cls is datetime and clock_of(value.timestamp(), owner):
             return "moment", time.time() - value.timestamp(), self.encode(value.tzinfo, owner)
         if cls in (FunctionType, BuiltinFunctionType, ModuleType) or issubclass(cls, type):
-            return ("global", found) if (found := _reference(value))[0] else self._pickled(value, owner)
-        if issubclass(cls, Enum) and _reference(cls)[0]:
+            return ("global", found) if (found := reference_to(value))[0] else self._pickled(value, owner)
+        if issubclass(cls, Enum) and reference_to(cls)[0]:
             return "global", (cls.__module__, f"{cls.__qualname__}.{value.name}")
         return self._pickled(value, owner)
 
+    def _nested_function(self, function: FunctionType, owner: type) -> Any:
+        """The user's own, and the one that a scheduler puts on its optimizer."""
+        module = str(function.__globals__.get("__name__"))
+        is_users = not (walk.is_library(module) or module.startswith(walk.FRAMEWORKS))
+        if not (is_users or module.startswith("torch.optim")) or (place := place_of_code(function)) is None:
+            return self._lose(function)
+        parts = [function.__defaults__, function.__closure__, function.__kwdefaults__, vars(function)]
+        return "function", place, self.encode(parts, owner)
+
     def _text(self, text: str) -> Any:
         pieces = self._texts.split(text)
-        if any(hide_secrets(piece) != piece for piece in pieces[::2]):
+        if any(hide_secrets(x) != x or (self.hides_tokens and looks_like_token(x)) for x in pieces[::2]):
             return self._lose(text)
         return text if len(pieces) == 1 else ("text", pieces)
 
@@ -157,8 +188,9 @@ class Encoder:
         traits = type(tensor) is torch.nn.Parameter, tensor.requires_grad and tensor.is_leaf
         if name := self._memory.get(address(tensor)):
             return "view", name, *traits
-        values = tensor.detach()
-        return "tensor", values.clone() if self._copies else values, tensor.is_cpu, *traits
+        values, gradient = tensor.detach(), tensor.grad if traits[1] else None
+        more = tensor._base is not None, None if gradient is None else self._tensor(gradient)
+        return "tensor", values.clone() if self._copies else values, tensor.is_cpu, *traits, *more
 
     def _pickled(self, value: Any, owner: type) -> Any:
         """What only its own class can take apart. Texts, tensors and known objects within it are kept as elsewhere."""
@@ -199,6 +231,7 @@ class Decoder:
         self._is_trusted = is_trusted
         self._made: dict[int, Any] = {}
         self._filled: set[int] = set()
+        self.register: Callable[[Hook, dict[str, bool], Any], Any] = lambda hook, options, present: present
         self.keeps_number: Callable[[Any, Any], bool] = lambda saved, present: False
 
     def decode(self, saved: Any, present: Any = ABSENT, *, in_place: bool = False) -> Any:
@@ -237,6 +270,15 @@ class Decoder:
         if digest(walk.require_stateful(present, label).state_dict()) != digest(state := self.decode(saved)):
             present.load_state_dict(state)
 
+    def layer(self, reference: Any, attributes: Any, present: Any) -> Any:
+        """One with no weights. Its own submodules come later."""
+        if _is_instance(present, reference):
+            return present
+        layer = object.__new__(self._class(reference))
+        torch.nn.Module.__init__(layer)
+        vars(layer).update(self.decode(attributes))
+        return layer
+
     def tag_of(self, saved: Any) -> str | None:
         return None if type(saved) is not tuple else self._row(saved)[0]
 
@@ -247,7 +289,7 @@ class Decoder:
                 return walk.length_of(values)
             case ("container", _, items, *_):
                 return len(items)
-            case ("array", _, (length, *_), _):
+            case ("array", _, (length, *_), *_):
                 return int(length)
         return None
 
@@ -266,14 +308,20 @@ class Decoder:
             case ("object", reference, fields):
                 thing = self._blank(reference, present, in_place, index)
                 return self._with_fields(thing, fields, present, in_place)
-            case ("tensor", values, is_on_host, is_parameter, trains):
+            case ("tensor", values, is_on_host, is_parameter, trains, is_view, gradient):
                 values = values.to("cpu" if is_on_host else self._device, copy=True)
-                return _tensor(values, present if in_place else None, is_parameter, trains, keeps_memory=index is None)
+                keeps_memory = index is None or (is_view and getattr(present, "_base", None) is not None)
+                tensor = _tensor(values, present if in_place else None, is_parameter, trains, keeps_memory)
+                if trains:
+                    tensor.grad = gradient and self._contents(gradient, ABSENT, False, None)
+                return tensor
             case ("view", name, is_parameter, trains):
                 return _tensor(self._find(name).data, present if in_place else None, is_parameter, trains)
-            case ("array", dtype, shape, data):
+            case ("array", dtype, shape, data, is_view):
                 array = np.frombuffer(_unpacked(data), dtype).reshape(shape or ())
-                if shape is None or not (in_place and walk.may_hold(present, array, is_built=index is None)):
+                if shape is None or not (
+                    in_place and walk.may_hold(present, array, may_be_view=is_view or index is None)
+                ):
                     return array[()] if shape is None else array.copy()
                 present[...] = array
                 return present
@@ -281,21 +329,42 @@ class Decoder:
                 is_like = in_place and kind_of(type(present)) is Kind.GENERATOR and type_of_generator(present) == kind
                 set_plain_state(generator := present if is_like else new_generator(kind), state)
                 return generator
+            case ("bytes", text):
+                return self.decode(text).encode("latin-1")
+            case ("weakref", target):
+                return weakref.ref(self.decode(target))
+            case ("cell", contents):
+                self._made[index or 0] = cell = CellType()
+                if contents != ("absent",):
+                    cell.cell_contents = self.decode(contents)
+                return cell
             case ("device", is_host):
                 return torch.device("cpu") if is_host else self._device
             case ("moment", age, zone):
                 return datetime.fromtimestamp(time.time() - age, self.decode(zone))
             case ("lost",):
                 return self._stand_in(present)
-        return self._with_code(saved, present)
+        return self._with_code(saved, present, in_place)
 
-    def _with_code(self, saved: Any, present: Any) -> Any:
+    def _with_code(self, saved: Any, present: Any, in_place: bool) -> Any:
         self._require_trust()
         match saved:
             case ("global", reference):
-                return _looked_up(reference)
+                return looked_up(reference)
             case ("method", holder, name):
                 return getattr(self.decode(holder), name, None) or self._stand_in(present)
+            case ("hook", target, table, function, options):
+                return self.register(Hook(-1, self.decode(target), table, self.decode(function)), options, present)
+            case ("function", place, parts):
+                code, names = code_at(*place)
+                if in_place and type(present) is FunctionType and present.__code__ is code:
+                    return present
+                defaults, closure, keywords, attributes = self.decode(parts)
+                if len(closure or ()) != len(code.co_freevars):  # It has been edited.
+                    raise Missing
+                made = FunctionType(code, names, None, defaults, closure)
+                made.__kwdefaults__, made.__dict__ = keywords, attributes
+                return made
             case ("partial", parts):
                 function, arguments, keywords = self.decode(parts)
                 return partial(function, *arguments, **keywords)
@@ -352,10 +421,10 @@ class Decoder:
 
     def _class(self, reference: Any) -> Any:
         if reference[0] not in ("builtins", "collections") or not issubclass(
-            _looked_up(reference), (*walk.CONTAINERS, tuple)
+            looked_up(reference), (*walk.CONTAINERS, tuple)
         ):
             self._require_trust()
-        return _looked_up(reference)
+        return looked_up(reference)
 
     def _require_trust(self) -> None:
         if not self._is_trusted:
@@ -373,13 +442,16 @@ def address(tensor: torch.Tensor) -> Any:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _tensor(values: torch.Tensor, present: Any, is_parameter: bool, trains: bool, keeps_memory: bool = False) -> Any:
+def _tensor(
+    values: torch.Tensor, present: Any, is_parameter: bool, trains: bool, keeps_memory: bool | None = None
+) -> Any:
+    """Without `keeps_memory`, it is to share that of `values`."""
     if type(present) not in (torch.Tensor, torch.nn.Parameter) or present.layout != values.layout or present.grad_fn:
         return torch.nn.Parameter(values, trains) if is_parameter else values.requires_grad_(trains)
     is_alike = (present.shape, present.dtype, present.device) == (values.shape, values.dtype, values.device)
     if keeps_memory and is_alike and not present.is_inference() and 0 not in present.stride():
         present.detach().copy_(values)
-    else:
+    elif not (is_alike and keeps_memory is not None and present.layout == torch.strided and present.equal(values)):
         present.requires_grad_(False).data = values
     return present.requires_grad_(trains)
 
@@ -387,34 +459,12 @@ def _tensor(values: torch.Tensor, present: Any, is_parameter: bool, trains: bool
 @per_class
 def _pickles_itself(cls: type) -> bool:
     """A library's class that says how. torch's are taken apart here, so that they can be filled in place."""
-    own = [each for each in cls.__mro__[:-1] if walk.is_of_library(each) and not each.__module__.startswith("torch.")]
+    own = [
+        each
+        for each in cls.__mro__[:-1]
+        if walk.is_library(each.__module__) and not each.__module__.startswith("torch.")
+    ]
     return any(name in vars(each) for each in own for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
-
-
-def _reference(thing: Any) -> tuple[str | None, str]:
-    """Its module and name. The module is None if that does not lead to it, as for a class made in a function."""
-    if isinstance(thing, ModuleType):
-        return thing.__name__, ""
-    found: Any = sys.modules.get(thing.__module__)
-    for name in thing.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return thing.__module__ if found is thing else None, thing.__qualname__
-
-
-def _looked_up(reference: tuple[str | None, str]) -> Any:
-    module, name = reference
-    if module is None:
-        raise Missing
-    if module.startswith(ALIAS) and module not in sys.modules:  # It is named for its file's path, which has changed.
-        aliases = [
-            key for key, each in sys.modules.items() if key.startswith(ALIAS) and name.split(".")[0] in vars(each)
-        ]
-        module = aliases[-1] if aliases else module
-    found: Any = sys.modules.get(module) or load_module(module)
-    for part in filter(None, name.split(".")):
-        if (found := getattr(found, part, None)) is None:
-            raise ConfigError(f"the checkpoint holds a {module}.{name}, which the code no longer has. Put it back.")
-    return found
 
 
 def _is_instance(present: Any, reference: tuple[str | None, str]) -> bool:

@@ -51,7 +51,7 @@ def _unmarked(saved: Mapping[str, Any], contents: Any, present: Any, device: tor
             return contents.to(device)
         case "array":
             array = contents.numpy().view(saved["dtype"]).reshape(saved["shape"])
-            if saved["is_scalar"] or not may_hold(present, array, is_built=False):
+            if saved["is_scalar"] or not may_hold(present, array, may_be_view=False):
                 return array[()] if saved["is_scalar"] else array
             present[...] = array
             return present

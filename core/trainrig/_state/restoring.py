@@ -4,13 +4,15 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from trainrig._state import walk
+from trainrig._state import hooks, walk
 from trainrig._state.baseline import ABSENT, CONTENTS, Node
-from trainrig._state.encoding import Decoder, Missing
-from trainrig._state.saving import Saved
+from trainrig._state.encoding import Decoder
+from trainrig._state.references import Missing
+from trainrig._state.saving import HOOK, LAYER, Saved
 from trainrig._state.transient import Placeholders, is_deadline
 from trainrig._state.walk import ATOMS
 from trainrig._state.watch import RUN_AGAIN, Change, Watch, hooks_in
@@ -39,9 +41,17 @@ class Rules:
 
 def restore(watch: Watch, saved: Saved, rules: Rules, takes: Takes = takes_all) -> None:
     if entries := list(filter(takes, saved["entries"])):
+        layers, entries = ([x for x in entries if (x["place"][2] == LAYER) is wanted] for wanted in (True, False))
+        for entry in layers:
+            _Restorer(watch, saved["table"], rules).put_layer_back(entry)
+        if any(each["place"][2] == HOOK for each in entries):
+            while watch.restored_hooks:  # They are from an earlier state, and refer to its objects.
+                watch.restored_hooks.pop().remove()
         restorer = _Restorer(watch, saved["table"], rules)
-        for entry in entries:
+        # Hooks refer to attributes, and flags depend on hooks.
+        for entry in sorted(entries, key=lambda each: (bool(each.get("guards")), each["place"][2] == HOOK)):
             restorer.put_back(entry)
+        watch.look("training")
 
 
 def restore_outline(watch: Watch, outline: Saved, later: Saved, rules: Rules, takes: Takes = takes_all) -> None:
@@ -61,8 +71,31 @@ class _Restorer:
         known |= set(map(id, self._landmarks.values()))
         texts = Placeholders(watch.folders)
         self._decoder = Decoder(table, self._find, known, texts, watch.device, is_trusted=rules.is_trusted)
+        self._decoder.register = self._register
+        self._unmatched_hooks = hooks_in(self._holders) if watch.hooks else []
+
+    def put_layer_back(self, entry: Entry) -> None:
+        parent, _, name = entry["place"][0].rpartition(".")
+        if holder := self._node_at(parent if "." in parent else f"{parent}.", ""):
+            children = walk.own_dict(holder.value)["_modules"]
+            with suppress(Missing):  # Its class is local to a function, so only that code can make it.
+                children[name] = self._decoder.layer(*entry["value"][1:], children.get(name))
+            self._watch.look("training")
+
+    def _register(self, hook: hooks.Hook, options: dict[str, bool], present: Any) -> Any:
+        """Unless a hook that has run again has registered its like."""
+        for index, each in enumerate(self._unmatched_hooks):
+            if each.target is hook.target and each.table == hook.table and hooks.is_alike(each.function, hook.function):
+                del self._unmatched_hooks[index]
+                return present
+        self._watch.restored_hooks.append(handle := hooks.register(*hook[1:], options))
+        return handle
 
     def put_back(self, entry: Entry) -> None:
+        if entry["place"][2] == HOOK:
+            with suppress(Missing):  # Then its flag stays behind, and the user's code registers it again.
+                self._decoder.decode(entry["value"])
+            return
         node, key, rules = self._node_at(*entry["place"][:2]), entry["place"][2], self._rules
         if node is None or self._watch.is_left_out(entry["label"]) or _is_registered(node, key):
             return
@@ -129,7 +162,7 @@ class _Restorer:
 
     def _is_here(self, guarded: Any) -> bool:
         if isinstance(guarded, int):
-            return hooks_in(self._holders) >= guarded
+            return len(hooks_in(self._holders)) >= guarded
         return bool((node := self._node_at(*guarded[:2])) and self._is_set_here(node, guarded[2]))
 
 

@@ -1,20 +1,26 @@
 """Writes down what a `Watch` has seen change, but for caches and whatever else belongs to this process alone."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from trainrig._state import walk
 from trainrig._state.baseline import CONTENTS, Node
 from trainrig._state.encoding import Encoder, address
+from trainrig._state.hooks import Hook
+from trainrig._state.references import reference_to
 from trainrig._state.transient import Placeholders, may_guard
 from trainrig._state.walk import Kind, kind_of
-from trainrig._state.watch import Cause, Holder, Watch, changed_slots
+from trainrig._state.watch import Cause, Holder, Watch, changed_slots, hooks_in
 
 Saved = Mapping[str, Any]
 """`entries` has one for each slot, and `table` the rows that their values refer to."""
+HOOK, LAYER = "(hook)", "(layer)"
+"""The keys of entries that are no attribute."""
+_EMPTY_LAYER = frozenset(vars(torch.nn.Module()))
 NOTHING: Saved = {"entries": [], "table": []}
 
 
@@ -51,9 +57,8 @@ def changes_by(watch: Watch, cause: Cause) -> Saved:
 def outline(watch: Watch, cause: Cause = "training") -> Saved:
     """A copy of the state, for running a hook again as it runs now. Large values are left to a later state."""
     holders = watch.look(cause, at_values=True)
-    if not (found := _to_save(watch, holders, watch.exempt())):
-        return NOTHING
-    is_foreign = watch.foreign_to(holders)
+    found = _to_save(watch, holders, watch.exempt())
+    is_foreign = watch.foreign_to(holders) if found else walk.never
     large = [each.place for each in found if walk.is_large(each.value, is_foreign)]
     return {**_encoded(watch, holders, [x for x in found if x.place not in large], copies=True), "large": large}
 
@@ -74,7 +79,7 @@ def _to_save(watch: Watch, holders: Sequence[Holder], exempt: Collection[int]) -
 
 
 def _note_views_and_iterators(watch: Watch, holders: Sequence[Holder], exempt: Collection[int]) -> None:
-    """A tensor may have come to share the model's memory. An iterator cannot be filled, so it is replaced."""
+    """A tensor may have come to share the model's memory. An iterator or a table is replaced, not filled."""
     memory = None
     for baseline in map(watch.baseline, holders):
         for node in baseline.watched:
@@ -82,7 +87,7 @@ def _note_views_and_iterators(watch: Watch, holders: Sequence[Holder], exempt: C
                 memory = _memory(watch) if memory is None else memory
                 if address(node.value) in memory:
                     watch.note(node, CONTENTS)
-            elif node.kind is Kind.ITERATOR and node.changed and id(node.value) not in exempt:
+            elif node.kind in (Kind.ITERATOR, Kind.TABLE) and node.changed and id(node.value) not in exempt:
                 path, _, key = node.path.rpartition(".")
                 if (parent := baseline.nodes.get(path)) and parent.has_keys and parent.get(key) is node.value:
                     baseline.drop(node.path)
@@ -106,15 +111,18 @@ def _encoded(
     *,
     is_within_epoch: bool = False,
     copies: bool = False,
+    hooks: Sequence[Hook] | None = None,
 ) -> Saved:
-    if not slots and not stateful:
+    if not (slots or stateful or watch.late_hooks or watch.late_layers):
         return NOTHING
     encoder = Encoder(_names(watch, holders), _memory(watch), Placeholders(watch.folders), copies)
+    encoder.hooks = {each.id: each for each in hooks or ()}
     entries: list[dict[str, Any]] = []
     lost: dict[int, list[Any]] = {}
     for index, each in enumerate(slots):
         label, change, before = each.holder.label_of(*each[1:]), watch.changes[each[1:]], len(encoder.lost)
         owner = type(each.node.value if each.node.kind is Kind.OBJECT else each.holder.value)
+        encoder.hides_tokens = change.cause in ("setup", "start") and watch.is_as_made(each[1:])
         if each.key == CONTENTS:
             value = encoder.contents(each.value, owner)
         elif watch.is_named(label) and walk.is_stateful(each.value):
@@ -123,8 +131,11 @@ def _encoded(
             value = encoder.encode(each.value, owner)
         entries.append(_entry(each.place, label, value, change.cause, watch.is_as_made(each[1:]), change.is_by_fetch))
         lost |= {index: encoder.lost[before:]} if len(encoder.lost) > before else {}
+    encoder.hides_tokens = False
+    if hooks is None and (kept := _hooks_to_keep(watch, holders, [(slots[x], parts) for x, parts in lost.items()])):
+        return _encoded(watch, holders, slots, stateful, is_within_epoch=is_within_epoch, copies=copies, hooks=kept)
     for entry, each in zip(entries, slots, strict=True):
-        if type(each.value) is bool:
+        if type(each.value) is bool and not watch.is_named(entry["label"]):
             entry["guards"] = _guarded_by(watch, each, [slots[index] for index in lost])
     guarded = [place for entry in entries for place in entry.get("guards", ())]
     for index, parts in lost.items():
@@ -132,7 +143,25 @@ def _encoded(
     for holder in stateful:
         own = encoder.encode(walk.require_stateful(holder.value, holder.label).state_dict(), type(holder.value))
         entries.append(_entry((holder.key, "", CONTENTS), f"{holder.label}.state_dict()", ("state_dict", own)))
-    return {"entries": entries, "table": encoder.table}
+    entries += [_entry(("model.", "", HOOK), "a hook", encoder.encode(each, object)) for each in encoder.hooks.values()]
+    return {"entries": [*_layers(watch, holders, encoder), *entries], "table": encoder.table}
+
+
+def _hooks_to_keep(watch: Watch, holders: Sequence[Holder], lost: list[tuple[_Found, list[Any]]]) -> list[Hook]:
+    """Those that training has registered, unless with something lost, whose maker will register them again."""
+    looks = {watch.changes[x[1:]].look for x, parts in lost if any(type(each) is not RemovableHandle for each in parts)}
+    hooks = hooks_in(holders) if watch.late_hooks else []
+    return [each for each in hooks if each.id in watch.late_hooks and watch.late_hooks[each.id] not in looks]
+
+
+def _layers(watch: Watch, holders: Sequence[Holder], encoder: Encoder) -> Iterator[dict[str, Any]]:
+    """Those with no weights that training has put in, such as another loss. No state dict would show them."""
+    for holder in (each for each in holders if id(each.value) in watch.late_layers):
+        layer: Any = holder.value
+        if not any(x._parameters or x._buffers for x in layer.modules()) and not watch.is_left_out(holder.label):
+            own = {key: each for key, each in vars(layer).items() if key not in _EMPTY_LAYER}
+            value = "layer", reference_to(type(layer)), encoder.encode(own, type(layer))
+            yield _entry((holder.key, "", LAYER), holder.label, value)
 
 
 def _entry(
@@ -156,9 +185,11 @@ def _guarded_by(watch: Watch, flag: _Found, lost: Sequence[_Found]) -> list[Any]
         each.place
         for each in lost
         if watch.changes[each[1:]].look == change.look
-        and may_guard(owner, flag.key, each.node.path_to(each.key), is_same_holder=each.holder is flag.holder)
+        and may_guard(
+            owner, flag.key, flag.value, each.node.path_to(each.key), is_same_holder=each.holder is flag.holder
+        )
     ]
-    if change.look in watch.looks_with_new_hooks and may_guard(owner, flag.key, None, is_same_holder=True):
+    if change.look in watch.looks_with_new_hooks and may_guard(owner, flag.key, flag.value, None, is_same_holder=True):
         guarded.append(watch.hooks)
     return guarded
 

@@ -17,10 +17,15 @@ _WHOLE, _MASK = "_orig", "_mask"
 """What torch's pruning appends to a parameter's name."""
 
 _trained = WeakIdKeyDictionary()
-"""The stripped parameters that have trained, in this process or an earlier one. They may be frozen by now."""
+"""The parameters that have trained, in this process or an earlier one. They may be frozen by now."""
+
+
+def note_trained(root: nn.Module) -> None:
+    _trained.update({each: True for each in root.parameters() if each.requires_grad})
 
 
 def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, initial_module_state: InitialModuleState) -> None:
+    note_trained(root)
     saved = keyed_like(root, checkpoint["state_dict"])  # An average may be a copy from before a child was compiled.
     tensors = dict(root.named_parameters()) | dict(root.named_buffers())
     pruned = [name + end for name in _pruned(tensors) for end in (_WHOLE, _MASK)]
@@ -31,8 +36,6 @@ def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, initial_module_st
         module, own_name = _owner(root, name)
         if tensor.data_ptr() in renamed or own_name in module._non_persistent_buffers_set:
             continue
-        if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
-            _trained[tensor] = True
         if (
             tensor in _trained
             if isinstance(tensor, nn.Parameter)

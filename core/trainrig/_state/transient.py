@@ -3,18 +3,15 @@
 import dis
 import gc
 import itertools
-import math
 import operator
 import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import CodeType, FunctionType, GeneratorType
 from typing import Any
-
-import torch
 
 from trainrig._state.walk import ATOMS, Kind, assigned_by, functions_of, kind_of, per_class
 
@@ -29,8 +26,7 @@ CLOCKS: dict[str, Callable[[], float]] = {
 _AT_IMPORT = {name: read() for name, read in CLOCKS.items()}
 _LONGEST_IMPORT, _LONGEST_DEADLINE = 600, 60 * 86_400
 _SHORTEST_SECRET, _SURELY_UNIQUE = 8, 16
-_HOOKS_OF_MODULES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_HOOKS_OF_TENSORS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_TOKEN = re.compile(r"(?=[\w=+-]*\d)(?=[\w=+-]*[A-Za-z])[\w=+-]{20}", re.ASCII)
 
 
 def clock_of(number: float, owner: type) -> str | None:
@@ -100,45 +96,44 @@ class Placeholders:
         return "".join(literal + (value or "") for literal, value in zip(pieces[::2], [*values, ""], strict=True))
 
 
-def users_hooks(modules: Iterable[torch.nn.Module]) -> int:
-    """How many the modules and their parameters have, but for torch's own and ours."""
-    tables = []
-    for module in modules:
-        tables += [vars(module).get(name) for name in _HOOKS_OF_MODULES]
-        tables += [getattr(each, name, None) for each in module._parameters.values() for name in _HOOKS_OF_TENSORS]
-    hooks = [hook for table in tables if table for hook in table.values()]
-    origins = [str(getattr(getattr(hook, "func", hook), "__module__", "")) for hook in hooks]
-    return sum(not origin.startswith(("torch.", "trainrig")) for origin in origins)
+def looks_like_token(text: str) -> bool:
+    return bool(_TOKEN.search(text[:10_000])) and not os.path.isabs(text)
 
 
-def may_guard(owner: type, flag: str, path: str | None, *, is_same_holder: bool) -> bool:
+def may_guard(owner: type, flag: str, value: bool, path: str | None, *, is_same_holder: bool) -> bool:
     """Whether a flag may say that the attribute at `path` has been made. None stands for a hook.
 
     The two have changed at the same time. If the owner's own code sets the flag, it must do the other thing there too.
     """
-    methods = list(functions_of(owner.__mro__))
-    blocks = [_names_around(code, flag) for code in methods if flag in assigned_by(code) and code.co_name != "__init__"]
-    if not blocks:
+    methods = [each for each in functions_of(owner.__mro__) if each.co_name != "__init__"]
+    if not (steps := [x for code in methods if flag in assigned_by(code) for x in _steps_beside(code, flag, value)]):
         return is_same_holder
-    names, module = set().union(*blocks), vars(sys.modules.get(owner.__module__, sys))
-    called = methods + [each.__code__ for each in module.values() if type(each) is FunctionType]
+    names = {each.argval for each in steps if each.opcode in dis.hasname}
+    assigned = {each.argval for each in steps if each.opname == "STORE_ATTR"}
+    module = vars(sys.modules.get(owner.__module__, sys))
+    functions = methods + [each.__code__ for each in module.values() if type(each) is FunctionType]
     for _ in range(2):
-        names |= {
-            name for code in called if code.co_name in names and code.co_name != "__init__" for name in code.co_names
-        }
+        called = [each for each in functions if each.co_name in names]
+        names, assigned = names.union(*(x.co_names for x in called)), assigned.union(*map(assigned_by, called))
     if path is None:
         return any(re.fullmatch(r"register_\w*hook", each) for each in names)
-    return not names.isdisjoint(re.findall(r"\w+", path))
+    first, *deeper = re.findall(r"\w+", path) or [""]
+    is_assigned_anywhere = not deeper and any(first in assigned_by(each) for each in methods)
+    return first in assigned or (first in names and (not is_assigned_anywhere or "append" in names))
 
 
-def _names_around(code: CodeType, flag: str) -> set[str]:
-    """Those that are used in the innermost branch which sets the flag."""
-    steps, names = list(dis.get_instructions(code)), set()
-    for store in (each for each in steps if each.opname == "STORE_ATTR" and each.argval == flag):
-        around = [x for x in steps if "POP_JUMP" in x.opname and x.offset < store.offset < x.argval]
-        start, end = (around[-1].offset, around[-1].argval) if around else (0, math.inf)
-        names |= {each.argval for each in steps if start <= each.offset < end and each.opcode in dis.hasname}
-    return names
+def _steps_beside(code: CodeType, flag: str, value: bool) -> list[dis.Instruction]:
+    """Those of the innermost branch that gives the flag this value. Of a whole function, those in no other branch."""
+    steps, found = list(dis.get_instructions(code)), []
+    branches = [(each.offset, each.argval) for each in steps if "POP_JUMP" in each.opname and each.argval > each.offset]
+    for given, _, store in zip(steps, steps[1:], steps[2:], strict=False):
+        if (store.opname, store.argval) != ("STORE_ATTR", flag) or given.argval is (not value):
+            continue
+        if around := [(start, end) for start, end in branches if start < store.offset < end]:
+            found += [each for each in steps if around[-1][0] <= each.offset < around[-1][1]]
+        else:
+            found += [each for each in steps if not any(start < each.offset < end for start, end in branches)]
+    return found
 
 
 def progress(iterator: Any, depth: int = 3) -> Any:

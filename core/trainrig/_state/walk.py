@@ -41,6 +41,8 @@ class Kind(Enum):
     GENERATOR = auto()
     """Of random numbers."""
     ITERATOR = auto()
+    TABLE = auto()
+    """Of pandas."""
     OF_THE_RUN = auto()
     """A Trainer, a logger or a loader, which each process makes for itself."""
     OPAQUE = auto()
@@ -85,6 +87,8 @@ def kind_of(cls: type) -> Kind:
         is_machinery and names.isdisjoint({"Module", "Callback", "LightningDataModule"})
     ):
         return Kind.OF_THE_RUN
+    if cls.__module__.startswith("pandas") and cls.__name__ in ("DataFrame", "Series"):
+        return Kind.TABLE
     is_built_in_iterator = hasattr(cls, "__next__") and not (_is_python(cls) or issubclass(cls, IOBase))
     if is_built_in_iterator or "_BaseDataLoaderIter" in names:
         return Kind.ITERATOR
@@ -193,15 +197,14 @@ def parts(value: Any, skips: Callable[[Any], bool] = never) -> Iterator[Any]:
                 waiting.append(iter(own_dict(part).values()))
 
 
-@per_class
-def is_of_library(cls: type) -> bool:
-    return str(getattr(sys.modules.get(cls.__module__), "__file__", "")).startswith(_LIBRARIES)
+def is_library(module: str) -> bool:
+    return str(getattr(sys.modules.get(module), "__file__", "")).startswith(_LIBRARIES)
 
 
 def is_client(thing: object) -> bool:
     """A library's object around a connection, a file or a thread. Its other attributes belong to that, as tokens do."""
     cls = type(thing)
-    if not is_of_library(cls) or issubclass(cls, torch.nn.Module | Dataset):
+    if not is_library(cls.__module__) or issubclass(cls, torch.nn.Module | Dataset):
         return False
     held = {type(each) for each in islice(parts(thing), _MOST_PARTS_OF_CLIENT)}
     return any(issubclass(x, IOBase | socket.socket) or x.__module__ in ("_thread", "threading", "queue") for x in held)
@@ -210,7 +213,7 @@ def is_client(thing: object) -> bool:
 def is_large(value: Any, skips: Callable[[Any], bool] = never) -> bool:
     found = list(islice(parts(value, skips), _MOST_SMALL_PARTS))
     arrays = [each for each in found if kind_of(type(each)) in (Kind.ARRAY, Kind.TENSOR)]
-    frames = [each for each in found if type(each).__module__.startswith("pandas.") and hasattr(each, "shape")]
+    frames = [each for each in found if kind_of(type(each)) is Kind.TABLE]
     size = sum(map(bytes_in, arrays)) + sum(8 * each.size for each in frames)
     return len(found) == _MOST_SMALL_PARTS or size > _MOST_SMALL_BYTES
 
@@ -221,17 +224,21 @@ def bytes_in(array: Any) -> int:
     return 0 if torch.nn.parameter.is_lazy(array) else int(array.numel() * array.element_size())
 
 
-def may_hold(present: Any, array: np.ndarray[Any, Any], *, is_built: bool) -> bool:
-    """A hook may have made a view, through which we would write into other data."""
+def may_hold(present: Any, array: np.ndarray[Any, Any], *, may_be_view: bool) -> bool:
+    """Through a view, we would write into other data."""
     if kind_of(type(present)) is not Kind.ARRAY or not present.flags.writeable:
         return False
-    return (is_built or present.base is None) and (present.shape, present.dtype) == (array.shape, array.dtype)
+    return (may_be_view or present.base is None) and (present.shape, present.dtype) == (array.shape, array.dtype)
 
 
 def functions_of(classes: Iterable[type]) -> Iterator[CodeType]:
     """The code of their methods and properties, and of the functions defined in those."""
     members = [each for cls in classes for each in vars(cls).values()]
     members += [part for each in members if isinstance(each, property) for part in (each.fget, each.fset)]
+    return code_in(members + [each.__func__ for each in members if type(each) in (staticmethod, classmethod)])
+
+
+def code_in(members: Iterable[Any]) -> Iterator[CodeType]:
     waiting = [inspect.unwrap(each).__code__ for each in members if _is_function(each)]
     while waiting:
         yield (code := waiting.pop())

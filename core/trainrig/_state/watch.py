@@ -13,14 +13,15 @@ from torch.utils.hooks import RemovableHandle
 from trainrig._state import walk
 from trainrig._state.baseline import ABSENT, CONTENTS, Baseline, Node
 from trainrig._state.compiled import uncompiled_name
+from trainrig._state.hooks import Hook, users_hooks
 from trainrig._state.stripped import bare_name
-from trainrig._state.transient import users_hooks
 from trainrig._state.walk import ATOMS
 
 Cause = Literal["setup", "load", "start", "epoch", "fetch", "training"]
 """What ran before a look: `setup` while the weights are still the constructor's, the hooks that load a checkpoint,
 those that start a fit or an epoch, the loading of a batch, or anything else."""
 RUN_AGAIN = ("setup", "load", "start", "epoch")
+_LATE = ("epoch", "training")
 Slot = tuple[Node, str]
 """An attribute, a dict's entry, or the contents of a container."""
 _MOST_PARTS_SEARCHED = 100_000
@@ -79,6 +80,11 @@ class Watch:
         self.hooks = 0
         """How many the user's code has registered on the model."""
         self.looks_with_new_hooks: set[int] = set()
+        self.late_hooks: dict[int, int] = {}
+        """By its id, the look that found each hook which is younger than the start of training."""
+        self.restored_hooks: list[RemovableHandle] = []
+        self.late_layers: set[int] = set()
+        """The ids of the modules that training has put into the model."""
         self._baselines: dict[int, Baseline] = {}
         self._kept: set[int] = set()
         self._looks = self._hooks_ever = 0
@@ -100,8 +106,11 @@ class Watch:
         if is_any_new:
             self._add(holders, cause)
         if self._hooks_ever != RemovableHandle.next_id:
-            self._hooks_ever, before, self.hooks = RemovableHandle.next_id, self.hooks, hooks_in(holders)
-            self.looks_with_new_hooks |= {self._looks} if self.hooks > before else set()
+            hooks = hooks_in(holders)
+            if new := [each.id for each in hooks if each.id >= self._hooks_ever]:
+                self.looks_with_new_hooks.add(self._looks)
+                self.late_hooks |= dict.fromkeys(new if cause in _LATE else (), self._looks)
+            self._hooks_ever, self.hooks = RemovableHandle.next_id, len(hooks)
         return holders
 
     def note(self, node: Node, key: str, cause: Cause = "training", before: Any = ABSENT) -> None:
@@ -209,7 +218,8 @@ class Watch:
         taken = {id(node.value) for each in of_modules for node in each.nodes.values()}
         for holder in (each for each in holders if id(each.value) not in self._baselines):
             is_module = isinstance(holder.value, torch.nn.Module)
-            is_new = holder.is_new or (is_module and cause in ("epoch", "training"))
+            is_new = holder.is_new or (is_module and cause in _LATE)
+            self.late_layers |= {id(holder.value)} if is_new and is_module else set()
 
             def skips(part: Any, is_new: bool = is_new, taken: Collection[int] = taken if is_module else ()) -> bool:
                 return is_new or is_foreign(part) or id(part) in taken
@@ -222,6 +232,7 @@ class Watch:
 
     def _keep(self, ids: Collection[int]) -> None:
         self._baselines = {key: each for key, each in self._baselines.items() if key in ids}
+        self.late_layers &= self._baselines.keys()
         self.changes = {slot: self.changes[slot] for each in self._baselines.values() for slot in changed_slots(each)}
 
 
@@ -229,8 +240,8 @@ def changed_slots(baseline: Baseline) -> Iterator[Slot]:
     return ((node, key) for node in baseline.watched if node.changed for key in node.changed_keys())
 
 
-def hooks_in(holders: Sequence[Holder]) -> int:
-    return users_hooks(each.value for each in holders if isinstance(each.value, torch.nn.Module))
+def hooks_in(holders: Sequence[Holder]) -> list[Hook]:
+    return list(users_hooks(each.value for each in holders if isinstance(each.value, torch.nn.Module)))
 
 
 def holders_of_modules(root: object, key: str, label: str) -> list[Holder]:
