@@ -159,6 +159,25 @@ def test_a_callback_needs_no_state_dict_and_its_start_hooks_see_what_they_saw(tm
     assert_resumes(tmp_path, [PLAIN], STOPS, [own("Warms")])
 
 
+class Accumulates(pl.Callback):
+    def __init__(self):
+        self.losses = []
+
+    def on_train_batch_end(self, trainer, module, output, *_):
+        self.losses.append(float(output["loss"]))
+        trainer.optimizers[0].param_groups[0]["lr"] = 0.1 / len(self.losses)
+
+    def state_dict(self):
+        return {"losses": list(self.losses)}
+
+    def load_state_dict(self, state):
+        self.losses += state["losses"]
+
+
+def test_a_load_state_dict_that_adds_to_what_is_there_counts_nothing_twice(tmp_path):
+    assert_resumes(tmp_path, [PLAIN], STOPS, [own("Accumulates")])
+
+
 class Grows(models.Data):
     def __init__(self):
         super().__init__()
@@ -525,3 +544,12 @@ def test_with_deterministic_kernels_cudnns_dropout_is_reseeded_before_each_step(
         )
     train(PLAIN, {"model": model}, "trainer.deterministic=true", "max_epochs=1", "data.batch_size=4")
     assert cuda.set_rng_state.call_args_list == [mock.call(cuda.rng_state(), 0)] * calls
+
+
+def test_parameters_can_still_be_swapped_as_tensor_subclasses_are(tmp_path):
+    """torch refuses to swap a tensor to which anything has a weak reference."""
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        assert_resumes(tmp_path, [PLAIN], [5])
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from lightning.pytorch.loops.progress import _BaseProgress
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
@@ -35,10 +37,20 @@ def speed_up(trainer: ObservedTrainer) -> None:
     trainer.epoch_loop.__class__ = _EpochLoop
     trainer._logger_connector.__class__ = _LoggerConnector
     trainer.epoch_loop.automatic_optimization.output_result_cls = _StepResult
+    for loop in (trainer.fit_loop, trainer.epoch_loop, *vars(trainer.epoch_loop).values()):
+        for progress in vars(loop).values() if isinstance(loop, _Loop) else ():
+            if isinstance(progress, _BaseProgress):
+                vars(progress)["state_dict"] = partial(_counters, progress)
     if type(trainer.profiler) is PassThroughProfiler:
         trainer.profiler.__class__ = _IdleProfiler
         if _adds_nothing_to_step(trainer.strategy) and type(trainer.precision_plugin) is Precision:
             trainer.epoch_loop.automatic_optimization.__class__ = _AutomaticOptimization
+
+
+def _counters(progress: _BaseProgress) -> dict[str, Any]:
+    """Lightning's `asdict` makes a deep copy of each number, which is an eighth of a small model's save."""
+    values = ((name, getattr(progress, name)) for name in progress.__dataclass_fields__)
+    return {name: _counters(each) if isinstance(each, _BaseProgress) else each for name, each in values}
 
 
 def _adds_nothing_to_step(strategy: Strategy) -> bool:

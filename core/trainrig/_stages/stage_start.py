@@ -30,7 +30,7 @@ from trainrig._folder.record import Best
 from trainrig._state import module_state
 from trainrig._state.module_state import users_model
 from trainrig._state.saving import Saved
-from trainrig._state.stripped import bare_name, note_trained, restore_stripped
+from trainrig._state.stripped import bare_name, restore_stripped
 from trainrig._trainer.resume import SavedFit
 
 
@@ -94,7 +94,8 @@ class StageStart:
         module_state.restore_metrics(modules, state)
         with frozen(module, _frozen_by(self._before, module)):
             module_state.restore_modes(modules, state)  # On leaving, the part that the config froze is thawed.
-            note_trained(module)
+            trained = (name for name, each in module.named_parameters() if each.requires_grad)
+            self._objects.initial_module_state.trained.update(trained)
 
     def load_weights(self, module: LightningModule) -> None:
         objects, stage = self._objects, self._stage
@@ -120,7 +121,7 @@ class StageStart:
                 load_state(users_model(module), objects.spare().model.state_dict())  # They were thawed after the best.
             self._restore_base(self._before, module, checkpoint)
             load_checkpoint(objects, stage, module, checkpoint, strict=self._state.strict_loading, loss=self._loss())
-            restore_stripped(checkpoint, module, prunes=True)
+            objects.initial_module_state.trained.update(restore_stripped(checkpoint, module, prunes=True))
 
     def _start_later_stage_from_file(self, module: LightningModule) -> None:
         """What the file does not have stays as the stage before left it."""

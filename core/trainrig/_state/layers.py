@@ -40,6 +40,8 @@ class InitialModuleState:
             for name, each in self._layers[id(module)].buffers.items()
         }
         """The digest of each as it was built, by its name in the model."""
+        self.trained: set[str] = set()
+        """The parameters that have trained, in this process or an earlier one. They may be frozen by now."""
 
     def has(self, module: nn.Module) -> bool:
         return id(module) in self._layers

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -64,7 +65,7 @@ def rng_state(device: Device, index: int) -> dict[str, Any]:
     version, words, gauss = random.getstate()
     legacy: Any = np.random.get_state()
     return {
-        "python": (version, np.array(words, dtype="<u4").tobytes().hex(), gauss),
+        "python": (version, struct.pack(f"<{len(words)}I", *words).hex(), gauss),
         "numpy": (legacy[0], legacy[1].astype("<u4").tobytes().hex(), *legacy[2:]),
         "torch": torch.default_generator.get_state().numpy().tobytes().hex(),
         device.name: device.rng_state(index),

@@ -1,7 +1,7 @@
 """Writes down what a `Watch` has seen change, but for caches and whatever else belongs to this process alone."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from types import FunctionType, GeneratorType
+from types import FunctionType, GeneratorType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -95,8 +95,9 @@ def _note_views_and_iterators(watch: Watch, holders: Sequence[Holder], exempt: C
 
 
 def _is_derived(found: _Found) -> bool:
-    """A strategy's or our own patch, or the weight that pruning or `weight_norm` computes for each forward pass."""
+    """Lightning's or our own patch, or the weight that pruning or `weight_norm` computes for each forward pass."""
     is_patch = type(found.value) is FunctionType and found.value.__module__.startswith(walk.FRAMEWORKS)
+    is_patch |= type(found.value) is MethodType and found.key in ("log", "log_dict")
     if is_patch or found.key.startswith("__composable_api"):
         return True
     hooks = map(walk.own_dict, walk.own_dict(found.node.value).get("_forward_pre_hooks", {}).values())

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils import prune
-from torch.utils.weak import WeakIdKeyDictionary
 
 from trainrig._state.compiled import keyed_like, uncompiled_name
 from trainrig._state.layers import InitialModuleState
@@ -16,28 +15,22 @@ STRIPPED = "trainrig_stripped"
 _WHOLE, _MASK = "_orig", "_mask"
 """What torch's pruning appends to a parameter's name."""
 
-_trained = WeakIdKeyDictionary()
-"""The parameters that have trained, in this process or an earlier one. They may be frozen by now."""
-
-
-def note_trained(root: nn.Module) -> None:
-    _trained.update({each: True for each in root.parameters() if each.requires_grad})
-
 
 def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, initial_module_state: InitialModuleState) -> None:
-    note_trained(root)
     saved = keyed_like(root, checkpoint["state_dict"])  # An average may be a copy from before a child was compiled.
     tensors = dict(root.named_parameters()) | dict(root.named_buffers())
+    initial_module_state.trained.update(name for name, each in tensors.items() if each.requires_grad)
     pruned = [name + end for name in _pruned(tensors) for end in (_WHOLE, _MASK)]
     kept = {name: saved.get(name, tensors[name]).detach() for name in pruned}  # What is saved may be an average.
     missing = {name: each for name, each in tensors.items() if name not in saved and _is_dense(each)}
     renamed = {each.data_ptr() for each in saved.values() if _is_dense(each)} if missing else set()
+    trained = set(map(bare_name, initial_module_state.trained)) if missing else set()
     for name, tensor in missing.items():
         module, own_name = _owner(root, name)
         if tensor.data_ptr() in renamed or own_name in module._non_persistent_buffers_set:
             continue
         if (
-            tensor in _trained
+            bare_name(name) in trained
             if isinstance(tensor, nn.Parameter)
             else initial_module_state.has_changed(module, own_name)
         ):
@@ -46,10 +39,10 @@ def keep_stripped(checkpoint: dict[str, Any], root: nn.Module, initial_module_st
         checkpoint[STRIPPED] = kept
 
 
-def restore_stripped(checkpoint: Mapping[str, Any], root: nn.Module, *, prunes: bool) -> None:
-    """Without `prunes`, a layer that is not pruned stays so, with the zeros in its weights."""
+def restore_stripped(checkpoint: Mapping[str, Any], root: nn.Module, *, prunes: bool) -> list[str]:
+    """Gives their names. Without `prunes`, a layer that is not pruned stays so, with the zeros in its weights."""
     if not (kept := checkpoint.get(STRIPPED)):
-        return
+        return []
     kept = keyed_like(root, kept)
     unpruned = dict(root.named_parameters()) if prunes else {}
     for name in filter(unpruned.__contains__, _pruned(kept)):
@@ -58,9 +51,9 @@ def restore_stripped(checkpoint: Mapping[str, Any], root: nn.Module, *, prunes: 
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
             if name in kept and _is_dense(tensor) and tensor.shape == kept[name].shape:
                 tensor.copy_(kept[name])
-                _trained[tensor] = True
             elif name in kept and not isinstance(tensor, nn.Parameter):
                 setattr(*_owner(root, name), kept[name].to(tensor.device, copy=True))
+    return list(kept)
 
 
 def apply_masks(root: nn.Module) -> None:

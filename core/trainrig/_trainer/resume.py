@@ -105,7 +105,7 @@ class Resume:
         checkpoint["state_dict"] = pruned_like(module, checkpoint["state_dict"])
         with misfit_explained(module, checkpoint["state_dict"]):
             yield
-        restore_stripped(checkpoint, module, prunes=prunes)
+        self._objects.initial_module_state.trained.update(restore_stripped(checkpoint, module, prunes=prunes))
 
     # After the optimizers.
 
@@ -157,6 +157,7 @@ class Resume:
     def over_start_hooks(self, state: Mapping[str, Any]) -> None:
         restore(self._objects.watch, self._set_by_load_hooks, Rules())
         self._set_by_load_hooks = NOTHING
+        self.loading.load_components_again()  # Before the attributes, which undo what it adds a second time.
         self.observed(lengths=self._fit.client.changed_lengths())
         with self._loading_weights(self.loading.kept, prunes=True):
             self.loading.load_weights_again()

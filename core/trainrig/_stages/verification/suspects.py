@@ -3,6 +3,7 @@
 import inspect
 from collections import deque
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
@@ -81,6 +82,8 @@ def _bounded(value: Any, depth: int) -> Any:
         return value
     if isinstance(value, str | bytes | int | float | None):
         return value
+    if isinstance(value, Enum):
+        return value.name
     if not depth or isinstance(value, (type, *_SEEN_ELSEWHERE)) or inspect.isroutine(value) or inspect.ismodule(value):
         return type(value).__name__
     if isinstance(value, torch.nn.Module):
