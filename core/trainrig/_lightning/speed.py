@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.core import module as lightning_module
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.loops.progress import _BaseProgress
@@ -16,6 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Stra
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from typing_extensions import override
 
 from trainrig._lightning.loops import AutomaticOptimization, EpochLoop
@@ -33,6 +36,7 @@ _OF_STRATEGY = ("backward", "pre_backward", "post_backward", "optimizer_step")
 def speed_up(trainer: ObservedTrainer) -> None:
     if not is_tested():
         return
+    vars(lightning_module)["is_param_in_hook_signature"] = _is_in_signature
     trainer.__class__ = _Trainer
     trainer.epoch_loop.__class__ = _EpochLoop
     trainer._logger_connector.__class__ = _LoggerConnector
@@ -45,6 +49,16 @@ def speed_up(trainer: ObservedTrainer) -> None:
         trainer.profiler.__class__ = _IdleProfiler
         if _adds_nothing_to_step(trainer.strategy) and type(trainer.precision_plugin) is Precision:
             trainer.epoch_loop.automatic_optimization.__class__ = _AutomaticOptimization
+
+
+def _is_in_signature(hook: Callable[..., Any], name: str, **options: Any) -> bool:
+    """Each `self.log` asks this about `training_step`."""
+    if type(hook) is not MethodType or type(hook.__func__) is not FunctionType:
+        return is_param_in_hook_signature(hook, name, **options)
+    return _is_in_function(hook.__func__, name, **options)
+
+
+_is_in_function = lru_cache(maxsize=16)(is_param_in_hook_signature)
 
 
 def _counters(progress: _BaseProgress) -> dict[str, Any]:

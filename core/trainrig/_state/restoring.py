@@ -79,7 +79,7 @@ class _Restorer:
         if holder := self._node_at(parent if "." in parent else f"{parent}.", ""):
             children = walk.own_dict(holder.value)["_modules"]
             with suppress(Missing):  # Its class is local to a function, so only that code can make it.
-                children[name] = self._decoder.layer(*entry["value"][1:], children.get(name))
+                children[name] = self._decoder.layer(entry["value"][1], entry["value"][2], children.get(name))
             self._watch.look("training")
 
     def _register(self, hook: hooks.Hook, options: dict[str, bool], present: Any) -> Any:
