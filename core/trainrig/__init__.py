@@ -27,9 +27,22 @@ from trainrig._registry.hooks import hookimpl
 from trainrig._registry.old_package import serve_from_lightning as _serve_from_lightning
 
 if TYPE_CHECKING:
+    from trainrig._base.errors import listed as listed
+    from trainrig._base.errors import suggest as suggest
+    from trainrig._base.terminal import console as console
+    from trainrig._base.terminal import notice as notice
+    from trainrig._base.terminal import printable as printable
+    from trainrig._base.terminal import say as say
     from trainrig._cli.engine import Engine
+    from trainrig._cli.listed_runs import ListedRun as ListedRun
+    from trainrig._cli.listed_runs import listed_runs as listed_runs
     from trainrig._cli.run import Run
+    from trainrig._config.read import override_value as override_value
+    from trainrig._config.schema import CONFIG_KEYS as CONFIG_KEYS
     from trainrig._folder.locks import Lock
+    from trainrig._folder.metric_names import mode_by_name as mode_by_name
+    from trainrig._folder.outputs import refuse_own_file as refuse_own_file
+    from trainrig._folder.outputs import writing_output as writing_output
     from trainrig._folder.scratch import scratch_folder
     from trainrig._lightning.step import Step
     from trainrig._processes.children import (
@@ -46,7 +59,7 @@ if TYPE_CHECKING:
     from trainrig._trainer.reporting.services import ServiceLogger as ServiceLogger
     from trainrig._trainer.reporting.services import ServiceRow as ServiceRow
 
-# `import *` stays light, so it leaves out `attach` and the loggers' base, which need Lightning.
+# `import *` leaves out `attach` and the loggers' base, which need Lightning, and the helpers for commands.
 __all__ = [
     "STOP_SIGNALS",
     "CheckpointStore",
@@ -89,8 +102,10 @@ _serve_from_lightning()
 _import_from_copies()
 
 _ON_FIRST_USE = {
+    "CONFIG_KEYS": "_config.schema",
     "ChildProcess": "_processes.children",
     "Engine": "_cli.engine",
+    "ListedRun": "_cli.listed_runs",
     "Lock": "_folder.locks",
     "Monitor": "_stages.monitor",
     "Run": "_cli.run",
@@ -100,12 +115,23 @@ _ON_FIRST_USE = {
     "Step": "_lightning.step",
     "attach": "_script.attaching",
     "connect_to_parent": "_processes.children",
+    "console": "_base.terminal",
     "end_with_parent": "_processes.children",
     "forks_can_use_devices": "_processes.children",
     "handle_stop_signals": "_processes.signals",
     "kill_process_group": "_processes.children",
+    "listed": "_base.errors",
+    "listed_runs": "_cli.listed_runs",
     "log_image": "_trainer.reporting.images",
+    "mode_by_name": "_folder.metric_names",
+    "notice": "_base.terminal",
+    "override_value": "_config.read",
+    "printable": "_base.terminal",
+    "refuse_own_file": "_folder.outputs",
+    "say": "_base.terminal",
     "scratch_folder": "_folder.scratch",
+    "suggest": "_base.errors",
+    "writing_output": "_folder.outputs",
 }
 
 if not TYPE_CHECKING:

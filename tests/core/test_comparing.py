@@ -12,9 +12,9 @@ import pytest
 from rich.cells import cell_len
 
 from support import PLAIN, series, train, zoo
-from trainrig import Engine, Run
-from trainrig._cli.comparing.entries import listed_runs, means
-from trainrig._cli.comparing.plot import figure
+from trainrig import Engine, Run, listed_runs
+from trainrig._builtin.comparing.entries import means
+from trainrig._builtin.comparing.plot import figure
 
 RATES, SEEDS = (0.01, 0.3), (1, 2)
 

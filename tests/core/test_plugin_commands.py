@@ -41,7 +41,7 @@ def test_a_plugins_command_runs_and_shows_in_help_and_listings(engine, greeter):
     assert "Did you mean 'greet'?" in engine("gret").err
     commands = {name: row["commands"] for name, row in rows(engine, "--kind", "command").items()}
     assert (commands.keys(), commands["a"]) == (
-        {"a", "export", "slurm", "sweep"},
+        {"core", "a", "export", "slurm", "sweep"},
         [{"name": "greet", "summary": "Says [b]hello"}],
     )
     assert "command    greet" in engine("list-plugins").out

@@ -19,8 +19,8 @@ from unittest import mock
 import pytest
 
 from support import PLAIN, train, weights
-from trainrig import ConfigError, Engine, Run, RunFailed
-from trainrig._cli.comparing.entries import listed_runs, means
+from trainrig import ConfigError, Engine, Run, RunFailed, listed_runs
+from trainrig._builtin.comparing.entries import means
 from trainrig_sweep import sweep
 
 SMALL = [PLAIN, {"freeze": ["backbone"], "max_epochs": 1, "data": {"batch_size": 40}}]

@@ -1,6 +1,6 @@
 """The core's own components, registered through the same hooks as any plugin's. This module is light."""
 
-from trainrig import Component, hookimpl
+from trainrig import Command, Component, hookimpl
 from trainrig._builtin import options as o
 
 API_VERSION = 1
@@ -107,3 +107,8 @@ def trainrig_callbacks() -> list[Component]:
         callback("grad_norm", "GradNorm", o.NoOptions, "Logs the gradient's norm, before clipping", 20),
         callback("early_stopping", "EarlyStopping", o.Stopping, "Ends the stage when a metric stalls", 30),
     ]
+
+
+@hookimpl
+def trainrig_commands() -> list[Command]:
+    return [Command("runs", f"{_HERE}.comparing.command:runs", "List and compare the runs in a folder.")]

@@ -9,7 +9,7 @@ import threading
 import traceback
 from bdb import BdbQuit
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -152,31 +152,6 @@ def predict(
     Run.open(run).predict(*overrides or (), checkpoint=checkpoint, output=output)
 
 
-@app.command()
-def runs(
-    work_dir: Annotated[Path, typer.Argument(help="Or the folder of one name.")] = Path("runs"),
-    sort: Annotated[
-        str | None, typer.Option(metavar="METRIC", help="The best first, or as in METRIC:max. A setting sorts upwards.")
-    ] = None,
-    where: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only these runs. Also !=, <, <=, > and >=.")
-    ] = None,
-    mean_over: Annotated[
-        list[str] | None, typer.Option(metavar="KEY", help="Average the runs that differ only in this, such as seed.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the curves as .png, .svg or .pdf.")] = None,
-) -> None:
-    """List and compare the runs in a folder."""
-    from trainrig._cli.comparing.command import show_runs
-
-    if as_json and as_csv:
-        raise ConfigError("--json and --csv both print the runs. Give one.")
-    form: Literal["table", "json", "csv"] = "json" if as_json else "csv" if as_csv else "table"
-    show_runs(work_dir, sort=sort, conditions=where or (), mean_over=mean_over or (), form=form, plot=plot)
-
-
 @app.command("list-plugins")
 def list_plugins(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -280,20 +255,35 @@ def _last_words(error: BaseException) -> str:
     return str(error) if isinstance(error, Interrupted) else "".join(traceback.format_exception(error)).rstrip()
 
 
-def _own_commands() -> list[str]:
+def _commands_here() -> list[str]:
     return [each.name or each.callback.__name__ for each in app.registered_commands if each.callback]
+
+
+def _built_in_commands() -> dict[str, str]:
+    """The targets of those that the core gives as any plugin would."""
+    from trainrig._registry.imports import load
+
+    return {each.name: each.target for each in load("trainrig._builtin:trainrig_commands")()}
+
+
+def _own_commands() -> list[str]:
+    return [*_commands_here(), *_built_in_commands()]
 
 
 def _app_for(word: str) -> typer.Typer:
     """The engine's own commands do not wait for the plugins' to be found."""
-    if word in _own_commands():
+    if word in _commands_here():
         return app
     from trainrig._cli.plugin_commands import PluginCommands
+    from trainrig._registry.imports import load
     from trainrig._registry.registry import Registry
 
     extended = _new_app()
     extended.add_typer(app)
-    PluginCommands(Registry(), _own_commands()).add_to(extended, word)
+    if target := _built_in_commands().get(word):
+        extended.command(word)(load(target))
+    else:
+        PluginCommands(Registry(), _own_commands()).add_to(extended, word)
     return extended
 
 

@@ -8,6 +8,7 @@ import typer
 from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import printable
 from trainrig._registry.component import Command
+from trainrig._registry.discovery import CORE
 from trainrig._registry.imports import load
 from trainrig._registry.registry import Given, Registry, spellings
 
@@ -23,6 +24,8 @@ class PluginCommands:
 
     def unique_name(self, given: Given[Command]) -> str:
         """The shortest word that picks this command."""
+        if given.plugin.name == CORE:
+            return given.record.name
         names = spellings(given.record.name, given.plugin)
         free = (name for name in names if name not in self._own_names and len(self.matching(name)) == 1)
         return next(free, names[1])
@@ -30,6 +33,8 @@ class PluginCommands:
     def trouble(self, given: Given[Command]) -> str | None:
         """Why its bare name does not reach it."""
         name, way_out = given.record.name, f"write engine {self.unique_name(given)}"
+        if given.plugin.name == CORE:
+            return None
         if name in self._own_names:
             return f"the command {name!r} is the engine's own: {way_out}"
         if others := [each.plugin.name for each in self.matching(name) if each is not given]:

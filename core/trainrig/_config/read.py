@@ -236,3 +236,8 @@ def _toml_lines(text: str) -> dict[KeyPath, int]:
         if match[1]:
             table = path
     return lines
+
+
+def override_value(key: str, text: str) -> Any:
+    """What `key=text` on a command line stands for. `key` is one word."""
+    return read_override(f"{key}={text}").plain()[key]

@@ -258,3 +258,6 @@ class ConfigKeys(_SharedKeys):
 def sections_in(recorded: Mapping[str, T]) -> dict[str, T]:
     """The plugins' sections of a config that has been checked. Telling them from our keys needs no plugin."""
     return {key: value for key, value in recorded.items() if key not in ConfigKeys.model_fields and key not in RECORDS}
+
+
+CONFIG_KEYS = frozenset(ConfigKeys.model_fields)

@@ -22,6 +22,8 @@ from trainrig._registry.imports import file_of, load_file
 from trainrig._registry.kinds import KINDS
 
 DISABLE = "TRAINRIG_DISABLE_PLUGINS"
+CORE = "core"
+"""The name of the plugin that ships with the core."""
 
 _ALL_HOOKS = (*hooks.RECORD_TYPES, *hooks.CALLED_ON_DEMAND)
 
@@ -79,7 +81,7 @@ def missing_modules(component: Component) -> list[str]:
 
 
 def _candidates(local_files: Sequence[Path]) -> Iterator[tuple[Plugin, Callable[[], object]]]:
-    yield Plugin("core", "trainrig", version("trainrig")), partial(import_module, "trainrig._builtin")
+    yield Plugin(CORE, "trainrig", version("trainrig")), partial(import_module, "trainrig._builtin")
     found = [(point, point.dist) for point in entry_points(group="trainrig")]
     for point, dist in sorted(found, key=lambda pair: (pair[0].name, pair[1].name if pair[1] else "")):
         yield Plugin(point.name, dist.name if dist else None, dist.version if dist else None), point.load

@@ -2,34 +2,44 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated
 
-from trainrig._base.errors import listed
-from trainrig._base.terminal import notice, say
-from trainrig._cli.comparing import formats, selection
-from trainrig._cli.comparing.entries import Entry, listed_runs, means
-from trainrig._cli.comparing.labels import name_of
-from trainrig._cli.comparing.plot import check_plot_file, write_plot
-from trainrig._cli.comparing.table import show_table
+import typer
+
+from trainrig import ConfigError, listed, listed_runs, notice, say
+from trainrig._builtin.comparing import formats, selection
+from trainrig._builtin.comparing.entries import Entry, means
+from trainrig._builtin.comparing.labels import name_of
+from trainrig._builtin.comparing.plot import check_plot_file, write_plot
+from trainrig._builtin.comparing.table import show_table
 
 
-def show_runs(
-    work_dir: Path,
-    *,
-    sort: str | None,
-    conditions: Sequence[str],
-    mean_over: Sequence[str],
-    form: Literal["table", "json", "csv"],
-    plot: Path | None,
+def runs(
+    work_dir: Annotated[Path, typer.Argument(help="Or the folder of one name.")] = Path("runs"),
+    sort: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="The best first, or as in METRIC:max. A setting sorts upwards.")
+    ] = None,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only these runs. Also !=, <, <=, > and >=.")
+    ] = None,
+    mean_over: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Average the runs that differ only in this, such as seed.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the curves as .png, .svg or .pdf.")] = None,
 ) -> None:
+    """List and compare the runs in a folder."""
+    if as_json and as_csv:
+        raise ConfigError("--json and --csv both print the runs. Give one.")
     if plot:
         check_plot_file(plot)
     base = work_dir.resolve()
     runs = everything = listed_runs(base)
     keys, metric = selection.Keys(everything), None
     if not everything:  # There are no keys to check the flags against.
-        sort, conditions, mean_over = None, (), ()
-    for condition in conditions:
+        sort = where = mean_over = None
+    for condition in where or ():
         runs = selection.where(runs, condition, keys)
     entries = [Entry([run], run.settings) for run in runs]
     if mean_over:
@@ -46,9 +56,9 @@ def show_runs(
         notice(f"There is no run to draw, so {plot} is not written.")
     elif plot:
         write_plot(entries, base, metric, plot)
-    if form == "json":
+    if as_json:
         formats.print_json(entries)
-    elif form == "csv":
+    elif as_csv:
         formats.print_csv(entries)
     elif entries:
         show_table(entries, base, metric)

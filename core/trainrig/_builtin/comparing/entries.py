@@ -1,7 +1,6 @@
 """What is compared: a run, or the mean over runs that differ only in some keys."""
 
 import math
-import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,38 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainrig._base.errors import ConfigError
-from trainrig._base.secrets import VARIABLE
-from trainrig._base.terminal import notice
-from trainrig._config.record import flattened
-from trainrig._config.runs.config_file import read_config
-from trainrig._config.schema import DIGESTS, RECORDS, ConfigKeys
-from trainrig._folder.folder import id_of, readable_runs, reserved_under
-from trainrig._folder.jobs import has_job_folder
-from trainrig._folder.record import RunRecord
-from trainrig._registry.hooks import JOB_STATES
+from trainrig import CONFIG_KEYS, ListedRun
 
-_NOT_SETTINGS = ("name", "version", "work_dir", "python_path", *RECORDS)
-_SUBMITTED = "submitted"
-STATUSES = ("running", "failed", "interrupted", _SUBMITTED, "finished")
+STATUSES = ("running", "failed", "interrupted", "submitted", "finished")
 """A group of runs shows the first that any of them has."""
 _PARENT = "parent"
-"""It stands among a branch's settings, since it tells as much about the run as they do."""
-
-
-@dataclass(frozen=True)
-class ListedRun:
-    folder: Path
-    record: RunRecord
-    settings: dict[str, Any]
-    """The config by dotted key."""
-    job: str | None = None
-    """A few words on the batch job that trains it."""
-
-    def score(self, metric: str) -> float | None:
-        """The best value of a metric whose best weights are kept, and the latest of any other."""
-        kept = self.record.kept_scores.get(metric)
-        return kept.value if kept else self.record.metrics.get(metric)
+"""The key among a branch's settings."""
 
 
 class Mean(NamedTuple):
@@ -94,60 +67,6 @@ class Entry:
 def loss_among(metrics: Iterable[str]) -> str | None:
     losses = [name for name in metrics if "loss" in name and not name.startswith("test")]
     return next((name for name in losses if name.startswith("val")), losses[0] if losses else None)
-
-
-def listed_runs(work_dir: Path) -> list[ListedRun]:
-    found, records = [], dict(readable_runs(work_dir))
-    records |= {each: _record_of_submitted(each) for each in reserved_under(work_dir)}
-    by_id = {record.id: folder for folder, record in reversed(records.items())}
-    states = _job_states([folder for folder, record in records.items() if record.status != "finished"])
-    for folder, record in sorted(records.items(), key=lambda run: run[0].parent):
-        job = states.get(folder) or (f"job {record.job.id}" if record.job else None)
-        try:
-            config = {} if record.status == _SUBMITTED or record.of_script else read_config(folder).plain()
-        except ConfigError as error:
-            notice(str(error))
-            config = {}
-        settings = {key: value for key, value in config.items() if key not in _NOT_SETTINGS}
-        if parent := record.parent:
-            path = by_id.get(parent.id, Path(parent.folder))
-            name = path.name if path.parent.name == folder.parent.name else f"{path.parent.name}/{path.name}"
-            if parent.id not in by_id and id_of(path) not in (None, parent.id):  # Another run has its place.
-                name = parent.id
-            settings = {_PARENT: f"{name}@{parent.step}"} | settings
-        found.append(ListedRun(folder, record, _told_apart(settings, config.get(DIGESTS)), job))
-    return found
-
-
-def _told_apart(settings: dict[str, Any], digests: object) -> dict[str, Any]:
-    """By dotted key. Runs that had other values in a variable differ, though they record only its name."""
-
-    def marked(match: re.Match[str]) -> str:
-        digest = digests.get(match[1]) if isinstance(digests, dict) else None
-        return f"{match[0]}#{str(digest)[-6:]}" if digest else match[0]
-
-    found = flattened(settings) if settings else {}
-    return {
-        key: VARIABLE.sub(marked, value) if digests and isinstance(value, str) else value
-        for key, value in found.items()
-    }
-
-
-def _record_of_submitted(folder: Path) -> RunRecord:
-    """No file has this status."""
-    return RunRecord(name=folder.parent.name, id=str(folder), created="", seed=0).model_copy(
-        update={"status": _SUBMITTED}
-    )
-
-
-def _job_states(folders: list[Path]) -> dict[Path, str]:
-    """Finding the plugins takes longer than listing a few runs, so it waits until one of them has a job."""
-    if not (submitted := list(filter(has_job_folder, folders))):
-        return {}
-    from trainrig._registry.registry import Registry
-
-    answers = Registry().manager.fire(JOB_STATES, folders=submitted)
-    return {folder: str(state) for answer in answers for folder, state in answer.items()}
 
 
 def means(runs: Sequence[ListedRun], over: Sequence[str], others: Sequence[ListedRun] = ()) -> list[Entry]:
@@ -220,4 +139,4 @@ def _follows(key: str, leaders: Sequence[str], runs: Sequence[ListedRun]) -> boo
 
 
 def is_ours(key: str) -> bool:
-    return key == _PARENT or key.partition(".")[0].partition("[")[0] in ConfigKeys.model_fields
+    return key == _PARENT or key.partition(".")[0].partition("[")[0] in CONFIG_KEYS

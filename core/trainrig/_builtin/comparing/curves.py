@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from trainrig._cli.comparing.entries import Entry, Mean, loss_among
-from trainrig._folder.history import read_history
+from trainrig._builtin.comparing.entries import Entry, Mean, loss_among
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class Curve:
         """run.json may lag behind metrics.jsonl, so that has the last word on the metric and the step."""
         metric, each_run, last_step = metric or entry.headline, [], 0
         for run in entry.counted:
-            rows = read_history(run.folder)
+            rows = run.history()
             metric = metric or loss_among(dict.fromkeys(name for row in rows for name in row))
             each_run.append({row["step"]: row[metric] for row in rows if metric and row.get(metric) is not None})
             last_step = max(last_step, run.record.step, rows[-1]["step"] if rows else 0)

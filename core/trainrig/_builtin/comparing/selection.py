@@ -6,10 +6,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from trainrig._base.errors import ConfigError, listed, suggest
-from trainrig._cli.comparing.entries import STATUSES, Entry, ListedRun, is_ours
-from trainrig._config.read import read_override
-from trainrig._folder.metric_names import mode_by_name
+from trainrig import ConfigError, ListedRun, listed, mode_by_name, override_value, suggest
+from trainrig._builtin.comparing.entries import STATUSES, Entry, is_ours
 
 _CONDITION = re.compile(r"(.+?)(!=|<=|>=|==?|<|>)(.*)", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -54,7 +52,7 @@ def where(runs: Iterable[ListedRun], condition: str, keys: Keys) -> list[ListedR
         raise ConfigError(f"--where: {condition!r} is no condition. Write KEY=VALUE, or use !=, <, <=, > or >=.")
     word, relation, text = match.groups()
     key = keys.find(word.strip(), "--where", _FACTS, keys.settings, keys.metrics)
-    wanted = read_override(f"where={text.strip()}").plain()["where"]
+    wanted = override_value("where", text.strip())
     if relation in _ORDERS and not _is_number(wanted):
         raise ConfigError(f"--where: {relation} compares numbers, and {text!r} is none.")
     if key == "status" and wanted not in STATUSES:

@@ -12,12 +12,10 @@ from pathlib import Path
 from rich.cells import cell_len
 from rich.text import Text
 
-from trainrig._base.errors import listed
-from trainrig._base.terminal import console, printable
-from trainrig._cli.comparing.curves import Curve
-from trainrig._cli.comparing.entries import Entry, Mean, differing_by_name, rarest_first
-from trainrig._cli.comparing.labels import name_of, short_keys, short_value
-from trainrig._folder.heartbeat import last_progress
+from trainrig import console, listed, printable
+from trainrig._builtin.comparing.curves import Curve
+from trainrig._builtin.comparing.entries import Entry, Mean, differing_by_name, rarest_first
+from trainrig._builtin.comparing.labels import name_of, short_keys, short_value
 
 _BARS = "▁▂▃▄▅▆▇█"
 _GAP = "  "
@@ -143,7 +141,7 @@ def _progress(row: _Row) -> str:
 
 
 def _age(entry: Entry) -> str:
-    if entry.is_mean or entry.status != "running" or (moment := last_progress(entry.first.folder)) is None:
+    if entry.is_mean or entry.status != "running" or (moment := entry.first.last_progress()) is None:
         return ""
     return f"last progress {timedelta(seconds=max(round(time.time() - moment), 0))} ago"
 

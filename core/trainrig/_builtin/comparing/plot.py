@@ -6,12 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainrig._base.errors import ConfigError
-from trainrig._base.terminal import notice, printable
-from trainrig._cli.comparing.curves import Curve
-from trainrig._cli.comparing.entries import Entry, differing_by_name
-from trainrig._cli.comparing.labels import name_of, short_keys, short_value
-from trainrig._folder.outputs import refuse_own_file, writing_output
+from trainrig import ConfigError, notice, printable, refuse_own_file, writing_output
+from trainrig._builtin.comparing.curves import Curve
+from trainrig._builtin.comparing.entries import Entry, differing_by_name
+from trainrig._builtin.comparing.labels import name_of, short_keys, short_value
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,8 +6,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from trainrig._cli.comparing.entries import Entry
-from trainrig._config.schema import ConfigKeys
+from trainrig import CONFIG_KEYS
+from trainrig._builtin.comparing.entries import Entry
 
 
 def name_of(entry: Entry, base: Path) -> str:
@@ -29,7 +29,7 @@ def short_keys(keys: Sequence[str]) -> dict[str, str]:
     endings = {key: [".".join(each[-n:]) for n in range(1, len(each) + 1)] for key, each in parts.items()}
     uses = Counter(ending for each in endings.values() for ending in each)
     # A data set's seed is not the run's.
-    uses.update(ConfigKeys.model_fields.keys() - set(keys) - {key.removesuffix(".name") for key in keys})
+    uses.update(CONFIG_KEYS - set(keys) - {key.removesuffix(".name") for key in keys})
     return {key: next((ending for ending in each if uses[ending] == 1), key) for key, each in endings.items()}
 
 

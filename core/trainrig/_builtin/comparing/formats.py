@@ -7,9 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from trainrig._base.csv_text import csv_text
-from trainrig._base.terminal import printable
-from trainrig._cli.comparing.entries import Entry, Mean, differing
+from trainrig import csv_text, printable
+from trainrig._builtin.comparing.entries import Entry, Mean, differing
 
 
 def print_json(entries: Sequence[Entry]) -> None:
