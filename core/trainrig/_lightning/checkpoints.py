@@ -50,17 +50,15 @@ class Loading:
         self._trainer.strategy.load_model_state_dict(self.kept, strict=self._trainer.lightning_module.strict_loading)
 
     def load_components_again(self) -> None:
-        """Their `load_state_dict` alone, since a start hook may have reset what it loaded."""
-        self._connector._loaded_checkpoint = self.kept
-        self._connector.restore_datamodule()
-        call._call_callbacks_load_state_dict(self._trainer, self.kept)
-
-    def load_the_rest_again(self) -> None:
         """Users' load hooks have run, and may not bear a second call. Lightning's own callbacks need one."""
-        trainer = self._trainer
+        trainer, self._connector._loaded_checkpoint = self._trainer, self.kept
+        self._connector.restore_datamodule()
         for callback in trainer.callbacks if "callbacks" in self.kept else ():
             if not has_users_load_hook(callback):
                 callback.on_load_checkpoint(trainer, trainer.lightning_module, self.kept)
+        call._call_callbacks_load_state_dict(trainer, self.kept)
+
+    def load_optimizers_again(self) -> None:
         self._connector.restore_optimizers_and_schedulers()
         self.checkpoint = self.kept = self._connector._loaded_checkpoint = {}
 

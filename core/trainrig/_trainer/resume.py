@@ -157,11 +157,11 @@ class Resume:
     def over_start_hooks(self, state: Mapping[str, Any]) -> None:
         restore(self._objects.watch, self._set_by_load_hooks, Rules())
         self._set_by_load_hooks = NOTHING
-        self.loading.load_components_again()  # Before the attributes, which undo what it adds a second time.
-        self.observed(lengths=self._fit.client.changed_lengths())
         with self._loading_weights(self.loading.kept, prunes=True):
             self.loading.load_weights_again()
-        self.loading.load_the_rest_again()
+        self.loading.load_components_again()  # One of them may change the weights, as an average does.
+        self.observed(lengths=self._fit.client.changed_lengths())  # This undoes what they have added a second time.
+        self.loading.load_optimizers_again()
         for optimizer in self._trainer.optimizers:
             _match_layouts(optimizer)
         self._objects.watch.look("training", at_values=True)
