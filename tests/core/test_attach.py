@@ -350,9 +350,10 @@ def test_state_that_cannot_be_saved_trains_as_stock_and_is_never_resumed(tmp_pat
 
     Script(model=Cycling).run(tmp_path, resume=False)
     assert "cannot be resumed, because weights holds an iterator" in caplog.text
+    shutil.copytree(tmp_path / "runs/a", tmp_path / "runs/b")  # So that it is not this process's second fit.
     with pytest.raises(ConfigError, match="weights holds an iterator"):
-        Script(model=Cycling).run(tmp_path, resume=True)
-    assert (tmp_path / "runs/a/v0/checkpoints/last.ckpt").exists()
+        Script(model=Cycling).run(tmp_path, resume=True, name="b")
+    assert (tmp_path / "runs/b/v0/checkpoints/last.ckpt").exists()
 
 
 def test_weights_that_are_nan_replace_no_checkpoint(tmp_path):
