@@ -4,8 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch.optim.swa_utils import SWALR
 
 from trainrig._state.walk import FRAMEWORKS
 
@@ -60,7 +63,18 @@ class Loading:
 
     def load_optimizers_again(self) -> None:
         self._connector.restore_optimizers_and_schedulers()
+        _restore_swa_scheduler(self._trainer)
         self.checkpoint = self.kept = self._connector._loaded_checkpoint = {}
+
+
+def _restore_swa_scheduler(trainer: Trainer) -> None:
+    """SWA makes it again only within its own epochs, and not for the one that it adds for BatchNorm."""
+    for swa in (each for each in vars(trainer)["callbacks"] if isinstance(each, StochasticWeightAveraging)):
+        if swa._scheduler_state and not trainer.lr_scheduler_configs and trainer.current_epoch > swa.swa_end:
+            scheduler: Any = SWALR.__new__(SWALR)  # Its constructor would change the rates.
+            scheduler.optimizer, swa._swa_scheduler = trainer.optimizers[0], scheduler
+            scheduler.load_state_dict(dict(swa._scheduler_state))
+            trainer.lr_scheduler_configs.append(LRSchedulerConfig(scheduler))
 
 
 def containers_copied(value: Any) -> Any:
