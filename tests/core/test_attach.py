@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import multiprocessing
 import os
 import pickle
 import random
@@ -250,6 +251,8 @@ def test_it_equals_the_stock_run_unbroken_and_after_a_crash_at_every_step(name, 
     assert script.run(tmp_path / "broken", resume=True, at_batch=trained.append) == stock
     assert len(trained) <= script.arguments.get("accumulate_grad_batches", 1)
     torch.load(run / "checkpoints" / "last.ckpt", weights_only=True)
+    gc.collect()  # As under the stock Trainer, persistent workers end with their loader.
+    assert not multiprocessing.active_children()
 
 
 def test_what_the_lost_steps_wrote_is_dropped(tmp_path):

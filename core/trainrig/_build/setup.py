@@ -8,7 +8,13 @@ from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import BatchSizeFinder, DeviceStatsMonitor, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    BatchSizeFinder,
+    DeviceStatsMonitor,
+    LearningRateMonitor,
+    ModelCheckpoint,
+)
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -180,7 +186,8 @@ class StageSetup:
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()
         # On resume, BaseFinetuning has put saved groups in their place, which would hide a branch's new settings.
-        for groups, built in zip(self._parameter_groups(), self._built_groups, strict=False):
+        is_regrouped = self.run.resumed_step and any(isinstance(x, BaseFinetuning) for x in self.trainer.callbacks)
+        for groups, built in zip(self._parameter_groups(), self._built_groups if is_regrouped else (), strict=False):
             for each, first in zip(groups, built, strict=False):
                 each.update({key: value for key, value in first.items() if key not in ("params", "param_names")})
         if (factor := self.changes.lr_scale) == 1:

@@ -58,11 +58,19 @@ _NOT_ENTERED = ("pandas", "omegaconf", "tqdm", "rich", "threading", "queue", "mu
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _MOST_PARTS_OF_CLIENT = 300
 _MOST_SMALL_PARTS, _MOST_SMALL_BYTES = 2_000, 2**18
+_caches: list[Any] = []
 
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
     """Remembers the answer for each class, but not for ever, since users' modules are imported anew."""
-    return lru_cache(maxsize=4096)(function)
+    _caches.append(cached := lru_cache(maxsize=4096)(function))
+    return cached
+
+
+def forget_classes() -> None:
+    """A class that a function defines may hold a model in a closure, and with it loaders and their workers."""
+    for each in _caches:
+        each.cache_clear()
 
 
 @per_class

@@ -16,7 +16,7 @@ from trainrig._state.module_state import frozen_names, users_model
 from trainrig._state.randomness import rng_state
 from trainrig._state.restoring import Rules, Takes, restore, takes_all
 from trainrig._state.saving import Saved, outline
-from trainrig._state.walk import FRAMEWORKS, is_stateful
+from trainrig._state.walk import FRAMEWORKS, forget_classes, is_stateful
 from trainrig._state.watch import Cause, Holder, holders_of_modules, tensors_of
 from trainrig._trainer.parts import Client, Fit, Part, Phase, RunningFit
 from trainrig._trainer.resume import Resume, SavedFit
@@ -32,9 +32,14 @@ class ResumableFit(RunningFit):
         self._inherited = inherited
         self._has_been_set_up = self._has_started = self._has_epoch_hooks = False
 
-    def running(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def running(self) -> Iterator[None]:
         """Call `trainer.fit` within it."""
-        return self.loops.reporting_to(self)
+        try:
+            with self.loops.reporting_to(self):
+                yield
+        finally:
+            forget_classes()
 
     @override
     def parts(self) -> list[Part]:
