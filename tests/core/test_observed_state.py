@@ -557,7 +557,8 @@ def test_parameters_can_still_be_swapped_as_tensor_subclasses_are(tmp_path):
 
 def test_the_epoch_that_swa_adds_has_its_scheduler_after_a_resume(tmp_path):
     swa = {"name": pl.callbacks.StochasticWeightAveraging, "args": {"swa_lrs": 0.01, "swa_epoch_start": 2}}
-    callbacks, sources = [swa, pl.callbacks.LearningRateMonitor], [LIT, "max_epochs=3", "trainer.log_every_n_steps=1"]
+    callbacks = [swa, pl.callbacks.LearningRateMonitor]
+    sources = [LIT, "model.args.noisy=true", "max_epochs=3", "trainer.log_every_n_steps=1"]
     whole = train(*sources, {"callbacks": callbacks}, "name=whole")
     sources = interrupted(tmp_path, *sources, batch=17, how="raise", callbacks=callbacks)
     assert train(*sources, resume=True).history == whole.history
