@@ -41,6 +41,8 @@ class BranchNote:
     """The places of those that the parent did not have, or had with other arguments."""
     restarts_data: bool = False
     scores_compare: bool = True
+    is_stock: bool = False
+    """Whether the stock Trainer has trained the parent, so that its config is not known."""
     kept: list[str] = field(default_factory=list)
     reset: list[str] = field(default_factory=list)
 

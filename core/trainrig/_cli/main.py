@@ -63,7 +63,7 @@ def train(
         typer.Option(
             "--from",
             metavar="RUN_OR_CHECKPOINT",
-            help="Start a new run from all the state of another. Its config is used if none is given.",
+            help="Start a new run from all the state of another, whose config is the default, or of a stock Trainer.",
         ),
     ] = None,
 ) -> None:

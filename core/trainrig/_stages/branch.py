@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -15,12 +16,15 @@ from trainrig._build.setup import StageSetup
 from trainrig._build.weights import load_checkpoint
 from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._lightning.checkpoints import Loading
+from trainrig._lightning.stock_counters import loader_states
 from trainrig._stages.branch_optimizers import refit_optimizers
+from trainrig._stages.branch_stock import carry_plateau, inferred_names, inferred_settings, thaw_finetuned
 from trainrig._stages.initial_settings import InitialOptimizerSettings
 from trainrig._stages.plateau_cuts import forget_best
 from trainrig._stages.schedules import Schedules
 from trainrig._state.digest import digest
 from trainrig._state.stripped import STRIPPED, bare_name
+from trainrig._state.walk import is_stateful
 from trainrig._trainer.fit import keys_of
 
 
@@ -30,7 +34,9 @@ class Branch:
         self._rates_before: list[float] = []
         self.replays_schedules = False
         """Whether the config's schedulers go on as if they had always been as they are now."""
-        self.keeps_modes = True
+        self._stock_schedulers: list[dict[str, Any]] = []
+        self._stock_loaders: list[dict[str, Any]] = []
+        self.keeps_modes = not note.is_stock
         """Whether what the parent had frozen stays so."""
 
     def with_weights_fitted(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +47,11 @@ class Branch:
         self._drop_callback_states(checkpoint)
         if note.has("model"):
             self._take_new_buffers(checkpoint)
-        if note.has("loss"):
+        if note.is_stock:
+            self._stock_schedulers = checkpoint["lr_schedulers"]
+            self._stock_loaders = loader_states(checkpoint) if self._saved.position else []
+        # A script's LightningModule has other names for the weights than our wrapper of the model within it.
+        if note.has("loss") or (note.is_stock and setup.module is not setup.objects.model):
             loss: Literal["changed", "another"] = "another" if note.has(r"loss\.(name|ref)") else "changed"
             load_checkpoint(setup.objects, setup.stage, setup.module, checkpoint, strict=True, loss=loss)
             checkpoint["state_dict"] = setup.module.state_dict()
@@ -63,18 +73,36 @@ class Branch:
         trainer, note = self._setup.trainer, self._note
         before = InitialOptimizerSettings(**self._saved.built_as) if self._saved.built_as else None
         checkpoint = loading.checkpoint
+        if note.is_stock:
+            self._saved = replace(self._saved, optimized=inferred_names(trainer, checkpoint["optimizer_states"]))
+            before = inferred_settings(trainer, checkpoint, built)
         self._rates_before = _rates([each["param_groups"] for each in checkpoint["optimizer_states"]])
         refit = refit_optimizers(trainer, checkpoint, self._saved, note, before, built)
         loading.change(optimizer_states=refit.optimizer_states, lr_schedulers=refit.lr_schedulers)
         self.replays_schedules = refit.is_replayed and bool(self._setup.stage.schedulers)
         if trainer.lr_scheduler_configs or self._setup.stage.schedulers:
             note.kept.append("the schedules" + (", played again with the new settings" if refit.is_replayed else ""))
+        elif self._stock_schedulers and refit.is_replayed:
+            note.reset.append("the schedules, as this config has none")
         if note.has("freeze") or (before and before.frozen != built.frozen and note.has("model|callbacks")):
             self.keeps_modes = False
             note.reset.append("which parameters are frozen")
 
-    def reset_plateaus(self, schedules: Schedules) -> None:
-        """Once all is loaded. They keep what they have taken off the rate."""
+    def finish(self, schedules: Schedules) -> None:
+        """Once all is loaded."""
+        trainer = self._setup.trainer
+        self._reset_plateaus(schedules)
+        if not self._note.is_stock:
+            return
+        thaw_finetuned(trainer)
+        if self._setup.stage.schedulers:
+            carry_plateau(trainer, self._stock_schedulers, self._rates_before)
+        loaders = [feed.user_loader for feed in self._setup.data.feeds_of("train") if is_stateful(feed.user_loader)]
+        for loader, state in zip(loaders, self._stock_loaders, strict=False):
+            loader.load_state_dict(state)
+
+    def _reset_plateaus(self, schedules: Schedules) -> None:
+        """They keep what they have taken off the rate."""
         schedulers = [each.scheduler for each in self._setup.trainer.lr_scheduler_configs]
         plateaus = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
         if plateaus and not self._note.scores_compare:

@@ -4,6 +4,7 @@ What only the built objects can tell is left to `Branch`, by a note in the new r
 """
 
 import re
+import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from trainrig._base.errors import ConfigError, listed
 from trainrig._build.hardware import Hardware
+from trainrig._checkpoints import users_files
 from trainrig._checkpoints.reading import intact_copy, last_checkpoint, newest_sound, refuse_damaged
 from trainrig._checkpoints.state import SECTION, BranchNote, RankState, StageState, own_state_in, state_in
 from trainrig._checkpoints.store import BEST, CheckpointStore, Destination
@@ -31,7 +33,9 @@ from trainrig._folder import folder as folders
 from trainrig._folder.fingerprint import fingerprint
 from trainrig._folder.history import Mark
 from trainrig._folder.record import Parent, StageRecord, read_record, record_if_any
+from trainrig._lightning.stock_counters import is_lightnings
 from trainrig._stages import resume_point
+from trainrig._stages.branch_stock import translated
 from trainrig._stages.inheritance import Inheritance
 from trainrig._stages.resume_point import ResumePoint
 from trainrig._state.module_state import BEFORE_HOOKS
@@ -47,6 +51,8 @@ _IN_A_STAGE = re.compile(r"stages\[(\d+)]\.(.*)")
 def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, request: RunRequest) -> ResumePoint:
     assert request.branch_of is not None
     folder, file, checkpoint = _read(store, request.branch_of, Path(plan.keys.work_dir))
+    if folder is None:
+        return _after_stock_trainer(plan, hardware, request, file, checkpoint)
     saved, parent = own_state_in(checkpoint, file), read_record(folder)
     identity = saved.run or parent.identity()
     record = resume_point.new_record(plan, request.new_id)
@@ -93,8 +99,22 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
     return ResumePoint(record, stage=first, remarks=tuple(remarks), inheritance=inheritance, account=tuple(account))
 
 
-def _read(store: CheckpointStore, source: BranchSource, work_dir: Path) -> tuple[Path, Path, dict[str, Any]]:
-    """The parent's folder, and the checkpoint's file and contents."""
+def _after_stock_trainer(
+    plan: Plan, hardware: Hardware, request: RunRequest, file: Path, checkpoint: dict[str, Any]
+) -> ResumePoint:
+    refuse_missing_starts(plan.stages)
+    record = resume_point.new_record(plan, request.new_id)
+    saved = replace(translated(checkpoint, file, plan.stages[0], hardware.world.size), run=record.identity())
+    record.parent_fingerprint = fingerprint(file)
+    record.parent = Parent(folder=str(file), id=record.parent_fingerprint, checkpoint=str(file), step=saved.step)
+    record.stages[:1] = saved.stages
+    record.step = record.saved_step = saved.step
+    files = [(checkpoint | {SECTION: saved.as_section()}, Destination(step=saved.step, last=True))]
+    return ResumePoint(record, inheritance=Inheritance(None, saved.step, None, files))
+
+
+def _read(store: CheckpointStore, source: BranchSource, work_dir: Path) -> tuple[Path | None, Path, dict[str, Any]]:
+    """The parent's folder, or None if the stock Trainer wrote the checkpoint, and its file and contents."""
     folder, file = source.folder, source.checkpoint
     weights_only = "To start from its weights alone, write start_from={}."
     if file is None:
@@ -103,14 +123,21 @@ def _read(store: CheckpointStore, source: BranchSource, work_dir: Path) -> tuple
             file = last_checkpoint(store, folder)
         elif (file := newest_sound(store, folder / "checkpoints")) is None:
             raise ConfigError(f"{folder} has no checkpoint, so there is nothing to start from.")
-    elif file.suffix != ".ckpt":
-        raise ConfigError(f"--from takes a run or one of its .ckpt files. {weights_only.format(file)}")
+    elif file.suffix != ".ckpt" and not zipfile.is_zipfile(file):
+        raise ConfigError(f"--from takes a run or a Lightning checkpoint. {weights_only.format(file)}")
     else:
         refuse_damaged(store, file)
     checkpoint = store.read(file, lazily=False)
     saved = state_in(checkpoint, file)
     if saved is None:
-        raise ConfigError(f"{file} is none of the engine's own checkpoints. {weights_only.format(file)}")
+        if not is_lightnings(checkpoint):
+            raise ConfigError(f"{file} is no Lightning checkpoint. {weights_only.format(file)}")
+        if users_files.written_at(checkpoint):
+            raise ConfigError(
+                f"{file} is from a ModelCheckpoint within a run, and has only part of that run's state. Give the run, "
+                f"or a file in its checkpoints folder. {weights_only.format(file)}"
+            )
+        return None, file, checkpoint
     if not saved.resumable:
         raise ConfigError(f"{file} holds weights, but no place to go on from. {weights_only.format(file)}")
     holder = record_if_any(folder) if folder else None

@@ -10,7 +10,8 @@ from trainrig._folder import history
 
 @dataclass(frozen=True)
 class Inheritance:
-    parent: Path
+    parent: Path | None
+    """None if it is no run, and so has no history."""
     step: int
     mark: history.Mark | None
     checkpoints: list[tuple[dict[str, Any], Destination]]

@@ -386,7 +386,7 @@ class TrainingStage(Observer, Client):
         else:
             self.schedules.load_state_dict(saved.schedules)
         if self.branch:
-            self.branch.reset_plateaus(self.schedules)
+            self.branch.finish(self.schedules)
 
     def _load_closing(self, closed_with: str | None) -> None:
         if self.trainer.is_over and self.start.resumed:

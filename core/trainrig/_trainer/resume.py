@@ -58,7 +58,8 @@ class Resume:
     def batch(self) -> int | None:
         """The one at which it enters its epoch. With another number of ranks, that is about as far into the samples."""
         state, window = self._saved.state, self._trainer.accumulate_grad_batches
-        if state.position is None or self._is_own:
+        # The stock Trainer's checkpoint does not tell how long its epochs were, so its place may lie past the end.
+        if state.position is None or (self._is_own and not (state.branch and state.branch.is_stock)):
             return state.position
         scaled = state.position * len(state.ranks) // self._objects.world.size
         return int(min(scaled, self._trainer.num_training_batches - 1)) // window * window

@@ -17,7 +17,7 @@ from trainrig._folder.record import is_run, record_if_any
 @dataclass(frozen=True)
 class BranchSource:
     folder: Path | None
-    """None for a checkpoint that has been copied out of its run."""
+    """None for a checkpoint that has been copied out of its run, or that the stock Trainer wrote."""
     checkpoint: Path | None = None
     """None for the run's newest."""
 
@@ -66,7 +66,10 @@ def sources_of(given: str | os.PathLike[str], *, resume: bool) -> list[str]:
     """The config and overrides for a branch that names none."""
     folder = branch_source(given).folder
     if folder is None:
-        raise ConfigError(f"{given} lies in no run folder, so its config is not known. Give one: engine train CONFIG")
+        raise ConfigError(
+            f"{given} lies in no run folder, so its config is not known. Give one that builds the same model and "
+            f"optimizer: engine train CONFIG --from {shlex.quote(str(given))}"
+        )
     if resume and is_branch_of(folder, given):
         folder = parent_of(folder) or folder
     sources = [str(intact_file(folder)), "version=null"]
