@@ -1,4 +1,4 @@
-"""Turns a config file and the installed plugins into a checked, resumable Lightning run.
+"""Turns a script, or a config file and the installed plugins, into a checked, resumable Lightning run.
 
 Importing this package imports neither torch nor Lightning. From then on, `pytorch_lightning` is `lightning.pytorch`.
 """
@@ -24,7 +24,7 @@ from trainrig._registry.contracts import (
 )
 from trainrig._registry.frozen import import_from_copies as _import_from_copies
 from trainrig._registry.hooks import hookimpl
-from trainrig._registry.old_package import serve_from_lightning as _serve_from_lightning
+from trainrig._registry.old_package import serve_one_lightning as _serve_one_lightning
 
 if TYPE_CHECKING:
     from trainrig._base.errors import listed as listed
@@ -53,13 +53,13 @@ if TYPE_CHECKING:
         kill_process_group,
     )
     from trainrig._processes.signals import STOP_SIGNALS, handle_stop_signals
-    from trainrig._script.attaching import attach as attach
+    from trainrig._script.attaching import attach, enable
     from trainrig._stages.monitor import Monitor
     from trainrig._trainer.reporting.images import log_image
     from trainrig._trainer.reporting.services import ServiceLogger as ServiceLogger
     from trainrig._trainer.reporting.services import ServiceRow as ServiceRow
 
-# `import *` leaves out `attach` and the loggers' base, which need Lightning, and the helpers for commands.
+# `import *` leaves out the loggers' base, which needs Lightning, and the helpers for commands.
 __all__ = [
     "STOP_SIGNALS",
     "CheckpointStore",
@@ -86,8 +86,10 @@ __all__ = [
     "StageChanges",
     "Step",
     "Trial",
+    "attach",
     "connect_to_parent",
     "csv_text",
+    "enable",
     "end_with_parent",
     "forks_can_use_devices",
     "handle_stop_signals",
@@ -98,7 +100,7 @@ __all__ = [
     "scratch_folder",
 ]
 
-_serve_from_lightning()
+_serve_one_lightning()
 _import_from_copies()
 
 _ON_FIRST_USE = {
@@ -116,6 +118,7 @@ _ON_FIRST_USE = {
     "attach": "_script.attaching",
     "connect_to_parent": "_processes.children",
     "console": "_base.terminal",
+    "enable": "_script.attaching",
     "end_with_parent": "_processes.children",
     "forks_can_use_devices": "_processes.children",
     "handle_stop_signals": "_processes.signals",

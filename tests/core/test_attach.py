@@ -20,8 +20,8 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, random_split
 
@@ -334,7 +334,7 @@ def test_it_resumes_after_sigkill_and_the_commands_know_its_folder(tmp_path, eng
         (Script(lambda data, split: DataLoader(data, batch_size=4)), "batch_size was 2, and is 4"),
         (Script(lambda data, split: DataLoader(data, batch_size=2)), "does not draw the indices"),
         (Script(lambda data, split: DataLoader(random_split(data, [8, 0])[0], 2)), "the split's checksum"),
-        (Script(arguments={"accumulate_grad_batches": 2}), "accumulate_grad_batches=1"),
+        (Script(arguments={"accumulate_grad_batches": 2}), "accumulate_grad_batches was 1, and is 2"),
     ],
 )
 def test_a_resume_with_other_data_is_refused(changed, message, tmp_path):
@@ -385,7 +385,7 @@ def test_a_loader_that_cannot_be_recorded_trains_as_stock_and_says_so(make, reas
     script = Script(make, {"limit_train_batches": 2})
     assert script.run(tmp_path / "a", resume=False) == script.run(tmp_path / "stock")
     assert reason in caplog.text
-    assert not (tmp_path / "a" / "runs").exists()
+    assert not list((tmp_path / "a" / "runs").rglob("*.ckpt"))
     with pytest.raises(ConfigError, match=reason):
         script.run(tmp_path / "b", resume=True)
 
@@ -394,43 +394,23 @@ def plain_trainer(kind=Trainer, **arguments):
     return kind(**{"max_epochs": 1, "logger": False, "enable_checkpointing": False, **QUIET, **arguments})
 
 
-def test_a_second_fit_is_never_taken_for_the_first(tmp_path, caplog):
-    trainer = attach(plain_trainer(), work_dir=tmp_path, name="a")
-    trainer.fit(model := Model(loaders()))
-    trainer.fit_loop.max_epochs = 2
-    trainer.fit(model)
-    assert model.seen == 8
-    assert "has trained before" in caplog.text
-    with pytest.raises(ConfigError, match="second fit called 'a'"):
-        attach(plain_trainer(), work_dir=tmp_path, name="a", resume=True).fit(Model(loaders()))
-    assert os.listdir(tmp_path / "a") == ["v0"]
+def test_a_loop_of_its_own_trains_as_stock_and_cannot_be_resumed(caplog):
+    class Own(type(Trainer().fit_loop)):
+        def advance(self):
+            super().advance()
 
+    def fit(**settings):
+        trainer = attach(plain_trainer(), **settings)
+        trainer.fit_loop.__class__ = Own
+        trainer.fit(model := Model(loaders()))
+        return model.seen
 
-def test_several_processes_cannot_be_resumed(caplog):
-    attach(plain_trainer(devices=2, strategy="ddp"))
-    assert "several processes" in caplog.text
-    with pytest.raises(ConfigError, match="several processes"):
-        attach(plain_trainer(devices=2, strategy="ddp"), resume=True)
-
-
-def test_a_finder_among_the_callbacks_cannot_be_resumed():
-    with pytest.raises(ConfigError, match="LearningRateFinder"):
-        attach(plain_trainer(callbacks=[LearningRateFinder()]), resume=True, name="a").fit(Model(loaders()))
-
-
-def test_tensorboard_keeps_its_version(tmp_path):
-    class Failing(Model):
-        def on_validation_epoch_end(self):
-            if self.seen:
-                raise Crash
-
-    def trainer():
-        return attach(plain_trainer(logger=TensorBoardLogger(tmp_path)), resume=True, checkpoint={"every_steps": 1})
-
-    with pytest.raises(Crash):
-        trainer().fit(Failing(loaders()))
-    trainer().fit(Model(loaders()))
-    assert os.listdir(tmp_path / "lightning_logs") == ["version_0"]
+    assert fit(name="a") == 4
+    assert "a training loop of its own" in caplog.text
+    assert record_of(Path("runs/a/v0"))["step"] == 4
+    with pytest.raises(ConfigError, match="a training loop of its own"):
+        fit(name="b", resume=True)
+    assert os.listdir("runs") == ["a"]
 
 
 @pytest.mark.parametrize("mode", ["fast_dev_run", "barebones"])
@@ -469,10 +449,13 @@ def test_objects_among_the_hyperparameters_do_not_stop_it(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"resum": True}, "no setting resum. Did you mean 'resume'"),
-        ({"checkpoint": {"monitor": "val"}}, "no setting checkpoint.monitor"),
-        ({"checkpoint": {"every_steps": -1}}, "checkpoint.every_steps is -1"),
-        ({"name": "a/b"}, "name is 'a/b'"),
+        ({"resum": True}, "resum: .* no such setting. Did you mean 'resume'"),
+        ({"checkpoint": {"monitor": "val"}}, "checkpoint.monitor: .* own ModelCheckpoint"),
+        ({"checkpoint": {"every_steps": -1}}, "checkpoint.every_steps: .* It is -1"),
+        ({"name": "a/b"}, "name: .* It is 'a/b'"),
+        ({"max_epochs": 3}, "max_epochs: a script decides this itself"),
+        ({"resume": "no"}, "should be True or False"),
+        ({"callbacks": ["emma"]}, "Did you mean 'ema'"),
     ],
 )
 def test_a_bad_setting_is_named(settings, message):

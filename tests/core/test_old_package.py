@@ -47,6 +47,6 @@ def test_probing_for_the_package_imports_nothing():
 
 
 @pytest.mark.cold_start
-def test_where_it_was_imported_first_the_error_gives_the_line(old_project):
-    done = python("import old, trainrig; trainrig.Engine.from_config({'model': old.Lit}).train()")
+def test_where_both_were_imported_first_the_error_gives_the_line(old_project):
+    done = python("import lightning, old, trainrig; trainrig.Engine.from_config({'model': old.Lit}).train()")
     assert done.stderr.endswith("above your other imports: import trainrig\n")

@@ -190,7 +190,7 @@ def as_earlier_release(monkeypatch):
 
     def trained(*sources):
         with monkeypatch.context() as patch:
-            patch.setattr("trainrig._stages.own_schedules.record_cuts", lambda *_: None)
+            patch.setattr("trainrig._trainer.schedules.own_schedules.record_cuts", lambda *_: None)
             run = train(*sources)
         assert "trainrig_cuts" not in checkpoint(run)["lr_schedulers"][-1]
         return run

@@ -90,6 +90,10 @@ class FileStore:
     def copy(self, source: Path, target: Path) -> None:
         _duplicate(source, target, link=False)
 
+    def link(self, source: Path, target: Path) -> None:
+        """A second name, or where there are no hard links, a copy."""
+        _duplicate(source, target, link=True)
+
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)
 

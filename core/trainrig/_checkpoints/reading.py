@@ -235,3 +235,13 @@ def _foreign(file: Path) -> str:
 def _way_out(file: Path) -> str:
     others = sorted(each.name for each in file.parent.glob("*.ckpt") if not (file.exists() and each.samefile(file)))
     return f"Restore it, or name another: {listed(others)}." if others else "Restore it from a copy."
+
+
+def as_last(store: CheckpointStore, checkpoint: Path) -> Path:
+    """After a fallback, put the damaged last.ckpt aside, so that it never becomes previous.ckpt."""
+    last = checkpoint.with_name(LAST)
+    if checkpoint != last:
+        if last.exists():
+            last.replace(last.with_name(f"{LAST}.damaged"))
+        store.copy(checkpoint, last)
+    return last

@@ -1,5 +1,6 @@
 """The files that users' own ModelCheckpoints and `trainer.save_checkpoint` write. They are Lightning's, plus a mark."""
 
+import math
 import os
 import pickle
 from collections.abc import Iterable, Mapping
@@ -7,6 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from trainrig._folder.record import KeptScore
 
 FOLDER = "model_checkpoints"
 """In a run folder. It has a folder for each stage, where a ModelCheckpoint saves unless it has a dirpath."""
@@ -118,3 +123,12 @@ def _holds_skipped(value: object) -> bool:
     if isinstance(value, list | tuple | set):
         return any(map(_holds_skipped, value))
     return value is _Skipped or isinstance(value, _Skipped)
+
+
+def kept_by_users(trainer: Trainer) -> dict[str, KeptScore]:
+    """By monitor, the best score for which one of their ModelCheckpoints has kept a file."""
+    kept = {}
+    for each in trainer.checkpoint_callbacks:
+        if isinstance(each, ModelCheckpoint) and each.monitor and each.best_model_score is not None:
+            kept[each.monitor] = KeptScore(mode=each.mode, value=float(each.best_model_score))
+    return {monitor: score for monitor, score in kept.items() if math.isfinite(score.value)}

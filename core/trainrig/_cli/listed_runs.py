@@ -17,6 +17,7 @@ from trainrig._folder.history import read_history
 from trainrig._folder.jobs import has_job_folder
 from trainrig._folder.record import RunRecord
 from trainrig._registry.hooks import JOB_STATES
+from trainrig._script.notes import ScriptNotes
 
 _NOT_SETTINGS = ("name", "version", "work_dir", "python_path", *RECORDS)
 _SUBMITTED = "submitted"
@@ -55,7 +56,10 @@ def listed_runs(work_dir: str | Path = "runs") -> list[ListedRun]:
     for folder, record in sorted(records.items(), key=lambda run: run[0].parent):
         job = states.get(folder) or (f"job {record.job.id}" if record.job else None)
         try:
-            config = {} if record.status == _SUBMITTED or record.of_script else read_config(folder).plain()
+            if record.of_script is not None:
+                config = ScriptNotes.of(record).settings()
+            else:
+                config = {} if record.status == _SUBMITTED else read_config(folder).plain()
         except ConfigError as error:
             notice(str(error))
             config = {}

@@ -25,7 +25,7 @@ _WORK_LEFT = 75
 
 def _new_app() -> typer.Typer:
     return typer.Typer(
-        help="Train models from a config and the installed plugins.",
+        help="Train models from a script, or from a config and the installed plugins.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -92,6 +92,18 @@ def train(
         engine.check()
     elif engine.train(resume, profile=profile, parent=parent).status == "interrupted":
         raise typer.Exit(_WORK_LEFT)
+
+
+@app.command()
+def run(
+    words: Annotated[list[str], typer.Argument(metavar="[KEY=VALUE...] SCRIPT|-m MODULE [ARGS...]")],
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the newest run, if there is one.")] = False,
+) -> None:
+    """Run a Lightning script, unedited, so that it can be resumed exactly.
+
+    The keys are name, work_dir, version, checkpoint, stall_seconds, callbacks, loggers, plugins and plugins' sections.
+    """
+    # This only gives the help. `main` hands the words on unparsed, since most of them are the script's.
 
 
 @app.command()
@@ -196,6 +208,10 @@ def new_plugin(
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["run"] and sys.argv[2:] not in (["--help"], ["-h"]):
+        from trainrig._script.program import run_program
+
+        run_program(sys.argv[2:])  # A script gets the process as Python would give it, with nothing of what follows.
     open_closed_streams()
     forgive_output_errors(in_run=False)
     for stream in (sys.stdout, sys.stderr):

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from trainrig._base.errors import ConfigError, RunFailed
-from trainrig._base.terminal import notice
+from trainrig._base.terminal import notice, say
 from trainrig._folder.atomic import contents
 from trainrig._folder.jobs import has_job_folder, is_reserved
 from trainrig._folder.locks import LEASE, LOCK, is_locked, lock_held_here, locked
@@ -179,6 +179,16 @@ def original_of(folder: Path, record: RunRecord, last_work_dir: Path | None) -> 
     places = dict.fromkeys(filter(None, (folder.parents[1], last_work_dir)))
     twins = (each for place in places for each in runs_under(place) if id_of(each) == record.id)
     return next((each for each in twins if not each.samefile(folder)), None)
+
+
+def settle_identity(folder: Path, record: RunRecord, new_id: str, last_work_dir: Path | None) -> None:
+    """A copy that is trained on is another run from then on, also for loggers. A folder that has moved is the same."""
+    if original := original_of(folder, record, last_work_dir):
+        say(f"It is a copy of {original}, and goes on as a run of its own.")
+        for each in filter(None, (record, on_disk := record_if_any(folder))):
+            each.former_ids, each.id, each.inode = each.ids, new_id, folder.stat().st_ino
+        if on_disk:  # The rest of it stays as it is until the resume's checks have passed.
+            on_disk.write(folder)
 
 
 def check_is_own(folder: Path, record: RunRecord) -> None:

@@ -74,6 +74,11 @@ class Loops:
         return int(fetcher.fetched - len(getattr(fetcher, "batches", ())))
 
     @property
+    def is_nested(self) -> bool:
+        """Whether a tuner's probe is running, or something else that a hook has started on the Trainer."""
+        return self._depth > 0
+
+    @property
     def is_over(self) -> bool:
         return bool(self._fit_loop.done)
 

@@ -1,96 +1,162 @@
-"""`attach`: checks its settings, and decides which fits can be made resumable."""
+"""`attach` and `enable`: which run each Trainer belongs to."""
 
+from __future__ import annotations
+
+import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import SingleDeviceStrategy
-from pydantic import ValidationError
-
-from trainrig._base.errors import ConfigError, suggest
-from trainrig._config.schema import CheckpointKeys, FolderName
-from trainrig._lightning.attached import is_wrapped, why_not_followable, wrap_fits
-from trainrig._registry.component import Options
+from trainrig._base.errors import ConfigError
+from trainrig._base.import_hooks import when_imported
+from trainrig._base.terminal import notice
 from trainrig._registry.old_package import IMPORTED_FIRST, is_from_old_package
-from trainrig._script.fit import DEVICES, ScriptFit, cannot_resume
-from trainrig._script.folder import RunFolder
+from trainrig._script.run import ScriptRun, is_stop
+from trainrig._script.settings import Settings, name_of_main
 
-T = TypeVar("T", bound=Trainer)
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
-_CHECKPOINT_KEYS = ("every_steps", "every_epochs", "every_seconds", "background", "attributes", "unsafe")
+T = TypeVar("T", bound="Trainer")
 
-_taken: set[tuple[Path, str | None]] = set()
-"""The names and versions under which this process is fitting, or has finished a fit."""
-
-
-class Settings(Options):
-    resume: bool = False
-    name: FolderName
-    work_dir: Path = Path("runs")
-    version: FolderName | None = None
-    checkpoint: CheckpointKeys = CheckpointKeys()
+_attached: dict[int, ScriptRun] = {}
+"""By the id of a Trainer or of its logger, since a subclass may define equality."""
+_runs: dict[tuple[Path, str | None], ScriptRun] = {}
+"""By their place. A Trainer that is attached to the same place joins the run, and its fit is the next stage."""
+_enabled: list[Enabled] = []
+_in_fit = threading.Lock()
+"""A fit that begins within another, such as a callback's probe, is part of that one and no stage."""
 
 
 def attach(trainer: T, **settings: Any) -> T:
-    """Make a Trainer's fit resumable, and return that same Trainer. It trains as it would otherwise, bit for bit.
+    """Make a Trainer's fits resumable, and return that same Trainer. It trains as it would otherwise, bit for bit.
 
-    The settings are `resume`, `name`, `work_dir`, `version` and `checkpoint`. See docs/reference/scripts.md.
+    The settings are `resume`, and a config's `name`, `work_dir`, `version`, `checkpoint`, `stall_seconds`, `callbacks`,
+    `loggers`, `plugins` and plugins' sections. See docs/reference/scripts.md.
     """
+    from lightning.pytorch import Trainer
+
+    from trainrig._lightning.entry import settle_versions
+
     if not isinstance(trainer, Trainer):
         problem = f"attach takes a Lightning Trainer, and was given a {type(trainer).__name__}."
         raise ConfigError(f"{problem} {IMPORTED_FIRST}" if is_from_old_package(type(trainer)) else problem)
-    checked = _checked(settings)
-    if is_wrapped(trainer):
+    if id(trainer) in _attached:
         raise ConfigError("this Trainer is attached already. Call attach once, with all its settings.")
-    if vars(trainer)["fast_dev_run"] or trainer.barebones:
-        return trainer
-    if not isinstance(strategy := trainer.strategy, SingleDeviceStrategy):
-        cannot_resume(f"its {type(strategy).__name__} is for several processes", is_asked_to=checked.resume)
-    elif strategy.root_device.type not in DEVICES:
-        cannot_resume(f"it runs on {strategy.root_device.type}", is_asked_to=checked.resume)
-    else:
-        wrap_fits(trainer, partial(_fitting, checked, Path(checked.work_dir, checked.name).absolute()))
+    _patch_lightning()
+    _attach(trainer, run := _run_for(Settings.of_keywords(settings), joins=True))
+    settle_versions(trainer, run)
     return trainer
 
 
-def _checked(settings: Mapping[str, Any]) -> Settings:
-    problems = [_unknown("", key, list(Settings.model_fields)) for key in settings if key not in Settings.model_fields]
-    if isinstance(checkpoint := settings.get("checkpoint"), Mapping):
-        problems += [
-            _unknown("checkpoint.", x, list(_CHECKPOINT_KEYS)) for x in checkpoint if x not in _CHECKPOINT_KEYS
-        ]
-    if problems:
-        raise ConfigError(*problems)
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    try:
-        return Settings.model_validate({"name": Path(script).stem if script else "run", **settings})
-    except ValidationError as error:
-        places = [(".".join(map(str, each["loc"])), each) for each in error.errors()]
-        raise ConfigError(*(f"attach: {key} is {x['input']!r}. {x['msg'].rstrip('.')}." for key, x in places)) from None
+def enable(**settings: Any) -> Enabled:
+    """Attach every Trainer from now on, with the settings of `attach`. As a context manager, until the block ends."""
+    if (old := sys.modules.get("pytorch_lightning")) and is_from_old_package(old.Trainer):
+        raise ConfigError(f"enable cannot reach {old.Trainer}. {IMPORTED_FIRST}")
+    own = Settings.of_keywords(settings)
+    return Enabled(_run_for(own, joins=False), own)
 
 
-def _unknown(prefix: str, key: object, choices: list[str]) -> str:
-    return f"attach has no setting {prefix}{key}. {suggest(key, choices)}"
+class Enabled:
+    def __init__(self, run: ScriptRun, settings: Settings, *, command_line_name: str | None = None) -> None:
+        """With `command_line_name`, these are the settings of `engine run`, which win over those in the script."""
+        self.run, self.settings, self.command_line_name = run, settings, command_line_name
+        self._is_outermost = not run.is_scoped
+        _runs[run.place] = run
+        _enabled.append(self)
+        for name in ("pytorch_lightning",) if "pytorch_lightning" in sys.modules else ("lightning",):
+            when_imported(name, _patch_lightning)
+
+    def __enter__(self) -> None:
+        self.run.is_scoped = True
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        _enabled.remove(self)
+        if self._is_outermost:
+            self.run.is_scoped = False
+            if _runs.get(self.run.place) is self.run:
+                del _runs[self.run.place]
+            self.run.close(error)
+
+
+def _run_for(settings: Settings, *, joins: bool) -> ScriptRun:
+    name = name_of_main()
+    if command_line := next((each for each in _enabled if each.command_line_name), None):
+        name, settings = command_line.command_line_name or name, settings.under(command_line.settings)
+    elif _enabled and joins:
+        settings = _enabled[-1].settings.under(settings)
+    plan, resume = settings.plan(name), bool(settings.resume)
+    run = _runs.get((Path(plan.keys.work_dir, plan.keys.name), plan.keys.version))
+    is_settled = run and (run.fits or not resume or run.is_asked_to_resume)
+    if run and is_settled and (run.is_scoped or (joins and run.takes_more_fits)):
+        run.plan = plan
+        return run
+    run = ScriptRun(plan, resume=resume)
+    if command_line and command_line.run.arguments:
+        run.seeds = command_line.run.seeds
+        run.note_arguments(command_line.run.arguments)
+    _runs[run.place] = run
+    return run
 
 
 @contextmanager
-def _fitting(settings: Settings, parent: Path, trainer: Trainer, module: LightningModule) -> Iterator[None]:
-    place, obstacle = (parent, settings.version), why_not_followable(trainer, module)
-    if obstacle is None and place in _taken:  # A resume could not tell the two apart.
-        obstacle = f"it is this process's second fit called {settings.name!r} (give each its own name or version)"
-    if obstacle:
-        cannot_resume(obstacle, is_asked_to=settings.resume)
+def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
+    run = _run_of(trainer)
+    assert run is not None
+    if os.getpid() != run.pid or not _in_fit.acquire(blocking=False):
+        if os.getpid() != run.pid or threading.current_thread() is not threading.main_thread():
+            notice("A fit in another thread or process of the script is no part of the run, and is not saved.")
         yield
         return
-    _taken.add(place)
     try:
-        folder = RunFolder(parent, settings.version, resume=settings.resume, unsafe=settings.checkpoint.unsafe)
-        with folder.held(), ScriptFit(trainer, module, folder, settings.checkpoint).running():
-            yield
-    except BaseException:
-        _taken.remove(place)
+        from trainrig._script.fit import following
+
+        if run.refusal:  # The script has caught it, and would train on beside a run that was not resumed.
+            raise run.refusal
+        run.failure, run.fits = None, run.fits + 1
+        with ExitStack() as ending:
+            if not run.is_scoped:
+                ending.push(lambda kind, error, trace: run.close(error))
+            with following(run, trainer, module):
+                yield
+    except BaseException as error:
+        run.failure = "interrupted" if is_stop(error) else "failed"
         raise
+    finally:
+        _in_fit.release()
+
+
+def _attach(trainer: Trainer, run: ScriptRun) -> None:
+    for each in (trainer, *trainer.loggers):
+        _attached[id(each)] = run
+        weakref.finalize(each, _attached.pop, id(each), None)
+
+
+def _run_of(thing: object) -> ScriptRun | None:
+    return _attached.get(id(thing)) or (_enabled[-1].run if _enabled else None)
+
+
+def _attach_copy(original: Trainer, copy: Trainer) -> None:
+    if run := _attached.get(id(original)):
+        _attach(copy, run)
+
+
+def _keeps_rows(file: str) -> bool:
+    return any(run.keeps_rows(file) for run in {*_attached.values(), *(each.run for each in _enabled)})
+
+
+def fits_so_far() -> int:
+    return sum(run.fits for run in _runs.values())
+
+
+@cache
+def _patch_lightning() -> None:
+    from trainrig._lightning.entry import patch
+
+    patch(_run_of, _fitting, _attach_copy, _keeps_rows)

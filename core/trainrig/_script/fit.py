@@ -1,7 +1,6 @@
-"""The fit of an attached Trainer: when it is saved, and what it saves besides the parts that every fit has."""
+"""Saves and resumes one fit of a script: when that is done, and what is kept besides the parts that every fit has."""
 
 import math
-import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -9,116 +8,170 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from trainrig._base.errors import ConfigError, Interrupted, RunFailed, listed
-from trainrig._base.terminal import notice, notices_once
-from trainrig._checkpoints.hyperparameters import loggable
-from trainrig._checkpoints.store import Destination
+from trainrig._base.errors import ConfigError, Interrupted, RunFailed
+from trainrig._base.terminal import notice
+from trainrig._checkpoints.state import own_state_in
+from trainrig._checkpoints.store import LAST, Destination
 from trainrig._checkpoints.top_k import TopK
 from trainrig._checkpoints.writer import SaveRequest, Writer, refuse_nan
-from trainrig._config.schema import CheckpointKeys
 from trainrig._data.recorded import RecordedData, why_not_recordable
 from trainrig._folder.folder import check_is_own
-from trainrig._lightning import attached
+from trainrig._lightning import attached, model_checkpoints, script_loggers
 from trainrig._lightning.interception import intercepted
-from trainrig._processes.signals import StopSignals
-from trainrig._ranks.devices import Cpu, Cuda, Mps
-from trainrig._ranks.world import World
-from trainrig._registry.contracts import Device
-from trainrig._script.folder import STAGE, RunFolder, Unpicklable
+from trainrig._lightning.tuners import already_tuned, tuned_values
+from trainrig._script import description, differences
+from trainrig._script.kept_files import KeptFiles
+from trainrig._script.run import ScriptRun
+from trainrig._script.session import Session
+from trainrig._script.stage import Stage
+from trainrig._script.stopping import ScriptSignals, Stopped
+from trainrig._script.store import Unpicklable, unpickled
 from trainrig._state.layers import InitialModuleState
-from trainrig._state.randomness import undisturbed
+from trainrig._state.randomness import seeded, undisturbed
 from trainrig._state.watch import Watch
 from trainrig._trainer.fit import ResumableFit
 from trainrig._trainer.parts import Client, Fit, Part
+from trainrig._trainer.resume import SavedFit
 from trainrig._trainer.save import unkept_state
+from trainrig._trainer.schedules.own_schedules import OwnSchedules
 
-DEVICES: Mapping[str, Callable[[], Device]] = {each.name: each for each in (Cpu, Cuda, Mps)}
 _SECONDS_BETWEEN_RECORDS = 2
 
 
-def cannot_resume(reason: str, *, is_asked_to: bool) -> None:
-    if is_asked_to:
-        raise ConfigError(f"this fit cannot be resumed, because {reason}. To train it anyway, leave resume=True out.")
-    notice(f"This fit cannot be resumed, because {reason}. It trains as under the stock Trainer, and is not saved.")
+@contextmanager
+def following(run: ScriptRun, trainer: Trainer, module: LightningModule) -> Iterator[None]:
+    """Around the Trainer's fit."""
+
+    def begin() -> None:
+        with seeded(None):  # Plugins are imported and built now.
+            run.session = session = run.session if isinstance(run.session, Session) else Session(run)
+            stage = Stage(session, trainer, module)
+            undo.enter_context(stage.running())
+            if not stage.obstacle:
+                undo.enter_context(ScriptFit(stage).running())
+
+    try:
+        with ExitStack() as undo:
+            undo.enter_context(attached.once_connected(trainer, begin))
+            yield
+    except ConfigError as error:
+        if run.is_asked_to_resume:
+            run.refusal = error
+        raise
+    except Interrupted as stop:
+        if isinstance(stop, Stopped):
+            raise
+        raise Stopped.after(stop) from None
 
 
 class ScriptFit(Client):
-    _path: Path
-    _writer: Writer
-    _accumulate: int
-    """As the Trainer was built. A callback may change it later."""
-
-    def __init__(self, trainer: Trainer, module: LightningModule, folder: RunFolder, keys: CheckpointKeys) -> None:
-        self._trainer, self._module, self._folder, self._keys = trainer, module, folder, keys
-        self._loops, self._signals = attached.ScriptLoops(trainer), StopSignals(alone=True)
-        self._saved = folder.saved.state if folder.saved else None
-        device = trainer.strategy.root_device
-        watch = Watch(device)
-        watch.patterns = keys.attributes
-        self._data = RecordedData(self._loops, watch, self._saved.ranks[0].feeds if self._saved else ())
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._session, self._run, self._trainer = stage, stage.session, stage.run, stage.trainer
+        self._loops, self._world, self._keys = stage.loops, stage.world, stage.run.plan.keys.checkpoint
+        session, trainer, world, supervision = stage.session, stage.trainer, stage.world, stage.supervision
+        self._files, self._schedules = KeptFiles(session, stage.index, trainer), OwnSchedules(trainer)
+        self._signals = ScriptSignals(supervision.signals, supervision.abort.place, speaks=world.is_rank_zero)
+        self._writer = Writer(session.store, session.checkpoints, self._keys.background, is_short_of_memory=False)
+        self._settings = description.of_objects(trainer, self._run.plan.document()["callbacks"])
+        self._lengths = description.lengths(trainer)
+        file = world.on_rank_zero(partial(session.checkpoint_of, stage.index))
+        saved = self._read(file) if file else None
+        self._saved = saved.state if saved else None
+        self._before: Mapping[str, Any] = (self._saved and self._saved.script) or {}
+        if self._saved:
+            world.on_rank_zero(self._refuse_changes)
+        watch = Watch(root_device := trainer.strategy.root_device)
+        watch.patterns = self._keys.attributes
+        self._data = RecordedData(self._loops, watch, self._saved.ranks[world.rank].feeds if self._saved else ())
         objects = Fit(
             trainer=trainer,
             data=self._data,
-            world=World(),
-            device=DEVICES[device.type](),
-            device_index=device.index or 0,
-            allows_objects=keys.unsafe,
+            world=world,
+            device=stage.device,
+            device_index=root_device.index or 0,
+            allows_objects=self._keys.unsafe,
             is_first=True,
-            initial_module_state=InitialModuleState(module),
+            initial_module_state=InitialModuleState(stage.module),
             watch=watch,
         )
-        self._fit = ResumableFit(objects, self, folder.saved)
-        self._while_training = ExitStack()
+        self._fit = ResumableFit(objects, self, saved)
+        self._until_training, self._while_training = ExitStack(), ExitStack()
         self._has_obstacle = self._is_saving = self._is_saved = False
         self._save_by, self._recorded_at = math.inf, -math.inf
+        self._durable_steps: list[int] = []
+        """Those whose checkpoints have reached the disk, until the listeners have heard of them."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Around the Trainer's fit."""
-        if self._folder.path:
-            script, saved = self._folder.record.of_script or {}, self._saved
-            rows = saved.script["csv"] if saved and saved.script else {}
-            attached.reopen_loggers(self._trainer, script["loggers"], rows, saved.step if saved else 0)
+        self._stage.follow(self._fit.loops)
+        if self._saved and not self._stage.is_replayed:
+            script_loggers.purge_tensorboard(self._trainer, self._before["steps"])
         with ExitStack() as undo:
-            undo.enter_context(notices_once())
             undo.callback(self._data.close)
             undo.enter_context(self._loops.also_reporting_to(self, self._fit.loops))
             undo.enter_context(intercepted(self._trainer.strategy, "setup", self._set_up_strategy))
+            undo.enter_context(self._signals.taken_from(self._trainer))
             undo.enter_context(self._fit.running())
+            undo.enter_context(self._until_training)
             undo.enter_context(self._while_training)
             yield
 
+    # Before training.
+
+    def _read(self, file: Path) -> SavedFit:
+        checkpoints = [self._session.store.read(file, lazily=False)]
+        state = own_state_in(checkpoints[0], file)
+        if not state.run or not self._session.record.is_same_run(state.run) or state.stage != self._stage.index:
+            raise ConfigError(f"{file} was written by another run or fit than its name says. Move it away.")
+
+        def read() -> dict[str, Any]:
+            checkpoint: dict[str, Any] = unpickled(checkpoints.pop())
+            self._files.follow_moves(checkpoint, self._before["model_checkpoints"])
+            return checkpoint
+
+        return SavedFit(file, state, read)
+
     def _set_up_strategy(self, stock: Callable[..., None], trainer: Trainer) -> None:
-        """The Trainer has all its callbacks, and has yet to build the optimizers."""
-        if self._saved:
-            self._refuse_changes(self._saved.stages[0].accumulate, self._saved.script or {})
-        if finder := attached.finder_among_callbacks(trainer):
-            self._give_up(f"it has a {finder} among its callbacks (use a Tuner before the fit)")
-        self._accumulate = trainer.accumulate_grad_batches
         stock(trainer)
+        if self._fit.loops.is_nested:
+            return
+        self._settings |= description.of_optimizers(trainer)
+        if self._saved:
+            self._world.on_rank_zero(self._refuse_changes)
+            self._until_training.enter_context(already_tuned(trainer, self._saved.tuned or {}))
+        if self.changed_lengths():
+            self._schedules.note_fresh()
 
-    def _refuse_changes(self, accumulate: int, script: Mapping[str, Any]) -> None:
-        if accumulate != self._trainer.accumulate_grad_batches:
+    def _refuse_changes(self) -> None:
+        run, lengths = self._run, self._changed_limits()
+        year, patterns = self._session.record.created[:4], self._keys.attributes
+        changes = list(differences.changed_settings(self._before["settings"], self._settings, patterns, year))
+        if self._stage.is_replayed and lengths:
             raise ConfigError(
-                f"the run was saved with accumulate_grad_batches={accumulate}, and now has "
-                f"{self._trainer.accumulate_grad_batches}. Put that back, or start a new run, without resume=True."
+                f"{self._stage.name} of {self._session.folder} cannot get another length, since a later fit has gone "
+                "on from its end. Put max_epochs and max_steps back, or start a new run."
             )
-        before, now = script["hyperparameters"], self._hyperparameters()
-        if changed := [f"{key} was {x}, and is {now[key]}" for key, x in before.items() if now.get(key, x) != x]:
-            notice(f"Hyperparameters have changed, so this resume may not be exact: {listed(changed)}.")
+        changes += [] if self._stage.is_replayed else run.changed_arguments
+        if changes := [each for each in changes if not each.is_among(lengths)]:
+            raise differences.refusal(str(self._session.folder), changes)
 
-    def _hyperparameters(self) -> dict[str, str]:
-        return {key: repr(value) for key, value in loggable(self._module).items()}
+    def _changed_limits(self) -> list[tuple[int | None, int | None]]:
+        pairs = zip(self._before.get("lengths", self._lengths), self._lengths, strict=True)
+        return [(old, new) for old, new in pairs if old != new]
+
+    @override
+    def changed_lengths(self) -> Sequence[tuple[int, int]]:
+        return [(old, new) for old, new in self._changed_limits() if old and new]
 
     def _give_up(self, obstacle: str) -> None:
-        cannot_resume(obstacle, is_asked_to=self._folder.is_asked_to_resume)
+        self._stage.cannot_resume(obstacle)
         self._has_obstacle, self._is_saving = True, False
         self._while_training.close()
-        self._folder.note_obstacle(obstacle)
+        self._signals.give_back()
 
     # The loaders.
 
@@ -140,173 +193,209 @@ class ScriptFit(Client):
 
     @override
     def training_started(self) -> None:
-        if self._has_obstacle:
+        stage, is_over = self._stage, self._loops.is_over
+        self._until_training.close()
+        if stage.is_replayed:
+            self._files.revive()
+            self._signals.give_back()
             return
-        trainer, folder, keys = self._trainer, self._folder, self._keys
-        hardware = {"accelerator": self._fit.objects.device.name, "processes": 1, "torch": str(torch.__version__)}
-        hardware |= {"threads": torch.get_num_threads()} if hardware["accelerator"] == "cpu" else {}
-        before = self._saved.hardware if self._saved else {}
-        if changed := [
-            f"{key} was {x}, and is {hardware[key]}" for key, x in before.items() if hardware.get(key, x) != x
-        ]:
-            notice(f"This resume is not bit-exact: {'; '.join(changed)}.")
-        self._path = folder.begin({"loggers": attached.logger_versions(trainer)}, hardware)
-        self._remove_files_of_lost_steps()
-        self._writer = Writer(folder.store, self._path / "checkpoints", keys.background, is_short_of_memory=False)
-        self._is_saving, self._is_saved = True, self._saved is not None
+        self._mention_other_hardware()
+        if self._saved:
+            self._session.metrics_log.forget_pending()
+        self._files.remove_those_of_lost_steps(self._before.get("new_files", 0), with_later_fits=not is_over)
+        if not is_over:
+            del self._run.notes.fits[stage.index + 1 :]
+            stage.record.ended_by = None
+        stage.begin_training()
+        self._while_training.enter_context(self._files.watching())
+        self._while_training.callback(self._wait)  # Also after a failure: that is the best to resume from.
+        self._is_saving, self._is_saved = not self._has_obstacle, self._saved is not None and not self._changed_limits()
         self._restart_clock()
-        self._signals.defer()
-        # Lightning has installed its own handler by now, and that would end the fit before the boundary.
-        self._while_training.enter_context(self._signals.installed(stop_now=lambda number: None))
-        self._while_training.enter_context(attached.noting_new_model_checkpoints(trainer, self._note_new_file))
-        self._while_training.callback(self._writer.wait)  # Also after a failure: it is the best to resume from.
-        self._while_training.callback(self._note_progress)
+        self._signals.signals.defer()
+
+    def _mention_other_hardware(self) -> None:
+        before, now = self._saved.hardware if self._saved else {}, self._stage.hardware()
+        if changed := [f"{key} was {x}, and is {now[key]}" for key, x in before.items() if now.get(key, x) != x]:
+            notice(f"This resume is not bit-exact: {'; '.join(changed)}.")
 
     @override
     def step_done(self) -> None:
+        self._stage.write_row(self._trainer.current_epoch)
         self._pass_boundary(is_due=False)
 
     @override
     def epoch_done(self) -> None:
-        every = self._keys.every_epochs
-        self._pass_boundary(is_due=every > 0 and self._trainer.current_epoch % every == 0)
+        epochs, every = self._trainer.current_epoch, self._keys.every_epochs
+        self._stage.write_row(epochs - 1)
+        self._pass_boundary(is_due=every > 0 and epochs % every == 0)
 
     def before_training_end(self) -> None:
         """The last checkpoint is from before `on_train_end`. A resume runs that again, or trains on if it is longer."""
-        if self._is_saving and not self._is_saved:
-            self._save(is_last=True)
+        if self._is_saving:
+            number, _ = self._agree()
+            if not self._is_saved:
+                self._save()
+            self._wait()
+            self._stage.note_end()
+            if number:
+                self._signals.answer(number)
+        self._signals.signals.act_at_once()
+
+    @override
+    def training_done(self) -> None:
         self._while_training.close()
-        self._stop_if_signalled()
+        self._signals.give_back()
+        if not self._stage.is_replayed:
+            self._stage.notes.kept_files = sorted(self._files.kept())
+
+    def _agree(self) -> tuple[int, bool]:
+        """The signal that any rank has received, and whether any rank's clock asks for a save."""
+        own = (self._signals.signals.received, time.monotonic() >= self._save_by, self._stage.end_reason is not None)
+        number, is_overdue, is_ended = self._world.all_reduce_max(*own)
+        if is_ended:
+            self._trainer.should_stop = True
+        return number, bool(is_overdue)
 
     def _pass_boundary(self, *, is_due: bool) -> None:
         if not self._is_saving:
             return
         self._is_saved, every = False, self._keys.every_steps
-        is_asked_for = bool(self._signals.received) or (every > 0 and self._loops.steps % every == 0)
-        if is_due or is_asked_for or time.monotonic() >= self._save_by:
+        number, is_overdue = self._agree()
+        is_asked_for = bool(number) or (every > 0 and self._loops.steps % every == 0)
+        if is_due or is_asked_for or is_overdue:
             self._save(may_wait=not is_asked_for)
-            self._stop_if_signalled()
+        if number:
+            self._wait()
+            self._world.barrier()  # Once any rank exits, its launcher ends the others.
+            self._signals.answer(number)
         self._writer.raise_failure()
         self._writer.release_if_rested()
+        if self._durable_steps:
+            self._announce()
 
-    def _stop_if_signalled(self) -> None:
-        if self._signals.received:
+    def _wait(self) -> None:
+        with self._signals.signals.saving():
             self._writer.wait()
-            raise _Stopped(self._signals.received, str(self._path), self._folder.record.saved_step)
+        self._announce()
+
+    def _announce(self) -> None:
+        while self._durable_steps:
+            step = self._durable_steps.pop(0)
+            self._session.loggers.services.checkpoint_saved(step)
+            with self._undisturbed():
+                self._session.events.checkpoint_saved(self._session.checkpoints / LAST, step)
+
+    def _undisturbed(self) -> AbstractContextManager[None]:
+        return undisturbed(self._stage.device, self._fit.objects.device_index)
 
     # Saving and resuming.
 
     @override
     def parts(self) -> list[Part]:
-        folder = self._folder
+        stage, record = self._stage, self._session.record
         return [
-            Part("stage", lambda: 0),
-            Part("step", lambda: self._loops.steps),
-            Part("stages", lambda: folder.record.stages),
-            Part("hardware", lambda: folder.record.hardware),
-            Part("run", lambda: folder.record.identity()),
-            Part("ranking", TopK(STAGE, 1, None, None).state_dict),
+            Part("stage", lambda: stage.index),
+            Part("step", lambda: stage.step),
+            Part("stages", lambda: record.stages[: stage.index + 1]),
+            Part("hardware", lambda: record.hardware),
+            Part("run", record.identity),
+            Part("history", self._session.metrics_log.state_dict),
+            Part("ranking", TopK(stage.name, 1, None, None).state_dict),
             Part("schedules", lambda: None),
             Part("optimized", list),
+            Part("tuned", lambda: tuned_values(self._trainer)),
             Part("script", self._state_dict, self._load_state_dict),
         ]
 
     def _state_dict(self) -> dict[str, Any]:
         return {
-            "hyperparameters": self._hyperparameters(),
+            "settings": self._settings,
+            "lengths": self._lengths,
+            "steps": self._loops.steps,
             "metrics": self._loops.metrics(),
             "validation_reload_epoch": self._loops.validation_reload_epoch,
-            "csv": attached.csv_loggers_progress(self._trainer),
-            "model_checkpoints": attached.progress_of_model_checkpoints(self._trainer),
-            "new_files": len(self._folder.new_files),
+            "csv": script_loggers.csv_progress(self._trainer, self._run.paths),
+            "model_checkpoints": model_checkpoints.progress(self._trainer),
+            "new_files": self._files.count,
         }
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loops.restore_metrics(state["metrics"])
         self._loops.validation_reload_epoch = state["validation_reload_epoch"]
-        attached.rewind_csv_loggers(self._trainer, state["csv"])  # The start hooks may have logged again.
-        attached.restore_model_checkpoints(self._trainer, state["model_checkpoints"])
+        model_checkpoints.restore_progress(self._trainer, state["model_checkpoints"])
+        self._schedules.stretch()
+        # Where a later fit has been saved with the same file, the rows after this one's are not lost.
+        later = self._run.notes.fits[self._stage.index + 1 : self._session.saved_stage + 1]
+        shared = {each["file"] for fit in later for each in fit.csv_at_start.values()}
+        own = {key: each for key, each in state["csv"].items() if each["file"] not in shared}
+        script_loggers.rewind_csv(self._trainer, own, self._run.paths)
 
-    def _note_new_file(self, path: str) -> None:
-        self._folder.note_new_files([*self._folder.new_files, path])
-
-    def _remove_files_of_lost_steps(self) -> None:
-        """A ModelCheckpoint would otherwise find its names taken, and add -v1 to them."""
-        files, count = (
-            self._folder.new_files,
-            self._saved.script["new_files"] if self._saved and self._saved.script else 0,
-        )
-        for path in set(files[count:]) - attached.files_kept_by_model_checkpoints(self._trainer):
-            self._trainer.strategy.remove_checkpoint(path)
-        if files[count:]:
-            self._folder.note_new_files(files[:count])
-
-    def _save(self, *, may_wait: bool = False, is_last: bool = False) -> None:
+    def _save(self, *, may_wait: bool = False) -> None:
         """With `may_wait`, a later checkpoint may take its place before it is written, if epochs are very short."""
         if attached.is_past_averaging(self._trainer):
             return
-        objects, step = self._fit.objects, self._loops.steps
-        self._note_progress()
-        with undisturbed(objects.device, objects.device_index):  # The user's `on_save_checkpoint` may draw.
+        stage, session = self._stage, self._session
+        stage.note_progress()
+        with self._undisturbed():  # The user's `on_save_checkpoint` may draw.
             checkpoint = self._fit.save.lightnings_checkpoint()
         if not self._are_weights_finite(checkpoint["state_dict"]):
             return
-        with undisturbed(objects.device, objects.device_index):
-            state = self._fit.save.complete(checkpoint, lambda own: [own])
-            request = SaveRequest(
-                Destination(step=step, last=True), lambda weights: None, partial(self._begin_write, step)
-            )
-            try:
-                self._writer.write(checkpoint, request, may_hold=may_wait)
-            except Unpicklable as error:
-                return self._give_up(str(error))
+        with self._signals.signals.saving(), self._undisturbed():
+            session.metrics_log.save_loggers()
+            state = self._fit.save.complete(checkpoint, self._world.gather)
+            session.before_saving(stage.index)
+            obstacle = self._world.broadcast(self._write(checkpoint, may_wait=may_wait))
         self._is_saved = True
         self._restart_clock()
-        if not is_last and (unkept := unkept_state(state)):
-            self._writer.wait()
-            if self._folder.is_asked_to_resume:
+        if not obstacle and not self._loops.is_over and (unkept := unkept_state(state)):
+            self._wait()
+            if self._run.is_asked_to_resume:
                 raise unkept
-            self._give_up(str(unkept).partition(". ")[0])
+            obstacle = str(unkept).partition(". ")[0]
+        if obstacle:
+            self._give_up(obstacle)
+
+    def _write(self, checkpoint: dict[str, Any], *, may_wait: bool) -> str | None:
+        """Returns what keeps it from being saved."""
+        step = self._stage.step
+        if not self._world.is_rank_zero:
+            self._session.record.saved_step = step
+            return None
+        request = SaveRequest(Destination(step=step, last=True), lambda weights: None, partial(self._begin_write, step))
+        try:
+            self._writer.write(checkpoint, request, may_hold=may_wait)
+        except Unpicklable as error:
+            return str(error)
+        return None
 
     def _are_weights_finite(self, weights: dict[str, Any]) -> bool:
-        trained = [name for name, each in self._module.named_parameters() if each.requires_grad]
+        trained = [name for name, each in self._stage.module.named_parameters() if each.requires_grad]
         try:
             refuse_nan(weights, trained, self._loops.steps, "")
+            has_nan = False
         except RunFailed:
+            has_nan = True
+        if self._world.all_reduce_max(has_nan)[0]:
             notice("The weights are NaN. Training goes on as under the stock Trainer, and they replace no checkpoint.")
             self._restart_clock()
             return False
         return True
 
-    def _note_progress(self) -> None:
-        record, trainer = self._folder.record, self._trainer
-        stage = record.stages[0]
-        record.step = stage.steps = self._loops.steps
-        stage.optimizer_steps, stage.accumulate = trainer.global_step, self._accumulate
-        stage.epochs = trainer.current_epoch + self._fit.is_in_epoch
-        record.metrics = self._loops.scores()
-
     def _begin_write(self, step: int) -> Callable[[], None]:
         """What it returns runs on the writer's thread. Until the file is on disk, run.json must not promise it."""
-        record, frozen = self._folder.record, None
-        check_is_own(self._path, record)
+        session, frozen = self._session, None
+        check_is_own(session.folder, session.record)
         if time.monotonic() - self._recorded_at >= _SECONDS_BETWEEN_RECORDS:
-            frozen, self._recorded_at = record.model_copy(update={"saved_step": step}, deep=True), time.monotonic()
+            frozen = session.up_to_date().model_copy(update={"saved_step": step}, deep=True)
+            self._recorded_at = time.monotonic()
 
         def note_saved() -> None:
-            record.saved_step = step
+            session.record.saved_step = step
+            self._durable_steps.append(step)
             if frozen:
-                frozen.write(self._path)
+                frozen.write(session.folder)
 
         return note_saved
 
     def _restart_clock(self) -> None:
         self._save_by = time.monotonic() + (self._keys.every_seconds or math.inf)
-
-
-class _Stopped(Interrupted):
-    def __str__(self) -> str:
-        return (
-            f"Stopped by {signal.Signals(self.signum).name}. Step {self.step} is saved in {self.folder}: to continue, "
-            "run the script again with resume=True."
-        )

@@ -20,12 +20,12 @@ from trainrig._lightning.stock_counters import loader_states
 from trainrig._stages.branch_optimizers import refit_optimizers
 from trainrig._stages.branch_stock import carry_plateau, inferred_names, inferred_settings, thaw_finetuned
 from trainrig._stages.initial_settings import InitialOptimizerSettings
-from trainrig._stages.plateau_cuts import forget_best
 from trainrig._stages.schedules import Schedules
 from trainrig._state.digest import digest
 from trainrig._state.stripped import STRIPPED, bare_name
 from trainrig._state.walk import is_stateful
 from trainrig._trainer.fit import keys_of
+from trainrig._trainer.schedules.plateau_cuts import forget_best
 
 
 class Branch:

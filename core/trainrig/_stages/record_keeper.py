@@ -1,24 +1,23 @@
 """Keeps run.json up to date while a run trains. Every rank has the record, and rank 0 writes it."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 from trainrig._base.errors import RunFailed
 from trainrig._base.terminal import notice
 from trainrig._build.objects import RunObjects
 from trainrig._checkpoints.store import Destination
+from trainrig._checkpoints.users_files import kept_by_users
 from trainrig._config.runs.config_file import keep_spare
-from trainrig._config.runs.source import Source
+from trainrig._config.runs.source import Source, keep_source
 from trainrig._folder.folder import check_is_own
-from trainrig._folder.record import Best, KeptScore, RunRecord, Status, error_summary
+from trainrig._folder.record import Best, RunRecord, Status, error_summary
 from trainrig._registry.contracts import RunInfo
 from trainrig._stages.length import Counters
-from trainrig._stages.run_folder import describe_run, keep_source
+from trainrig._stages.run_folder import describe_run
 from trainrig._trainer.reporting.metrics_log import MetricsLog
 
 _SECONDS_BETWEEN_WRITES = 2
@@ -69,7 +68,7 @@ class RecordKeeper:
             with self._writing():
                 keep_source(self._source, record, self._folder)
         if self.trainer:
-            stage.kept = stage.kept | _kept_by_users(self.trainer)
+            stage.kept = stage.kept | kept_by_users(self.trainer)
 
     def saved_end(self, index: int) -> str | None:
         """How the stage ended, if its newest checkpoint has it as ended."""
@@ -122,11 +121,3 @@ class RecordKeeper:
         if self.metrics_log:
             self.current.metrics = dict(self.metrics_log.latest)
         return self.current
-
-
-def _kept_by_users(trainer: Trainer) -> dict[str, KeptScore]:
-    kept = {}
-    for each in trainer.checkpoint_callbacks:
-        if isinstance(each, ModelCheckpoint) and each.monitor and each.best_model_score is not None:
-            kept[each.monitor] = KeptScore(mode=each.mode, value=float(each.best_model_score))
-    return {monitor: score for monitor, score in kept.items() if math.isfinite(score.value)}

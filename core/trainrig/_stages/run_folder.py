@@ -1,38 +1,31 @@
 """Rank 0's work on the run folder before training: making a new one, or rewinding one to its checkpoint."""
 
-import platform
-import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-
-from importlib_metadata import version
 
 from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import notice, say
 from trainrig._build.hardware import Hardware
 from trainrig._build.objects import RunObjects
-from trainrig._checkpoints.reading import intact_copy
+from trainrig._checkpoints.reading import as_last, intact_copy
 from trainrig._checkpoints.store import BEST, LAST, CheckpointStore
 from trainrig._checkpoints.top_k import ranked_name
 from trainrig._config.plan.plan import Plan
 from trainrig._config.record import as_yaml, live_keys
 from trainrig._config.runs import config_file
 from trainrig._config.runs.config_file import repeatable_config
-from trainrig._config.runs.freezing import git_commit
 from trainrig._config.runs.parent import last_place
+from trainrig._config.runs.provenance import note_provenance
 from trainrig._config.runs.request import RunRequest
-from trainrig._config.runs.source import Source
+from trainrig._config.runs.source import Source, keep_source
 from trainrig._folder import folder as folders
 from trainrig._folder.atomic import clear_partials, write_text
 from trainrig._folder.history import latest_metrics, rewind_history
-from trainrig._folder.jobs import current_job
 from trainrig._folder.locks import locked
-from trainrig._folder.record import Best, RunRecord, checksum, is_record_sound, read_record, record_if_any
+from trainrig._folder.record import Best, RunRecord, checksum, is_record_sound, read_record
 from trainrig._folder.scratch import scratch_folder
 from trainrig._registry.contracts import RunInfo
-from trainrig._registry.frozen import live
 from trainrig._stages.resume_point import ResumePoint, hardware_facts
 
 
@@ -82,12 +75,13 @@ def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, he
     record.hardware = hardware_facts(hardware)
     record.metrics = latest_metrics(rewind_history(point.folder, record.step, point.history))
     try:
-        _settle_identity(point.folder, record, request.new_id)
+        place = last_place(point.folder)
+        folders.settle_identity(point.folder, record, request.new_id, place.parent if place else None)
         clear_partials(point.folder)
         clear_partials(point.folder / "checkpoints")
         if record.best:
             _mend_best(objects.store, point.folder / "checkpoints" / BEST, record.best)
-        last = point.checkpoint and _as_last(objects.store, point.checkpoint)
+        last = point.checkpoint and as_last(objects.store, point.checkpoint)
         return OpenFolder(point.folder, record, point.before_end or last)
     except OSError as error:
         raise ConfigError(f"cannot write to {point.folder}: {error.strerror}. Mend that, then resume.") from error
@@ -108,19 +102,6 @@ def report_finished(point: ResumePoint) -> None:
     say(f"{folder} has already finished, at step {record.step}. Nothing was changed. {how}")
 
 
-def keep_source(source: Source, record: RunRecord, folder: Path) -> None:
-    copy = folder / "source"
-    if copy.is_dir() and source.differences(copy):
-        earlier = folder / f"source-until-step{record.step}"
-        if earlier.exists():
-            shutil.rmtree(copy)
-        else:
-            copy.rename(earlier)
-    source.write_to(copy)
-    record.source_checksums = source.checksums()
-    record.source_root = str(live(source.root)) if source.root else None
-
-
 def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path) -> None:
     """Write config.yaml and source/, and note in the record what the run is now running on."""
     keep_source(Source(plan, record), record, folder)
@@ -129,17 +110,7 @@ def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path
     record.config_checksum = checksum(config.encode())
     record.live_objects = live_keys(plan.tree)
     record.hardware = hardware_facts(hardware)
-    record.versions = dict(_versions())
-    record.plugins = {plugin.name: plugin.version for plugin in plan.registry.plugins if plugin.status == "ok"}
-    record.git_commit = git_commit(plan)
-    record.job = current_job()
-    record.inode = folder.stat().st_ino
-
-
-@cache
-def _versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("trainrig", "torch", "lightning", "torchmetrics", "numpy")}
-    return libraries | {"python": platform.python_version()}
+    note_provenance(plan, record, folder)
 
 
 def _create(objects: RunObjects, point: ResumePoint, parent: Path) -> Path:
@@ -159,17 +130,6 @@ def _create(objects: RunObjects, point: ResumePoint, parent: Path) -> Path:
     return folders.create(parent, plan.keys.version, fill)
 
 
-def _settle_identity(folder: Path, record: RunRecord, new_id: str) -> None:
-    """A copy that is trained on is another run from then on, also for loggers. A folder that has moved is the same."""
-    place = last_place(folder)
-    if original := folders.original_of(folder, record, place.parent if place else None):
-        say(f"It is a copy of {original}, and goes on as a run of its own.")
-        for each in filter(None, (record, on_disk := record_if_any(folder))):
-            each.former_ids, each.id, each.inode = each.ids, new_id, folder.stat().st_ino
-        if on_disk:  # The rest of it stays as it is until the resume's checks have passed.
-            on_disk.write(folder)
-
-
 def _mend_best(store: CheckpointStore, file: Path, best: Best) -> None:
     sound = intact_copy(store, file, ranked_name(best.stage, best.step))
     if sound is None:
@@ -180,13 +140,3 @@ def _mend_best(store: CheckpointStore, file: Path, best: Best) -> None:
             file.replace(file.with_name(f"{BEST}.damaged"))
     elif sound != file:
         store.copy(sound, file)
-
-
-def _as_last(store: CheckpointStore, checkpoint: Path) -> Path:
-    """After a fallback, put the damaged last.ckpt aside, so that it never becomes previous.ckpt."""
-    last = checkpoint.with_name(LAST)
-    if checkpoint != last:
-        if last.exists():
-            last.replace(last.with_name(f"{LAST}.damaged"))
-        store.copy(checkpoint, last)
-    return last

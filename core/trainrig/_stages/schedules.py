@@ -24,8 +24,8 @@ from trainrig._lightning.schedulers import EngineScheduler
 from trainrig._stages.intervals import Interval, doubt_about, interval_of, is_by_arguments
 from trainrig._stages.length import Length
 from trainrig._stages.monitor import Monitor
-from trainrig._stages.plateau_cuts import forget_best
-from trainrig._stages.replay import play, scheduled_settings, without_added_groups
+from trainrig._trainer.schedules.plateau_cuts import forget_best
+from trainrig._trainer.schedules.replay import play, scheduled_settings, without_added_groups
 
 _EPOCH_END = -1
 

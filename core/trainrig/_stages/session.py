@@ -24,8 +24,8 @@ from trainrig._processes.supervision import Supervision
 from trainrig._registry.catalogue import install_command
 from trainrig._registry.contracts import RunInfo
 from trainrig._stages import first_failure
-from trainrig._stages.events import Events
 from trainrig._stages.record_keeper import RecordKeeper
+from trainrig._trainer.reporting.events import Events
 from trainrig._trainer.reporting.loggers import Loggers
 from trainrig._trainer.reporting.metrics_log import MetricsLog
 

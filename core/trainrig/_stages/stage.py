@@ -28,7 +28,6 @@ from trainrig._stages.initial_settings import InitialOptimizerSettings
 from trainrig._stages.length import Counters, Length, is_batch_norm_epoch_next, is_in_batch_norm_epoch, stage_length
 from trainrig._stages.losses import Losses, SkippedSteps
 from trainrig._stages.nan_report import NanReport
-from trainrig._stages.own_schedules import OwnSchedules
 from trainrig._stages.reporting.progress import Progress, is_wanted
 from trainrig._stages.reporting.sizes import show_sizes
 from trainrig._stages.resume_point import is_below_limits
@@ -43,6 +42,7 @@ from trainrig._state.randomness import has_cudnn_dropout, reseed_cudnn_dropout
 from trainrig._trainer.fit import ResumableFit
 from trainrig._trainer.parts import Client, Fit, Part, Phase
 from trainrig._trainer.save import unkept_state
+from trainrig._trainer.schedules.own_schedules import OwnSchedules
 
 
 class TrainingStage(Observer, Client):
@@ -151,6 +151,7 @@ class TrainingStage(Observer, Client):
             resumed = self.start.resumed = replace(resumed, branch=note)
             self.branch, self._built_as = Branch(self.setup, resumed, note), None
         self._built_as = self._built_as or vars(built)
+        self.own_schedules.record_plateau_cuts()
         self.own_schedules.note_fresh()
         if self.branch and loading:
             self.branch.fit_optimizers(built, loading)

@@ -108,8 +108,9 @@ def _read_if_sound(folder: Path) -> Node | None:
 def _read(folder: Path) -> Node:
     if (record := record_if_any(folder)) and record.of_script is not None:
         raise ConfigError(
-            f"{folder} was trained by a script, with trainrig.attach, so it has no config. Resume or evaluate it from "
-            "that script: checkpoints/last.ckpt is a Lightning checkpoint."
+            f"{folder} was trained by a script, so it has no config. To train on, use: engine run --resume SCRIPT. To "
+            f"evaluate or export it, load the Lightning checkpoint {folder / 'checkpoints' / 'last.ckpt'} in your own "
+            "code, as in trainer.test(model, ckpt_path=...)."
         )
     try:
         tree = read_file(folder / FILE)

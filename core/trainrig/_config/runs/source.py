@@ -4,6 +4,7 @@ import ast
 import filecmp
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
@@ -16,7 +17,7 @@ from trainrig._config.resolve import imports_of, references
 from trainrig._config.tree import Node
 from trainrig._folder.atomic import replacing
 from trainrig._folder.record import RunRecord, checksum, record_if_any
-from trainrig._registry.frozen import frozen
+from trainrig._registry.frozen import frozen, live
 from trainrig._registry.imports import file_of, import_root, is_users_file
 from trainrig._registry.loading import loaded, loading_from
 
@@ -183,3 +184,16 @@ def _module_files(parts: Sequence[str], roots: Sequence[Path]) -> Iterator[Path]
         for length in range(1, len(parts) + 1):
             place = root.joinpath(*parts[:length])
             yield from (file for file in (place / "__init__.py", Path(f"{place}.py")) if file.is_file())
+
+
+def keep_source(source: Source, record: RunRecord, folder: Path) -> None:
+    copy = folder / "source"
+    if copy.is_dir() and source.differences(copy):
+        earlier = folder / f"source-until-step{record.step}"
+        if earlier.exists():
+            shutil.rmtree(copy)
+        else:
+            copy.rename(earlier)
+    source.write_to(copy)
+    record.source_checksums = source.checksums()
+    record.source_root = str(live(source.root)) if source.root else None

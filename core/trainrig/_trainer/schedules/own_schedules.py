@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainrig._base.errors import ConfigError, listed
 from trainrig._base.signatures import signature
 from trainrig._base.terminal import notice
-from trainrig._lightning.trainer import ObservedTrainer
-from trainrig._stages.plateau_cuts import record_cuts
-from trainrig._stages.replay import (
+from trainrig._lightning.boundaries import Loops
+from trainrig._trainer.schedules.plateau_cuts import record_cuts
+from trainrig._trainer.schedules.replay import (
     CannotReplay,
     Replayed,
     Snapshot,
@@ -25,7 +26,7 @@ _FOLLOW_THE_RATE = ("_last_lr", "base_lrs")
 
 
 class OwnSchedules:
-    def __init__(self, trainer: ObservedTrainer) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._built: list[Any] = []
         self._fresh: list[tuple[list[Any], Snapshot]] = []
@@ -33,14 +34,15 @@ class OwnSchedules:
 
     def note_fresh(self) -> None:
         """Call it once `configure_optimizers` has built them, for the length that the stage has now."""
-        configs = self._trainer.lr_scheduler_configs
-        self._built, self._fresh = [config.scheduler for config in configs], []
-        for config in configs:
-            if isinstance(config.scheduler, ReduceLROnPlateau):
-                record_cuts(config.scheduler, partial(self._clock, config.interval), self._counts)
+        self._built, self._fresh = [config.scheduler for config in self._trainer.lr_scheduler_configs], []
         for optimizer in self._trainer.optimizers:
             if schedulers := [each for each in self._of(optimizer) if not isinstance(each, ReduceLROnPlateau)]:
                 self._fresh.append((schedulers, Snapshot.of(schedulers)))
+
+    def record_plateau_cuts(self) -> None:
+        for config in self._trainer.lr_scheduler_configs:
+            if isinstance(config.scheduler, ReduceLROnPlateau):
+                record_cuts(config.scheduler, partial(self._clock, config.interval), self._counts)
 
     def stretch(self) -> None:
         """Call it after their saved state is loaded. Those that do not depend on the length stay as they are."""
@@ -96,7 +98,7 @@ class OwnSchedules:
         """Lightning steps a plateau after the other schedulers, but before it counts the plateau's step or epoch."""
         trainer = self._trainer
         ends_epoch = interval == "epoch" or trainer.is_last_batch
-        return {"step": trainer.steps + (interval == "step"), "epoch": trainer.current_epoch + ends_epoch}
+        return {"step": Loops(trainer).steps + (interval == "step"), "epoch": trainer.current_epoch + ends_epoch}
 
 
 def _with_added_groups(state: Any, saved: Any, known: int) -> Any:

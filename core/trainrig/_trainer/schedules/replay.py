@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trainrig._stages.plateau_cuts import CUTS, cut_again, cuts_in
+from trainrig._trainer.schedules.plateau_cuts import CUTS, cut_again, cuts_in
 
 SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas", "max_momentum", "base_momentum")
 """What a scheduler may set in a parameter group."""

@@ -1,0 +1,64 @@
+"""Acts once a module has been imported, so that a script can be the one that imports it."""
+
+import gc
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_waiting: dict[str, list[Callable[[], object]]] = {}
+
+
+def when_imported(name: str, action: Callable[[], object]) -> None:
+    """At once if it has been imported already."""
+    if name in sys.modules:
+        action()
+        return
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    _waiting.setdefault(name, []).append(action)
+
+
+class _Finder(MetaPathFinder):
+    def __init__(self) -> None:
+        self._is_asking: set[str] = set()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _waiting or name in self._is_asking:
+            return None
+        self._is_asking.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_asking.remove(name)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec, spec.loader)
+        return spec
+
+
+class _Loader(Loader):
+    """Stands in until the module runs. A library may also have asked for the spec only to see that it exists."""
+
+    def __init__(self, spec: ModuleSpec, real: Loader) -> None:
+        self._spec, self._real = spec, real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._real
+        is_collecting = gc.isenabled()
+        gc.disable()  # These imports make millions of objects and no garbage.
+        try:
+            self._real.exec_module(module)
+        finally:
+            if is_collecting:
+                gc.enable()
+        for action in _waiting.pop(self._spec.name, ()):
+            action()
+
+
+_FINDER = _Finder()

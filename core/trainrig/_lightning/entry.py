@@ -1,0 +1,98 @@
+"""The ways into a script's own Trainers, loggers and tuners. Their classes are patched in place, once and for good.
+
+Rebinding the name `Trainer` would miss LightningCLI's default, deep imports and subclasses that exist already.
+"""
+
+import copy
+import csv
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import wraps
+from typing import Any, Protocol
+
+from lightning.fabric.loggers.csv_logs import _ExperimentWriter
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import _TunerExitException
+
+from trainrig._lightning import tuners
+
+
+class Owner(Protocol):
+    """The run that a Trainer or a logger belongs to."""
+
+    def log_version(self, folder: str, free: int) -> int: ...
+
+    def finding(self, found: dict[str, Any]) -> dict[str, Any]: ...
+
+
+_settled: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
+"""The loggers whose version their run has had its say in."""
+
+
+def patch(
+    owner_of: Callable[[object], Owner | None],
+    fitting: Callable[[Trainer, LightningModule], AbstractContextManager[object]],
+    copied: Callable[[Trainer, Trainer], None],
+    keeps_rows: Callable[[str], bool],
+) -> None:
+    def run(stock: Any, trainer: Any, model: LightningModule, *arguments: Any, **keywords: Any) -> Any:
+        owner = owner_of(trainer)
+        if owner is None or trainer.state.fn != TrainerFn.FITTING or trainer.fast_dev_run or trainer.barebones:
+            return stock(trainer, model, *arguments, **keywords)
+        if finder := tuners.finder_of_tuner(trainer):
+            try:
+                return stock(trainer, model, *arguments, **keywords)
+            except _TunerExitException:  # That is how a search ends.
+                tuners.adopt(trainer, finder, owner.finding(tuners.findings(trainer, finder)))
+                raise
+        with fitting(trainer, model):
+            return stock(trainer, model, *arguments, **keywords)
+
+    def next_version(stock: Any, logger: Any) -> int:
+        if (owner := owner_of(logger)) is None:
+            return int(stock(logger))
+        _settled[id(logger)] = logger
+        return owner.log_version(logger.root_dir, stock(logger))
+
+    def check_log_dir(stock: Any, writer: Any) -> None:
+        if not keeps_rows(writer.metrics_file_path):
+            stock(writer)  # It deletes metrics.csv.
+        elif writer._fs.isfile(writer.metrics_file_path):
+            with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
+                writer.metrics_keys = next(csv.reader(file), [])
+
+    def deep_copy(trainer: Trainer, memo: dict[int, Any]) -> Any:
+        twin = vars(copy)["_reconstruct"](trainer, memo, *trainer.__reduce_ex__(4))  # As with no such method.
+        copied(trainer, twin)
+        return twin
+
+    _wrap(Trainer, "_run", run)
+    _wrap(CSVLogger, "_get_next_version", next_version)
+    _wrap(TensorBoardLogger, "_get_next_version", next_version)
+    _wrap(_ExperimentWriter, "_check_log_dir_exists", check_log_dir)
+    Trainer.__deepcopy__ = deep_copy  # type: ignore[attr-defined]
+
+
+def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:
+    stock = getattr(cls, name)
+
+    @wraps(stock)
+    def method(*arguments: Any, **keywords: Any) -> Any:
+        return around(stock, *arguments, **keywords)
+
+    setattr(cls, name, method)
+
+
+def settle_versions(trainer: Trainer, owner: Owner) -> None:
+    """For loggers that have taken a version before they had a run: on resume, they go back to their earlier one."""
+    for logger in trainer.loggers:
+        if isinstance(logger, CSVLogger | TensorBoardLogger) and id(logger) not in _settled:
+            if not isinstance(taken := logger._version, int):
+                continue
+            _settled[id(logger)] = logger
+            if (version := owner.log_version(logger.root_dir, taken)) != taken:
+                logger.finalize("success")
+                logger._version, logger._experiment = version, None

@@ -1,0 +1,118 @@
+"""A script's run: the fits that share one folder, and what must repeat between them. It imports no torch."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from trainrig._base.errors import ConfigError, Interrupted
+from trainrig._config.plan.plan import Plan
+from trainrig._folder import folder as folders
+from trainrig._folder.record import Status, is_run, read_record
+from trainrig._script.differences import Change, changed_arguments, refusal
+from trainrig._script.notes import Paths, ScriptNotes, Seeds
+
+
+class OpenFolder(Protocol):
+    @property
+    def is_gone(self) -> bool: ...
+
+    def close(self, error: BaseException | None) -> None: ...
+
+
+class ScriptRun:
+    def __init__(self, plan: Plan, *, resume: bool) -> None:
+        self.plan, self.is_asked_to_resume, self.paths = plan, resume, Paths()
+        self.parent = Path(plan.keys.work_dir, plan.keys.name)
+        self.resumed = self._folder_to_resume()
+        self.notes = self._notes_of(self.resumed) if self.resumed else ScriptNotes()
+        self.seeds: dict[int, Seeds] = {}
+        """Those of this process under its rank, if `engine run` has seeded it."""
+        self.arguments: list[str] | None = None
+        self.changed_arguments: list[Change] = []
+        """Those that a longer fit may yet explain."""
+        self.fits = 0
+        """How many have begun."""
+        self.session: OpenFolder | None = None
+        self.failure: Status | None = None
+        """How the latest fit has ended, if it raised."""
+        self.refusal: ConfigError | None = None
+        self.is_scoped = False
+        """Whether the run's end will be told. Otherwise each fit may be the last, and leaves the folder closed."""
+        self.pid = os.getpid()
+        self._versions_taken: Counter[str] = Counter()
+        self._searches = 0
+
+    @property
+    def place(self) -> tuple[Path, str | None]:
+        return self.parent, self.plan.keys.version
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return self.resumed is not None and any((self.resumed / "checkpoints").glob("*.ckpt"))
+
+    @property
+    def takes_more_fits(self) -> bool:
+        """After a failure, a new `attach` is a new attempt, as in a notebook's cell that is run again."""
+        return self.failure is None and not (self.session and self.session.is_gone)
+
+    def _folder_to_resume(self) -> Path | None:
+        if self.plan.keys.version is None:
+            return folders.newest(self.parent) if self.is_asked_to_resume else None
+        folder = self.parent / self.plan.keys.version
+        if is_run(folder) and not self.is_asked_to_resume:
+            raise ConfigError(f"{folder} exists, and a run is never overwritten. Resume it, or choose another version.")
+        return folder if is_run(folder) else None
+
+    def _notes_of(self, folder: Path) -> ScriptNotes:
+        if (record := read_record(folder)).of_script is None:
+            raise ConfigError(f"{folder} was trained from a config. Give the script's run another name or version.")
+        notes = ScriptNotes.of(record)
+        return notes if self.has_checkpoints else notes.model_copy(update={"findings": [], "arguments": None})
+
+    def note_arguments(self, arguments: Sequence[str]) -> None:
+        """Whatever cannot be a length is refused now, before the script has done anything."""
+        if self.notes.arguments is None:
+            self.notes.arguments = list(arguments)
+        self.arguments = list(arguments)
+        self.changed_arguments = changed_arguments(self.notes.arguments, arguments)
+        if not all(each.may_be_length for each in self.changed_arguments):
+            raise refusal(str(self.resumed), self.changed_arguments)
+
+    # What loggers and tuners ask.
+
+    def log_version(self, folder: str, free: int) -> int:
+        """The version that a logger takes in a folder: the free one, or on resume the one that it took before."""
+        key = self.paths.recorded(folder)
+        versions, index = self.notes.log_versions.setdefault(key, []), self._versions_taken[key]
+        self._versions_taken[key] += 1
+        if index == len(versions):
+            versions.append(free)
+        return versions[index]
+
+    def keeps_rows(self, file: str) -> bool:
+        """Whether a CSVLogger's file has rows of an earlier attempt."""
+        known = (each["file"] for fit in self.notes.fits for each in fit.csv_at_start.values())
+        return self.resumed is not None and self.paths.recorded(file) in known
+
+    def finding(self, found: dict[str, Any]) -> dict[str, Any]:
+        """What a Tuner has found, or on resume what it found before."""
+        index, self._searches = self._searches, self._searches + 1
+        if index == len(self.notes.findings):
+            self.notes.findings.append(json.dumps(found))
+        earlier: dict[str, Any] = json.loads(self.notes.findings[index])
+        return earlier if earlier.keys() == found.keys() else found
+
+    # The end.
+
+    def close(self, error: BaseException | None) -> None:
+        if self.session and os.getpid() == self.pid:
+            self.session.close(self.refusal or error)
+
+
+def is_stop(error: BaseException | None) -> bool:
+    """Lightning answers Ctrl-C with an exit of its own."""
+    is_exit = isinstance(error, SystemExit) and isinstance(error.__context__, KeyboardInterrupt)
+    return is_exit or isinstance(error, Interrupted | KeyboardInterrupt)

@@ -1,0 +1,90 @@
+"""The settings of a script's run. They are some of a config's keys, and are read and checked as a config's are."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainrig._base.errors import ConfigError, suggest
+from trainrig._config.plan.plan import Plan
+from trainrig._config.plan.planner import plan_of
+from trainrig._config.plan.sections import sections_by_name
+from trainrig._config.schema import CONFIG_KEYS
+from trainrig._config.sources import Source, read_layers
+from trainrig._config.tree import Node
+from trainrig._registry.registry import Registry
+
+_KEYS = ("name", "work_dir", "version", "checkpoint", "stall_seconds", "plugins", "callbacks", "loggers")
+_CHECKPOINT_KEYS = ("every_steps", "every_epochs", "every_seconds", "background", "attributes", "unsafe")
+_LEFT_TO_THE_SCRIPT = {"model": "torch.nn:Identity", "callbacks": [], "loggers": []}
+"""The model only fills its slot, and is never built. The lists keep the installed defaults out."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    resume: bool | None = None
+    sources: Sequence[Source] = field(default_factory=tuple)
+    """Mappings and `KEY=VALUE` texts. Later ones win."""
+
+    @classmethod
+    def of_keywords(cls, keywords: Mapping[str, Any]) -> "Settings":
+        if not isinstance(resume := keywords.get("resume"), bool | None):
+            raise ConfigError(f"resume is {resume!r}, and should be True or False.")
+        return cls(resume, [{key: value for key, value in keywords.items() if key != "resume"}])
+
+    def under(self, other: "Settings") -> "Settings":
+        return Settings(self.resume if other.resume is None else other.resume, [*self.sources, *other.sources])
+
+    def plan(self, default_name: str) -> Plan:
+        layers = read_layers([{"name": default_name, **_LEFT_TO_THE_SCRIPT}, *self.sources])
+        given = [*layers.configs[1:], *layers.overrides]
+        if problems := [problem for layer in given for problem in _keys_of_configs_alone(layer)]:
+            raise ConfigError(*problems)
+        if not any(layer.get("plugins") for layer in given):  # A config's message would offer all of a config's keys.
+            _refuse_unknown_keys(given)
+        return plan_of(layers)
+
+
+def name_of_main() -> str:
+    """For `attach` and `enable`, in a program that Python itself has started."""
+    file = Path(getattr(sys.modules["__main__"], "__file__", None) or "run").absolute()
+    return file.parent.name if file.stem == "__main__" else file.stem
+
+
+def name_of_module(module: str) -> str:
+    return module.removesuffix(".__main__").rpartition(".")[2]
+
+
+def shown_settings(plan: Plan) -> dict[str, Any]:
+    """What plugins get as the run's config."""
+    return {key: value for key, value in plan.document().items() if key in _KEYS or key not in CONFIG_KEYS}
+
+
+def _keys_of_configs_alone(layer: Node) -> list[str]:
+    problems = [
+        node.origin.problem(f"a script decides this itself. The settings of its run are {', '.join(_KEYS)}.")
+        for key, node in layer.children().items()
+        if key in CONFIG_KEYS and key not in _KEYS
+    ]
+    for key, node in checkpoint.children().items() if (checkpoint := layer.get("checkpoint")) else ():
+        if key not in _CHECKPOINT_KEYS:
+            advice = "Its own ModelCheckpoint keeps the best weights." if key in ("monitor", "mode", "top_k") else ""
+            advice = advice or suggest(key, _CHECKPOINT_KEYS)
+            problems.append(node.origin.problem(f"a script's run has no such setting. {advice}"))
+    return problems
+
+
+def _refuse_unknown_keys(layers: Sequence[Node]) -> None:
+    others = [(key, node) for layer in layers for key, node in layer.children().items() if key not in _KEYS]
+    known = [*_KEYS, *sections_by_name(Registry())] if others else []
+    if unknown := [(key, node) for key, node in others if key not in known]:
+        choices = [*known, "resume"]
+        raise ConfigError(
+            *(
+                node.origin.problem(f"a script's run has no such setting. {suggest(key, choices)}")
+                if key != "resume"
+                else node.origin.problem("write --resume instead.")
+                for key, node in unknown
+            )
+        )

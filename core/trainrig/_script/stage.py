@@ -1,0 +1,185 @@
+"""One fit of a script, as a stage of its run: what is reported of it, whether or not it can be resumed."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import notice, notices_once
+from trainrig._build.construct import build
+from trainrig._checkpoints.hyperparameters import loggable
+from trainrig._checkpoints.users_files import kept_by_users
+from trainrig._folder import heartbeat
+from trainrig._folder.record import StageRecord
+from trainrig._lightning import attached, script_loggers
+from trainrig._lightning.boundaries import Loops
+from trainrig._lightning.entry import settle_versions
+from trainrig._processes.supervision import Supervision, supervised
+from trainrig._ranks.devices import Cpu, Cuda, Mps
+from trainrig._ranks.world import World
+from trainrig._registry.contracts import Device
+from trainrig._registry.imports import project
+from trainrig._script import description
+from trainrig._script.notes import FitNotes
+from trainrig._script.session import Session, stage_name
+from trainrig._state.randomness import seeded
+from trainrig._trainer.reporting.services import is_scalar
+
+_DEVICES = {each.name: each for each in (Cpu, Cuda, Mps)}
+
+
+class Stage:
+    supervision: Supervision
+
+    def __init__(self, session: Session, trainer: Trainer, module: LightningModule) -> None:
+        self.session, self.run, self.trainer, self.module = session, session.run, trainer, module
+        self.index, self.loops = self.run.fits - 1, attached.ScriptLoops(trainer)
+        self.name = stage_name(self.index)
+        self.world = World(trainer.global_rank, trainer.world_size, trainer.local_rank, trainer.num_devices).connected()
+        self.device: Device = _DEVICES.get(trainer.strategy.root_device.type, Cpu)()
+        self.is_replayed = False
+        """Whether a later fit has been saved. This one then only gives the script its result again."""
+        self.obstacle: str | None = None
+        """What is known from the start to keep it from being resumed."""
+        self._followed: Loops | None = None
+        self.end_reason: str | None = None
+        """A listener's, on rank 0."""
+        self._steps_before = self._first_step = 0
+        self._is_training = self._has_metrics = False
+
+    @property
+    def record(self) -> StageRecord:
+        return self.session.record.stages[self.index]
+
+    @property
+    def notes(self) -> FitNotes:
+        return self.run.notes.fits[self.index]
+
+    @property
+    def step(self) -> int:
+        """The run's, which counts on from fit to fit."""
+        return self._steps_before + self.loops.steps - self._first_step
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        session, run, trainer, plan = self.session, self.run, self.trainer, self.run.plan
+        with ExitStack() as undo:
+            undo.enter_context(notices_once(silent=not self.world.is_rank_zero))
+            if obstacle := self._obstacle():
+                self.obstacle = obstacle
+                self.cannot_resume(obstacle)
+            settle_versions(trainer, run)
+            session.open(self.world, self.device, loggable(self.module))
+            self._take_place()
+            self._supervise(undo)
+            with project(plan.roots):
+                added = [build(slot, plan.roots, run=lambda: session.info) for slot in plan.stages[0].callbacks]
+            undo.enter_context(attached.with_callbacks(trainer, added))
+            undo.enter_context(attached.hearing_metrics(trainer, self._hear, self._note_first_step))
+            undo.callback(self._end)
+            if not self.is_replayed:
+                session.events.stage_started(self.name)
+            yield
+
+    def follow(self, loops: Loops) -> None:
+        """From now on, whoever hears the boundaries of these calls `begin_training` and `write_row`."""
+        self._followed = loops
+
+    def cannot_resume(self, reason: str) -> None:
+        if self.run.is_asked_to_resume:
+            raise ConfigError(f"this fit cannot be resumed, because {reason}. It trains if no resume is asked for.")
+        notice(f"This fit cannot be resumed, because {reason}. It trains as under the stock Trainer, and is not saved.")
+
+    def _obstacle(self) -> str | None:
+        if (kind := self.trainer.strategy.root_device.type) not in _DEVICES:
+            return f"it runs on {kind}"
+        return attached.why_not_supported(self.trainer) or attached.why_not_followable(self.trainer, self.module)
+
+    def _take_place(self) -> None:
+        """Among the run's stages, and in its loggers."""
+        session, notes, trainer = self.session, self.run.notes, self.trainer
+        stages = session.record.stages
+        stages += [StageRecord(name=stage_name(index)) for index in range(len(stages), self.index + 1)]
+        self.is_replayed = self.index < session.saved_stage
+        self._steps_before = sum(each.steps for each in stages[: self.index])
+        for seeds in self.world.gather(self.run.seeds):
+            notes.seeds |= seeds
+        if self.index < len(notes.fits):
+            script_loggers.reopen_services(trainer, self.notes.log_ids)
+            if self.index > session.saved_stage:  # It began before, and starts again.
+                script_loggers.rewind_csv(trainer, self.notes.csv_at_start, self.run.paths)
+                script_loggers.purge_tensorboard(trainer, self.loops.steps)
+        notes.fits += [FitNotes() for _ in range(len(notes.fits), self.index + 1)]
+        if self.index > session.saved_stage:
+            self.notes.csv_at_start = script_loggers.csv_progress(trainer, self.run.paths)
+            session.record.status = "running"
+            session.write()
+
+    def _supervise(self, undo: ExitStack) -> None:
+        session, trainer = self.session, self.trainer
+        self.supervision = undo.enter_context(supervised(self.run.plan.keys.stall_seconds, self.world))
+        self.supervision.abort.record = session.record_end
+        self.supervision.abort.place = lambda: (str(session.folder), session.record.saved_step)
+        undo.enter_context(self.supervision.watchdog.sharing(session.folder))
+        epoch_loop = trainer.fit_loop.epoch_loop
+        loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
+        heartbeat.follow(*(loop.batch_progress for loop in loops))
+
+    def _note_first_step(self) -> None:
+        """The Trainer's counters may go on from an earlier fit. Those of a first fit's `ckpt_path` are the run's."""
+        if self._followed and self._followed.is_nested:
+            return
+        self._first_step = self.loops.steps - self.record.steps if self.index else 0
+        if self._followed is None and not self._is_training:
+            self.begin_training()
+
+    def begin_training(self) -> None:
+        self._is_training, self.session.record.hardware = True, self.hardware()
+        self.record.accumulate = self.trainer.accumulate_grad_batches
+        self.notes.log_ids = script_loggers.service_ids(self.trainer)
+        self.run.notes.hyperparameters = description.hyperparameters(self.module)
+        self.run.changed_arguments = []
+        self.session.note_training()
+
+    def note_end(self) -> None:
+        trainer = self.trainer
+        by_length = "max_steps" if 0 <= trainer.max_steps <= trainer.global_step else "max_epochs"
+        self.record.ended_by = self.end_reason or ("early stop" if trainer.should_stop else by_length)
+
+    # What is reported.
+
+    def _hear(self, metrics: Mapping[str, Any]) -> None:
+        if self.is_replayed or (self._followed and self._followed.is_nested):
+            return
+        self.session.metrics_log.note({name: value for name, value in metrics.items() if is_scalar(value)})
+        self._has_metrics = True
+        if self._followed is None:  # No boundaries are reported.
+            self.write_row(self.trainer.current_epoch)
+
+    def write_row(self, epoch: int) -> None:
+        if not self._has_metrics:
+            return
+        session, self._has_metrics = self.session, False
+        session.loggers.step = self.step
+        if (row := session.metrics_log.write_row(self.name, epoch, self.step)) and session.events.may_end_run:
+            with seeded(None):
+                self.end_reason = self.end_reason or session.events.metrics_logged(row)
+
+    def note_progress(self) -> None:
+        record, stage, trainer = self.session.record, self.record, self.trainer
+        record.step, stage.steps = self.step, self.step - self._steps_before
+        stage.optimizer_steps, stage.epochs = trainer.global_step, trainer.fit_loop.epoch_progress.current.ready
+        record.metrics = self.session.metrics_log.latest | self.loops.scores()
+        stage.kept = kept_by_users(trainer)
+
+    def hardware(self) -> dict[str, Any]:
+        facts = {"accelerator": self.device.name, "processes": self.world.size, "torch": str(torch.__version__)}
+        return facts | ({"threads": torch.get_num_threads()} if self.device.name == "cpu" else {})
+
+    def _end(self) -> None:
+        if self._is_training:
+            self.note_progress()
+            self.session.write()

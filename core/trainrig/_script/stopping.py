@@ -1,0 +1,82 @@
+"""How a script's fit answers a stop signal: it saves, and then ends the script as the signal would have."""
+
+import inspect
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from trainrig._base.errors import Interrupted
+from trainrig._base.terminal import say
+from trainrig._lightning import attached
+from trainrig._processes.signals import STOP_SIGNALS, StopSignals
+
+
+class Stopped(Interrupted, SystemExit):
+    """If nothing catches it, Python ends with the signal's status and no traceback."""
+
+    def __init__(self, signum: int, folder: str | None = None, step: int = 0) -> None:
+        super().__init__(signum, folder, step)
+        self.code = 128 + signum
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.signum).name}. {self._way_on()}"
+
+    def _way_on(self) -> str:
+        return (
+            f"Step {self.step} is saved in {self.folder}. To continue, run the script again with engine run --resume, "
+            "or with resume=True."
+        )
+
+    @classmethod
+    def after(cls, stop: Interrupted) -> "Stopped":
+        say(stop, stderr=True)
+        return cls(stop.signum, stop.folder, stop.step)
+
+
+class ScriptSignals:
+    """Ours take the place of Lightning's handlers, which would end the fit before the next boundary."""
+
+    def __init__(self, signals: StopSignals, place: Callable[[], tuple[str | None, int]], *, speaks: bool) -> None:
+        self.signals, self._place, self._speaks = signals, place, speaks
+        self._scripts_own: dict[int, Any] = {}
+        self._installed = ExitStack()
+
+    @contextmanager
+    def taken_from(self, trainer: Trainer) -> Iterator[None]:
+        def install(lightnings: Callable[[], None]) -> None:
+            if self._scripts_own:  # A hook runs an evaluation on the same Trainer.
+                return
+            self._scripts_own = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+            lightnings()
+            self._installed.enter_context(self.signals.installed(self.answer))
+
+        with self._installed, attached.taking_signals(trainer, install):
+            yield
+
+    def give_back(self) -> None:
+        """Before Lightning puts the script's handlers back."""
+        self._installed.close()
+
+    def answer(self, number: int) -> None:
+        """Once nothing is unsaved. A handler of the script's own decides, but SIGTERM ends a stock fit in any case."""
+        own = self._scripts_own.get(number)
+        if callable(own) and own is not signal.default_int_handler:
+            self.signals.received = 0
+            own(number, inspect.currentframe())
+            if number != signal.SIGTERM:
+                return
+        self.signals.leaving()
+        stop = Stopped(number, *self._place())
+        if self._speaks:
+            say(stop, stderr=True)
+        if number == signal.SIGINT and _is_interactive():
+            raise KeyboardInterrupt
+        raise stop
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules or bool(sys.flags.interactive)

@@ -1,0 +1,391 @@
+"""Scripts with several fits, tuners, loggers and listeners, run under `enable`. Expected values are the stock run's."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import BatchSizeFinder, EarlyStopping, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.tuner import Tuner
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from trainrig import ConfigError, Interrupted, Run, RunFailed, attach, enable
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Crash(BaseException):
+    pass
+
+
+class Steps:
+    """Counts the training steps of every model, outside anything that is saved."""
+
+    taken, trouble = 0, None
+
+
+class Net(LightningModule):
+    def __init__(self, lr=0.05, batch_size=4, epochs=None, out=""):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.3), nn.Linear(4, 1))
+        self.rows, self.seen = torch.linspace(-1, 1, 36).view(12, 3), 0
+
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(self.rows), batch_size=self.hparams.batch_size, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(TensorDataset(self.rows), batch_size=6)
+
+    def loss(self, batch):
+        return (self.net(batch[0]).squeeze(1) - batch[0].sum(1)).square().mean()
+
+    def training_step(self, batch, index):
+        Steps.taken, self.seen = Steps.taken + 1, self.seen + 1
+        if Steps.trouble:
+            Steps.trouble(Steps.taken)
+        self.log("loss", loss := self.loss(batch) * (1 + 1 / self.seen), on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, index):
+        self.log("val", self.loss(batch))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=self.hparams.lr)
+        if self.hparams.epochs is None:
+            return optimizer
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.hparams.epochs)]
+
+
+def trainer(**arguments):
+    quiet = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
+    return Trainer(**{"max_epochs": 2, "logger": CSVLogger("logs"), **quiet, **arguments})
+
+
+def weights(*models):
+    return [{name: each.tolist() for name, each in model.state_dict().items()} for model in models]
+
+
+def crash_at(count):
+    def trouble(taken):
+        if taken == count:
+            raise Crash
+
+    return trouble
+
+
+def play(script, folder, trouble=None, **settings):
+    """With no settings, under the stock Trainer. It gives the script's result, and what it has left in logs/."""
+    Path(folder).mkdir(exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(Steps, "trouble", trouble)
+        Steps.taken = 0
+        with enable(**{"name": "a", "checkpoint": {"every_steps": 1}, **settings}) if settings else nullcontext():
+            seed_everything(1, verbose=False)
+            result = script()
+        files = sorted(each for each in Path("logs").rglob("*") if each.is_file())
+        return result, {str(each): each.suffix == ".csv" and each.read_text() for each in files}, float(torch.rand(1))
+
+
+def crash(script, folder, count, **settings):
+    with pytest.raises(Crash):
+        play(script, folder, crash_at(count), **{"resume": True, **settings})
+
+
+def one_fit(model=None, **arguments):
+    trainer(**arguments).fit(model := model or Net())
+    return weights(model)
+
+
+def folds():
+    found = []
+    for lr in (0.01, 0.02):
+        fold = trainer(callbacks=[best := ModelCheckpoint(monitor="val"), EarlyStopping("val", 9, patience=1)])
+        fold.fit(model := Net(lr))
+        found += [fold.validate(model, ckpt_path="best", verbose=False), Path(best.best_model_path).name]
+    return found
+
+
+def one_trainer_twice():
+    own, model = trainer(max_epochs=1, callbacks=[best := ModelCheckpoint(monitor="val")]), Net()
+    before = own.validate(model, verbose=False)
+    own.fit(model)
+    first = Net.load_from_checkpoint(best.best_model_path)
+    model.net[0].requires_grad_(False)
+    own.fit_loop.max_epochs = 3
+    own.fit(model)
+    return before, weights(first, model), own.global_step, model.seen
+
+
+def a_fit_that_fails():
+    class Pruning(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 4:
+                raise ValueError
+
+    with pytest.raises(ValueError):
+        one_fit(callbacks=[Pruning()], logger=False, enable_checkpointing=False)
+    return one_fit()
+
+
+def from_a_checkpoint():
+    first = trainer(max_epochs=1)
+    first.fit(Net())
+    trainer(max_epochs=3).fit(model := Net(), ckpt_path=first.checkpoint_callback.best_model_path)
+    return weights(model)
+
+
+def a_probe_within():
+    class Probing(Callback):
+        def on_train_epoch_end(self, _, module):
+            Steps.taken, trouble, Steps.trouble = Steps.taken - 3, Steps.trouble, None
+            one_fit(max_epochs=1, logger=False, enable_checkpointing=False)
+            Steps.trouble = trouble
+
+    return one_fit(callbacks=[Probing()])
+
+
+def a_logger_that_is_read_first():
+    logger = CSVLogger("logs")
+    Path(logger.log_dir).mkdir(parents=True, exist_ok=True)
+    Path(logger.log_dir, "notes.txt").touch()
+    return logger.version, one_fit(logger=logger)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [folds, one_trainer_twice, a_fit_that_fails, from_a_checkpoint, a_probe_within, a_logger_that_is_read_first],
+)
+def test_it_equals_stock_unbroken_and_after_a_crash_at_every_step(script):
+    stock = play(script, "stock")
+    steps = Steps.taken
+    assert play(script, "whole", resume=False) == stock
+    for count in range(1, steps + 1):
+        crash(script, f"at{count}", count)
+        assert play(script, f"at{count}", resume=True) == stock, count
+        assert Steps.taken <= steps - count + 1 + (script is a_fit_that_fails)
+        assert Run.open(f"at{count}/runs/a").history == Run.open("whole/runs/a").history
+    assert play(script, "whole", resume=True) == stock
+    assert Steps.taken == (script is a_fit_that_fails)
+
+
+def test_each_fit_is_a_stage_of_one_ordinary_run(engine):
+    play(folds, ".", resume=False)
+    run = Run.open("runs/a")
+    assert run.status == "finished"
+    assert [(row["stage"], row["step"]) for row in run.history if "val" in row] == [
+        *[("fit1", 3), ("fit1", 6)],
+        *[("fit2", 9), ("fit2", 12)],
+    ]
+    assert torch.load(run.folder / "checkpoints" / "fit1.ckpt")["hyper_parameters"]["lr"] == 0.01
+    assert "finished" in engine("runs").out
+    assert "engine run --resume" in engine("test", "runs/a").err
+
+
+def test_attached_trainers_with_one_name_share_a_run():
+    def script():
+        found = []
+        for lr in (0.01, 0.02):
+            seed_everything(1, verbose=False)
+            attach(trainer(), name="b", resume=True).fit(model := Net(lr))
+            found += weights(model)
+        return found
+
+    whole = play(script, "whole")
+    with pytest.raises(Crash):
+        play(script, "broken", crash_at(11))
+    assert play(script, "broken") == whole
+    assert (Steps.taken, os.listdir("broken/runs/b")) == (3, ["v0"])
+
+
+@pytest.mark.parametrize("search", ["lr_find", "scale_batch_size"])
+def test_a_resume_uses_what_a_tuner_has_found(search):
+    def script(limit):
+        own, model = trainer(), Net()
+        if search == "lr_find":
+            found = Tuner(own).lr_find(model, max_lr=limit, num_training=15, early_stop_threshold=None).suggestion()
+        else:
+            found = Tuner(own).scale_batch_size(model, max_val=int(4 * limit), steps_per_trial=1)
+        seed_everything(2, verbose=False)
+        Steps.taken, model.seen, Steps.trouble = 0, 0, script.trouble
+        own.fit(model)
+        return found, weights(model)
+
+    script.trouble = None
+    stock = play(lambda: script(1), "stock")
+    assert play(lambda: script(2), "other")[0] != stock[0]
+    script.trouble = crash_at(3)
+    with pytest.raises(Crash):
+        play(lambda: script(1), "broken", resume=True)
+    script.trouble = None
+    assert play(lambda: script(2), "broken", resume=True)[0] == stock[0]
+    assert [each["name"] for each in json.loads(Path("broken/runs/a/v0/run.json").read_text())["stages"]] == ["fit1"]
+
+
+@pytest.mark.parametrize(
+    "finder", [lambda: LearningRateFinder(num_training_steps=15), lambda: BatchSizeFinder(max_val=4)]
+)
+def test_a_finder_among_the_callbacks_searches_once(finder):
+    def script():
+        return one_fit(callbacks=[finder()])
+
+    stock = play(script, "stock")
+    crash(script, "broken", Steps.taken - 1)
+    assert play(script, "broken", resume=True)[0] == stock[0]
+    assert Steps.taken == 2
+
+
+def test_a_folder_that_is_named_for_the_time_of_day_gets_all_the_rows_and_files():
+    def script(second):
+        out = f"{time.strftime('%Y-%m-%d')}_{second}"
+        best = ModelCheckpoint(f"{out}/kept", monitor="val", mode="max", save_last=True)
+        result = one_fit(Net(out=out), logger=CSVLogger(out), callbacks=[best], max_epochs=3)
+        rows = Path(out, "lightning_logs/version_0/metrics.csv").read_text()
+        return result, rows, sorted(os.listdir(f"{out}/kept")), os.path.relpath(best.best_model_path)
+
+    crash(lambda: script(1), "broken", 8)
+    assert play(lambda: script(2), "broken", resume=True) == play(lambda: script(2), "stock")
+
+
+def test_a_copy_of_the_project_leaves_the_original_alone():
+    crash(one_fit, "first", 5, checkpoint={"every_steps": 2, "every_epochs": 0})
+    shutil.copytree("first", "second")
+    before = sorted(Path("first").rglob("*"))
+    assert play(one_fit, "second", resume=True) == play(one_fit, "stock")
+    assert sorted(Path("first").rglob("*")) == before
+
+
+def test_tensorboard_keeps_its_version_and_shows_each_step_once():
+    def script():
+        return one_fit(logger=TensorBoardLogger("logs"), enable_checkpointing=False)
+
+    def curve(folder):
+        events = EventAccumulator(f"{folder}/logs/lightning_logs/version_0").Reload()
+        return [(each.step, each.tensor_proto.float_val) for each in events.Tensors("loss_step")]
+
+    play(script, "stock")
+    crash(script, "broken", 6, checkpoint={})
+    play(script, "broken", resume=True)
+    assert curve("broken") == curve("stock")
+    assert os.listdir("broken/logs/lightning_logs") == ["version_0"]
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        (lambda: one_fit(Net(lr=0.1)), "hparams.lr was 0.05, and is 0.1"),
+        (lambda: one_fit(gradient_clip_val=1), "gradient_clip_val was null, and is 1"),
+        (lambda: one_fit(type("Other", (Net,), {})()), "the model was Net, and is Other"),
+    ],
+)
+def test_a_resume_with_other_settings_is_refused_and_loses_nothing(changed, message):
+    crash(one_fit, "broken", 3)
+    before = Path("broken/runs/a/v0/run.json").read_text()
+    with pytest.raises(ConfigError, match=message):
+        play(changed, "broken", resume=True)
+    assert Path("broken/runs/a/v0/run.json").read_text() == before
+    assert play(one_fit, "broken", resume=True) == play(one_fit, "stock")
+
+
+def test_a_hyperparameter_that_does_not_matter_can_be_left_out():
+    crash(one_fit, "broken", 3)
+    resumed = play(lambda: one_fit(Net(out="x")), "broken", resume=True, checkpoint={"attributes": ["!hparams.out"]})
+    assert resumed == play(one_fit, "stock")
+
+
+def test_a_longer_fit_stretches_its_schedule_and_an_earlier_one_cannot_grow():
+    def script(epochs):
+        own = trainer(max_epochs=epochs)
+        own.fit(Net(epochs=epochs))
+        return own.global_step, own.lr_scheduler_configs[0].scheduler.T_max, own.optimizers[0].param_groups[0]["lr"]
+
+    play(lambda: script(2), "a", resume=True)
+    assert play(lambda: script(4), "a", resume=True)[0] == pytest.approx((12, 4, 0))
+    assert Steps.taken == 6
+    play(lambda: (script(4), script(1)), "a", resume=True)
+    with pytest.raises(ConfigError, match=r"fit1 .* cannot get another length"):
+        play(lambda: (script(5), script(1)), "a", resume=True)
+
+
+LISTENER = """
+from trainrig import hookimpl
+def note(*words):
+    with open("heard.txt", "a") as file:
+        print(*words, file=file)
+@hookimpl
+def trainrig_run_started(run): note("started", run.resumed_step)
+@hookimpl
+def trainrig_stage_started(stage): note(stage)
+@hookimpl
+def trainrig_checkpoint_saved(path, step): note("saved", step, path.exists())
+@hookimpl
+def trainrig_metrics_logged(row): return "enough" if row["step"] == 4 else None
+@hookimpl
+def trainrig_run_ended(status): note(status)
+"""
+
+
+def test_listeners_hear_of_the_run_and_may_end_it():
+    Path("listener.py").write_text(LISTENER)
+    settings = {"plugins": ["listener.py"], "checkpoint": {"background": False}}
+    crash(one_fit, ".", 4, **settings)
+    play(one_fit, ".", resume=True, **settings)
+    heard = ["started 0", "fit1", "saved 3 True", "failed", "started 3", "fit1", "saved 4 True", "finished"]
+    assert Path("heard.txt").read_text().splitlines() == heard
+
+
+def test_callbacks_and_loggers_are_added_to_the_scripts_own():
+    def script():
+        own = trainer(max_epochs=3)
+        own.fit(model := Net())
+        return weights(model), [type(each).__name__ for each in (*own.callbacks, *own.loggers)]
+
+    settings = {"callbacks": ["ema"], "loggers": ["csv"]}
+    stock, whole = play(script, "stock"), play(script, "whole", **settings)
+    assert whole[0][0] != stock[0][0]
+    assert whole[0][1] == stock[0][1]
+    crash(script, "broken", 5, **settings)
+    assert play(script, "broken", resume=True, **settings) == whole
+    assert Path("broken/runs/a/v0/metrics.csv").read_text() == Path("whole/runs/a/v0/metrics.csv").read_text()
+
+
+def test_a_fit_that_stalls_is_ended():
+    with pytest.raises(RunFailed, match="stalled"):
+        play(one_fit, ".", lambda taken: taken == 3 and time.sleep(60), stall_seconds=2)
+    assert Run.open("runs/a").status == "failed"
+
+
+def send(number, at):
+    return lambda taken: taken == at and os.kill(os.getpid(), number)
+
+
+def test_a_signal_that_the_script_handles_saves_and_is_left_to_it():
+    heard = []
+    before = signal.signal(signal.SIGUSR1, lambda number, frame: heard.append(os.listdir("runs/a/v0/checkpoints")))
+    try:
+        assert play(one_fit, "a", send(signal.SIGUSR1, 2), checkpoint={}) == play(one_fit, "stock")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert heard == [["last.ckpt"]]
+
+
+def test_in_a_notebook_ctrl_c_saves_and_ends_the_fit_as_under_stock(monkeypatch):
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    before = signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit) as stop:
+        play(one_fit, "a", send(signal.SIGINT, 2), checkpoint={})
+    signal.signal(signal.SIGINT, before)
+    assert (stop.value.code, isinstance(stop.value, Interrupted)) == (1, False)
+    assert Run.open("a/runs/a").status == "interrupted"
+    assert play(one_fit, "a", resume=True) == play(one_fit, "stock")
