@@ -107,8 +107,8 @@ def test_an_unseeded_script_resumes_with_its_split_and_its_order_of_sets():
     assert resumed.stdout.count("step") == 3
     seeds = json.loads(Path("runs/train/v0/run.json").read_text())["script"]["seeds"]["0"]
     Path("seeded.py").write_text(
-        f"seed = {seeds['generators']}; import random, runpy; random.seed(seed); import numpy; numpy.random.seed(seed)\n"
-        "import torch; torch.manual_seed(seed); runpy.run_path('train.py', run_name='__main__')"
+        f"seed = {seeds['generators']}; import random, runpy; random.seed(seed); import numpy\n"
+        "numpy.random.seed(seed); import torch; torch.manual_seed(seed); runpy.run_path('train.py')"
     )
     assert last_line(resumed) == last_line(python("seeded.py", PYTHONHASHSEED=str(seeds["hashes"])))
 

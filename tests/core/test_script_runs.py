@@ -353,8 +353,8 @@ def test_callbacks_and_loggers_are_added_to_the_scripts_own():
 
     settings = {"callbacks": ["ema"], "loggers": ["csv"]}
     stock, whole = play(script, "stock"), play(script, "whole", **settings)
-    assert whole[0][0] != stock[0][0]
-    assert whole[0][1] == stock[0][1]
+    assert whole[0] == stock[0]
+    assert whole[1] != stock[1]  # The average is what is validated.
     crash(script, "broken", 5, **settings)
     assert play(script, "broken", resume=True, **settings) == whole
     assert Path("broken/runs/a/v0/metrics.csv").read_text() == Path("whole/runs/a/v0/metrics.csv").read_text()
