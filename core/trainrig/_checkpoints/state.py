@@ -29,6 +29,8 @@ class RankState:
     """With several ranks, the states of this one's callbacks and DataModule."""
     draws: State = field(default_factory=dict)
     """The splits that the run has drawn."""
+    script: State = field(default_factory=dict)
+    """For an attached Trainer, where this rank differs from the first in the section of that name."""
 
 
 @dataclass(kw_only=True)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, XLAStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
@@ -23,7 +23,8 @@ _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 def why_not_supported(trainer: Trainer) -> str | None:
     """What puts a fit beyond reach, whatever it trains."""
     strategy: Any = trainer.strategy
-    if not isinstance(strategy, SingleDeviceStrategy):
+    is_ddp = isinstance(strategy, DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy | XLAStrategy)
+    if not (is_ddp or isinstance(strategy, SingleDeviceStrategy)):
         return f"it trains with {type(strategy).__name__}"
     for loop, stock in ((trainer.fit_loop, _FitLoop), (trainer.fit_loop.epoch_loop, _TrainingEpochLoop)):
         if any(getattr(type(loop), name) is not getattr(stock, name) for name in ("run", "advance")):
@@ -84,6 +85,11 @@ def hearing_metrics(trainer: Any, hear: Callable[[State], None], starting: Calla
 def taking_signals(trainer: Any, around: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:
     """`around` gets the function by which Lightning installs its own handlers."""
     return intercepted(trainer._signal_connector, "register_signal_handlers", around)
+
+
+def without_sigterm_broadcast(trainer: Any) -> AbstractContextManager[None]:
+    """Lightning asks the first rank before every batch whether its handler has had a SIGTERM."""
+    return intercepted(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda stock: None)
 
 
 def is_past_averaging(trainer: Trainer) -> bool:

@@ -8,7 +8,6 @@ import csv
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import wraps
 from typing import Any, Protocol
 
 from lightning.fabric.loggers.csv_logs import _ExperimentWriter
@@ -18,6 +17,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 
 from trainrig._lightning import tuners
+from trainrig._lightning.interception import wrap
 
 
 class Owner(Protocol):
@@ -69,21 +69,11 @@ def patch(
         copied(trainer, twin)
         return twin
 
-    _wrap(Trainer, "_run", run)
-    _wrap(CSVLogger, "_get_next_version", next_version)
-    _wrap(TensorBoardLogger, "_get_next_version", next_version)
-    _wrap(_ExperimentWriter, "_check_log_dir_exists", check_log_dir)
+    wrap(Trainer, "_run", run)
+    wrap(CSVLogger, "_get_next_version", next_version)
+    wrap(TensorBoardLogger, "_get_next_version", next_version)
+    wrap(_ExperimentWriter, "_check_log_dir_exists", check_log_dir)
     Trainer.__deepcopy__ = deep_copy  # type: ignore[attr-defined]
-
-
-def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:
-    stock = getattr(cls, name)
-
-    @wraps(stock)
-    def method(*arguments: Any, **keywords: Any) -> Any:
-        return around(stock, *arguments, **keywords)
-
-    setattr(cls, name, method)
 
 
 def settle_versions(trainer: Trainer, owner: Owner) -> None:

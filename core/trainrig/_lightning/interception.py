@@ -48,3 +48,14 @@ def _replace(cls: type, name: str) -> None:
 
     _tables[cls, name] = table, method, vars(cls).get(name)
     setattr(cls, name, member.getter(dispatch) if isinstance(member, property) else dispatch)
+
+
+def wrap(holder: object, name: str, around: Callable[..., Any]) -> None:
+    """Steps into a class's method or a module's function for good. `around` gets that, and then the arguments."""
+    stock = getattr(holder, name)
+
+    @wraps(stock)
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        return around(stock, *arguments, **keywords)
+
+    setattr(holder, name, function)

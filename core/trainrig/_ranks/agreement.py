@@ -24,8 +24,8 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Agreement:
     """Compares a checksum of the bits. Of a large model each save takes the next rows, to keep its pause short."""
 
-    def __init__(self, world: World) -> None:
-        self._world, self._turn = world, 0
+    def __init__(self, world: World, likely_cause: str | None = None) -> None:
+        self._world, self._cause, self._turn = world, likely_cause, 0
 
     def gather(self, state: object, trainer: Trainer, step: int, *, is_thorough: bool) -> list[object]:
         """Each rank's `state`. The checksums travel with those, so that a save needs no further collective."""
@@ -41,8 +41,8 @@ class Agreement:
         if len(set(checksums)) > 1 and (parted := self._parted(parameters)):
             raise RunFailed(
                 f"the ranks' weights differ at step {step}: {listed(parted, 3)}. No checkpoint was replaced. "
-                f"{_likely_cause(trainer.strategy)} If a parameter should differ, name it in the model's "
-                "_ddp_params_and_buffers_to_ignore."
+                f"{self._cause or _likely_cause(trainer.strategy)} If a parameter should differ, name it in the "
+                "model's _ddp_params_and_buffers_to_ignore."
             )
         return list(states)
 
@@ -73,7 +73,7 @@ def kept_equal(trainer: Trainer) -> dict[str, Tensor]:
     strategy, module = trainer.strategy, trainer.lightning_module
     is_meant = strategy.keeps_parameters_equal if isinstance(strategy, KeepsParametersEqual) else None
     if is_meant is None:
-        is_meant = isinstance(strategy.model, DistributedDataParallel) and not _is_local_sgd(trainer)
+        is_meant = isinstance(strategy.model, DistributedDataParallel) and not is_local_sgd(trainer)
     if not is_meant:
         return {}
     named: dict[str, Tensor] = dict(module.named_parameters())
@@ -91,7 +91,7 @@ def kept_equal(trainer: Trainer) -> dict[str, Tensor]:
     }
 
 
-def _is_local_sgd(trainer: Trainer) -> bool:
+def is_local_sgd(trainer: Trainer) -> bool:
     """By torch's classes for it. They are told by name, so that a save need not import them."""
     strategy = trainer.strategy
     holders = (strategy, trainer.lightning_module, *vars(trainer)["callbacks"])

@@ -6,8 +6,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from types import TracebackType
@@ -17,6 +17,7 @@ from trainrig._base.errors import ConfigError
 from trainrig._base.import_hooks import when_imported
 from trainrig._base.terminal import notice
 from trainrig._registry.old_package import IMPORTED_FIRST, is_from_old_package
+from trainrig._script import ranks
 from trainrig._script.run import ScriptRun, is_stop
 from trainrig._script.settings import Settings, name_of_main
 
@@ -64,9 +65,14 @@ def enable(**settings: Any) -> Enabled:
 
 
 class Enabled:
-    def __init__(self, run: ScriptRun, settings: Settings, *, command_line_name: str | None = None) -> None:
-        """With `command_line_name`, these are the settings of `engine run`, which win over those in the script."""
-        self.run, self.settings, self.command_line_name = run, settings, command_line_name
+    def __init__(
+        self, run: ScriptRun, settings: Settings, *, command_line_name: str | None = None, words: Sequence[str] = ()
+    ) -> None:
+        """With `command_line_name`, these are the settings of `engine run`, which win over those in the script.
+
+        `words` start another rank of the script in the same way, if they are put after `python`.
+        """
+        self.run, self.settings, self.command_line_name, self.words = run, settings, command_line_name, words
         self._is_outermost = not run.is_scoped
         _runs[run.place] = run
         _enabled.append(self)
@@ -98,8 +104,9 @@ def _run_for(settings: Settings, *, joins: bool) -> ScriptRun:
         run.plan = plan
         return run
     run = ScriptRun(plan, resume=resume)
-    if command_line and command_line.run.arguments:
+    if command_line:
         run.seeds = command_line.run.seeds
+    if command_line and command_line.run.arguments:
         run.note_arguments(command_line.run.arguments)
     _runs[run.place] = run
     return run
@@ -155,8 +162,14 @@ def fits_so_far() -> int:
     return sum(run.fits for run in _runs.values())
 
 
+def _starting_children() -> AbstractContextManager[None]:
+    return ranks.telling_children({run.key: run.resumed and str(run.resumed.absolute()) for run in _runs.values()})
+
+
 @cache
 def _patch_lightning() -> None:
     from trainrig._lightning.entry import patch
+    from trainrig._lightning.launchers import patch_subprocesses
 
     patch(_run_of, _fitting, _attach_copy, _keeps_rows)
+    patch_subprocesses(_starting_children, lambda: [word for each in _enabled for word in each.words])

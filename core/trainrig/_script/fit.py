@@ -19,14 +19,15 @@ from trainrig._checkpoints.top_k import TopK
 from trainrig._checkpoints.writer import SaveRequest, Writer, refuse_nan
 from trainrig._data.recorded import RecordedData, why_not_recordable
 from trainrig._folder.folder import check_is_own
-from trainrig._lightning import attached, model_checkpoints, script_loggers
+from trainrig._lightning import attached, launchers, model_checkpoints, script_loggers
 from trainrig._lightning.interception import intercepted
 from trainrig._lightning.tuners import already_tuned, tuned_values
 from trainrig._script import description, differences
+from trainrig._script.ddp import Ddp
 from trainrig._script.kept_files import KeptFiles
 from trainrig._script.run import ScriptRun
 from trainrig._script.session import Session
-from trainrig._script.stage import Stage
+from trainrig._script.stage import Stage, world_of
 from trainrig._script.stopping import ScriptSignals, Stopped
 from trainrig._script.store import Unpicklable, unpickled
 from trainrig._state.layers import InitialModuleState
@@ -46,9 +47,11 @@ def following(run: ScriptRun, trainer: Trainer, module: LightningModule) -> Iter
     """Around the Trainer's fit."""
 
     def begin() -> None:
+        if (world := world_of(trainer)) is None:
+            return
         with seeded(None):  # Plugins are imported and built now.
             run.session = session = run.session if isinstance(run.session, Session) else Session(run)
-            stage = Stage(session, trainer, module)
+            stage = Stage(session, trainer, module, world)
             undo.enter_context(stage.running())
             if not stage.obstacle:
                 undo.enter_context(ScriptFit(stage).running())
@@ -57,8 +60,9 @@ def following(run: ScriptRun, trainer: Trainer, module: LightningModule) -> Iter
         with ExitStack() as undo:
             undo.enter_context(attached.once_connected(trainer, begin))
             yield
-    except ConfigError as error:
-        if run.is_asked_to_resume:
+    except (ConfigError, RunFailed) as error:
+        launchers.expect_children_to_end()
+        if run.is_asked_to_resume and isinstance(error, ConfigError):
             run.refusal = error
         raise
     except Interrupted as stop:
@@ -73,7 +77,7 @@ class ScriptFit(Client):
         self._loops, self._world, self._keys = stage.loops, stage.world, stage.run.plan.keys.checkpoint
         session, trainer, world, supervision = stage.session, stage.trainer, stage.world, stage.supervision
         self._files, self._schedules = KeptFiles(session, stage.index, trainer), OwnSchedules(trainer)
-        self._signals = ScriptSignals(supervision.signals, supervision.abort.place, speaks=world.is_rank_zero)
+        self._signals = ScriptSignals(supervision.signals, supervision.abort.place, world)
         self._writer = Writer(session.store, session.checkpoints, self._keys.background, is_short_of_memory=False)
         self._settings = description.of_objects(trainer, self._run.plan.document()["callbacks"])
         self._lengths = description.lengths(trainer)
@@ -83,6 +87,8 @@ class ScriptFit(Client):
         self._before: Mapping[str, Any] = (self._saved and self._saved.script) or {}
         if self._saved:
             world.on_rank_zero(self._refuse_changes)
+            self._before = {**self._before, **self._saved.ranks[world.rank].script}
+        self._ddp, self._with_wrapper = Ddp(trainer, world, self._before.get("ddp")), ExitStack()
         watch = Watch(root_device := trainer.strategy.root_device)
         watch.patterns = self._keys.attributes
         self._data = RecordedData(self._loops, watch, self._saved.ranks[world.rank].feeds if self._saved else ())
@@ -116,6 +122,7 @@ class ScriptFit(Client):
             undo.enter_context(intercepted(self._trainer.strategy, "setup", self._set_up_strategy))
             undo.enter_context(self._signals.taken_from(self._trainer))
             undo.enter_context(self._fit.running())
+            undo.enter_context(self._with_wrapper)
             undo.enter_context(self._until_training)
             undo.enter_context(self._while_training)
             yield
@@ -130,15 +137,19 @@ class ScriptFit(Client):
 
         def read() -> dict[str, Any]:
             checkpoint: dict[str, Any] = unpickled(checkpoints.pop())
+            checkpoint.get("callbacks", {}).update(self._before.get("callbacks", {}))
             self._files.follow_moves(checkpoint, self._before["model_checkpoints"])
             return checkpoint
 
         return SavedFit(file, state, read)
 
     def _set_up_strategy(self, stock: Callable[..., None], trainer: Trainer) -> None:
-        stock(trainer)
         if self._fit.loops.is_nested:
-            return
+            return stock(trainer)
+        with self._ddp.wrapping(self._with_wrapper):
+            stock(trainer)
+        if obstacle := self._ddp.obstacle():
+            self._give_up(obstacle)
         self._settings |= description.of_optimizers(trainer)
         if self._saved:
             self._world.on_rank_zero(self._refuse_changes)
@@ -244,9 +255,11 @@ class ScriptFit(Client):
     @override
     def training_done(self) -> None:
         self._while_training.close()
-        self._signals.give_back()
         if not self._stage.is_replayed:
             self._stage.notes.kept_files = sorted(self._files.kept())
+        if self._is_saving and (number := self._world.all_reduce_max(self._signals.signals.received)[0]):
+            self._signals.answer(number)  # It has come during the last save, or during `on_train_end`.
+        self._signals.give_back()
 
     def _agree(self) -> tuple[int, bool]:
         """The signal that any rank has received, and whether any rank's clock asks for a save."""
@@ -266,7 +279,6 @@ class ScriptFit(Client):
             self._save(may_wait=not is_asked_for)
         if number:
             self._wait()
-            self._world.barrier()  # Once any rank exits, its launcher ends the others.
             self._signals.answer(number)
         self._writer.raise_failure()
         self._writer.release_if_rested()
@@ -304,7 +316,8 @@ class ScriptFit(Client):
             Part("schedules", lambda: None),
             Part("optimized", list),
             Part("tuned", lambda: tuned_values(self._trainer)),
-            Part("script", self._state_dict, self._load_state_dict),
+            Part("script", self._state_dict, lambda _: self._load_state_dict(self._before)),
+            Part("script", self._state_of_rank, is_per_rank=True),
         ]
 
     def _state_dict(self) -> dict[str, Any]:
@@ -317,13 +330,22 @@ class ScriptFit(Client):
             "csv": script_loggers.csv_progress(self._trainer, self._run.paths),
             "model_checkpoints": model_checkpoints.progress(self._trainer),
             "new_files": self._files.count,
+            "ddp": self._ddp.state_dict(),
         }
+
+    def _state_of_rank(self) -> dict[str, Any]:
+        """What takes the place of the first rank's."""
+        if self._world.is_rank_zero:
+            return {}
+        own = {"metrics": self._loops.metrics(), "model_checkpoints": model_checkpoints.progress(self._trainer)}
+        return own | {"callbacks": self._ddp.scores_of_callbacks()}
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loops.restore_metrics(state["metrics"])
         self._loops.validation_reload_epoch = state["validation_reload_epoch"]
         model_checkpoints.restore_progress(self._trainer, state["model_checkpoints"])
         self._schedules.stretch()
+        self._ddp.restore()
         # Where a later fit has been saved with the same file, the rows after this one's are not lost.
         later = self._run.notes.fits[self._stage.index + 1 : self._session.saved_stage + 1]
         shared = {each["file"] for fit in later for each in fit.csv_at_start.values()}
@@ -332,7 +354,7 @@ class ScriptFit(Client):
 
     def _save(self, *, may_wait: bool = False) -> None:
         """With `may_wait`, a later checkpoint may take its place before it is written, if epochs are very short."""
-        if attached.is_past_averaging(self._trainer):
+        if attached.is_past_averaging(self._trainer) or not self._ddp.can_be_saved:
             return
         stage, session = self._stage, self._session
         stage.note_progress()
@@ -342,7 +364,8 @@ class ScriptFit(Client):
             return
         with self._signals.signals.saving(), self._undisturbed():
             session.metrics_log.save_loggers()
-            state = self._fit.save.complete(checkpoint, self._world.gather)
+            gather = partial(self._ddp.agreement.gather, trainer=self._trainer, step=stage.step)
+            state = self._fit.save.complete(checkpoint, partial(gather, is_thorough=self._loops.is_over))
             session.before_saving(stage.index)
             obstacle = self._world.broadcast(self._write(checkpoint, may_wait=may_wait))
         self._is_saved = True

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from trainrig._base.errors import ConfigError, Interrupted, RunFailed
 from trainrig._base.import_hooks import when_imported
+from trainrig._script.ranks import launched_rank, parent
 
 if TYPE_CHECKING:
     from trainrig._script.run import ScriptRun
@@ -103,20 +104,22 @@ def _run(words: Sequence[str]) -> None:
     name = name_of_module(line.program) if line.is_module else Path(line.program).resolve().stem
     settings = Settings(line.resume or None, line.overrides)
     run = ScriptRun(settings.plan(name), resume=line.resume)
-    run.note_arguments(without_secrets([name, *line.arguments]))
+    if not parent():  # Lightning gives the children of a Hydra program further arguments.
+        run.note_arguments(without_secrets([name, *line.arguments]))
     hashes = _own_hash_seed()
     new = Seeds(generators=_new_seed(), hashes=_new_seed() if hashes is None else hashes)
-    seeds = run.seeds[_rank()] = run.notes.seeds.get(_rank(), new)
+    seeds = run.seeds[launched_rank()] = run.notes.seeds.get(launched_rank(), new)
     if seeds.hashes != hashes:
         _start_again(words, seeds.hashes)
     _seed(seeds.generators)
-    with Enabled(run, settings, command_line_name=name):
+    with Enabled(run, settings, command_line_name=name, words=["-m", "trainrig", "run", *line.own_words]):
         try:
             _execute(line)
         except SystemExit as end:
             if end.code not in (0, None):
                 raise
-        _check_end(run, line, fits_so_far())
+        if launched_rank() == 0:
+            _check_end(run, line, fits_so_far())
 
 
 def _check_end(run: "ScriptRun", line: CommandLine, fits: int) -> None:
@@ -143,16 +146,6 @@ def _own_hash_seed() -> int | None:
 
 def _new_seed() -> int:
     return secrets.randbelow(2**31)
-
-
-def _rank() -> int:
-    """As far as a launcher has told. The process groups come much later than the script's first random number."""
-    env = os.environ
-    if "RANK" in env:
-        return int(env["RANK"])
-    if "LOCAL_RANK" in env or "NODE_RANK" in env:  # Lightning's own launcher, on at most so many devices a node.
-        return int(env.get("NODE_RANK", 0)) * 1000 + int(env.get("LOCAL_RANK", 0))
-    return int(env.get("SLURM_PROCID", 0))
 
 
 def _start_again(words: Sequence[str], hash_seed: int) -> NoReturn:
@@ -202,6 +195,6 @@ def _say(message: str) -> None:
 
 
 def _leave(status: int, message: str) -> NoReturn:
-    if status == 1 or _rank() == 0:  # The ranks share any other reason to stop.
+    if status == 1 or launched_rank() == 0:  # The ranks share any other reason to stop.
         _say(message)
     sys.exit(status)

@@ -11,6 +11,7 @@ from trainrig._base.errors import ConfigError, Interrupted
 from trainrig._config.plan.plan import Plan
 from trainrig._folder import folder as folders
 from trainrig._folder.record import Status, is_run, read_record
+from trainrig._script import ranks
 from trainrig._script.differences import Change, changed_arguments, refusal
 from trainrig._script.notes import Paths, ScriptNotes, Seeds
 
@@ -50,6 +51,11 @@ class ScriptRun:
         return self.parent, self.plan.keys.version
 
     @property
+    def key(self) -> str:
+        """The same in a child of Lightning's launcher, which may have been started in another folder."""
+        return f"{self.plan.keys.name}/{self.plan.keys.version}"
+
+    @property
     def has_checkpoints(self) -> bool:
         return self.resumed is not None and any((self.resumed / "checkpoints").glob("*.ckpt"))
 
@@ -59,6 +65,10 @@ class ScriptRun:
         return self.failure is None and not (self.session and self.session.is_gone)
 
     def _folder_to_resume(self) -> Path | None:
+        if (parent := ranks.parent()) and self.key in parent.resumed:
+            return Path(resumed) if (resumed := parent.resumed[self.key]) else None
+        if ranks.launched_rank() and not self.is_asked_to_resume:  # The first rank may have made the folder by now.
+            return None
         if self.plan.keys.version is None:
             return folders.newest(self.parent) if self.is_asked_to_resume else None
         folder = self.parent / self.plan.keys.version
@@ -88,8 +98,7 @@ class ScriptRun:
         key = self.paths.recorded(folder)
         versions, index = self.notes.log_versions.setdefault(key, []), self._versions_taken[key]
         self._versions_taken[key] += 1
-        if index == len(versions):
-            versions.append(free)
+        versions += [free] * (index + 1 - len(versions))
         return versions[index]
 
     def keeps_rows(self, file: str) -> bool:
@@ -100,8 +109,7 @@ class ScriptRun:
     def finding(self, found: dict[str, Any]) -> dict[str, Any]:
         """What a Tuner has found, or on resume what it found before."""
         index, self._searches = self._searches, self._searches + 1
-        if index == len(self.notes.findings):
-            self.notes.findings.append(json.dumps(found))
+        self.notes.findings += [json.dumps(found)] * (index + 1 - len(self.notes.findings))
         earlier: dict[str, Any] = json.loads(self.notes.findings[index])
         return earlier if earlier.keys() == found.keys() else found
 

@@ -4,7 +4,7 @@ import os
 import sys
 import uuid
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,6 +24,7 @@ from trainrig._folder.history import Mark, latest_metrics, rewind_history
 from trainrig._folder.locks import locked
 from trainrig._folder.record import RunRecord, Status, error_summary, read_record
 from trainrig._folder.seeds import users_seed
+from trainrig._processes.signals import handle_stop_signals
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import Device, RunInfo
 from trainrig._registry.imports import is_users_file, project
@@ -62,15 +63,17 @@ class Session:
 
     @property
     def is_gone(self) -> bool:
-        return self._has_folder and folders.id_of(self.folder) != self.record.id
+        return self._has_folder and self.world.is_rank_zero and folders.id_of(self.folder) != self.record.id
 
     def open(self, world: World, device: Device, hyperparameters: Mapping[str, Any]) -> None:
-        self.world = world
-        if self._is_open:
-            return
-        plan, is_rank_zero = self.run.plan, world.is_rank_zero
+        """All ranks call it for each fit. The others learn of any that the first has run alone."""
+        self.world, run = world, self.run
+        plan, is_rank_zero = run.plan, world.is_rank_zero
         with ExitStack() as lock:
-            self.folder, self.record, self.saved_stage = world.on_rank_zero(lambda: self._take_folder(lock))
+            found = world.on_rank_zero(lambda: (self._take_folder(lock), run.fits, run.notes))
+            (self.folder, self.record, self.saved_stage), run.fits, run.notes = found
+            if self._is_open:
+                return
             self._lock, self._is_open, self._has_folder, self._has_written = lock.pop_all(), True, True, False
         record, settings = self.record, shown_settings(plan)
         self.info = RunInfo(
@@ -93,7 +96,9 @@ class Session:
         self.events.run_started()
 
     def _take_folder(self, lock: ExitStack) -> tuple[Path, RunRecord, int]:
-        if self._has_folder:
+        if self._is_open:
+            pass
+        elif self._has_folder:
             lock.enter_context(locked(self.folder))
             self._refuse_if_trained_meanwhile()
         elif self.run.resumed:
@@ -209,7 +214,8 @@ class Session:
         self._is_open = False
         if isinstance(error, SystemExit) and error.code in (0, None):
             error = None
-        with self._lock:
+        # Once another rank has exited, torchrun sends SIGTERM to this one.
+        with self._lock, handle_stop_signals(lambda *_: None) if error and self.world.size > 1 else nullcontext():
             try:
                 self._reporting.__exit__(*((type(error), error, error.__traceback__) if error else (None, None, None)))
             finally:

@@ -22,7 +22,7 @@ from trainrig._ranks.devices import Cpu, Cuda, Mps
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import Device
 from trainrig._registry.imports import project
-from trainrig._script import description
+from trainrig._script import description, ranks
 from trainrig._script.notes import FitNotes
 from trainrig._script.session import Session, stage_name
 from trainrig._state.randomness import seeded
@@ -31,14 +31,25 @@ from trainrig._trainer.reporting.services import is_scalar
 _DEVICES = {each.name: each for each in (Cpu, Cuda, Mps)}
 
 
+def world_of(trainer: Trainer) -> World | None:
+    """The ranks that share a fit. None for a process that runs it apart from the one which owns the run."""
+    if trainer.world_size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
+        return World(trainer.global_rank, trainer.world_size, trainer.local_rank, trainer.num_devices).connected()
+    if trainer.world_size > 1:  # As under XLA, whose ranks meet in a way of their own.
+        return World() if trainer.is_global_zero else None
+    if (rank := ranks.launched_rank()) and not ranks.parent():
+        notice(
+            f"This is rank {rank}, and its fit on one device is not saved. Only the first rank's belongs to the run."
+        )
+    return None if rank else World()
+
+
 class Stage:
     supervision: Supervision
 
-    def __init__(self, session: Session, trainer: Trainer, module: LightningModule) -> None:
+    def __init__(self, session: Session, trainer: Trainer, module: LightningModule, world: World) -> None:
         self.session, self.run, self.trainer, self.module = session, session.run, trainer, module
-        self.index, self.loops = self.run.fits - 1, attached.ScriptLoops(trainer)
-        self.name = stage_name(self.index)
-        self.world = World(trainer.global_rank, trainer.world_size, trainer.local_rank, trainer.num_devices).connected()
+        self.world, self.loops = world, attached.ScriptLoops(trainer)
         self.device: Device = _DEVICES.get(trainer.strategy.root_device.type, Cpu)()
         self.is_replayed = False
         """Whether a later fit has been saved. This one then only gives the script its result again."""
@@ -49,6 +60,14 @@ class Stage:
         """A listener's, on rank 0."""
         self._steps_before = self._first_step = 0
         self._is_training = self._has_metrics = False
+
+    @property
+    def index(self) -> int:
+        return self.run.fits - 1
+
+    @property
+    def name(self) -> str:
+        return stage_name(self.index)
 
     @property
     def record(self) -> StageRecord:

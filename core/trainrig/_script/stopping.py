@@ -11,8 +11,10 @@ from lightning.pytorch import Trainer
 
 from trainrig._base.errors import Interrupted
 from trainrig._base.terminal import say
-from trainrig._lightning import attached
+from trainrig._lightning import attached, launchers
 from trainrig._processes.signals import STOP_SIGNALS, StopSignals
+from trainrig._ranks.world import World
+from trainrig._script.ranks import needing_parent
 
 
 class Stopped(Interrupted, SystemExit):
@@ -40,19 +42,23 @@ class Stopped(Interrupted, SystemExit):
 class ScriptSignals:
     """Ours take the place of Lightning's handlers, which would end the fit before the next boundary."""
 
-    def __init__(self, signals: StopSignals, place: Callable[[], tuple[str | None, int]], *, speaks: bool) -> None:
-        self.signals, self._place, self._speaks = signals, place, speaks
+    def __init__(self, signals: StopSignals, place: Callable[[], tuple[str | None, int]], world: World) -> None:
+        self.signals, self._place, self._world = signals, place, world
         self._scripts_own: dict[int, Any] = {}
-        self._installed = ExitStack()
+        self._installed, self._is_given_back = ExitStack(), False
 
     @contextmanager
     def taken_from(self, trainer: Trainer) -> Iterator[None]:
         def install(lightnings: Callable[[], None]) -> None:
+            if self._is_given_back:
+                return lightnings()
             if self._scripts_own:  # A hook runs an evaluation on the same Trainer.
                 return
             self._scripts_own = {number: signal.getsignal(number) for number in STOP_SIGNALS}
             lightnings()
             self._installed.enter_context(self.signals.installed(self.answer))
+            self._installed.enter_context(attached.without_sigterm_broadcast(trainer))
+            self._installed.enter_context(needing_parent())
 
         with self._installed, attached.taking_signals(trainer, install):
             yield
@@ -60,18 +66,25 @@ class ScriptSignals:
     def give_back(self) -> None:
         """Before Lightning puts the script's handlers back."""
         self._installed.close()
+        self._is_given_back = True
 
     def answer(self, number: int) -> None:
-        """Once nothing is unsaved. A handler of the script's own decides, but SIGTERM ends a stock fit in any case."""
-        own = self._scripts_own.get(number)
-        if callable(own) and own is not signal.default_int_handler:
-            self.signals.received = 0
+        """Once nothing is unsaved. A handler of the script's own decides, but SIGTERM ends a stock fit in any case.
+
+        All ranks must call it. They wait for each other, since a launcher ends the rest once any of them has exited.
+        """
+        own: Any = self._scripts_own.get(number)
+        has_own = callable(own) and own is not signal.default_int_handler
+        if ends := not self._world.all_reduce_max(has_own)[0] or number == signal.SIGTERM:
+            launchers.expect_children_to_end()
+        self.signals.received = self.signals.received if ends and not has_own else 0
+        if has_own:
             own(number, inspect.currentframe())
-            if number != signal.SIGTERM:
-                return
+        if not ends:
+            return
         self.signals.leaving()
         stop = Stopped(number, *self._place())
-        if self._speaks:
+        if self._world.is_rank_zero:
             say(stop, stderr=True)
         if number == signal.SIGINT and _is_interactive():
             raise KeyboardInterrupt

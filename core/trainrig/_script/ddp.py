@@ -1,0 +1,103 @@
+"""A script's own DDP: what it needs to resume exactly, and to keep its ranks from drifting apart."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch.nn.parallel import DistributedDataParallel
+
+from trainrig._lightning.interception import intercepted
+from trainrig._ranks.agreement import Agreement, is_local_sgd
+from trainrig._ranks.buckets import GradientOrder, fixed_buckets
+from trainrig._ranks.gradients import average_gradients
+from trainrig._ranks.world import World
+from trainrig._trainer.fit import callbacks_of
+
+_LIKELY_CAUSE = (
+    "The likely cause is code that sets a weight, a gradient or a learning rate by a rank's own data or random "
+    "numbers: a scheduler's metric that is logged without sync_dist=True, a parameter that is made outside the module "
+    "or during training with no common seed, or loss.backward() in place of self.manual_backward(loss)."
+)
+
+
+class Ddp:
+    """With one process it does nothing."""
+
+    def __init__(self, trainer: Trainer, world: World, saved: Mapping[str, Any] | None) -> None:
+        self._trainer, self._world, self._saved = trainer, world, saved or {}
+        self.agreement = Agreement(world, _LIKELY_CAUSE)
+        self._wrapper: DistributedDataParallel | None = None
+        self._order: GradientOrder | None = None
+        self._left_alone: set[int] = set()
+        """The parameters that the reducer averages, or is told to ignore."""
+
+    @contextmanager
+    def wrapping(self, for_the_fit: ExitStack) -> Iterator[None]:
+        """Around the strategy's `setup`."""
+        if self._world.size == 1:
+            yield
+            return
+        strategy, module, names = self._trainer.strategy, self._trainer.lightning_module, self._saved.get("order")
+        named = dict(module.named_parameters())
+        with fixed_buckets([named[name] for name in names or () if name in named]) as reduced:
+            yield
+        if isinstance(wrapper := strategy.model, DistributedDataParallel):
+            self._wrapper, self._order = wrapper, GradientOrder(wrapper, names)
+            self._left_alone = set(map(id, reduced)) | self._ignored()
+            for_the_fit.enter_context(intercepted(strategy.precision_plugin, "backward", self._backward))
+
+    def obstacle(self) -> str | None:
+        """What keeps it from being resumed exactly. A checkpoint has only the first rank's weights."""
+        if self._world.size == 1:
+            return None
+        if self._wrapper is None:
+            return f"its {type(self._trainer.strategy).__name__} does not use DistributedDataParallel"
+        if is_local_sgd(self._trainer):
+            return "its ranks have different weights, by local SGD"
+        if any(id(each) in self._ignored() for each in self._optimized()):
+            return "it trains parameters that DDP is told to ignore"
+        if stateful := [state for _, state in self._wrapper._comm_hooks if hasattr(state, "error_dict")]:
+            return f"its communication hook keeps a {type(stateful[0]).__name__}"
+        return None
+
+    @property
+    def can_be_saved(self) -> bool:
+        return not (self._order and self._order.is_halfway)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self._wrapper is None or self._order is None:
+            return None
+        return {"order": self._order.names, "syncs_buffers": self._wrapper.require_forward_param_sync}
+
+    def restore(self) -> None:
+        """After a validation, DDP leaves out the next broadcast of the buffers."""
+        if self._wrapper is not None and self._saved:
+            self._wrapper.require_forward_param_sync = self._saved["syncs_buffers"]
+
+    def scores_of_callbacks(self) -> dict[str, Any]:
+        """Each rank has its own, unless the metric is synced, and all have a say in what these callbacks decide."""
+        own = [each for each in callbacks_of(self._trainer) if isinstance(each, EarlyStopping | ModelCheckpoint)]
+        return {each.state_key: each.state_dict() for each in own}
+
+    def _backward(self, stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        """DDP averages only what was trainable, and in the module, when it was built."""
+        wrapper = self._wrapper
+        if wrapper is None or self._order is None or not wrapper.require_backward_grad_sync:
+            return stock(*arguments, **keywords)
+        with self._order.backward():
+            stock(*arguments, **keywords)
+        others = [each for each in self._optimized() if id(each) not in self._left_alone and each.requires_grad]
+        if others := [each for each in others if not getattr(each, "_ddp_ignored", False)]:
+            average_gradients(others, self._trainer.strategy.root_device)
+
+    def _optimized(self) -> list[Any]:
+        groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
+        return list({id(each): each for group in groups for each in group["params"]}.values())
+
+    def _ignored(self) -> set[int]:
+        names = {name.removeprefix(".") for name in self._wrapper.parameters_to_ignore} if self._wrapper else set()
+        named = self._trainer.lightning_module.named_parameters()
+        marked = {id(each) for each in self._optimized() if getattr(each, "_ddp_ignored", False)}
+        return marked | {id(each) for name, each in named if name in names}
