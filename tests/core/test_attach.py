@@ -23,7 +23,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer, seed_everythin
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, random_split
+from torch.utils.data import DataLoader, Dataset, Sampler, random_split
 
 from trainrig import ConfigError, Interrupted, attach
 
@@ -366,28 +366,6 @@ def test_weights_that_are_nan_replace_no_checkpoint(tmp_path):
 
     assert Script(model=Diverging).run(tmp_path, resume=False)["counters"][0] == 8
     assert torch.load(tmp_path / "runs/a/v0/checkpoints/last.ckpt")["global_step"] == 2
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        data = Noisy(4)
-        return (data[index] for index in range(4))
-
-
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (lambda data, split: DataLoader(Stream(), batch_size=2), "reads a stream"),
-        (lambda data, split: (each for each in list(DataLoader(data, batch_size=2)) * 9), "no DataLoader"),
-    ],
-)
-def test_a_loader_that_cannot_be_recorded_trains_as_stock_and_says_so(make, reason, tmp_path, caplog):
-    script = Script(make, {"limit_train_batches": 2})
-    assert script.run(tmp_path / "a", resume=False) == script.run(tmp_path / "stock")
-    assert reason in caplog.text
-    assert not list((tmp_path / "a" / "runs").rglob("*.ckpt"))
-    with pytest.raises(ConfigError, match=reason):
-        script.run(tmp_path / "b", resume=True)
 
 
 def plain_trainer(kind=Trainer, **arguments):

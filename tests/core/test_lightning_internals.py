@@ -29,7 +29,8 @@ OF_OTHERS |= {"_current_frames", "_forkserver", "_ex_iterable"}  # Of sys, multi
 OF_OTHERS |= {"_call_impl", "_parameters"}  # Of nn.Module.
 # Of a DataLoader and its iterators.
 OF_OTHERS |= {"_num_yielded", "_auto_collation", "_sampler_iter", "_num_workers", "_task_info", "_send_idx"}
-OF_OTHERS |= {"_worker_queue_idx_cycle"}
+OF_OTHERS |= {"_worker_queue_idx_cycle", "_collate_fn", "_next_data"}
+OF_OTHERS |= {"_C", "_autograd", "_profiler_enabled", "_bit_generator"}  # Of torch's profiler, and of NumPy.
 OF_OTHERS |= {"_reduce_lr"}  # Of ReduceLROnPlateau.
 OF_OTHERS |= {"_clear", "_run_exitfuncs"}  # Of atexit, as multiprocessing itself uses them from Python 3.12.4 on.
 OF_OTHERS |= {"_modules", "_comm_hooks", "_rebuild_buckets", "_push_all_rebuilt_params", "_remove_autograd_hooks"}

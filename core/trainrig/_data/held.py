@@ -80,6 +80,10 @@ def glimpse(value: Any, depth: int = 6) -> list[Any]:
     return [each for item in items for each in glimpse(item, depth - 1)]
 
 
+def checksum_of_glimpse(*values: Any) -> int:
+    return zlib.crc32(repr([glimpse(each, depth=8) for each in values]).encode())
+
+
 def is_live_iterator(part: object) -> bool:
     """One of Python's own, such as a generator or an open file, whose place cannot be seen."""
     if isinstance(part, IOBase):

@@ -1,8 +1,9 @@
 """Keeps a split that is drawn without a seed the same on every rank and after a resume, or notices that it is not."""
 
+import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from operator import eq
 from typing import Any
@@ -56,17 +57,14 @@ class Split:
     def _has_first_columns(self) -> bool:
         """The values themselves are quicker to compare than to summarise, but a NaN never equals itself."""
         values = list(map(glimpse, _columns(self._dataset)))
-        return values == self._first_values or _summaries(self._dataset) == self._columns
+        return values == self._first_values or summaries(self._dataset) == self._columns
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> bool:
         """False where the data set itself holds other samples, which cannot be put back."""
         if len(saved["indices"]) == len(self.selections):
             self._put_back(saved["indices"])
-        if not saved["columns"] or [each[0] for each in saved["columns"]] != [each[0] for each in self._columns]:
-            return True
         # Another split changes every column, where a cache or a new feature changes one.
-        pairs = zip(saved["columns"], self._columns, strict=True)
-        return any(abs(before[1] - now[1]) <= 1e-4 * before[2] for before, now in pairs)
+        return not all(differing_columns(saved["columns"], self._columns) or [False])
 
     def _put_back(self, saved: list[torch.Tensor | None]) -> None:
         for selection, first, indices in zip(self.selections, self._first, saved, strict=False):
@@ -76,7 +74,7 @@ class Split:
 
     def _note_first(self) -> None:
         self._first = [indices_of(each) for each in self.selections]
-        self._first_glimpses, self._columns = self._glimpses(), _summaries(self._dataset)
+        self._first_glimpses, self._columns = self._glimpses(), summaries(self._dataset)
         self._first_values = list(map(glimpse, _columns(self._dataset)))
 
     def _glimpses(self) -> list[tuple[int, list[Any]]]:
@@ -145,7 +143,7 @@ class Splits:
 def has_own_samples(dataset: Any, world: World) -> bool:
     """Whether the ranks' data sets, though of one length, hold different samples. All ranks must ask."""
     columns = _columns(dataset)
-    if len(set(world.gather(digest([_comparable(glimpse(each)) for each in columns])))) == 1:
+    if len(set(world.gather(digest([comparable(glimpse(each)) for each in columns])))) == 1:
         return False
     # In few digits, since machines may round a computed feature differently.
     rows = [[_rounded(glimpse(row)) for row in each[:_MOST_ROWS_COMPARED]] for each in columns]
@@ -195,7 +193,7 @@ def row_marks(dataset: Any, most: int) -> set[int]:
         return set()
     is_bare = type(dataset) in (np.ndarray, torch.Tensor, list)
     columns = [dataset] if is_bare else _columns(dataset)
-    rows = (_comparable([value for each in columns for value in glimpse(each[place])]) for place in places)
+    rows = (comparable([value for each in columns for value in glimpse(each[place])]) for place in places)
     marks = {zlib.crc32(repr(row).encode()) for row in rows}
     return marks if len(marks) > max(0.9 * len(places), 1) else set()  # Otherwise they do not tell samples apart.
 
@@ -229,27 +227,34 @@ def _is_column(part: Any, length: int, found: list[Any]) -> bool:
     return isinstance(part, type)
 
 
-def _comparable(values: list[Any]) -> list[float]:
+def comparable(values: list[Any]) -> list[float]:
     """Texts count by their last path component, since the data may be moved."""
     texts = (str, os.PathLike)
     numbers = [zlib.crc32(os.fsencode(os.path.basename(v))) % 2**24 if isinstance(v, texts) else v for v in values]
     return [
         float(each)
         for each in numbers
-        if isinstance(each, int | float | np.integer | np.floating) and np.isfinite(float(each))
+        if isinstance(each, int | float | np.integer | np.floating) and math.isfinite(each)
     ]
 
 
 def _rounded(values: list[Any]) -> int:
-    texts = [str(each) if each.is_integer() else f"{each:.4g}" for each in _comparable(values)]
+    texts = [str(each) if each.is_integer() else f"{each:.4g}" for each in comparable(values)]
     return zlib.crc32(" ".join(texts).encode())
 
 
-def _summaries(dataset: Any) -> list[tuple[int, float, float]]:
+def summaries(dataset: Any) -> list[tuple[int, float, float]]:
     """For each column that varies: its length, a weighted sum of some values, and the scale of that sum's rounding."""
     found = []
     for column in _columns(dataset):
-        if len(set(values := _comparable(glimpse(column)))) > 1:
+        if len(set(values := comparable(glimpse(column)))) > 1:
             terms = np.array(values) * np.cos(np.arange(len(values)))
             found.append((len(column), float(terms.sum()), float(np.abs(terms).sum())))
     return found
+
+
+def differing_columns(before: Sequence[Sequence[float]], now: Sequence[Sequence[float]]) -> list[bool]:
+    """For each column of two summaries, whether it has other values. Empty if they are not the same columns."""
+    if [each[0] for each in before] != [each[0] for each in now]:
+        return []
+    return [abs(old[1] - new[1]) > 1e-4 * old[2] for old, new in zip(before, now, strict=True)]

@@ -5,18 +5,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, XLAStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from trainrig._lightning.boundaries import Loops
 from trainrig._lightning.interception import intercepted
 
 State = Mapping[str, Any]
 
+_PLACE_OF_FETCHER = ("fetched", "done", "batches", "_batch", "_batch_idx")
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
@@ -29,13 +29,6 @@ def why_not_supported(trainer: Trainer) -> str | None:
     for loop, stock in ((trainer.fit_loop, _FitLoop), (trainer.fit_loop.epoch_loop, _TrainingEpochLoop)):
         if any(getattr(type(loop), name) is not getattr(stock, name) for name in ("run", "advance")):
             return f"it has a training loop of its own ({type(loop).__name__})"
-    return None
-
-
-def why_not_followable(trainer: Trainer, module: LightningModule) -> str | None:
-    """What keeps the fit that is starting from being entered again at a boundary."""
-    if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
-        return "its training_step takes dataloader_iter"
     return None
 
 
@@ -124,6 +117,34 @@ class ScriptLoops(Loops):
     def training_iterators(self) -> Sequence[object]:
         return list(self._fit_loop._combined_loader._iterator.iterators)
 
+    def reading_through(self, split: str, stand_ins: Sequence[object]) -> AbstractContextManager[object]:
+        combined = (self._fit_loop if split == "train" else self._epoch_loop.val_loop)._combined_loader
+
+        def iterate(stock: Any) -> Any:
+            if (self._trainer.evaluating or self._trainer.sanity_checking) == (split == "train"):
+                return stock()  # It serves both splits.
+            loaders, combined._flattened = combined._flattened, list(stand_ins)
+            try:
+                return stock()
+            finally:
+                combined._flattened = loaders
+
+        return intercepted(combined, "__iter__", iterate)
+
+    def place_in_epoch(self) -> State:
+        fetcher, mode = self._fit_loop._data_fetcher, self._fit_loop._combined_loader._iterator
+        return {
+            "fetcher": {name: vars(fetcher)[name] for name in _PLACE_OF_FETCHER if name in vars(fetcher)},
+            "mode": {name: vars(mode)[name] for name in ("_idx", "_consumed") if name in vars(mode)},
+            "batches": self._epoch_loop.batch_progress.current.ready,  # A step may take any number from the fetcher.
+        }
+
+    def enter_epoch_at(self, place: State, iterators: Sequence[object]) -> None:
+        vars(self._fit_loop._data_fetcher).update(place["fetcher"])
+        vars(self._fit_loop._combined_loader._iterator).update(place["mode"], iterators=list(iterators))
+        progress = self._epoch_loop.batch_progress.current
+        progress.ready = progress.started = progress.processed = progress.completed = place["batches"]
+
     @property
     def validation_reload_epoch(self) -> float:
         """Loaders that only the sanity check has asked for count as never built."""
@@ -155,8 +176,8 @@ class ScriptLoops(Loops):
                 stock()
 
         def before_first_iteration(stock: Any) -> None:
-            stock()
             moments.loaders_requested("train", fit._combined_loader.flattened)
+            stock()  # What `ckpt_path` loads into a stateful loader is then on record.
             iterating.enter_context(moments.first_iterating())
 
         def set_up_validation(stock: Any) -> None:

@@ -204,6 +204,7 @@ class ScriptFit(Client):
 
     @override
     def training_started(self) -> None:
+        self._data.training_started()
         stage, is_over = self._stage, self._loops.is_over
         self._until_training.close()
         if stage.is_replayed:

@@ -115,7 +115,7 @@ class Stage:
     def _obstacle(self) -> str | None:
         if (kind := self.trainer.strategy.root_device.type) not in _DEVICES:
             return f"it runs on {kind}"
-        return attached.why_not_supported(self.trainer) or attached.why_not_followable(self.trainer, self.module)
+        return attached.why_not_supported(self.trainer)
 
     def _take_place(self) -> None:
         """Among the run's stages, and in its loggers."""

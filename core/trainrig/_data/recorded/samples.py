@@ -1,0 +1,73 @@
+"""Tells whether a resumed fit has the data that it had, from a few values and without loading a sample."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from trainrig._data.held import checksum_of_glimpse
+from trainrig._data.order import length_of
+from trainrig._data.recorded.recorder import State
+from trainrig._data.splits import comparable, differing_columns, summaries
+
+
+def settings_of(loader: Any) -> State:
+    if not isinstance(loader, DataLoader) or "num_workers" not in vars(loader):
+        return {"the loader": type(loader).__name__}
+    subsets, dataset = [], loader.dataset
+    while isinstance(dataset, Subset):
+        subsets.append(dataset.indices)
+        dataset = dataset.dataset
+    return {
+        "the loader": "DataLoader",
+        "batch_size": loader.batch_size and int(loader.batch_size),
+        "num_workers": int(loader.num_workers),
+        "persistent_workers": bool(loader.persistent_workers),
+        "the split's checksum": checksum_of_glimpse(subsets),
+    }
+
+
+def changed_settings(before: Sequence[State], now: Sequence[State]) -> list[str]:
+    if len(before) != len(now):
+        return [f"there were {len(before)} loaders, and are {len(now)}"]
+    pairs = zip(before, now, strict=True)
+    return [f"{key} was {x}, and is {new[key]}" for old, new in pairs for key, x in old.items() if new.get(key, x) != x]
+
+
+class Contents:
+    """Sums over the arrays and lists that have an item for each sample, as they were when the loader was requested."""
+
+    def __init__(self, loader: Any, earlier: "Contents | None") -> None:
+        """`earlier` is of the loader that this one replaces."""
+        dataset = vars(loader).get("dataset") if hasattr(loader, "__dict__") else loader
+        is_indexed = hasattr(type(dataset), "__getitem__") and not isinstance(dataset, IterableDataset)
+        self.name = type(dataset).__name__
+        self.length = length_of(dataset) if is_indexed else None
+        self._sums = summaries(dataset) if is_indexed else []
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        self._has_only_samples = type(dataset) is TensorDataset
+        self._is_steady: bool = earlier is None or (earlier._is_steady and earlier._sums == self._sums)
+        """Data that training changes between requests need not be built the same again."""
+
+    def state_dict(self) -> State:
+        return {"sums": self._sums if self._is_steady else []}
+
+    def differ_from(self, saved: State) -> bool:
+        """Another split changes every column, where a cache or a name in a temporary folder changes one."""
+        self._is_steady = bool(saved["sums"])
+        differing = differing_columns(saved["sums"], self._sums)
+        return bool(differing) and (any if self._has_only_samples else all)(differing)
+
+
+def numbers_in(glimpsed: list[Any]) -> torch.Tensor:
+    return torch.tensor(comparable(glimpsed), dtype=torch.float64)
+
+
+def are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Another processor may round an augmentation differently."""
+    if one.shape != other.shape:
+        return False
+    are_whole = (one == one.round()) & (other == other.round())
+    return bool(torch.where(are_whole, one == other, torch.isclose(one, other, rtol=1e-4, atol=1e-6)).all())
