@@ -38,7 +38,8 @@ lint: $(READY)
 	$(VENV)/bin/mypy
 
 soak: $(READY)
-	$(PYTHON) tests/e2e/random_runs.py 1000 100
+	$(PYTHON) tests/e2e/random_runs.py configs 1000 100
+	$(PYTHON) tests/e2e/random_runs.py scripts 1000 100
 	$(PYTHON) tests/e2e/soak.py 10
 
 # An environment that sees the main one's packages, and adds its own.

@@ -212,3 +212,35 @@ def test_arguments_are_compared_by_what_they_say():
         *[("the script", "a", "b"), ("an argument", "fit", "test")],
         *[("--x", "-1", "-2"), ("--fast", "given", None)],
     ]
+
+
+OUTPUTS = """
+import atexit
+atexit.register(open, "after.txt", "w")
+import lightning as L
+stock = L.Trainer
+L.Trainer = lambda **given: stock(
+    **given | {"logger": L.pytorch.loggers.CSVLogger(".", version=0)},
+    callbacks=[L.pytorch.callbacks.ModelCheckpoint("kept", "best", enable_version_counter=False)],
+)
+"""
+
+
+@pytest.mark.usefixtures("train", "warm")
+def test_verify_proves_a_script_exact_and_leaves_its_results_alone(engine):
+    Path("train.py").write_text(OUTPUTS + Path("train.py").read_text())
+    for earlier in ("kept/best.ckpt", "lightning_logs/version_0/metrics.csv"):
+        Path(earlier).parent.mkdir(parents=True)
+        Path(earlier).write_text("of a real run")
+    before = {each: each.is_file() and each.read_bytes() for each in Path().rglob("*")}
+    done = engine("verify", "train.py", "--epochs", "50")
+    assert (done.status, "The resume is exact" in done.out, "12 steps" in done.out) == (0, True, True), done.err
+    assert {each: each.is_file() and each.read_bytes() for each in Path().rglob("*")} == before
+
+
+@pytest.mark.usefixtures("train", "warm")
+def test_verify_finds_state_that_a_resume_loses(engine):
+    code = Path("train.py").read_text().replace("random.random()", "next(COUNT)")
+    Path("train.py").write_text(f"import itertools\nCOUNT = itertools.count()\n{code}")
+    done = engine("verify", "train.py", "--epochs=1")
+    assert (done.status, "first to differ is the loss, at batch 2 of epoch 0" in done.err) == (1, True), done.err

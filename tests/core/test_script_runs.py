@@ -212,7 +212,7 @@ def test_attached_trainers_with_one_name_share_a_run():
 @pytest.mark.parametrize("search", ["lr_find", "scale_batch_size"])
 def test_a_resume_uses_what_a_tuner_has_found(search):
     def script(limit):
-        own, model = trainer(), Net()
+        own, model = trainer(max_epochs=5), Net()
         if search == "lr_find":
             found = Tuner(own).lr_find(model, max_lr=limit, num_training=15, early_stop_threshold=None).suggestion()
         else:

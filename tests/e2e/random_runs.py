@@ -1,6 +1,7 @@
-"""Holds runs of random configs to the five invariants, while it crashes and resumes them.
+"""Holds runs of random configs to the five invariants, while it crashes and resumes them. Random scripts must end with
+the weights, logs and files of an unbroken run, and that with those of the stock Trainer.
 
-python tests/e2e/random_runs.py CRASHES REAL_SIGNALS [SEED [CONFIG]]
+python tests/e2e/random_runs.py configs|scripts CRASHES REAL_SIGNALS [SEED [NUMBER]]
 
 Each start of a run is a process of its own, forked from this one so that it need not import torch again. A planned
 crash is an exception, an exit or a SIGTERM, in a random hook. A real signal comes from outside, at a random time.
@@ -23,12 +24,16 @@ os.environ.update(OMP_NUM_THREADS="1", HF_DATASETS_OFFLINE="1", GLOO_SOCKET_IFNA
 sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parent)]
 import invariants  # noqa: E402
 import pydantic  # noqa: E402
+import scripts  # noqa: E402
 import torch._dynamo  # noqa: E402, F401 (the first optimizer would import it, in every process)
 import variety  # noqa: E402
 
+import trainrig._script.attaching  # noqa: E402
+import trainrig._script.fit  # noqa: E402
 import trainrig._stages.run  # noqa: E402, F401
 from support import train  # noqa: E402
 from trainrig import ConfigError, Interrupted  # noqa: E402
+from trainrig._script.program import run_program  # noqa: E402
 
 REFUSED, STOPPED, CRASHED = 2, 143, 99
 REAL_SIGNALS = [signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
@@ -52,6 +57,11 @@ def run_rank(work, rank, ranks, port, crash):
     os.setsid()
     if ranks > 1:
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        place |= (
+            {"LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "soak"}
+            if work.func is run_script
+            else {}
+        )
         os.environ.update({name: str(value) for name, value in place.items()})
     variety.Crash.strikes_at, variety.Crash.how = crash
     try:
@@ -59,6 +69,9 @@ def run_rank(work, rank, ranks, port, crash):
         return 0
     except (Interrupted, KeyboardInterrupt):
         return STOPPED
+    except SystemExit as end:  # As `engine run` ends. Lightning answers an early Ctrl-C with status 1.
+        is_stop = end.code > 128 or isinstance(end.__context__, KeyboardInterrupt)
+        return STOPPED if is_stop else CRASHED if "planned crash" in str(end.__context__) else end.code
     except BaseException as error:
         traceback.print_exc()
         return REFUSED if isinstance(error, ConfigError) else CRASHED if "planned crash" in str(error) else 1
@@ -102,16 +115,54 @@ def start(work, ranks, crash=(None, None), victim=0, real=None):
     return status
 
 
-def soak_one(rng, drawn, wants_real, done):
-    ranks, began = drawn.ranks, time.monotonic()
-    status = start(partial(trained, drawn.config, "whole"), ranks)
+def run_script(recipe, folder):
+    Path(folder).mkdir(exist_ok=True)
+    os.chdir(folder)
+    if folder == "stock":
+        return scripts.main(recipe)
+    os.environ.update(RECIPE=json.dumps(recipe), PYTHONHASHSEED="0")  # A fork has the hashes of this process.
+    return run_program(["--resume", f"checkpoint={json.dumps(recipe['saving'])}", scripts.__file__])
+
+
+def soak_config(rng, drawn, wants_real, done):
+    began = time.monotonic()
+    status = start(partial(trained, drawn.config, "whole"), drawn.ranks)
     if status == REFUSED:
         done["refused configs"] += 1
         print("Refused:", Path("log0").read_text().splitlines()[-1].partition("Error: ")[2][:160])
         return
     assert status == 0, f"the unbroken run gave status {status}"
-    seconds, hooks, count = time.monotonic() - began, int(Path("hooks0").read_text()), rng.randint(2, 5)
-    resumed = partial(trained, drawn.config, "struck")
+    length = time.monotonic() - began, int(Path("hooks0").read_text())
+    strike(rng, partial(trained, drawn.config, "struck"), drawn.ranks, length, wants_real, done)
+    check(drawn, done)
+    done["configs"] += 1
+    done[f"on {drawn.ranks} rank(s)"] += 1
+
+
+def soak_script(rng, recipe, wants_real, done):
+    ranks, (stock, whole, struck) = recipe["ranks"], map(Path, ("stock", "whole", "struck"))
+    # On ranks, the stock Trainer lets thawed weights drift apart.
+    has_stock = ranks == 1 or "thaws" not in recipe["callbacks"]
+    if has_stock and start(partial(run_script, recipe, "stock"), ranks):
+        done["scripts that fail under stock"] += 1
+        print("Fails under stock:", Path("log0").read_text().splitlines()[-1][:160])
+        return
+    began = time.monotonic()
+    assert (status := start(partial(run_script, recipe, "whole"), ranks)) == 0, f"the unbroken run gave status {status}"
+    length = time.monotonic() - began, int((whole / "hooks0").read_text())
+    if has_stock:
+        scripts.check_same(whole, stock, ranks)
+    strike(rng, partial(run_script, recipe, "struck"), ranks, length, wants_real, done)
+    scripts.check_same(struck, whole, ranks)
+    rows, expected = ((each / "runs/scripts/v0/metrics.jsonl").read_text() for each in (struck, whole))
+    assert rows == expected, f"\n{rows}\n{expected}"
+    done["scripts"] += 1
+    done[f"on {ranks} rank(s)"] += 1
+
+
+def strike(rng, resumed, ranks, length, wants_real, done):
+    """A few times, and then to the end. `length` has the unbroken run's seconds and hooks."""
+    (seconds, hooks), count = length, rng.randint(2, 5)
     for _ in range(count):
         victim, share = rng.randrange(ranks), rng.uniform(0, 1.6 / count)
         if wants_real:
@@ -130,9 +181,6 @@ def soak_one(rng, drawn, wants_real, done):
         done[what] += 1
     else:
         assert start(resumed, ranks) == 0, "the last resume failed"
-    check(drawn, done)
-    done["configs"] += 1
-    done[f"on {ranks} rank(s)"] += 1
 
 
 def check(drawn, done):
@@ -154,12 +202,14 @@ def check(drawn, done):
     done["Coverage"] += bool(drawn.covers)
 
 
-def soak(crashes, real_signals, seed, only=None):
+def soak(kind, crashes, real_signals, seed, only=None):
     done, failures, number = Counter(), 0, only or 0
-    least = {"crashes": crashes, "real signals": real_signals, "Reload": 1, "Split": 1, "Agreement": 1, "Coverage": 1}
+    seen = ["on 3 rank(s)"] if kind == "scripts" else ["Reload", "Split", "Agreement", "Coverage"]
+    least = {"crashes": crashes, "real signals": real_signals} | dict.fromkeys(seen, 1)
+    draw, soak_one = (scripts.draw, soak_script) if kind == "scripts" else (variety.draw, soak_config)
     while any(done[key] < count for key, count in least.items()):
         rng = random.Random(f"{seed} {number}")
-        drawn = variety.draw(rng)
+        drawn = draw(rng)
         wants_real = done["real signals"] < real_signals * (done["crashes"] + 1) / crashes
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
@@ -167,9 +217,7 @@ def soak(crashes, real_signals, seed, only=None):
                 soak_one(rng, drawn, wants_real, done)
             except AssertionError:
                 failures += 1
-                print(
-                    f"Config {number}, on {drawn.ranks} rank(s): {json.dumps(drawn.config)}\n{traceback.format_exc()}"
-                )
+                print(f"Number {number}: {json.dumps(drawn, default=vars)}\n{traceback.format_exc()}")
                 print(*Path("log0").read_text().splitlines()[-12:], "", sep="\n")
         if only is not None or failures == 20:
             break
@@ -179,7 +227,7 @@ def soak(crashes, real_signals, seed, only=None):
 
 
 if __name__ == "__main__":
-    crashes, real_signals, *rest = map(int, sys.argv[1:])
+    crashes, real_signals, *rest = map(int, sys.argv[2:])
     seed, *only = rest or [random.randrange(10**6)]
     print(f"seed {seed}", flush=True)
-    sys.exit(bool(soak(crashes, real_signals, seed, *only)))
+    sys.exit(bool(soak(sys.argv[1], crashes, real_signals, seed, *only)))

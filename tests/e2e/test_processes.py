@@ -18,11 +18,18 @@ def test_runs_that_are_killed_at_random_end_bit_identical(tmp_path):
 
 
 def test_runs_of_random_configs_that_crash_hold_the_five_invariants():
-    command = [sys.executable, REPO / "tests" / "e2e" / "random_runs.py", "40", "4", "0"]
+    command = [sys.executable, REPO / "tests" / "e2e" / "random_runs.py", "configs", "40", "4", "0"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Every run holds the invariants" in done.stdout
     assert all(re.search(f"'{each}': [1-9]", done.stdout) for each in ("Reload", "Split", "Agreement", "Coverage"))
+
+
+def test_random_scripts_equal_stock_and_end_alike_after_crashes():
+    command = [sys.executable, REPO / "tests" / "e2e" / "random_runs.py", "scripts", "20", "2", "0"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(re.search(rf"'on {ranks} rank\(s\)': [1-9]", done.stdout) for ranks in (1, 3))
 
 
 @pytest.mark.cold_start

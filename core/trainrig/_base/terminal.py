@@ -1,4 +1,7 @@
-"""Output for people. Users' text is never read as markup or as control codes."""
+"""Output for people. Users' text is never read as markup or as control codes.
+
+rich is imported on first use. Its import draws a random number, which must come when it would in a user's own script.
+"""
 
 import errno
 import io
@@ -8,14 +11,12 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
-
-from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING, Any
 
 from trainrig._base.secrets import hide_secrets
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _GONE = (errno.EPIPE, errno.EIO)
@@ -27,7 +28,9 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda match: repr(match.group())[1:-1], hide_secrets(str(text)))
 
 
-def console(stderr: bool = False) -> Console:
+def console(stderr: bool = False) -> "Console":
+    from rich.console import Console
+
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, force_jupyter=False)
     if not made.is_terminal:
         made.width = 10_000  # A log file has no right edge, and a wrapped path cannot be copied.
@@ -35,11 +38,15 @@ def console(stderr: bool = False) -> Console:
 
 
 def say(text: object, *, style: str = "", stderr: bool = False) -> None:
+    from rich.text import Text
+
     console(stderr).print(Text(printable(text), style), soft_wrap=True)
 
 
 def say_items(opening: str, items: Iterable[str], gap: str = " ") -> None:
     """On as many lines as they need, each indented as far as the first."""
+    from rich.cells import cell_len
+
     width, lines = console().width, [""]
     for item in items:
         if lines[-1] and cell_len(opening + lines[-1] + gap + item) > width:
@@ -49,6 +56,9 @@ def say_items(opening: str, items: Iterable[str], gap: str = " ") -> None:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")

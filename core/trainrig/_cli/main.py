@@ -35,7 +35,6 @@ def _new_app() -> typer.Typer:
 
 app = _new_app()
 
-Sources = Annotated[list[str], typer.Argument(metavar="CONFIG... [KEY=VALUE...]", help="Later ones win.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE...]")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="Such as runs/NAME/v0, or runs/NAME for the newest.")]
 Checkpoint = Annotated[str | None, typer.Option(help="best, last or a path. Default: best if there is one.")]
@@ -107,8 +106,10 @@ def run(
 
 
 @app.command()
-def verify(sources: Sources) -> None:
-    """Prove that your config resumes exactly. It trains a few steps, and keeps nothing."""
+def verify(
+    sources: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS...] | CONFIG... [KEY=VALUE...]")],
+) -> None:
+    """Prove that your script or config resumes exactly. It trains a few steps, and keeps nothing."""
     from trainrig._cli.engine import Engine
 
     Engine.from_config(*sources).verify()
@@ -246,6 +247,8 @@ def main() -> None:
 def _run_command() -> None:
     try:
         try:
+            if sys.argv[1:2] == ["verify"] and _verifies_script(sys.argv[2:]):
+                sys.exit(0)
             # Calling the app itself would put typer's excepthook over ours.
             typer.main.get_command(_app_for(sys.argv[1] if sys.argv[1:] else ""))(prog_name="engine")
         finally:
@@ -255,6 +258,18 @@ def _run_command() -> None:
         if (short := explained(error, of_users_code=True)) is None:
             raise
         _exit(2 if isinstance(short, ConfigError) else 1, str(short), is_own=True)
+
+
+def _verifies_script(words: list[str]) -> bool:
+    """A script's arguments are not for our parser."""
+    from trainrig._script.program import CommandLine, names_script
+
+    if is_script := names_script(words):
+        line = CommandLine.parse(words)
+        from trainrig._script.verify import verify
+
+        verify(line)
+    return is_script
 
 
 def _report_from_thread(failure: threading.ExceptHookArgs) -> None:

@@ -51,7 +51,8 @@ def with_callbacks(trainer: Any, callbacks: Sequence[Callback]) -> Iterator[None
     """For one fit. Those that save checkpoints stay last."""
     if callbacks:
         trainer.callbacks = trainer._callback_connector._reorder_callbacks([*trainer.callbacks, *callbacks])
-        trainer._callback_connector._attach_model_logging_functions()
+        if trainer.lightning_module is not None:
+            trainer._callback_connector._attach_model_logging_functions()
     try:
         yield
     finally:
@@ -73,6 +74,10 @@ def hearing_metrics(trainer: Any, hear: Callable[[State], None], starting: Calla
         intercepted(trainer._checkpoint_connector, "resume_end", lambda stock: (stock(), starting())),
     ):
         yield
+
+
+def redirect_outputs(trainer: Trainer, folder: str) -> None:
+    trainer._default_root_dir = folder
 
 
 def taking_signals(trainer: Any, around: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:

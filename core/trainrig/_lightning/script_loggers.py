@@ -3,7 +3,9 @@
 import csv
 import io
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -86,3 +88,14 @@ def reopen_services(trainer: Trainer, ids: Mapping[str, str]) -> None:
     for key, logger in _of_kind(trainer, WandbLogger).items():
         if key in ids and logger._experiment is None and not logger._id:
             logger._id = logger._wandb_init["id"] = ids[key]
+
+
+@contextmanager
+def overwriting_saved_config(trainer: Trainer) -> Iterator[None]:
+    """LightningCLI refuses a logger's folder that has its config.yaml, and a resume is to use that same folder."""
+    cli = sys.modules.get(f"{Trainer.__module__.removesuffix('.trainer.trainer')}.cli")
+    with ExitStack() as undo:
+        for callback in vars(trainer)["callbacks"] if cli else ():
+            if isinstance(callback, vars(cli)["SaveConfigCallback"]):
+                undo.enter_context(patched(callback, "overwrite", True))
+        yield

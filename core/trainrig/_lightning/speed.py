@@ -1,24 +1,19 @@
 """What is overridden only to save time. None of it changes a result, and on an untested Lightning it is off."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import cached_property, lru_cache, partial
-from types import FunctionType, MethodType
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.core import module as lightning_module
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.loops.progress import _BaseProgress
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
-from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import move_data_to_device
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from typing_extensions import override
 
 from trainrig._lightning.loops import AutomaticOptimization, EpochLoop
@@ -36,7 +31,6 @@ _OF_STRATEGY = ("backward", "pre_backward", "post_backward", "optimizer_step")
 def speed_up(trainer: ObservedTrainer) -> None:
     if not is_tested():
         return
-    vars(lightning_module)["is_param_in_hook_signature"] = _is_in_signature
     trainer.__class__ = _Trainer
     trainer.epoch_loop.__class__ = _EpochLoop
     trainer._logger_connector.__class__ = _LoggerConnector
@@ -45,20 +39,9 @@ def speed_up(trainer: ObservedTrainer) -> None:
         for progress in vars(loop).values() if isinstance(loop, _Loop) else ():
             if isinstance(progress, _BaseProgress):
                 vars(progress)["state_dict"] = partial(_counters, progress)
-    if type(trainer.profiler) is PassThroughProfiler:
-        trainer.profiler.__class__ = _IdleProfiler
-        if _adds_nothing_to_step(trainer.strategy) and type(trainer.precision_plugin) is Precision:
-            trainer.epoch_loop.automatic_optimization.__class__ = _AutomaticOptimization
-
-
-def _is_in_signature(hook: Callable[..., Any], name: str, **options: Any) -> bool:
-    """Each `self.log` asks this about `training_step`."""
-    if type(hook) is not MethodType or type(hook.__func__) is not FunctionType:
-        return is_param_in_hook_signature(hook, name, **options)
-    return _is_in_function(hook.__func__, name, **options)
-
-
-_is_in_function = lru_cache(maxsize=16)(is_param_in_hook_signature)
+    is_plain = type(trainer.profiler) is PassThroughProfiler and type(trainer.precision_plugin) is Precision
+    if is_plain and _adds_nothing_to_step(trainer.strategy):
+        trainer.epoch_loop.automatic_optimization.__class__ = _AutomaticOptimization
 
 
 def _counters(progress: _BaseProgress) -> dict[str, Any]:
@@ -95,14 +78,6 @@ class _Trainer(ObservedTrainer):
 
 
 class _EpochLoop(EpochLoop):
-    _takes_batch_idx: bool | None = None
-
-    @override
-    def _build_kwargs(self, kwargs: Any, batch: Any, batch_idx: int) -> Any:
-        if self._takes_batch_idx is None:  # Lightning would inspect the signature at every step.
-            self._takes_batch_idx = "batch_idx" in super()._build_kwargs(kwargs, batch, batch_idx)
-        return {"batch": batch, "batch_idx": batch_idx} if self._takes_batch_idx else {"batch": batch}
-
     @override
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
         for config in self.trainer.strategy.lr_scheduler_configs:
@@ -174,15 +149,6 @@ class _AutomaticOptimization(AutomaticOptimization):
         attributes["_current_fx_name"] = before
 
 
-class _SettledResult(_ResultMetric):
-    @override
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        """Each `self.log` calls this, and Lightning would search all the attributes for tensors to move."""
-        if self.is_tensor and not kwargs and args == (self.value.device,):
-            return self
-        return super().to(*args, **kwargs)
-
-
 class _LoggerConnector(LoggerConnector):
     @property
     @override
@@ -217,9 +183,6 @@ class _LoggerConnector(LoggerConnector):
     @override
     def on_batch_end(self) -> None:
         if results := self.trainer._results:
-            for each in results.values():
-                if type(each) is _ResultMetric:
-                    each.__class__ = _SettledResult
             super().on_batch_end()
         elif results is not None:
             results.batch = None
@@ -237,16 +200,6 @@ class _StepResult(ClosureResult):
         if normalize == 1 and type(training_step_output) is torch.Tensor:
             return cls(training_step_output)  # Dividing by 1 would add a node to the graph.
         return super().from_training_step_output(training_step_output, normalize)
-
-
-class _IdleProfiler(PassThroughProfiler):
-    """Lightning enters some thirty profiler contexts at each step, and its own idle one is a generator."""
-
-    _NOTHING = nullcontext("")
-
-    @override
-    def profile(self, action_name: str) -> Any:
-        return self._NOTHING
 
 
 class _LeanModule(LightningModule):

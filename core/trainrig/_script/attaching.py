@@ -18,6 +18,7 @@ from trainrig._base.import_hooks import when_imported
 from trainrig._base.terminal import notice
 from trainrig._registry.old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._script import ranks
+from trainrig._script.rehearsal import Rehearsal
 from trainrig._script.run import ScriptRun, is_stop
 from trainrig._script.settings import Settings, name_of_main
 
@@ -128,6 +129,10 @@ def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
             raise run.refusal
         run.failure, run.fits = None, run.fits + 1
         with ExitStack() as ending:
+            if rehearsal := Rehearsal.of_this_process():
+                from trainrig._script.tracing import rehearsing
+
+                ending.enter_context(rehearsing(trainer, rehearsal))
             if not run.is_scoped:
                 ending.push(lambda kind, error, trace: run.close(error))
             with following(run, trainer, module):

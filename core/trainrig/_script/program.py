@@ -59,6 +59,12 @@ class CommandLine:
         return [*(["--resume"] if self.resume else []), *self.overrides]
 
 
+def names_script(words: Sequence[str]) -> bool:
+    """For a command that takes a script or configs."""
+    first = next((word for word in words if word != "--resume" and not _SETTING.fullmatch(word)), "")
+    return first == "-m" or first.endswith(".py")
+
+
 def _check_script(script: str) -> None:
     if Path(script).name.startswith("python") and not script.endswith(".py"):
         raise ConfigError(f"engine run takes the place of python, so leave {script} out. {_USAGE}")
@@ -98,16 +104,21 @@ def _run(words: Sequence[str]) -> None:
     from trainrig._script.attaching import Enabled, fits_so_far
     from trainrig._script.differences import without_secrets
     from trainrig._script.notes import Seeds
+    from trainrig._script.rehearsal import Rehearsal
     from trainrig._script.run import ScriptRun
     from trainrig._script.settings import Settings, name_of_module
 
     name = name_of_module(line.program) if line.is_module else Path(line.program).resolve().stem
-    settings = Settings(line.resume or None, line.overrides)
+    rehearsal = Rehearsal.of_this_process()
+    settings = Settings(line.resume or None, [*line.overrides, *(rehearsal.overrides() if rehearsal else ())])
     run = ScriptRun(settings.plan(name), resume=line.resume)
     if not parent():  # Lightning gives the children of a Hydra program further arguments.
         run.note_arguments(without_secrets([name, *line.arguments]))
     hashes = _own_hash_seed()
-    new = Seeds(generators=_new_seed(), hashes=_new_seed() if hashes is None else hashes)
+    new = Seeds(
+        generators=rehearsal.seed + launched_rank() if rehearsal else _new_seed(),
+        hashes=_new_seed() if hashes is None else hashes,
+    )
     seeds = run.seeds[launched_rank()] = run.notes.seeds.get(launched_rank(), new)
     if seeds.hashes != hashes:
         _start_again(words, seeds.hashes)

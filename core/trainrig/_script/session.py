@@ -29,6 +29,7 @@ from trainrig._ranks.world import World
 from trainrig._registry.contracts import Device, RunInfo
 from trainrig._registry.imports import is_users_file, project
 from trainrig._registry.loading import loaded
+from trainrig._script.rehearsal import Rehearsal
 from trainrig._script.run import ScriptRun, is_stop
 from trainrig._script.settings import shown_settings
 from trainrig._script.store import ObjectStore
@@ -86,7 +87,12 @@ class Session:
             resumed_step=record.step,
             config=settings,
         )
-        self.events = Events(plan.registry.manager, self.info, is_check=False, is_rank_zero=is_rank_zero)
+        self.events = Events(
+            plan.registry.manager,
+            self.info,
+            is_check=Rehearsal.of_this_process() is not None,
+            is_rank_zero=is_rank_zero,
+        )
         with project(plan.roots):
             added = build_loggers(plan, self.info, is_rank_zero=is_rank_zero)
         self.loggers = Loggers(self.info, added, is_rank_zero=is_rank_zero)

@@ -17,6 +17,8 @@ from trainrig._folder.record import StageRecord
 from trainrig._lightning import attached, script_loggers
 from trainrig._lightning.boundaries import Loops
 from trainrig._lightning.entry import settle_versions
+from trainrig._lightning.shortcuts import shortcuts
+from trainrig._lightning.version import mention_if_untested
 from trainrig._processes.supervision import Supervision, supervised
 from trainrig._ranks.devices import Cpu, Cuda, Mps
 from trainrig._ranks.world import World
@@ -87,11 +89,15 @@ class Stage:
         session, run, trainer, plan = self.session, self.run, self.trainer, self.run.plan
         with ExitStack() as undo:
             undo.enter_context(notices_once(silent=not self.world.is_rank_zero))
+            undo.enter_context(shortcuts())
+            mention_if_untested()
             if obstacle := self._obstacle():
                 self.obstacle = obstacle
                 self.cannot_resume(obstacle)
             settle_versions(trainer, run)
             session.open(self.world, self.device, loggable(self.module))
+            if self.index < len(run.notes.fits):
+                undo.enter_context(script_loggers.overwriting_saved_config(trainer))
             self._take_place()
             self._supervise(undo)
             with project(plan.roots):

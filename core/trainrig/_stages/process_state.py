@@ -14,6 +14,7 @@ from trainrig._config.plan.plan import Plan
 from trainrig._config.runs.source import serving_copies
 from trainrig._folder import seeds
 from trainrig._lightning.messages import quiet_about_our_choices
+from trainrig._lightning.shortcuts import shortcuts
 from trainrig._lightning.version import mention_if_untested
 from trainrig._registry.imports import project
 from trainrig._state.randomness import undisturbed
@@ -32,6 +33,7 @@ def process_state_kept(plan: Plan, hardware: Hardware) -> Iterator[None]:
         undo.enter_context(_matmul_precision(plan))
         undo.enter_context(undisturbed(hardware.device, hardware.index))
         undo.enter_context(quiet_about_our_choices())
+        undo.enter_context(shortcuts())
         mention_if_untested()
         for pattern in _TORCHDATAS_NOISE:
             warnings.filterwarnings("ignore", pattern)

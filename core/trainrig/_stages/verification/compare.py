@@ -75,3 +75,11 @@ def advice(difference: Difference, suspects: Sequence[UnsavedState], named: Sequ
         "No attribute of the model or of a callback is lost, so look for state in a global variable, a class, a "
         "closure or a file. Move it to an attribute of the model or of a callback, which is saved."
     ]
+
+
+def does_not_repeat(difference: Difference) -> str:
+    return (
+        f"No resume can be exact, because two unbroken runs differ already: first in {difference}.\n"
+        "Seed every generator that your code makes, and keep the clock and the order of sets out of it. "
+        "On a GPU, set the Trainer's deterministic to true."
+    )

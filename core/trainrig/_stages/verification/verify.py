@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
-from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +31,8 @@ from trainrig._folder.record import error_summary, read_record
 from trainrig._folder.scratch import scratch_folder
 from trainrig._registry.imports import forget_projects
 from trainrig._stages.run import train
-from trainrig._stages.verification.compare import Difference, advice, differences, lost
-from trainrig._stages.verification.trace import BATCH, STEPS_IN_STAGE, Boundary, Trace
+from trainrig._stages.verification.compare import advice, differences, does_not_repeat, lost
+from trainrig._stages.verification.trace import BATCH, STEPS_IN_STAGE, Trace, places_to_stop
 from trainrig._state.module_state import OBSERVED
 
 
@@ -45,7 +44,7 @@ def verify(plan: Plan, hardware: Hardware) -> str | None:
         runs = _ShortRuns(merge(plan.tree.copy(), read_mapping({"seed": seed, "version": "v"})), hardware, folder)
         runs.tell(f"Verifying {plan.keys.name} on {hardware}")
         whole = runs.train(Trace())
-        if not (stops := _stops(whole.boundaries)):
+        if not (stops := places_to_stop(whole.boundaries)):
             raise plan.error("the run takes a single step, so there is nowhere to interrupt it.", "max_steps")
         runs.tell(f"  unbroken:    {whole.step} steps")
         runs.tell(f"  interrupted: {'; '.join(f'after step {step}, {where}' for step, where in stops.items())}")
@@ -73,44 +72,22 @@ def verify(plan: Plan, hardware: Hardware) -> str | None:
         return None
 
 
-def _stops(boundaries: list[Boundary]) -> dict[int, str]:
-    """In each stage: early in its first epoch, at the end of its last epoch but one, within its last, at its end."""
-    stops: dict[int, str] = {}
-    for _, group in groupby(boundaries, key=lambda each: each.stage):
-        of_stage = list(group)
-        ends = [one.step for one, following in pairwise(of_stage) if one.epoch != following.epoch]
-        within = [each.step for each in of_stage[:-1] if each.step not in ends]
-        stops |= dict.fromkeys(within[:2][-1:] + within[-2:][:1], "within an epoch")
-        stops |= dict.fromkeys(ends[-1:], "at an epoch's end")
-        if of_stage[-1] != boundaries[-1]:
-            stops[of_stage[-1].step] = "between stages"
-    return dict(sorted(stops.items()))
-
-
 def _diagnosis(plan: Plan, whole: Trace, resumed: Trace, control: Trace) -> tuple[int, str] | None:
     """The step and the story of the first difference. `control` is unbroken too, and shows what never repeats."""
     unrepeatable = list(differences(whole, control))
     if first := next((each for each in unrepeatable if each.is_in_training and each.facts != [BATCH]), None):
-        return -1, _does_not_repeat(unrepeatable[0] if BATCH in unrepeatable[0].facts else first)
+        return -1, does_not_repeat(unrepeatable[0] if BATCH in unrepeatable[0].facts else first)
     difference = next(differences(whole, resumed, {fact for each in unrepeatable for fact in each.facts}), None)
     if difference is None:
         return None
     stops = [step for step in resumed.stopped_at if step <= difference.step]
     if not stops:
-        return -1, _does_not_repeat(difference)
+        return -1, does_not_repeat(difference)
     noise = lost(whole, control, stops)
     suspects = [each for each in lost(whole, resumed, stops) if each not in noise]
     named = plan.stages[0].keys.checkpoint.attributes
     heading = f"The resume is not exact. After the one at step {stops[-1]}, the first to differ is {difference}."
     return difference.step, "\n".join([heading, *advice(difference, suspects, named)])
-
-
-def _does_not_repeat(difference: Difference) -> str:
-    return (
-        f"No resume can be exact, because two unbroken runs differ already: first in {difference}.\n"
-        "Seed every generator that your code makes, and keep the clock and the order of sets out of it. "
-        "On a GPU, set trainer.deterministic: true."
-    )
 
 
 class _ShortRuns:
