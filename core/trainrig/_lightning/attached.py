@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, XLAStrategy
+from lightning.pytorch.trainer.connectors.callback_connector import _CallbackConnector
 from lightning.pytorch.trainer.states import TrainerFn
 
 from trainrig._lightning.boundaries import Loops
@@ -50,7 +51,7 @@ def once_connected(trainer: Trainer, action: Callable[[], object]) -> Iterator[N
 def with_callbacks(trainer: Any, callbacks: Sequence[Callback]) -> Iterator[None]:
     """For one fit. Those that save checkpoints stay last."""
     if callbacks:
-        trainer.callbacks = trainer._callback_connector._reorder_callbacks([*trainer.callbacks, *callbacks])
+        trainer.callbacks = _CallbackConnector._reorder_callbacks([*trainer.callbacks, *callbacks])
         if trainer.lightning_module is not None:
             trainer._callback_connector._attach_model_logging_functions()
     try:
@@ -76,7 +77,7 @@ def hearing_metrics(trainer: Any, hear: Callable[[State], None], starting: Calla
         yield
 
 
-def redirect_outputs(trainer: Trainer, folder: str) -> None:
+def redirect_outputs(trainer: Any, folder: str) -> None:
     trainer._default_root_dir = folder
 
 
