@@ -380,6 +380,20 @@ def test_a_signal_that_the_script_handles_saves_and_is_left_to_it():
     assert heard == [["last.ckpt"]]
 
 
+def test_sigterm_never_passes_for_the_end_of_a_fit_that_is_not_saved():
+    class Own(type(Trainer().fit_loop)):
+        def advance(self):
+            super().advance()
+
+    def script():
+        (own := trainer()).fit_loop.__class__ = Own
+        own.fit(Net())
+
+    with pytest.raises(SystemExit) as stop:
+        play(script, ".", send(signal.SIGTERM, 2), resume=False)
+    assert (stop.value.code, Run.open("runs/a").status) == (143, "interrupted")
+
+
 def test_in_a_notebook_ctrl_c_saves_and_ends_the_fit_as_under_stock(monkeypatch):
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
     before = signal.getsignal(signal.SIGINT)

@@ -70,8 +70,8 @@ def run_rank(work, rank, ranks, port, crash):
     except (Interrupted, KeyboardInterrupt):
         return STOPPED
     except SystemExit as end:  # As `engine run` ends. Lightning answers an early Ctrl-C with status 1.
-        is_stop = end.code > 128 or isinstance(end.__context__, KeyboardInterrupt)
-        return STOPPED if is_stop else CRASHED if "planned crash" in str(end.__context__) else end.code
+        is_stop = (end.code or 0) > 128 or isinstance(end.__context__, KeyboardInterrupt)
+        return STOPPED if is_stop else CRASHED if "planned crash" in str(end.__context__) else end.code or 0
     except BaseException as error:
         traceback.print_exc()
         return REFUSED if isinstance(error, ConfigError) else CRASHED if "planned crash" in str(error) else 1
@@ -215,7 +215,7 @@ def soak(kind, crashes, real_signals, seed, only=None):
             os.chdir(folder)
             try:
                 soak_one(rng, drawn, wants_real, done)
-            except AssertionError:
+            except (AssertionError, FileNotFoundError):
                 failures += 1
                 print(f"Number {number}: {json.dumps(drawn, default=vars)}\n{traceback.format_exc()}")
                 print(*Path("log0").read_text().splitlines()[-12:], "", sep="\n")

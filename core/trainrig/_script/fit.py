@@ -1,6 +1,7 @@
 """Saves and resumes one fit of a script: when that is done, and what is kept besides the parts that every fit has."""
 
 import math
+import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from trainrig._base.errors import ConfigError, Interrupted, RunFailed
@@ -64,6 +66,9 @@ def following(run: ScriptRun, trainer: Trainer, module: LightningModule) -> Iter
         launchers.expect_children_to_end()
         if run.is_asked_to_resume and isinstance(error, ConfigError):
             run.refusal = error
+        raise
+    except SIGTERMException as stop:  # In a fit that is not saved. With its status 0, the run would pass for finished.
+        stop.code = 128 + signal.SIGTERM
         raise
     except Interrupted as stop:
         if isinstance(stop, Stopped):
@@ -209,7 +214,6 @@ class ScriptFit(Client):
         self._until_training.close()
         if stage.is_replayed:
             self._files.revive()
-            self._signals.give_back()
             return
         self._mention_other_hardware()
         if self._saved:

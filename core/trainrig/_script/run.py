@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -122,5 +123,7 @@ class ScriptRun:
 
 def is_stop(error: BaseException | None) -> bool:
     """Lightning answers Ctrl-C with an exit of its own."""
-    is_exit = isinstance(error, SystemExit) and isinstance(error.__context__, KeyboardInterrupt)
+    is_exit = isinstance(error, SystemExit) and (
+        isinstance(error.__context__, KeyboardInterrupt) or error.code == 128 + signal.SIGTERM
+    )
     return is_exit or isinstance(error, Interrupted | KeyboardInterrupt)
