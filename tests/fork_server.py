@@ -137,10 +137,11 @@ def _start_server():
     global _server, _server_process
     _server, theirs = socket.socketpair()
     # This leaves __main__ empty, for the forks' own programs.
-    code = f"exec(compile(open({__file__!r}).read(), {__file__!r}, 'exec'), {{'__name__': {_NAME!r}}})"
+    code = "import sys; del sys.path[0]; "  # With -P, each fork would take that flag for its own.
+    code += f"exec(compile(open({__file__!r}).read(), {__file__!r}, 'exec'), {{'__name__': {_NAME!r}}})"
     environment = {name: value for name, value in _servers_environment.items() if name != "PYTHONPATH"}
     with theirs:
-        command = [sys.executable, "-P", "-c", code]
+        command = [sys.executable, "-c", code]
         _server_process = subprocess.Popen(command, stdin=theirs, env=environment | {COLD_START: "1"})
     return _server
 

@@ -9,6 +9,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -28,6 +29,10 @@ APART = ["sweep", "cluster", "debugging"]
 def follow(engine, tmp_path, monkeypatch):
     def run(line, is_tiny):
         program, *arguments = shlex.split(line, comments=True)
+        if program == "engine" and (arguments[0] == "run" or arguments[-1].endswith(".py")):  # It takes the process.
+            done = subprocess.run([sys.executable, "-m", "trainrig", *arguments], capture_output=True, text=True)
+            assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+            return done.stdout + done.stderr
         if program == "engine":
             done = engine(*arguments)
             expected = re.search(r"# exits with (\d+)", line)
