@@ -102,7 +102,10 @@ def test_it_names_a_hyperparameter_that_training_changes():
 
 class Grows(models.Lit):
     def on_train_epoch_end(self):
-        self.teacher = torch.nn.Linear(1, 1).requires_grad_(False)
+        class Teacher(torch.nn.Linear):
+            """No other code can find this class."""
+
+        self.teacher = Teacher(1, 1).requires_grad_(False)
 
 
 class GrowsAsItLoads(Grows):
@@ -111,9 +114,9 @@ class GrowsAsItLoads(Grows):
             self.on_train_epoch_end()
 
 
-def test_it_says_where_to_make_a_layer_that_training_adds():
+def test_it_says_where_to_make_a_layer_that_it_cannot_put_back():
     text = finding(LIT, {"model": Grows})
-    assert ("Unexpected: teacher.weight" in text, "on_load_checkpoint" in text) == (True, True)
+    assert ("teacher.weight" in text, "on_load_checkpoint" in text) == (True, True)
     assert "checkpoint.attributes" not in text
     verify(LIT, {"model": GrowsAsItLoads})
 

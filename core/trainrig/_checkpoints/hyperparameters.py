@@ -27,7 +27,7 @@ _DEEPEST_OBJECT = 4
 Holder = LightningModule | LightningDataModule
 
 
-def keep_hyperparameters(checkpoint: dict[str, Any], holder: Holder, *, unsafe: bool) -> None:
+def keep_hyperparameters(checkpoint: dict[str, Any], holder: Holder, *, unsafe: bool, says: bool = True) -> None:
     """Secrets are always left out, and so are objects unless the checkpoint may be unsafe."""
     values = checkpoint.get(holder.CHECKPOINT_HYPER_PARAMS_KEY)
     if not isinstance(values, Mapping):
@@ -45,7 +45,7 @@ def keep_hyperparameters(checkpoint: dict[str, Any], holder: Holder, *, unsafe: 
         if is_one_argument or _would_be_replaced(holder, key, values[key]):
             kept[key] = _placeholder()
     checkpoint[holder.CHECKPOINT_HYPER_PARAMS_KEY] = kept
-    if secrets or objects:
+    if says and (secrets or objects):
         fix = " For load_from_checkpoint to find the objects too, set checkpoint.unsafe: true." if objects else ""
         notice(
             f"Checkpoints leave out the hyperparameters {listed([*objects, *secrets])}, which are secret, from the "

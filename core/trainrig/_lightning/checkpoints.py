@@ -1,5 +1,7 @@
 """Lightning's own part of a checkpoint: taken from any Trainer, and given to it in steps."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim.swa_utils import SWALR
 
+from trainrig._lightning.interception import intercepted
 from trainrig._state.walk import FRAMEWORKS
 
 
@@ -33,6 +36,19 @@ class Loading:
     def load_model(self) -> None:
         """With the module's `on_load_checkpoint`."""
         self._connector.restore_model()
+
+    def falling_back_on(self, loadable: Callable[[Any], Any]) -> AbstractContextManager[object]:
+        """If the model refuses a state dict meanwhile, it is given what `loadable` makes of that, if anything."""
+
+        def load(stock: Callable[..., None], checkpoint: dict[str, Any], *given: Any, **named: Any) -> None:
+            try:
+                stock(checkpoint, *given, **named)
+            except RuntimeError:
+                if (rest := loadable(checkpoint["state_dict"])) is None:
+                    raise
+                stock(checkpoint | {"state_dict": rest}, strict=False)
+
+        return intercepted(self._trainer.strategy, "load_model_state_dict", load)
 
     def load_components(self) -> None:
         """The DataModule and the callbacks, with their `on_load_checkpoint`."""

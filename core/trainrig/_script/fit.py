@@ -107,6 +107,7 @@ class ScriptFit(Client):
             is_first=True,
             initial_module_state=InitialModuleState(stage.module),
             watch=watch,
+            saves_only_to_resume=True,
         )
         self._fit = ResumableFit(objects, self, saved)
         self._until_training, self._while_training = ExitStack(), ExitStack()

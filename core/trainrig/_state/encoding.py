@@ -270,13 +270,12 @@ class Decoder:
         if digest(walk.require_stateful(present, label).state_dict()) != digest(state := self.decode(saved)):
             present.load_state_dict(state)
 
-    def layer(self, reference: Any, attributes: Any, present: Any) -> Any:
-        """One with no weights. Its own submodules come later."""
+    def empty_layer(self, reference: Any, present: Any) -> Any:
+        """Unless the one that is present is of that class."""
         if _is_instance(present, reference):
             return present
         layer = object.__new__(self._class(reference))
         torch.nn.Module.__init__(layer)
-        vars(layer).update(self.decode(attributes))
         return layer
 
     def tag_of(self, saved: Any) -> str | None:

@@ -19,6 +19,8 @@ OBSERVED, BEFORE_HOOKS, AS_SCORED = "observed", "before_hooks", "as_scored"
 """What has changed in any attribute; that as it was before hooks that a resume runs again; and at the top score."""
 AT_END = "at_end"
 """Where `max_steps` cut an epoch short, the state is that of the last step, and this key has that of the end."""
+GROWN = "grown"
+"""The entries of the state dict that the fit has added, resized or removed."""
 FROZEN_AT_START = "frozen_at_start"
 """What earlier stages left frozen. The optimizer and the strategy of a later one were built around that."""
 

@@ -11,8 +11,9 @@ from typing import Any
 from trainrig._state import hooks, walk
 from trainrig._state.baseline import ABSENT, CONTENTS, Node
 from trainrig._state.encoding import Decoder
+from trainrig._state.grown import Growth
 from trainrig._state.references import Missing
-from trainrig._state.saving import HOOK, LAYER, Saved
+from trainrig._state.saving import HOOK, LAYER, Saved, is_registered
 from trainrig._state.transient import Placeholders, is_deadline
 from trainrig._state.walk import ATOMS
 from trainrig._state.watch import RUN_AGAIN, Change, Watch, hooks_in
@@ -37,6 +38,8 @@ class Rules:
     """Whether the state is from before this process's hooks, so that whatever they have set stays."""
     is_trusted: bool = True
     """Whether it may name classes and functions, and hold pickles."""
+    growth: Growth | None = None
+    """Has the weights of the layers that training has put in. Without it, those that have any stay out."""
 
 
 def restore(watch: Watch, saved: Saved, rules: Rules, takes: Takes = takes_all) -> None:
@@ -76,11 +79,25 @@ class _Restorer:
 
     def put_layer_back(self, entry: Entry) -> None:
         parent, _, name = entry["place"][0].rpartition(".")
-        if holder := self._node_at(parent if "." in parent else f"{parent}.", ""):
-            children = walk.own_dict(holder.value)["_modules"]
-            with suppress(Missing):  # Its class is local to a function, so only that code can make it.
-                children[name] = self._decoder.layer(entry["value"][1], entry["value"][2], children.get(name))
-            self._watch.look("training")
+        holder, growth = self._node_at(parent if "." in parent else f"{parent}.", ""), self._rules.growth
+        if holder is None or (entry.get("has_weights") and not (growth and growth.has_weights_for(entry["label"]))):
+            return
+        children = (of_parent := walk.own_dict(holder.value))["_modules"]
+        before = dict(children)
+        try:
+            layer = children[name] = self._decoder.empty_layer(entry["value"][1], children.get(name))
+            if layer is not before.get(name):
+                layer._parameters.update(dict.fromkeys(entry.get("parameters", ())))
+                layer._buffers.update(dict.fromkeys(entry.get("buffers", ())))
+                if growth and entry.get("has_weights"):  # Its attributes may refer to them, as an LSTM's do.
+                    growth.make_room()
+                    self._landmarks = self._watch.landmarks()
+                vars(layer).update(self._decoder.decode(entry["value"][2]))
+                of_parent.pop(name, None)  # The None that stood for it.
+        except Missing:  # Its class is local to a function, so only that code can make it.
+            children.clear()
+            children.update(before)
+        self._watch.look("training")
 
     def _register(self, hook: hooks.Hook, options: dict[str, bool], present: Any) -> Any:
         """Unless a hook that has run again has registered its like."""
@@ -97,7 +114,7 @@ class _Restorer:
                 self._decoder.decode(entry["value"])
             return
         node, key, rules = self._node_at(*entry["place"][:2]), entry["place"][2], self._rules
-        if node is None or self._watch.is_left_out(entry["label"]) or _is_registered(node, key):
+        if node is None or self._watch.is_left_out(entry["label"]) or is_registered(node, key):
             return
         if not all(map(self._is_here, entry.get("guards", ()))):  # The flag would keep that from being made again.
             return
@@ -178,8 +195,3 @@ def _follows(old: Any, new: Any, rules: Rules) -> bool:
         if is_share or is_rate or is_decay or new - old == now - before:
             return True
     return False
-
-
-def _is_registered(node: Node, key: str) -> bool:
-    """Whether it is a parameter, a buffer or a submodule here, which an attribute would hide."""
-    return any(key in walk.own_dict(node.value).get(table, ()) for table in ("_parameters", "_buffers", "_modules"))

@@ -75,7 +75,7 @@ def _to_save(watch: Watch, holders: Sequence[Holder], exempt: Collection[int]) -
         for node, key in slots:
             if (node, key) not in cache and not watch.is_left_out(holder.label_of(node, key)):
                 found.setdefault((id(node.value), key), _Found(holder, node, key))
-    return [each for each in found.values() if not _is_derived(each)]
+    return [each for each in found.values() if not (_is_derived(each) or is_registered(each.node, each.key))]
 
 
 def _note_views_and_iterators(watch: Watch, holders: Sequence[Holder], exempt: Collection[int]) -> None:
@@ -92,6 +92,11 @@ def _note_views_and_iterators(watch: Watch, holders: Sequence[Holder], exempt: C
                 if (parent := baseline.nodes.get(path)) and parent.has_keys and parent.get(key) is node.value:
                     baseline.drop(node.path)
                     watch.note(parent, key)
+
+
+def is_registered(node: Node, key: str) -> bool:
+    """Whether it is a parameter, a buffer or a submodule here. It may have been an attribute, such as None, before."""
+    return any(key in walk.own_dict(node.value).get(table, ()) for table in ("_parameters", "_buffers", "_modules"))
 
 
 def _is_derived(found: _Found) -> bool:
@@ -156,13 +161,15 @@ def _hooks_to_keep(watch: Watch, holders: Sequence[Holder], lost: list[tuple[_Fo
 
 
 def _layers(watch: Watch, holders: Sequence[Holder], encoder: Encoder) -> Iterator[dict[str, Any]]:
-    """Those with no weights that training has put in, such as another loss. No state dict would show them."""
+    """Those that training has put in, such as another loss or a teacher. The state dict has their weights."""
     for holder in (each for each in holders if id(each.value) in watch.late_layers):
         layer: Any = holder.value
-        if not any(x._parameters or x._buffers for x in layer.modules()) and not watch.is_left_out(holder.label):
+        if not watch.is_left_out(holder.label):
             own = {key: each for key, each in vars(layer).items() if key not in _EMPTY_LAYER}
             value = "layer", reference_to(type(layer)), encoder.encode(own, type(layer))
-            yield _entry((holder.key, "", LAYER), holder.label, value)
+            has_weights = any(True for x in layer.modules() for _ in (*x.parameters(False), *x.buffers(False)))
+            tensors = {"parameters": list(layer._parameters), "buffers": list(layer._buffers)}
+            yield _entry((holder.key, "", LAYER), holder.label, value) | tensors | {"has_weights": has_weights}
 
 
 def _entry(

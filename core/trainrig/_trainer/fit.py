@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
 from trainrig._lightning.patches import lottery_ticket
+from trainrig._state.grown import shapes_of
 from trainrig._state.module_state import frozen_names, users_model
 from trainrig._state.randomness import rng_state
 from trainrig._state.restoring import Rules, Takes, restore, takes_all
@@ -92,6 +93,7 @@ class ResumableFit(RunningFit):
         self._has_been_set_up = True
         self._watch.look(self._cause_of_setup)
         self._inherit(takes_all)
+        self.shapes = shapes_of(self._trainer.lightning_module)
         if self.resume:
             self.resume.before_optimizers()
 

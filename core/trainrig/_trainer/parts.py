@@ -13,6 +13,7 @@ from trainrig._checkpoints.state import RankState
 from trainrig._lightning.boundaries import Loops
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import Device
+from trainrig._state.grown import Shapes
 from trainrig._state.layers import InitialModuleState
 from trainrig._state.watch import Holder, Watch
 
@@ -95,7 +96,7 @@ class Client:
 
 @dataclass(frozen=True, kw_only=True)
 class Fit:
-    """The objects of one fit. The last two have known the model since it was built, perhaps for an earlier fit."""
+    """The objects of one fit. The watch and the initial state have known the model since it was built."""
 
     trainer: Trainer
     data: Data
@@ -108,6 +109,8 @@ class Fit:
     """Whether the model has not been trained before."""
     initial_module_state: InitialModuleState
     watch: Watch
+    saves_only_to_resume: bool = False
+    """Whether the user loads models from other files than ours, so that what ours leave out needs no mention."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,8 @@ class RunningFit(ABC):
         """The state as it was before the hooks that a resume runs again, by their moment."""
         self.epoch_rng: dict[str, Any] | None = None
         self.frozen_at_start: list[str] | None = None
+        self.shapes: Shapes = {}
+        """Those of the model's tensors before any checkpoint is loaded."""
         self.is_in_epoch = False
         self.held: Place | None = None
         """Where `max_steps` has cut the epoch short. A longer run would go on from there."""

@@ -18,11 +18,12 @@ from trainrig._lightning.checkpoints import Loading, containers_copied, has_user
 from trainrig._state import module_state
 from trainrig._state.digest import digest
 from trainrig._state.encoding import spelled_out
+from trainrig._state.grown import Growth
 from trainrig._state.misfit import misfit_explained
-from trainrig._state.module_state import BEFORE_HOOKS, OBSERVED
+from trainrig._state.module_state import BEFORE_HOOKS, GROWN, OBSERVED
 from trainrig._state.randomness import set_rng_state
 from trainrig._state.restoring import Rules, Takes, restore, restore_outline, takes_all
-from trainrig._state.saving import NOTHING, Saved, changes_by
+from trainrig._state.saving import LAYER, NOTHING, Saved, changes_by
 from trainrig._state.stripped import pruned_like, restore_stripped
 from trainrig._trainer.parts import Phase, Place, RunningFit
 from trainrig._trainer.save import unkept_state
@@ -101,12 +102,18 @@ class Resume:
             (checkpoint if key == own else checkpoint["callbacks"])[key] = _copied(state)
 
     @contextmanager
-    def _loading_weights(self, checkpoint: dict[str, Any], *, prunes: bool) -> Iterator[None]:
+    def _loading_weights(self, checkpoint: dict[str, Any], *, prunes: bool) -> Iterator[Growth]:
         module = self._trainer.lightning_module
         checkpoint["state_dict"] = pruned_like(module, checkpoint["state_dict"])
-        with misfit_explained(module, checkpoint["state_dict"]):
-            yield
+        growth = self._growth(checkpoint)
+        with misfit_explained(module, checkpoint["state_dict"]), self.loading.falling_back_on(growth.loadable):
+            yield growth
         self._objects.initial_module_state.trained.update(restore_stripped(checkpoint, module, prunes=prunes))
+
+    def _growth(self, checkpoint: Mapping[str, Any]) -> Growth:
+        module, grown = self._trainer.lightning_module, module_state.latest(self._module).get(GROWN, {})
+        state = pruned_like(module, checkpoint["state_dict"]) if grown else {}
+        return Growth(module, state, grown, self._trainer.strategy.root_device)
 
     # After the optimizers.
 
@@ -148,7 +155,7 @@ class Resume:
             fit.held = Place(self._saved.state.epoch, batch, self._rank)
             return
         if outline := self.before_hooks("epoch"):
-            self.outline(outline, self._rules)
+            self.outline(outline, replace(self._rules, growth=self._growth(self.loading.kept)))
             fit.before_hooks["epoch"] = _copied(outline)
         self.rng(rng)
         with self._objects.data.reentering_epoch():
@@ -158,10 +165,14 @@ class Resume:
     def over_start_hooks(self, state: Mapping[str, Any]) -> None:
         restore(self._objects.watch, self._set_by_load_hooks, Rules())
         self._set_by_load_hooks = NOTHING
-        with self._loading_weights(self.loading.kept, prunes=True):
+        with self._loading_weights(self.loading.kept, prunes=True) as growth:
+            layers = replace(self._rules, growth=growth)
+            restore(self._objects.watch, self._observed, layers, lambda x: x["place"][2] == LAYER and self._takes(x))
+            growth.make_room()
             self.loading.load_weights_again()
         self.loading.load_components_again()  # One of them may change the weights, as an average does.
         self.observed(lengths=self._fit.client.changed_lengths())  # This undoes what they have added a second time.
+        growth.check()
         self.loading.load_optimizers_again()
         for optimizer in self._trainer.optimizers:
             _match_layouts(optimizer)

@@ -16,7 +16,8 @@ from trainrig._checkpoints.state import SECTION, RankState, StageState
 from trainrig._lightning import checkpoints
 from trainrig._lightning.patches import swaps_weights
 from trainrig._state import module_state
-from trainrig._state.module_state import AS_SCORED, AT_END, BEFORE_HOOKS, FROZEN_AT_START, OBSERVED
+from trainrig._state.grown import grown_since
+from trainrig._state.module_state import AS_SCORED, AT_END, BEFORE_HOOKS, FROZEN_AT_START, GROWN, OBSERVED
 from trainrig._state.saving import changed_state, outline
 from trainrig._state.stripped import keep_stripped
 from trainrig._state.walk import FRAMEWORKS, parts
@@ -39,7 +40,8 @@ class Save:
         keep_stripped(checkpoint, module, self._objects.initial_module_state)
         for holder in (module, vars(self._trainer)["datamodule"]):
             if holder is not None:
-                keep_hyperparameters(checkpoint, holder, unsafe=self._objects.allows_objects)
+                unsafe, says = self._objects.allows_objects, not self._objects.saves_only_to_resume
+                keep_hyperparameters(checkpoint, holder, unsafe=unsafe, says=says)
         return checkpoint
 
     def complete(self, checkpoint: dict[str, Any], gather: Gather, *, resumable: bool = True) -> StageState:
@@ -106,6 +108,8 @@ class Save:
             self._mention_unmatched()
         before_hooks = {key: each for key, each in fit.before_hooks.items() if key != "epoch" or fit.is_in_epoch}
         state |= {OBSERVED: observed, BEFORE_HOOKS: before_hooks, AS_SCORED: self._as_scored}
+        if "state_dict" in self._dumped:
+            state[GROWN] = grown_since(fit.shapes, module, self._dumped["state_dict"], self._trainer.optimizers)
         return state | {FROZEN_AT_START: fit.frozen_at_start}
 
     def _mention_unmatched(self) -> None:
