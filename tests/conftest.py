@@ -37,7 +37,6 @@ def _once_for_what_is_installed(read):
 
 
 importlib.metadata.entry_points = _once_for_what_is_installed(importlib.metadata.entry_points)
-importlib_metadata.entry_points = _once_for_what_is_installed(importlib_metadata.entry_points)
 importlib_metadata.version = _once_for_what_is_installed(importlib_metadata.version)
 
 

@@ -22,6 +22,7 @@ from trainrig._registry.contracts import (
     StageChanges,
     Trial,
 )
+from trainrig._registry.damaged_packages import skip_damaged_entry_points as _skip_damaged_entry_points
 from trainrig._registry.frozen import import_from_copies as _import_from_copies
 from trainrig._registry.hooks import hookimpl
 from trainrig._registry.old_package import serve_one_lightning as _serve_one_lightning
@@ -102,6 +103,7 @@ __all__ = [
 
 _serve_one_lightning()
 _import_from_copies()
+_skip_damaged_entry_points()
 
 _ON_FIRST_USE = {
     "CONFIG_KEYS": "_config.schema",

@@ -14,11 +14,11 @@ _waiting: dict[str, list[Callable[[], object]]] = {}
 
 def when_imported(name: str, action: Callable[[], object]) -> None:
     """At once if it has been imported already."""
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:
         action()
         return
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)
+    if sys.meta_path[0] is not _FINDER:
+        sys.meta_path[:] = [_FINDER, *(each for each in sys.meta_path if each is not _FINDER)]
     _waiting.setdefault(name, []).append(action)
 
 

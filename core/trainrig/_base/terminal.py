@@ -147,7 +147,7 @@ class _ForgivingWrite:
             if error.errno is None:  # A signal's handler has raised it.
                 raise
             if error.errno not in _GONE and not self.in_run:
-                error.filename = "the standard output" if self._file.fileno() == 1 else "the standard error"
+                error.filename = "the standard error" if self._file.fileno() == 2 else "the standard output"
                 self.in_run = self._has_failed = True  # Python tries again as it exits.
                 raise
             self._drop(error)

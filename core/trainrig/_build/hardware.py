@@ -12,6 +12,7 @@ from trainrig._ranks.world import World, existing_world
 from trainrig._registry.catalogue import install_command
 from trainrig._registry.contracts import Device
 from trainrig._registry.imports import load
+from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.registry import Entry
 
 
@@ -123,7 +124,7 @@ def _fitting_devices(plan: Plan) -> list[tuple[Device, Entry | None]]:
     if named and named.device:
         candidates = [(load(named.device)(), None)]
     else:
-        extra = [] if plan.strategy or wanted in ("cpu", "cuda", "mps") else _plugin_devices(plan)
+        extra = [] if plan.strategy or wanted in ("cpu", "cuda", "mps") else plan.registry.devices()
         candidates = [(Cuda(), None), *extra, (Mps(), None), (Cpu(), None)]
     fitting = [
         (device, owner)
@@ -141,7 +142,7 @@ def _fitting_devices(plan: Plan) -> list[tuple[Device, Entry | None]]:
 def _device(plan: Plan) -> tuple[Device, Entry | None]:
     fitting, reasons = _fitting_devices(plan), []
     for device, owner in fitting:
-        if (reason := device.unavailable()) is None:
+        if (reason := _unavailable(device, owner)) is None:
             return device, owner
         reasons.append(reason)
     named = plan.strategy.component if plan.strategy else None
@@ -150,15 +151,15 @@ def _device(plan: Plan) -> tuple[Device, Entry | None]:
     raise plan.error(f"{name} is unavailable: {'; '.join(reasons)}. Use accelerator: cpu instead.", key)
 
 
-def _plugin_devices(plan: Plan) -> list[tuple[Device, Entry | None]]:
-    found: list[tuple[Device, Entry | None]] = []
-    for entry in plan.registry.usable("strategy"):
-        if entry.component.device:
-            try:
-                found.append((load(entry.component.device)(), entry))
-            except (Exception, SystemExit) as error:  # This run may not need that hardware at all.
-                notice(f"The hardware of the plugin {entry.plugin.name} is left out: {error!r}")
-    return found
+def _unavailable(device: Device, owner: Entry | None) -> str | None:
+    if owner is None:
+        return device.unavailable()
+    try:
+        with isolated():
+            return device.unavailable()
+    except PluginFailed as failure:  # The run has not asked for this plugin, and may do without.
+        notice(reason := f"The hardware of the plugin {owner.plugin.name} is left out: {failure}")
+        return reason
 
 
 def _indices(plan: Plan, device: Device, world: World | None, can_spread: bool) -> tuple[int, ...]:

@@ -9,16 +9,18 @@ from trainrig._build.construct import build, is_supplied
 from trainrig._config.plan.plan import Plan
 from trainrig._config.plan.slots import Slot
 from trainrig._registry.contracts import RunInfo
+from trainrig._registry.isolation import state_kept
 from trainrig._trainer.reporting.silent import SilentLogger
 
 
 def build_loggers(plan: Plan, run: RunInfo, *, is_rank_zero: bool) -> list[Logger]:
     if not plan.loggers:
         return silent_loggers(plan, run)
-    built = [
-        build(slot, plan.roots, run=lambda: run) if is_rank_zero or _is_for_every_rank(slot) else SilentLogger(run)
-        for slot in plan.loggers
-    ]
+    with state_kept():
+        built = [
+            build(slot, plan.roots, run=lambda: run) if is_rank_zero or _is_for_every_rank(slot) else SilentLogger(run)
+            for slot in plan.loggers
+        ]
     if any(isinstance(each, MLFlowLogger) for each in built):  # Its errors quote an address that no config has.
         remember(secrets_within(os.environ.get("MLFLOW_TRACKING_URI", "")))
     return built

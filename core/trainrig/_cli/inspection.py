@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from trainrig._base.errors import listed
+from trainrig._base.stdout import output_to_stderr
 from trainrig._base.terminal import say
 from trainrig._config.plan.json_schema import json_schema
 from trainrig._config.plan.planner import plan_of
@@ -17,10 +18,11 @@ _NAME_KEY = re.compile(r"\.(name|class_path|_target_)$")
 
 
 def show_config(sources: Sequence[str], schema: bool) -> None:
-    if schema:
-        print(json.dumps(json_schema(plan_of(read_layers(sources)).registry if sources else Registry()), indent=2))
+    with output_to_stderr():  # Plugins' validators run now.
+        plan = plan_of(read_layers(sources)) if sources or not schema else None
+    if schema or plan is None:
+        print(json.dumps(json_schema(plan.registry if plan else Registry()), indent=2))
         return
-    plan = plan_of(read_layers(sources))
     refuse_missing_starts(plan.stages)
     print(as_yaml(plan.document()), end="")
     unchecked = [_NAME_KEY.sub("", slot.origin.key) for slot in plan.slots() if slot.options is None]

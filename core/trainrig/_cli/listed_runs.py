@@ -102,4 +102,4 @@ def _job_states(folders: list[Path]) -> dict[Path, str]:
     from trainrig._registry.registry import Registry
 
     answers = Registry().manager.fire(JOB_STATES, folders=submitted)
-    return {folder: str(state) for answer in answers for folder, state in answer.items()}
+    return {folder: state for answer in filter(None, answers) for folder, state in answer.items()}

@@ -1,17 +1,17 @@
 """`engine list-plugins`."""
 
-import sys
 from collections.abc import Collection, Iterator
-from contextlib import redirect_stdout
 from typing import Any
 
 from trainrig._base.errors import ConfigError, suggest
+from trainrig._base.stdout import output_to_stderr
 from trainrig._base.terminal import say, say_items
 from trainrig._cli.plugin_commands import PluginCommands, loaded
 from trainrig._config.plan.sections import is_reserved, section_trouble
 from trainrig._registry.component import PATH_FIELDS
 from trainrig._registry.discovery import Plugin, missing_modules
 from trainrig._registry.imports import load
+from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.kinds import ALL_KINDS, KINDS
 from trainrig._registry.registry import Entry, Registry
 
@@ -98,17 +98,18 @@ def _faults(plugin: Plugin, registry: Registry) -> list[str]:
     available = [component for _, component in plugin.components if not missing_modules(component)]
     paths = [path for component in available for field in PATH_FIELDS if (path := getattr(component, field))]
     faults = []
-    with redirect_stdout(sys.stderr):
-        for path in paths:
-            try:
+    for path in paths:
+        try:
+            with isolated():
                 load(path)
-            except (Exception, SystemExit) as error:
-                faults.append(f"{path}: {type(error).__name__}: {error}")
-        for command in (each for each in registry.commands if each.plugin is plugin):
-            try:
+        except PluginFailed as failure:
+            faults.append(f"{path}: {failure}")
+    for command in (each for each in registry.commands if each.plugin is plugin):
+        try:
+            with output_to_stderr():
                 loaded(command, command.record.name)
-            except ConfigError as error:
-                faults.append(str(error))
+        except ConfigError as error:
+            faults.append(str(error))
     for section in registry.sections:
         if section.plugin is plugin and is_reserved(section.record.name):
             faults.append(str(section_trouble(section, registry)))

@@ -16,11 +16,13 @@ import typer
 from trainrig._base.errors import ConfigError, Interrupted, NotExact, RunFailed, explained
 from trainrig._base.exit import exit_at_once, skip_last_collection
 from trainrig._base.secrets import hide_secrets
+from trainrig._base.stdout import release_stdout, reserve_stdout
 from trainrig._base.terminal import forgive_output_errors, open_closed_streams, say, show_table
 from trainrig._registry.kinds import ALL_KINDS
 
 _WORK_LEFT = 75
 """sysexits.h's status for "try again later"."""
+_READ_BY_PROGRAMS = ("config", "list-plugins", "runs")
 
 
 def _new_app() -> typer.Typer:
@@ -214,6 +216,8 @@ def main() -> None:
 
         run_program(sys.argv[2:])  # A script gets the process as Python would give it, with nothing of what follows.
     open_closed_streams()
+    if sys.argv[1:] and sys.argv[1] in _READ_BY_PROGRAMS:
+        reserve_stdout()
     forgive_output_errors(in_run=False)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
@@ -242,6 +246,8 @@ def main() -> None:
         if hide_secrets(words := _last_words(error)) != words:  # wandb's excepthook would print it as it is.
             _exit(1, words)
         raise
+    finally:
+        release_stdout()
 
 
 def _run_command() -> None:

@@ -10,6 +10,7 @@ from trainrig._base.terminal import printable
 from trainrig._registry.component import Command
 from trainrig._registry.discovery import CORE
 from trainrig._registry.imports import load
+from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.registry import Given, Registry, spellings
 
 
@@ -67,13 +68,15 @@ def loaded(given: Given[Command], name: str) -> typer.Typer:
     command = given.record
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     try:
-        function = load(command.target)
+        with isolated(has_stdout=True):
+            function = load(command.target)
         if not inspect.isfunction(function):
             raise TypeError(f"it is a {type(function).__name__}, where a function is needed")
         app.command(name, help=inspect.getdoc(function) or printable(command.summary))(function)
         typer.main.get_command(app)
-    except (Exception, SystemExit) as error:
-        cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+    except Exception as error:
+        cause = str(error) if isinstance(error, PluginFailed) else f"{type(error).__name__}: {error}"
+        cause = cause.removeprefix("ConfigError: ")
         raise ConfigError(
             f"the command {command.name!r} of the plugin {given.plugin.name} is broken: {command.target}: {cause}"
         ) from error

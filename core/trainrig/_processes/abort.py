@@ -9,6 +9,7 @@ from types import FrameType
 
 from trainrig._base.errors import Interrupted, RunFailed
 from trainrig._base.exit import exit_at_once
+from trainrig._base.signals import Noted
 from trainrig._processes import loader_workers
 
 _WAKE = getattr(signal, "SIGURG", None)
@@ -35,7 +36,7 @@ class Abort:
     def installed(self) -> Iterator[None]:
         """Around the whole run, on the training thread."""
         self._can_wake = _WAKE is not None and threading.current_thread() is threading.main_thread()
-        before = signal.signal(signal.SIGURG, self._wake) if self._can_wake else None
+        before = signal.signal(signal.SIGURG, Noted(self._wake)) if self._can_wake else None
         try:
             with self.raised():
                 yield

@@ -11,12 +11,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
+from trainrig._base.signals import STOP_SIGNALS as STOP_SIGNALS
+from trainrig._base.signals import Noted
 from trainrig._folder import heartbeat
 from trainrig._processes import loader_workers
-
-_STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-STOP_SIGNALS = tuple(signal.Signals[name] for name in _STOP_NAMES if hasattr(signal, name))
-"""The signals that ask a run to save and stop."""
 
 OUT_OF_TIME = 14
 """Stands for `trainer.max_time` where a signal's number is expected. It is SIGALRM's."""
@@ -59,7 +57,7 @@ def handle_stop_signals(handler: Callable[[int, bool], None]) -> Iterator[None]:
     with ExitStack() as undo:
         for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-                undo.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
+                undo.callback(signal.signal, number, signal.signal(number, Noted(handle)) or signal.SIG_DFL)
         yield
 
 

@@ -84,13 +84,15 @@ class Component:
     """A logger that keeps to rank 0 by itself, as Lightning's do. Any other is built on rank 0 alone."""
 
     def __post_init__(self) -> None:
-        _check_name("component", self.name)
+        _check_labels("component", self)
         for field in PATH_FIELDS:
             if field == "target" or getattr(self, field) is not None:
                 _check_path(self, field)
         if self.options is not None:
             _check_options(self)
-        if isinstance(self.requires, str):
+        if isinstance(self.requires, str) or not all(
+            isinstance(x, str) and x[:1].isidentifier() for x in self.requires
+        ):
             raise TypeError(f"{self.name}: requires must be a list of module names")
         if self.interval not in ("step", "epoch"):
             raise ValueError(f"{self.name}: interval must be 'step' or 'epoch'")
@@ -106,7 +108,7 @@ class Command:
     summary: str = ""
 
     def __post_init__(self) -> None:
-        _check_name("command", self.name)
+        _check_labels("command", self)
         _check_path(self, "target")
 
 
@@ -119,13 +121,15 @@ class Section:
     summary: str = ""
 
     def __post_init__(self) -> None:
-        _check_name("section", self.name)
+        _check_labels("section", self)
         _check_options(self)
 
 
-def _check_name(what: str, name: str) -> None:
-    if not re.fullmatch(r"\w[\w-]*", name):
-        raise ValueError(f"A {what}'s name has only letters, digits, _ and -, unlike {name!r}")
+def _check_labels(what: str, record: Component | Command | Section) -> None:
+    if not re.fullmatch(r"\w[\w-]*", record.name):
+        raise ValueError(f"A {what}'s name has only letters, digits, _ and -, unlike {record.name!r}")
+    if not isinstance(record.summary, str):
+        raise TypeError(f"{record.name}: summary must be text, not {record.summary!r}")
 
 
 def _check_path(record: Component | Command, field: str) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
 
 if TYPE_CHECKING:
     from lightning.pytorch.accelerators import Accelerator
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from trainrig._registry.component import Options
 
 T = TypeVar("T")
+Purpose = Literal["train", "check", "trial", "verify", "evaluate"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,14 @@ class RunInfo:
     """The resolved config, without keys and tokens."""
     monitor: str | None = None
     """The metric that picks the best checkpoint."""
+    purpose: Purpose = "train"
+    """For `check`, `trial` and `verify`, the name, the version and the id are those of no real run."""
+
+
+def stand_in(run: RunInfo, purpose: Purpose, own_id: str | None = None) -> RunInfo:
+    """For work that keeps nothing. A plugin that files things by any of the three leaves a real run's alone."""
+    own_id = own_id or uuid.uuid4().hex[:12]
+    return replace(run, purpose=purpose, name=f"{purpose}-{run.name}", version=f"{purpose}-{own_id}", id=own_id)
 
 
 class Device(ABC):

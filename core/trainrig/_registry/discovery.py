@@ -1,30 +1,39 @@
 """Loads each plugin apart from the others, so that a bad one harms only itself."""
 
+import inspect
 import os
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pluggy
-from importlib_metadata import entry_points, version
+from importlib_metadata import EntryPoint
 
 from trainrig._base.errors import suggest
+from trainrig._base.signals import handlers_frozen
 from trainrig._base.terminal import notice
 from trainrig._registry import hooks
 from trainrig._registry.component import PATH_FIELDS, Component
 from trainrig._registry.imports import file_of, load_file
+from trainrig._registry.installed import Point, entry_points, own_version
+from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.kinds import KINDS
 
 DISABLE = "TRAINRIG_DISABLE_PLUGINS"
 CORE = "core"
 """The name of the plugin that ships with the core."""
 
+SLOW_SECONDS = 2.0
+"""A plugin that takes longer to load is named."""
+
+_GROUP = "trainrig"
 _ALL_HOOKS = (*hooks.RECORD_TYPES, *hooks.CALLED_ON_DEMAND)
 
 Status = Literal["ok", "disabled", "unavailable", "incompatible", "broken"]
@@ -41,6 +50,13 @@ class Plugin:
     """Empty unless the plugin is sound."""
     records: dict[str, list[Any]] = field(default_factory=dict)
     """What each of its hooks that list things gave, when it was called alone."""
+    other_names: list[str | None] = field(default_factory=list)
+    """The names and distributions of further entry points that lead to it."""
+
+    @property
+    def names(self) -> set[str]:
+        """All that it answers to."""
+        return {name for name in (self.name, self.distribution, *self.other_names) if name}
 
     @property
     def components(self) -> list[tuple[str, Component]]:
@@ -59,16 +75,25 @@ class _Incompatible(Exception):
 def discover(local_files: Sequence[Path] = ()) -> list[Plugin]:
     """The core, then the installed plugins by name, then the config's own."""
     disabled = {name.strip() for name in os.environ.get(DISABLE, "").split(",")} - {""}
-    plugins = []
-    for plugin, load in _candidates(local_files):
-        plugins.append(plugin)
-        if disabled & {plugin.name, plugin.distribution}:
-            plugin.status, plugin.detail = "disabled", f"named in {DISABLE}"
-        else:
-            _load(plugin, load)
-    for plugin, file in zip(plugins[len(plugins) - len(local_files) :], local_files, strict=True):
-        _localise(plugin, file)
-    known = {name for plugin in plugins for name in (plugin.name, plugin.distribution) if name}
+    plugins: list[Plugin] = []
+    by_functions: dict[frozenset[object], Plugin] = {}
+    checker = pluggy.PluginManager("trainrig")
+    checker.add_hookspecs(hooks)
+    with _Stopwatch() as stopwatch:
+        for plugin, load, file in _candidates(local_files):
+            if disabled & plugin.names:
+                plugin.status, plugin.detail = "disabled", f"named in {DISABLE}"
+            elif plugin.status == "ok":
+                stopwatch.time(plugin, partial(_load, plugin, load, checker))
+            # A config may name an installed plugin's file, and a package's old name may import all from its new one.
+            functions = frozenset(impl.function for impls in plugin.hooks.values() for impl in impls)
+            if functions and (first := by_functions.setdefault(functions, plugin)) is not plugin:
+                first.other_names += plugin.names
+                continue
+            if file:
+                _localise(plugin, file)
+            plugins.append(plugin)
+    known = {name for plugin in plugins for name in plugin.names}
     for name in sorted(disabled - known):
         notice(f"{DISABLE} names {name!r}, which is not installed. {suggest(name, known)}")
     return plugins
@@ -80,13 +105,63 @@ def missing_modules(component: Component) -> list[str]:
     return [top for top in tops if sys.modules.get(top) is None and find_spec(top) is None]
 
 
-def _candidates(local_files: Sequence[Path]) -> Iterator[tuple[Plugin, Callable[[], object]]]:
-    yield Plugin(CORE, "trainrig", version("trainrig")), partial(import_module, "trainrig._builtin")
-    found = [(point, point.dist) for point in entry_points(group="trainrig")]
-    for point, dist in sorted(found, key=lambda pair: (pair[0].name, pair[1].name if pair[1] else "")):
-        yield Plugin(point.name, dist.name if dist else None, dist.version if dist else None), point.load
+def _candidates(local_files: Sequence[Path]) -> Iterator[tuple[Plugin, Callable[[], object], Path | None]]:
+    yield Plugin(CORE, "trainrig", own_version()), partial(import_module, "trainrig._builtin"), None
+    by_target: dict[object, list[Point]] = {}
+    for point in entry_points(group=_GROUP):
+        by_target.setdefault(point if point.damage else point.target, []).append(point)
+    # Of several names for one module, that which is part of the module's own is shown.
+    groups = [sorted(same, key=lambda point: point.name not in point.target) for same in by_target.values()]
+    for point, *others in sorted(groups, key=lambda same: same[0].name):
+        plugin = Plugin(point.name, point.distribution, point.version)
+        plugin.other_names = [name for each in others for name in (each.name, each.distribution)]
+        if point.damage:
+            plugin.status, plugin.detail = "broken", point.damage
+        yield plugin, partial(_import, point), None
     for file in local_files:
-        yield Plugin(file.stem, None, None), partial(load_file, file)
+        yield Plugin(file.stem, None, None), partial(load_file, file), file
+
+
+def _import(point: Point) -> object:
+    return EntryPoint(point.name, point.target, _GROUP).load()
+
+
+class _Stopwatch:
+    """Names a slow plugin while it is still loading, since it may never finish."""
+
+    def __init__(self) -> None:
+        self._loading: list[tuple[Plugin, float]] = []
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="plugins", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._is_over.set()
+        self._thread.join()
+
+    def time(self, plugin: Plugin, load: Callable[[], None]) -> None:
+        self._loading = [(plugin, start := time.monotonic())]
+        load()
+        self._name_if_slow()  # C code may have kept the other thread from running.
+        self._loading = []
+        if (seconds := time.monotonic() - start) > SLOW_SECONDS:
+            plugin.detail = "; ".join(filter(None, [plugin.detail, f"it took {seconds:.1f} s to load"]))
+
+    def _watch(self) -> None:
+        while not self._is_over.wait(SLOW_SECONDS / 10):
+            self._name_if_slow()
+
+    def _name_if_slow(self) -> None:
+        for plugin, start in self._loading:
+            if time.monotonic() - start > SLOW_SECONDS and plugin.name != CORE:
+                self._loading = []
+                notice(
+                    f"The plugin {plugin.name} takes over {SLOW_SECONDS:g} s to load. Its entry module should import "
+                    f"nothing heavy. To leave it out, set {DISABLE}={plugin.name}"
+                )
 
 
 def _localise(plugin: Plugin, file: Path) -> None:
@@ -108,38 +183,45 @@ def _beside(file: Path, component: Component) -> Component:
     return replace(component, **anchored)
 
 
-def _load(plugin: Plugin, load: Callable[[], object]) -> None:
+def _load(plugin: Plugin, load: Callable[[], object], checker: pluggy.PluginManager) -> None:
     try:
-        with redirect_stdout(sys.stderr):  # A plugin that prints must not spoil JSON output.
+        with isolated(), handlers_frozen():
             module = load()
             if reason := getattr(module, "UNAVAILABLE", None):
                 plugin.status, plugin.detail = "unavailable", str(reason)
                 return
-            plugin.hooks, plugin.records = _checked_alone(module)
-        missing = sorted({name for _, each in plugin.components for name in missing_modules(each)})
-    except _Incompatible as error:
-        plugin.status, plugin.detail = "incompatible", str(error)
-    except SystemExit as error:
-        plugin.status, plugin.detail = "broken", f"it called sys.exit({error.code!r}) while loading"
-    except Exception as error:
-        plugin.status, plugin.detail = "broken", f"{type(error).__name__}: {error}"
+            plugin.hooks, plugin.records = _checked_alone(module, checker)
+            missing = sorted({name for _, each in plugin.components for name in missing_modules(each)})
+    except PluginFailed as failure:
+        plugin.hooks, plugin.records = {}, {}
+        is_misfit = isinstance(failure.__cause__, _Incompatible)
+        plugin.status, plugin.detail = (
+            ("incompatible", str(failure.__cause__)) if is_misfit else ("broken", str(failure))
+        )
     else:
         if missing:
             plugin.status, plugin.detail = "unavailable", f"needs {', '.join(missing)}: install it with pip"
+    finally:
+        for name, _ in checker.list_name_plugin():
+            checker.unregister(name=name)
 
 
-def _checked_alone(module: object) -> tuple[dict[str, list[pluggy.HookImpl]], dict[str, list[Any]]]:
+def _checked_alone(
+    module: object, manager: pluggy.PluginManager
+) -> tuple[dict[str, list[pluggy.HookImpl]], dict[str, list[Any]]]:
+    """`manager` has the specifications, and no other plugin."""
     wanted = getattr(module, "API_VERSION", hooks.API_VERSION)
     if wanted != hooks.API_VERSION:
         raise _Incompatible(f"it has API_VERSION {wanted!r}, and this trainrig has {hooks.API_VERSION}")
-    manager = pluggy.PluginManager("trainrig")
-    manager.add_hookspecs(hooks)
     try:
         manager.register(module)
     except pluggy.PluginValidationError as error:
         advice = "hooks take no arguments, and events only their own. "
         raise _Incompatible(advice + " ".join(str(error).split())) from error
-    for caller in manager.get_hookcallers(module) or []:
+    callers = manager.get_hookcallers(module) or []
+    for caller in callers:
+        for impl in caller.get_hookimpls():
+            _refuse_if_never_heard(module, caller, impl)
         if not caller.has_spec() and not all(each.optionalhook for each in caller.get_hookimpls()):
             hint = suggest(caller.name, _ALL_HOOKS)
             raise _Incompatible(f"there is no hook called {caller.name!r}. {hint}")
@@ -153,9 +235,31 @@ def _checked_alone(module: object) -> tuple[dict[str, list[pluggy.HookImpl]], di
             raise TypeError(f"{hook} lacks the @hookimpl decorator")
         if hook in impls and hook in hooks.RECORD_TYPES:
             records[hook] = _once_each(hook, hooks.checked_records(hook, hooks.flattened(caller())))
-    if not manager.get_hookcallers(module):
+    if not callers:
         raise TypeError(f"it has no function marked @hookimpl. The hooks: {', '.join(_ALL_HOOKS)}")
     return impls, records
+
+
+def _refuse_if_never_heard(module: object, caller: pluggy.HookCaller, impl: pluggy.HookImpl) -> None:
+    """pluggy takes these, and its call would then fail or do nothing."""
+    hook, function, code = caller.name, impl.function, inspect.unwrap(impl.function).__code__
+    if inspect.isclass(module) and inspect.isfunction(function) and code.co_varnames[:1] == ("self",):
+        raise _Incompatible(
+            f"its entry point is a class, and {hook} needs an instance. Add plugin = {module.__name__}() to the "
+            f"module, and write {module.__module__}:plugin as the entry point."
+        )
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise _Incompatible(f"{hook} is async, and nothing awaits a hook. Use a plain def that calls asyncio.run.")
+    if (
+        inspect.isgeneratorfunction(function)
+        and hook in hooks.CALLED_ON_DEMAND
+        and not (impl.wrapper or impl.hookwrapper)
+    ):
+        raise _Incompatible(f"{hook} yields, so a call does not run it. Use return, or @hookimpl(wrapper=True).")
+    given, defaults = caller.spec.argnames if caller.spec else (), inspect.unwrap(function).__kwdefaults__ or {}
+    for name in code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]:
+        if name in given or (name not in defaults and not hasattr(function, "__wrapped__")):
+            raise _Incompatible(f"{hook} takes {name} after a *, where a hook is given no argument. Remove the *.")
 
 
 def _once_each(hook: str, records: list[Any]) -> list[Any]:

@@ -151,6 +151,13 @@ def checked_records(hook: str, records: list[Any]) -> list[Any]:
     return records
 
 
+def checked_answer(hook: str, answer: Any) -> Any:
+    """What the engine reads of an answer, made while the plugin can still be blamed for it."""
+    if hook == JOB_STATES and answer is not None:
+        return {folder: str(state) for folder, state in answer.items()}
+    return answer
+
+
 def _refuse_idle_fields(kind: Kind, component: Component) -> None:
     for field in fields(component):
         if field.name in kind.refused_fields and getattr(component, field.name) != field.default:

@@ -1,9 +1,12 @@
 """The one pluggy manager that holds every sound plugin, so that wrappers and `tryfirst` work across them.
 
-It holds a guarded copy of each plugin's hooks. So a hook that raises is reported once, and the others still run.
+It holds a guarded copy of each plugin's hooks. Each call is `isolated`: one that raises is reported once, and the
+others still run.
 """
 
+import copy
 import functools
+import inspect
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
@@ -12,6 +15,7 @@ import pluggy
 from trainrig._base.terminal import notice
 from trainrig._registry import hooks
 from trainrig._registry.discovery import Plugin
+from trainrig._registry.isolation import PluginFailed, isolated
 
 
 class _Holder:
@@ -25,17 +29,22 @@ class _Holder:
 
 class Manager:
     def __init__(self, plugins: Sequence[Plugin]) -> None:
-        self._pluggy = pluggy.PluginManager("trainrig")
+        self.plugins, self._pluggy = plugins, pluggy.PluginManager("trainrig")
         self._pluggy.add_hookspecs(hooks)
         self._givers: dict[int, tuple[Any, Plugin]] = {}
         self._reported: set[tuple[int, str]] = set()
+        # A function that several plugins have imported is called for the first.
+        owners = {
+            (hook, x.function): each for each in reversed(plugins) for hook in each.hooks for x in each.hooks[hook]
+        }
         for plugin in reversed(plugins):  # pluggy calls the last one first.
             for hook, impls in plugin.hooks.items():
                 wrappers = [each for each in impls if each.wrapper or each.hookwrapper]
                 plain = [each for each in impls if each not in wrappers]
                 # The records of all its functions for one hook were gathered together.
                 for impl in (*(plain if hook in hooks.CALLED_ON_DEMAND else plain[:1]), *wrappers):
-                    self._pluggy.register(_Holder(hook, self._guarded(plugin, hook, impl)))
+                    if owners[hook, impl.function] is plugin or (hook in plugin.records and impl in plain):
+                        self._pluggy.register(_Holder(hook, self._guarded(plugin, hook, impl)))
 
     def records(self, hook: str) -> list[tuple[Any, Plugin]]:
         """What a hook that lists things gives, each with the plugin that it comes from."""
@@ -52,34 +61,48 @@ class Manager:
 
     def _guarded(self, plugin: Plugin, hook: str, impl: pluggy.HookImpl) -> Callable[..., Any]:
         function: Callable[..., Any] = impl.function
+        lists_records, is_event = hook in hooks.RECORD_TYPES, hook in hooks.EVENTS
 
         @functools.wraps(function)
-        def call(*arguments: Any) -> Any:
-            if hook not in hooks.CALLED_ON_DEMAND:  # It was called when the plugin was checked.
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if lists_records:  # It was called when the plugin was checked.
                 return self._credited(plugin, list(plugin.records[hook]))
             try:
-                return function(*arguments)
-            except (Exception, SystemExit) as error:
-                return self._report(plugin, hook, error)
+                with isolated(has_stdout=is_event):
+                    answer = function(*arguments, **keywords)
+                    if inspect.iscoroutine(answer):
+                        answer.close()
+                        raise TypeError("it returned a coroutine, and nothing awaits a hook. Call asyncio.run on it")
+                    return hooks.checked_answer(hook, answer)
+            except PluginFailed as failure:
+                return self._report(plugin, hook, failure)
 
         @functools.wraps(function)
-        def wrap(*arguments: Any) -> Generator[None, Any, Any]:
+        def wrap(*arguments: Any, **keywords: Any) -> Generator[None, Any, Any]:
             try:
-                wrapper = function(*arguments)
-                next(wrapper)
-            except (Exception, SystemExit) as error:
-                self._report(plugin, hook, error)
+                with isolated(has_stdout=is_event):
+                    next(wrapper := function(*arguments, **keywords))
+            except PluginFailed as failure:
+                self._report(plugin, hook, failure)
                 return (yield)
             inner = yield
+            result = inner.get_result() if impl.hookwrapper else inner
+            intact = [list(each) for each in result] if lists_records else copy.copy(result)
             try:
-                result = _finish(wrapper, inner)
-                if hook not in hooks.CALLED_ON_DEMAND:
-                    given = hooks.flattened(inner.get_result() if impl.hookwrapper else result)
-                    self._credited(plugin, hooks.checked_records(hook, given))
-                return result
-            except (Exception, SystemExit) as error:
-                self._report(plugin, hook, error)
-                return inner
+                with isolated(has_stdout=is_event):
+                    result = _finish(wrapper, inner)
+                    result = inner.get_result() if impl.hookwrapper else result
+                    if lists_records:
+                        result = [hooks.flattened([each]) for each in result]
+                        self._credited(plugin, hooks.checked_records(hook, hooks.flattened(result)))
+                    elif isinstance(result, list):
+                        result = [hooks.checked_answer(hook, each) for each in result]
+            except PluginFailed as failure:
+                self._report(plugin, hook, failure)
+                result = intact
+            if impl.hookwrapper:
+                inner.force_result(result)
+            return result
 
         return wrap if impl.wrapper or impl.hookwrapper else call
 
@@ -88,11 +111,11 @@ class Manager:
             self._givers.setdefault(id(record), (record, plugin))
         return records
 
-    def _report(self, plugin: Plugin, hook: str, error: BaseException) -> None:
+    def _report(self, plugin: Plugin, hook: str, failure: PluginFailed) -> None:
         if (id(plugin), hook) not in self._reported:
             self._reported.add((id(plugin), hook))
             notice(
-                f"The plugin {plugin.name} failed in {hook}: {type(error).__name__}: {error}. The engine goes on "
+                f"The plugin {plugin.name} failed in {hook}: {failure}. The engine goes on "
                 "without that call, and does not report its later failures."
             )
 

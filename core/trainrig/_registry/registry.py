@@ -6,9 +6,13 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from trainrig._base.errors import ConfigError, suggest
+from trainrig._base.terminal import notice
 from trainrig._registry.component import Command, Component, Section
+from trainrig._registry.contracts import Device
 from trainrig._registry.discovery import Plugin, discover, missing_modules
 from trainrig._registry.hooks import COMMANDS, SECTIONS
+from trainrig._registry.imports import load
+from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.kinds import KINDS
 from trainrig._registry.manager import Manager
 
@@ -57,6 +61,18 @@ class Registry:
     def usable(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries(kind) if not missing_modules(entry.component)]
 
+    def devices(self) -> list[tuple[Device, Entry]]:
+        """The hardware that strategies bring, but for any that does not load."""
+        found = []
+        for entry in self.usable("strategy"):
+            if entry.component.device:
+                try:
+                    with isolated():
+                        found.append((load(entry.component.device)(), entry))
+                except PluginFailed as failure:  # The command may not need that hardware at all.
+                    notice(f"The hardware of the plugin {entry.plugin.name} is left out: {failure}")
+        return found
+
     def set_defaults(self, kind: str, full_names: Sequence[str]) -> None:
         """Make these the kind's defaults, whatever the plugins say."""
         for index, entry in enumerate(self._entries):
@@ -70,7 +86,7 @@ class Registry:
         return [
             entry
             for entry in self.entries(kind)
-            if entry.component.name == bare and owner in ("", entry.plugin.name, entry.plugin.distribution)
+            if entry.component.name == bare and (not owner or owner in entry.plugin.names)
         ]
 
     def unique_name(self, entry: Entry) -> str:

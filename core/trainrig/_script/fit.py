@@ -300,8 +300,7 @@ class ScriptFit(Client):
         while self._durable_steps:
             step = self._durable_steps.pop(0)
             self._session.loggers.services.checkpoint_saved(step)
-            with self._undisturbed():
-                self._session.events.checkpoint_saved(self._session.checkpoints / LAST, step)
+            self._session.events.checkpoint_saved(self._session.checkpoints / LAST, step)
 
     def _undisturbed(self) -> AbstractContextManager[None]:
         return undisturbed(self._stage.device, self._fit.objects.device_index)

@@ -26,7 +26,7 @@ from trainrig._folder.record import RunRecord, Status, error_summary, read_recor
 from trainrig._folder.seeds import users_seed
 from trainrig._processes.signals import handle_stop_signals
 from trainrig._ranks.world import World
-from trainrig._registry.contracts import Device, RunInfo
+from trainrig._registry.contracts import Device, RunInfo, stand_in
 from trainrig._registry.imports import is_users_file, project
 from trainrig._registry.loading import loaded
 from trainrig._script.rehearsal import Rehearsal
@@ -66,7 +66,7 @@ class Session:
     def is_gone(self) -> bool:
         return self._has_folder and self.world.is_rank_zero and folders.id_of(self.folder) != self.record.id
 
-    def open(self, world: World, device: Device, hyperparameters: Mapping[str, Any]) -> None:
+    def open(self, world: World, device: Device, index: int, hyperparameters: Mapping[str, Any]) -> None:
         """All ranks call it for each fit. The others learn of any that the first has run alone."""
         self.world, run = world, self.run
         plan, is_rank_zero = run.plan, world.is_rank_zero
@@ -87,12 +87,9 @@ class Session:
             resumed_step=record.step,
             config=settings,
         )
-        self.events = Events(
-            plan.registry.manager,
-            self.info,
-            is_check=Rehearsal.of_this_process() is not None,
-            is_rank_zero=is_rank_zero,
-        )
+        if Rehearsal.of_this_process():
+            self.info = stand_in(self.info, "verify", record.id)
+        self.events = Events(plan.registry.manager, self.info, device_index=index, is_rank_zero=is_rank_zero)
         with project(plan.roots):
             added = build_loggers(plan, self.info, is_rank_zero=is_rank_zero)
         self.loggers = Loggers(self.info, added, is_rank_zero=is_rank_zero)

@@ -27,7 +27,6 @@ from trainrig._registry.imports import project
 from trainrig._script import description, ranks
 from trainrig._script.notes import FitNotes
 from trainrig._script.session import Session, stage_name
-from trainrig._state.randomness import seeded
 from trainrig._trainer.reporting.services import is_scalar
 
 _DEVICES = {each.name: each for each in (Cpu, Cuda, Mps)}
@@ -95,7 +94,7 @@ class Stage:
                 self.obstacle = obstacle
                 self.cannot_resume(obstacle)
             settle_versions(trainer, run)
-            session.open(self.world, self.device, loggable(self.module))
+            session.open(self.world, self.device, trainer.strategy.root_device.index or 0, loggable(self.module))
             if self.index < len(run.notes.fits):
                 undo.enter_context(script_loggers.overwriting_saved_config(trainer))
             self._take_place()
@@ -190,8 +189,7 @@ class Stage:
         session, self._has_metrics = self.session, False
         session.loggers.step = self.step
         if (row := session.metrics_log.write_row(self.name, epoch, self.step)) and session.events.may_end_run:
-            with seeded(None):
-                self.end_reason = self.end_reason or session.events.metrics_logged(row)
+            self.end_reason = self.end_reason or session.events.metrics_logged(row)
 
     def note_progress(self) -> None:
         record, stage, trainer = self.session.record, self.record, self.trainer

@@ -22,7 +22,7 @@ from trainrig._config.plan.slots import Slot
 from trainrig._folder.scratch import scratch_folder
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned
-from trainrig._registry.contracts import RunInfo, StageChanges
+from trainrig._registry.contracts import RunInfo, StageChanges, stand_in
 from trainrig._stages.length import stage_length
 from trainrig._stages.monitor import require_direction
 from trainrig._stages.schedules import Schedules
@@ -34,7 +34,7 @@ def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo) ->
     """The first stage shows its remaining faults as it starts. The later ones are rehearsed on a spare model."""
     problems = Problems()
     with scratch_folder() as folder:
-        run = replace(run, folder=folder)
+        run = replace(stand_in(run, "check"), folder=folder)
         for stage in stages:
             with problems.gathering():
                 _check_stage(objects, stage, run)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -75,15 +74,12 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
             return point.folder
 
         objects = RunObjects(plan, hardware, point.record.seed, store, throwaway=request.is_check)
-        run, stages = run_info(plan, hardware, point.record), plan.stages[point.stage :]
+        run, stages = run_info(plan, hardware, point.record, Path(), "train"), plan.stages[point.stage :]
         preflight(objects, stages, run)
         mention_tensor_cores(plan, hardware)
 
         opened = world.on_rank_zero(lambda: open_folder(objects, point, request, held))
-        run, last = (
-            replace(run, folder=opened.folder, version=opened.folder.name, id=opened.record.id),
-            opened.checkpoint,
-        )
+        run, last = run_info(plan, hardware, opened.record, opened.folder, request.purpose), opened.checkpoint
         try:
             with (
                 open_session(objects, run, opened.record, request, supervision, is_new=point.folder is None) as session,
@@ -155,7 +151,7 @@ def _finish_cut_off_run(
     if hardware.world.is_rank_zero and record.status != "finished":
         record.metrics |= latest_metrics(rewind_history(folder, record.step, point.history))
     objects = RunObjects(plan, hardware, record.seed, store)
-    run = replace(run_info(plan, hardware, record), folder=folder, version=folder.name)
+    run = run_info(plan, hardware, record, folder, request.purpose)
     with open_session(objects, run, record, request, supervision, is_new=False):
         pass
 

@@ -25,7 +25,7 @@ from trainrig._folder.history import latest_metrics, rewind_history
 from trainrig._folder.locks import locked
 from trainrig._folder.record import Best, RunRecord, checksum, is_record_sound, read_record
 from trainrig._folder.scratch import scratch_folder
-from trainrig._registry.contracts import RunInfo
+from trainrig._registry.contracts import Purpose, RunInfo, stand_in
 from trainrig._stages.resume_point import ResumePoint, hardware_facts
 
 
@@ -36,12 +36,11 @@ class OpenFolder:
     checkpoint: Path | None = None
 
 
-def run_info(plan: Plan, hardware: Hardware, record: RunRecord) -> RunInfo:
-    """Its folder and version are filled in once there is a folder."""
-    return RunInfo(
-        folder=Path(),
+def run_info(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path, purpose: Purpose) -> RunInfo:
+    run = RunInfo(
+        folder=folder,
         name=plan.keys.name,
-        version="",
+        version=folder.name,
         id=record.id,
         seed=record.seed,
         device=hardware.device,
@@ -49,13 +48,14 @@ def run_info(plan: Plan, hardware: Hardware, record: RunRecord) -> RunInfo:
         config=repeatable_config(plan, record),
         monitor=plan.stages[-1].keys.checkpoint.monitor,
     )
+    return run if purpose == "train" else stand_in(run, purpose, record.id)
 
 
 def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, held: ExitStack) -> OpenFolder:
     plan, hardware, record = objects.plan, objects.hardware, point.record
     if point.folder is None:
         parent = request.parent
-        if request.is_check and not request.is_parent_temporary:
+        if request.purpose == "check":
             parent = held.enter_context(scratch_folder()) / "check" / "check"
         folder = _create(objects, point, parent)
         held.enter_context(locked(folder))

@@ -60,7 +60,8 @@ def open_session(
 ) -> Iterator[Session]:
     world, status_before = objects.hardware.world, record.status
     keeper, signals, abort = RecordKeeper(record, objects, run, is_new=is_new), supervision.signals, supervision.abort
-    events = Events(objects.plan.registry.manager, run, is_check=request.is_check, is_rank_zero=world.is_rank_zero)
+    manager = objects.plan.registry.manager
+    events = Events(manager, run, device_index=objects.hardware.index, is_rank_zero=world.is_rank_zero)
 
     def finish(status: Status, error: BaseException | None = None) -> None:
         keeper.finish(status, error)

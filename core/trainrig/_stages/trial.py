@@ -23,7 +23,7 @@ from trainrig._folder.scratch import scratch_folder
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.patches import without_callbacks
 from trainrig._ranks.world import World
-from trainrig._registry.contracts import Device, RunInfo, Stage, StageChanges, Trial
+from trainrig._registry.contracts import Device, RunInfo, Stage, StageChanges, Trial, stand_in
 from trainrig._registry.imports import load
 from trainrig._stages.process_state import process_state_kept
 
@@ -103,7 +103,7 @@ class _PendingStage:
         with process_state_kept(plan, hardware), scratch_folder() as folder:
             if self.world_size > 1 and not dist.is_initialized():  # The user's code may count on a group.
                 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-            stage, run = plan.stages[self._index], replace(self._run, folder=folder)
+            stage, run = plan.stages[self._index], replace(stand_in(self._run, "trial"), folder=folder)
             setup = StageSetup(
                 RunObjects(plan, hardware, run.seed, FileStore(), throwaway=True),
                 stage,

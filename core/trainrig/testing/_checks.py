@@ -91,7 +91,9 @@ def check_listener(plugin: str, config: Config = None) -> None:
     plugins = make_plan(read_sources([tiny_config(Path()), config or {}])).registry.plugins
     _require(any(each.name == plugin and each.events for each in plugins), f"No plugin called {plugin} has a listener.")
     with _notices() as notices:
-        _require_exact_resume(config or {}, "A listener must not draw from the global random generators.")
+        _require_exact_resume(
+            config or {}, "A listener must keep no state in a global variable that training depends on."
+        )
     failures = [each for each in notices if each.startswith(f"The plugin {plugin} failed in ")]
     _require(not failures, "\n".join(failures))
 

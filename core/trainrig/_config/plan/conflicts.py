@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from trainrig._base.errors import suggest
 from trainrig._config.lightning_trainer import OUR_KEYS, REFUSED, is_default
 from trainrig._config.tree import Node, is_split
-from trainrig._registry.imports import load
 from trainrig._registry.registry import Registry
 
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda", "mps", "xpu")
@@ -36,8 +35,7 @@ def _hardware(tree: Node, registry: Registry) -> Iterator[str]:
     if accelerator is None or not isinstance(accelerator.value, str):
         return
     if accelerator.value not in _ACCELERATORS:
-        paths = [entry.component.device for entry in registry.usable("strategy")]
-        known = [*_ACCELERATORS, *(load(path).name for path in paths if path)]
+        known = [*_ACCELERATORS, *(device.name for device, _ in registry.devices())]
         if accelerator.value not in known:
             hint = suggest(accelerator.value, known)
             yield accelerator.origin.problem(f"no accelerator is called {accelerator.value!r}. {hint}")

@@ -1,12 +1,17 @@
 """A JSON Schema for editors, with the installed components and sections in it."""
 
+import json
 from typing import Any
 
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+from trainrig._base.terminal import notice
 from trainrig._config.plan.sections import sections_by_name
 from trainrig._config.plan.slots import COUNTS
 from trainrig._config.schema import ConfigKeys
 from trainrig._config.tree import slot_kind
 from trainrig._registry.component import Options
+from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.kinds import KINDS, kind_for_slot
 from trainrig._registry.registry import Registry
 
@@ -85,9 +90,26 @@ def _slot(kind: str, models: dict[str, Any], registry: Registry) -> dict[str, An
     return {"anyOf": [name, long_form, _WITH_TARGET]}
 
 
+class _OpenWhereUnknown(GenerateJsonSchema):
+    """An option of a type that JSON lacks, such as a function, may have any value."""
+
+    ignored_warning_kinds = GenerateJsonSchema.ignored_warning_kinds | {"non-serializable-default"}
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> JsonSchemaValue:
+        return {}
+
+
 def _options(model: type[Options], prefix: str, models: dict[str, Any]) -> dict[str, Any]:
     """The models within it are added to `models`, under names that start with the prefix."""
-    options = model.model_json_schema(ref_template=f"#/$defs/{prefix}{{model}}")
+    try:
+        with isolated():
+            made = model.model_json_schema(
+                ref_template=f"#/$defs/{prefix}{{model}}", schema_generator=_OpenWhereUnknown
+            )
+            options: dict[str, Any] = json.loads(json.dumps(made), parse_constant=lambda _: None)  # JSON has no inf.
+    except PluginFailed as failure:
+        notice(f"The schema leaves the options of {prefix.removesuffix('.')} open: {failure}")
+        return {}
     models.update({prefix + key: value for key, value in options.pop("$defs", {}).items()})
     options.pop("required", None)  # A stage may inherit them, and another file may have them.
     _allow_nulls(options)

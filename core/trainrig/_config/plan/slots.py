@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from trainrig._config.plan.unfilled import unfilled
 from trainrig._config.tree import KeyPath, Live, Node, Origin
 from trainrig._config.validate import validate, without_null_options
 from trainrig._registry.component import Component, Options
+from trainrig._registry.isolation import state_kept
 from trainrig._registry.kinds import kind_for_slot
 from trainrig._registry.registry import Entry, Registry
 
@@ -48,7 +50,8 @@ class Slot:
         if isinstance(self.target, Live):
             return self.target.value
         try:
-            return load_target(self.target, self.origin)
+            with state_kept() if self.component else nullcontext():  # A plugin's module may be imported now.
+                return load_target(self.target, self.origin)
         except ConfigError as error:
             if self.not_registered is None:
                 raise

@@ -16,6 +16,7 @@ from trainrig._config.runs.start_files import refuse_missing_starts, with_moved_
 from trainrig._folder import folder as folders
 from trainrig._folder.jobs import current_job, is_reserved
 from trainrig._folder.record import is_run, record_if_any
+from trainrig._registry.contracts import Purpose
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,12 +31,15 @@ class RunRequest:
     """What the run starts from if it is a new one."""
     new_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     """The id that the run gets if it is a new one, or a copy of another."""
-    is_check: bool = False
+    purpose: Purpose = "train"
     check_steps: int = 3
     """How many steps a check takes in each stage."""
-    is_parent_temporary: bool = False
-    """Otherwise a check makes a temporary folder for itself."""
     profiles: bool = False
+
+    @property
+    def is_check(self) -> bool:
+        """Whether it is short and keeps nothing, as `verify`'s runs are too."""
+        return self.purpose != "train"
 
     def folder(self) -> Path | None:
         """The run's folder, if it exists by now."""
@@ -78,7 +82,7 @@ def request_run(
         resumed=resumed,
         resumed_id=folders.id_of(resumed) if resumed else None,
         branch_of=None if branch_of is None or resumed else branch_source(branch_of),
-        is_check=is_check,
+        purpose="check" if is_check else "train",
         profiles=profiles,
     )
 

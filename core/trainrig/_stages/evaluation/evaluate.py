@@ -127,6 +127,7 @@ def _evaluation(
             resumed_step=max([record.step, *(row["step"] for row in read_history(place))]),  # Nothing logged is void.
             config=evaluation_config(plan, folder),
             monitor=stage.keys.checkpoint.monitor,
+            purpose="evaluate",
         )
         loggers = _loggers(plan, hardware, run, record, may_write=folder is not None)
         if moment := weights.moment:

@@ -43,7 +43,13 @@ def example_call(plan: Plan, folder: Path) -> Call:
     with process_state_kept(plan, hardware), scratch_folder() as scratch:
         objects = RunObjects(plan, hardware, record.seed, FileStore(), throwaway=True)
         run = RunInfo(
-            folder=scratch, name=record.name, version="", id=record.id, seed=record.seed, device=hardware.device
+            folder=scratch,
+            name=record.name,
+            version="",
+            id=record.id,
+            seed=record.seed,
+            device=hardware.device,
+            purpose="evaluate",
         )
         loggers = silent_loggers(plan, run)
         setup = StageSetup(objects, plan.stages[-1], run, StageChanges(), loggers=loggers, forced=_ONE_BATCH)

@@ -101,13 +101,7 @@ class _ShortRuns:
     def train(self, trace: Trace) -> Trace:
         """Every run has the same folder, as the user's objects may keep its path."""
         world, folder = self._hardware.world, self._parent / "v"
-        request = RunRequest(
-            parent=self._parent,
-            existed=self._parent,
-            is_check=True,
-            check_steps=STEPS_IN_STAGE,
-            is_parent_temporary=True,
-        )
+        request = RunRequest(parent=self._parent, existed=self._parent, purpose="verify", check_steps=STEPS_IN_STAGE)
         while not self._finishes(trace, request):
             request = replace(request, resumed=folder)
         if world.is_rank_zero:

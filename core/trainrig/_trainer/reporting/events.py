@@ -1,7 +1,8 @@
-"""Tells the plugins what happens in a run. Only rank 0 of a real run does."""
+"""Tells the plugins what happens in a run. Only rank 0 does, and not in a check."""
 
 import traceback
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,19 +11,27 @@ from trainrig._base.terminal import notice
 from trainrig._folder.record import Status
 from trainrig._ranks.world import is_in_event
 from trainrig._registry.contracts import RunInfo
+from trainrig._registry.isolation import training_on
 from trainrig._registry.manager import Manager
 from trainrig._trainer.reporting.services import Services
 
 
 class Events:
-    def __init__(self, manager: Manager, run: RunInfo, *, is_check: bool, is_rank_zero: bool) -> None:
-        self._manager, self._run, self._fires = manager, run, is_rank_zero and not is_check
+    def __init__(self, manager: Manager, run: RunInfo, *, device_index: int, is_rank_zero: bool) -> None:
+        self._manager, self._run, self._device_index = manager, run, device_index
+        is_heard = run.purpose in ("train", "verify")
+        self._is_rank_zero, self._fires = is_rank_zero, is_rank_zero and is_heard
         self._has_started = self._has_had_odd_answer = False
-        self.may_end_run = not is_check and manager.has_listeners("trainrig_metrics_logged")
+        self._training = ExitStack()
+        self.may_end_run = is_heard and manager.has_listeners("trainrig_metrics_logged")
         """The same on every rank."""
 
     def run_started(self) -> None:
         self._has_started = True
+        self._training.enter_context(training_on(self._run.device, self._device_index))
+        for plugin in self._manager.plugins if self._is_rank_zero else ():
+            if plugin.status in ("broken", "incompatible"):
+                notice(f"The plugin {plugin.name} hears nothing of this run, as it is {plugin.status}: {plugin.detail}")
         self._fire("trainrig_run_started")
 
     def stage_started(self, stage: str) -> None:
@@ -48,8 +57,10 @@ class Events:
         try:
             if self._has_started:
                 self._has_started = False
-                self._fire("trainrig_run_ended", status=status, error=error)
+                if self._run.purpose == "train":  # It can change no result, and verify's many ends are no news.
+                    self._fire("trainrig_run_ended", status=status, error=error)
         finally:
+            self._training.close()
             if self._fires:
                 Services.end(self._run, status, error)
 

@@ -16,6 +16,7 @@ from trainrig._checkpoints.hyperparameters import without_secrets
 from trainrig._folder import history
 from trainrig._lightning.patches import held_open
 from trainrig._registry.contracts import RunInfo
+from trainrig._registry.isolation import state_kept
 from trainrig._trainer.reporting import stock_mlflow
 from trainrig._trainer.reporting.services import ServiceLogger, Services, is_scalar
 from trainrig._trainer.reporting.silent import SilentLogger
@@ -49,16 +50,17 @@ class Loggers:
         opened, status = [], "failed"
         try:
             with ExitStack() as patches:
-                for logger in self._real:
-                    if follow_run_step := getattr(logger, "follow_run_step", None):
-                        follow_run_step(lambda: self.step)
-                    if hyperparameters is not None and isinstance(logger, MLFlowLogger):
-                        stock_mlflow.log_hyperparameters(logger, hyperparameters)
-                    elif hyperparameters is not None:
-                        logger.log_hyperparams(dict(hyperparameters))
-                    opened.append(logger)
-                if hyperparameters is not None:
-                    self.services.start()
+                with state_kept():
+                    for logger in self._real:
+                        if follow_run_step := getattr(logger, "follow_run_step", None):
+                            follow_run_step(lambda: self.step)
+                        if hyperparameters is not None and isinstance(logger, MLFlowLogger):
+                            stock_mlflow.log_hyperparameters(logger, hyperparameters)
+                        elif hyperparameters is not None:
+                            logger.log_hyperparams(dict(hyperparameters))
+                        opened.append(logger)
+                    if hyperparameters is not None:
+                        self.services.start()
                 if self._is_rank_zero:
                     for logger in (*self.shown, self.spare):
                         patches.enter_context(self._routed(logger))
@@ -83,7 +85,8 @@ class Loggers:
 
     def log_graph(self, module: Any) -> None:
         for logger in self._real:
-            logger.log_graph(module)
+            with state_kept():
+                logger.log_graph(module)
 
     def save(self) -> None:
         for logger in self._real:
@@ -138,7 +141,8 @@ class Loggers:
     def _guarded(self, logger: Logger, method: Callable[..., Any], *arguments: Any) -> None:
         label, start = type(logger).__name__, time.perf_counter()
         try:
-            method(*arguments)
+            with state_kept():
+                method(*arguments)
         except Exception as error:
             if id(logger) not in self._failed:
                 self._failed.add(id(logger))

@@ -1,0 +1,120 @@
+"""The guard around a plugin's code: its import, and each call of one of its hooks. It imports no torch."""
+
+import os
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import NamedTuple
+
+from trainrig._base.errors import Interrupted
+from trainrig._base.import_hooks import when_imported
+from trainrig._base.signals import signals_kept
+from trainrig._base.stdout import output_to_stderr
+from trainrig._registry.contracts import Device
+
+_SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
+"""Lightning's `seed_everything` sets them, and a run follows them."""
+
+
+class PluginFailed(Exception):
+    """Says what the plugin has raised, which is its cause."""
+
+
+class _Training(NamedTuple):
+    thread: int
+    device: Device
+    index: int
+
+
+_trainings: dict[object, _Training] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_trainings.clear)  # A fork cannot use the device.
+
+
+@contextmanager
+def isolated(*, has_stdout: bool = False) -> Iterator[None]:
+    """What the block raises becomes `PluginFailed`, unless a signal is the reason. What it prints goes to stderr."""
+    with signals_kept(), state_kept(), nullcontext() if has_stdout else output_to_stderr():
+        try:
+            yield
+        except Interrupted:  # Of a run or an evaluation that the plugin has started.
+            raise
+        except BaseException as error:
+            raise PluginFailed(_described(error)) from error
+
+
+@contextmanager
+def state_kept() -> Iterator[None]:
+    """Leave the working folder and the global generators as they were found."""
+    with ExitStack() as undo:
+        with suppress(FileNotFoundError):  # It has been deleted.
+            undo.callback(_return_to, os.getcwd())
+        own = [each for each in list(_trainings.values()) if each.thread == threading.get_ident()]
+        if own or not _trainings:  # Otherwise we would take back what the training thread draws meanwhile.
+            for _, device, index in own:
+                if (state := device.rng_state(index)) is not None:
+                    undo.callback(device.set_rng_state, state, index)
+            for name in _SEED_VARIABLES:
+                undo.callback(_put_back, name, os.environ.get(name))
+            undo.callback(random.setstate, random.getstate())
+            # The block may be the first to import them.
+            when_imported("numpy.random", partial(_keep_numpy, undo))
+            when_imported("torch", partial(_keep_torch, undo))
+        yield
+
+
+@contextmanager
+def training_on(device: Device, index: int) -> Iterator[None]:
+    """Tells `state_kept` that this thread trains, and with which device's generator."""
+    _trainings[key := object()] = _Training(threading.get_ident(), device, index)
+    try:
+        yield
+    finally:
+        _trainings.pop(key, None)
+
+
+def _keep_numpy(undo: ExitStack) -> None:
+    module = sys.modules["numpy.random"]
+    state = module.get_state(legacy=False)
+    if "key" in state["state"]:  # NumPy reads it back a word at a time, and from a list three times as fast.
+        state["state"]["key"] = state["state"]["key"].tolist()
+    undo.callback(module.set_state, state)
+
+
+def _keep_torch(undo: ExitStack) -> None:
+    torch = sys.modules["torch"]
+    seed, state, has_grad = torch.initial_seed(), torch.get_rng_state(), torch.is_grad_enabled()
+
+    @undo.callback
+    def put_back() -> None:
+        if torch.initial_seed() != seed:  # Seeding reaches every device, also one that is not in use yet.
+            torch.manual_seed(seed)
+        torch.set_rng_state(state)
+        torch.set_grad_enabled(has_grad)
+
+
+def _put_back(variable: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(variable, None)
+    else:
+        os.environ[variable] = value
+
+
+def _return_to(folder: str) -> None:
+    with suppress(FileNotFoundError):
+        if os.getcwd() == folder:
+            return
+    with suppress(FileNotFoundError):
+        os.chdir(folder)
+
+
+def _described(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"it called sys.exit({error.code!r})"
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:  # Its `__str__` is the plugin's code too.
+        return type(error).__name__
