@@ -4,8 +4,9 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from trainrig._config.tree import Node, Origin
 from trainrig._registry.imports import is_users_file
 from trainrig._registry.kinds import KINDS
 from trainrig._registry.old_package import IMPORTED_FIRST, is_from_old_package
+from trainrig._registry.usage import as_data
 
 PRODUCTS: dict[str, type] = {
     "model": torch.nn.Module,
@@ -65,6 +67,9 @@ def build(slot: Slot, roots: Sequence[Path], **supplied: Callable[[], Any]) -> A
     with blamed_on(slot.origin, roots, slot.name):
         positional, arguments = _bind(slot, target, ArgumentReader(), also_given=supplied).build()
         arguments = dict(slot.options or {}) | arguments
+        for name, value in slot.entry.kept_defaults.items() if slot.entry and slot.options is None else ():
+            if name in signature.named and name not in [*arguments, *list(signature.named)[: len(positional)]]:
+                arguments |= _kept_default(signature.named[name], value)
         for name, supply in supplied.items():
             if name in signature.named and slot.args.get(name) is None:
                 arguments[name] = supply()
@@ -73,7 +78,31 @@ def build(slot: Slot, roots: Sequence[Path], **supplied: Callable[[], Any]) -> A
         else:
             product = target(*positional, **arguments)
     _check_product(slot, product)
+    if slot.entry and slot.kind in ("callback", "module"):
+        _keep_state_keys(slot, product)
     return product
+
+
+def _kept_default(parameter: inspect.Parameter, kept: Any) -> dict[str, Any]:
+    """The argument that gives a target the default which the run began with, if it has another now."""
+    with suppress(ValueError):
+        if as_data(parameter.default) == kept:
+            return {}
+    kind = type(parameter.default)
+    return {parameter.name: kind(kept) if kept is not None and issubclass(kind, tuple | Path | Enum) else kept}
+
+
+def _keep_state_keys(slot: Slot, product: Any) -> None:
+    """Checkpoints have a callback's or DataModule's state under its class's name, which a plugin may change.
+
+    For the rest of the run, the object then answers to the earlier name.
+    """
+    cls, usage = type(product), slot.same_usage()
+    if usage and (usage.class_name, usage.state_key) != (cls.__qualname__, getattr(product, "state_key", None)):
+        names = {"__module__": cls.__module__, "__qualname__": usage.class_name, "__slots__": ()}
+        names |= {"state_key": usage.state_key} if usage.state_key else {}
+        product.__class__ = type(cls)(str(usage.class_name).rpartition(".")[2], (cls,), names)
+    slot.built.update(class_name=type(product).__qualname__, state_key=getattr(product, "state_key", None))
 
 
 def is_supplied(slot: Slot, name: str) -> bool:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import notice
 from trainrig._config.plan.plan import Plan
-from trainrig._config.plan.slots import Slot, component_slot
+from trainrig._config.plan.slots import Slot, component_slot, the_default
 from trainrig._ranks import slurm
 from trainrig._ranks.devices import Cpu, Cuda, Mps
 from trainrig._ranks.world import World, existing_world
 from trainrig._registry.catalogue import install_command
+from trainrig._registry.component import Component
 from trainrig._registry.contracts import Device
 from trainrig._registry.imports import load
 from trainrig._registry.isolation import PluginFailed, isolated
@@ -44,7 +45,7 @@ class Hardware:
 def resolve_hardware(plan: Plan) -> Hardware:
     world = existing_world()
     device, owner = _device(plan)
-    can_spread = _is_parallel(plan.strategy) if plan.strategy else bool(_default_launcher(plan)) and owner is None
+    can_spread = _is_parallel(plan.strategy) if plan.strategy else bool(_default_launchers(plan)) and owner is None
     indices = _indices(plan, device, world, can_spread)
     nodes = plan.keys.num_nodes or (world.size // world.local_size if world else 1)
     size = len(indices) * nodes
@@ -70,15 +71,26 @@ def check_processes(plan: Plan) -> None:
         _fitting_devices(plan)
 
 
+def _default_launchers(plan: Plan) -> list[Entry]:
+    return plan.registry.best_defaults("strategy", _launches)
+
+
+def _launches(component: Component) -> bool:
+    return component.launcher is not None
+
+
 def _default_launcher(plan: Plan) -> Entry | None:
-    entries = plan.registry.usable("strategy")
-    return next((each for each in entries if each.component.launcher and each.component.default), None)
+    """The strategy for several processes. A run keeps the one that it has had."""
+    run, origin = plan.tree.origin.run, plan.tree.origin.child("strategy")
+    for usage in run.components if run and not plan.strategy else ():
+        if usage.is_default and (cause := plan.registry.lost.get(("strategy", f"{usage.plugin}/{usage.name}"))):
+            raise origin.error(f"{cause} Or set another strategy.")
+    return the_default("strategy", plan.registry, origin, _launches)
 
 
 def _strategy(plan: Plan, size: int, owner: Entry | None) -> tuple[Slot, str | None]:
     """The strategy for so many processes, and what starts or joins them."""
-    launcher = _default_launcher(plan)
-    strategy = plan.strategy or _default_strategy(plan, owner or (launcher if size > 1 else None))
+    strategy = plan.strategy or _default_strategy(plan, owner or (_default_launcher(plan) if size > 1 else None))
     own_launcher = strategy.component.launcher if strategy.component else None
     if size == 1 or own_launcher:
         return strategy, own_launcher
@@ -88,7 +100,9 @@ def _strategy(plan: Plan, size: int, owner: Entry | None) -> tuple[Slot, str | N
     for key in ("process_group_backend", "timeout", "start_method"):
         if node := strategy.args.get(key):
             raise node.origin.error("the engine starts the ranks and their group. Use the options of strategy: ddp.")
-    if launcher is None:
+    # The strategy is settled, and only its processes are left to start. That is what our own launcher is for.
+    launchers = sorted(_default_launchers(plan), key=lambda each: each.plugin.name != "ddp")
+    if (launcher := next(iter(launchers), None)) is None:
         known = next((plugin for plugin in plan.registry.plugins if plugin.name == "ddp"), None)
         fix = f"which is {known.status}: {known.detail}" if known else f"from: {install_command('ddp')}"
         raise plan.error(f"{size} processes need the plugin trainrig-ddp, {fix}", "devices")

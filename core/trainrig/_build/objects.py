@@ -16,11 +16,13 @@ from trainrig._build.construct import build
 from trainrig._build.hardware import Hardware
 from trainrig._build.kept_splits import KeptSplits
 from trainrig._build.loaders import as_loader
+from trainrig._build.optimizer import optimizer_slot
 from trainrig._build.plain import PlainModule
 from trainrig._build.precision import widen_trained_weights
 from trainrig._checkpoints.store import CheckpointStore
 from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.plan.slots import Slot
+from trainrig._config.runs.components import Placed
 from trainrig._config.tree import Live
 from trainrig._data.draws import Draws
 from trainrig._registry.imports import load
@@ -61,6 +63,14 @@ class RunObjects:
         self._handed_out: set[str] = set()
         self._datasets: dict[str, Any] = {}
         self._unused: dict[tuple[int, str], Any] = {}
+
+    def slots_in_use(self) -> list[Placed]:
+        """With the strategy and the optimizers that the engine has chosen."""
+        found = self.plan.placed_slots() + ([] if self.plan.strategy else [(None, "strategy", self.hardware.strategy)])
+        for stage in self.plan.stages:
+            if stage.optimizer is None and (default := optimizer_slot(self.plan, stage, self.model)):
+                found.append((stage.name, "optimizer", default))
+        return found
 
     def keep_splits(self, stage: StagePlan, saved: Mapping[str, Any], job: str, *, is_resumed: bool = False) -> None:
         """From now on, a split that has no seed is the one that the run has drawn before."""

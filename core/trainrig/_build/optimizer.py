@@ -13,7 +13,7 @@ from torch import nn
 from trainrig._build.construct import build
 from trainrig._build.parameters import Patterns, named_parameters
 from trainrig._config.plan.plan import Plan, StagePlan
-from trainrig._config.plan.slots import Slot, component_slot
+from trainrig._config.plan.slots import Slot, default_optimizer
 from trainrig._ranks.shards import local
 from trainrig._registry.contracts import RunInfo
 
@@ -30,8 +30,7 @@ def optimizer_slot(plan: Plan, stage: StagePlan, model: nn.Module) -> Slot | Non
         )
     if has_own or stage.optimizer:
         return stage.optimizer
-    defaults = [entry for entry in plan.registry.usable("optimizer") if entry.component.default]
-    return component_slot(defaults[-1], stage.tree.origin.child("optimizer"))  # A plugin's wins over the core's.
+    return default_optimizer(plan.registry, stage.tree.origin.child("optimizer"))
 
 
 def build_optimizer(

@@ -11,9 +11,8 @@ from trainrig._build.hardware import check_processes, resolve_hardware
 from trainrig._cli.run import Run
 from trainrig._config.live import holds_modules
 from trainrig._config.plan.plan import Plan
-from trainrig._config.plan.planner import plan_of
+from trainrig._config.runs.as_trained import as_trained, plan_to_train
 from trainrig._config.runs.changes import changes
-from trainrig._config.runs.defaults import with_defaults_of
 from trainrig._config.runs.freezing import freeze, watching_opens
 from trainrig._config.runs.parent import sources_of
 from trainrig._config.runs.request import RunRequest, destination, request_run
@@ -37,7 +36,7 @@ class Engine:
         """Use `Engine.from_config`."""
         open_closed_streams()  # Before a sweep or a launcher opens pipes, which would take their place.
         self._layers = layers
-        self._plan: Plan = plan_of(layers, like._plan.registry if like else None)
+        self._plan: Plan = plan_to_train(layers, like._plan.registry if like else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self._layers,)
@@ -67,7 +66,7 @@ class Engine:
 
     def differences(self, earlier: Mapping[str, Any]) -> list[str]:
         """A line for each setting that makes this train otherwise than an earlier `config` did."""
-        found = changes(earlier, self.config, len(self._plan.stages) + 1, self._plan.tree)
+        found = changes(earlier, self.config, len(self._plan.stages) + 1, self._plan)
         return [str(change) for change in found if not change.allowed]
 
     def new_seed(self) -> int:
@@ -144,12 +143,11 @@ class Engine:
         """For work that belongs to no run, and so has no recorded seed."""
         refuse_missing_starts(self._plan.stages)
         seed = users_seed() if self._plan.keys.seed < 0 else None
-        return self._plan if seed is None else self.with_overrides(f"seed={seed}")._plan
+        return as_trained(self._plan if seed is None else self.with_overrides(f"seed={seed}")._plan, None)
 
     def _launch(self, request: RunRequest) -> Path:
         require_copies()  # A sweep's job has read its config long before.
-        earlier = request.branch_of.folder if request.branch_of else request.resumed
-        plan = with_start_versions(with_defaults_of(earlier, self._plan), earlier)
+        plan = with_start_versions(as_trained(self._plan, request.earlier), request.earlier)
         before = record_if_any(request.resumed) if request.resumed else None
         try:
             folder: Path = launch(plan, "trainrig._stages.run:train", request=request)

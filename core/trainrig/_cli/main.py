@@ -172,10 +172,19 @@ def list_plugins(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     kind: Kind = None,
     check: Annotated[bool, typer.Option("--check", help="Import every target too.")] = False,
+    run: Annotated[
+        Path | None, typer.Option("--run", metavar="RUN", help="Show what a run has used, and what differs here.")
+    ] = None,
 ) -> None:
     """List the plugins, with their status and what they give."""
     from trainrig._cli.listing import plugin_rows, show_plugins
 
+    if run:
+        from trainrig._cli.run_plugins import show_run
+
+        if check:
+            raise ConfigError("--check is for the installed plugins, and does not go with --run. Use one.")
+        return show_run(run, kind, as_json)
     rows = plugin_rows(kind, check, _own_commands())
     if as_json:
         print(json.dumps(rows, indent=2))

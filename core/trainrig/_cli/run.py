@@ -90,6 +90,11 @@ class Run:
         return current_record(self._own_folder).model_dump()
 
     @property
+    def components(self) -> list[dict[str, Any]]:
+        """What each slot has resolved to: its `slot`, `stage`, `name`, `target`, `plugin`, `versions` and `options`."""
+        return [each.model_dump() for each in read_record(self._own_folder).components]
+
+    @property
     def parent(self) -> Run | None:
         """The run that this one is a branch of, also if it has moved within the work_dir. None if it is gone."""
         return Run(folder) if (folder := parent_of(self._own_folder)) else None

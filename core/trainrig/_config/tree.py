@@ -6,10 +6,13 @@ import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainrig._base.errors import ConfigError
 from trainrig._base.secrets import hide_secrets
+
+if TYPE_CHECKING:
+    from trainrig._folder.record import RunRecord
 
 KeyPath = tuple[Any, ...]
 
@@ -29,6 +32,8 @@ class Origin:
     """The file is the config.yaml of a run folder."""
     is_override: bool = False
     """An override has put the value here, though it may have been written elsewhere."""
+    run: RunRecord | None = field(default=None, compare=False, repr=False)
+    """At the root of a config that resumes, repeats or evaluates a run: its record, which says what the names mean."""
 
     def child(self, key: object, line: int | None = None, *, index: bool = False) -> Origin:
         label = f"{self.key}[{key}]" if index else f"{self.key}.{key}".removeprefix(".")

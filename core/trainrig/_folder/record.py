@@ -15,6 +15,7 @@ from trainrig._base.errors import ConfigError
 from trainrig._base.secrets import hide_secrets
 from trainrig._base.terminal import notice
 from trainrig._folder.atomic import write_text
+from trainrig._registry.usage import Usage
 
 FORMAT = 1
 
@@ -101,6 +102,9 @@ class RunRecord(_Section):
     hardware: dict[str, Any] = {}
     versions: dict[str, str] = {}
     plugins: dict[str, str | None] = {}
+    components: list[Usage] = []
+    plugin_checksums: dict[str, dict[str, str]] = {}
+    """By plugin and file, for those that have given a component."""
     git_commit: str | None = None
     job: Job | None = None
     """The SLURM job that trained it last."""

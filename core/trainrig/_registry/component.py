@@ -62,6 +62,10 @@ class Component:
     """Without it, arguments are checked against the target's signature."""
     summary: str = ""
     _: KW_ONLY
+    aliases: Sequence[str] = ()
+    """Its earlier names. Configs and runs that use one keep working."""
+    callbacks: Sequence[str] = ()
+    """Callbacks that it cannot work without, by name or import path. Each is added unless the config has it."""
     requires: Sequence[str] = ()
     """Modules without which the component is unavailable."""
     default: bool = False
@@ -85,6 +89,12 @@ class Component:
 
     def __post_init__(self) -> None:
         _check_labels("component", self)
+        for field in ("aliases", "callbacks"):
+            names = getattr(self, field)
+            if isinstance(names, str) or not all(isinstance(each, str) for each in names):
+                raise TypeError(f"{self.name}: {field} must be a list of names")
+        for name in self.aliases:
+            _check_name("component", name)
         for field in PATH_FIELDS:
             if field == "target" or getattr(self, field) is not None:
                 _check_path(self, field)
@@ -96,6 +106,10 @@ class Component:
             raise TypeError(f"{self.name}: requires must be a list of module names")
         if self.interval not in ("step", "epoch"):
             raise ValueError(f"{self.name}: interval must be 'step' or 'epoch'")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
 
 
 @dataclass(frozen=True)

@@ -265,6 +265,7 @@ def _refuse_if_never_heard(module: object, caller: pluggy.HookCaller, impl: plug
 def _once_each(hook: str, records: list[Any]) -> list[Any]:
     by_name: dict[str, Any] = {}
     for record in records:
-        if by_name.setdefault(record.name, record) is not record:
-            raise ValueError(f"{hook} gives {record.name!r} twice")
-    return list(by_name.values())
+        for name in getattr(record, "names", [record.name]):
+            if by_name.setdefault(name, record) is not record:
+                raise ValueError(f"{hook} gives {name!r} twice")
+    return list({id(record): record for record in records}.values())

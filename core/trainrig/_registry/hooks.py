@@ -162,3 +162,5 @@ def _refuse_idle_fields(kind: Kind, component: Component) -> None:
     for field in fields(component):
         if field.name in kind.refused_fields and getattr(component, field.name) != field.default:
             raise ValueError(f"{component.name}: {field.name} has no meaning for a {kind.name}. Remove it")
+    if component.callbacks and kind.name in ("strategy", "optimizer") and (component.default or component.device):
+        raise ValueError(f"{component.name}: a {kind.name} that the engine may choose by itself cannot bring callbacks")

@@ -1,20 +1,21 @@
 """Looks components, commands and sections up by name."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from trainrig._base.errors import ConfigError, suggest
 from trainrig._base.terminal import notice
 from trainrig._registry.component import Command, Component, Section
 from trainrig._registry.contracts import Device
-from trainrig._registry.discovery import Plugin, discover, missing_modules
+from trainrig._registry.discovery import CORE, Plugin, discover, missing_modules
 from trainrig._registry.hooks import COMMANDS, SECTIONS
 from trainrig._registry.imports import load
 from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.kinds import KINDS
 from trainrig._registry.manager import Manager
+from trainrig._registry.usage import Usage, under_todays_names
 
 Record = TypeVar("Record", Command, Section)
 
@@ -24,6 +25,18 @@ class Entry:
     kind: str
     component: Component
     plugin: Plugin
+    earlier: tuple[Usage, ...] | None = field(default=None, compare=False)
+    """How the run that is being resumed or evaluated has used it. None if it has not."""
+
+    @property
+    def kept_defaults(self) -> dict[str, Any]:
+        """Those that the run began with."""
+        return under_todays_names(self.earlier[0].defaults, self.component.options) if self.earlier else {}
+
+    @property
+    def owners(self) -> set[str | None]:
+        """What may stand before the slash in its name."""
+        return {*self.plugin.names, *(each.plugin for each in self.earlier or ())}
 
     @property
     def full_name(self) -> str:
@@ -54,6 +67,8 @@ class Registry:
         self._entries = [Entry(kind.name, *given) for kind in KINDS.values() for given in records(kind.hook)]
         self.commands: list[Given[Command]] = [Given(*given) for given in records(COMMANDS)]
         self.sections: list[Given[Section]] = [Given(*given) for given in records(SECTIONS)]
+        self.lost: dict[tuple[str, str], str] = {}
+        """By kind and name, why a component of the run that is being resumed or evaluated is not there."""
 
     def entries(self, kind: str | None = None) -> list[Entry]:
         return [entry for entry in self._entries if kind in (None, entry.kind)]
@@ -80,14 +95,31 @@ class Registry:
                 component = replace(entry.component, default=entry.full_name in full_names)
                 self._entries[index] = replace(entry, component=component)
 
+    def best_defaults(self, kind: str, wanted: Callable[[Component], object] = bool) -> list[Entry]:
+        """Where one is needed: the run's own wins, and a plugin's wins over the core's. More than one is a clash."""
+        found = [each for each in self.usable(kind) if each.component.default and wanted(each.component)]
+        found = [each for each in found if each.earlier is not None] or found
+        return [each for each in found if each.plugin.name != CORE] or found
+
+    def keep(self, entry: Entry) -> None:
+        """Put it in the place of the entry of its name, or add it."""
+        places = [(each.kind, each.full_name, each.plugin.distribution) for each in (*self._entries, entry)]
+        index = places.index(places[-1])
+        self._entries[index : index + 1] = [entry]
+
+    def forget(self, kind: str, name: str) -> None:
+        self._entries = [each for each in self._entries if each.kind != kind or name not in each.component.names]
+
     def matching(self, kind: str | None, name: str) -> list[Entry]:
-        """The components that answer to `name` or to `plugin/name`."""
+        """The components that answer to `name` or to `plugin/name`. The run's own win, and names win over aliases."""
         owner, _, bare = name.rpartition("/")
-        return [
+        found = [
             entry
             for entry in self.entries(kind)
-            if entry.component.name == bare and (not owner or owner in entry.plugin.names)
+            if bare in entry.component.names and (not owner or owner in entry.owners)
         ]
+        found = [entry for entry in found if entry.earlier is not None] or found
+        return [entry for entry in found if entry.component.name == bare] or found
 
     def unique_name(self, entry: Entry) -> str:
         """The shortest name that picks this component."""

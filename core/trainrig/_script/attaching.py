@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from trainrig._base.errors import ConfigError
 from trainrig._base.import_hooks import when_imported
 from trainrig._base.terminal import notice
+from trainrig._config.runs.as_trained import as_trained
 from trainrig._registry.old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._script import ranks
 from trainrig._script.rehearsal import Rehearsal
@@ -102,7 +103,7 @@ def _run_for(settings: Settings, *, joins: bool) -> ScriptRun:
     run = _runs.get((Path(plan.keys.work_dir, plan.keys.name), plan.keys.version))
     is_settled = run and (run.fits or not resume or run.is_asked_to_resume)
     if run and is_settled and (run.is_scoped or (joins and run.takes_more_fits)):
-        run.plan = plan
+        run.plan = as_trained(plan, run.resumed)
         return run
     run = ScriptRun(plan, resume=resume)
     if command_line:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from trainrig._base.errors import ConfigError, Interrupted
 from trainrig._config.plan.plan import Plan
+from trainrig._config.runs.as_trained import as_trained
 from trainrig._folder import folder as folders
 from trainrig._folder.record import Status, is_run, read_record
 from trainrig._script import ranks
@@ -30,6 +31,7 @@ class ScriptRun:
         self.parent = Path(plan.keys.work_dir, plan.keys.name)
         self.resumed = self._folder_to_resume()
         self.notes = self._notes_of(self.resumed) if self.resumed else ScriptNotes()
+        self.plan = as_trained(plan, self.resumed)
         self.seeds: dict[int, Seeds] = {}
         """Those of this process under its rank, if `engine run` has seeded it."""
         self.arguments: list[str] | None = None

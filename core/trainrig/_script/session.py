@@ -17,6 +17,7 @@ from trainrig._checkpoints.reading import as_last, newest_sound, read_state
 from trainrig._checkpoints.store import LAST
 from trainrig._config.record import flattened
 from trainrig._config.runs import source
+from trainrig._config.runs.components import differences, note_components
 from trainrig._config.runs.provenance import note_provenance
 from trainrig._folder import folder as folders
 from trainrig._folder.atomic import clear_partials
@@ -189,8 +190,13 @@ class Session:
         run.notes.arguments = run.arguments or run.notes.arguments
         if self.world.is_rank_zero:
             plan = replace(run.plan, roots=(*_scripts_folder(), *run.plan.roots))
+            slots = [(None, key, slot) for _, key, slot in plan.placed_slots() if key != "model"]
             if not self._has_written:
+                for line in differences(record, plan.registry, slots) if run.resumed else ():
+                    notice(line)
                 note_provenance(plan, record, self.folder)
+            with project(run.plan.roots):
+                note_components(plan, record, slots)
             _note_loaded_files(plan.roots)
             files = source.Source(plan, record)
             if edited := files.differences(self.folder / source.FOLDER):

@@ -8,8 +8,8 @@ from typing import Any
 
 from trainrig._base.errors import ConfigError, suggest
 from trainrig._config.plan.plan import Plan
-from trainrig._config.plan.planner import plan_of
 from trainrig._config.plan.sections import sections_by_name
+from trainrig._config.runs.as_trained import plan_to_train
 from trainrig._config.schema import CONFIG_KEYS
 from trainrig._config.sources import Source, read_layers
 from trainrig._config.tree import Node
@@ -43,7 +43,7 @@ class Settings:
             raise ConfigError(*problems)
         if not any(layer.get("plugins") for layer in given):  # A config's message would offer all of a config's keys.
             _refuse_unknown_keys(given)
-        return plan_of(layers)
+        return plan_to_train(layers)
 
 
 def name_of_main() -> str:

@@ -34,6 +34,7 @@ from trainrig._folder.fingerprint import fingerprint
 from trainrig._folder.history import Mark
 from trainrig._folder.record import Parent, StageRecord, read_record, record_if_any
 from trainrig._lightning.stock_counters import is_lightnings
+from trainrig._registry.registry import Registry
 from trainrig._stages import resume_point
 from trainrig._stages.branch_stock import translated
 from trainrig._stages.inheritance import Inheritance
@@ -61,7 +62,7 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
         raise plan.error(f"{file} is from stage {saved.stage + 1}, and this config has {len(plan.stages)}.", "stages")
 
     stage, before = plan.stages[saved.stage], config_file.read_config(folder).plain()
-    changed = changes(before, repeatable_config(plan, record), saved.stage, plan.tree)
+    changed = changes(before, repeatable_config(plan, record), saved.stage, plan)
     changed = with_moved_starts(changed, plan, saved.stages)
     refuse_missing_starts(plan.stages[saved.stage + 1 :])
     source = file
@@ -80,7 +81,7 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
     note.scores_compare = not note.has(f"{_MEANING_OF_SCORES}|loss")
     saved, ranked = _with_ranking(saved, note, store, folder, (file, source), is_over=first > stage.index)
     if first == stage.index:
-        saved = _with_changes(saved, note, stage, before, repeatable_config(plan, record))
+        saved = _with_changes(saved, note, stage, before, repeatable_config(plan, record), plan.registry)
     begun = [each.model_copy(update={"name": plan.stages[index].name}) for index, each in enumerate(saved.stages)]
     saved = replace(saved, stages=begun, run=record.identity(), branch=note if first == stage.index else None)
 
@@ -229,14 +230,21 @@ def _ranked(store: CheckpointStore, folder: Path, name: str, given: tuple[Path, 
 
 
 def _with_changes(
-    saved: StageState, note: BranchNote, stage: StagePlan, before: Mapping[str, Any], now: Mapping[str, Any]
+    saved: StageState,
+    note: BranchNote,
+    stage: StagePlan,
+    before: Mapping[str, Any],
+    now: Mapping[str, Any],
+    registry: Registry,
 ) -> StageState:
     if stage.weights and note.has("start_from"):
         raise stage.error("--from gives the weights. Remove one of the two.", "start_from")
     if note.has("callbacks"):
         for index, slot in enumerate(stage.callbacks):
             name = recorded(Node(slot.target, slot.origin)) if isinstance(slot.target, Live) else slot.name
-            if not has_callback(before, now, stage.index, name, recorded(slot.args)):
+            name = registry.unique_name(slot.entry) if slot.entry else name
+            is_kept = slot.brought_by and slot.same_usage()
+            if not (is_kept or has_callback(before, now, stage.index, name, recorded(slot.args), registry)):
                 note.new_callbacks.append(index)
     record, ranks = saved.stages[-1], saved.ranks
     if note.has("loss"):

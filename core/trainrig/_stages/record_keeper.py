@@ -11,6 +11,7 @@ from trainrig._base.terminal import notice
 from trainrig._build.objects import RunObjects
 from trainrig._checkpoints.store import Destination
 from trainrig._checkpoints.users_files import kept_by_users
+from trainrig._config.runs.components import usages
 from trainrig._config.runs.config_file import keep_spare
 from trainrig._config.runs.source import Source, keep_source
 from trainrig._folder.folder import check_is_own
@@ -47,7 +48,9 @@ class RecordKeeper:
         if self._is_rank_zero and not self._is_described:
             with self._writing():
                 keep_spare(self._folder)  # It stands in if a kill comes between the new config and its checksum.
-                describe_run(self._objects.plan, self._objects.hardware, record, self._folder)
+                describe_run(self._objects, record, self._folder)
+        elif self._is_rank_zero:  # The stage's objects are built by now.
+            record.components = usages(self._objects.plan, record, self._objects.slots_in_use())
         if self._is_rank_zero and self._source is None:
             self._source = Source(self._objects.plan, record)
             if self._source.checksums() != record.source_checksums:

@@ -24,6 +24,7 @@ from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.record import as_yaml
 from trainrig._config.runs import config_file
 from trainrig._config.runs.changes import Change, changes, refuse_changes
+from trainrig._config.runs.components import differences
 from trainrig._config.runs.config_file import repeatable_config
 from trainrig._config.runs.source import Source
 from trainrig._config.runs.start_files import refuse_missing_starts, replaced_starts, with_moved_starts
@@ -147,7 +148,7 @@ def _lost_config(plan: Plan, record: RunRecord, folder: Path) -> str | None:
 def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageState | None) -> list[Change]:
     before = config_file.read_config(folder).plain()
     try:
-        changed = changes(before, repeatable_config(plan, record), saved.stage if saved else -1, plan.tree)
+        changed = changes(before, repeatable_config(plan, record), saved.stage if saved else -1, plan)
     except (ValueError, TypeError, AttributeError) as error:  # Unlike the plan, it has not been through the schema.
         raise config_file.damaged_config(folder, error_summary(error)) from error
     if saved:
@@ -229,6 +230,9 @@ def remarks_on(
         remarks.append(
             f"These files differ from the run's copy in source/, and are used as they are now: {listed(edited)}"
         )
+    if run := plan.tree.origin.run:
+        slots = [*plan.placed_slots(), (None, "strategy", hardware.strategy)]
+        remarks += differences(run, plan.registry, slots)
     is_longer = saved and first == saved.stage and any(is_length(change) for change in changed)
     if saved and saved.closed_with and is_longer:
         remarks.append(

@@ -14,6 +14,7 @@ from trainrig._checkpoints.top_k import ranked_name
 from trainrig._config.plan.plan import Plan
 from trainrig._config.record import as_yaml, live_keys
 from trainrig._config.runs import config_file
+from trainrig._config.runs.components import note_components
 from trainrig._config.runs.config_file import repeatable_config
 from trainrig._config.runs.parent import last_place
 from trainrig._config.runs.provenance import note_provenance
@@ -102,8 +103,10 @@ def report_finished(point: ResumePoint) -> None:
     say(f"{folder} has already finished, at step {record.step}. Nothing was changed. {how}")
 
 
-def describe_run(plan: Plan, hardware: Hardware, record: RunRecord, folder: Path) -> None:
+def describe_run(objects: RunObjects, record: RunRecord, folder: Path) -> None:
     """Write config.yaml and source/, and note in the record what the run is now running on."""
+    plan, hardware = objects.plan, objects.hardware
+    note_components(plan, record, objects.slots_in_use())
     keep_source(Source(plan, record), record, folder)
     config = as_yaml(repeatable_config(plan, record))
     write_text(folder / config_file.FILE, config)
@@ -123,7 +126,7 @@ def _create(objects: RunObjects, point: ResumePoint, parent: Path) -> Path:
                 record.metrics = point.inheritance.write(objects.store, folder)
             except OSError as error:
                 raise ConfigError(f"cannot copy the parent's state into {parent}: {error.strerror}.") from error
-        describe_run(plan, objects.hardware, record, folder)
+        describe_run(objects, record, folder)
         folders.place_after_others(record, parent)
         record.write(folder)
 

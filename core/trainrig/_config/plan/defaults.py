@@ -17,6 +17,7 @@ _KEYS = {
     "sampler": "sampler",
     "optimizer": "optimizer",
 }
+_ADDED = "the default"
 
 
 def defaults_in_use(stages: list[Node], registry: Registry) -> dict[str, list[str]]:
@@ -34,7 +35,20 @@ def append_to_defaults(tree: Node, registry: Registry) -> None:
         defaults = [entry for entry in registry.usable(path[-1].removesuffix("s")) if entry.component.default]
         added = [name.value for item in node.value if (name := item.get("name"))]
         names = [name for name in map(registry.unique_name, defaults) if name not in added]
-        node.value = [*(Node({"name": Node(name, node.origin)}, node.origin) for name in names), *node.value]
+        origin = node.origin.child(_ADDED)
+        node.value = [*(Node({"name": Node(name, origin)}, origin) for name in names), *node.value]
+    for path, node in list(tree.walk()) if tree.origin.run else ():
+        if isinstance(node.value, list) and path[-1] in _KEYS.values():
+            kind = path[-1].removesuffix("s")
+            node.value = [item for item in node.value if not _is_new_default(kind, item, registry)]
+
+
+def _is_new_default(kind: str, item: Node, registry: Registry) -> bool:
+    if not (item.origin.key.endswith(_ADDED) and (name := item.get("name"))):
+        return False
+    if is_new := all(entry.earlier is None for entry in registry.matching(kind, name.value)):
+        notice(f"The default {kind} {name.value} is left out, because the run began without it.")
+    return is_new
 
 
 def apply_recorded_defaults(tree: Node, stages: list[Node], registry: Registry, problems: Problems) -> None:
@@ -49,14 +63,17 @@ def apply_recorded_defaults(tree: Node, stages: list[Node], registry: Registry, 
     for kind in defaults_in_use(stages, registry):
         if kind not in recorded:
             continue
-        installed = {entry.full_name for entry in registry.usable(kind)}
+        usable = registry.usable(kind)
+        installed = {name: x for name in recorded[kind] for x in registry.matching(kind, name) if x in usable}
         for name in (name for name in recorded[kind] if name not in installed):
+            version = tree.origin.run.plugins.get(name.rpartition("/")[0]) if tree.origin.run else None
             cause = f"the run began with the default {kind} {name}, which is not available now."
+            that = f"that plugin ({version} has trained the run)" if version else "that plugin"
             if kind == "logger":
                 notice(node.origin.problem(f"{cause} It goes on without."))
             else:
-                problems.add(node.origin.problem(f"{cause} Install that plugin, or set {_KEYS[kind]}."))
-        registry.set_defaults(kind, [name for name in recorded[kind] if name in installed])
+                problems.add(node.origin.problem(f"{cause} Install {that}, or set {_KEYS[kind]}."))
+        registry.set_defaults(kind, [entry.full_name for entry in installed.values()])
 
 
 def _leaves_open(stage: Node, kind: str) -> bool:

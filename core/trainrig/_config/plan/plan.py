@@ -68,11 +68,18 @@ class StagePlan:
         return self.tree.nearest(*path).origin.error(message)
 
     def slots(self) -> Iterator[Slot]:
-        yield from filter(None, (self.loss, self.data_module, self.collate, self.train_collate))
-        yield from filter(None, (self.sampler, self.optimizer))
-        if isinstance(self.weight_by, Slot):
-            yield self.weight_by
-        yield from (*self.metrics.values(), *self.splits.values(), *self.schedulers, *self.callbacks)
+        return (slot for _, slot in self.keyed_slots())
+
+    def keyed_slots(self) -> list[tuple[str, Slot]]:
+        data = {"module": self.data_module, "collate": self.collate, "train_collate": self.train_collate}
+        found = [("loss", self.loss), *((f"data.{key}", slot) for key, slot in data.items())]
+        others = [*found, ("sampler", self.sampler), ("optimizer", self.optimizer), ("weight_by", self.weight_by)]
+        return [
+            *((key, slot) for key, slot in others if isinstance(slot, Slot)),
+            *((f"metrics.{key}", slot) for key, slot in self.metrics.items()),
+            *((f"data.{key}", slot) for key, slot in self.splits.items()),
+            *((f"{slot.kind}s", slot) for slot in (*self.schedulers, *self.callbacks)),
+        ]
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,8 @@ class Plan:
     strategy: Slot | None
     loggers: tuple[Slot, ...]
     stages: tuple[StagePlan, ...]
+    unless_resumed: ConfigError | None = None
+    """Why the config can only go on with a run that exists, such as a name that two plugins have given since."""
 
     def error(self, message: str, *path: Any) -> ConfigError:
         return self.tree.nearest(*path).origin.error(message)
@@ -94,6 +103,12 @@ class Plan:
         yield from filter(None, (self.model, self.strategy, *self.loggers))
         for stage in self.stages:
             yield from stage.slots()
+
+    def placed_slots(self) -> list[tuple[str | None, str, Slot]]:
+        """Each with its stage, unless it is the whole run's, and its key."""
+        whole = [("model", self.model), ("strategy", self.strategy), *(("loggers", each) for each in self.loggers)]
+        of_stages = [(stage.name, key, slot) for stage in self.stages for key, slot in stage.keyed_slots()]
+        return [*((None, key, slot) for key, slot in whole if slot), *of_stages]
 
     @property
     def saves_trained_only(self) -> bool:

@@ -1,5 +1,7 @@
 """Checks structure, names and options, and reports every problem at once."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from trainrig._base.errors import ConfigError, Problems, dotted
@@ -11,9 +13,10 @@ from trainrig._config.merge import stage_trees
 from trainrig._config.plan.class_names import resolve_class_names
 from trainrig._config.plan.conflicts import conflicts
 from trainrig._config.plan.defaults import append_to_defaults, apply_recorded_defaults
+from trainrig._config.plan.earlier import keep_components
 from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.plan.sections import check_sections, sections_by_name
-from trainrig._config.plan.slots import Slot, component_slot, read_slot
+from trainrig._config.plan.slots import Slot, brought_callbacks, component_slot, read_slot, the_default
 from trainrig._config.plan.unfilled import unfilled_paths
 from trainrig._config.record import LIVE
 from trainrig._config.resolve import imports_of, references, resolve
@@ -27,10 +30,12 @@ from trainrig._registry.imports import file_of, import_root, project
 from trainrig._registry.registry import Registry
 
 
-def plan_of(layers: Layers, like: Registry | None = None) -> Plan:
+def plan_of(
+    layers: Layers, like: Registry | None = None, make: Callable[[Node, Registry | None], Plan] | None = None
+) -> Plan:
     config = merged(layers)
     try:
-        plan = make_plan(config.tree, like)
+        plan = (make or make_plan)(config.tree, like)
     except ConfigError as error:
         error.args += tuple(config.hints)
         raise
@@ -63,6 +68,8 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
         if plugin.distribution is None and plugin.status in ("broken", "incompatible"):
             place = tree.nearest("plugins").origin
             problems.add(place.problem(f"{plugin.name} is {plugin.status}: {plugin.detail}"))
+    if tree.origin.run:
+        keep_components(registry, tree.origin.run)
     append_to_defaults(tree, registry)
     sections = sections_by_name(registry)
     with problems.gathering():
@@ -88,7 +95,9 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
         problems.raise_any()
 
     assert model is not None
-    plans = tuple(stage.stage_plan(index, alone=not keys.stages) for index, stage in enumerate(stages))
+    whole = [model, *filter(None, [strategy_slot]), *loggers]
+    plans = tuple(stage.stage_plan(index, whole, alone=not keys.stages) for index, stage in enumerate(stages))
+    problems.raise_any()
     return Plan(keys, tree, registry, roots, model, strategy_slot, loggers, plans)
 
 
@@ -156,23 +165,27 @@ class _Slots:
                     found.append(component_slot(entry, self.tree.origin.child(f"the default {kind}")))
         return tuple(found)
 
+    def default_sampler(self) -> Slot | None:
+        origin = self.tree.origin.child("the default sampler")
+        return component_slot(entry, origin) if (entry := the_default("sampler", self._registry, origin)) else None
+
     def check_all(self) -> None:
         for path, _ in self.tree.walk():
             if path[:1] not in (("model",), ("strategy",), ("loggers",)):
                 self.one(*path)
 
-    def stage_plan(self, index: int, alone: bool) -> StagePlan:
+    def stage_plan(self, index: int, whole: list[Slot], alone: bool) -> StagePlan:
+        """`whole` has the slots of the whole run, whose components may bring callbacks."""
         own = {key: value for key, value in settings_of(self.tree).items() if key in StageKeys.model_fields}
         keys = validate(StageKeys, self.tree, own)
         data = self.tree.get("data")
         splits = {key: self.one("data", key) for key in (data.children() if data else ()) if is_split(key)}
         metrics = {name: self.one("metrics", name) for name in keys.metrics}
         has_order = keys.sampler or keys.data.shuffle is not None
-        callbacks = sorted(self.several("callbacks"), key=lambda s: s.component.order if s.component else 0)
         schedulers, weight_by = self.several("schedulers"), self.one("weight_by")
         if not keys.schedulers:  # Any that there are, are plugins' defaults.
             keys = keys.model_copy(update={"schedulers": [SchedulerKeys() for _ in schedulers]})
-        return StagePlan(
+        plan = StagePlan(
             name=keys.name or ("main" if alone else f"stage{index + 1}"),
             index=index,
             keys=keys,
@@ -184,8 +197,10 @@ class _Slots:
             data_module=self.one("data", "module"),
             collate=self.one("data", "collate"),
             train_collate=self.one("data", "train_collate"),
-            sampler=self.one("sampler") if has_order else next(iter(self.defaults("sampler")), None),
+            sampler=self.one("sampler") if has_order else self.default_sampler(),
             optimizer=self.one("optimizer"),
             schedulers=schedulers,
-            callbacks=tuple(callbacks),
+            callbacks=self.several("callbacks"),
         )
+        callbacks = [*plan.callbacks, *brought_callbacks([*whole, *plan.slots()], self._registry)]
+        return replace(plan, callbacks=tuple(sorted(callbacks, key=lambda s: s.component.order if s.component else 0)))

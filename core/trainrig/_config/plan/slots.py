@@ -1,7 +1,7 @@
 """Turns a slot's name into a target, and checks its arguments against the component's options."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,12 +15,16 @@ from trainrig._config.calls import read_arguments
 from trainrig._config.merge import ALWAYS_PARTIAL
 from trainrig._config.plan.class_names import defining_module, load_target, no_import_path
 from trainrig._config.plan.unfilled import unfilled
+from trainrig._config.record import recorded
+from trainrig._config.secrets import placeholders
 from trainrig._config.tree import KeyPath, Live, Node, Origin
 from trainrig._config.validate import validate, without_null_options
 from trainrig._registry.component import Component, Options
+from trainrig._registry.discovery import CORE
 from trainrig._registry.isolation import state_kept
 from trainrig._registry.kinds import kind_for_slot
 from trainrig._registry.registry import Entry, Registry
+from trainrig._registry.usage import Usage, as_data, defaults_of, under_todays_names, with_defaults
 
 FUNCTION_KINDS = ("loss", "metric", "collate", "weight_by")
 COUNTS = ("samples", "tokens", "next_tokens")
@@ -37,7 +41,7 @@ class Slot:
     origin: Origin
     is_ref: bool = False
     """The target is used as it is, uncalled."""
-    component: Component | None = None
+    entry: Entry | None = None
     options: Options | None = None
     is_default: bool = False
     """The config gives its arguments, and leaves its name to the engine."""
@@ -45,6 +49,40 @@ class Slot:
     """For a bare name that might have been a plugin's: why it is not, in case the imports lack it too."""
     unset: Mapping[str, Node] = field(default_factory=dict)
     """The arguments that are null, and so left to the target's defaults. Their names are still checked."""
+    brought_by: str | None = None
+    """For a callback that the config does not name: the component that needs it."""
+    built: dict[str, Any] = field(default_factory=dict, compare=False)
+    """Once its object is built, the `class_name` and `state_key` under which checkpoints have its state."""
+
+    @property
+    def component(self) -> Component | None:
+        return self.entry.component if self.entry else None
+
+    def recorded_options(self) -> dict[str, Any]:
+        """The validated options, or the arguments where there are none, without secrets and live objects."""
+        model, start = type(self.options) if self.options else None, (f"{self.kind}s", 0, "args")
+        withheld = {path[len(start)] for path in placeholders(self.args, start)}
+        shown = under_todays_names({key: recorded(self.args.value[key], (*start, key)) for key in withheld}, model)
+        found: dict[str, Any] = {}
+        # A default that is not recorded, such as a text from the environment, is not recorded as a value either.
+        known = {*self.options.model_fields_set, *defaults_of(type(self.options))} if self.options else self.args.value
+        for name, value in dict(self.options or self.args.plain()).items():
+            try:
+                found[name] = (shown.get(name) or as_data(value, name)) if name in known else "<default>"
+            except ValueError as stand_in:
+                found[name] = str(stand_in)
+        return found
+
+    def same_usage(self) -> Usage | None:
+        """Where the run has had this component with these options."""
+        if not (self.entry and self.entry.earlier):
+            return None
+        now = self.entry.kept_defaults | self.recorded_options()
+        for usage in (each for each in self.entry.earlier if each.class_name):
+            before = under_todays_names(usage.options, self.entry.component.options)
+            if all(now.get(name, value) == value for name, value in before.items()):
+                return usage
+        return None
 
     def load(self) -> Any:
         if isinstance(self.target, Live):
@@ -68,9 +106,7 @@ def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
     if read_arguments(args).is_partial and kind not in (*FUNCTION_KINDS, *ALWAYS_PARTIAL):
         raise args.value["_partial_"].origin.error(f"the engine needs the {kind} itself, not a partial. Remove this.")
     if kind == "optimizer" and not (name or ref):
-        defaults = [entry for entry in registry.usable(kind) if entry.component.default]
-        slot = component_slot(defaults[-1], node.origin, args)  # A plugin's wins over the core's.
-        return replace(slot, is_default=True)
+        return replace(default_optimizer(registry, node.origin, args), is_default=True)
     if (target := name or ref) is None:
         raise node.origin.error(f"this {kind} has no name. Write {{name: NAME, args: {{...}}}}.")
     if isinstance(target.value, Live):
@@ -89,6 +125,41 @@ def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
     return _named_slot(kind, target.value, args, target.origin, registry)
 
 
+def the_default(
+    kind: str, registry: Registry, origin: Origin, wanted: Callable[[Component], object] = bool
+) -> Entry | None:
+    """For a kind of which a run takes one."""
+    found = registry.best_defaults(kind, wanted)
+    if len(found) > 1:
+        choices = " or ".join(f"{kind}={registry.unique_name(each)}" for each in found)
+        owners = " and ".join(each.full_name for each in found)
+        raise origin.error(f"{owners} are each the default {kind}, and a run takes one. Choose it: {choices}")
+    return next(iter(found), None)
+
+
+def default_optimizer(registry: Registry, origin: Origin, args: Node | None = None) -> Slot:
+    entry = the_default("optimizer", registry, origin) or registry.find("optimizer", f"{CORE}/adamw")
+    return component_slot(entry, origin, args)
+
+
+def brought_callbacks(slots: Sequence[Slot], registry: Registry) -> list[Slot]:
+    """Those that the slots' components cannot work without, and that are not among the slots."""
+    present = list(slots)
+    for slot in present:  # It grows, since a callback may bring others.
+        for name in slot.entry.component.callbacks if slot.entry else ():
+            assert slot.entry is not None
+            origin, own = slot.origin.child(f"its callback {name}"), f"{slot.entry.plugin.name}/{name}"
+            node = Node({"name": Node(own if registry.matching("callback", own) else name, origin)}, origin)
+            new = replace(read_slot("callback", node, registry), brought_by=slot.entry.full_name)
+            if not any(each.kind == "callback" and _is_same_component(each, new) for each in present):
+                present.append(new)
+    return present[len(slots) :]
+
+
+def _is_same_component(one: Slot, other: Slot) -> bool:
+    return one.entry is other.entry if one.entry and other.entry else one.target == other.target
+
+
 def _count_slot(name: Node, args: Node) -> Slot:
     if name.value not in COUNTS:
         hint = suggest(name.value, COUNTS)
@@ -101,6 +172,8 @@ def _count_slot(name: Node, args: Node) -> Slot:
 def _named_slot(slot_kind: str, name: str, args: Node, origin: Origin, registry: Registry) -> Slot:
     """A registered name, or else a bare name from the config's `imports`."""
     kind, is_class = kind_for_slot(slot_kind), name[:1].isupper()
+    if kind and (cause := registry.lost.get((kind.name, name))):
+        raise origin.error(cause)
     if kind is None or not registry.matching(kind.name, name):
         # A lower-case name is a misspelt registered one, except where users name functions of their own.
         may_be_imported = kind is None or is_class or kind.is_users
@@ -124,27 +197,27 @@ def _named_slot(slot_kind: str, name: str, args: Node, origin: Origin, registry:
 
 def component_slot(entry: Entry, origin: Origin, args: Node | None = None) -> Slot:
     component, args = entry.component, args or Node({}, origin)
-    slot = Slot(entry.kind, component.name, component.target, args, origin, component=component)
+    slot = Slot(entry.kind, component.name, component.target, args, origin, entry=entry)
     if component.options is not None:
-        return replace(slot, options=read_options(component.options, args))
+        return replace(slot, options=read_options(component.options, args, entry.kept_defaults))
     given = {key: node for key, node in args.value.items() if node.value is not None}
     unset = {key: node for key, node in args.value.items() if key not in given and not node.origin.is_recorded}
     return replace(slot, args=Node(given, args.origin), unset=unset)
 
 
-def read_options(model: type[Options], node: Node) -> Options:
-    """Check a mapping against typed options. The paths among them become absolute, in the tree too."""
-    options = _validated(model, node)
-    paths = [child for path in _paths_in(options) if (child := node.get(*path))]
+def read_options(model: type[Options], node: Node, kept: Mapping[str, Any] | None = None) -> Options:
+    """Check a mapping against typed options, with a run's `kept` defaults. Paths become absolute, in the tree too."""
+
+    def validated() -> Options:
+        return validate(model, node, with_defaults(without_null_options(node.plain(), model), model, kept or {}))
+
+    options, given = validated(), Node(under_todays_names(node.children(), model), node.origin)
+    paths = [child for path in _paths_in(options) if (child := given.get(*path))]
     for child in paths:
         if problem := unfilled(child):
             raise ConfigError(problem)
         child.anchor_path()
-    return _validated(model, node) if paths else options
-
-
-def _validated(model: type[Options], node: Node) -> Options:
-    return validate(model, node, without_null_options(node.plain(), model))
+    return validated() if paths else options
 
 
 def _paths_in(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,17 @@ from trainrig._base.errors import ConfigError, dotted
 from trainrig._base.secrets import VARIABLE, is_secret, is_secret_variable
 from trainrig._config.environment import has_recorded_value
 from trainrig._config.merge import merge, stage_trees
+from trainrig._config.plan.plan import Plan
 from trainrig._config.read import read_mapping
 from trainrig._config.record import LIVE, SETTINGS, flattened
+from trainrig._config.runs.same_slots import is_same_slot
 from trainrig._config.schema import DIGESTS, RECORDS, ConfigKeys, StageKeys, sections_in
 from trainrig._config.secrets import key_of, placeholders, secrets_at
-from trainrig._config.tree import KeyPath, Node
+from trainrig._config.tree import KeyPath, Node, slot_kind
 from trainrig._config.validate import settings_of
 from trainrig._folder.record import RunRecord
 from trainrig._registry.component import KEEP_VARIABLES
+from trainrig._registry.registry import Registry
 
 # These do not enter the arithmetic, or say where and with which kernels it is done.
 _FREE = re.compile(
@@ -56,20 +59,24 @@ class Change:
 
 
 def changes(
-    old: Mapping[str, Any], new: Mapping[str, Any], current_stage: int, tree: Node | None = None
+    old: Mapping[str, Any], new: Mapping[str, Any], current_stage: int, plan: Plan | None = None
 ) -> list[Change]:
     """The differences between two recorded configs. Stages that have not begun may change freely.
 
-    `tree` is what `new` was recorded from. It knows which values are secret, or came from the environment.
+    `plan` is what `new` was recorded from. It knows which values are secret or came from the environment, and what
+    the components' names and options mean.
     """
-    old, moved = _reconciled(old, new, tree or read_mapping(new, is_recorded=True))
+    old, moved = _reconciled(old, new, plan.tree if plan else read_mapping(new, is_recorded=True))
     old = _with_unobserved_settings(old, new)
     before, after = _stages(old), _stages(new)
     found: dict[str, Change] = {}
     if len(before) != len(after):
         found["stages"] = Change("number of stages", len(before), len(after), len(after) > current_stage)
     for index, (was, now) in enumerate(zip(before, after, strict=False)):
+        same = tuple(_respelled(old, new, index, plan.registry)) if plan and was != now else ()
         for key in sorted(was.keys() | now.keys()):
+            if f"{key}.".startswith(same):
+                continue
             if was.get(key) == now.get(key) or _comparable(was.get(key), old) == _comparable(now.get(key), new):
                 continue
             whole_run = _WHOLE_RUN.fullmatch(key)
@@ -93,20 +100,35 @@ def refuse_changes(folder: Path, record: RunRecord, changed: list[Change]) -> No
         )
 
 
-def has_callback(old: Mapping[str, Any], new: Mapping[str, Any], stage: int, name: str, args: Any) -> bool:
+def has_callback(
+    old: Mapping[str, Any], new: Mapping[str, Any], stage: int, name: str, args: Any, registry: Registry
+) -> bool:
     """Whether a stage of `old` has one of `new`'s callbacks, wherever in its list."""
 
     def settings(slot_name: Any, slot_args: Any, config: Mapping[str, Any]) -> dict[str, Any]:
         slot = {"name": slot_name, "args": slot_args or None}
         return {key: _comparable(value, config) for key, value in flattened(slot).items() if value is not None}
 
-    listing = stage_trees(merge(None, read_mapping(_with_unobserved_settings(old, new), is_recorded=True)))[stage].get(
-        "callbacks"
-    )
+    listing = _stage_tree(_with_unobserved_settings(old, new), stage).get("callbacks")
     slots = listing.plain() if listing else []
+    if any(is_same_slot("callback", each, {"name": name, "args": args}, registry) for each in slots):
+        return True
     return settings(name, args, new) in [
         settings(each.get("name") or each.get("ref"), each.get("args"), old) for each in slots
     ]
+
+
+def _stage_tree(config: Mapping[str, Any], index: int) -> Node:
+    return stage_trees(merge(None, read_mapping(config, is_recorded=True)))[index]
+
+
+def _respelled(old: Mapping[str, Any], new: Mapping[str, Any], stage: int, registry: Registry) -> Iterator[str]:
+    """How the keys start that name a component and give its options, where both configs mean the same by them."""
+    before = _stage_tree(old, stage)
+    for path, node in _stage_tree(new, stage).walk():
+        kind, was = slot_kind(path), before.get(*path)
+        if kind and was and is_same_slot(kind, was.plain(), node.plain(), registry):
+            yield from (dotted(path) + part for part in (".name.", ".args."))
 
 
 def _reconciled(old: Mapping[str, Any], new: Mapping[str, Any], tree: Node) -> tuple[Mapping[str, Any], list[Change]]:

@@ -17,6 +17,8 @@ from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.plan.planner import make_plan
 from trainrig._config.read import Patch, read_mapping, read_override
 from trainrig._config.record import LIVE, recorded
+from trainrig._config.runs.as_trained import of_run
+from trainrig._config.runs.components import differences
 from trainrig._config.runs.config_file import config_to_use, read_config
 from trainrig._config.runs.source import point_at_copy
 from trainrig._config.schema import DEFAULTS, RECORDS, StageKeys, sections_in
@@ -67,14 +69,16 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
         if not any(name in layer.value for layer in layers):  # It is not checked again, so its plugin may be gone.
             del tree.value[name]
     try:
-        return make_plan(_overridden(tree.copy(), layers))
+        plan = make_plan(_overridden(tree.copy(), layers))
     except ConfigError as error:
         if not tree.get("loggers"):
             raise
         del tree.value["loggers"]
         plan = make_plan(_overridden(merge(tree, read_mapping({"loggers": []})), layers))
         notice(f"The run's loggers do not get these results: {error}")
-        return plan
+    for line in differences(read_record(folder), plan.registry, plan.placed_slots()):
+        notice(line)
+    return plan
 
 
 def refuse_overrides_of_other_stages(plan: Plan, used: StagePlan) -> None:
@@ -140,10 +144,11 @@ def _recorded(folder: Path, trained: Node | None, job: Job) -> Node:
     if defaults := tree.get(DEFAULTS):
         used = () if job in _ALSO_DROPPED else ("logger", "callback")
         defaults.value = {kind: names for kind, names in defaults.children().items() if kind in used}
+        defaults.value["sampler"] = Node([], defaults.origin)
     record = read_record(folder)
     if record.source_root:
         point_at_copy(tree, Path(record.source_root), folder / "source", record.source_checksums)
-    return tree
+    return of_run(tree, record)
 
 
 def _trim(stage: Node, job: Job) -> None:

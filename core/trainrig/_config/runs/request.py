@@ -9,6 +9,7 @@ from pathlib import Path
 from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import notice
 from trainrig._config.plan.plan import Plan
+from trainrig._config.runs.as_trained import as_trained
 from trainrig._config.runs.changes import changes, refuse_changes
 from trainrig._config.runs.config_file import intact_config, repeatable_config
 from trainrig._config.runs.parent import BranchSource, branch_source, is_branch_of
@@ -40,6 +41,11 @@ class RunRequest:
     def is_check(self) -> bool:
         """Whether it is short and keeps nothing, as `verify`'s runs are too."""
         return self.purpose != "train"
+
+    @property
+    def earlier(self) -> Path | None:
+        """The run that is resumed, or branched from."""
+        return self.branch_of.folder if self.branch_of else self.resumed
 
     def folder(self) -> Path | None:
         """The run's folder, if it exists by now."""
@@ -102,12 +108,13 @@ def _newest_of_this_task(parent: Path, may_resume: Callable[[Path], bool]) -> Pa
 
 def destination(plan: Plan, request: RunRequest) -> Path:
     """Where a request leads. A resume that the run's record rules out is refused, with no checkpoint read."""
+    plan = as_trained(plan, request.earlier)
     if request.resumed is None:
         return request.parent / (plan.keys.version or folders.next_version(request.parent))
     record, before = record_if_any(request.resumed), intact_config(request.resumed)
     if record and record.saved_step and before:
         begun = [index for index, stage in enumerate(record.stages) if stage.steps]
         plan = with_start_versions(plan, request.resumed)
-        changed = changes(before.plain(), repeatable_config(plan, record), max(begun, default=0), plan.tree)
+        changed = changes(before.plain(), repeatable_config(plan, record), max(begun, default=0), plan)
         refuse_changes(request.resumed, record, with_moved_starts(changed, plan, record.stages))
     return request.resumed

@@ -1,0 +1,127 @@
+"""What a slot of a run has resolved to, and how its options are recognised in a later version of the plugin."""
+
+import datetime
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from enum import Enum
+from pathlib import PurePath
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from pydantic import AliasChoices, BaseModel, ConfigDict
+from pydantic.fields import FieldInfo
+
+from trainrig._base.secrets import is_private, secrets_in
+
+
+class Usage(BaseModel):
+    """An entry of `components` in run.json."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+    slot: str
+    stage: str | None = None
+    """None for a slot of the whole run."""
+    kind: str
+    name: str
+    target: str
+    plugin: str | None = None
+    """None where the slot names its target itself."""
+    distribution: str | None = None
+    versions: list[str] = []
+    """Each version of the plugin that has trained the run, from the first to the latest."""
+    options: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
+    """The options' defaults as the run found them first. Those within an option `NAME` are under `NAME.`."""
+    is_default: bool = False
+    class_name: str | None = None
+    state_key: str | None = None
+    """These two are what the run's checkpoints know the built object by."""
+
+    @property
+    def source(self) -> str:
+        return " ".join([str(self.plugin), *self.versions[-1:]])
+
+
+def option_names(name: str, field: FieldInfo) -> list[str]:
+    """All that an option answers to. A config can always use the first."""
+    alias = field.validation_alias
+    choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
+    return [*(each for each in choices if isinstance(each, str)), name]
+
+
+def under_todays_names(values: Mapping[str, Any], model: type[BaseModel] | None) -> dict[str, Any]:
+    fields = model.model_fields.items() if model else ()
+    names = {old + dot: name + dot for name, field in fields for old in option_names(name, field) for dot in ("", ".")}
+    return {names.get(key, key): value for key, value in values.items()}
+
+
+def as_data(value: Any, key: object = None) -> Any:
+    """The value as JSON holds it. Raises `ValueError` for a live object or a secret, which a run does not record."""
+    if isinstance(value, BaseModel | Mapping):
+        return {str(name): as_data(item, name) for name, item in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [as_data(item, key) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(as_data(list(value), key), key=repr)
+    if isinstance(value, Enum):
+        return as_data(value.value, key)
+    if isinstance(value, PurePath | datetime.date | datetime.time | datetime.timedelta):
+        value = str(value)
+    if value is not None and type(value) not in (bool, int, float, str):
+        raise ValueError(f"<{type(value).__name__}>")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(str(value))
+    if value is not None and (secrets_in(key, value) or is_private(str(value))):
+        raise ValueError("<hidden>")
+    return value
+
+
+def defaults_of(model: type[BaseModel], above: tuple[type, ...] = ()) -> dict[str, Any]:
+    """A text from a `default_factory` is left out, since it mostly comes from the machine or its environment."""
+    found: dict[str, Any] = {}
+    for name, field in model.model_fields.items():
+        if not field.is_required() and not getattr(field, "default_factory_takes_validated_data", False):
+            with suppress(Exception):  # It cannot be recorded, or its factory fails here and the config does without.
+                default = as_data(field.get_default(call_default_factory=True), name)
+                if not (field.default_factory and _has_text(default)):
+                    found[name] = default
+        inner = set(_models_in(field.annotation))
+        if len(inner) == 1 and inner.isdisjoint((*above, model)):
+            found[f"{name}."] = defaults_of(inner.pop(), (*above, model))
+    return found
+
+
+def with_defaults(given: Any, annotation: Any, kept: Mapping[str, Any]) -> Any:
+    """What a config gives, with the `kept` defaults spelt out wherever the plugin has others now."""
+    if not kept:
+        return given
+    if isinstance(given, dict) and _models_in(annotation) == [annotation]:
+        result, now, kept = dict(given), defaults_of(annotation), under_todays_names(kept, annotation)
+        for name, field in annotation.model_fields.items():
+            names = option_names(name, field)
+            if key := next((each for each in names if each in given), None):
+                result[key] = with_defaults(given[key], field.annotation, kept.get(f"{name}.", {}))
+            elif name in kept and (name not in now or now[name] != kept[name]):
+                result[names[0]] = kept[name]
+        return result
+    for inner in get_args(annotation):
+        if get_origin(annotation) in (Union, UnionType, Annotated):
+            given = with_defaults(given, inner, kept)
+        elif isinstance(given, dict):
+            given = {key: with_defaults(item, inner, kept) for key, item in given.items()}
+        elif isinstance(given, list):
+            given = [with_defaults(item, inner, kept) for item in given]
+    return given
+
+
+def _models_in(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [model for argument in get_args(annotation) for model in _models_in(argument)]
+
+
+def _has_text(data: Any) -> bool:
+    items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+    return isinstance(data, str) or any(map(_has_text, items))
