@@ -54,6 +54,7 @@ if TYPE_CHECKING:
         kill_process_group,
     )
     from trainrig._processes.signals import STOP_SIGNALS, handle_stop_signals
+    from trainrig._registry.calling import call_hook
     from trainrig._script.attaching import attach, enable
     from trainrig._stages.monitor import Monitor
     from trainrig._trainer.reporting.images import log_image
@@ -88,6 +89,7 @@ __all__ = [
     "Step",
     "Trial",
     "attach",
+    "call_hook",
     "connect_to_parent",
     "csv_text",
     "enable",
@@ -118,6 +120,7 @@ _ON_FIRST_USE = {
     "ServiceRow": "_trainer.reporting.services",
     "Step": "_lightning.step",
     "attach": "_script.attaching",
+    "call_hook": "_registry.calling",
     "connect_to_parent": "_processes.children",
     "console": "_base.terminal",
     "enable": "_script.attaching",

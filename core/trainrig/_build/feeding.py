@@ -42,6 +42,7 @@ class StageData:
         run: RunInfo,
         roots: Sequence[Path],
         hardware: Hardware,
+        model: torch.nn.Module,
         batch_size: int | None,
         first_states: FirstStates | None = None,
         kept_splits: KeptSplits | None = None,
@@ -50,7 +51,7 @@ class StageData:
         self._stage, self._run, self._world = stage, run, hardware.world
         self._first_states = first_states or FirstStates()
         self._can_pin = hardware.device.name not in ("cpu", "mps") and torch.accelerator.is_available()
-        self._settings = LoaderSettings(stage, run, roots, batch_size, self._can_pin)
+        self._settings = LoaderSettings(stage, run, roots, batch_size, self._can_pin, model)
         self._shards = not stage.turns_off("use_distributed_sampler")
         self._feeds: dict[str, list[Feed]] = {}
         self._undo: dict[str, ExitStack] = {}

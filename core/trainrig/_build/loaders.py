@@ -65,8 +65,15 @@ def altered(loader: data.DataLoader[Any], **attributes: Any) -> data.DataLoader[
 
 class LoaderSettings:
     def __init__(
-        self, stage: StagePlan, run: RunInfo, roots: Sequence[Path], batch_size: int | None, can_pin: bool
+        self,
+        stage: StagePlan,
+        run: RunInfo,
+        roots: Sequence[Path],
+        batch_size: int | None,
+        can_pin: bool,
+        model: torch.nn.Module,
     ) -> None:
+        self._model = model
         self._stage, self._run, self._roots, self._keys, self._can_pin = stage, run, roots, stage.keys.data, can_pin
         self.batch_size = batch_size or self._keys.batch_size
         self._collate = build(stage.collate, roots) if stage.collate else None
@@ -154,6 +161,7 @@ class LoaderSettings:
             labels=lambda: labels_of(dataset),
             label2category=lambda: categories_of(dataset),
             batch_size=lambda: batch_size,
+            model=lambda: self._model,
             generator=lambda: torch.Generator().manual_seed(derive(self._run.seed, "sampler")),
         )
         return sampler, is_supplied(slot, "batch_size")

@@ -88,7 +88,14 @@ class StageSetup:
         self.data_module = objects.data_module(stage)
         plan = objects.plan
         self.data = StageData(
-            stage, run, plan.roots, self.hardware, changes.batch_size, objects.first_states, objects.kept_splits
+            stage,
+            run,
+            plan.roots,
+            self.hardware,
+            objects.model,
+            changes.batch_size,
+            objects.first_states,
+            objects.kept_splits,
         )
         self.data.epochs_before = epochs_before
         self.trainer = make_trainer(

@@ -10,11 +10,13 @@ from trainrig._cli.options import Option, fields_of, options_of, parameters_of
 from trainrig._cli.plugin_commands import PluginCommands, loaded
 from trainrig._config.plan.class_names import library_path
 from trainrig._config.plan.sections import section_trouble
+from trainrig._config.presets import SCHEME, preset_file
 from trainrig._registry import hooks
 from trainrig._registry.component import Command, Section
 from trainrig._registry.discovery import Plugin
 from trainrig._registry.imports import file_of, import_root, load, project
 from trainrig._registry.kinds import KINDS
+from trainrig._registry.own_hooks import PREFIX, HookSpec
 from trainrig._registry.registry import Entry, Given, Registry, spellings
 
 
@@ -26,8 +28,11 @@ def describe(name: str, kind: str | None, own_commands: Collection[str]) -> None
     commands = names.matching(name) if kind in (None, "command") else []
     sections = [each for each in registry.sections if name in spellings(each.record.name, each.plugin)]
     sections = sections if kind in (None, "section") else []
-    listeners = [each for each in registry.plugins if each.name == name and each.events and kind in (None, "listener")]
-    if not (entries or commands or sections or listeners):
+    listeners = [x for x in registry.plugins if x.name == name and _heard(x, registry) and kind in (None, "listener")]
+    specs = [(x, spec) for x in registry.plugins for spec in x.hookspecs if spec.name in (name, PREFIX + name)]
+    if name.startswith(SCHEME):
+        return _preset(name)
+    if not (entries or commands or sections or listeners or specs):
         if "." in name or ":" in name:
             return _import_path(name, kind)
         if path := library_path(name):
@@ -42,13 +47,19 @@ def describe(name: str, kind: str | None, own_commands: Collection[str]) -> None
     for section in sections:
         _section(section, registry)
     for plugin in listeners:
-        _listener(plugin)
+        _listener(plugin, registry)
+    for plugin, spec in specs:
+        _hook(plugin, spec, registry)
 
 
 def _component(entry: Entry, registry: Registry) -> None:
     component, options = entry.component, options_of(entry)
     say(f"{component.name}: {_with_article(entry.kind)} from the plugin {entry.plugin.name}", style="bold")
     say(component.summary + (f". Its default interval is {component.interval}." if entry.kind == "scheduler" else ""))
+    if component.aliases:
+        say(f"Earlier names: {', '.join(component.aliases)}")
+    if component.callbacks:
+        say(f"Callbacks that it brings: {', '.join(component.callbacks)}")
     say(f"Target: {component.target}\n")
     _options_and_snippet(
         options, KINDS[entry.kind].snippet(_slot(registry.unique_name(entry), options), component.name)
@@ -96,9 +107,32 @@ def _section(given: Given[Section], registry: Registry) -> None:
     _options_and_snippet(options, f"{section.name}: {_mapping(required or options[:1])}")
 
 
-def _listener(plugin: Plugin) -> None:
+def _preset(address: str) -> None:
+    file = preset_file(address)
+    say(f"{address}: a preset, in {file}\n", style="bold")
+    say(file.read_text(encoding="utf-8", errors="replace"))
+    _options_and_snippet([], f"extends: {address}")
+
+
+def _hook(plugin: Plugin, spec: HookSpec, registry: Registry) -> None:
+    say(f"{spec}: a hook that the plugin {plugin.name} defines", style="bold")
+    users = ", ".join(each.name for each in registry.plugins if spec.name in each.hooks)
+    say(f"{spec.summary}\nImplemented by: {users or 'no installed plugin'}\n")
+    say(f"In a plugin:\n  @hookimpl(optionalhook=True)\n  def {spec}: ...\n")
+
+
+def _heard(plugin: Plugin, registry: Registry) -> list[tuple[str, str]]:
+    """Each hook by which it hears of runs, and when that is called."""
+    own = [(hook, getattr(hooks, hook).__doc__) for hook in (hooks.CHECK_CONFIG, *hooks.EVENTS) if hook in plugin.hooks]
+    if not plugin.others_hooks:
+        return own
+    summaries = {spec.name: spec.summary for each in registry.plugins for spec in each.hookspecs}
+    return own + [(hook, summaries.get(hook, "Never: no plugin here defines it.")) for hook in plugin.others_hooks]
+
+
+def _listener(plugin: Plugin, registry: Registry) -> None:
     say(f"{plugin.name}: a plugin that listens to every run\n", style="bold")
-    show_table(("event", "when"), [(event, getattr(hooks, event).__doc__) for event in plugin.events])
+    show_table(("event", "when"), _heard(plugin, registry))
     say("")
 
 

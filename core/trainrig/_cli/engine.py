@@ -20,7 +20,9 @@ from trainrig._config.runs.start_files import pinned, refuse_missing_starts, sta
 from trainrig._config.sources import Layers, Source, read_layers
 from trainrig._folder.record import RunRecord, read_record, record_if_any
 from trainrig._folder.seeds import new_seed, users_seed
+from trainrig._registry.calling import call_hook, using
 from trainrig._registry.frozen import require_copies
+from trainrig._registry.imports import project
 from trainrig._stages.launch import call_here, launch, run_here
 
 _CHECK_IMPORTS = "trainrig._stages.run:check_imports"
@@ -68,6 +70,11 @@ class Engine:
         """A line for each setting that makes this train otherwise than an earlier `config` did."""
         found = changes(earlier, self.config, len(self._plan.stages) + 1, self._plan)
         return [str(change) for change in found if not change.allowed]
+
+    def call_hook(self, name: str, /, **arguments: Any) -> list[Any]:
+        """As `trainrig.call_hook`, for a command that has a config: that config's own plugins hear it too."""
+        with project(self._plan.roots), using(self._plan.registry):
+            return call_hook(name, **arguments)
 
     def new_seed(self) -> int:
         """The seed that a new run would get: the config's, that of `seed_everything`, or one drawn now."""
@@ -147,7 +154,7 @@ class Engine:
 
     def _launch(self, request: RunRequest) -> Path:
         require_copies()  # A sweep's job has read its config long before.
-        plan = with_start_versions(as_trained(self._plan, request.earlier), request.earlier)
+        plan = with_start_versions(as_trained(self._plan, request.resumed, request.earlier), request.earlier)
         before = record_if_any(request.resumed) if request.resumed else None
         try:
             folder: Path = launch(plan, "trainrig._stages.run:train", request=request)

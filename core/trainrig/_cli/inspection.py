@@ -10,6 +10,7 @@ from trainrig._base.terminal import say
 from trainrig._config.plan.json_schema import json_schema
 from trainrig._config.plan.planner import plan_of
 from trainrig._config.record import as_yaml
+from trainrig._config.runs.as_trained import as_trained, plan_to_train
 from trainrig._config.runs.start_files import refuse_missing_starts
 from trainrig._config.sources import read_layers
 from trainrig._registry.registry import Registry
@@ -19,7 +20,8 @@ _NAME_KEY = re.compile(r"\.(name|class_path|_target_)$")
 
 def show_config(sources: Sequence[str], schema: bool) -> None:
     with output_to_stderr():  # Plugins' validators run now.
-        plan = plan_of(read_layers(sources)) if sources or not schema else None
+        plan = plan_of(read_layers(sources)) if sources and schema else None
+        plan = plan if schema else as_trained(plan_to_train(read_layers(sources)), None)
     if schema or plan is None:
         print(json.dumps(json_schema(plan.registry if plan else Registry()), indent=2))
         return

@@ -1,6 +1,7 @@
 """`engine list-plugins`."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import asdict
 from typing import Any
 
 from trainrig._base.errors import ConfigError, suggest
@@ -8,12 +9,17 @@ from trainrig._base.stdout import output_to_stderr
 from trainrig._base.terminal import say, say_items
 from trainrig._cli.plugin_commands import PluginCommands, loaded
 from trainrig._config.plan.sections import is_reserved, section_trouble
+from trainrig._config.presets import presets_of
 from trainrig._registry.component import PATH_FIELDS
 from trainrig._registry.discovery import Plugin, missing_modules
+from trainrig._registry.hooks import CHECK_CONFIG
 from trainrig._registry.imports import load
 from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.kinds import ALL_KINDS, KINDS
+from trainrig._registry.own_hooks import PREFIX
 from trainrig._registry.registry import Entry, Registry
+
+_NOTES = {"aliases": "formerly", "callbacks": "brings"}
 
 
 def known_kind(kind: str) -> str:
@@ -63,26 +69,52 @@ def _row(plugin: Plugin, kind: str | None, registry: Registry, names: PluginComm
         "sections": [{"name": each.record.name, "summary": each.record.summary} for each in sections],
         "events": plugin.events if kind in (None, "listener") else [],
     }
+    if kind is None:
+        others |= _for_teams(plugin, registry)
     return {
         "name": plugin.name,
         "distribution": plugin.distribution,
         "version": plugin.version,
         "status": plugin.status,
         "detail": "; ".join(dict.fromkeys(filter(None, details))),
-        "components": [
-            {"kind": each.kind, "name": each.component.name, "summary": each.component.summary} for each in entries
-        ],
+        "components": list(map(_component, entries)),
         **{key: found for key, found in others.items() if found},
+    }
+
+
+def _component(entry: Entry) -> dict[str, Any]:
+    component = entry.component
+    more = {key: list(names) for key in ("aliases", "callbacks") if (names := getattr(component, key))}
+    return {"kind": entry.kind, "name": component.name, "summary": component.summary} | more
+
+
+def _for_teams(plugin: Plugin, registry: Registry) -> dict[str, Any]:
+    definers = {spec.name: each.name for each in registry.plugins for spec in each.hookspecs if plugin.others_hooks}
+    return {
+        "presets": presets_of(plugin),
+        "checks_config": CHECK_CONFIG in plugin.hooks,
+        "hookspecs": [asdict(spec) for spec in plugin.hookspecs],
+        "implements": [{"name": hook, "defined_by": definers.get(hook)} for hook in plugin.others_hooks],
     }
 
 
 def _items(row: dict[str, Any]) -> list[tuple[str, str, str]]:
     """The kind, name and summary of everything in a plugin's row."""
-    items = [(each["kind"], each["name"], each["summary"]) for each in row["components"]]
+    items = []
+    for each in row["components"]:
+        notes = [f"({word} {', '.join(each[key])})" for key, word in _NOTES.items() if key in each]
+        items.append((each["kind"], each["name"], " ".join([each["summary"], *notes])))
     for kind in ("command", "section"):
         items += [(kind, each["name"], each["summary"]) for each in row.get(f"{kind}s", ())]
     if events := row.get("events"):
         items.append(("listener", row["name"], ", ".join(each.removeprefix("trainrig_") for each in events)))
+    if row.get("checks_config"):
+        items.append(("policy", row["name"], "Checks each config before it trains"))
+    items += [("preset", each.rpartition("/")[2], each) for each in row.get("presets", ())]
+    items += [("hook", each["name"].removeprefix(PREFIX), each["summary"]) for each in row.get("hookspecs", ())]
+    for each in row.get("implements", ()):
+        whose = f"A hook of {each['defined_by']}" if each["defined_by"] else "Never called: no plugin here defines it"
+        items.append(("hears", each["name"].removeprefix(PREFIX), whose))
     return items
 
 
@@ -110,6 +142,10 @@ def _faults(plugin: Plugin, registry: Registry) -> list[str]:
                 loaded(command, command.record.name)
         except ConfigError as error:
             faults.append(str(error))
+    for _, component in plugin.components:
+        for name in (each for each in component.callbacks if ":" not in each and "." not in each):
+            if not registry.matching("callback", name):
+                faults.append(f"{component.name} brings the callback {name!r}, which no plugin gives")
     for section in registry.sections:
         if section.plugin is plugin and is_reserved(section.record.name):
             faults.append(str(section_trouble(section, registry)))

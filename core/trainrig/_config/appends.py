@@ -12,6 +12,7 @@ _EMPTY_UNLESS_SET = [
     "freeze",
     "recompute",
     "plugins",
+    "required_plugins",
     "python_path",
     "imports",
     "trainer.plugins",

@@ -3,8 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from trainrig._base.errors import ConfigError
 from trainrig._config.key_references import mark_references
 from trainrig._config.limits import MAX_EXTENDED_FILES, Budget, Total
+from trainrig._config.presets import SCHEME, preset_file
 from trainrig._config.read import read_file
 from trainrig._config.resolve import interpolate
 from trainrig._config.tree import Node
@@ -54,6 +56,11 @@ def _named_files(config: Node) -> list[Node]:
 
 def _path(node: Node) -> Path:
     interpolate(node, Budget())
+    if node.value.startswith(SCHEME):
+        try:
+            return preset_file(node.value)
+        except ConfigError as error:
+            raise node.origin.error(str(error)) from None
     path = node.anchor_path()
     if not frozen(path).is_file():
         raise node.origin.error(f"there is no file {path}. Paths start at the config's folder.")

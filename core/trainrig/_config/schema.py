@@ -223,12 +223,15 @@ class StageKeys(_SharedKeys):
 
 
 class ConfigKeys(_SharedKeys):
-    extends: str | list[str] = Field([], description="Files that this one merges over")
+    extends: str | list[str] = Field(
+        [], description="Files that this one merges over. pkg://PACKAGE/FILE is in a package"
+    )
     name: FolderName = Field("run", description="Default: the first config's file name")
     work_dir: str = Field("runs", description="Runs go into work_dir/name/version")
     version: FolderName | None = Field(None, description="Default: the next free v0, v1, ...")
     seed: int = Field(-1, ge=-1, lt=2**32, description="-1 takes that of seed_everything, or draws one. It is recorded")
     plugins: list[str] = Field([], description="Python files to load as plugins")
+    required_plugins: list[str] = Field([], description="Plugins that must be there and sound, such as team>=1.2")
     python_path: list[str] = Field([], description="Folders to import from, besides the config's own")
     imports: list[str] = Field(
         [], description="Modules or file.py's in which a bare class name is looked up, after torch's and Lightning's"

@@ -12,6 +12,7 @@ from trainrig._base.secrets import with_variables
 KEEP_VARIABLES = "keep variables"
 """The context in which `Options` take a recorded `${env:NAME}` as it is."""
 
+_NAME = r"\w[\w-]*"
 PATH_FIELDS = ("target", "prepare", "device", "launcher", "store", "construct")
 
 
@@ -93,8 +94,8 @@ class Component:
             names = getattr(self, field)
             if isinstance(names, str) or not all(isinstance(each, str) for each in names):
                 raise TypeError(f"{self.name}: {field} must be a list of names")
-        for name in self.aliases:
-            _check_name("component", name)
+        if odd := [name for name in self.aliases if not re.fullmatch(_NAME, name)]:
+            raise ValueError(f"{self.name}: an alias has only letters, digits, _ and -, unlike {odd[0]!r}")
         for field in PATH_FIELDS:
             if field == "target" or getattr(self, field) is not None:
                 _check_path(self, field)
@@ -140,7 +141,7 @@ class Section:
 
 
 def _check_labels(what: str, record: Component | Command | Section) -> None:
-    if not re.fullmatch(r"\w[\w-]*", record.name):
+    if not re.fullmatch(_NAME, record.name):
         raise ValueError(f"A {what}'s name has only letters, digits, _ and -, unlike {record.name!r}")
     if not isinstance(record.summary, str):
         raise TypeError(f"{record.name}: summary must be text, not {record.summary!r}")

@@ -25,6 +25,7 @@ from trainrig._registry.imports import file_of, load_file
 from trainrig._registry.installed import Point, entry_points, own_version
 from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.kinds import KINDS
+from trainrig._registry.own_hooks import HookSpec, misfit, specs_in
 
 DISABLE = "TRAINRIG_DISABLE_PLUGINS"
 CORE = "core"
@@ -34,7 +35,7 @@ SLOW_SECONDS = 2.0
 """A plugin that takes longer to load is named."""
 
 _GROUP = "trainrig"
-_ALL_HOOKS = (*hooks.RECORD_TYPES, *hooks.CALLED_ON_DEMAND)
+_ALL_HOOKS = (*hooks.RECORD_TYPES, *hooks.CALLED_ON_DEMAND, hooks.HOOKSPECS)
 
 Status = Literal["ok", "disabled", "unavailable", "incompatible", "broken"]
 
@@ -61,6 +62,20 @@ class Plugin:
     @property
     def components(self) -> list[tuple[str, Component]]:
         return [(kind.name, each) for kind in KINDS.values() for each in self.records.get(kind.hook, ())]
+
+    @property
+    def module(self) -> str:
+        """The name of the module that has its hooks."""
+        return next((each.function.__module__ for impls in self.hooks.values() for each in impls), "")
+
+    @property
+    def hookspecs(self) -> list[HookSpec]:
+        return self.records.get(hooks.HOOKSPECS, [])
+
+    @property
+    def others_hooks(self) -> list[str]:
+        """Those that it implements, and that a plugin has to define."""
+        return [hook for hook in self.hooks if hook not in _ALL_HOOKS]
 
     @property
     def events(self) -> list[str]:
@@ -93,10 +108,22 @@ def discover(local_files: Sequence[Path] = ()) -> list[Plugin]:
             if file:
                 _localise(plugin, file)
             plugins.append(plugin)
+    _match_own_hooks(plugins)
     known = {name for plugin in plugins for name in plugin.names}
     for name in sorted(disabled - known):
         notice(f"{DISABLE} names {name!r}, which is not installed. {suggest(name, known)}")
     return plugins
+
+
+def _match_own_hooks(plugins: Sequence[Plugin]) -> None:
+    specs = [spec for plugin in plugins for spec in plugin.hookspecs]
+    firsts = {spec.name: spec for spec in reversed(specs)}
+    for plugin in plugins:
+        problems = [misfit(hook, x, specs, _ALL_HOOKS) for hook in plugin.others_hooks for x in plugin.hooks[hook]]
+        for spec in (each for each in plugin.hookspecs if each.arguments != firsts[each.name].arguments):
+            problems.append(f"it defines {spec}, and another plugin defines {firsts[spec.name]}")
+        if problem := next(filter(None, problems), None):
+            plugin.status, plugin.detail, plugin.hooks, plugin.records = "incompatible", problem, {}, {}
 
 
 def missing_modules(component: Component) -> list[str]:
@@ -222,11 +249,9 @@ def _checked_alone(
     for caller in callers:
         for impl in caller.get_hookimpls():
             _refuse_if_never_heard(module, caller, impl)
-        if not caller.has_spec() and not all(each.optionalhook for each in caller.get_hookimpls()):
-            hint = suggest(caller.name, _ALL_HOOKS)
-            raise _Incompatible(f"there is no hook called {caller.name!r}. {hint}")
 
-    impls, records = {}, {}
+    impls = {caller.name: caller.get_hookimpls() for caller in callers if not caller.has_spec()}
+    records: dict[str, list[Any]] = {}
     for hook in _ALL_HOOKS:
         caller = getattr(manager.hook, hook)
         if caller.get_hookimpls():
@@ -235,6 +260,8 @@ def _checked_alone(
             raise TypeError(f"{hook} lacks the @hookimpl decorator")
         if hook in impls and hook in hooks.RECORD_TYPES:
             records[hook] = _once_each(hook, hooks.checked_records(hook, hooks.flattened(caller())))
+    if hooks.HOOKSPECS in impls:
+        records[hooks.HOOKSPECS] = specs_in(hooks.flattened(manager.hook.trainrig_hookspecs()), _ALL_HOOKS)
     if not callers:
         raise TypeError(f"it has no function marked @hookimpl. The hooks: {', '.join(_ALL_HOOKS)}")
     return impls, records
@@ -252,7 +279,7 @@ def _refuse_if_never_heard(module: object, caller: pluggy.HookCaller, impl: plug
         raise _Incompatible(f"{hook} is async, and nothing awaits a hook. Use a plain def that calls asyncio.run.")
     if (
         inspect.isgeneratorfunction(function)
-        and hook in hooks.CALLED_ON_DEMAND
+        and hook not in (*hooks.RECORD_TYPES, hooks.HOOKSPECS)
         and not (impl.wrapper or impl.hookwrapper)
     ):
         raise _Incompatible(f"{hook} yields, so a call does not run it. Use return, or @hookimpl(wrapper=True).")

@@ -28,7 +28,8 @@ EVENTS = (
     "trainrig_run_ended",
 )
 JOB_STATES = "trainrig_job_states"
-CALLED_ON_DEMAND = (*EVENTS, JOB_STATES)
+CHECK_CONFIG, HOOKSPECS = "trainrig_check_config", "trainrig_hookspecs"
+CALLED_ON_DEMAND = (*EVENTS, JOB_STATES, CHECK_CONFIG)
 
 
 @hookspec
@@ -101,6 +102,17 @@ def trainrig_commands() -> list[Command]:
 def trainrig_sections() -> list[Section]:
     """Top-level keys of the config."""
     return []
+
+
+@hookspec
+def trainrig_hookspecs() -> list[Any]:
+    """The plugin's own hooks, as functions with no body. Other plugins implement them, and `call_hook` calls them."""
+    return []
+
+
+@hookspec
+def trainrig_check_config(config: dict[str, Any]) -> str | None:
+    """Before a run has a folder, with its resolved config. A text that is returned refuses the run."""
 
 
 @hookspec

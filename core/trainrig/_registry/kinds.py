@@ -40,7 +40,7 @@ class Kind:
         return self.key.replace(".", ":\n  ") + f":{value}"
 
 
-_FOR_A_SAMPLER = ("run", "dataset", "data_source", "labels", "label2category", "batch_size", "generator")
+_FOR_A_SAMPLER = ("run", "dataset", "data_source", "labels", "label2category", "batch_size", "generator", "model")
 _FOR_A_SCHEDULER = ("run", "optimizer", "total_steps", "steps_per_epoch")
 
 KINDS = {

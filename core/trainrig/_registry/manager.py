@@ -42,7 +42,7 @@ class Manager:
                 wrappers = [each for each in impls if each.wrapper or each.hookwrapper]
                 plain = [each for each in impls if each not in wrappers]
                 # The records of all its functions for one hook were gathered together.
-                for impl in (*(plain if hook in hooks.CALLED_ON_DEMAND else plain[:1]), *wrappers):
+                for impl in (*(plain[:1] if hook in hooks.RECORD_TYPES else plain), *wrappers):
                     if owners[hook, impl.function] is plugin or (hook in plugin.records and impl in plain):
                         self._pluggy.register(_Holder(hook, self._guarded(plugin, hook, impl)))
 
@@ -73,6 +73,8 @@ class Manager:
                     if inspect.iscoroutine(answer):
                         answer.close()
                         raise TypeError("it returned a coroutine, and nothing awaits a hook. Call asyncio.run on it")
+                    if hook == hooks.CHECK_CONFIG:
+                        return _objection(plugin, answer)
                     return hooks.checked_answer(hook, answer)
             except PluginFailed as failure:
                 return self._report(plugin, hook, failure)
@@ -118,6 +120,12 @@ class Manager:
                 f"The plugin {plugin.name} failed in {hook}: {failure}. The engine goes on "
                 "without that call, and does not report its later failures."
             )
+
+
+def _objection(plugin: Plugin, answer: object) -> str | None:
+    if not isinstance(answer, str | None):  # Nobody can tell whether True accepts or refuses.
+        return f"The plugin {plugin.name} must answer {hooks.CHECK_CONFIG} with a text or None, not with {answer!r}."
+    return f"The plugin {plugin.name} refuses this config: {answer}" if answer else None
 
 
 def _finish(wrapper: Generator[None, Any, Any], inner: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a resume may not change: the script's arguments, and how a fit is set up. Only its length may differ."""
 
+import json
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 
 from trainrig._base.errors import ConfigError
 from trainrig._base.secrets import hide_secrets, remember, secrets_within
+from trainrig._config.runs.same_slots import is_same_slot
+from trainrig._registry.registry import Registry
 
 Lengths = Collection[tuple[int | None, int | None]]
 """For each of the Trainer's limits that has changed, the old and the new one."""
@@ -61,6 +64,18 @@ def changed_settings(
         is_left_out = any(each.startswith("!") and fnmatchcase(name, each[1:]) for each in patterns)
         if old != new and not is_left_out and not _are_timestamps(old, new, year):
             yield Change(name, old, new)
+
+
+def is_respelled(change: Change, registry: Registry) -> bool:
+    """Whether a setting has the same components with the same options, such as under their new names."""
+    if (key := change.name.removeprefix("the setting ")) == change.name:
+        return False
+    old, new = (each if isinstance(each, list) else [each] for each in map(json.loads, (change.old, change.new)))
+    unnamed = {"name": None, "args": None}
+    return len(old) == len(new) and all(
+        was == now or (is_same_slot(key.removesuffix("s"), was, now, registry) and was | unnamed == now | unnamed)
+        for was, now in zip(old, new, strict=True)
+    )
 
 
 def refusal(what: str, changes: Collection[Change]) -> ConfigError:

@@ -167,6 +167,7 @@ class ScriptFit(Client):
         run, lengths = self._run, self._changed_limits()
         year, patterns = self._session.record.created[:4], self._keys.attributes
         changes = list(differences.changed_settings(self._before["settings"], self._settings, patterns, year))
+        changes = [each for each in changes if not differences.is_respelled(each, run.plan.registry)]
         if self._stage.is_replayed and lengths:
             raise ConfigError(
                 f"{self._stage.name} of {self._session.folder} cannot get another length, since a later fit has gone "

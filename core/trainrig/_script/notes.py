@@ -28,6 +28,8 @@ class FitNotes(_Notes):
 
 
 class ScriptNotes(_Notes):
+    config: dict[str, Any] = {}
+    """The run's settings, as plugins see them."""
     arguments: list[str] | None = None
     """The script and its arguments, without secrets. Only `engine run` records them."""
     seeds: dict[int, Seeds] = {}

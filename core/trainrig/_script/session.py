@@ -55,7 +55,7 @@ class Session:
         self.saved_stage = -1
         """The fit that last.ckpt belongs to."""
         self._lock, self._reporting = ExitStack(), ExitStack()
-        self._is_open = self._has_folder = self._has_written = False
+        self._is_open = self._has_folder = self._has_written = self._has_trained = False
         self._existed: Path | None = None
         """For a folder that this process has made, the nearest one above it that was there before."""
 
@@ -188,10 +188,11 @@ class Session:
         run, record = self.run, self.record
         record.status, record.error = "running", None
         run.notes.arguments = run.arguments or run.notes.arguments
+        run.notes.config = shown_settings(run.plan)
         if self.world.is_rank_zero:
             plan = replace(run.plan, roots=(*_scripts_folder(), *run.plan.roots))
             slots = [(None, key, slot) for _, key, slot in plan.placed_slots() if key != "model"]
-            if not self._has_written:
+            if not self._has_trained:
                 for line in differences(record, plan.registry, slots) if run.resumed else ():
                     notice(line)
                 note_provenance(plan, record, self.folder)
@@ -203,6 +204,7 @@ class Session:
                 notice(f"{listed(edited)} has been edited since the run was saved, so this resume may not be exact.")
             if files.checksums() != record.source_checksums:
                 source.keep_source(files, record, self.folder)
+        self._has_trained = True
         self.write()
 
     def write(self) -> None:

@@ -15,7 +15,17 @@ from trainrig._config.sources import Source, read_layers
 from trainrig._config.tree import Node
 from trainrig._registry.registry import Registry
 
-_KEYS = ("name", "work_dir", "version", "checkpoint", "stall_seconds", "plugins", "callbacks", "loggers")
+_KEYS = (
+    "name",
+    "work_dir",
+    "version",
+    "checkpoint",
+    "stall_seconds",
+    "plugins",
+    "required_plugins",
+    "callbacks",
+    "loggers",
+)
 _CHECKPOINT_KEYS = ("every_steps", "every_epochs", "every_seconds", "background", "attributes", "unsafe")
 _LEFT_TO_THE_SCRIPT = {"model": "torch.nn:Identity", "callbacks": [], "loggers": []}
 """The model only fills its slot, and is never built. The lists keep the installed defaults out."""
@@ -43,7 +53,7 @@ class Settings:
             raise ConfigError(*problems)
         if not any(layer.get("plugins") for layer in given):  # A config's message would offer all of a config's keys.
             _refuse_unknown_keys(given)
-        return plan_to_train(layers)
+        return plan_to_train(layers, shown=shown_settings)
 
 
 def name_of_main() -> str:

@@ -22,6 +22,7 @@ from trainrig._lightning.version import mention_if_untested
 from trainrig._processes.supervision import Supervision, supervised
 from trainrig._ranks.devices import Cpu, Cuda, Mps
 from trainrig._ranks.world import World
+from trainrig._registry.calling import using
 from trainrig._registry.contracts import Device
 from trainrig._registry.imports import project
 from trainrig._script import description, ranks
@@ -89,6 +90,7 @@ class Stage:
         with ExitStack() as undo:
             undo.enter_context(notices_once(silent=not self.world.is_rank_zero))
             undo.enter_context(shortcuts())
+            undo.enter_context(using(plan.registry))
             mention_if_untested()
             if obstacle := self._obstacle():
                 self.obstacle = obstacle

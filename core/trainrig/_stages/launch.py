@@ -16,6 +16,7 @@ from trainrig._config.plan.planner import make_plan
 from trainrig._config.tree import Live, Node
 from trainrig._folder.scratch import scratch_folder
 from trainrig._ranks.world import is_in_event
+from trainrig._registry.calling import using
 from trainrig._registry.component import Options
 from trainrig._registry.contracts import Job
 from trainrig._registry.imports import load, project
@@ -27,7 +28,7 @@ def launch(plan: Plan, work: str, **arguments: Any) -> Any:
 
     The work is named by import path, so that a process which only supervises never imports Lightning.
     """
-    with output_errors_forgiven(), project(plan.roots), changes_excused(_live_values(plan)):
+    with output_errors_forgiven(), project(plan.roots), using(plan.registry), changes_excused(_live_values(plan)):
         hardware = resolve_hardware(plan)
         if hardware.is_joined and hardware.world.size > 1 and is_in_event.get():
             raise ConfigError(
@@ -101,7 +102,7 @@ class _RankJob:
 
     def run(self) -> None:
         plan = make_plan(self._tree)
-        with output_errors_forgiven(), project(plan.roots):
+        with output_errors_forgiven(), project(plan.roots), using(plan.registry):
             hardware = resolve_hardware(plan)
             hardware = replace(hardware, world=hardware.world.connected())
             result = _imported(self._work)(plan, hardware, **self._arguments)

@@ -66,7 +66,7 @@ def _check_stage(objects: RunObjects, stage: StagePlan, run: RunInfo) -> None:
         raise stage.error("a module with manual optimization takes its steps itself. Use stop or ignore.", "on_nan")
     if not isinstance(objects.model, LightningModule):
         _check_monitors_of_plain_module(stage)
-    data = StageData(stage, run, objects.plan.roots, objects.hardware, None)
+    data = StageData(stage, run, objects.plan.roots, objects.hardware, objects.model, None)
     for split in ("train", *stage.validation_sets):
         if split in stage.splits:
             with objects.hardware.world.local_rank_zero_first():  # It may be downloaded.

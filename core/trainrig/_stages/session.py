@@ -29,7 +29,7 @@ from trainrig._trainer.reporting.events import Events
 from trainrig._trainer.reporting.loggers import Loggers
 from trainrig._trainer.reporting.metrics_log import MetricsLog
 
-_NOT_HYPERPARAMETERS = ("work_dir", "version", "python_path", "plugins", "loggers", *RECORDS)
+_NOT_HYPERPARAMETERS = ("work_dir", "version", "python_path", "plugins", "required_plugins", "loggers", *RECORDS)
 
 
 @dataclass(frozen=True)

@@ -19,17 +19,22 @@ from trainrig._build.feeding import StageData
 from trainrig._build.hardware import one_cpu
 from trainrig._build.objects import RunObjects
 from trainrig._build.signature import Signature
+from trainrig._build.targets import check_targets
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._cli.engine import Engine
 from trainrig._cli.run import Run
 from trainrig._config.plan.planner import make_plan
 from trainrig._config.plan.sections import section_trouble
-from trainrig._config.plan.slots import FUNCTION_KINDS
+from trainrig._config.plan.slots import FUNCTION_KINDS, brought_callbacks
+from trainrig._config.plan.slots import Slot as PlannedSlot
 from trainrig._config.sources import read_sources
+from trainrig._config.tree import Node
 from trainrig._data.indexed import IndexedFeed
 from trainrig._data.order import Order
 from trainrig._ranks.world import World
+from trainrig._registry.calling import call_hook, using
 from trainrig._registry.contracts import RunInfo
+from trainrig._registry.hooks import CHECK_CONFIG
 from trainrig._registry.imports import load, project
 from trainrig._registry.kinds import KINDS
 from trainrig.testing._tiny import tiny_config
@@ -56,14 +61,27 @@ def check_light(module: str | Path) -> None:
 
 
 def check_options(kind: str, name: str, config: Config = None) -> None:
-    """The target takes every option, and each argument that it needs is an option or a supplied value."""
+    """The target takes every option, and each argument that it needs is an option or a supplied value.
+
+    The component's aliases lead to it, and the callbacks that it brings exist and need no arguments.
+    """
     plan = make_plan(read_sources([tiny_config(Path()), config or {}]))
-    component = plan.registry.find(kind, name).component
+    entry = plan.registry.find(kind, name)
+    component = entry.component
     with project(plan.roots):
         target = load(component.target)
         signature = Signature.of(target)
         for path in filter(None, (component.prepare, component.device, component.launcher)):
             _require(callable(load(path)), f"{path} cannot be called.")
+    for alias in component.aliases:
+        meant = [each.full_name for each in plan.registry.matching(kind, alias)]
+        _require(meant == [entry.full_name], f"Its alias {alias!r} means {' and '.join(meant)}.")
+    try:
+        with project(plan.roots):
+            bare = PlannedSlot(kind, name, component.target, Node({}, plan.tree.origin), plan.tree.origin, entry=entry)
+            check_targets(plan, brought_callbacks([bare], plan.registry))
+    except ConfigError as error:
+        raise AssertionError(f"A callback that it brings cannot be built:\n{error}") from None
     if component.options is not None:
         options = component.options.model_fields
         unused = [each for each in options if each not in signature.named and not signature.takes_any]
@@ -118,6 +136,52 @@ def check_section(name: str, example: Mapping[str, Any], config: Config = None) 
         ) from None
 
 
+def check_preset(address: str, config: Config = None) -> None:
+    """The `pkg://` file is installed, and a config that extends it is valid, with its `required_plugins` and targets.
+
+    The tiny run lies under the preset, and `config` over it.
+    """
+    try:
+        Engine.from_config(tiny_config(Path()), {"extends": address}, config or {}).check(batches=False)
+    except ConfigError as error:
+        raise AssertionError(f"A config cannot extend {address}:\n{error}") from None
+
+
+def check_policy(plugin: str, *, refused: Mapping[str, Any], config: Config = None) -> None:
+    """The plugin's `trainrig_check_config` accepts the tiny run, and refuses it once `refused` is merged over it."""
+    sources = [tiny_config(Path()), config or {}]
+    plan, bad = (make_plan(read_sources(each)) for each in (sources, [*sources, refused]))
+    has_policy = any(each.name == plugin and CHECK_CONFIG in each.hooks for each in plan.registry.plugins)
+    _require(has_policy, f"No plugin called {plugin} has {CHECK_CONFIG}.")
+
+    def objections(config: dict[str, Any]) -> list[str]:
+        with project(plan.roots), _notices() as notices:
+            answers = plan.registry.manager.fire(CHECK_CONFIG, config=config)
+        own = [each for each in (*notices, *answers) if each.startswith(f"The plugin {plugin} ")]
+        _require(all(" refuses this config: " in each for each in own), "\n".join(own))
+        return own
+
+    _require(not (found := objections(plan.document())), "\n".join(found))
+    _require(bool(objections(bad.document())), f"The plugin {plugin} accepts {dict(refused)}.")
+    objections({"name": "train", "work_dir": "runs", "version": None})  # A script's run has few keys.
+
+
+def check_hook(name: str, arguments: Mapping[str, Any], config: Config = None) -> list[Any]:
+    """A plugin defines the hook, and those that implement it fit it and raise nothing. Returns their answers."""
+    plan = make_plan(read_sources([tiny_config(Path()), config or {}]))
+    misfits = [f"{each.name}: {each.detail}" for each in plan.registry.plugins if name in each.detail]
+    _require(not misfits, "\n".join(misfits))
+    with project(plan.roots), using(plan.registry), _notices() as notices:
+        try:
+            answers = call_hook(name, **arguments)
+        except (TypeError, ValueError) as error:
+            raise AssertionError(str(error)) from None
+    _require(any(name in each.hooks for each in plan.registry.plugins), f"No plugin implements {name}.")
+    failures = [each for each in notices if f" failed in {name}" in each]
+    _require(not failures, "\n".join(failures))
+    return answers
+
+
 def check_command(name: str, *arguments: object) -> str:
     """The installed command shows its help, and succeeds with the arguments if there are any. Returns its output."""
     command = [sys.executable, "-m", "trainrig", name]
@@ -149,7 +213,7 @@ def check_sampler(slot: Slot, config: Config = None) -> None:
     run = RunInfo(folder=Path(), name="tiny", version="v0", id="tiny", seed=0, device=hardware.device)
 
     def epochs(world: World) -> list[list[Any]]:
-        feed = StageData(stage, run, plan.roots, hardware, None).feed(loader, "train", 0)
+        feed = StageData(stage, run, plan.roots, hardware, objects.model, None).feed(loader, "train", 0)
         assert isinstance(feed, IndexedFeed)
         order = Order(feed.order.sampler, feed.order.batch_size, False, True, 0, world)
         drawn = [list(order.indices(epoch, 0)) for epoch in range(2)]
@@ -162,7 +226,8 @@ def check_sampler(slot: Slot, config: Config = None) -> None:
         return drawn
 
     with project(plan.roots), torch.random.fork_rng(devices=[]):
-        loader = RunObjects(plan, hardware, 0, FileStore()).loader(stage, "train")
+        objects = RunObjects(plan, hardware, 0, FileStore())
+        loader = objects.loader(stage, "train")
         alone = epochs(World())
         advice = "Draw from the supplied generator, or from the global ones."
         _require(alone == epochs(World()), f"The sampler gives another order for the same seed. {advice}")

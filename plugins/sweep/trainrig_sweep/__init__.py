@@ -9,6 +9,7 @@ from trainrig import Command, RunInfo, Section, hookimpl
 from trainrig_sweep._options import PRUNED_RUN, SweepOptions, notice
 
 if TYPE_CHECKING:
+    from trainrig import Run
     from trainrig_sweep._planning import SweepPlan
     from trainrig_sweep._results import SweepResult, TrialResult
     from trainrig_sweep._sweep import sweep
@@ -27,6 +28,15 @@ def trainrig_commands() -> list[Command]:
 @hookimpl
 def trainrig_sections() -> list[Section]:
     return [Section("sweep", SweepOptions, "What engine sweep tries")]
+
+
+def trainrig_trial_ended(run: "Run", settings: dict[str, Any]) -> None:
+    """In the sweep's own process, once a run of a trial has finished, been pruned or failed."""
+
+
+@hookimpl
+def trainrig_hookspecs() -> list[Any]:
+    return [trainrig_trial_ended]
 
 
 @hookimpl

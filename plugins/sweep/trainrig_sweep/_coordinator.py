@@ -4,7 +4,7 @@ import signal
 import time
 from collections import Counter
 
-from trainrig import ConfigError, Interrupted, RunFailed, handle_stop_signals
+from trainrig import ConfigError, Interrupted, Run, RunFailed, handle_stop_signals
 from trainrig_sweep._design import Design
 from trainrig_sweep._display import Display
 from trainrig_sweep._folder import SweepFolder
@@ -111,6 +111,12 @@ class Coordinator:
             self._display.run_ended(claim, self._schedule.record(claim, error))
         except ConfigError as refusal:  # The other runs get to save first.
             self._refusal = refusal
+            return
+        try:
+            run = Run.open(self._folder.path / claim.version)
+        except ConfigError:  # It failed before it had a folder.
+            return
+        self._design.engine.call_hook("trainrig_trial_ended", run=run, settings=dict(claim.trial.settings))
 
     def _note_signal(self, number: int, is_echo: bool) -> None:
         if number == signal.SIGINT or not is_echo:

@@ -33,7 +33,7 @@ def successor(usage: Usage, registry: Registry) -> Entry | None:
     given = [Entry(of, each, plugin) for plugin in registry.plugins for of, each in plugin.components]
     candidates = [*listed, *(each for each in given if kind and each.kind == kind.name)]
     own = [each for each in candidates if each.plugin.name == usage.plugin]
-    own = own or [each for each in candidates if usage.distribution and each.plugin.distribution == usage.distribution]
+    own = own or [each for each in candidates if each.plugin.names & {usage.plugin, usage.distribution}]
     alike = [each for each in listed if each.component.target == usage.target]
     renamed = [each for each in alike if each in own and each.earlier is None]
     found = [
@@ -56,9 +56,7 @@ def absence(usage: Usage, registry: Registry) -> str:
     fix = f"Install {'=='.join([usage.distribution, *usage.versions[-1:]])}"
     if plugin is None:
         return f"{opening}, which is not installed. {fix}."
-    return (
-        f"{opening}, and {plugin.version} has none of that name. {fix}, or give the new one aliases=[{usage.name!r}]."
-    )
+    return f"{opening}, and {plugin.version} has none of that name. {fix}, or give it aliases=[{usage.name!r}]."
 
 
 def _keep_plugins(registry: Registry, run: RunRecord) -> None:

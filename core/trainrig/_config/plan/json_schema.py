@@ -8,12 +8,15 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from trainrig._base.terminal import notice
 from trainrig._config.plan.sections import sections_by_name
 from trainrig._config.plan.slots import COUNTS
+from trainrig._config.presets import presets_of
 from trainrig._config.schema import ConfigKeys
 from trainrig._config.tree import slot_kind
 from trainrig._registry.component import Options
+from trainrig._registry.hooks import CHECK_CONFIG
 from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.kinds import KINDS, kind_for_slot
 from trainrig._registry.registry import Registry
+from trainrig._registry.usage import option_names
 
 _IMPORT_PATH = {"type": "string", "pattern": "[.:]|^[A-Z]"}  # Or a bare class name.
 _WITH_TARGET = {"type": "object", "properties": {"_target_": _IMPORT_PATH}, "required": ["_target_"]}
@@ -33,6 +36,13 @@ def json_schema(registry: Registry) -> dict[str, Any]:
     for name, (given, *others) in sections_by_name(registry).items():
         options = {} if others else _options(given.record.options, f"section.{name}.", models)
         schema["properties"][name] = options | {"description": given.record.summary}
+    sound = [plugin for plugin in registry.plugins if plugin.status == "ok"]
+    schema["properties"]["extends"]["examples"] = [address for plugin in sound for address in presets_of(plugin)]
+    schema["properties"]["required_plugins"]["items"]["examples"] = [
+        f"{x.name}>={x.version}" for x in sound if x.version
+    ]
+    if policies := ", ".join(plugin.name for plugin in sound if CHECK_CONFIG in plugin.hooks):
+        schema["description"] = f"These plugins check a config further, and may refuse it: {policies}"
     for slot in (*KINDS, "object"):
         models[f"{slot} slot"] = _slot(slot, models, registry)
     for model in (schema, *models.values()):
@@ -71,7 +81,14 @@ def _with_slots(described: Any, kind: str) -> Any:
 
 def _slot(kind: str, models: dict[str, Any], registry: Registry) -> dict[str, Any]:
     entries = {registry.unique_name(entry): entry for entry in registry.entries(kind)}
-    names = [*entries, *(f"{e.plugin.name}/{e.component.name}" for e in entries.values())]
+    spelt = {
+        label: [label, *(owner + name for name in e.component.names for owner in ("", f"{e.plugin.name}/"))]
+        for label, e in entries.items()
+    }
+    spelt = {
+        label: [x for x in names if registry.matching(kind, x) == [entries[label]]] for label, names in spelt.items()
+    }
+    names = [*entries, *(name for each in spelt.values() for name in each)]
     names += ["auto"] if kind == "strategy" else []
     name = {"anyOf": [{"enum": list(dict.fromkeys(names))}, _IMPORT_PATH]} if names else _IMPORT_PATH
     base = models.get(f"{kind.title()}Keys", models["SlotKeys"])
@@ -81,10 +98,12 @@ def _slot(kind: str, models: dict[str, Any], registry: Registry) -> dict[str, An
     for label, entry in entries.items():
         if entry.component.options is not None:
             options = _options(entry.component.options, f"{kind}.{label.replace('/', '.')}.", models)
+            brought = ", ".join(entry.component.callbacks)
             long_form.setdefault("allOf", []).append(
                 {
-                    "if": {"properties": {"name": {"const": label}}, "required": ["name"]},
-                    "then": {"properties": {"args": options}},
+                    "if": {"properties": {"name": {"enum": list(dict.fromkeys(spelt[label]))}}, "required": ["name"]},
+                    "then": {"properties": {"args": options}}
+                    | ({"description": f"Brings the callbacks {brought}"} if brought else {}),
                 }
             )
     return {"anyOf": [name, long_form, _WITH_TARGET]}
@@ -111,6 +130,11 @@ def _options(model: type[Options], prefix: str, models: dict[str, Any]) -> dict[
         notice(f"The schema leaves the options of {prefix.removesuffix('.')} open: {failure}")
         return {}
     models.update({prefix + key: value for key, value in options.pop("$defs", {}).items()})
+    for name, field in model.model_fields.items():  # An option's earlier names are valid too.
+        first, *others = option_names(name, field)[: -1 if field.validation_alias else None] or [name]
+        options["properties"] |= {
+            each: options["properties"][first] for each in others if first in options["properties"]
+        }
     options.pop("required", None)  # A stage may inherit them, and another file may have them.
     _allow_nulls(options)
     return options

@@ -95,6 +95,8 @@ class Plan:
     stages: tuple[StagePlan, ...]
     unless_resumed: ConfigError | None = None
     """Why the config can only go on with a run that exists, such as a name that two plugins have given since."""
+    objections: tuple[str, ...] = ()
+    """Those of the plugins' `trainrig_check_config`. A run that had earned them before may still be resumed."""
 
     def error(self, message: str, *path: Any) -> ConfigError:
         return self.tree.nearest(*path).origin.error(message)

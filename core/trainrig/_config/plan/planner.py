@@ -15,6 +15,7 @@ from trainrig._config.plan.conflicts import conflicts
 from trainrig._config.plan.defaults import append_to_defaults, apply_recorded_defaults
 from trainrig._config.plan.earlier import keep_components
 from trainrig._config.plan.plan import Plan, StagePlan
+from trainrig._config.plan.required import unmet_requirements
 from trainrig._config.plan.sections import check_sections, sections_by_name
 from trainrig._config.plan.slots import Slot, brought_callbacks, component_slot, read_slot, the_default
 from trainrig._config.plan.unfilled import unfilled_paths
@@ -68,6 +69,8 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
         if plugin.distribution is None and plugin.status in ("broken", "incompatible"):
             place = tree.nearest("plugins").origin
             problems.add(place.problem(f"{plugin.name} is {plugin.status}: {plugin.detail}"))
+    for problem in unmet_requirements(_items(tree, "required_plugins"), registry):
+        problems.add(problem)
     if tree.origin.run:
         keep_components(registry, tree.origin.run)
     append_to_defaults(tree, registry)

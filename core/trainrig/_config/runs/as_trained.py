@@ -1,9 +1,12 @@
 """Gives a resume or a branch the components that its run began with."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trainrig._base.errors import ConfigError, Problems
+from trainrig._base.secrets import hide_secrets
 from trainrig._base.terminal import notice
 from trainrig._config.plan.plan import Plan
 from trainrig._config.plan.planner import make_plan, plan_of
@@ -15,11 +18,19 @@ from trainrig._config.sources import Layers
 from trainrig._config.tree import Node
 from trainrig._folder import folder as folders
 from trainrig._folder.record import RunRecord, record_if_any
+from trainrig._registry.calling import using
+from trainrig._registry.hooks import CHECK_CONFIG
+from trainrig._registry.imports import project
 from trainrig._registry.registry import Registry
 
 
-def plan_to_train(layers: Layers, like: Registry | None = None) -> Plan:
-    """A config that is refused for a new run may still resume an old one, and it is not yet known which is meant."""
+def plan_to_train(
+    layers: Layers, like: Registry | None = None, shown: Callable[[Plan], dict[str, Any]] = Plan.document
+) -> Plan:
+    """A config that is refused for a new run may still resume an old one, and it is not yet known which is meant.
+
+    So the plan must go through `as_trained`. `shown` gives the config as plugins see it.
+    """
 
     def make(tree: Node, like: Registry | None) -> Plan:
         if tree.origin.is_recorded:  # A run's own config repeats that run.
@@ -27,24 +38,31 @@ def plan_to_train(layers: Layers, like: Registry | None = None) -> Plan:
         try:
             return make_plan(tree, like)
         except ConfigError as refusal:
-            if (record := _record_to_resume(tree)) is None:
+            if (folder := _folder_to_resume(tree)) is None:
                 raise
-            return replace(make_plan(of_run(tree, record), like), unless_resumed=refusal)
+            return replace(make_plan(of_run(tree, record_if_any(folder)), like), unless_resumed=refusal)
 
-    return plan_of(layers, like, make)
+    plan = plan_of(layers, like, make)
+    if objections := _objections(plan, lambda: shown(plan)):
+        plan = replace(plan, objections=objections)
+        _refuse_objections(plan, _folder_to_resume(plan.tree))
+    return plan
 
 
 def of_run(tree: Node, record: RunRecord | None) -> Node:
     return Node(tree.value, replace(tree.origin, run=record))
 
 
-def as_trained(plan: Plan, folder: Path | None) -> Plan:
-    """`folder` is the run that is being resumed or branched from, if there is one."""
-    record = record_if_any(folder) if folder else None
-    if folder is None and plan.unless_resumed:
-        raise plan.unless_resumed
-    if folder is None:
+def as_trained(plan: Plan, resumed: Path | None, parent: Path | None = None) -> Plan:
+    """For the run that is resumed, for a branch of `parent`, or else for a new run."""
+    _refuse_objections(plan, resumed)
+    for objection in plan.objections:
+        notice(f"A new run would be refused, and this one goes on as it began. {objection}")
+    if (folder := resumed or parent) is None:
+        if plan.unless_resumed:
+            raise plan.unless_resumed
         return plan
+    record = record_if_any(folder)
     tree, now = of_run(plan.tree, record), plan.defaults
     if record and record.of_script is not None:
         return make_plan(tree, plan.registry)
@@ -60,12 +78,30 @@ def as_trained(plan: Plan, folder: Path | None) -> Plan:
     return kept
 
 
-def _record_to_resume(tree: Node) -> RunRecord | None:
+def _objections(plan: Plan, config: Callable[[], dict[str, Any]]) -> tuple[str, ...]:
+    if not plan.registry.manager.has_listeners(CHECK_CONFIG):
+        return ()
+    with project(plan.roots), using(plan.registry):
+        return tuple(map(str, filter(None, plan.registry.manager.fire(CHECK_CONFIG, config=config()))))
+
+
+def _refuse_objections(plan: Plan, resumed: Path | None) -> None:
+    """A rule that has come since a run began does not hold for it, or nothing could finish that run."""
+    before: dict[str, Any] | None = None
+    if plan.objections and resumed and (record := record_if_any(resumed)):
+        config = config_if_any(resumed)
+        before = config.plain() if config else (record.of_script or {}).get("config")
+    waived = _objections(plan, lambda: before) if before else ()
+    if standing := [each for each in plan.objections if each not in waived]:
+        raise ConfigError(*map(hide_secrets, standing))
+
+
+def _folder_to_resume(tree: Node) -> Path | None:
     place = Node({key: node.copy() for key in ("work_dir", "name", "version") if (node := tree.get(key))}, tree.origin)
     resolve(place, Problems())
     work_dir, name, version = (place.plain().get(key) for key in ("work_dir", "name", "version"))
     try:
         folder = Path(work_dir, name, version) if version else folders.newest(Path(work_dir, name))
-        return record_if_any(folder) if folder else None
+        return folder if folder and record_if_any(folder) else None
     except (ConfigError, OSError, TypeError, ValueError):  # The config's own problems are the ones to report.
         return None

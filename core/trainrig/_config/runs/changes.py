@@ -30,7 +30,7 @@ from trainrig._registry.registry import Registry
 # These do not enter the arithmetic, or say where and with which kernels it is done.
 _FREE = re.compile(
     r"(work_dir|version|plugins|python_path|loggers|accelerator|devices|num_nodes|strategy|compile|matmul_precision"
-    r"|recompute|on_nan|stall_seconds|max_steps_counts"
+    r"|required_plugins|recompute|on_nan|stall_seconds|max_steps_counts"
     r"|data\.(num_workers|resume|test|predict)|checkpoint\.(every_\w+|top_k|background|unsafe|attributes|trained_only)"
     r"|trainer\.(log_every_n_steps|enable_progress_bar|enable_model_summary|num_sanity_val_steps|profiler"
     r"|deterministic|benchmark|detect_anomaly|enable_autolog_hparams|inference_mode"

@@ -110,13 +110,12 @@ def _defaults_in_signature(slot: Slot) -> dict[str, Any]:
 
 def _checksums(plugin: Plugin) -> dict[str, str]:
     """Of its package, and of the modules beside that in which its targets are. A config's own plugin is in source/."""
-    modules = [impl.function.__module__ for impls in plugin.hooks.values() for impl in impls]
-    file = getattr(sys.modules.get(modules[0]), "__file__", None) if modules else None
+    file = getattr(sys.modules.get(plugin.module), "__file__", None)
     if file is None or plugin.distribution is None or plugin.name == CORE:
         return {}
-    root = Path(file).parents[modules[0].count(".") + (Path(file).stem == "__init__")]
+    root = Path(file).parents[plugin.module.count(".") + (Path(file).stem == "__init__")]
     paths = [path for _, each in plugin.components for field in PATH_FIELDS if (path := getattr(each, field))]
     places = [root.joinpath(*path.partition(":")[0].split(".")) for path in paths]
-    files = {Path(file), *(root / modules[0].partition(".")[0]).rglob("*.py")}
+    files = {Path(file), *(root / plugin.module.partition(".")[0]).rglob("*.py")}
     files |= {each for place in places for each in (Path(f"{place}.py"), place / "__init__.py")}
     return {each.relative_to(root).as_posix(): checksum(each.read_bytes()) for each in sorted(files) if each.is_file()}

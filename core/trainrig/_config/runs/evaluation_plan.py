@@ -32,7 +32,7 @@ Job = Literal["validate", "test", "predict", "load_model", "example_call"]
 _OF_A_STAGE = StageKeys.model_fields.keys() - {"name"}
 _TRAINING_ONLY = ("start_from", "keep_optimizer", "sampler", "optimizer", "schedulers", "on_nan", "recompute")
 # What is dropped need not be there any more: its files, plugins and secrets, or the nodes that trained.
-_DROPPED = ("keep_optimizer", "sampler", "optimizer", "schedulers", "num_nodes")
+_DROPPED = ("keep_optimizer", "sampler", "optimizer", "schedulers", "num_nodes", "required_plugins")
 _NOT_FOR_A_BATCH = ("weight_by", "metrics", "callbacks", "loggers", "strategy")
 _ALSO_DROPPED = {"example_call": _NOT_FOR_A_BATCH, "load_model": (*_NOT_FOR_A_BATCH, "data", "loss")}
 _MEASURED = re.compile(

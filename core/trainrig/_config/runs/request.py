@@ -108,7 +108,7 @@ def _newest_of_this_task(parent: Path, may_resume: Callable[[Path], bool]) -> Pa
 
 def destination(plan: Plan, request: RunRequest) -> Path:
     """Where a request leads. A resume that the run's record rules out is refused, with no checkpoint read."""
-    plan = as_trained(plan, request.earlier)
+    plan = as_trained(plan, request.resumed, request.earlier)
     if request.resumed is None:
         return request.parent / (plan.keys.version or folders.next_version(request.parent))
     record, before = record_if_any(request.resumed), intact_config(request.resumed)
