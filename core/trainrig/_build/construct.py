@@ -97,7 +97,8 @@ def _keep_state_keys(slot: Slot, product: Any) -> None:
 
     For the rest of the run, the object then answers to the earlier name.
     """
-    cls, usage = type(product), slot.same_usage()
+    cls: Any = type(product)
+    usage = slot.same_usage()
     if usage and (usage.class_name, usage.state_key) != (cls.__qualname__, getattr(product, "state_key", None)):
         names = {"__module__": cls.__module__, "__qualname__": usage.class_name, "__slots__": ()}
         names |= {"state_key": usage.state_key} if usage.state_key else {}
