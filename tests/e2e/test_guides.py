@@ -22,7 +22,7 @@ from trainrig import Run
 
 PAGES = {page.stem: page for page in [REPO / "docs/tutorial.md", *sorted(REPO.glob("docs/guides/*.md"))]}
 NEED_TRANSFORMERS = ["hugging-face", "language-model"]
-APART = ["sweep", "cluster", "debugging"]
+APART = ["sweep", "cluster", "debugging", "team"]  # The last needs a package: test_team_features.py has its steps.
 
 
 @pytest.fixture

@@ -118,7 +118,8 @@ class Registry:
             for entry in self.entries(kind)
             if bare in entry.component.names and (not owner or owner in entry.owners)
         ]
-        found = [entry for entry in found if entry.earlier is not None] or found
+        own = [x for x in found if x.earlier == () or any(not usage.names_plugin for usage in x.earlier or ())]
+        found = own or found
         return [entry for entry in found if entry.component.name == bare] or found
 
     def unique_name(self, entry: Entry) -> str:

@@ -35,6 +35,8 @@ class Usage(BaseModel):
     defaults: dict[str, Any] = {}
     """The options' defaults as the run found them first. Those within an option `NAME` are under `NAME.`."""
     is_default: bool = False
+    names_plugin: bool = False
+    """Whether the config has written it as `plugin/name`."""
     class_name: str | None = None
     state_key: str | None = None
     """These two are what the run's checkpoints know the built object by."""

@@ -49,6 +49,8 @@ class Slot:
     """For a bare name that might have been a plugin's: why it is not, in case the imports lack it too."""
     unset: Mapping[str, Node] = field(default_factory=dict)
     """The arguments that are null, and so left to the target's defaults. Their names are still checked."""
+    names_plugin: bool = False
+    """It is written as `plugin/name`."""
     brought_by: str | None = None
     """For a callback that the config does not name: the component that needs it."""
     built: dict[str, Any] = field(default_factory=dict, compare=False)
@@ -192,7 +194,7 @@ def _named_slot(slot_kind: str, name: str, args: Node, origin: Origin, registry:
         entry = registry.find(kind.name, name)
     except ConfigError as error:
         raise origin.error(str(error)) from None
-    return replace(component_slot(entry, origin, args), kind=slot_kind)
+    return replace(component_slot(entry, origin, args), kind=slot_kind, names_plugin="/" in name)
 
 
 def component_slot(entry: Entry, origin: Origin, args: Node | None = None) -> Slot:

@@ -79,7 +79,7 @@ def _of_component(entry: Entry, usage: Usage) -> Iterator[str]:
 
 def _usage(stage: str | None, key: str, slot: Slot, trained: RunRecord | None) -> Usage:
     target = slot.target.label if isinstance(slot.target, Live) else slot.target
-    usage = Usage(slot=key, stage=stage, kind=slot.kind, name=slot.name, target=target)
+    usage = Usage(slot=key, stage=stage, kind=slot.kind, name=slot.name, target=target, names_plugin=slot.names_plugin)
     if (entry := slot.entry) is None:
         return usage
     plugin, model, versions = entry.plugin, entry.component.options, []
