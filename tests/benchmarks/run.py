@@ -23,6 +23,7 @@ from harness import alternate, table, timed
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from long_run import long_run
+from many_plugins import plugins
 from many_runs import listing, sweep
 from many_sets import many_sets
 from sharding import sharding
@@ -348,7 +349,7 @@ def fashion():
 
 
 SECTIONS = [steps, datasets, module, short_epochs, checkpoint, ranks, sharding, startup, scaling, long_epoch, predict]
-SECTIONS += [samplers, sweep, listing, many_sets, long_run, pause_and_data, scripts]
+SECTIONS += [samplers, sweep, listing, many_sets, long_run, pause_and_data, scripts, plugins]
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")
