@@ -1,6 +1,7 @@
 """Turns a script, or a config file and the installed plugins, into a checked, resumable Lightning run.
 
-Importing this package imports neither torch nor Lightning. From then on, `pytorch_lightning` is `lightning.pytorch`.
+Importing this package imports neither torch nor Lightning, nor even pydantic: `engine run` starts Python twice.
+From then on, `pytorch_lightning` is `lightning.pytorch`.
 """
 
 from importlib import import_module
@@ -10,7 +11,6 @@ from trainrig._base.csv_text import csv_text
 from trainrig._base.errors import ConfigError, Interrupted, RunFailed
 from trainrig._base.secrets import hide_secrets
 from trainrig._checkpoints.store import CheckpointStore, Destination
-from trainrig._registry.component import Command, Component, Options, Section
 from trainrig._registry.contracts import (
     Device,
     FinishesEvaluation,
@@ -24,7 +24,6 @@ from trainrig._registry.contracts import (
 )
 from trainrig._registry.damaged_packages import skip_damaged_entry_points as _skip_damaged_entry_points
 from trainrig._registry.frozen import import_from_copies as _import_from_copies
-from trainrig._registry.hooks import hookimpl
 from trainrig._registry.old_package import serve_one_lightning as _serve_one_lightning
 
 if TYPE_CHECKING:
@@ -55,6 +54,8 @@ if TYPE_CHECKING:
     )
     from trainrig._processes.signals import STOP_SIGNALS, handle_stop_signals
     from trainrig._registry.calling import call_hook
+    from trainrig._registry.component import Command, Component, Options, Section
+    from trainrig._registry.hooks import hookimpl
     from trainrig._script.attaching import attach, enable
     from trainrig._stages.monitor import Monitor
     from trainrig._trainer.reporting.images import log_image
@@ -110,12 +111,16 @@ _skip_damaged_entry_points()
 _ON_FIRST_USE = {
     "CONFIG_KEYS": "_config.schema",
     "ChildProcess": "_processes.children",
+    "Command": "_registry.component",
+    "Component": "_registry.component",
     "Engine": "_cli.engine",
     "ListedRun": "_cli.listed_runs",
     "Lock": "_folder.locks",
     "Monitor": "_stages.monitor",
+    "Options": "_registry.component",
     "Run": "_cli.run",
     "STOP_SIGNALS": "_processes.signals",
+    "Section": "_registry.component",
     "ServiceLogger": "_trainer.reporting.services",
     "ServiceRow": "_trainer.reporting.services",
     "Step": "_lightning.step",
@@ -127,6 +132,7 @@ _ON_FIRST_USE = {
     "end_with_parent": "_processes.children",
     "forks_can_use_devices": "_processes.children",
     "handle_stop_signals": "_processes.signals",
+    "hookimpl": "_registry.hooks",
     "kill_process_group": "_processes.children",
     "listed": "_base.errors",
     "listed_runs": "_cli.listed_runs",

@@ -17,7 +17,7 @@ ALONE, MANY = "ours alone", f"with {COUNT} more"
 CONFIG = {"model": "torch.nn:Identity", "optimizer": "adamw", "callbacks": ["ema"], "max_epochs": 1}
 COMMANDS = {"list-plugins": ["list-plugins"], "config": ["config", "config.json"]}
 PLUGIN = '''
-"""As `engine new-plugin` writes one, with a listener besides."""
+"""A component with typed options, and a listener."""
 
 from pydantic import Field
 
@@ -80,7 +80,6 @@ def check(site):
         imported = {line.rpartition("|")[2].strip() for line in lines}
         assert "pluggy" in imported
         assert not imported & {"torch", "lightning", "numpy"}
-    return 0
 
 
 def plugins(clock=timed):

@@ -44,15 +44,19 @@ def say(text: object, *, style: str = "", stderr: bool = False) -> None:
 
 
 def say_items(opening: str, items: Iterable[str], gap: str = " ") -> None:
+    say(in_lines(opening, items, console().width, gap))
+
+
+def in_lines(opening: str, items: Iterable[str], width: int, gap: str = " ") -> str:
     """On as many lines as they need, each indented as far as the first."""
     from rich.cells import cell_len
 
-    width, lines = console().width, [""]
+    lines = [""]
     for item in items:
         if lines[-1] and cell_len(opening + lines[-1] + gap + item) > width:
             lines.append("")
         lines[-1] += gap + item if lines[-1] else item
-    say(opening + f"\n{' ' * cell_len(opening)}".join(lines))
+    return opening + f"\n{' ' * cell_len(opening)}".join(lines)
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

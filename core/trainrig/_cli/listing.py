@@ -6,7 +6,7 @@ from typing import Any
 
 from trainrig._base.errors import ConfigError, suggest
 from trainrig._base.stdout import output_to_stderr
-from trainrig._base.terminal import say, say_items
+from trainrig._base.terminal import console, in_lines, printable
 from trainrig._cli.plugin_commands import PluginCommands, loaded
 from trainrig._config.plan.sections import is_reserved, section_trouble
 from trainrig._config.presets import presets_of
@@ -43,15 +43,20 @@ def plugin_rows(kind: str | None, check: bool, own_commands: Collection[str]) ->
 
 
 def show_plugins(rows: list[dict[str, Any]]) -> None:
+    """As one text, since a print for each line would take longer than loading the plugins."""
+    from rich.text import Text
+
     width = max((len(name) for row in rows for _, name, _ in _items(row)), default=0)
+    columns, text = console().width, Text()
     for row in rows:
         heading = f"{row['name']} ({row['distribution']} {row['version']}): {row['status']}"
-        say(heading, style="bold" if row["status"] == "ok" else "bold yellow")
-        if row["detail"]:
-            say(f"  ! {row['detail']}")
-        for kind, name, summary in _items(row):
-            say_items(f"  {kind:<10} {name:<{width}}  ", summary.split())
-        say("")
+        text.append(printable(heading), "bold" if row["status"] == "ok" else "bold yellow")
+        lines = [f"  ! {row['detail']}"] if row["detail"] else []
+        lines += [
+            in_lines(f"  {kind:<10} {name:<{width}}  ", about.split(), columns) for kind, name, about in _items(row)
+        ]
+        text.append(printable("\n".join(["", *lines, "", ""])))
+    console().print(text, soft_wrap=True, end="")
 
 
 def _row(plugin: Plugin, kind: str | None, registry: Registry, names: PluginCommands) -> dict[str, Any]:
