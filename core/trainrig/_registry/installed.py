@@ -1,12 +1,17 @@
 """Reads the entry points of the installed packages, each package apart, since any of them may be damaged."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from importlib_metadata import Distribution, distribution, distributions
+from importlib_metadata import distribution, distributions
+
+if TYPE_CHECKING:
+    from importlib_metadata import IDistribution
 
 
 class Point(NamedTuple):
@@ -20,7 +25,7 @@ class Point(NamedTuple):
 
 def entry_points(group: str) -> list[Point]:
     """By name. importlib's own function parses those of every package, and raises if one is damaged."""
-    copies: dict[str, list[Distribution]] = {}
+    copies: dict[str, list[IDistribution]] = {}
     for each in distributions():
         copies.setdefault(re.sub(r"[_.]+", "_", _name_of_folder(each).lower()), []).append(each)
     # The first on the path hides the others, unless it is what an upgrade has left behind.
@@ -33,7 +38,7 @@ def own_version() -> str | None:
     return _header(distribution("trainrig")).get("version")
 
 
-def _points_of(package: Distribution, group: str) -> Iterator[Point]:
+def _points_of(package: IDistribution, group: str) -> Iterator[Point]:
     try:
         text, problem = package.read_text("entry_points.txt") or "", None
     except UnicodeDecodeError as error:
@@ -54,7 +59,7 @@ def _points_of(package: Distribution, group: str) -> Iterator[Point]:
         yield Point(name, header.get("name") or _name_of_folder(package), header.get("version"), target, damage)
 
 
-def _header(package: Distribution) -> dict[str, str]:
+def _header(package: IDistribution) -> dict[str, str]:
     """Its name and version. importlib would import `email`, and parse the whole README once for each of the two."""
     try:
         text = package.read_text("METADATA") or package.read_text("PKG-INFO") or ""
@@ -64,11 +69,11 @@ def _header(package: Distribution) -> dict[str, str]:
     return {key.lower(): value for key, value in fields}
 
 
-def _folder(package: Distribution) -> str:
+def _folder(package: IDistribution) -> str:
     return str(getattr(package, "_path", package))  # It has no public name.
 
 
-def _name_of_folder(package: Distribution) -> str:
+def _name_of_folder(package: IDistribution) -> str:
     folder = Path(_folder(package))
     if folder.suffix in (".dist-info", ".egg-info"):
         return folder.stem.partition("-")[0]

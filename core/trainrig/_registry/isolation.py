@@ -26,7 +26,7 @@ class PluginFailed(Exception):
 class _Training(NamedTuple):
     thread: int
     device: Device
-    index: int
+    device_index: int
 
 
 _trainings: dict[object, _Training] = {}
