@@ -112,7 +112,16 @@ def test_nor_those_of_a_script(noisy, install, tmp_path, caplog, monkeypatch):
     stock = noisy()
     install("meddles", MEDDLES)
     assert_identical(noisy(lambda trainer: trainrig.attach(trainer, name="s", loggers=["meddler"])), stock)
+    assert "meddles" in record(tmp_path / "runs" / "s" / "v0")["plugins"]
     assert (Path.cwd(), "failed" in caplog.text) == (tmp_path, False)
+
+
+def test_nor_does_a_hook_that_a_plugin_defines(install, tmp_path, capsys):
+    spec = "def spec(size): ...\nspec.__name__ = 'trainrig_mined'\n@hookimpl\ndef trainrig_hookspecs(): return [spec]\n"
+    install("meddles", f"{MEDDLES}{spec}@hookimpl\ndef trainrig_mined(size=0):\n    return print(meddle()) or size")
+    before = torch.get_rng_state()
+    assert trainrig.call_hook("trainrig_mined", size=3) == [3]
+    assert (Path.cwd(), torch.get_rng_state().equal(before), capsys.readouterr().out) == (tmp_path, True, "")
 
 
 @pytest.mark.cold_start

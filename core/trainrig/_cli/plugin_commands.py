@@ -21,7 +21,8 @@ class PluginCommands:
 
     def matching(self, word: str) -> list[Given[Command]]:
         """Those that answer to `name` or to `plugin/name`."""
-        return [each for each in self._registry.commands if word in spellings(each.record.name, each.plugin)]
+        owner, _, name = word.rpartition("/")
+        return [x for x in self._registry.commands if x.record.name == name and (not owner or owner in x.plugin.names)]
 
     def unique_name(self, given: Given[Command]) -> str:
         """The shortest word that picks this command."""
