@@ -251,7 +251,7 @@ def test_no_plugin_spoils_what_programs_read(install, config_file, tmp_path):
         outputs.append(done.stdout)
     assert {row["name"]: row["status"] for row in json.loads(outputs[0])}["loud"] == "ok"
     cases = json.loads(outputs[1], parse_constant=pytest.fail)["$defs"]["callback slot"]["anyOf"][1]["allOf"]
-    arguments = {each["if"]["properties"]["name"]["const"]: each["then"]["properties"]["args"] for each in cases}
+    arguments = {x["if"]["properties"]["name"]["enum"][0]: x["then"]["properties"]["args"] for x in cases}
     function, size = (arguments["odd"]["properties"][name]["anyOf"][0] for name in ("function", "size"))
     assert ("type" in function, size["type"], arguments["unfinished"]) == (False, "integer", {})
 
