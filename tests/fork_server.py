@@ -35,6 +35,8 @@ COLD_START = "TEST_COLD_START"
 _PRELOADED = ["lightning.pytorch", "torch._dynamo", "torch.distributed.run", "torch.distributed.fsdp"]
 _PRELOADED += ["trainrig._cli.main", "trainrig._cli.engine", "trainrig._stages.run"]
 _READ_AT_START = ("PYTHON", "OMP_", "MKL_", "LD_", "LC_", "LANG", "TRAINRIG_FROZEN")
+_ANY_HASH_SEED = ("PYTHONHASHSEED", "0")
+"""Tests set it so that `engine run` does not start Python again."""
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 _NAME = "fork-server"
 
@@ -89,7 +91,8 @@ def _children_but_servers(process, recursive=False):
 
 def _may_fork(command, environment):
     def read_at_start(variables):
-        return {name: variables[name] for name in variables if name.startswith(_READ_AT_START) and name != "PYTHONPATH"}
+        read = {(name, variables[name]) for name in variables if name.startswith(_READ_AT_START)}
+        return {each for each in read if each[0] != "PYTHONPATH" and each != _ANY_HASH_SEED}
 
     if command[0] != sys.executable or COLD_START in environment or os.getpid() != _owner:
         return False

@@ -53,10 +53,12 @@ if TYPE_CHECKING:
         kill_process_group,
     )
     from trainrig._processes.signals import STOP_SIGNALS, handle_stop_signals
+    from trainrig._ranks.attempts import store_of_attempt as store_of_attempt
     from trainrig._registry.calling import call_hook
     from trainrig._registry.component import Command, Component, Options, Section
     from trainrig._registry.hooks import hookimpl
     from trainrig._script.attaching import attach, enable
+    from trainrig._script.submitted import Script
     from trainrig._stages.monitor import Monitor
     from trainrig._trainer.reporting.images import log_image
     from trainrig._trainer.reporting.services import ServiceLogger as ServiceLogger
@@ -84,6 +86,7 @@ __all__ = [
     "Run",
     "RunFailed",
     "RunInfo",
+    "Script",
     "Section",
     "Stage",
     "StageChanges",
@@ -120,6 +123,7 @@ _ON_FIRST_USE = {
     "Options": "_registry.component",
     "Run": "_cli.run",
     "STOP_SIGNALS": "_processes.signals",
+    "Script": "_script.submitted",
     "Section": "_registry.component",
     "ServiceLogger": "_trainer.reporting.services",
     "ServiceRow": "_trainer.reporting.services",
@@ -144,6 +148,7 @@ _ON_FIRST_USE = {
     "refuse_own_file": "_folder.outputs",
     "say": "_base.terminal",
     "scratch_folder": "_folder.scratch",
+    "store_of_attempt": "_ranks.attempts",
     "suggest": "_base.errors",
     "writing_output": "_folder.outputs",
 }

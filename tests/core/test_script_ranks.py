@@ -1,77 +1,20 @@
 """A script's own DDP, on three ranks. The same script under `python` alone is the reference."""
 
-import json
-import os
+import re
 import signal
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-
-TRAIN = """
-import json, os, random, sys
-import lightning as L, torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.strategies import DDPStrategy
+import torch
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader
+from torchmetrics import CatMetric, MeanMetric
 
-if "fork_server" in sys.modules:  # The other ranks are forks too, as the fixture `warm` has it for this one.
-    sys.modules["fork_server"]._READ_AT_START = ("OMP_",)
-
-def event(name, rank):
-    for each in os.environ.get("EVENTS", "").split():
-        at, who, number = each.split(":")
-        if at == name and who in (str(rank), "all"):
-            os.kill(os.getpid(), int(number))
-
-class Net(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.head = nn.Linear(16, 1)  # Its gradients do not come in the order of its parameters.
-        self.body = nn.Sequential(nn.Linear(5, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 16))
-    def loss(self, batch):
-        return (self.head(self.body(batch)) - batch[:, :1]).square().mean()
-    def training_step(self, batch):
-        event(str(self.global_step), self.global_rank)
-        with open(f"steps{self.global_rank}", "a") as file:
-            file.write(".")
-        self.log("loss", loss := self.loss(batch + random.random()), on_epoch=True, sync_dist=True)
-        return loss
-    def validation_step(self, batch):
-        self.log("score", self.loss(batch), sync_dist=True)
-    def on_train_end(self):
-        state = {name: each.tolist() for name, each in self.state_dict().items()}
-        with open(f"result{self.global_rank}", "w") as file:
-            json.dump([state, random.random(), float(self.trainer.callback_metrics["score"])], file)
-        self.trainer.strategy.barrier()
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 0.05)
-
-def train(strategy="ddp", devices=3, model=None, **options):
-    data = torch.randn(45, 5, generator=torch.Generator().manual_seed(0))
-    trainer = L.Trainer(
-        accelerator="cpu", strategy=strategy, devices=devices, enable_progress_bar=False, enable_model_summary=False,
-        logger=L.pytorch.loggers.CSVLogger("."), log_every_n_steps=1,
-        **{"max_epochs": 3, "callbacks": [ModelCheckpoint(monitor="score", save_top_k=2)], **options},
-    )
-    attach(trainer).fit(model := model or Net(), DataLoader(data[:36], 3, shuffle=True), DataLoader(data[36:], 3))
-    return model
-
-def attach(trainer):
-    if "ATTACH" in os.environ:
-        import trainrig
-        trainrig.attach(trainer, resume=True, checkpoint={"every_steps": 1, "background": False})
-    return trainer
-
-if __name__ == "__main__":
-    if "UNSEEDED" not in os.environ:
-        L.seed_everything(1)
-"""
-RUN = ["-m", "trainrig", "run"]
-EVERY_STEP = "checkpoint={every_steps: 1, background: false}"
+import trainrig
+from ranked_script import EVERY_STEP, RUN, outcome, python, record, script, steps
+from ranks import on_ranks
 
 
 @pytest.fixture(autouse=True)
@@ -79,40 +22,6 @@ def warm(monkeypatch):
     """`engine run` then has no reason to start Python again, and stays a fork of the tests' server."""
     monkeypatch.setenv("PYTHONHASHSEED", "0")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
-    monkeypatch.setattr("fork_server._READ_AT_START", ("OMP_",))
-
-
-def script(folder, *lines):
-    Path(folder).mkdir()
-    Path(folder, "train.py").write_text(TRAIN + "".join(f"    {line}\n" for line in lines))
-
-
-def python(folder, *words, status=0, **variables):
-    """It returns once every rank has ended, since they all hold its pipes."""
-    for each in Path(folder).glob("steps*"):
-        each.unlink()
-    command, environment = [sys.executable, *words], os.environ | variables
-    done = subprocess.run(
-        command, cwd=folder, capture_output=True, text=True, env=environment, timeout=300, check=False
-    )
-    assert done.returncode == status, done.stderr
-    return done.stderr
-
-
-def outcome(folder):
-    """Each rank's weights and buffers, the logs, and the names of the checkpoints."""
-    logs = Path(folder, "lightning_logs")
-    files = {str(each.relative_to(logs)): each.suffix == ".csv" and each.read_text() for each in logs.rglob("*.*")}
-    return [json.loads(each.read_text()) for each in sorted(Path(folder).glob("result*"))], files
-
-
-def steps(folder, rank=0):
-    return len(Path(folder, f"steps{rank}").read_text())
-
-
-def record(folder):
-    (file,) = Path(folder).glob("runs/*/*/run.json")
-    return json.loads(file.read_text())
 
 
 def test_lightnings_children_are_attached_and_resume_as_if_unbroken():
@@ -129,3 +38,149 @@ def test_lightnings_children_are_attached_and_resume_as_if_unbroken():
     python("ours", *resume)
     assert (steps("ours", 2), record("ours")["status"]) == (5, "finished")
     assert outcome("ours") == outcome("stock")
+
+
+@pytest.mark.parametrize(("strategy", "words"), [("ddp_spawn", [*RUN, "--resume", EVERY_STEP]), ("ddp_fork", [])])
+def test_spawned_ranks_take_over_the_run_for_a_fit_between_two_of_the_scripts_own(strategy, words):
+    lines = ["model = train('auto', 1, max_epochs=1)", f"train({strategy!r}, model=model, accumulate_grad_batches=2)"]
+    for folder in ("stock", "ours"):
+        script(folder, *lines, "torch.manual_seed(2); train('auto', 1, model=model, max_steps=2, val_check_interval=2)")
+    python("stock", "train.py")
+    attached = {} if words else {"ATTACH": ""}
+    assert "Step 16 is saved" in python("ours", *words, "train.py", EVENTS="3:1:15", status=143, **attached)
+    assert record("ours")["status"] == "interrupted"
+    python("ours", *words, "train.py", **attached)
+    assert (steps("ours", 1), [each["steps"] for each in record("ours")["stages"]]) == (4, [12, 6, 2])
+    assert outcome("ours") == outcome("stock")
+
+
+def test_torchrun_restarts_killed_ranks_that_then_end_as_if_unbroken():
+    for folder in ("stock", "ours"):
+        script(
+            folder, "os.environ['EVENTS'] = os.getenv('IN' + os.environ['TORCHELASTIC_RESTART_COUNT'], '')", "train()"
+        )
+
+    def torchrun(folder, *words, **more):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            place = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+        return python(folder, "-m", "torch.distributed.run", "--nproc-per-node=3", *place, *words, **more)
+
+    torchrun("stock", "train.py")
+    resume = [*RUN, "--resume", EVERY_STEP, "train.py"]
+    assert torchrun("ours", *resume, IN0="2:1:15", status=1).count("Step 3 is saved") == 1
+    assert record("ours")["status"] == "interrupted"
+    said = torchrun("ours", "--max-restarts=1", *resume, IN0="6:2:9")
+    assert re.findall(r"Resuming .* from step (\d+)", said) == ["3", "6"]
+    assert outcome("ours") == outcome("stock")
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "requeues", "files"),
+    [([], {}, 1, 1), (["--resume"], {}, 1, 0), (["--resume"], {"TRAINRIG_JOB_REQUEUES": "1"}, 0, 0)],
+    ids=["as stock", "resuming", "submitted"],
+)
+def test_lightnings_requeue_follows_our_save_unless_the_job_requeues_itself(words, variables, requeues, files):
+    script("ours", "train('auto', 1)")
+    Path("ours/scontrol").write_text('#!/bin/sh\necho "scontrol $*" >&2')
+    Path("ours/scontrol").chmod(0o755)
+    if variables:  # Another run has left it.
+        Path("ours/hpc_ckpt_7.ckpt").write_text("It would be loaded.")
+    job = {"SLURM_JOB_ID": "5", "SLURM_NTASKS": "1", "PATH": str(Path("ours").absolute()), **variables}
+    job |= dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0")
+    said = python("ours", *RUN, *words, "train.py", EVENTS="2:0:10", status=138, **job)
+    assert (said.count("scontrol requeue 5"), len(list(Path("ours").glob("hpc_ckpt_1*")))) == (requeues, files)
+    assert (record("ours")["status"], record("ours")["saved_step"]) == ("interrupted", 3)
+
+
+class Scores(LightningModule):
+    """It evaluates the numbers 10, 11 and so on, and trains a layer that it thaws."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(1, 1).requires_grad_(False), nn.Linear(1, 1)
+        self.mean, self.all, self.outputs = MeanMetric(), CatMetric(), []
+
+    def on_train_start(self):
+        self.requires_grad_(True)
+
+    def training_step(self, batch):
+        return self.second(self.first(batch[:, None])).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.001)
+
+    def validation_step(self, batch):
+        self.log("mean", batch.mean(), sync_dist=True, on_step=True, on_epoch=True)
+        self.log("sum", batch.sum(), sync_dist=True, reduce_fx="sum")
+        self.mean.update(batch), self.all.update(batch), self.outputs.append(batch)
+        self.log("metric", self.mean)
+
+    def on_validation_epoch_end(self):
+        self.log("listed", torch.cat(self.outputs).mean(), sync_dist=True)
+        self.log("joined", self.all.compute().mean())
+        self.outputs.clear(), self.all.reset()
+
+    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+
+
+class Gathering(Scores):
+    def on_test_epoch_end(self):
+        self.log("gathered", everyones(self, torch.cat(self.outputs)).mean())
+
+
+def everyones(module, values):
+    return module.all_gather(values)
+
+
+class Hiding(Scores):
+    def on_test_epoch_end(self):
+        getattr(self, "all_gather")(torch.cat(self.outputs))  # noqa: B009
+
+
+class Drifting(Scores):
+    def on_train_batch_end(self, *_):
+        self.second.bias.data += self.global_rank
+
+
+def numbers(count, batch_size):
+    return DataLoader(torch.arange(10.0, 10 + count), batch_size)
+
+
+def ddp_trainer(**options):
+    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
+    return Trainer(accelerator="cpu", strategy="ddp", devices=3, max_epochs=1, logger=False, **quiet, **options)
+
+
+def test_an_evaluation_counts_no_padding_unless_the_module_gathers_by_itself():
+    def work():
+        trainer = trainrig.attach(ddp_trainer())
+        trainer.fit(Scores(), numbers(6, 1), numbers(7, 2))
+        found = {(7, "fit"): {name: each.item() for name, each in trainer.callback_metrics.items()}}
+        for count, batch_size in [(7, 1), (7, 3), (11, 3), (2, 2), (9, 2)]:
+            (found[count, batch_size],) = trainer.test(Scores(), numbers(count, batch_size), verbose=False)
+        gathered = trainer.test(Gathering(), numbers(7, 2), verbose=False)
+        assert gathered == ddp_trainer().test(Gathering(), numbers(7, 2), verbose=False)
+        with pytest.raises(trainrig.RunFailed, match="gather tensors of different shapes"):
+            trainer.test(Hiding(), numbers(7, 3))
+        return found
+
+    for found in on_ranks(3, work):
+        for (count, _), scores in found.items():
+            mean = 10 + (count - 1) / 2
+            expected = dict.fromkeys(("mean_epoch", "metric", "listed", "joined"), mean) | {"sum": mean * count}
+            assert {name: scores[name] for name in expected} == pytest.approx(expected)
+
+
+def test_a_thawed_layer_stays_equal_on_all_ranks_and_any_other_drift_stops_the_run():
+    def work():
+        torch.manual_seed(0)
+        trainrig.attach(ddp_trainer()).fit(model := Scores(), numbers(3, 1))
+        with pytest.raises(trainrig.RunFailed, match=r"weights differ at step 1: second\.bias"):
+            trainrig.attach(ddp_trainer(), name="drifting").fit(Drifting(), numbers(3, 1))
+        return model.first.weight.item()
+
+    torch.manual_seed(0)
+    model = Scores().requires_grad_(True)
+    model.training_step(torch.arange(10.0, 13)).backward()
+    model.configure_optimizers().step()
+    assert on_ranks(3, work) == pytest.approx([model.first.weight.item()] * 3)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support import ENGINE, PLAIN, record, train
-from trainrig import Engine
+from trainrig import Engine, Script
 
 
 @pytest.fixture
@@ -165,3 +165,78 @@ def test_a_reserved_version_is_for_its_job_alone_and_outlasts_a_refusal(engine, 
     assert train(PLAIN, resume=True).folder.name == "v1"
     assert engine("train", config_file, "version=v0", "loss=null", "--resume").status == 2
     assert (train(PLAIN, "version=v0", resume=True).status, reserved.exists()) == ("finished", True)
+
+
+@pytest.fixture
+def dry_run_of_script(engine, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    Path("train.py").write_text("raise SystemExit('it must not run on the login node')")
+    return lambda words: engine("submit", "run", "--dry-run", *words.split())
+
+
+def test_a_scripts_job_asks_for_what_is_given_and_leaves_the_script_its_arguments(dry_run_of_script):
+    done = dry_run_of_script("accelerator=gpu devices=4 num_nodes=2 slurm.time=60 train.py --help devices=7 -- -m")
+    assert {"--nodes=2", "--ntasks-per-node=4", "--gres=gpu:4", "--time=60"} <= set(done.out.split())
+    command = re.search(r"-m trainrig (.*) &", done.out)[1]
+    assert re.fullmatch(r"run --resume slurm.time=60 .* version=v0 train.py --help devices=7 -- -m", command)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "no script was given"),
+        ("absent.py", "there is no file absent.py"),
+        ("-m absent", "there is no module absent"),
+        ("devices=[0,1] train.py", "Give the number"),
+        ("accelerator=tpu train.py", "gpu, cpu or auto"),
+        ("max_epochs=3 train.py", "a script decides this itself"),
+        ("--profile train.py", "go with train"),
+        ("name=interactive train.py", "Set slurm.options.job-name"),
+        ("train.py --api-key abcd1234efgh", "hold a secret"),
+    ],
+)
+def test_a_mistake_about_a_script_shows_on_the_login_node(dry_run_of_script, words, cause):
+    done = dry_run_of_script(words)
+    assert (done.status, done.out, cause in done.err) == (2, "", True), done.err
+
+
+_SCRIPTS_PROJECT = {
+    "app/__init__.py": "",
+    "app/beside.py": "WORD = 'kept'",
+    "app/rows.txt": "5",
+    "conf/model/small.yaml": "size: 1",
+    "given.yaml": "size: 1",
+    "src/checkout/__init__.py": "WORD = 'too'",
+    "app/main.py": """
+import inspect, pathlib, checkout
+beside = __import__("app.beside" if __spec__ else "beside", fromlist=["WORD"])
+def main(settings=dict(config_path="../conf")):
+    print(beside.WORD, checkout.WORD, pathlib.Path(__file__).with_name("rows.txt").read_text())
+    assert inspect.getfile(main) == __file__ and "rows.txt" in inspect.getsource(main)
+main()
+""",
+}
+
+
+@pytest.mark.parametrize(
+    ("program", "config"), [("app/main.py", "given.yaml"), ("-m app.main", "conf/model/small.yaml")]
+)
+def test_a_frozen_script_runs_as_submitted_and_stops_if_its_config_has_changed(monkeypatch, program, config):
+    for name, text in _SCRIPTS_PROJECT.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    monkeypatch.syspath_prepend("src")
+    words = [*program.split(), "--config=given.yaml"]
+    Script(*words).freeze("frozen")
+    for name in ("app/beside.py", "src/checkout/__init__.py"):
+        Path(name).write_text("raise SystemExit('this edit came too late')")
+    Path("app/main.py").unlink()
+
+    def job():
+        environment = os.environ | {"TRAINRIG_FROZEN": "frozen"}
+        return subprocess.run([*ENGINE, "run", *words], env=environment, capture_output=True, text=True)
+
+    assert ((done := job()).returncode, done.stdout) == (0, "kept too 5\n"), done.stderr
+    Path(config).write_text("size: 2")
+    assert ((done := job()).returncode, config in done.stderr) == (2, True)

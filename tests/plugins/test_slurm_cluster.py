@@ -5,11 +5,13 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
+import ranked_script
 from plugins import cluster
 from plugins.cluster import ask
 from support import ENGINE, PLAIN, ZOO, assert_identical, record, weights
@@ -131,6 +133,27 @@ def test_two_nodes_that_are_warned_requeued_and_killed_end_as_one_run_under_sall
     assert Run.open(folder).history == whole.history
     assert "frozen" not in (folder / "config.yaml").read_text() + (folder / "run.json").read_text()
     assert "has already finished" in engine("submit", "train", "c.json", "--resume").out
+
+
+def test_a_script_on_two_nodes_is_requeued_once_for_a_warning_and_ends_as_under_the_stock_trainer(engine, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    lines = ["os.environ['EVENTS'] = '' if 'SLURM_RESTART_COUNT' in os.environ else sys.argv[2]"]
+    for folder in ("stock", "ours"):
+        ranked_script.script(folder, *lines, "train(devices=1, num_nodes=2)")
+    srun = ["srun", "--nodes=2", "--ntasks-per-node=1", sys.executable, "train.py", "--resume", ""]
+    subprocess.run(srun, cwd="stock", check=True, timeout=300)
+
+    monkeypatch.chdir("ours")
+    job = submit(engine, "run", "num_nodes=2", "slurm.options.hold=true", "train.py", "--resume", "7:all:10")
+    assert listed(engine) == [("v0", "submitted", f"job {job} pending (JobHeldUser)")]
+    code = Path("train.py").read_text()
+    Path("train.py").write_text("raise SystemExit('this edit came too late')")
+    ask("scontrol", "release", job)
+    assert ended(job) == ("COMPLETED", 1)
+    log = Path("runs/train/v0/job/slurm.log").read_text()
+    assert (log.count("requeues itself"), "from step 8" in log, list(Path().glob("hpc*"))) == (1, True, [])
+    assert ranked_script.outcome(".") == ranked_script.outcome("../stock")
+    assert Path("runs/train/v0/source/train.py").read_text() == code
 
 
 def test_a_sweep_is_an_array_of_workers(engine):

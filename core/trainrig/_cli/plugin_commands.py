@@ -2,8 +2,11 @@
 
 import inspect
 from collections.abc import Collection
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
+from typing_extensions import override
 
 from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import printable
@@ -12,6 +15,7 @@ from trainrig._registry.discovery import CORE
 from trainrig._registry.imports import load
 from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.registry import Given, Registry, spellings
+from trainrig._script.program import names_script
 
 
 class PluginCommands:
@@ -64,6 +68,13 @@ class PluginCommands:
         return found[0] if found else None
 
 
+class _CommandWithScript(TyperCommand):
+    @override
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        at = next((at for at, word in enumerate(args) if word == "--" or names_script([word])), None)
+        return super().parse_args(ctx, args if at is None or args[at] == "--" else [*args[:at], "--", *args[at:]])
+
+
 def loaded(given: Given[Command], name: str) -> typer.Typer:
     """An app that holds the command alone, once its target has been imported and typer has read it."""
     command = given.record
@@ -73,7 +84,8 @@ def loaded(given: Given[Command], name: str) -> typer.Typer:
             function = load(command.target)
         if not inspect.isfunction(function):
             raise TypeError(f"it is a {type(function).__name__}, where a function is needed")
-        app.command(name, help=inspect.getdoc(function) or printable(command.summary))(function)
+        parser = _CommandWithScript if command.takes_script else None
+        app.command(name, cls=parser, help=inspect.getdoc(function) or printable(command.summary))(function)
         typer.main.get_command(app)
     except Exception as error:
         cause = str(error) if isinstance(error, PluginFailed) else f"{type(error).__name__}: {error}"

@@ -17,6 +17,11 @@ def is_reserved(folder: Path) -> bool:
     return has_job_folder(folder) and not is_run(folder)
 
 
+def job_requeues_itself() -> bool:
+    """Its batch script does, when the run has stopped with work left."""
+    return bool(os.environ.get("TRAINRIG_JOB_REQUEUES"))
+
+
 def current_job() -> Job | None:
     env = os.environ
     if task := env.get("SLURM_ARRAY_TASK_ID"):

@@ -21,11 +21,16 @@ _PLACE_OF_FETCHER = ("fetched", "done", "batches", "_batch", "_batch_idx")
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
+def is_ddp(trainer: Trainer) -> bool:
+    """Whether each rank has the whole model. Two of Lightning's subclasses of DDPStrategy mean something else."""
+    strategy = trainer.strategy
+    return isinstance(strategy, DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy | XLAStrategy)
+
+
 def why_not_supported(trainer: Trainer) -> str | None:
     """What puts a fit beyond reach, whatever it trains."""
     strategy: Any = trainer.strategy
-    is_ddp = isinstance(strategy, DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy | XLAStrategy)
-    if not (is_ddp or isinstance(strategy, SingleDeviceStrategy)):
+    if not (is_ddp(trainer) or isinstance(strategy, SingleDeviceStrategy)):
         return f"it trains with {type(strategy).__name__}"
     for loop, stock in ((trainer.fit_loop, _FitLoop), (trainer.fit_loop.epoch_loop, _TrainingEpochLoop)):
         if any(getattr(type(loop), name) is not getattr(stock, name) for name in ("run", "advance")):

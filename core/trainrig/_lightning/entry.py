@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 
-from trainrig._lightning import tuners
+from trainrig._lightning import attached, launchers, tuners
 from trainrig._lightning.interception import wrap
 
 
@@ -38,6 +38,15 @@ def patch(
     copied: Callable[[Trainer, Trainer], None],
     keeps_rows: Callable[[str], bool],
 ) -> None:
+    def run_on_ranks(stock: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_ours = owner_of(trainer) is not None and not (trainer.fast_dev_run or trainer.barebones)
+        if not (is_ours and attached.is_ddp(trainer) and trainer.world_size > 1):
+            return stock(trainer, *arguments, **keywords)
+        from trainrig._lightning.padding import without_padding
+
+        with launchers.meeting_afresh(), without_padding(trainer):
+            return stock(trainer, *arguments, **keywords)
+
     def run(stock: Any, trainer: Any, model: LightningModule, *arguments: Any, **keywords: Any) -> Any:
         owner = owner_of(trainer)
         if owner is None or trainer.state.fn != TrainerFn.FITTING or trainer.fast_dev_run or trainer.barebones:
@@ -70,6 +79,7 @@ def patch(
         return twin
 
     wrap(Trainer, "_run", run)
+    wrap(Trainer, "_run", run_on_ranks)
     wrap(CSVLogger, "_get_next_version", next_version)
     wrap(TensorBoardLogger, "_get_next_version", next_version)
     wrap(_ExperimentWriter, "_check_log_dir_exists", check_log_dir)

@@ -38,7 +38,7 @@ def uneven_step(trainer: ObservedTrainer, weight: float, *, has_lone_sample: boo
             undo.enter_context(_with_weighted_backward(trainer, weight))
         if weight == 0:
             undo.enter_context(patched(trainer, "is_filler_step", True))
-            undo.enter_context(_metrics_kept([module, *trainer.callbacks]))
+            undo.enter_context(metrics_kept([module, *trainer.callbacks]))
             undo.enter_context(_sums_kept(loop._results))
             optimization = loop.automatic_optimization if module.automatic_optimization else loop.manual_optimization
             undo.enter_context(patched(optimization, "run", _buffers_kept(module)(optimization.run)))
@@ -75,7 +75,7 @@ def _buffers_kept(module: LightningModule) -> Iterator[None]:
 
 
 @contextmanager
-def _metrics_kept(holders: list[Any]) -> Iterator[None]:
+def metrics_kept(holders: list[Any]) -> Iterator[None]:
     modules = [each for holder in holders for each in (holder, *vars(holder).values()) if isinstance(each, nn.Module)]
     metrics = {id(each): each for module in modules for each in module.modules() if isinstance(each, Metric)}.values()
     before = [(each, each._update_count, each._copy_state_dict()) for each in metrics]

@@ -1,6 +1,7 @@
 """Saves torchmetrics' states, and pools them over ranks whose shares differ in length or are empty."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -52,6 +53,18 @@ class MetricPool:
             vars(metric).pop("_sync_dist", None)
 
 
+_pooled: dict[int, ExitStack] = {}
+
+
+def pool_from_now_on(metric: Metric, world: World, intercepted: Callable[..., AbstractContextManager[None]]) -> None:
+    """For a script's metric with list states, which it may compute at any later time. Nothing is stored on it."""
+    has_lists = any(isinstance(each, list) for each in metric._defaults.values())
+    is_stock = type(metric)._sync_dist.__module__.startswith("torchmetrics.")
+    if has_lists and is_stock and metric.process_group is None and id(metric) not in _pooled:
+        _pooled[id(metric)] = kept = ExitStack()
+        kept.enter_context(intercepted(metric, "_sync_dist", lambda *_, **__: _pool_states(metric, world)))
+
+
 class _PooledSync:
     def __init__(self, metric: Metric, pool: MetricPool) -> None:
         self._metric, self._pool = metric, pool
@@ -62,22 +75,21 @@ class _PooledSync:
         stock, own = Metric._sync_dist, type(self._metric)._sync_dist
         # MeanAveragePrecision adds only a way to gather its masks, which are pooled like any other state.
         if own is stock or own.__module__.startswith("torchmetrics.detection."):
-            return self._pool_states(self._metric)
+            return _pool_states(self._metric, self._pool.world)
         base: Any = Metric  # The metric's own sync runs, and gets ours where it calls `super()`.
-        base._sync_dist = lambda metric, *_, **__: self._pool_states(metric)
+        base._sync_dist = lambda metric, *_, **__: _pool_states(metric, self._pool.world)
         try:
             own(self._metric, *arguments, **keywords)
         finally:
             base._sync_dist = stock
 
-    def _pool_states(self, metric: Metric) -> None:
-        own = move_data_to_device(metric.metric_state, "cpu") if metric.update_called else None
-        states = [move_data_to_device(s, metric.device) for s in self._pool.world.gather(own) if s is not None]
-        if not states:
-            return
-        for name, reduce in metric._reductions.items():
-            parts = [state[name] for state in states]
-            joined: Any = (
-                [item for part in parts for item in part] if isinstance(parts[0], list) else torch.stack(parts)
-            )
-            setattr(metric, name, reduce(joined) if callable(reduce) and len(joined) else joined)
+
+def _pool_states(metric: Metric, world: World) -> None:
+    own = move_data_to_device(metric.metric_state, "cpu") if metric.update_called else None
+    states = [move_data_to_device(s, metric.device) for s in world.gather(own) if s is not None]
+    if not states:
+        return
+    for name, reduce in metric._reductions.items():
+        parts = [state[name] for state in states]
+        joined: Any = [item for part in parts for item in part] if isinstance(parts[0], list) else torch.stack(parts)
+        setattr(metric, name, reduce(joined) if callable(reduce) and len(joined) else joined)

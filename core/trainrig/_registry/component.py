@@ -121,6 +121,8 @@ class Command:
     target: str
     """`package.module:function`: typer reads its parameters. It is imported only when the command is used."""
     summary: str = ""
+    takes_script: bool = False
+    """From a Python file or `-m` on, no word is taken for an option of the command, as if `--` stood before it."""
 
     def __post_init__(self) -> None:
         _check_labels("command", self)

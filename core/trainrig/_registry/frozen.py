@@ -52,7 +52,7 @@ def require_copies() -> None:
         raise ConfigError(f"{VARIABLE} names {root}, and no frozen project is there. Submit the job again.")
     if root and (changed := _changed_files(root)):
         raise ConfigError(
-            f"{listed(changed)}: the project's code reads this as it is imported, and it has changed since the job was "
+            f"{listed(changed)}: the project's code reads this as it starts, and it has changed since the job was "
             "submitted. Put it back, or submit the job again."
         )
 

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,7 @@ from trainrig._base.errors import ConfigError
 from trainrig._base.import_hooks import when_imported
 from trainrig._base.terminal import notice
 from trainrig._config.runs.as_trained import as_trained
+from trainrig._folder.jobs import job_requeues_itself
 from trainrig._registry.old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._script import ranks
 from trainrig._script.rehearsal import Rehearsal
@@ -76,6 +77,7 @@ class Enabled:
         """
         self.run, self.settings, self.command_line_name, self.words = run, settings, command_line_name, words
         self._is_outermost = not run.is_scoped
+        run.made_from = run.made_from or (settings, command_line_name or name_of_main())
         _runs[run.place] = run
         _enabled.append(self)
         for name in ("pytorch_lightning",) if "pytorch_lightning" in sys.modules else ("lightning",):
@@ -103,9 +105,10 @@ def _run_for(settings: Settings, *, joins: bool) -> ScriptRun:
     run = _runs.get((Path(plan.keys.work_dir, plan.keys.name), plan.keys.version))
     is_settled = run and (run.fits or not resume or run.is_asked_to_resume)
     if run and is_settled and (run.is_scoped or (joins and run.takes_more_fits)):
-        run.plan = as_trained(plan, run.resumed)
+        run.plan, run.made_from = as_trained(plan, run.resumed), (settings, name)
         return run
     run = ScriptRun(plan, resume=resume)
+    run.made_from = settings, name
     if command_line:
         run.seeds = command_line.run.seeds
     if command_line and command_line.run.arguments:
@@ -164,18 +167,42 @@ def _keeps_rows(file: str) -> bool:
     return any(run.keeps_rows(file) for run in {*_attached.values(), *(each.run for each in _enabled)})
 
 
+def _will_resume(trainer: Trainer) -> bool:
+    return (run := _run_of(trainer)) is not None and run.is_asked_to_resume
+
+
 def fits_so_far() -> int:
     return sum(run.fits for run in _runs.values())
 
 
 def _starting_children() -> AbstractContextManager[None]:
-    return ranks.telling_children({run.key: run.resumed and str(run.resumed.absolute()) for run in _runs.values()})
+    resumed = {run.key: str(run.resumed.absolute()) if run.resumed else None for run in _runs.values()}
+    return ranks.telling_children(resumed)
+
+
+@contextmanager
+def _lending(trainer: Trainer, function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    run = _run_of(trainer)
+    if run is None or os.getpid() != run.pid or _in_fit.locked():
+        yield function
+        return
+    from trainrig._script.spawned import lending
+
+    with _starting_children(), lending(run, trainer, function, _attach_in_rank) as lent:
+        yield lent
+
+
+def _attach_in_rank(trainer: Trainer, run: ScriptRun) -> None:
+    _patch_lightning()
+    _attach(trainer, run)
 
 
 @cache
 def _patch_lightning() -> None:
     from trainrig._lightning.entry import patch
-    from trainrig._lightning.launchers import patch_subprocesses
+    from trainrig._lightning.launchers import patch_multiprocessing, patch_requeueing, patch_subprocesses
 
     patch(_run_of, _fitting, _attach_copy, _keeps_rows)
+    patch_multiprocessing(_lending)
+    patch_requeueing(_will_resume, job_requeues_itself)
     patch_subprocesses(_starting_children, lambda: [word for each in _enabled for word in each.words])

@@ -1,6 +1,7 @@
 """`engine run`: runs a script as Python would, with every Trainer attached. It imports no torch: the script does."""
 
 import builtins
+import linecache
 import os
 import pkgutil
 import random
@@ -12,12 +13,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
+from importlib.util import decode_source
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import CodeType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
 from trainrig._base.errors import ConfigError, Interrupted, RunFailed
 from trainrig._base.import_hooks import when_imported
+from trainrig._registry.frozen import frozen, frozen_root, live, require_copies
 from trainrig._script.ranks import launched_rank, parent
 
 if TYPE_CHECKING:
@@ -54,6 +57,13 @@ class CommandLine:
         return cls(resume, overrides, rest[0], is_module, rest[1:])
 
     @property
+    def name(self) -> str:
+        """The run's, by default."""
+        if self.is_module:
+            return self.program.removesuffix(".__main__").rpartition(".")[2]
+        return Path(self.program).resolve().stem
+
+    @property
     def own_words(self) -> list[str]:
         """Those between `engine run` and the script."""
         return [*(["--resume"] if self.resume else []), *self.overrides]
@@ -68,13 +78,13 @@ def names_script(words: Sequence[str]) -> bool:
 def _check_script(script: str) -> None:
     if Path(script).name.startswith("python") and not script.endswith(".py"):
         raise ConfigError(f"engine run takes the place of python, so leave {script} out. {_USAGE}")
-    if not os.path.exists(script):
+    if not os.path.exists(file := frozen(Path(script))):
         raise ConfigError(f"there is no file {script}. {_USAGE}")
     if script.endswith((".yaml", ".yml", ".json", ".toml")):
         raise ConfigError(f"{script} is no Python script. For a config, use: engine train {script}")
     if script.endswith(".ipynb"):
         raise ConfigError(f"{script} is a notebook. Put this in its first cell: trainrig.enable(resume=True)")
-    if not os.access(script, os.R_OK):
+    if not os.access(file, os.R_OK):
         raise ConfigError(f"{script} cannot be read: Permission denied.")
 
 
@@ -97,6 +107,7 @@ def run_program(words: Sequence[str]) -> NoReturn:
 
 
 def _run(words: Sequence[str]) -> None:
+    require_copies()
     line = CommandLine.parse(words)
     if _own_hash_seed() is None and not line.resume:  # Before the imports, which the new process would repeat.
         _start_again(words, _new_seed())
@@ -106,10 +117,9 @@ def _run(words: Sequence[str]) -> None:
     from trainrig._script.notes import Seeds
     from trainrig._script.rehearsal import Rehearsal
     from trainrig._script.run import ScriptRun
-    from trainrig._script.settings import Settings, name_of_module
+    from trainrig._script.settings import Settings
 
-    name = name_of_module(line.program) if line.is_module else Path(line.program).resolve().stem
-    rehearsal = Rehearsal.of_this_process()
+    name, rehearsal = line.name, Rehearsal.of_this_process()
     settings = Settings(line.resume or None, [*line.overrides, *(rehearsal.overrides() if rehearsal else ())])
     run = ScriptRun(settings.plan(name), resume=line.resume)
     if not parent():  # Lightning gives the children of a Hydra program further arguments.
@@ -184,13 +194,28 @@ def _execute(line: CommandLine) -> None:
     is_folder = not line.is_module and pkgutil.get_importer(file) is not None  # Or a zip file.
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if line.is_module else file if is_folder else os.path.dirname(os.path.realpath(file))
-    if line.is_module:
+    if line.is_module and frozen_root():
+        _, spec, _ = vars(runpy)["_get_module_details"](line.program)
+        file = sys.argv[0] = str(live(Path(spec.origin)))
+        vars(main).update(
+            __file__=file, __cached__=None, __loader__=spec.loader, __spec__=spec, __package__=spec.parent
+        )
+        exec(_code_of(file), vars(main))
+    elif line.is_module:
         run_module(line.program)
     elif is_folder:
         run_module("__main__", alter_argv=False)
     else:
         vars(main).update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
-        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+        exec(_code_of(file), vars(main))
+
+
+def _code_of(file: str) -> CodeType:
+    """A job's copy goes by the live file's name, from which Hydra finds its configs."""
+    source = (copy := frozen(Path(file))).read_bytes()
+    if copy != Path(file):  # Tracebacks and `inspect` would show the live file's lines.
+        linecache.cache[file] = (len(source), None, decode_source(source).splitlines(keepends=True), file)
+    return compile(source, file, "exec", dont_inherit=True)
 
 
 def _scripts_part(trace: TracebackType | None) -> TracebackType | None:

@@ -44,7 +44,7 @@ def telling_children(resumed: Mapping[str, str | None]) -> Iterator[None]:
     try:
         yield
     finally:
-        del os.environ[_VARIABLE]
+        os.environ.pop(_VARIABLE, None)
 
 
 @cache
@@ -53,6 +53,8 @@ def parent() -> Parent | None:
     if (text := os.environ.get(_VARIABLE)) is None:
         return None
     found = Parent(**json.loads(text))
+    if os.getpid() == found.pid:
+        return None
     if os.getppid() != found.pid and _is_alive(found.pid):  # A rank has started this process, and it is none itself.
         return None
     threading.Thread(target=_end_with, args=(found.pid,), name="parent", daemon=True).start()

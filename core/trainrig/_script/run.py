@@ -16,6 +16,7 @@ from trainrig._folder.record import Status, is_run, read_record
 from trainrig._script import ranks
 from trainrig._script.differences import Change, changed_arguments, refusal
 from trainrig._script.notes import Paths, ScriptNotes, Seeds
+from trainrig._script.settings import Settings
 
 
 class OpenFolder(Protocol):
@@ -46,6 +47,8 @@ class ScriptRun:
         self.is_scoped = False
         """Whether the run's end will be told. Otherwise each fit may be the last, and leaves the folder closed."""
         self.pid = os.getpid()
+        self.made_from: tuple[Settings, str] | None = None
+        """The settings and the default name, from which a spawned rank makes the same plan."""
         self._versions_taken: Counter[str] = Counter()
         self._searches = 0
 

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from trainrig._base.errors import ConfigError, listed
+from trainrig._base.errors import ConfigError, Interrupted, listed
 from trainrig._base.terminal import notice, say
 from trainrig._build.loggers import build_loggers
 from trainrig._checkpoints.reading import as_last, newest_sound, read_state
@@ -28,6 +28,7 @@ from trainrig._folder.seeds import users_seed
 from trainrig._processes.signals import handle_stop_signals
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import Device, RunInfo, stand_in
+from trainrig._registry.frozen import frozen, live
 from trainrig._registry.imports import is_users_file, project
 from trainrig._registry.loading import loaded
 from trainrig._script.rehearsal import Rehearsal
@@ -98,6 +99,11 @@ class Session:
         self._reporting.enter_context(self.metrics_log.open())
         self._reporting.enter_context(self.loggers.open(flattened(hyperparameters)))
         self.events.run_started()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """While it is closed: the attributes with which one in another process takes up the same folder."""
+        names = ("folder", "record", "saved_stage", "_has_folder", "_has_written", "_existed")
+        return {name: getattr(self, name) for name in names} if self._has_folder else None
 
     def _take_folder(self, lock: ExitStack) -> tuple[Path, RunRecord, int]:
         if self._is_open:
@@ -225,8 +231,9 @@ class Session:
         self._is_open = False
         if isinstance(error, SystemExit) and error.code in (0, None):
             error = None
-        # Once another rank has exited, torchrun sends SIGTERM to this one.
-        with self._lock, handle_stop_signals(lambda *_: None) if error and self.world.size > 1 else nullcontext():
+        # SLURM follows a requeue with SIGTERM, and so does torchrun the exit of another rank.
+        expects_signal = error and (self.world.size > 1 or isinstance(error, Interrupted))
+        with self._lock, handle_stop_signals(lambda *_: None) if expects_signal else nullcontext():
             try:
                 self._reporting.__exit__(*((type(error), error, error.__traceback__) if error else (None, None, None)))
             finally:
@@ -266,15 +273,16 @@ def _scripts_folder() -> list[Path]:
     if (file := getattr(main, "__file__", None)) is None or "site-packages" in Path(file).parts:
         return []
     depth = spec.name.count(".") if (spec := getattr(main, "__spec__", None)) else 0
-    return [Path(file).absolute().parents[depth]]
+    return [frozen(Path(file).absolute().parents[depth])]
 
 
 def _note_loaded_files(roots: tuple[Path, ...]) -> None:
     """A script's modules are imported as Python does it, where the engine's loader does not see them."""
-    starts = tuple(map(str, roots))
+    starts = tuple(str(live(root)) for root in roots)
     for module in list(sys.modules.values()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        is_near = isinstance(file, str) and file.endswith(".py") and os.path.abspath(file).startswith(starts)
-        if is_near and (path := Path(str(file)).absolute()) not in loaded and is_users_file(str(path), roots):
+        if not (isinstance(file, str) and file.endswith(".py") and os.path.abspath(file).startswith(starts)):
+            continue
+        if (path := frozen(Path(file).absolute())) not in loaded and is_users_file(str(path), roots):
             with suppress(OSError):  # It has been deleted since.
                 loaded[path] = path.read_bytes()

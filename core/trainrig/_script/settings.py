@@ -11,7 +11,7 @@ from trainrig._config.plan.plan import Plan
 from trainrig._config.plan.sections import sections_by_name
 from trainrig._config.runs.as_trained import plan_to_train
 from trainrig._config.schema import CONFIG_KEYS
-from trainrig._config.sources import Source, read_layers
+from trainrig._config.sources import Layers, Source, read_layers
 from trainrig._config.tree import Node
 from trainrig._registry.registry import Registry
 
@@ -46,8 +46,11 @@ class Settings:
     def under(self, other: "Settings") -> "Settings":
         return Settings(self.resume if other.resume is None else other.resume, [*self.sources, *other.sources])
 
+    def layers(self, default_name: str) -> Layers:
+        return read_layers([{"name": default_name, **_LEFT_TO_THE_SCRIPT}, *self.sources])
+
     def plan(self, default_name: str) -> Plan:
-        layers = read_layers([{"name": default_name, **_LEFT_TO_THE_SCRIPT}, *self.sources])
+        layers = self.layers(default_name)
         given = [*layers.configs[1:], *layers.overrides]
         if problems := [problem for layer in given for problem in _keys_of_configs_alone(layer)]:
             raise ConfigError(*problems)
@@ -60,10 +63,6 @@ def name_of_main() -> str:
     """For `attach` and `enable`, in a program that Python itself has started."""
     file = Path(getattr(sys.modules["__main__"], "__file__", None) or "run").absolute()
     return file.parent.name if file.stem == "__main__" else file.stem
-
-
-def name_of_module(module: str) -> str:
-    return module.removesuffix(".__main__").rpartition(".")[2]
 
 
 def shown_settings(plan: Plan) -> dict[str, Any]:

@@ -3,8 +3,10 @@
 import inspect
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -44,6 +46,9 @@ class ScriptSignals:
 
     def __init__(self, signals: StopSignals, place: Callable[[], tuple[str | None, int]], world: World) -> None:
         self.signals, self._place, self._world = signals, place, world
+        self._requeue: dict[int, Callable[[], object]] = {}
+        """By the signal at which Lightning would have requeued the SLURM job."""
+        self._is_stopping = False
         self._scripts_own: dict[int, Any] = {}
         self._installed, self._is_given_back = ExitStack(), False
 
@@ -56,6 +61,12 @@ class ScriptSignals:
                 return
             self._scripts_own = {number: signal.getsignal(number) for number in STOP_SIGNALS}
             lightnings()
+            self._requeue = {
+                number: partial(handler, number, None)
+                for number, own in self._scripts_own.items()
+                if number != signal.SIGTERM and callable(handler := signal.getsignal(number)) and handler != own
+            }
+            self._installed.callback(self._keep_lightnings_handler_out)
             self._installed.enter_context(self.signals.installed(self.answer))
             self._installed.enter_context(attached.without_sigterm_broadcast(trainer))
             self._installed.enter_context(needing_parent())
@@ -67,6 +78,12 @@ class ScriptSignals:
         """Before Lightning puts the script's handlers back."""
         self._installed.close()
         self._is_given_back = True
+
+    def _keep_lightnings_handler_out(self) -> None:
+        """SLURM and torchrun follow a stop with SIGTERM, at which it would wait for ranks that have gone."""
+        if self._is_stopping and threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, *self._requeue):
+                signal.signal(number, lambda *_: None)  # Until its teardown, which puts the script's back.
 
     def answer(self, number: int) -> None:
         """Once nothing is unsaved. A handler of the script's own decides, but SIGTERM ends a stock fit in any case.
@@ -86,6 +103,9 @@ class ScriptSignals:
         stop = Stopped(number, *self._place())
         if self._world.is_rank_zero:
             say(stop, stderr=True)
+        self._is_stopping = True
+        if requeue := self._requeue.pop(number, None):
+            requeue()
         if number == signal.SIGINT and _is_interactive():
             raise KeyboardInterrupt
         raise stop

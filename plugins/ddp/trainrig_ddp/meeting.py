@@ -9,12 +9,11 @@ import shutil
 import socket
 import subprocess
 import time
-import uuid
 from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from trainrig import ConfigError, RunFailed
+from trainrig import ConfigError, RunFailed, store_of_attempt
 from trainrig_ddp.interface import choose_interface
 
 if TYPE_CHECKING:
@@ -42,36 +41,10 @@ def meet(rank: int, size: int, timeout: timedelta, *, has_several_nodes: bool = 
             raise
         cause = str(error).partition("\n")[0]
         raise ConfigError(f"rank 0 cannot listen on port {port}: {cause}. Set MASTER_PORT to a free one.") from None
-    attempt = _gather(store, size, patience) if rank == 0 else _report(store, rank, patience)
-    own_store = dist.PrefixStore(attempt, store)
+    own_store = store_of_attempt(store, rank, size, patience.wait)
     if has_several_nodes:
         choose_interface(own_store, rank, size, host)
     return own_store
-
-
-# torchrun keeps its store through a restart, and its agents may count the restarts differently. So each rank leaves a
-# fresh token, and rank 0 answers that token with the name of this attempt.
-
-
-def _gather(store: dist.Store, size: int, patience: _Patience) -> str:
-    attempt, missing = f"trainrig/{uuid.uuid4().hex}", list(range(1, size))
-    while missing := [rank for rank in missing if not store.check([f"{attempt}/has/{rank}"])]:
-        for rank in missing:
-            if store.check([f"trainrig/token/{rank}"]):
-                store.set(store.get(f"trainrig/token/{rank}").decode(), attempt)
-        shown = ", ".join(map(str, missing[:16])) + (f" and {len(missing) - 16} more" if missing[16:] else "")
-        patience.wait(f"rank{'s' if missing[1:] else ''} {shown} of {size}")
-    return attempt
-
-
-def _report(store: dist.Store, rank: int, patience: _Patience) -> str:
-    token = f"trainrig/{uuid.uuid4().hex}"
-    store.set(f"trainrig/token/{rank}", token)
-    while not store.check([token]):
-        patience.wait("rank 0")
-    attempt = store.get(token).decode()
-    store.set(f"{attempt}/has/{rank}", "")
-    return attempt
 
 
 class _Patience:

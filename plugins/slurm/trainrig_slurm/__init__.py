@@ -10,7 +10,11 @@ API_VERSION = 1
 
 @hookimpl
 def trainrig_commands() -> list[Command]:
-    return [Command("submit", "trainrig_slurm._command:submit", "Run train or sweep as a SLURM job.")]
+    return [
+        Command(
+            "submit", "trainrig_slurm._command:submit", "Run train, run or sweep as a SLURM job.", takes_script=True
+        )
+    ]
 
 
 @hookimpl

@@ -16,14 +16,16 @@ from trainrig_slurm._options import SlurmOptions
 from trainrig_slurm._resources import resources_for
 from trainrig_slurm._script import script_for
 from trainrig_slurm._slurm import require_sbatch, sbatch
-from trainrig_slurm._work import Work, sweeping, training
+from trainrig_slurm._work import Work, running, sweeping, training
 
 _KEYS_FOR_SLURM = ("name", "slurm", "accelerator", "devices", "num_nodes", "data", "stages", "strategy")
 
 
 def submit(
-    command: Annotated[str, typer.Argument(metavar="train|sweep")],
-    sources: Annotated[list[str] | None, typer.Argument(metavar="CONFIG... [KEY=VALUE...]")] = None,
+    command: Annotated[str, typer.Argument(metavar="train|run|sweep")],
+    sources: Annotated[
+        list[str] | None, typer.Argument(metavar="CONFIG... [KEY=VALUE...] | [KEY=VALUE...] SCRIPT [ARGS...]")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and print the script. Keep nothing.")] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the newest run or sweep, if any.")] = False,
     parent: Annotated[
@@ -32,10 +34,12 @@ def submit(
     profile: Annotated[bool, typer.Option("--profile", help="As for engine train.")] = False,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="As for engine sweep.")] = False,
 ) -> None:
-    """Run train or sweep as a SLURM job that requeues itself until it is done. See: engine describe slurm"""
-    if command not in ("train", "sweep"):
-        raise ConfigError(f"what is submitted is train or sweep, not {command!r}. Write: engine submit train CONFIG")
-    if (command == "train" and retry_failed) or (command == "sweep" and (parent or profile)):
+    """Run train, run or sweep as a SLURM job that requeues itself until it is done. See: engine describe slurm"""
+    if command not in ("train", "run", "sweep"):
+        raise ConfigError(
+            f"what is submitted is train, run or sweep, not {command!r}. Write: engine submit train CONFIG"
+        )
+    if (command != "sweep" and retry_failed) or (command != "train" and (parent or profile)):
         raise ConfigError("--retry-failed goes with sweep, and --from and --profile go with train.")
     if not dry_run:
         require_sbatch()
@@ -43,13 +47,15 @@ def submit(
     def planned() -> Work:
         if command == "train":
             return training(sources or [], resume=resume, profile=profile, parent=parent)
+        if command == "run":
+            return running(sources or [], resume=resume)
         return sweeping(sources or [], resume=resume, retry_failed=retry_failed)
 
     with _notices_once(), scratch_folder() as frozen:
-        configs = []
-        for engine in planned().engines():
+        configs, work = [], planned()
+        for engine in work.engines():
             engine.freeze(frozen)
-            configs.append({key: value for key, value in engine.config.items() if key in _KEYS_FOR_SLURM})
+            configs.append({key: each for key, each in engine.config.items() if key in _KEYS_FOR_SLURM} | work.hardware)
         # The imports took seconds, in which another command may have taken the version.
         _submit(planned(), frozen, configs, dry_run=dry_run)
 

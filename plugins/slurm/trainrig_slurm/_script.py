@@ -27,6 +27,7 @@ trap - ERR
 folder={folder}
 job={job}
 export TRAINRIG_FROZEN=$folder/job/frozen  # The config and the code, as they were when this was submitted.
+export TRAINRIG_JOB_REQUEUES=1  # Lightning must leave that to this script.
 export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{threads}}} PYTHONUNBUFFERED=1
 began=$folder/job/.began-$job
 touch "$began"
@@ -81,9 +82,10 @@ class Script:
 
 def script_for(work: Work, config: Mapping[str, Any], resources: Resources, options: SlurmOptions) -> Script:
     directives, arguments = _directives(work, config["name"], resources, options), list(work.arguments)
-    if resources.has_gpus and config["accelerator"] == "auto":  # A node whose GPU is broken must not use its CPU.
+    chooses_gpus = resources.has_gpus and not work.is_script  # A script's own Trainer does.
+    if chooses_gpus and config["accelerator"] == "auto":  # A node whose GPU is broken must not use its CPU.
         arguments.append("accelerator=gpu")
-    if resources.has_gpus and config["devices"] in ("auto", -1):  # Some clusters show a job all of a node's GPUs.
+    if chooses_gpus and config["devices"] in ("auto", -1):  # Some clusters show a job all of a node's GPUs.
         arguments.append(f"devices={resources.processes}")
     restarts = ((config.get("strategy") or {}).get("args") or {}).get("max_restarts")
     if restarts and not work.workers and resources.nodes * resources.processes > 1:
@@ -101,7 +103,8 @@ def script_for(work: Work, config: Mapping[str, Any], resources: Resources, opti
         binding=" --gpu-bind=none" if "gpus-per-task" in directives and not _BINDINGS & set(directives) else "",
         folder=shlex.quote(str(work.folder)),
         job="${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if work.workers else "$SLURM_JOB_ID",
-        command=shlex.join([sys.executable, "-P", "-m", "trainrig", *arguments]),
+        # With -P, a script could not import the modules beside it.
+        command=shlex.join([sys.executable, *([] if work.is_script else ["-P"]), "-m", "trainrig", *arguments]),
     )
     return Script([_option(key, value, quoted=False) for key, value in directives.items()], text)
 
@@ -110,6 +113,8 @@ def _directives(work: Work, name: str, resources: Resources, options: SlurmOptio
     job = JobFolder(work.folder)
     if not str(job.path).isprintable() or "\\" in str(job.path):
         raise ConfigError(f"SLURM cannot write a log to {str(job.path)!r}. Choose a plainer work_dir or name.")
+    if work.is_script and options.options.get("job-name", name) in ("bash", "interactive"):
+        raise ConfigError("Lightning takes the tasks of a job of this name for no ranks. Set slurm.options.job-name.")
     tasks = 1 if work.workers else resources.processes  # A sweep starts the ranks of its runs itself.
     defaults = {
         "job-name": name,

@@ -1,18 +1,22 @@
-"""What is submitted: a run or a sweep, with its folder settled."""
+"""What is submitted: a run, a script or a sweep, with its folder settled."""
 
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
-from trainrig import ConfigError, Engine, Run
+from trainrig import ConfigError, Engine, Run, Script
+
+_HARDWARE: dict[str, Any] = {"accelerator": "auto", "devices": "auto", "num_nodes": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
     folder: Path
-    engines: Callable[[], Iterable[Engine]]
+    engines: Callable[[], Iterable[Engine | Script]]
     arguments: list[str]
     """Those of `engine` in the job, which lead to that folder whenever they run."""
     create: Callable[[], None]
@@ -20,6 +24,9 @@ class Work:
     workers: int | None = None
     """The size of a sweep's array."""
     is_done: bool = False
+    is_script: bool = False
+    hardware: dict[str, Any] = field(default_factory=dict)
+    """For a script, which has no config to say what SLURM is asked for."""
 
 
 def training(sources: Sequence[str], *, resume: bool, profile: bool, parent: Path | None) -> Work:
@@ -39,6 +46,39 @@ def training(sources: Sequence[str], *, resume: bool, profile: bool, parent: Pat
     arguments = ["train", *sources, _version(folder.name), *flags]
     is_done = (folder / "run.json").exists() and _is_done(Run.open(folder), engine)
     return Work(folder=folder, engines=lambda: [engine], arguments=arguments, create=create, is_done=is_done)
+
+
+def running(words: Sequence[str], *, resume: bool) -> Work:
+    if not words:
+        raise ConfigError("no script was given. Write: engine submit run [KEY=VALUE...] SCRIPT [ARGS...]")
+    settings = list(takewhile(lambda word: "=" in word and not os.path.isfile(word), words))
+    program, asked = words[len(settings) :], [each for each in settings if each.partition("=")[0] in _HARDWARE]
+    settings = [each for each in settings if each not in asked]
+    script = Script(*settings, *program)
+    folder = script.destination(resume)
+
+    def create() -> None:
+        folder.mkdir(parents=True, exist_ok=resume or script.config["version"] is not None)
+
+    # These win over any that the script gives to `enable` or `attach`.
+    place = [f"{key}={json.dumps(script.config[key], ensure_ascii=False)}" for key in ("work_dir", "name")]
+    return Work(
+        folder=folder,
+        engines=lambda: [script],
+        arguments=["run", "--resume", *settings, *place, _version(folder.name), *program],
+        create=create,
+        is_script=True,
+        hardware=_HARDWARE | dict(map(_hardware_setting, asked)),
+    )
+
+
+def _hardware_setting(word: str) -> tuple[str, str | int]:
+    key, _, value = word.partition("=")
+    if key == "accelerator" and value not in ("auto", "cpu", "gpu", "cuda"):
+        raise ConfigError(f"{word}: this says whether SLURM is asked for GPUs, so it is gpu, cpu or auto.")
+    if key != "accelerator" and not (value.isdecimal() and int(value)):
+        raise ConfigError(f"{word}: this says what SLURM is asked for. Give the number that the script's Trainer has.")
+    return key, value if key == "accelerator" else int(value)
 
 
 def sweeping(sources: Sequence[str], *, resume: bool, retry_failed: bool) -> Work:

@@ -6,7 +6,7 @@ import site
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -60,14 +60,24 @@ def _files_read(opened: Sequence[tuple[str, int]], roots: Sequence[Path]) -> set
 
 def freeze(layers: Layers, plan: Plan, root: Path, opened: Sequence[tuple[str, int]]) -> None:
     """Add to what `root` has. The plan's targets have been imported, which shows what else they need."""
+    imported = _checked_out_modules()
+    elsewhere = {import_root(file) for file in imported if not any(map(file.is_relative_to, plan.roots))}
+    freeze_files(layers, plan, root, imported, elsewhere, _files_read(opened, plan.roots) - {*loaded, *imported})
+
+
+def freeze_files(
+    layers: Layers, plan: Plan, root: Path, imported: Collection[Path], elsewhere: set[Path], read: set[Path]
+) -> None:
+    """`imported` is code besides the plan's, and `elsewhere` has the folders from which Python found it by itself.
+
+    `read` is not copied, and stops the job if it changes.
+    """
     if secrets := [node for layer in (*layers.configs, *layers.overrides) for node in written_secrets(layer)]:
         fix = "this holds a secret, which the job's files would keep. Export it, and write ${env:NAME} in its place."
         raise ConfigError(*(node.origin.problem(fix) for node in secrets))
     configs = [Path(layer.origin.source) for layer in layers.configs if layer.origin.source != "mapping"]
-    imported = _checked_out_modules()
-    elsewhere = {import_root(file) for file in imported if not any(map(file.is_relative_to, plan.roots))}
     files = {*configs, *imported, *Source(plan).files}
-    read = _files_read(opened, plan.roots) - {*loaded, *configs, *imported}
+    read = read - {*configs}
     if not read and (root / IMPORT_ROOTS).exists() and all(place_in(root, file).exists() for file in files):
         return  # As for most points of a sweep.
     try:
@@ -100,16 +110,16 @@ def git_commit(plan: Plan) -> str | None:
 
 
 def _checked_out_modules() -> list[Path]:
-    """The imported files that belong to no installed copy of a package, and not to the engine."""
-    installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
     names = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    files = [
-        Path(file)
-        for name, file in names.items()
-        if isinstance(file, str) and file.endswith(".py") and not name.startswith(("trainrig", "__"))
-        if "site-packages" not in file and not file.startswith(installed)
-    ]
-    return [file for file in files if file.is_absolute() and file.is_file()]
+    return [Path(file) for name, file in names.items() if isinstance(file, str) and is_checked_out(name, file)]
+
+
+def is_checked_out(module: str, file: str) -> bool:
+    """Whether it belongs to no installed copy of a package, and not to the engine."""
+    installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+    if module.startswith(("trainrig", "__")) or "site-packages" in file or file.startswith(installed):
+        return False
+    return file.endswith(".py") and os.path.isabs(file) and os.path.isfile(file)
 
 
 def _copy_modules(folder: Path, root: Path) -> None:

@@ -130,14 +130,20 @@ def _reachable(plan: Plan) -> dict[Path, bytes]:
     for reference in (*targets, *arguments, *(node.value for node in references(plan.tree))):
         file = file_of(reference)
         waiting += [file] if file else _module_files(re.split(r"[.:]", reference), plan.roots)
+    return reachable_from(waiting, plan.roots)
+
+
+def reachable_from(files: Sequence[Path], roots: Sequence[Path]) -> dict[Path, bytes]:
+    """Those files, and the ones below `roots` that they import or name. No code is run."""
+    waiting = list(files)
     found: dict[Path, bytes] = {}
     while waiting:
         file = frozen(waiting.pop())
-        if file not in found and is_users_file(str(file), plan.roots):
+        if file not in found and is_users_file(str(file), roots):
             found[file] = code = _bytes_of(file)
             root = import_root(file)
             waiting += _module_files(file.relative_to(root).with_suffix("").parts, [root])
-            waiting += _named_by(file, code, plan.roots)
+            waiting += _named_by(file, code, roots)
     return found
 
 
