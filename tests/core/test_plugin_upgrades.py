@@ -231,6 +231,40 @@ def test_edited_code_of_a_plugin_is_named(release, tmp_path, caplog, engine):
     assert "files of the plugin team differ from those that trained the run" in caplog.text
 
 
+def test_an_edited_module_that_a_plugin_imports_is_named(release, tmp_path, engine):
+    release(None, code="FACTOR = 1", name="team_helper")
+    release("1.0", code="import team_helper" + TEAM)
+    interrupted(tmp_path, PLAIN, callbacks=["noise"])
+    release(None, code="FACTOR = 2", name="team_helper")
+    assert "team_helper.py" in engine("list-plugins", "--run", "runs/t").out
+
+
+def test_another_value_from_a_new_validator_is_named(release, tmp_path, caplog):
+    release("1.0")
+    sources = interrupted(tmp_path, PLAIN, callbacks=[NOISE])
+    halved = "from typing import Annotated\nfrom pydantic import AfterValidator" + TEAM
+    release("2.0", {"scale: float": "scale: Annotated[float, AfterValidator(lambda x: x / 2)]"}, halved)
+    train(*sources, resume=True)
+    assert "gets other options than it had: scale: 0.1 -> 0.05" in caplog.text
+
+
+def test_a_removed_option_does_not_count_if_it_had_its_default(release, tmp_path):
+    release("1.0")
+    whole, sources = stopped(tmp_path, {"name": "noise", "args": {"decay": 0.9}})
+    release("2.0", {"    decay: float = 0.9\n": "", "decay, floor, limits):": "floor, limits, decay=0.9):"})
+    assert_identical(weights(train(*with_first_callback(sources, "noise"), resume=True)), whole)
+
+
+def test_a_script_needs_no_default_sampler_and_records_none(release):
+    for name in ("team", "acme"):
+        sampler = f'Component("{name}", "torch.utils.data:SequentialSampler", default=True)'
+        release("1.0", code=giving("samplers", sampler), name=name)
+    trainer = Trainer(max_steps=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    attach(trainer, name="s", callbacks=["grad_norm"]).fit(models.Lit(), torch.utils.data.DataLoader(models.points()))
+    run = Run.open("runs/s")
+    assert ([each["name"] for each in run.components], run.record["plugins"]["acme"]) == (["grad_norm"], "1.0")
+
+
 def test_a_wrapper_is_recorded_and_does_not_reach_a_run_that_has_begun(release, tmp_path):
     whole, sources = stopped(tmp_path)
     wrapper = """from trainrig import *

@@ -121,6 +121,20 @@ def test_a_preset_comes_from_an_installed_package(install, engine):
             Engine.from_config(PLAIN | {"extends": wrong})
 
 
+def test_a_run_resumes_from_its_own_config_after_its_preset_has_changed(install):
+    (package := install("team", POLICY) / "team_presets").mkdir()
+    (package / "base.yaml").write_text("accumulate: 2\n")
+    importlib.invalidate_caches()
+    config = PLAIN | {"extends": "pkg://team_presets/base.yaml"}
+    whole, half = train(config), train(config, "max_epochs=1")
+    (package / "base.yaml").write_text("accumulate: 4\n")
+    with pytest.raises(ConfigError, match="accumulate: 2 -> 4"):
+        train(config, resume=True)
+    assert_identical(
+        weights(train(half.folder / "config.yaml", "version=v1", "max_epochs=2", resume=True)), weights(whole)
+    )
+
+
 def test_a_policy_refuses_a_run_before_it_has_a_folder(install, engine, config_file):
     install("team", POLICY)
     for command in ("train", "config"):

@@ -94,7 +94,8 @@ def _component(entry: Entry) -> dict[str, Any]:
 
 
 def _for_teams(plugin: Plugin, registry: Registry) -> dict[str, Any]:
-    definers = {spec.name: each.name for each in registry.plugins for spec in each.hookspecs if plugin.others_hooks}
+    others = registry.plugins if plugin.others_hooks else []
+    definers = {spec.name: each.name for each in others for spec in each.hookspecs}
     return {
         "presets": presets_of(plugin),
         "checks_config": CHECK_CONFIG in plugin.hooks,

@@ -10,7 +10,7 @@ from trainrig._base.errors import ConfigError, suggest
 from trainrig._config.plan.plan import Plan
 from trainrig._config.plan.sections import sections_by_name
 from trainrig._config.runs.as_trained import plan_to_train
-from trainrig._config.schema import CONFIG_KEYS
+from trainrig._config.schema import CONFIG_KEYS, DEFAULTS
 from trainrig._config.sources import Layers, Source, read_layers
 from trainrig._config.tree import Node
 from trainrig._registry.registry import Registry
@@ -27,7 +27,8 @@ _KEYS = (
     "loggers",
 )
 _CHECKPOINT_KEYS = ("every_steps", "every_epochs", "every_seconds", "background", "attributes", "unsafe")
-_LEFT_TO_THE_SCRIPT = {"model": "torch.nn:Identity", "callbacks": [], "loggers": []}
+_LEFT_TO_THE_SCRIPT: dict[str, Any] = {"model": "torch.nn:Identity", "callbacks": [], "loggers": []}
+_LEFT_TO_THE_SCRIPT |= {DEFAULTS: {"sampler": [], "scheduler": []}}
 """The model only fills its slot, and is never built. The lists keep the installed defaults out."""
 
 

@@ -11,6 +11,7 @@ from trainrig._base.errors import ConfigError, listed
 from trainrig._base.signatures import signature
 from trainrig._config.plan.plan import Plan
 from trainrig._config.plan.slots import Slot
+from trainrig._config.runs.source import named_by
 from trainrig._config.tree import Live
 from trainrig._folder.record import RunRecord, checksum
 from trainrig._registry.component import PATH_FIELDS
@@ -40,10 +41,11 @@ def differences(record: RunRecord, registry: Registry, slots: Sequence[Placed] |
     """For a registry that has kept the run's components: all of them, or those of `slots`."""
     entries = registry.entries() if slots is None else [slot.entry for *_, slot in slots if slot.entry]
     entries += [each for each in registry.best_defaults("optimizer") if each.earlier]  # No slot has to name it.
-    lines = []
+    lines, upgraded = [], set()
     for plugin in (each.plugin for each in entries if each.earlier is not None and each.plugin.name != CORE):
         before = record.plugins.get(plugin.name, plugin.version)
         if before != plugin.version:
+            upgraded.add(plugin.name)
             lines.append(f"The run was trained with the plugin {plugin.name} {before}, and this is {plugin.version}.")
         elif sums := record.plugin_checksums.get(plugin.name):
             now = _checksums(plugin)
@@ -54,6 +56,8 @@ def differences(record: RunRecord, registry: Registry, slots: Sequence[Placed] |
                 )
     lines += [line for entry in entries if entry.earlier for line in _of_component(entry, entry.earlier[0])]
     for *_, slot in slots or ():
+        if slot.entry and slot.entry.earlier and slot.entry.plugin.name in upgraded:
+            lines += _other_values(slot, slot.entry, slot.entry.earlier)
         if slot.brought_by and slot.entry and slot.entry.earlier is None and record.components:
             lines.append(f"{slot.brought_by} brings the callback {slot.name}, which the run has not had so far.")
     return list(dict.fromkeys(lines))
@@ -75,6 +79,15 @@ def _of_component(entry: Entry, usage: Usage) -> Iterator[str]:
         yield f"{what} no longer has the option {listed(gone)}."
     if new := [f"{name}={now[name]!r}" for name in component.options.model_fields if name in now.keys() - before]:
         yield f"{what} has the new option {listed(new)}."
+
+
+def _other_values(slot: Slot, entry: Entry, earlier: Sequence[Usage]) -> list[str]:
+    """A new validator can make another value of the same config, which no default that is kept prevents."""
+    now = slot.recorded_options()
+    befores = [under_todays_names(usage.options, entry.component.options) for usage in earlier]
+    changes = [[f"{k}: {x!r} -> {now[k]!r}" for k, x in before.items() if now.get(k, x) != x] for before in befores]
+    fewest = min(changes, key=len)
+    return [f"The {slot.kind} {entry.full_name} gets other options than it had: {listed(fewest)}."] if fewest else []
 
 
 def _usage(stage: str | None, key: str, slot: Slot, trained: RunRecord | None) -> Usage:
@@ -118,4 +131,10 @@ def _checksums(plugin: Plugin) -> dict[str, str]:
     places = [root.joinpath(*path.partition(":")[0].split(".")) for path in paths]
     files = {Path(file), *(root / plugin.module.partition(".")[0]).rglob("*.py")}
     files |= {each for place in places for each in (Path(f"{place}.py"), place / "__init__.py")}
-    return {each.relative_to(root).as_posix(): checksum(each.read_bytes()) for each in sorted(files) if each.is_file()}
+    found: dict[Path, bytes] = {}
+    while files:
+        if (each := files.pop()) not in found and each.is_file():
+            found[each] = each.read_bytes()
+            if each.parent == root and "site-packages" not in root.parts:  # A checkout of loose modules.
+                files |= {other for other in named_by(each, found[each], [root]) if other.parent == root}
+    return {each.relative_to(root).as_posix(): checksum(code) for each, code in sorted(found.items())}

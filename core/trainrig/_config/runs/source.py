@@ -143,7 +143,7 @@ def reachable_from(files: Sequence[Path], roots: Sequence[Path]) -> dict[Path, b
             found[file] = code = _bytes_of(file)
             root = import_root(file)
             waiting += _module_files(file.relative_to(root).with_suffix("").parts, [root])
-            waiting += _named_by(file, code, roots)
+            waiting += named_by(file, code, roots)
     return found
 
 
@@ -169,7 +169,7 @@ def _mentions_in(code: bytes) -> list[ast.Import | ast.ImportFrom | str]:
     ]
 
 
-def _named_by(file: Path, code: bytes, roots: Sequence[Path]) -> Iterator[Path]:
+def named_by(file: Path, code: bytes, roots: Sequence[Path]) -> Iterator[Path]:
     for mention in _mentions_in(code):
         if isinstance(mention, str):  # As for `exec`, which gets text and so cannot be seen to load a file.
             places = (Path(os.path.normpath(folder / mention)) for folder in (file.parent, *roots))
