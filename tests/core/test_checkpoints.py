@@ -121,7 +121,7 @@ def test_background_saves_hold_the_step_they_were_taken_at_and_are_serialised_on
 
     sources = [PLAIN, {"callbacks": [Release], "checkpoint": {"monitor": "val/loss", "top_k": 2}}]
     blocking = train(*sources, "checkpoint.background=false")
-    monkeypatch.setattr(torch, "save", late_save)
+    monkeypatch.setattr(torch.serialization, "save", late_save)
     assert_identical(weights(train(*sources), "main-step5"), weights(blocking, "main-step5"))
     assert calls == [5, 10]
 

@@ -35,7 +35,7 @@ def test_a_run_whose_first_save_failed_starts_again(monkeypatch, background):
 
     sources = [PLAIN, {"checkpoint": {"monitor": "val/loss", "background": background}}]
     with monkeypatch.context() as patch, pytest.raises(RunFailed, match="--resume"):
-        patch.setattr(torch, "save", full)
+        patch.setattr(torch.serialization, "save", full)
         train(*sources)
     failed = record(Run.open("runs/t"))
     assert (failed["saved_step"], failed["best"]) == (0, None)

@@ -36,7 +36,7 @@ class FileStore:
         new.unlink(missing_ok=True)  # One left by a kill may be linked to a checkpoint.
         try:
             with new.open("wb") as file:
-                torch.save(checkpoint, file)
+                torch.serialization.save(checkpoint, file)  # A script may have replaced `torch.save`.
                 file.flush()
                 os.fsync(file.fileno())
             if to.ranked:

@@ -102,9 +102,9 @@ def _pickled_copy(value: Any, path: tuple[Any, ...]) -> Any:
 def loads_safely(value: Any) -> bool:
     buffer = io.BytesIO()
     try:
-        torch.save(value, buffer)
+        torch.serialization.save(value, buffer)
         buffer.seek(0)
-        torch.load(buffer, weights_only=True)
+        torch.serialization.load(buffer, weights_only=True)  # Scripts replace `torch.load` by one that trusts all.
     except (pickle.PickleError, AttributeError, TypeError):
         return False
     return True

@@ -8,12 +8,14 @@ from typing import Any, Protocol
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, XLAStrategy
 from lightning.pytorch.trainer.connectors.callback_connector import _CallbackConnector
 from lightning.pytorch.trainer.states import TrainerFn
 
 from trainrig._lightning.boundaries import Loops
 from trainrig._lightning.interception import intercepted
+from trainrig._lightning.patches import patched
 
 State = Mapping[str, Any]
 
@@ -94,6 +96,21 @@ def taking_signals(trainer: Any, around: Callable[[Callable[[], None]], None]) -
 def without_sigterm_broadcast(trainer: Any) -> AbstractContextManager[None]:
     """Lightning asks the first rank before every batch whether its handler has had a SIGTERM."""
     return intercepted(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda stock: None)
+
+
+def unprofiled(trainer: Trainer) -> AbstractContextManager[None]:
+    """The script's profiler reports on the script's own calls."""
+    return patched(trainer, "profiler", PassThroughProfiler())
+
+
+def note_sigterm(trainer: Any) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def validation_interval(trainer: Any) -> object:
+    """A Trainer that validates by the clock has no `val_check_interval`."""
+    seconds = getattr(trainer, "_val_check_time_interval", None)
+    return trainer.val_check_interval if seconds is None else f"{seconds} s"
 
 
 def is_past_averaging(trainer: Trainer) -> bool:

@@ -135,7 +135,7 @@ class StopSignals:
         leaves_ctrl_c = self._alone and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         reader, writer = socket.socketpair()
         writer.setblocking(False)
-        with ExitStack() as undo:
+        with ExitStack() as at_last, ExitStack() as undo:
             undo.enter_context(writer)
             undo.callback(writer.shutdown, socket.SHUT_WR)  # Closing is not enough: forks hold it open.
             earlier = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
@@ -143,7 +143,8 @@ class StopSignals:
             _listening.set()
             undo.callback(_listening.clear)
             arguments = (self._arrivals(reader, earlier), give_up, leaves_ctrl_c)
-            threading.Thread(target=self._listen, args=arguments, name="signals", daemon=True).start()
+            (thread := threading.Thread(target=self._listen, args=arguments, name="signals", daemon=True)).start()
+            at_last.callback(thread.join, 1)
             yield
 
     def _arrivals(self, reader: socket.socket, earlier: int) -> Iterator[int | None]:

@@ -54,13 +54,16 @@ class Watchdog:
     @contextmanager
     def watching(self) -> Iterator[None]:
         with self._until_done as undo:
+            threads = [threading.Thread(target=self._watch, name="watchdog", daemon=True)]
             if self._fails and os.name == "posix":
                 # The other ranks' watchdogs give a fuller report, so the sentinel leaves them time to go first.
                 later = _SECONDS_FOR_PAUSES + (5 * self._patience if self._world.size > 1 else 0)
                 ping = undo.enter_context(sentinel(self._seconds + later, self._world.rank))
-                threading.Thread(target=self._keep_pinging, args=(ping,), name="sentinel", daemon=True).start()
+                threads.append(threading.Thread(target=self._keep_pinging, args=(ping,), name="sentinel", daemon=True))
+            for thread in threads:
+                thread.start()
+                undo.callback(thread.join, self._tick)
             undo.callback(self._done.set)
-            threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
             yield
 
     @contextmanager

@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from trainrig._checkpoints.hyperparameters import loggable
 from trainrig._config.record import flattened
+from trainrig._lightning.attached import validation_interval
 
 _OF_TRAINER = (
     "accumulate_grad_batches",
@@ -17,7 +18,6 @@ _OF_TRAINER = (
     "limit_val_batches",
     "precision",
     "reload_dataloaders_every_n_epochs",
-    "val_check_interval",
     "world_size",
 )
 _OF_KERNELS = ("foreach", "fused", "capturable")
@@ -28,6 +28,7 @@ def of_objects(trainer: Trainer, added_callbacks: object) -> dict[str, str]:
     """Before any hook of the fit has run."""
     module, data_module = trainer.lightning_module, vars(trainer).get("datamodule")
     found = {name: getattr(trainer, name) for name in _OF_TRAINER}
+    found["val_check_interval"] = validation_interval(trainer)
     found |= {"the model": type(module).__name__, "the setting callbacks": added_callbacks}
     found |= flattened({"hparams": loggable(module)})
     if hasattr(data_module, "hparams_initial"):
@@ -58,7 +59,9 @@ def lengths(trainer: Trainer) -> list[int | None]:
 
 def _text(value: object) -> str:
     """The same in any process, which the `repr` of an object or a set is not."""
-    return value if isinstance(value, str) else json.dumps(value, default=_plain, ensure_ascii=False, skipkeys=True)
+    if isinstance(value, str):
+        return str.__str__(value)  # An enum's value.
+    return json.dumps(value, default=_plain, ensure_ascii=False, skipkeys=True)
 
 
 def _plain(value: Any) -> object:

@@ -31,7 +31,7 @@ from trainrig._script.run import ScriptRun
 from trainrig._script.session import Session
 from trainrig._script.stage import Stage, world_of
 from trainrig._script.stopping import ScriptSignals, Stopped
-from trainrig._script.store import Unpicklable, unpickled
+from trainrig._script.store import Unpicklable, unpickled, with_scripts_values
 from trainrig._state.layers import InitialModuleState
 from trainrig._state.randomness import seeded, undisturbed
 from trainrig._state.watch import Watch
@@ -123,6 +123,7 @@ class ScriptFit(Client):
         if self._saved and not self._stage.is_replayed:
             script_loggers.purge_tensorboard(self._trainer, self._before["steps"])
         with ExitStack() as undo:
+            undo.callback(self._fit.objects.watch.forget_all_but, ())  # It would keep the loaders' workers.
             undo.callback(self._data.close)
             undo.enter_context(self._loops.also_reporting_to(self, self._fit.loops))
             undo.enter_context(intercepted(self._trainer.strategy, "setup", self._set_up_strategy))
@@ -140,6 +141,7 @@ class ScriptFit(Client):
         state = own_state_in(checkpoints[0], file)
         if not state.run or not self._session.record.is_same_run(state.run) or state.stage != self._stage.index:
             raise ConfigError(f"{file} was written by another run or fit than its name says. Move it away.")
+        state = own_state_in(with_scripts_values(checkpoints[0], lambda value, key: unpickled(value)), file)
 
         def read() -> dict[str, Any]:
             checkpoint: dict[str, Any] = unpickled(checkpoints.pop())
@@ -364,7 +366,7 @@ class ScriptFit(Client):
             return
         stage, session = self._stage, self._session
         stage.note_progress()
-        with self._undisturbed():  # The user's `on_save_checkpoint` may draw.
+        with self._undisturbed(), attached.unprofiled(self._trainer):  # The user's `on_save_checkpoint` may draw.
             checkpoint = self._fit.save.lightnings_checkpoint()
         if not self._are_weights_finite(checkpoint["state_dict"]):
             return

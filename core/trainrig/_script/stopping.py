@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from trainrig._base.errors import Interrupted
 from trainrig._base.terminal import say
@@ -35,10 +36,18 @@ class Stopped(Interrupted, SystemExit):
             "or with resume=True."
         )
 
+    @staticmethod
+    def by(signum: int, folder: str | None, step: int) -> "Stopped":
+        return (Terminated if signum == signal.SIGTERM else Stopped)(signum, folder, step)
+
     @classmethod
     def after(cls, stop: Interrupted) -> "Stopped":
         say(stop, stderr=True)
-        return cls(stop.signum, stop.folder, stop.step)
+        return cls.by(stop.signum, stop.folder, stop.step)
+
+
+class Terminated(Stopped, SIGTERMException):
+    """Scripts and `on_exception` hooks know a SIGTERM by Lightning's class."""
 
 
 class ScriptSignals:
@@ -71,8 +80,12 @@ class ScriptSignals:
             self._installed.enter_context(attached.without_sigterm_broadcast(trainer))
             self._installed.enter_context(needing_parent())
 
-        with self._installed, attached.taking_signals(trainer, install):
-            yield
+        try:
+            with self._installed, attached.taking_signals(trainer, install):
+                yield
+        except Terminated:
+            attached.note_sigterm(trainer)  # Any sooner, Lightning would end the fit before it is saved.
+            raise
 
     def give_back(self) -> None:
         """Before Lightning puts the script's handlers back."""
@@ -100,7 +113,7 @@ class ScriptSignals:
         if not ends:
             return
         self.signals.leaving()
-        stop = Stopped(number, *self._place())
+        stop = Stopped.by(number, *self._place())
         if self._world.is_rank_zero:
             say(stop, stderr=True)
         self._is_stopping = True

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from trainrig._checkpoints.state import SECTION
 
 _PICKLED = "trainrig_pickled"
 _NEVER_PICKLED = (SECTION, *(each.CHECKPOINT_HYPER_PARAMS_KEY for each in (LightningModule, LightningDataModule)))
+_FROM_SCRIPT = ("script", "metrics", "tuned", "components", "sums")
+"""The parts of our own section, and of each rank's in it, that hold the script's values as they are."""
 
 
 class Unpicklable(Exception):
@@ -27,7 +30,8 @@ class ObjectStore(FileStore):
     """Objects that callbacks and hooks put in a checkpoint are kept as bytes, so that the file still loads safely."""
 
     def prepare(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        return {key: x if key in _NEVER_PICKLED else self._pickled(x, str(key)) for key, x in checkpoint.items()}
+        whole = {key: x if key in _NEVER_PICKLED else self._pickled(x, str(key)) for key, x in checkpoint.items()}
+        return with_scripts_values(whole, self._pickled)
 
     def _pickled(self, value: Any, place: str) -> Any:
         kind = type(value)
@@ -44,6 +48,16 @@ class ObjectStore(FileStore):
         except (pickle.PickleError, AttributeError, TypeError, RuntimeError) as error:
             raise Unpicklable(f"its checkpoint's {place} does not pickle ({error})") from error
         return value if self.unsafe else {_PICKLED: torch.frombuffer(bytearray(data), dtype=torch.uint8)}
+
+
+def with_scripts_values(checkpoint: dict[str, Any], change: Callable[[Any, str], Any]) -> dict[str, Any]:
+    """Those in our own section. `change` gets each, and its key."""
+
+    def changed(parts: dict[str, Any]) -> dict[str, Any]:
+        return parts | {key: change(parts[key], key) for key in _FROM_SCRIPT if key in parts}
+
+    section = checkpoint[SECTION]
+    return checkpoint | {SECTION: changed(section) | {"ranks": list(map(changed, section["ranks"]))}}
 
 
 def unpickled(value: Any) -> Any:

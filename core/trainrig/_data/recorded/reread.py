@@ -115,6 +115,7 @@ class RereadLoader(Recorder):
     @override
     def close(self) -> None:
         self._loader, self._holders, self._followed, self._after_replay = None, [], {}, None
+        self._watch, self._iterators = Watch(self._watch.device), []
 
     # Recording.
 
