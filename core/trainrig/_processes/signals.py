@@ -48,6 +48,7 @@ def handle_stop_signals(handler: Callable[[int, bool], None]) -> Iterator[None]:
     """
     counted_at = -math.inf
 
+    @Noted
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal counted_at
         if not (is_echo := time.monotonic() - counted_at <= _ECHO_SECONDS):
@@ -57,7 +58,7 @@ def handle_stop_signals(handler: Callable[[int, bool], None]) -> Iterator[None]:
     with ExitStack() as undo:
         for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-                undo.callback(signal.signal, number, signal.signal(number, Noted(handle)) or signal.SIG_DFL)
+                undo.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
         yield
 
 
