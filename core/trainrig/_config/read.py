@@ -72,6 +72,8 @@ def read_file(path: Path, *, may_be_frozen: bool = False) -> Node:
     budget = Budget.for_recorded(len(data)) if is_recorded else Budget()
     reader: dict[str, Callable[[str, Origin, Budget], Node]]
     reader = {".yaml": read_yaml, ".yml": read_yaml, ".toml": _read_toml, ".json": _read_json}
+    if path.suffix == ".py":
+        raise origin.error("this is a script, which builds its own Trainer, and a config is needed. Use engine run.")
     if path.suffix.lower() not in reader:
         raise origin.error("a config's name ends in .yaml, .yml, .toml or .json.")
     tree = reader[path.suffix.lower()](_decode(data, origin), origin, budget)

@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from trainrig._lightning.boundaries import Loops
 from trainrig._lightning.interception import intercepted
-from trainrig._lightning.patches import patched
+from trainrig._lightning.patches import patched, swaps_weights
 
 State = Mapping[str, Any]
 
@@ -66,6 +66,32 @@ def with_callbacks(trainer: Any, callbacks: Sequence[Callback]) -> Iterator[None
     finally:
         if callbacks:
             trainer.callbacks = [each for each in trainer.callbacks if all(each is not added for added in callbacks)]
+
+
+@contextmanager
+def keeping_validated_weights(trainer: Any, callbacks: Sequence[Callback]) -> Iterator[None]:
+    """If one of these validates other weights, those go into weights-only files, and into the model after the fit."""
+    swappers, connector = list(filter(swaps_weights, callbacks)), trainer._checkpoint_connector
+
+    def validated(checkpoint: dict[str, Any]) -> Any:
+        for each in swappers:
+            each.on_save_checkpoint(trainer, trainer.lightning_module, checkpoint)
+        return checkpoint["state_dict"]
+
+    def dump(stock: Any, weights_only: bool | None = None) -> Any:
+        checkpoint = stock(weights_only)
+        return checkpoint | {"state_dict": validated(dict(checkpoint))} if weights_only else checkpoint
+
+    def end_training(stock: Any) -> None:
+        stock()
+        module = trainer.lightning_module
+        module.load_state_dict(validated({"state_dict": module.state_dict()}))
+
+    with ExitStack() as undo:
+        if swappers:
+            undo.enter_context(intercepted(connector, "dump_checkpoint", dump))
+            undo.enter_context(intercepted(trainer.fit_loop, "on_run_end", end_training))
+        yield
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -27,6 +27,8 @@ from trainrig._script.settings import Settings, name_of_main
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
+    from trainrig._lightning.slots import Choice
+
 T = TypeVar("T", bound="Trainer")
 
 _attached: dict[int, ScriptRun] = {}
@@ -42,11 +44,12 @@ def attach(trainer: T, **settings: Any) -> T:
     """Make a Trainer's fits resumable, and return that same Trainer. It trains as it would otherwise, bit for bit.
 
     The settings are `resume`, and a config's `name`, `work_dir`, `version`, `checkpoint`, `stall_seconds`, `callbacks`,
-    `loggers`, `plugins` and plugins' sections. See docs/reference/scripts.md.
+    `loggers`, `strategy`, `sampler`, `schedulers`, `plugins` and plugins' sections. See docs/reference/scripts.md.
     """
     from lightning.pytorch import Trainer
 
     from trainrig._lightning.entry import settle_versions
+    from trainrig._lightning.slots import replace_strategy
 
     if not isinstance(trainer, Trainer):
         problem = f"attach takes a Lightning Trainer, and was given a {type(trainer).__name__}."
@@ -54,7 +57,10 @@ def attach(trainer: T, **settings: Any) -> T:
     if id(trainer) in _attached:
         raise ConfigError("this Trainer is attached already. Call attach once, with all its settings.")
     _patch_lightning()
-    _attach(trainer, run := _run_for(Settings.of_keywords(settings), joins=True))
+    run = _run_for(Settings.of_keywords(settings), joins=True)
+    if choice := _choice_of_strategy(run):
+        replace_strategy(trainer, choice)
+    _attach(trainer, run)
     settle_versions(trainer, run)
     return trainer
 
@@ -163,6 +169,14 @@ def _attach_copy(original: Trainer, copy: Trainer) -> None:
         _attach(copy, run)
 
 
+def _choice_of_strategy(run: ScriptRun | None) -> Choice | None:
+    if run is None or run.plan.strategy is None:
+        return None
+    from trainrig._script.strategy import strategy_for
+
+    return partial(strategy_for, run.plan)
+
+
 def _keeps_rows(file: str) -> bool:
     return any(run.keeps_rows(file) for run in {*_attached.values(), *(each.run for each in _enabled)})
 
@@ -201,8 +215,10 @@ def _attach_in_rank(trainer: Trainer, run: ScriptRun) -> None:
 def _patch_lightning() -> None:
     from trainrig._lightning.entry import patch
     from trainrig._lightning.launchers import patch_multiprocessing, patch_requeueing, patch_subprocesses
+    from trainrig._lightning.slots import patch_strategies
 
     patch(_run_of, _fitting, _attach_copy, _keeps_rows)
+    patch_strategies(lambda: _choice_of_strategy(_enabled[-1].run if _enabled else None))
     patch_multiprocessing(_lending)
     patch_requeueing(_will_resume, job_requeues_itself)
     patch_subprocesses(_starting_children, lambda: [word for each in _enabled for word in each.words])

@@ -13,6 +13,7 @@ from trainrig._ranks.agreement import Agreement, is_local_sgd
 from trainrig._ranks.buckets import GradientOrder, fixed_buckets
 from trainrig._ranks.gradients import average_gradients
 from trainrig._ranks.world import World
+from trainrig._registry.contracts import FinishesGradients
 from trainrig._trainer.fit import callbacks_of
 
 _LIKELY_CAUSE = (
@@ -32,11 +33,13 @@ class Ddp:
         self._order: GradientOrder | None = None
         self._left_alone: set[int] = set()
         """The parameters that the reducer averages, or is told to ignore."""
+        self._needs_help = world.size > 1 and not isinstance(trainer.strategy, FinishesGradients)
+        """A strategy that finishes the gradients, as our plugin's does, also sees to the order of their sums."""
 
     @contextmanager
     def wrapping(self, for_the_fit: ExitStack) -> Iterator[None]:
         """Around the strategy's `setup`."""
-        if self._world.size == 1:
+        if not self._needs_help:
             yield
             return
         strategy, module, names = self._trainer.strategy, self._trainer.lightning_module, self._saved.get("order")
@@ -50,7 +53,7 @@ class Ddp:
 
     def obstacle(self) -> str | None:
         """What keeps it from being resumed exactly. A checkpoint has only the first rank's weights."""
-        if self._world.size == 1:
+        if not self._needs_help:
             return None
         if self._wrapper is None:
             return f"its {type(self._trainer.strategy).__name__} does not use DistributedDataParallel"
@@ -67,14 +70,14 @@ class Ddp:
         return not (self._order and self._order.is_halfway)
 
     def state_dict(self) -> dict[str, Any] | None:
-        if self._wrapper is None or self._order is None:
+        if not isinstance(wrapper := self._trainer.strategy.model, DistributedDataParallel):
             return None
-        return {"order": self._order.names, "syncs_buffers": self._wrapper.require_forward_param_sync}
+        return {"order": self._order and self._order.names, "syncs_buffers": wrapper.require_forward_param_sync}
 
     def restore(self) -> None:
         """After a validation, DDP leaves out the next broadcast of the buffers."""
-        if self._wrapper is not None and self._saved:
-            self._wrapper.require_forward_param_sync = self._saved["syncs_buffers"]
+        if isinstance(wrapper := self._trainer.strategy.model, DistributedDataParallel) and self._saved:
+            wrapper.require_forward_param_sync = self._saved["syncs_buffers"]
 
     def scores_of_callbacks(self) -> dict[str, Any]:
         """Each rank has its own, unless the metric is synced, and all have a say in what these callbacks decide."""

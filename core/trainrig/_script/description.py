@@ -1,6 +1,7 @@
 """How a fit is set up, in texts that a resume compares with those that were saved."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -24,12 +25,12 @@ _OF_KERNELS = ("foreach", "fused", "capturable")
 """An optimizer's options that follow from the machine."""
 
 
-def of_objects(trainer: Trainer, added_callbacks: object) -> dict[str, str]:
+def of_objects(trainer: Trainer, settings: Mapping[str, Any]) -> dict[str, str]:
     """Before any hook of the fit has run."""
     module, data_module = trainer.lightning_module, vars(trainer).get("datamodule")
     found = {name: getattr(trainer, name) for name in _OF_TRAINER}
-    found["val_check_interval"] = validation_interval(trainer)
-    found |= {"the model": type(module).__name__, "the setting callbacks": added_callbacks}
+    found |= {"val_check_interval": validation_interval(trainer), "the model": type(module).__name__}
+    found |= {f"the setting {key}": settings.get(key) for key in ("callbacks", "strategy", "sampler", "schedulers")}
     found |= flattened({"hparams": loggable(module)})
     if hasattr(data_module, "hparams_initial"):
         found |= flattened({"datamodule": {"hparams": loggable(data_module)}})  # type: ignore[arg-type]

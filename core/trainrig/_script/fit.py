@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -29,6 +29,7 @@ from trainrig._script.ddp import Ddp
 from trainrig._script.kept_files import KeptFiles
 from trainrig._script.run import ScriptRun
 from trainrig._script.session import Session
+from trainrig._script.settings import replaces
 from trainrig._script.stage import Stage, world_of
 from trainrig._script.stopping import ScriptSignals, Stopped
 from trainrig._script.store import Unpicklable, unpickled, with_scripts_values
@@ -40,6 +41,9 @@ from trainrig._trainer.parts import Client, Fit, Part
 from trainrig._trainer.resume import SavedFit
 from trainrig._trainer.save import unkept_state
 from trainrig._trainer.schedules.own_schedules import OwnSchedules
+
+if TYPE_CHECKING:
+    from trainrig._script.schedulers import ScriptSchedules
 
 _SECONDS_BETWEEN_RECORDS = 2
 
@@ -84,7 +88,7 @@ class ScriptFit(Client):
         self._files, self._schedules = KeptFiles(session, stage.index, trainer), OwnSchedules(trainer)
         self._signals = ScriptSignals(supervision.signals, supervision.abort.place, world)
         self._writer = Writer(session.store, session.checkpoints, self._keys.background, is_short_of_memory=False)
-        self._settings = description.of_objects(trainer, self._run.plan.document()["callbacks"])
+        self._settings = description.of_objects(trainer, self._run.plan.document())
         self._lengths = description.lengths(trainer)
         file = world.on_rank_zero(partial(session.checkpoint_of, stage.index))
         saved = self._read(file) if file else None
@@ -110,6 +114,7 @@ class ScriptFit(Client):
             saves_only_to_resume=True,
         )
         self._fit = ResumableFit(objects, self, saved)
+        self._given_schedules: ScriptSchedules | None = None
         self._until_training, self._while_training = ExitStack(), ExitStack()
         self._has_obstacle = self._is_saving = self._is_saved = False
         self._save_by, self._recorded_at = math.inf, -math.inf
@@ -125,6 +130,7 @@ class ScriptFit(Client):
         with ExitStack() as undo:
             undo.callback(self._fit.objects.watch.forget_all_but, ())  # It would keep the loaders' workers.
             undo.callback(self._data.close)
+            self._fill_slots(undo)
             undo.enter_context(self._loops.also_reporting_to(self, self._fit.loops))
             undo.enter_context(intercepted(self._trainer.strategy, "setup", self._set_up_strategy))
             undo.enter_context(self._signals.taken_from(self._trainer))
@@ -135,6 +141,18 @@ class ScriptFit(Client):
             yield
 
     # Before training.
+
+    def _fill_slots(self, undo: ExitStack) -> None:
+        """Few scripts have these settings, and their modules take a while to import."""
+        if replaces(self._run.plan, "sampler"):
+            from trainrig._script.sampler import replacing_samplers
+
+            undo.enter_context(replacing_samplers(self._stage))
+        if replaces(self._run.plan, "schedulers"):
+            from trainrig._script.schedulers import ScriptSchedules
+
+            self._given_schedules = ScriptSchedules(self._stage, self._before.get("schedules"))
+            undo.enter_context(self._given_schedules.running(self._fit.loops))
 
     def _read(self, file: Path) -> SavedFit:
         checkpoints = [self._session.store.read(file, lazily=False)]
@@ -339,6 +357,7 @@ class ScriptFit(Client):
             "model_checkpoints": model_checkpoints.progress(self._trainer),
             "new_files": self._files.count,
             "ddp": self._ddp.state_dict(),
+            "schedules": self._given_schedules and self._given_schedules.state_dict(),
         }
 
     def _state_of_rank(self) -> dict[str, Any]:
@@ -353,6 +372,8 @@ class ScriptFit(Client):
         self._loops.validation_reload_epoch = state["validation_reload_epoch"]
         model_checkpoints.restore_progress(self._trainer, state["model_checkpoints"])
         self._schedules.stretch()
+        if self._given_schedules:
+            self._given_schedules.restore()
         self._ddp.restore()
         # Where a later fit has been saved with the same file, the rows after this one's are not lost.
         later = self._run.notes.fits[self._stage.index + 1 : self._session.saved_stage + 1]

@@ -1,7 +1,7 @@
 """The settings of a script's run. They are some of a config's keys, and are read and checked as a config's are."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,21 +15,19 @@ from trainrig._config.sources import Layers, Source, read_layers
 from trainrig._config.tree import Node
 from trainrig._registry.registry import Registry
 
-_KEYS = (
-    "name",
-    "work_dir",
-    "version",
-    "checkpoint",
-    "stall_seconds",
-    "plugins",
-    "required_plugins",
-    "callbacks",
-    "loggers",
-)
+_SLOTS = ("callbacks", "loggers", "strategy", "sampler", "schedulers")
+_KEYS = ("name", "work_dir", "version", "checkpoint", "stall_seconds", "plugins", "required_plugins", *_SLOTS)
 _CHECKPOINT_KEYS = ("every_steps", "every_epochs", "every_seconds", "background", "attributes", "unsafe")
 _LEFT_TO_THE_SCRIPT: dict[str, Any] = {"model": "torch.nn:Identity", "callbacks": [], "loggers": []}
 _LEFT_TO_THE_SCRIPT |= {DEFAULTS: {"sampler": [], "scheduler": []}}
 """The model only fills its slot, and is never built. The lists keep the installed defaults out."""
+_OF_CONFIGS_ALONE = {
+    "prepare": "tries a stage before it is built, and a script builds its own. Use Lightning's Tuner there",
+    "store": "shards the model, which only a config's run can save",
+    "construct": "has a say in how the model is built, and a script builds its own",
+    "device": "brings hardware of its own, and a script's Trainer chooses its accelerator itself",
+}
+"""The fields of a Component that need a config, and why."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,10 @@ class Settings:
             raise ConfigError(*problems)
         if not any(layer.get("plugins") for layer in given):  # A config's message would offer all of a config's keys.
             _refuse_unknown_keys(given)
-        return plan_to_train(layers, shown=shown_settings)
+        plan = plan_to_train(layers, shown=shown_settings)
+        if problems := list(_components_of_configs_alone(plan)):
+            raise ConfigError(*problems)
+        return plan
 
 
 def name_of_main() -> str:
@@ -69,6 +70,23 @@ def name_of_main() -> str:
 def shown_settings(plan: Plan) -> dict[str, Any]:
     """What plugins get as the run's config."""
     return {key: value for key, value in plan.document().items() if key in _KEYS or key not in CONFIG_KEYS}
+
+
+def replaces(plan: Plan, key: str) -> bool:
+    """Whether the settings take the place of the script's own sampler or schedulers. No plugin's default does."""
+    return plan.tree.get(key) is not None
+
+
+def _components_of_configs_alone(plan: Plan) -> Iterator[str]:
+    for slot in plan.slots():
+        if reason := next(
+            (why for name, why in _OF_CONFIGS_ALONE.items() if getattr(slot.component, name, None)), None
+        ):
+            yield slot.origin.problem(f"{slot.name} cannot serve a script: it {reason}.")
+        if getattr(slot.options, "max_restarts", 0):
+            yield slot.origin.problem(
+                "Lightning starts a script's ranks, and restarts none. Use torchrun --max-restarts."
+            )
 
 
 def _keys_of_configs_alone(layer: Node) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -18,6 +18,7 @@ from trainrig._lightning import attached, script_loggers
 from trainrig._lightning.boundaries import Loops
 from trainrig._lightning.entry import settle_versions
 from trainrig._lightning.shortcuts import shortcuts
+from trainrig._lightning.step import Step
 from trainrig._lightning.version import mention_if_untested
 from trainrig._processes.supervision import Supervision, supervised
 from trainrig._ranks.devices import Cpu, Cuda, Mps
@@ -28,7 +29,12 @@ from trainrig._registry.imports import project
 from trainrig._script import description, ranks
 from trainrig._script.notes import FitNotes
 from trainrig._script.session import Session, stage_name
+from trainrig._script.settings import replaces
+from trainrig._trainer.reporting.images import taking_images
 from trainrig._trainer.reporting.services import is_scalar
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 _DEVICES = {each.name: each for each in (Cpu, Cuda, Mps)}
 
@@ -93,6 +99,8 @@ class Stage:
             undo.enter_context(using(plan.registry))
             mention_if_untested()
             if obstacle := self._obstacle():
+                if key := next((key for key in ("sampler", "schedulers") if replaces(plan, key)), None):
+                    raise plan.error(f"this cannot reach the script's fit, because {obstacle}. Remove it.", key)
                 self.obstacle = obstacle
                 self.cannot_resume(obstacle)
             settle_versions(trainer, run)
@@ -104,6 +112,8 @@ class Stage:
             with project(plan.roots):
                 added = [build(slot, plan.roots, run=lambda: session.info) for slot in plan.stages[0].callbacks]
             undo.enter_context(attached.with_callbacks(trainer, added))
+            undo.enter_context(attached.keeping_validated_weights(trainer, added))
+            undo.enter_context(taking_images(trainer, self._log_image))
             undo.enter_context(attached.hearing_metrics(trainer, self._hear, self._note_first_step))
             undo.callback(self._end)
             if not self.is_replayed:
@@ -184,6 +194,11 @@ class Stage:
         self._has_metrics = True
         if self._followed is None:  # No boundaries are reported.
             self.write_row(self.trainer.current_epoch)
+
+    def _log_image(self, name: str, image: "Image.Image") -> None:
+        if not self.is_replayed:
+            self.session.loggers.step = self._steps_before + Step(self.trainer).number_in_stage - self._first_step
+            self.session.loggers.log_image(name, image)
 
     def write_row(self, epoch: int) -> None:
         if not self._has_metrics:

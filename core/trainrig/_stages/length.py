@@ -1,9 +1,10 @@
 """How long a stage is, and how far it has come."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
 
 from trainrig._build.setup import StageSetup
@@ -75,7 +76,7 @@ def stage_length(setup: StageSetup, resumed: StageState | None = None, position:
             return _length(setup, Basis(**resumed.length["basis"]))
     if resumed is None or batches is None:
         return from_start
-    pace = _Pace(setup, batches)  # The number of ranks or the data have changed.
+    pace = _Pace(trainer, batches, setup.accumulate)  # The number of ranks or the data have changed.
     return _length(setup, Basis(batches, resumed.stages[-1].steps - pace.steps_until(resumed.epoch, position)))
 
 
@@ -102,27 +103,30 @@ def _averagers(setup: StageSetup) -> list[StochasticWeightAveraging]:
 
 def _length(setup: StageSetup, basis: Basis) -> Length:
     limits = steps, epochs = setup.stage.keys.max_steps, setup.stage.max_epochs
-    if (
-        steps and setup.stage.keys.max_steps_counts == "optimizer_steps"
-    ):  # Each optimizer is expected to step each time.
+    if steps and setup.stage.keys.max_steps_counts == "optimizer_steps":  # Each is expected to step each time.
         steps = math.ceil(steps / max(len(setup.trainer.optimizers), 1))
+    return replace(length_by(setup.trainer, steps, epochs, basis, setup.accumulate), limits=limits)
+
+
+def length_by(trainer: Trainer, steps: int | None, epochs: int | None, basis: Basis, accumulate: int) -> Length:
+    """Whichever of the two limits comes first."""
     if basis.batches is None:
-        return Length(steps, epochs, None, basis, limits)
-    pace = _Pace(setup, basis.batches)
+        return Length(steps, epochs, None, basis)
+    pace = _Pace(trainer, basis.batches, accumulate)
     if epochs:
         by_epochs = pace.steps_until(epochs) + basis.surplus
         steps = min(by_epochs, steps or by_epochs)
     epochs = pace.epochs_for(steps - basis.surplus) if steps else None
-    return Length(steps, epochs, pace.steps_in(0), basis, limits)
+    return Length(steps, epochs, pace.steps_in(0), basis)
 
 
 class _Pace:
     """Converts between epochs and steps, which a GradientAccumulationScheduler makes uneven."""
 
-    def __init__(self, setup: StageSetup, batches: int) -> None:
+    def __init__(self, trainer: Trainer, batches: int, accumulate: int) -> None:
         self._batches = batches
-        self._accumulate_from = {0: setup.accumulate}
-        for callback in setup.trainer.callbacks:
+        self._accumulate_from = {0: accumulate}
+        for callback in vars(trainer)["callbacks"]:
             if isinstance(callback, GradientAccumulationScheduler):
                 self._accumulate_from = {at: callback.get_accumulate_grad_batches(at) for at in (0, *callback.epochs)}
 

@@ -117,7 +117,7 @@ class _Rehearsal(Observer):
     """Takes a stage as far as its first step, with the schedules as its only participant."""
 
     def __init__(self, setup: StageSetup) -> None:
-        self._setup, self._schedules = setup, Schedules(setup)
+        self._setup, self._schedules = setup, Schedules(setup.trainer, setup.stage, setup.run, setup.objects.plan.roots)
         self._tuners_off = ExitStack()
 
     @override

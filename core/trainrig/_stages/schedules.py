@@ -1,11 +1,12 @@
 """Drives the config's schedulers."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
@@ -15,12 +16,13 @@ from torch.optim import lr_scheduler
 from trainrig._base.terminal import notice
 from trainrig._build.construct import build
 from trainrig._build.rates import RATES, keep_in_proportion, multipliers_for, unscaled
-from trainrig._build.setup import StageSetup
 from trainrig._build.signature import Signature
 from trainrig._checkpoints.state import StageState
+from trainrig._config.plan.plan import StagePlan
 from trainrig._config.plan.slots import Slot
 from trainrig._config.schema import SchedulerKeys
 from trainrig._lightning.schedulers import EngineScheduler
+from trainrig._registry.contracts import RunInfo
 from trainrig._stages.intervals import Interval, doubt_about, interval_of, is_by_arguments
 from trainrig._stages.length import Length
 from trainrig._stages.monitor import Monitor
@@ -75,8 +77,10 @@ class Schedules:
     `trainer.lr_scheduler_configs`, and all stop when a callback replaces or removes one there.
     """
 
-    def __init__(self, setup: StageSetup) -> None:
-        self._setup, self._stage, self._trainer = setup, setup.stage, setup.trainer
+    def __init__(
+        self, trainer: Trainer, stage: StagePlan, run: RunInfo, roots: Sequence[Path], lr_scale: float = 1.0
+    ) -> None:
+        self._trainer, self._stage, self._run, self._roots, self._lr_scale = trainer, stage, run, roots, lr_scale
         self._links: list[_Link] = []
         self._shown: list[EngineScheduler] = []
         self._base: list[float] = []
@@ -96,7 +100,7 @@ class Schedules:
         if len(optimizers) != 1 or own_schedulers:
             found = "its own schedulers" if own_schedulers else f"{len(optimizers)} optimizers"
             raise self._stage.error(f"the LightningModule configures {found}. Schedule them there.", "schedulers")
-        self._optimizer, self._is_new = optimizers[0], not self._setup.run.resumed_step
+        self._optimizer, self._is_new = optimizers[0], not self._run.resumed_step
         self._base = (saved or {}).get("base") or [group["lr"] for group in self._optimizer.param_groups]
         self._scales = [1.0] * len(self._base)
 
@@ -208,6 +212,11 @@ class Schedules:
         events = [_Event(step, places[place], value) for step, place, value in state["events"] if place in places]
         self._replay(events, saved.stages[-1].steps)
 
+    def catch_up(self, epochs: int, steps: int) -> None:
+        """As if they had been there from the start of a fit that has come so far."""
+        if steps and self._is_in_charge():
+            self._replay([_Event(0, _EPOCH_END, None)] * epochs, steps)
+
     def forget_scores(self) -> None:
         for index, link in enumerate(self._links):
             if link.monitor:
@@ -277,12 +286,12 @@ class Schedules:
             link.total = end and math.ceil((end - link.begin) / keys.frequency)
             return link.total
 
-        multipliers = multipliers_for(slot, self._optimizer, self._setup.changes.lr_scale)
+        multipliers = multipliers_for(slot, self._optimizer, self._lr_scale)
         with unscaled(self._optimizer, multipliers):
             link.scheduler = build(
                 slot,
-                self._setup.objects.plan.roots,
-                run=lambda: self._setup.run,
+                self._roots,
+                run=lambda: self._run,
                 optimizer=lambda: self._optimizer,
                 total_steps=total_steps,
                 steps_per_epoch=lambda: length.steps_per_epoch,
@@ -341,7 +350,7 @@ class Schedules:
 
     def _call(self, scheduler: Any, value: float | None) -> None:
         if self._has_step_hook:
-            self._setup.module.lr_scheduler_step(scheduler, value)
+            self._trainer.lightning_module.lr_scheduler_step(scheduler, value)
         elif value is None:
             scheduler.step()
         else:
@@ -349,7 +358,7 @@ class Schedules:
 
     @cached_property
     def _has_step_hook(self) -> bool:
-        return is_overridden("lr_scheduler_step", self._setup.module)
+        return is_overridden("lr_scheduler_step", self._trainer.lightning_module)
 
     @contextmanager
     def _added_groups_following(self) -> Iterator[None]:

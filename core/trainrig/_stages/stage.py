@@ -59,7 +59,7 @@ class TrainingStage(Observer, Client):
         self.losses = Losses(setup, self.nan_report)
         self.skipped = SkippedSteps(setup.module, setup.world, has_scaler)
         self.step_metrics = StepMetrics(setup, self.losses)
-        self.schedules = Schedules(setup)
+        self.schedules = Schedules(trainer, self.plan, setup.run, setup.objects.plan.roots, setup.changes.lr_scale)
         self.own_schedules = OwnSchedules(trainer)
         self.checkpointer = Checkpointer(session, setup, start.best)
         self.progress = Progress(self.plan.name, self._status)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # This module stays light, because plugins may import all of trainrig's public names.
     from lightning.pytorch import Trainer
     from PIL import Image
+
+_takers: dict[int, Callable[[str, Image.Image], None]] = {}
 
 
 def log_image(trainer: Trainer, name: str, image: Any) -> None:
@@ -18,8 +22,19 @@ def log_image(trainer: Trainer, name: str, image: Any) -> None:
     ranks than 0, in the sanity check, or under the stock Trainer.
     """
     picture, observer = _as_picture(image), getattr(trainer, "observer", None)
-    if observer and trainer.is_global_zero and not trainer.sanity_checking:
-        observer.log_image(name, picture)
+    take = observer.log_image if observer else _takers.get(id(trainer))
+    if take and trainer.is_global_zero and not trainer.sanity_checking:
+        take(name, picture)
+
+
+@contextmanager
+def taking_images(trainer: Trainer, take: Callable[[str, Image.Image], None]) -> Iterator[None]:
+    """For a script's Trainer, on which nothing may be stored."""
+    _takers[id(trainer)] = take
+    try:
+        yield
+    finally:
+        del _takers[id(trainer)]
 
 
 def _as_picture(image: Any) -> Image.Image:
