@@ -54,6 +54,35 @@ def test_spawned_ranks_take_over_the_run_for_a_fit_between_two_of_the_scripts_ow
     assert outcome("ours") == outcome("stock")
 
 
+BY_HAND = """class Shuffler(torch.utils.data.Sampler):
+        def __init__(self):
+            self.order, self.own = list(range(36)), random.Random(0)
+        def __len__(self):
+            return 36
+        def __iter__(self):
+            self.own.shuffle(self.order)
+            return iter(self.order)
+    class ByHand(Net):
+        def training_step(self, batch):
+            super().training_step(batch).backward()
+            self.optimizers().step(), self.optimizers().zero_grad()
+    plain = DataLoader
+    DataLoader = lambda data, size, shuffle=False: plain(data, size, sampler=Shuffler() if shuffle else None)
+    (model := ByHand()).automatic_optimization = False
+    train(model=model)"""
+
+
+def test_a_plain_backward_and_a_sampler_within_lightnings_wrapper_resume_with_equal_ranks():
+    words = [*RUN, "--resume", EVERY_STEP, "train.py"]
+    for folder in ("unbroken", "broken"):
+        script(folder, BY_HAND)
+    python("unbroken", *words)
+    python("broken", *words, EVENTS="5:all:15", status=143)
+    python("broken", *words)
+    assert outcome("broken") == outcome("unbroken")
+    assert len({str(state["head.weight"]) for state, *_ in outcome("broken")[0]}) == 1
+
+
 def test_torchrun_restarts_killed_ranks_that_then_end_as_if_unbroken():
     for folder in ("stock", "ours"):
         script(

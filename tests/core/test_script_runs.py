@@ -11,10 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer, seed_everything
-from lightning.pytorch.callbacks import BatchSizeFinder, EarlyStopping, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    EarlyStopping,
+    LearningRateFinder,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from torch import nn
 
 from playing import Crash, Net, Steps, crash, crash_at, one_fit, play, trainer, weights
 from trainrig import ConfigError, Interrupted, Run, RunFailed, attach
@@ -306,6 +313,25 @@ def test_sigterm_never_passes_for_the_end_of_a_fit_that_is_not_saved():
     with pytest.raises(SystemExit) as stop:
         play(script, ".", send(signal.SIGTERM, 2), resume=False)
     assert (stop.value.code, Run.open("runs/a").status) == (143, "interrupted")
+
+
+def test_sigterm_in_an_evaluation_between_fits_ends_the_run_as_interrupted():
+    class Signalling(Net):
+        def validation_step(self, batch, index):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(SystemExit) as stop:
+        play(lambda: (one_fit(), trainer().validate(Signalling()), one_fit()), ".", resume=False)
+    assert (stop.value.code, Run.open("runs/a").status) == (143, "interrupted")
+
+
+def test_a_finished_fit_that_repeats_its_epoch_for_batch_norm_leaves_no_second_file():
+    def script():
+        (model := Net()).net.insert(1, nn.BatchNorm1d(4))
+        return one_fit(model, callbacks=[StochasticWeightAveraging(0.01, 1)]), one_fit()
+
+    crash(script, "ours", 13)
+    assert play(script, "ours", resume=True) == play(script, "stock")
 
 
 def test_in_a_notebook_ctrl_c_saves_and_ends_the_fit_as_under_stock(monkeypatch):

@@ -9,11 +9,11 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from ranked_script import EVERY_STEP, RUN, outcome, python, script
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from playing import Net, Steps, crash, one_fit, play, trainer, weights
+from ranked_script import EVERY_STEP, RUN, outcome, python, script
 from trainrig import ConfigError, attach, enable
 from trainrig._script.sampler import Share
 from trainrig_samplers.balance import BalanceSampler
@@ -207,7 +207,6 @@ def test_what_cannot_serve_a_script_is_refused_before_training(settings, fit, re
 def test_all_five_kinds_on_three_ranks(monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "0")  # `engine run` then stays a fork of the tests' server.
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
-    monkeypatch.setattr("fork_server._READ_AT_START", ("OMP_",))
     line = "train(strategy='auto'); print(type(Net.used).__name__, file=sys.stderr)"
     noting = "Net.on_fit_start = lambda self: setattr(Net, 'used', self.trainer.strategy)"
     slots = ["strategy=ddp", "sampler={name: mini_epoch, args: {length: 27}}", "schedulers=[cosine_annealing]"]

@@ -141,8 +141,8 @@ def soak_config(rng, drawn, wants_real, done):
 
 def soak_script(rng, recipe, wants_real, done):
     ranks, (stock, whole, struck) = recipe["ranks"], map(Path, ("stock", "whole", "struck"))
-    # On ranks, the stock Trainer lets thawed weights drift apart.
-    has_stock = ranks == 1 or "thaws" not in recipe["callbacks"]
+    # On ranks, the stock Trainer lets weights drift apart that are thawed, or trained by a plain `backward`.
+    has_stock = ranks == 1 or ("thaws" not in recipe["callbacks"] and recipe["model"] != "by hand")
     if has_stock and start(partial(run_script, recipe, "stock"), ranks):
         done["scripts that fail under stock"] += 1
         print("Fails under stock:", Path("log0").read_text().splitlines()[-1][:160])

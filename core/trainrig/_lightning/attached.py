@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
@@ -170,6 +171,9 @@ class ScriptLoops(Loops):
 
     def training_iterators(self) -> Sequence[object]:
         return list(self._fit_loop._combined_loader._iterator.iterators)
+
+    def wrapped_samplers(self, sampler: Any) -> list[Any]:
+        return [vars(sampler.dataset)["_sampler"]] if isinstance(sampler, DistributedSamplerWrapper) else []
 
     def reading_through(self, split: str, stand_ins: Sequence[object]) -> AbstractContextManager[object]:
         combined = (self._fit_loop if split == "train" else self._epoch_loop.val_loop)._combined_loader

@@ -5,6 +5,7 @@ Rebinding the name `Trainer` would miss LightningCLI's default, deep imports and
 
 import copy
 import csv
+import signal
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,7 +15,7 @@ from lightning.fabric.loggers.csv_logs import _ExperimentWriter
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.exceptions import _TunerExitException
+from lightning.pytorch.utilities.exceptions import SIGTERMException, _TunerExitException
 
 from trainrig._lightning import attached, launchers, tuners
 from trainrig._lightning.interception import wrap
@@ -47,6 +48,14 @@ def patch(
         with launchers.meeting_afresh(), without_padding(trainer):
             return stock(trainer, *arguments, **keywords)
 
+    def run_until_sigterm(stock: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        """In an evaluation, or a fit that is not saved. With Lightning's status 0, the run would pass for finished."""
+        try:
+            return stock(trainer, *arguments, **keywords)
+        except SIGTERMException as stop:
+            stop.code = 128 + signal.SIGTERM if owner_of(trainer) else stop.code
+            raise
+
     def run(stock: Any, trainer: Any, model: LightningModule, *arguments: Any, **keywords: Any) -> Any:
         owner = owner_of(trainer)
         if owner is None or trainer.state.fn != TrainerFn.FITTING or trainer.fast_dev_run or trainer.barebones:
@@ -78,6 +87,7 @@ def patch(
         copied(trainer, twin)
         return twin
 
+    wrap(Trainer, "_run", run_until_sigterm)
     wrap(Trainer, "_run", run)
     wrap(Trainer, "_run", run_on_ranks)
     wrap(CSVLogger, "_get_next_version", next_version)

@@ -14,12 +14,13 @@ from trainrig._ranks.buckets import GradientOrder, fixed_buckets
 from trainrig._ranks.gradients import average_gradients
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import FinishesGradients
+from trainrig._state.digest import digest
 from trainrig._trainer.fit import callbacks_of
 
 _LIKELY_CAUSE = (
     "The likely cause is code that sets a weight, a gradient or a learning rate by a rank's own data or random "
     "numbers: a scheduler's metric that is logged without sync_dist=True, a parameter that is made outside the module "
-    "or during training with no common seed, or loss.backward() in place of self.manual_backward(loss)."
+    "or during training with no common seed, or loss.backward() beside self.manual_backward(loss)."
 )
 
 
@@ -33,6 +34,7 @@ class Ddp:
         self._order: GradientOrder | None = None
         self._left_alone: set[int] = set()
         """The parameters that the reducer averages, or is told to ignore."""
+        self._has_seen_backward = False
         self._needs_help = world.size > 1 and not isinstance(trainer.strategy, FinishesGradients)
         """A strategy that finishes the gradients, as our plugin's does, also sees to the order of their sums."""
 
@@ -50,6 +52,9 @@ class Ddp:
             self._wrapper, self._order = wrapper, GradientOrder(wrapper, names)
             self._left_alone = set(map(id, reduced)) | self._ignored()
             for_the_fit.enter_context(intercepted(strategy.precision_plugin, "backward", self._backward))
+            for optimizer in () if module.automatic_optimization else self._trainer.optimizers:
+                if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A wrapper may skip Optimizer's constructor.
+                    for_the_fit.enter_context(optimizer.register_step_pre_hook(self._before_step))
 
     def obstacle(self) -> str | None:
         """What keeps it from being resumed exactly. A checkpoint has only the first rank's weights."""
@@ -86,7 +91,7 @@ class Ddp:
 
     def _backward(self, stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         """DDP averages only what was trainable, and in the module, when it was built."""
-        wrapper = self._wrapper
+        wrapper, self._has_seen_backward = self._wrapper, True
         if wrapper is None or self._order is None or not wrapper.require_backward_grad_sync:
             return stock(*arguments, **keywords)
         with self._order.backward():
@@ -94,6 +99,14 @@ class Ddp:
         others = [each for each in self._optimized() if id(each) not in self._left_alone and each.requires_grad]
         if others := [each for each in others if not getattr(each, "_ddp_ignored", False)]:
             average_gradients(others, self._trainer.strategy.root_device)
+
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
+        """DDP sees nothing of a plain `loss.backward()`. Gradients that the module has averaged itself keep their bits."""
+        if self._has_seen_backward:
+            return
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        if len(set(self._world.gather(digest([each.grad for each in parameters])))) > 1:
+            average_gradients(parameters, self._trainer.strategy.root_device)
 
     def _optimized(self) -> list[Any]:
         groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)

@@ -1,7 +1,6 @@
 """Saves and resumes one fit of a script: when that is done, and what is kept besides the parts that every fit has."""
 
 import math
-import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from trainrig._base.errors import ConfigError, Interrupted, RunFailed
@@ -70,9 +68,6 @@ def following(run: ScriptRun, trainer: Trainer, module: LightningModule) -> Iter
         launchers.expect_children_to_end()
         if run.is_asked_to_resume and isinstance(error, ConfigError):
             run.refusal = error
-        raise
-    except SIGTERMException as stop:  # In a fit that is not saved. With its status 0, the run would pass for finished.
-        stop.code = 128 + signal.SIGTERM
         raise
     except Interrupted as stop:
         if isinstance(stop, Stopped):
@@ -236,6 +231,9 @@ class ScriptFit(Client):
         self._until_training.close()
         if stage.is_replayed:
             self._files.revive()
+            if not is_over:  # It trains again what came after its last checkpoint, such as SWA's epoch for BatchNorm.
+                self._files.remove_those_of_lost_steps(self._before["new_files"], with_later_fits=False)
+                self._while_training.enter_context(self._files.watching())
             return
         self._mention_other_hardware()
         if self._saved:

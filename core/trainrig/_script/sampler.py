@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
 
 from trainrig._build.loaders import LoaderSettings, altered, is_transparent
 from trainrig._data.order import length_of
@@ -16,7 +16,7 @@ from trainrig._script.stage import Stage
 from trainrig._state.randomness import derive, seeded
 
 
-class Share:
+class Share(Sampler[Any]):
     """A rank's part of a sampler's samples or batches. As in a DistributedSampler, the first ones fill a last round."""
 
     def __init__(self, whole: Any, rank: int, ranks: int, seed: int, epochs_before: int) -> None:
@@ -50,7 +50,7 @@ def replacing_samplers(stage: Stage) -> AbstractContextManager[object]:
     session, trainer, plan = stage.session, stage.trainer, stage.run.plan
     if trainer.overfit_batches:
         raise plan.error("the script's overfit_batches needs the same batches in every epoch. Remove one.", "sampler")
-    settings = LoaderSettings(plan.stages[0], session.info, plan.roots, None, can_pin=False)
+    settings = LoaderSettings(plan.stages[0], session.info, plan.roots, None, can_pin=False, model=stage.module)
     epochs_before = sum(each.epochs for each in session.record.stages[: stage.index])
 
     def with_sampler(loader: Any) -> DataLoader[Any]:

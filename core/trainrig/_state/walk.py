@@ -92,7 +92,7 @@ def kind_of(cls: type) -> Kind:
     names = {each.__name__ for each in cls.__mro__ if each.__module__.startswith((*FRAMEWORKS, "torch."))}
     is_machinery = cls.__module__.startswith((*FRAMEWORKS, *_TORCHS_MACHINERY))
     if names & {"Trainer", "Logger", "Strategy", "Profiler", "LightningOptimizer"} or (
-        is_machinery and names.isdisjoint({"Module", "Callback", "LightningDataModule"})
+        is_machinery and names.isdisjoint({"Module", "Callback", "LightningDataModule", "Sampler"})
     ):
         return Kind.OF_THE_RUN
     if cls.__module__.startswith("pandas") and cls.__name__ in ("DataFrame", "Series"):

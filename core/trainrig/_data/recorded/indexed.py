@@ -58,7 +58,7 @@ class IndexedLoader(Recorder):
         """Persistent workers end when their loader is dropped, which a cycle through their iterator would put off."""
         samplers = [each for each in (loader.batch_sampler, loader.sampler) if each is not None]
         inner = getattr(loader.batch_sampler, "sampler", loader.sampler)
-        self._samplers = samplers + ([] if inner is loader.sampler else [inner])
+        self._samplers = samplers + ([] if inner is loader.sampler else [inner]) + fit.loop.wrapped_samplers(inner)
         self.draws_lazily = any(not type(each).__module__.startswith("torch.") for each in self._samplers)
         """Whether it may use the global generators at any draw. torch's own samplers do at the first alone."""
         self.global_generators = _out_of_sight(loader.dataset, loader.collate_fn)

@@ -31,6 +31,9 @@ class Loop(Protocol):
     def intercepted(self, thing: object, name: str, around: Callable[..., Any]) -> AbstractContextManager[object]:
         """Steps into one object's method, and stores nothing on the object."""
 
+    def wrapped_samplers(self, sampler: object) -> list[Any]:
+        """The user's own, if the loop has put one around it that shards it."""
+
     def reading_through(self, split: str, stand_ins: Sequence[object]) -> AbstractContextManager[object]:
         """Within it, the loop iterates these in place of its loaders. The user's code still sees the loaders."""
 
