@@ -60,8 +60,6 @@ class Scheduling(Protocol):
     def before_training(self) -> None:
         """The training loaders have been requested, and `on_train_start` is next."""
 
-    def training_started(self) -> None: ...
-
     def step_done(self) -> None:
         """When Lightning steps its own schedulers."""
 
@@ -95,7 +93,7 @@ def scheduling(trainer: Any, moments: Scheduling, loops: Loops) -> Iterator[None
 
     handlers: list[tuple[object, str, Callable[..., Any]]] = [
         (connector, "restore_training_state", lambda stock: (moments.optimizers_ready(), stock())),
-        (fit, "on_run_start", lambda stock: (moments.before_training(), stock(), moments.training_started())),
+        (fit, "on_run_start", lambda stock: (moments.before_training(), stock())),
         (fit.epoch_loop, "_update_learning_rates", step),
         (fit.epoch_loop.val_loop, "run", validate),
         (fit, "on_advance_end", lambda stock: (stock(), moments.epoch_done())),

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from trainrig._lightning.interception import intercepted
@@ -79,8 +80,18 @@ class Ddp:
             return None
         return {"order": self._order and self._order.names, "syncs_buffers": wrapper.require_forward_param_sync}
 
-    def restore(self) -> None:
+    def own_buffers(self) -> dict[str, Tensor]:
+        """Under manual optimization DDP does not broadcast the first rank's, so each rank's go their own way."""
+        module, wrapper = self._trainer.lightning_module, self._trainer.strategy.model
+        if module.automatic_optimization and getattr(wrapper, "broadcast_buffers", False):
+            return {}
+        return {name: each.detach().to("cpu", copy=True) for name, each in module.named_buffers()}
+
+    def restore(self, own_buffers: Mapping[str, Tensor]) -> None:
         """After a validation, DDP leaves out the next broadcast of the buffers."""
+        for name, buffer in self._trainer.lightning_module.named_buffers():
+            if (own := own_buffers.get(name)) is not None and own.shape == buffer.shape:
+                buffer.data.copy_(own)
         if isinstance(wrapper := self._trainer.strategy.model, DistributedDataParallel) and self._saved:
             wrapper.require_forward_param_sync = self._saved["syncs_buffers"]
 
@@ -101,7 +112,7 @@ class Ddp:
             average_gradients(others, self._trainer.strategy.root_device)
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
-        """DDP sees nothing of a plain `loss.backward()`. Gradients that the module has averaged itself keep their bits."""
+        """DDP sees nothing of a plain `loss.backward()`. What the module has averaged itself keeps its bits."""
         if self._has_seen_backward:
             return
         parameters = [each for group in optimizer.param_groups for each in group["params"]]

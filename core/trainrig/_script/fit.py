@@ -229,6 +229,8 @@ class ScriptFit(Client):
         self._data.training_started()
         stage, is_over = self._stage, self._loops.is_over
         self._until_training.close()
+        if self._given_schedules:
+            self._given_schedules.training_started()
         if stage.is_replayed:
             self._files.revive()
             if not is_over:  # It trains again what came after its last checkpoint, such as SWA's epoch for BatchNorm.
@@ -363,7 +365,7 @@ class ScriptFit(Client):
         if self._world.is_rank_zero:
             return {}
         own = {"metrics": self._loops.metrics(), "model_checkpoints": model_checkpoints.progress(self._trainer)}
-        return own | {"callbacks": self._ddp.scores_of_callbacks()}
+        return own | {"callbacks": self._ddp.scores_of_callbacks(), "buffers": self._ddp.own_buffers()}
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loops.restore_metrics(state["metrics"])
@@ -372,7 +374,7 @@ class ScriptFit(Client):
         self._schedules.stretch()
         if self._given_schedules:
             self._given_schedules.restore()
-        self._ddp.restore()
+        self._ddp.restore(state.get("buffers", {}))
         # Where a later fit has been saved with the same file, the rows after this one's are not lost.
         later = self._run.notes.fits[self._stage.index + 1 : self._session.saved_stage + 1]
         shared = {each["file"] for fit in later for each in fit.csv_at_start.values()}

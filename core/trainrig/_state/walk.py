@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from trainrig._base.errors import ConfigError
 from trainrig._base.signatures import signature
@@ -284,9 +284,8 @@ def inherited_attributes(cls: type) -> frozenset[str]:
 
 def _is_framework(cls: type) -> bool:
     is_metric_base = cls.__module__ in ("torchmetrics.metric", "torchmetrics.collections")
-    return is_metric_base or cls.__module__.startswith(
-        (*FRAMEWORKS, "torch.nn.", "torch._dynamo.", "torch.distributed.")
-    )
+    is_of_theirs = cls.__module__.startswith((*FRAMEWORKS, "torch.nn.", "torch._dynamo.", "torch.distributed."))
+    return is_metric_base or (is_of_theirs and not issubclass(cls, Sampler))  # Nothing else saves a sampler's epoch.
 
 
 @per_class
