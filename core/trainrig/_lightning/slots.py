@@ -73,6 +73,10 @@ def scheduling(trainer: Any, moments: Scheduling, loops: Loops) -> Iterator[None
     """Enter it before `loops.reporting_to`, so that a checkpoint comes after these moments."""
     fit, connector = trainer.fit_loop, trainer._checkpoint_connector
 
+    def before(first: Callable[[], None], second: Callable[[], None]) -> None:
+        first()
+        second()
+
     def step(stock: Any, interval: str, update_plateau_schedulers: bool) -> None:
         stock(interval, update_plateau_schedulers)
         if interval == "step" and not update_plateau_schedulers:
@@ -92,11 +96,11 @@ def scheduling(trainer: Any, moments: Scheduling, loops: Loops) -> Iterator[None
         return stock(*given, **named) if loops.is_nested else handler(stock, *given, **named)
 
     handlers: list[tuple[object, str, Callable[..., Any]]] = [
-        (connector, "restore_training_state", lambda stock: (moments.optimizers_ready(), stock())),
-        (fit, "on_run_start", lambda stock: (moments.before_training(), stock())),
+        (connector, "restore_training_state", partial(before, moments.optimizers_ready)),
+        (fit, "on_run_start", partial(before, moments.before_training)),
         (fit.epoch_loop, "_update_learning_rates", step),
         (fit.epoch_loop.val_loop, "run", validate),
-        (fit, "on_advance_end", lambda stock: (stock(), moments.epoch_done())),
+        (fit, "on_advance_end", lambda stock: before(stock, moments.epoch_done)),
     ]
     with ExitStack() as undo:
         undo.enter_context(intercepted(connector, "restore_lr_schedulers", hiding_ours))

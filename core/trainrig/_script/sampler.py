@@ -48,7 +48,7 @@ class Share(Sampler[Any]):
 
 def replacing_samplers(stage: Stage) -> AbstractContextManager[object]:
     session, trainer, plan = stage.session, stage.trainer, stage.run.plan
-    if trainer.overfit_batches:
+    if vars(trainer)["overfit_batches"]:
         raise plan.error("the script's overfit_batches needs the same batches in every epoch. Remove one.", "sampler")
     settings = LoaderSettings(plan.stages[0], session.info, plan.roots, None, can_pin=False, model=stage.module)
     epochs_before = sum(each.epochs for each in session.record.stages[: stage.index])
