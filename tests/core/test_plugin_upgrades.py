@@ -339,3 +339,65 @@ def test_a_scripts_run_is_recorded_and_survives_an_upgrade(release, tmp_path, ca
     assert "plugin team 1.0, and this is 2.0" in caplog.text
     used = component(Run.open("runs/cut"), "callback")
     assert (used["name"], used["versions"]) == ("jitter", ["1.0", "2.0"])
+
+
+SLOTS = """
+import torch
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from trainrig import *
+
+class Rate(Options):
+    rate: float = 0.9
+
+class Scaled(SingleDeviceStrategy):
+    def __init__(self, device, rate):
+        super().__init__(device)
+        self.rate = rate
+    def pre_backward(self, loss):
+        loss.data.mul_(self.rate)
+
+class Some(torch.utils.data.Sampler):
+    def __init__(self, dataset, rate):
+        self.count, self.epochs = int(len(dataset) * rate), 0
+    def __len__(self):
+        return self.count
+    def __iter__(self):
+        self.epochs += 1
+        return iter(torch.arange(self.count).roll(self.epochs).tolist())
+
+def decay(optimizer, rate):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, rate)
+
+@hookimpl
+def trainrig_strategies():
+    return [Component("old", "team:Scaled", Rate)]
+@hookimpl
+def trainrig_samplers():
+    return [Component("old", "team:Some", Rate)]
+@hookimpl
+def trainrig_schedulers():
+    return [Component("old", "team:decay", Rate, interval="step")]
+"""
+
+
+def test_a_scripts_strategy_sampler_and_schedulers_survive_an_upgrade(release, tmp_path):
+    def fit(slot, **settings):
+        seed_everything(0)
+        model, loader = models.Lit(), torch.utils.data.DataLoader(models.points(), 8)
+        settings |= {"strategy": slot, "sampler": slot, "schedulers": [slot], "checkpoint": {"every_steps": 1}}
+        trainer = Trainer(max_epochs=3, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+        attach(trainer, callbacks=[zoo("Fault", fuse=str(tmp_path / "fuse"))], **settings).fit(model, loader)
+        return model.state_dict()
+
+    release("1.0", code=SLOTS)
+    whole = fit("old", name="whole")
+    models.arm(tmp_path / "fuse", 7, "raise")
+    with pytest.raises(ArithmeticError):
+        fit("old", name="cut")
+    edits = {"= 0.9": "= 0.5", '"old"': '"new"', ", Rate": ', Rate, aliases=["old"]', "Some": "Few", "Scaled": "Damped"}
+    release("2.0", edits, SLOTS)
+    with pytest.raises(ConfigError, match="other settings"):
+        fit({"name": "new", "args": {"rate": 0.5}}, name="cut", resume=True)
+    torch.testing.assert_close(fit("new", name="cut", resume=True), whole, rtol=0, atol=0)
+    used = {each["kind"]: (each["versions"], each["options"]) for each in Run.open("runs/cut").components[:3]}
+    assert used == dict.fromkeys(("strategy", "sampler", "scheduler"), (["1.0", "2.0"], {"rate": 0.9}))
