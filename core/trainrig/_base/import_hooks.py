@@ -55,6 +55,9 @@ class _Loader(Loader):
         try:
             self._real.exec_module(module)
         finally:
+            if not gc.get_freeze_count():  # This puts them into the oldest generation, with no pass over them.
+                gc.freeze()
+                gc.unfreeze()
             if is_collecting:
                 gc.enable()
         for action in _waiting.pop(self._spec.name, ()):
