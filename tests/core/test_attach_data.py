@@ -125,6 +125,28 @@ class Doubling(DataLoader):
             yield 2 * batch + torch.rand(1)
 
 
+class Paired(DataLoader):
+    """Zips two loaders, of which a hook replaces one. It has as many attributes as a library's class may."""
+
+    def __init__(self, data):
+        super().__init__(data, 2)
+        vars(self).update({f"option_{number}": number for number in range(20)})
+        self.loaders, self.passes = [DataLoader(data, 2, shuffle=True), None], []
+        self.resample()
+
+    def resample(self):
+        self.loaders[1] = DataLoader(np.random.rand(4), 2, shuffle=True)
+
+    def __iter__(self):
+        self.passes.append(None)
+        return zip(self.loaders[0], itertools.cycle(self.loaders[1]), itertools.repeat(torch.tensor(len(self.passes))))
+
+
+class PairedLazily(Paired):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
 class Unsized(Sampler):
     def __init__(self, size):
         self.size, self.passes = size, 0
@@ -178,6 +200,11 @@ class Model(LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class Resampling(Model):
+    def on_train_epoch_start(self):
+        self.trainer.train_dataloader.resample()
 
 
 class TakingTwo(Model):
@@ -310,6 +337,9 @@ CASES = {
     ),
     "a DataLoader with its own __iter__": Case(loader=lambda data: Doubling(data, 2, shuffle=True)),
     "the same with a worker": Case(loader=lambda data: Doubling(data, 2, num_workers=1), arguments=NO_VALIDATION),
+    "a DataLoader with many attributes": Case(loader=Paired),
+    "an inner loader that a hook replaces": Case(loader=Paired, model=Resampling),
+    "the same, read lazily": Case(loader=PairedLazily, model=Resampling),
     "a sampler with no length": Case(loader=lambda data: DataLoader(data, 2, sampler=Unsized(5))),
     "the same with workers": Case(
         loader=lambda data: DataLoader(data, 2, sampler=Unsized(5), num_workers=2), arguments=NO_VALIDATION

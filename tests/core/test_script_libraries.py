@@ -1,14 +1,17 @@
 """Habits of libraries whose users cannot edit them, each in a small module. Expected values are the stock run's."""
 
 import copy
+from contextlib import nullcontext
 
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.loggers import CSVLogger, Logger
 from torch import nn
 from torch.utils.data import DataLoader
 
-from trainrig import ConfigError, Engine, attach
+from trainrig import ConfigError, Engine, enable
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -125,15 +128,13 @@ class LoadedOnFirstUse(Base):
         return self.judge(batch)
 
 
-def fit(kind, crashes_at=None, **settings):
+def fit(kind, crashes_at=None, logger=False, **settings):
     """With no settings, under the stock Trainer."""
     seed_everything(1, verbose=False)
     Base.trained, Base.crashes_at, module = 0, crashes_at, kind()
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = Trainer(accelerator="cpu", max_epochs=EPOCHS, enable_model_summary=False, **quiet)
-    if settings:
-        attach(trainer, checkpoint={"every_steps": 1}, name="a", resume=True, **settings)
-    trainer.fit(module)
+    quiet = {"logger": logger, "log_every_n_steps": 1, "enable_checkpointing": False, "enable_progress_bar": False}
+    with enable(checkpoint={"every_steps": 1}, name="a", resume=True, **settings) if settings else nullcontext():
+        Trainer(accelerator="cpu", max_epochs=EPOCHS, enable_model_summary=False, **quiet).fit(module)
     return {name: each.tolist() for name, each in module.state_dict().items()}
 
 
@@ -148,7 +149,9 @@ def test_a_model_whose_state_dict_grows_resumes_exactly(kind):
             fit(kind, crashes_at, version="v0")
     assert fit(kind, version="v0") == stock
     assert Base.trained == 2
-    assert fit(kind, version="v0") == stock or kind is LoadedOnFirstUse
+    if kind is LoadedOnFirstUse:  # A fit that has finished never uses the layer.
+        stock = {name: each for name, each in stock.items() if "judge" not in name}
+    assert (fit(kind, version="v0"), Base.trained) == (stock, 0)
 
 
 @pytest.mark.parametrize("kind", [GrowingBank, LateTeacher])
@@ -205,6 +208,61 @@ def test_growth_does_not_hide_that_the_model_was_changed():
     Edited.width = 2
     with pytest.raises(ConfigError, match="does not fit the model"):
         fit(Edited, version="v0")
+
+
+class Logging(GrowingBank):
+    def training_step(self, batch):
+        self.log("loss", loss := super().training_step(batch), on_epoch=True)
+        return loss
+
+
+class InMemory(Logger):
+    """It makes its table, and opens its file, when it first needs them."""
+
+    name, version = "memory", 0
+
+    def __init__(self):
+        self.table, self.file, self.steps, self.latest = None, None, [], {}
+
+    def log_hyperparams(self, values):
+        pass
+
+    def log_metrics(self, metrics, step):
+        self.file = self.file or open("steps.txt", "a")  # noqa: SIM115
+        self.file.write(f"{step}\n")
+        self.table = pd.concat([self.table, pd.DataFrame([metrics])])
+        self.steps.append(step)
+        self.latest = dict(metrics)
+
+    def finalize(self, status):
+        self.file and self.file.close()
+
+    def result(self):
+        return self.table.to_csv(), self.steps, self.latest
+
+
+class WithHistory(CSVLogger):
+    def __init__(self):
+        super().__init__("logs")
+        self.history = []
+
+    def log_metrics(self, metrics, step):
+        super().log_metrics(metrics, step)
+        self.history.append(dict(metrics))
+
+    def result(self):
+        return self.history, pd.read_csv(f"{self.log_dir}/metrics.csv").to_csv()
+
+
+@pytest.mark.parametrize("kind", [InMemory, WithHistory])
+def test_the_history_that_a_logger_keeps_in_memory_is_whole_after_a_resume(kind):
+    fit(Logging, logger=(stock := kind()))
+    for crashes_at in (3, 2, 3):
+        with pytest.raises(Crash):
+            fit(Logging, crashes_at, kind(), version="v0")
+    for trained in (4, 0):  # The second time, the fit has finished before.
+        fit(Logging, logger=(resumed := kind()), version="v0")
+        assert (resumed.result(), Base.trained) == (stock.result(), trained)
 
 
 def test_objects_among_the_hyperparameters_need_no_remark_as_the_scripts_own_checkpoints_have_them(caplog, capsys):

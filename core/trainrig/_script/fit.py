@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning.fabric.loggers import Logger
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
@@ -106,6 +107,7 @@ class ScriptFit(Client):
             is_first=True,
             initial_module_state=InitialModuleState(stage.module),
             watch=watch,
+            loggers=[each for each in trainer.loggers if isinstance(each, Logger)],
             saves_only_to_resume=True,
         )
         self._fit = ResumableFit(objects, self, saved)

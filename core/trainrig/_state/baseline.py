@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning.fabric.loggers import Logger
 from torch.utils.data import Dataset
 
 from trainrig._state import walk
@@ -153,6 +154,7 @@ class Baseline:
                 continue
             seen.add(id(part))
             kind = Kind.OF_THE_RUN if at and kind is Kind.OBJECT and walk.is_client(part) else kind
+            kind = Kind.OBJECT if not at and issubclass(type(part), Logger) else kind
             is_in_data |= issubclass(type(part), Dataset)
             new.append(node := Node(at, part, kind, is_in_data, frozenset() if at else self._ignored))
             waiting += [(at + step, each, is_in_data) for step, each in _entered(node) if type(each) not in ATOMS]
@@ -201,7 +203,9 @@ def _entered(node: Node) -> Iterator[tuple[str, Any]]:
         yield from ((f".{key}", each) for key, each in node.seen.items() if key not in node.ignored)
     elif node.kind in (Kind.LIST, Kind.DICT, Kind.TUPLE):
         node.seen = found = walk.items(node.value)
-        if len(found) > (_LONGEST_ENTERED_IN_DATA if node.is_data else _LONGEST_ENTERED) or isinstance(node.value, set):
+        # A dict at the root has the attributes of a loader or a stream.
+        has_samples = node.is_data and (node.path or node.kind is not Kind.DICT)
+        if len(found) > (_LONGEST_ENTERED_IN_DATA if has_samples else _LONGEST_ENTERED) or isinstance(node.value, set):
             return
         if node.kind is not Kind.DICT:
             yield from ((f"[{index}]", each) for index, each in enumerate(found))

@@ -180,7 +180,8 @@ class Watch:
             def skips(part: Any, own: object = holder.value) -> bool:
                 return part is not own and (is_foreign(part) or issubclass(type(part), Dataset))
 
-            if len(alive := list(islice(walk.parts(holder.value, skips), _MOST_PARTS_SEARCHED))) < _MOST_PARTS_SEARCHED:
+            parts = walk.parts([holder.value, walk.own_dict(holder.value)], skips)  # The walk enters no logger.
+            if len(alive := list(islice(parts, _MOST_PARTS_SEARCHED))) < _MOST_PARTS_SEARCHED:
                 self.baseline(holder).drop_all_but(set(map(id, alive)))
         self._keep(self._baselines)
 

@@ -185,6 +185,9 @@ class ResumableFit(RunningFit):
                 found.append(Holder(key, type(callback).__name__, callback))
             if self._has_been_set_up and (ticket := lottery_ticket(callback)):
                 found.append(Holder(f"{key}.ticket", "lottery_ticket", ticket, is_new=not self.objects.is_first))
+        for index, logger in enumerate(self.objects.loggers):
+            if _is_users(logger):
+                found.append(Holder(f"logger {index}", type(logger).__name__, logger))
         if is_stateful(strategy := trainer.strategy):
             found.append(Holder("strategy", type(strategy).__name__, strategy, has_state_dict=True))
         of_data = self.objects.data.holders()

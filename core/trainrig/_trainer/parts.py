@@ -109,6 +109,8 @@ class Fit:
     """Whether the model has not been trained before."""
     initial_module_state: InitialModuleState
     watch: Watch
+    loggers: Sequence[object] = ()
+    """Those whose attributes are saved, since a library may keep its history there."""
     saves_only_to_resume: bool = False
     """Whether the user loads models from other files than ours, so that what ours leave out needs no mention."""
 

@@ -1,7 +1,7 @@
 """All the loaders of one fit."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -172,8 +172,12 @@ class RecordedData:
         if self._place is None:
             self._end_resume()
 
-    def reentering_epoch(self) -> AbstractContextManager[object]:
-        return nullcontext()
+    @contextmanager
+    def reentering_epoch(self) -> Iterator[None]:
+        yield
+        with seeded(None):
+            pairs = zip(self._stand_ins["train"], self._replayed, strict=False)
+            self._replayed = [each.recorder.after_epoch_hooks(iterator) for each, iterator in pairs]
 
     @contextmanager
     def starting_batches(self) -> Iterator[None]:

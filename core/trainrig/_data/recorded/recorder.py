@@ -94,6 +94,10 @@ class Recorder(ABC):
     def replay(self, saved: State) -> object:
         """The iterator of the pass that was under way, if one was."""
 
+    def after_epoch_hooks(self, iterator: object) -> object:
+        """Ends a replay that needs what `on_train_epoch_start` makes. `iterator` is what `replay` gave."""
+        return iterator
+
     @abstractmethod
     def end_resume(self) -> None:
         """The hooks that a resume runs again have run, and may have touched the loader."""

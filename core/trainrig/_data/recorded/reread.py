@@ -8,10 +8,11 @@ loader keeps a place that cannot be seen, as in an iterator that outlives a pass
 import gc
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -24,6 +25,7 @@ from trainrig._data.recorded.draws import CALLS_KEPT, Draws, shared_generators
 from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, Recorder, State, Surroundings, put_back
 from trainrig._data.recorded.samples import are_alike, numbers_in
 from trainrig._data.recorded.workers import start_worker
+from trainrig._state import walk
 from trainrig._state.baseline import ABSENT, Node
 from trainrig._state.saving import changes_by
 from trainrig._state.walk import ATOMS, Kind
@@ -32,7 +34,7 @@ from trainrig._state.watch import Holder, Watch, changed_slots
 _FIRST_CALLS = 3
 """Of a loader. The start hooks run between these, and a cache shows itself in them."""
 _MOST_OBJECTS_FOLLOWED, _MOST_SETTINGS = 16, 10_000
-_NESTED_ITERATORS = 3
+_NESTED_ITERATORS, _MOST_PARTS_SEARCHED = 3, 200
 _LOADED_STATES = {"next_iter_state", "_starting_state_dict"}
 """Where torchdata and `datasets` keep a state that a DataModule's load hook has given them, for their next pass."""
 
@@ -46,6 +48,8 @@ class _Pass:
     """By the call's number, all that had changed in the loader before it."""
     settings: dict[int, dict[tuple[str, str], Any]] = field(default_factory=dict)
     """Likewise, the plain attributes that other code had set since the call before."""
+    first_with_new_loader: int | None = None
+    """The first call to find an inner loader that was not there at first. Only a hook can make that again."""
 
 
 class _Record:
@@ -89,6 +93,7 @@ class RereadLoader(Recorder):
         if earlier and not set(map(id, self._iterators)).isdisjoint(map(id, earlier._iterators)):
             self._record = earlier._record
             self._record.draws.generators = self._generators
+        self._replay: Iterator[object] = iter(())
         self._after_replay: tuple[State, list[tuple[str, Node, dict[str, Any]]]] | None = None
 
     @property
@@ -116,6 +121,7 @@ class RereadLoader(Recorder):
     def close(self) -> None:
         self._loader, self._holders, self._followed, self._after_replay = None, [], {}, None
         self._watch, self._iterators = Watch(self._watch.device), []
+        self._replay = iter(())
 
     # Recording.
 
@@ -144,6 +150,8 @@ class RereadLoader(Recorder):
         self._calls += 1
         if number == 0 or self._calls <= _FIRST_CALLS:
             current.moments[number] = changes_by(self._watch, "training")
+            if current.first_with_new_loader is None and self._has_new_loader():
+                current.first_with_new_loader = number
         elif self._is_read_here and (now := self._plain_attributes()) != self._left:
             current.settings[number] = {at: x for at, x in now.items() if self._left.get(at, ABSENT) != x}
             if len(current.settings) > _MOST_SETTINGS:
@@ -160,6 +168,12 @@ class RereadLoader(Recorder):
         if number:
             record.latest.append(glimpse(result))
         return result
+
+    def _has_new_loader(self) -> bool:
+        changed = (node.get(key) for each in self._holders for node, key in changed_slots(self._watch.baseline(each)))
+        parts = (part for value in changed for part in islice(walk.parts(value), _MOST_PARTS_SEARCHED))
+        loaders = {id(each) for each in parts if isinstance(each, DataLoader | IterableDataset)}
+        return bool(loaders and loaders - {id(each.value) for each in self._nodes().values()})
 
     def _plain_attributes(self) -> dict[tuple[str, str], Any]:
         return {
@@ -202,6 +216,15 @@ class RereadLoader(Recorder):
 
     @override
     def replay(self, saved: State) -> object:
+        self._replay = self._replaying(saved)
+        return next(self._replay)
+
+    @override
+    def after_epoch_hooks(self, iterator: object) -> object:
+        return next(self._replay, iterator)
+
+    def _replaying(self, saved: State) -> Iterator[object]:
+        """Gives the iterator of the pass that was under way. If it has to wait for the epoch's hooks, first None."""
         reading = None
         for node in self._followed.values():
             for key in node.entries().keys() & _LOADED_STATES:
@@ -209,7 +232,8 @@ class RereadLoader(Recorder):
         if record := saved["record"]:
             self._record = _Record(Draws(self._generators, record["draws"]))
             for each in record["passes"]:
-                reading = self._read_again(_Pass(**each))
+                may_wait = saved["pass"] and each is record["passes"][-1]
+                reading = yield from self._read_again(_Pass(**each), may_wait=may_wait)
             latest = list(map(numbers_in, self._record.latest))
             is_same = len(latest) == len(record["latest"]) and all(map(are_alike, latest, record["latest"]))
             if not is_same and not self._fit.watch.is_left_out(self._label):
@@ -220,21 +244,26 @@ class RereadLoader(Recorder):
             self._goes_on_from_last_pass()
         put_back(self._watch, saved["parts"])
         self._after_replay = saved["parts"], self._attributes()
-        return reading if saved["pass"] else None
+        yield reading if saved["pass"] else None
 
-    def _read_again(self, saved: _Pass) -> "_Reading":
-        with self._fit.loop.in_epoch(saved.epoch):
-            put_back(self._watch, saved.moments[0])
-            reading = self._begin(saved.epoch)
-            for number in range(1, saved.calls):
+    def _read_again(self, saved: _Pass, *, may_wait: bool) -> Generator[None, None, "_Reading"]:
+        for number in range(saved.calls):
+            if may_wait and number == saved.first_with_new_loader:
+                put_back(self._watch, saved.moments[number])
+                yield
+            with self._fit.loop.in_epoch(saved.epoch):
                 if number in saved.moments:
                     put_back(self._watch, saved.moments[number])
                 for (at, key), value in saved.settings.get(number, {}).items():
                     if at in self._followed:
                         self._followed[at].set(key, value)
+                if number == 0:
+                    reading = self._begin(saved.epoch)
+                    continue
                 with suppress(StopIteration):
                     next(reading)
         self._record.passes[-1].moments |= saved.moments
+        self._record.passes[-1].first_with_new_loader = saved.first_with_new_loader
         return reading
 
     def _refusal(self, *, is_in_pass: bool) -> ConfigError:
