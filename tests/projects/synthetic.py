@@ -28,7 +28,8 @@ def photos(folder, random):
             for index in range(count):
                 file = folder / split / str(label) / f"{index}.png"
                 _save(file, colour + random.normal(0, 10, 3) + random.normal(0, 30, (32, 32, 3)))
-                rows.append({"path": file, "label": label, "split": split, "is_query": True, "is_gallery": True})
+                roles = {"is_query": True, "is_gallery": True} if split == "validation" else {}
+                rows.append({"path": file, "label": label, "split": split, **roles})
     pd.DataFrame(rows).to_csv(folder / "photos.csv", index=False)
 
 

@@ -16,28 +16,14 @@ import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
 from ruamel.yaml import YAML
 
-from support import ENGINE, wait_until
+from projects.common import ENVIRONMENT, HERE, assert_same, kill_at, tally, write_data
+from support import ENGINE
 
-HERE = Path(__file__).parent
-SYNTHETIC = runpy.run_path(HERE / "synthetic.py")
 read = runpy.run_path(HERE / "harness" / "results.py")["read"]
 
-ENVIRONMENT = {
-    "PYTHONPATH": str(HERE / "harness"),
-    "CUDA_VISIBLE_DEVICES": "",
-    "MPLBACKEND": "agg",
-    "HF_HUB_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "NO_ALBUMENTATIONS_UPDATE": "1",
-    "LIGHTLY_DID_VERSION_CHECK": "True",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "PROJ_NETWORK": "OFF",
-}
 # Every project trains twelve batches, and no epoch of theirs ends at the sixth.
 BATCHES, SAVED_AT, KILLED_AFTER = 12, 6, 7
 OLD, NEW = "pytorch_lightning", "lightning.pytorch"
@@ -104,8 +90,7 @@ CASES = [
 
 def write_project(case, folder):
     shutil.copytree(HERE / case.name, folder, dirs_exist_ok=True)
-    (folder / "data").mkdir()
-    SYNTHETIC[case.data](folder / "data", np.random.default_rng(0))
+    write_data(case.data, folder)
     own = YAML(typ="safe").load(folder / "config.yaml").get("callbacks", [])
     common = {"name": "project", "accelerator": "cpu", "trainer": {"log_every_n_steps": 1}}
     saving = {"every_steps": SAVED_AT, "background": False}  # Written by the time of the kill.
@@ -123,17 +108,7 @@ def kill_in_mid_epoch(case, folder):
     environment = os.environ | ENVIRONMENT | {"TALLY": "before-kill.tally", "HOLD_AFTER": str(KILLED_AFTER)}
     with (folder / "killed.log").open("w") as log:
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-    try:
-        wait_until(lambda: process.poll() is not None or tally(folder, "before-kill") == KILLED_AFTER, seconds=300)
-    finally:
-        process.kill()
-        process.wait()
-    return process.returncode
-
-
-def tally(folder, name):
-    file = folder / f"{name}.tally"
-    return file.stat().st_size if file.exists() else 0
+    return kill_at(process, folder, "before-kill", KILLED_AFTER)
 
 
 @dataclass
@@ -170,10 +145,6 @@ def project(case, tmp_path_factory):
 
 def each(cases):
     return pytest.mark.parametrize("case", [pytest.param(case, id=case.name) for case in cases])
-
-
-def assert_same(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
 def by_step_and_name(rows, first_step):
