@@ -111,7 +111,7 @@ def _may_fork(command, environment):
 
 
 def _without_flags(command):
-    return _without_flags(command[1:]) if command[1:2] in (["-P"], ["-u"]) else command[1:]
+    return _without_flags(command[1:]) if command[1:2] in (["-B"], ["-P"], ["-u"]) else command[1:]
 
 
 def _fork(command, environment, files, folder, has_own_session):

@@ -54,6 +54,8 @@ if TYPE_CHECKING:
     )
     from trainrig._processes.signals import STOP_SIGNALS, handle_stop_signals
     from trainrig._ranks.attempts import store_of_attempt as store_of_attempt
+    from trainrig._ranks.gradients import average_gradients as average_gradients
+    from trainrig._ranks.gradients import blank_gradient as blank_gradient
     from trainrig._registry.calling import call_hook
     from trainrig._registry.component import Command, Component, Options, Section
     from trainrig._registry.hooks import hookimpl
@@ -129,6 +131,8 @@ _ON_FIRST_USE = {
     "ServiceRow": "_trainer.reporting.services",
     "Step": "_lightning.step",
     "attach": "_script.attaching",
+    "average_gradients": "_ranks.gradients",
+    "blank_gradient": "_ranks.gradients",
     "call_hook": "_registry.calling",
     "connect_to_parent": "_processes.children",
     "console": "_base.terminal",

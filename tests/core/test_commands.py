@@ -61,7 +61,7 @@ def test_the_starter_trains_tests_and_predicts(engine, tmp_path):
         (["runs", "absent"], "there is no folder"),
         (["list-plugins", "--kind", "loger"], "Did you mean 'logger'?"),
         (["new-plugin", "9lives", "--kind", "logger"], "cannot name a plugin"),
-        (["new-plugin", "two", "--kind", "logger", "--kind", "loss"], "starts with one"),
+        (["new-plugin", "two", "--kind", "strategy", "--kind", "distributed"], "Choose one"),
         (["new-plugin", "csv", "--kind", "logger"], "already"),
     ],
 )

@@ -67,7 +67,7 @@ def follow(engine, tmp_path, monkeypatch):
     for folder in ("docs", "plugins"):
         (tmp_path / folder).symlink_to(REPO / folder)
     yield follow
-    for name in ("project", "model", "faults", "noise"):
+    for name in ("project", "model", "faults", "noise", "rounding", "my_strategy"):
         sys.modules.pop(name, None)
 
 

@@ -133,6 +133,6 @@ def test_a_new_plugin_of_every_kind_installs_passes_its_tests_and_trains(environ
     assert [line.split()[0] for line in lines] == ["10", "20"], "half of the 20 batches in each epoch"
     assert "'lr'=0.000145 " in lines[-1]
     assert "gradients/norm" in lines[-1]
-    assert (environment.folder / "runs/digits/v0/my-section.txt").read_text() == "hello"
+    assert (environment.folder / "runs/digits/v0/my-section-note.txt").read_text() == "hello"
     assert (environment.folder / "runs/digits/v0/my-listener.log").read_text().endswith("finished\n")
     assert "val/top2" in run("engine", "my-command", "runs/digits")

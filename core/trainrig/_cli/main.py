@@ -206,17 +206,16 @@ def describe(
 
 @app.command("new-plugin")
 def new_plugin(
-    name: str, kind: Annotated[list[str], typer.Option(help=f"What it gives: {', '.join(ALL_KINDS)}.")]
+    name: str,
+    kind: Annotated[
+        list[str],
+        typer.Option(help=f"Any number of: {', '.join(ALL_KINDS)}, distributed (a strategy)."),
+    ],
 ) -> None:
-    """Write an installable plugin. The folder NAME gets a working component and its tests."""
+    """Write an installable plugin. The folder NAME gets a working example of each kind, and its tests."""
     from trainrig._cli.scaffold import write_plugin
 
-    if len(set(kind)) > 1:
-        raise ConfigError(
-            f"--kind is given as {' and '.join(kind)}, and a new plugin starts with one. Give one, and add the hooks "
-            "of the others to its __init__.py."
-        )
-    write_plugin(name, kind[0], _own_commands())
+    write_plugin(name, kind, _own_commands())
 
 
 def main() -> None:

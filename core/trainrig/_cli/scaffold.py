@@ -3,8 +3,9 @@
 import json
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
 from string import Template
 
@@ -16,6 +17,9 @@ from trainrig._registry.kinds import KINDS
 from trainrig._registry.registry import Registry
 
 _TEMPLATES = Path(__file__).parent / "templates"
+_DISTRIBUTED = "distributed"
+"""A strategy for several processes. It is a kind only here."""
+_VERSION_LINE = "API_VERSION = 1\n"
 
 # For each kind: what the example does, and its options.
 _EXAMPLES = {
@@ -42,6 +46,10 @@ _EXAMPLES = {
     "strategy": (
         "One device that adds noise to the gradients",
         'noise: float = Field(1e-3, ge=0, description="Its standard deviation")',
+    ),
+    "distributed": (
+        "Ranks that vote on the sign of each gradient",
+        'momentum: float = Field(0.5, ge=0, lt=1, description="Of the average by which a rank votes")',
     ),
     "model": (
         "A perceptron with one hidden layer",
@@ -79,21 +87,42 @@ def write_starter(folder: Path) -> None:
     say(f"  engine train {shlex.quote(str(folder / 'config.yaml'))}")
 
 
-def write_plugin(place: str, kind: str, own_commands: Collection[str]) -> None:
-    folder, kind = Path(place), known_kind(kind)
-    name = folder.name
-    _require_free(name, kind, own_commands)
-    package, title = f"trainrig_{name.replace('-', '_').lower()}", re.sub(r"[_-]", "", name.title())
-    summary, option = _EXAMPLES[kind]
+def write_plugin(place: str, kinds: Sequence[str], own_commands: Collection[str]) -> None:
+    """Each kind's example goes by the plugin's name."""
+    folder, kinds = Path(place), list(dict.fromkeys(x if x == _DISTRIBUTED else known_kind(x) for x in kinds))
+    name, is_distributed = folder.name, _DISTRIBUTED in kinds
+    if is_distributed and "strategy" in kinds:
+        raise ConfigError(f"--kind: strategy and distributed would both give a strategy called {name!r}. Choose one.")
+    for kind in kinds:
+        _require_free(name, "strategy" if kind == _DISTRIBUTED else kind, own_commands)
+    package = f"trainrig_{name.replace('-', '_').lower()}"
     words = {
         "name": name,
-        "kind": kind,
         "package": package,
         "distribution": package.replace("_", "-"),
-        "Class": f"{title}{kind.title()}",
-        "summary": summary,
-        "option": option,
+        "summary": _EXAMPLES[kinds[0]][0] if len(kinds) == 1 else "Plugins for trainrig",
+        "dependencies": json.dumps(["trainrig>=0.3,<1", *["trainrig-ddp>=0.3,<1"] * is_distributed]),
+        "needs": "trainrig and its plugin ddp" if is_distributed else "trainrig",
     }
+    examples = {kind: _example(kind, words) for kind in kinds}
+    words["usage"] = "\n".join(each("usage.md") for each in examples.values())
+    files = {each: _filled(Path(each), words) for each in ("pyproject.toml", "README.md")}
+    files[f"{package}/__init__.py"] = _joined([each("entry.py") for each in examples.values()], words["summary"])
+    for kind, filled in examples.items():
+        tests = f"tests/test_{package}{f'_{kind}' if kinds[1:] else ''}.py"
+        files[tests] = filled("test.py") + filled(f"test_{kind}.py")
+        if implementation := filled(f"{kind}.py"):
+            files[f"{package}/{kind}.py"] = implementation
+    _write(folder, files | {f"{package}/py.typed": ""})
+    path = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
+    say(f"Wrote the plugin {name}. Install it and run its tests with:\n  pip install -e {path} pytest\n  pytest {path}")
+
+
+def _example(kind: str, common: dict[str, str]) -> Callable[[str], str]:
+    """Gives one kind's files by their names."""
+    name, (summary, option) = common["name"], _EXAMPLES[kind]
+    title = re.sub(r"[_-]", "", name.title()) + ("Strategy" if kind == _DISTRIBUTED else kind.title())
+    words = common | {"kind": kind, "Class": title, "summary": summary, "option": option}
     if kind in KINDS:
         words |= {
             "hook": KINDS[kind].hook,
@@ -101,25 +130,25 @@ def write_plugin(place: str, kind: str, own_commands: Collection[str]) -> None:
             "snippet": KINDS[kind].snippet(f'"{name}"', f'"{name}"'),
             "setting": json.dumps(KINDS[kind].setting(name, name)),
         }
-    # What is no component shares only the packaging with those that are.
-    templates = Path("plugin") if kind in KINDS else Path("plugin", kind)
+    return lambda file: _filled(Path(file) if kind in KINDS else Path(kind, file), words)
 
-    def filled(template: Path) -> str:
-        """A template that a kind does not have gives nothing."""
-        file = _TEMPLATES / f"{template}.in"
-        return Template(file.read_text()).substitute(words) if file.is_file() else ""
 
-    files = {
-        "pyproject.toml": filled(Path("plugin", "pyproject.toml")),
-        "README.md": filled(templates / "README.md"),
-        f"{package}/__init__.py": filled(templates / "entry.py"),
-        f"tests/test_{package}.py": filled(templates / "test.py") + filled(templates / f"test_{kind}.py"),
-    }
-    if implementation := filled(templates / f"{kind}.py"):
-        files[f"{package}/{kind}.py"] = implementation
-    _write(folder, files | {f"{package}/py.typed": ""})
-    path = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
-    say(f"Wrote the plugin {name}. Install it and run its tests with:\n  pip install -e {path} pytest\n  pytest {path}")
+def _filled(template: Path, words: dict[str, str]) -> str:
+    """A template that a kind does not have gives nothing."""
+    file = _TEMPLATES / "plugin" / f"{template}.in"
+    return Template(file.read_text()).substitute(words) if file.is_file() else ""
+
+
+def _joined(entries: Sequence[str], summary: str) -> str:
+    """One entry module, from those of the kinds. Each of them is its imports, API_VERSION, and its hooks."""
+    heads, bodies = zip(*(each.split(_VERSION_LINE) for each in entries), strict=True)
+    imported: dict[str, set[str]] = {}
+    for module, names in re.findall(r"^from (\S+) import (.*)", "".join(heads), re.MULTILINE):
+        imported.setdefault(module, set()).update(names.split(", "))
+    lines = [f"from {module} import {', '.join(sorted(imported[module]))}\n" for module in sorted(imported)]
+    groups = ("".join(group) for _, group in groupby(lines, lambda line: re.split(r"[ _]", line)[1]))
+    docstring = f'"""{summary}.\n\nEvery `engine` command imports this module, so keep torch out of it.\n"""\n'
+    return "\n".join([docstring, *groups, _VERSION_LINE]) + "".join(bodies)
 
 
 def _require_free(name: str, kind: str, own_commands: Collection[str]) -> None:

@@ -12,6 +12,7 @@ from trainrig.testing._checks import (
     check_resume,
     check_sampler,
     check_section,
+    check_strategy,
 )
 from trainrig.testing._tiny import tiny_run
 
@@ -27,5 +28,6 @@ __all__ = [
     "check_resume",
     "check_sampler",
     "check_section",
+    "check_strategy",
     "tiny_run",
 ]

@@ -104,6 +104,26 @@ def check_resume(kind: str, slot: Slot, config: Config = None) -> None:
     _require_exact_resume(_with_slot(kind, slot, config), advice)
 
 
+def check_strategy(slot: Slot, config: Config = None) -> None:
+    """On two CPU ranks, it keeps their weights equal, uses the data of both, learns, and resumes exactly."""
+    settings = _with_slot("strategy", slot, {"accelerator": "cpu", "devices": 2, **(config or {})})
+    settings = _with_slot("callback", "trainrig.testing._tiny:EqualRanks", settings)
+    advice = "Keep all that a rank changes during training in the strategy's state_dict(), and restore it."
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            whole = _engine(Path(folder), settings, every_steps=1).train()
+            losses = [row["val/loss"] for row in whole.history if "val/loss" in row]
+            _require(losses[-1] < losses[0], f"The run does not learn: its validation losses are {losses}.")
+            other = _engine(Path(folder), _with_slot("callback", "trainrig.testing._tiny:OtherData", settings), 0)
+            _require(
+                not _equal(*(each.load_model(checkpoint="last").state_dict() for each in (whole, other.train()))),
+                "The weights do not depend on the last rank's data. Let every rank's gradients count.",
+            )
+            _require_same_end(whole, _crashed_and_resumed(Path(folder), settings, every_steps=1), advice)
+    except (ConfigError, RunFailed) as error:
+        raise AssertionError(f"The run on several ranks fails:\n{error}") from None
+
+
 def check_listener(plugin: str, config: Config = None) -> None:
     """The plugin's listeners raise nothing in a run that crashes and resumes, and leave the resume exact."""
     plugins = make_plan(read_sources([tiny_config(Path()), config or {}])).registry.plugins
@@ -257,15 +277,18 @@ def _with_slot(kind: str, slot: Slot, config: Config) -> dict[str, Any]:
 def _require_exact_resume(settings: Mapping[str, Any], advice: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         whole = _engine(Path(folder), settings, every_steps=1).train()
-        resumed = _crashed_and_resumed(Path(folder), settings, every_steps=1)
-        ends = [FileStore(unsafe=True).read(run.folder / "checkpoints" / "last.ckpt") for run in (whole, resumed)]
-        for part in ("state_dict", "optimizer_states", "callbacks"):
-            _require(
-                _equal(ends[0][part], ends[1][part]),
-                f"The checkpoint's {part} differs after a resume. {advice}",
-            )
-        rows = [[_repeatable(row) for row in run.history] for run in (whole, resumed)]
-        _require(rows[0] == rows[1], f"The logged metrics differ after a resume. {advice}")
+        _require_same_end(whole, _crashed_and_resumed(Path(folder), settings, every_steps=1), advice)
+
+
+def _require_same_end(whole: Run, resumed: Run, advice: str) -> None:
+    ends = [FileStore(unsafe=True).read(run.folder / "checkpoints" / "last.ckpt") for run in (whole, resumed)]
+    for part in ("state_dict", "optimizer_states", "callbacks"):
+        _require(
+            _equal(ends[0][part], ends[1][part]),
+            f"The checkpoint's {part} differs after a resume. {advice}",
+        )
+    rows = [[_repeatable(row) for row in run.history] for run in (whole, resumed)]
+    _require(rows[0] == rows[1], f"The logged metrics differ after a resume. {advice}")
 
 
 def _engine(folder: Path, settings: Mapping[str, Any], every_steps: int) -> Engine:

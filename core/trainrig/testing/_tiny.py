@@ -7,12 +7,15 @@ from typing import Any
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning_utilities import apply_to_collection
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from trainrig._base.errors import RunFailed
 from trainrig._cli.engine import Engine
 from trainrig._cli.run import Run
 from trainrig._config.sources import Source
+from trainrig._ranks.agreement import is_local_sgd
 
 _HERE = "trainrig.testing._tiny"
 LABELS = 8
@@ -45,6 +48,25 @@ class Crash(Callback):
         if is_due and trainer.is_global_zero and self._fuse.exists():
             self._fuse.unlink()
             raise RuntimeError("the planned crash")
+
+
+class EqualRanks(Callback):
+    """The engine itself compares the ranks' weights only under a strategy that it knows to keep them equal."""
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if getattr(trainer.strategy, "keeps_parameters_equal", True) and not is_local_sgd(trainer):
+            for name, parameter in pl_module.named_parameters():
+                own = parameter.detach()
+                if type(own) is torch.Tensor and not own.equal(trainer.strategy.broadcast(own.clone())):
+                    raise RunFailed(f"the ranks' {name} differ. If they should, set keeps_parameters_equal = False.")
+
+
+class OtherData(Callback):
+    """Changes the last rank's training batches."""
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if trainer.global_rank == trainer.world_size - 1:
+            apply_to_collection(batch, torch.Tensor, lambda each: each.neg_() if each.is_floating_point() else each)
 
 
 def tiny_config(work_dir: Path) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from trainrig import Component, Options, hookimpl
 
 API_VERSION = 1
 UNAVAILABLE = "Windows lacks the signals and process groups that it needs. Use WSL" if sys.platform == "win32" else None
+LAUNCHER = "trainrig_ddp.launcher:launch"
+"""For the `launcher` of any strategy whose options extend `LaunchOptions`."""
 
 
 class LaunchOptions(Options):
@@ -38,6 +40,6 @@ def trainrig_strategies() -> list[Component]:
             "One process for each device, with gradients averaged",
             requires=["cloudpickle"],
             default=True,
-            launcher="trainrig_ddp.launcher:launch",
+            launcher=LAUNCHER,
         )
     ]

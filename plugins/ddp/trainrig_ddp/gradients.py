@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch.overrides.distributed import prepare_for_backward
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
@@ -17,12 +16,10 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import unserializable_hook
 
-from trainrig import RunFailed
+from trainrig import RunFailed, average_gradients, blank_gradient
 from trainrig_ddp.parameters import SharedParameters, optimized_by
 from trainrig_ddp.wrapper import Wrapper, thawed
 
-_BUCKET_BYTES = 25 * 2**20
-_NONE, _SPARSE, _DENSE = range(3)
 _IS_AVERAGED = "is_averaged"
 """An attribute of a gradient under manual optimization. One that was assigned, or has been stepped on, has none."""
 
@@ -38,7 +35,7 @@ class Gradients:
         self._reduced = set(map(id, wrapper.reduced))
         self._reached: list[int] = []
         """The parameters that backward passes have reached since `expect_backward`, once for each time."""
-        self._is_expected = False
+        self.is_expected = False
         self._nodes = [get_gradient_edge(each).node for each in wrapper.reduced]  # A hook lives as long as its node.
         self._hooks = [
             node.register_hook(partial(self._on_gradient, each))
@@ -49,7 +46,7 @@ class Gradients:
 
     def average_pending(self) -> None:
         """Those of an accumulation window that is under way. A new reducer's search would find them unused."""
-        Gradients._average(self, lambda each: True)
+        Gradients.average(self, lambda each: True)
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -59,23 +56,23 @@ class Gradients:
     def expect_backward(self) -> None:
         """The reducer has just been prepared, unless this is one of the first batches of an accumulation window."""
         self._reached.clear()
-        self._is_expected = self._wrapper.require_backward_grad_sync
+        self.is_expected = self._wrapper.require_backward_grad_sync
 
     def finish(self) -> None:
         """After the backward pass."""
-        if not self._is_expected:
+        if not self.is_expected:
             return
         reached, wrapper = set(self._reached), self._wrapper
         had_second_pass = len(self._reached) > len(reached) and not wrapper.static_graph
         is_waiting = not reached if wrapper.find_unused_parameters else len(reached) < len(self._reduced)
         if is_waiting and not wrapper.static_graph:
             self._stand_in_for([each for each in wrapper.reduced if id(each) not in reached])
-        self._is_expected = False
+        self.is_expected = False
         if had_second_pass:
-            self._average(lambda each: each.requires_grad)
+            self.average(lambda each: each.requires_grad)
         elif self._may_have_others():
             optimized = set(optimized_by(self._optimizers()))
-            self._average(lambda each: id(each) not in self._reduced and self._is_live(each, each in optimized))
+            self.average(lambda each: id(each) not in self._reduced and self._is_live(each, each in optimized))
 
     def _on_gradient(self, parameter: nn.Parameter, *_: Any) -> None:
         self._reached.append(id(parameter))
@@ -105,30 +102,13 @@ class Gradients:
         with thawed(unused), torch.enable_grad():
             if not self._reached:  # Its search has found all of them unused, and it would refuse their gradients.
                 prepare_for_backward(self._wrapper, [each.view_as(each) for each in unused])
-            torch.autograd.backward(unused, [_blank(each, each in self._wrapper.sparse) for each in unused])
+            torch.autograd.backward(unused, [blank_gradient(each, each in self._wrapper.sparse) for each in unused])
         _drop_blank_gradients(without_gradient)
 
-    def _average(self, is_wanted: Callable[[nn.Parameter], bool]) -> list[nn.Parameter]:
+    def average(self, is_wanted: Callable[[nn.Parameter], bool]) -> list[nn.Parameter]:
         """Average the gradients that are wanted on any rank, and give their parameters. All ranks must call it."""
         self._shared.update(self._optimizers())
-        parameters, device = self._shared.all, self._wrapper.device
-        own = [_kind(each.grad) if is_wanted(each) else _NONE for each in parameters]
-        dist.all_reduce(kinds := torch.tensor(own, device=device), dist.ReduceOp.MAX)
-        chosen = {each: kind for each, kind in zip(parameters, kinds.tolist(), strict=True) if kind != _NONE}
-        dense, size = [], dist.get_world_size()
-        with torch.no_grad():
-            for parameter, kind in chosen.items():
-                gradient = _blank(parameter, kind == _SPARSE) if parameter.grad is None else parameter.grad
-                if kind == _SPARSE:
-                    dist.all_reduce(gradient := gradient / size)
-                else:
-                    dense.append(gradient := gradient.to_dense())
-                parameter.grad = gradient
-            for bucket in _buckets(dense):
-                dist.all_reduce(flat := torch.cat([each.to(device).flatten() for each in bucket]).div_(size))
-                for gradient, values in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
-                    gradient.copy_(values.view(gradient.shape))
-        return list(chosen)
+        return average_gradients(self._shared.all, self._wrapper.device, is_wanted)
 
 
 class ManualGradients(Gradients):
@@ -159,12 +139,12 @@ class ManualGradients(Gradients):
         """Around the backward pass and `finish`."""
         self._stop_watching()
         self.expect_backward()
-        is_synced, reduced, blank = self._is_expected, self._wrapper.reduced, []
+        is_synced, reduced, blank = self.is_expected, self._wrapper.reduced, []
         if is_synced and self._wrapper.find_unused_parameters:
             # The reducer counts these as used, and refuses to find that their gradients have been discarded.
             blank = [each for each in reduced if id(each) in self._reached_unreduced and each.grad is None]
             for each in blank:
-                each.grad = _blank(each, each in self._wrapper.sparse)
+                each.grad = blank_gradient(each, each in self._wrapper.sparse)
         before = [_stamp(each.grad) for each in reduced]
         yield
         if is_synced:
@@ -177,7 +157,7 @@ class ManualGradients(Gradients):
         own = {each for each in optimized_by([optimizer]) if not self._shared.ignores(each)}
         states = {_state(each) for each in own if each.grad is not None}
         if own and states != {True}:  # A rank that has no gradient at all must take part too.
-            self._average(lambda each: each in own and _state(each) is not True)
+            self.average(lambda each: each in own and _state(each) is not True)
 
     def after_step(self, optimizer: Optimizer) -> None:
         """The next gradient may be copied into the same tensor."""
@@ -186,7 +166,7 @@ class ManualGradients(Gradients):
                 vars(each.grad).pop(_IS_AVERAGED, None)
 
     def _on_gradient(self, parameter: nn.Parameter, *_: Any) -> None:
-        if self._is_expected:
+        if self.is_expected:
             return super()._on_gradient(parameter)
         self._reached_unreduced.add(id(parameter))
         if (gradient := parameter.grad) is None:
@@ -205,13 +185,13 @@ class ManualGradients(Gradients):
 
     def _average_direct(self) -> None:
         self._stop_watching()
-        self._average(lambda each: _state(each) is False if id(each) in self._reduced else each.requires_grad)
+        self.average(lambda each: _state(each) is False if id(each) in self._reduced else each.requires_grad)
 
     def _is_live(self, parameter: nn.Parameter, is_optimized: bool) -> bool:
         return parameter.requires_grad  # The gradient of a frozen one waits for its optimizer's step.
 
-    def _average(self, is_wanted: Callable[[nn.Parameter], bool]) -> list[nn.Parameter]:
-        _note_averaged(averaged := super()._average(is_wanted))
+    def average(self, is_wanted: Callable[[nn.Parameter], bool]) -> list[nn.Parameter]:
+        _note_averaged(averaged := super().average(is_wanted))
         return averaged
 
 
@@ -245,21 +225,6 @@ def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:
     return None if gradient is None else (id(gradient), gradient._version)
 
 
-def _kind(gradient: Tensor | None) -> int:
-    return _NONE if gradient is None else _SPARSE if gradient.is_sparse else _DENSE
-
-
-def _blank(parameter: nn.Parameter, is_sparse: bool) -> Tensor:
-    """Negative zeros change no sum, and only a sum of nothing else gives them again.
-
-    So the average itself tells whether any rank had a gradient, and the ranks need no collective to find out.
-    """
-    if not is_sparse:
-        return torch.full_like(parameter, -0.0)
-    rows = torch.empty(1, 0, dtype=torch.int64, device=parameter.device)
-    return torch.sparse_coo_tensor(rows, parameter.new_empty(0, *parameter.shape[1:]), parameter.shape)
-
-
 def _drop_blank_gradients(parameters: list[nn.Parameter]) -> None:
     """As on one process, the optimizer must leave an unused parameter alone: no weight decay, and no momentum."""
     verdicts = {each: _is_blank(each.grad) for each in parameters if each.grad is not None}
@@ -273,15 +238,3 @@ def _is_blank(gradient: Tensor) -> Tensor:
     if gradient.is_sparse:
         return torch.tensor(gradient.coalesce().values().numel() == 0, device=gradient.device)
     return gradient.real.signbit().all() & ~gradient.any()
-
-
-def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
-    for dtype in dict.fromkeys(each.dtype for each in gradients):
-        bucket, size = [], 0
-        for each in (each for each in gradients if each.dtype == dtype):
-            bucket.append(each)
-            if (size := size + each.nbytes) >= _BUCKET_BYTES:
-                yield bucket
-                bucket, size = [], 0
-        if bucket:
-            yield bucket

@@ -29,7 +29,7 @@ class DdpStrategy(DDPStrategy, FinishesGradients):
 
     def __init__(
         self,
-        device: torch.device,
+        device: torch.device | None = None,
         find_unused_parameters: bool | None = None,
         timeout: float = 1800,
         backend: str | None = None,
@@ -40,7 +40,8 @@ class DdpStrategy(DDPStrategy, FinishesGradients):
     ) -> None:
         super().__init__(process_group_backend=backend, timeout=timedelta(seconds=timeout))
         self._find_unused, self._static_graph = find_unused_parameters, static_graph
-        self._sync_batchnorm, self._compression = sync_batchnorm, compression
+        self._sync_batchnorm = sync_batchnorm
+        self._first_hooks: list[tuple[Any, Any]] = [(_HOOKS[compression], None)] if compression else []
         self._wrapper: Wrapper | None = None
         self._always_reduced: set[torch.nn.Parameter] = set()
         self._wrapped_for: list[tuple[str, int, torch.Size]] = []
@@ -69,7 +70,7 @@ class DdpStrategy(DDPStrategy, FinishesGradients):
         self._always_reduced = {each for each in self._shared.all if each.requires_grad and self._searches}
         self._pool = BatchNormPool(self._module.trainer)
         self._undo.callback(self._pool.close)
-        self._wrap([(_HOOKS[self._compression], None)] if self._compression else [], is_first=True)
+        self._wrap(self._first_hooks, is_first=True)
         self._follow_parameters()
 
     def _to_reduce(self) -> list[tuple[str, int, torch.Size]]:

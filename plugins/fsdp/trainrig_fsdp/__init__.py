@@ -28,7 +28,7 @@ def trainrig_strategies() -> list[Component]:
             "trainrig_fsdp.strategy:FsdpStrategy",
             FsdpOptions,
             "One process for each device, each with a part of the model and of its optimizer",
-            launcher="trainrig_ddp.launcher:launch",
+            launcher=trainrig_ddp.LAUNCHER,
             store="trainrig_fsdp.store:ShardStore",
             construct="trainrig_fsdp.parking:construct",
         )
