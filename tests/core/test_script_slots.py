@@ -43,6 +43,18 @@ class Labelled(Net):
         return DataLoader(TensorDataset(self.rows, torch.tensor([0] * 7 + [1, 1, 2, 2, 2])), 5, shuffle=True)
 
 
+class Hardest(torch.utils.data.Sampler):
+    def __init__(self, dataset, model):
+        self.size, self.model = len(dataset), model
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        total = sum(each.sum().item() for each in self.model.parameters())
+        return iter((torch.arange(self.size) * total * 1e3).sin().argsort().tolist())
+
+
 class Batches(Callback):
     seen = []  # noqa: RUF012
 
@@ -109,8 +121,9 @@ def test_the_ranks_share_a_samplers_epoch_and_lose_nothing():
         {"sampler": BALANCE, "schedulers": [{"name": "linear_warmup", "end": 2}, "cosine_annealing"]},
         {"sampler": "random", "schedulers": [{"name": "reduce_on_plateau", "monitor": "val", "args": {"mode": "max"}}]},
         {"callbacks": ["ema", "grad_norm", {"name": "early_stopping", "args": {"monitor": "val", "mode": "min"}}]},
+        {"sampler": f"{__name__}:Hardest"},
     ],
-    ids=["batches", "samples", "callbacks"],
+    ids=["batches", "samples", "callbacks", "mined"],
 )
 def test_a_resume_at_any_step_equals_the_unbroken_run(settings):
     def two_fits():

@@ -42,6 +42,7 @@ from trainrig._trainer.save import unkept_state
 from trainrig._trainer.schedules.own_schedules import OwnSchedules
 
 if TYPE_CHECKING:
+    from trainrig._script.sampler import KeptOrders
     from trainrig._script.schedulers import ScriptSchedules
 
 _SECONDS_BETWEEN_RECORDS = 2
@@ -112,6 +113,7 @@ class ScriptFit(Client):
         )
         self._fit = ResumableFit(objects, self, saved)
         self._given_schedules: ScriptSchedules | None = None
+        self._orders: KeptOrders | None = None
         self._until_training, self._while_training = ExitStack(), ExitStack()
         self._has_obstacle = self._is_saving = self._is_saved = False
         self._save_by, self._recorded_at = math.inf, -math.inf
@@ -142,9 +144,10 @@ class ScriptFit(Client):
     def _fill_slots(self, undo: ExitStack) -> None:
         """Few scripts have these settings, and their modules take a while to import."""
         if replaces(self._run.plan, "sampler"):
-            from trainrig._script.sampler import replacing_samplers
+            from trainrig._script.sampler import KeptOrders, replacing_samplers
 
-            undo.enter_context(replacing_samplers(self._stage))
+            self._orders = KeptOrders(self._before.get("orders"), undo)
+            undo.enter_context(replacing_samplers(self._stage, self._orders))
         if replaces(self._run.plan, "schedulers"):
             from trainrig._script.schedulers import ScriptSchedules
 
@@ -360,13 +363,18 @@ class ScriptFit(Client):
             "new_files": self._files.count,
             "ddp": self._ddp.state_dict(),
             "schedules": self._given_schedules and self._given_schedules.state_dict(),
+            "orders": self._orders and self._orders.state_dict(),
         }
 
     def _state_of_rank(self) -> dict[str, Any]:
         """What takes the place of the first rank's."""
         if self._world.is_rank_zero:
             return {}
-        own = {"metrics": self._loops.metrics(), "model_checkpoints": model_checkpoints.progress(self._trainer)}
+        own: dict[str, Any] = {
+            "metrics": self._loops.metrics(),
+            "model_checkpoints": model_checkpoints.progress(self._trainer),
+        }
+        own["orders"] = self._orders and self._orders.state_dict()
         return own | {"callbacks": self._ddp.scores_of_callbacks(), "buffers": self._ddp.own_buffers()}
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
