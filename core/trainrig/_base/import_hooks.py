@@ -3,7 +3,8 @@
 import gc
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -20,6 +21,18 @@ def when_imported(name: str, action: Callable[[], object]) -> None:
     if sys.meta_path[0] is not _FINDER:
         sys.meta_path[:] = [_FINDER, *(each for each in sys.meta_path if each is not _FINDER)]
     _waiting.setdefault(name, []).append(action)
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Imports make many objects and no garbage. Collecting meanwhile adds seconds to that of Lightning."""
+    is_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_collecting:
+            gc.enable()
 
 
 class _Finder(MetaPathFinder):
@@ -50,16 +63,8 @@ class _Loader(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._real
-        is_collecting = gc.isenabled()
-        gc.disable()  # These imports make millions of objects and no garbage.
-        try:
+        with collection_paused():
             self._real.exec_module(module)
-        finally:
-            if not gc.get_freeze_count():  # This puts them into the oldest generation, with no pass over them.
-                gc.freeze()
-                gc.unfreeze()
-            if is_collecting:
-                gc.enable()
         for action in _waiting.pop(self._spec.name, ()):
             action()
 

@@ -17,6 +17,7 @@ import pluggy
 from importlib_metadata import EntryPoint
 
 from trainrig._base.errors import suggest
+from trainrig._base.import_hooks import collection_paused
 from trainrig._base.signals import handlers_frozen
 from trainrig._base.terminal import notice
 from trainrig._registry import hooks
@@ -94,7 +95,7 @@ def discover(local_files: Sequence[Path] = ()) -> list[Plugin]:
     by_functions: dict[frozenset[object], Plugin] = {}
     checker = pluggy.PluginManager("trainrig")
     checker.add_hookspecs(hooks)
-    with _Stopwatch() as stopwatch:
+    with collection_paused(), _Stopwatch() as stopwatch:
         for plugin, load, file in _candidates(local_files):
             if disabled & plugin.names:
                 plugin.status, plugin.detail = "disabled", f"named in {DISABLE}"

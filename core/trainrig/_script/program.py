@@ -19,7 +19,7 @@ from types import CodeType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
 from trainrig._base.errors import ConfigError, Interrupted, RunFailed
-from trainrig._base.import_hooks import when_imported
+from trainrig._base.import_hooks import collection_paused, when_imported
 from trainrig._registry.frozen import frozen, frozen_root, live, require_copies
 from trainrig._script.ranks import launched_rank, parent
 
@@ -112,16 +112,17 @@ def _run(words: Sequence[str]) -> None:
     if _own_hash_seed() is None and not line.resume:  # Before the imports, which the new process would repeat.
         _start_again(words, _new_seed())
 
-    from trainrig._script.attaching import Enabled, fits_so_far
-    from trainrig._script.differences import without_secrets
-    from trainrig._script.notes import Seeds
-    from trainrig._script.rehearsal import Rehearsal
-    from trainrig._script.run import ScriptRun
-    from trainrig._script.settings import Settings
+    with collection_paused():
+        from trainrig._script.attaching import Enabled, fits_so_far
+        from trainrig._script.differences import without_secrets
+        from trainrig._script.notes import Seeds
+        from trainrig._script.rehearsal import Rehearsal
+        from trainrig._script.run import ScriptRun
+        from trainrig._script.settings import Settings
 
-    name, rehearsal = line.name, Rehearsal.of_this_process()
-    settings = Settings(line.resume or None, [*line.overrides, *(rehearsal.overrides() if rehearsal else ())])
-    run = ScriptRun(settings.plan(name), resume=line.resume)
+        name, rehearsal = line.name, Rehearsal.of_this_process()
+        settings = Settings(line.resume or None, [*line.overrides, *(rehearsal.overrides() if rehearsal else ())])
+        run = ScriptRun(settings.plan(name), resume=line.resume)
     if not parent():  # Lightning gives the children of a Hydra program further arguments.
         run.note_arguments(without_secrets([name, *line.arguments]))
     hashes = _own_hash_seed()

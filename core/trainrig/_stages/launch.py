@@ -1,6 +1,5 @@
 """Runs work in this process, or hands it to the launcher of a strategy."""
 
-import gc
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._base.errors import ConfigError, machine_trouble_explained
+from trainrig._base.import_hooks import collection_paused
 from trainrig._base.terminal import output_errors_forgiven
 from trainrig._build.hardware import resolve_hardware
 from trainrig._config.live import changes_excused
@@ -74,14 +74,8 @@ def _live_values(plan: Plan) -> list[object]:
 
 
 def _imported(work: str) -> Any:
-    """Lightning's import makes a million objects that all stay, and collecting meanwhile adds seconds."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with collection_paused():
         return load(work)
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @dataclass(frozen=True, kw_only=True)
