@@ -43,20 +43,21 @@ def plugin_rows(kind: str | None, check: bool, own_commands: Collection[str]) ->
 
 
 def show_plugins(rows: list[dict[str, Any]]) -> None:
-    """As one text, since a print for each line would take longer than loading the plugins."""
-    from rich.text import Text
+    """All at once, since a print for each line would take longer than loading the plugins."""
+    from rich.segment import Segment, Segments
+    from rich.style import Style
 
     width = max((len(name) for row in rows for _, name, _ in _items(row)), default=0)
-    columns, text = console().width, Text()
+    columns, parts = console().width, []
     for row in rows:
         heading = f"{row['name']} ({row['distribution']} {row['version']}): {row['status']}"
-        text.append(printable(heading), "bold" if row["status"] == "ok" else "bold yellow")
+        parts.append(Segment(printable(heading), Style.parse("bold" if row["status"] == "ok" else "bold yellow")))
         lines = [f"  ! {row['detail']}"] if row["detail"] else []
         lines += [
             in_lines(f"  {kind:<10} {name:<{width}}  ", about.split(), columns) for kind, name, about in _items(row)
         ]
-        text.append(printable("\n".join(["", *lines, "", ""])))
-    console().print(text, soft_wrap=True, end="")
+        parts.append(Segment(printable("\n".join(["", *lines, "", ""]))))
+    console().print(Segments(parts), soft_wrap=True)
 
 
 def _row(plugin: Plugin, kind: str | None, registry: Registry, names: PluginCommands) -> dict[str, Any]:

@@ -88,12 +88,20 @@ class _Incompatible(Exception):
     pass
 
 
+class _Checker(pluggy.PluginManager):
+    def parse_hookimpl_opts(self, plugin: object, name: str) -> pluggy.HookimplOpts | None:
+        """pluggy's own look at each name of a module would take as long as the import."""
+        if inspect.ismodule(plugin) and not inspect.isroutine(vars(plugin).get(name)):
+            return None
+        return super().parse_hookimpl_opts(plugin, name)
+
+
 def discover(local_files: Sequence[Path] = ()) -> list[Plugin]:
     """The core, then the installed plugins by name, then the config's own."""
     disabled = {name.strip() for name in os.environ.get(DISABLE, "").split(",")} - {""}
     plugins: list[Plugin] = []
     by_functions: dict[frozenset[object], Plugin] = {}
-    checker = pluggy.PluginManager("trainrig")
+    checker = _Checker("trainrig")
     checker.add_hookspecs(hooks)
     with collection_paused(), _Stopwatch() as stopwatch:
         for plugin, load, file in _candidates(local_files):
