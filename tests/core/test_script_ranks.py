@@ -83,6 +83,15 @@ def test_a_plain_backward_and_a_sampler_within_lightnings_wrapper_resume_with_eq
     assert len({str(state["head.weight"]) for state, *_ in outcome("broken")[0]}) == 1
 
 
+def test_sigterm_in_an_evaluation_after_the_fit_ends_the_ranks():
+    signalling = "model.on_validation_batch_start = lambda *_: event('validation', model.global_rank)"
+    script(
+        "ours", "model = train(max_epochs=1)", signalling, "model.trainer.validate(model, DataLoader(torch.ones(9, 5)))"
+    )
+    python("ours", *RUN, "train.py", EVENTS="validation:0:15", status=143)
+    assert record("ours")["status"] == "interrupted"
+
+
 def test_torchrun_restarts_killed_ranks_that_then_end_as_if_unbroken():
     for folder in ("stock", "ours"):
         script(

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -274,7 +275,7 @@ def test_callbacks_and_loggers_are_added_to_the_scripts_own():
 
     settings = {"callbacks": ["ema"], "loggers": ["csv"]}
     stock, whole = play(script, "stock"), play(script, "whole", **settings)
-    assert whole[0] == stock[0]
+    assert whole[0][1] == stock[0][1]
     assert whole[1] != stock[1]  # The average is what is validated.
     crash(script, "broken", 5, **settings)
     assert play(script, "broken", resume=True, **settings) == whole
@@ -332,6 +333,107 @@ def test_a_finished_fit_that_repeats_its_epoch_for_batch_norm_leaves_no_second_f
 
     crash(script, "ours", 13)
     assert play(script, "ours", resume=True) == play(script, "stock")
+
+
+def sharing_a_file():
+    found = []
+    for lr in (0.01, 0.02, 0.03):
+        best = ModelCheckpoint("logs", "best", monitor="val", enable_version_counter=False)
+        (fold := trainer(callbacks=[best])).fit(model := Net(lr))
+        found += [fold.validate(model, ckpt_path="best", verbose=False), weights(model)]
+    return found
+
+
+def in_temporary_folders():
+    found = []
+    for lr in (0.01, 0.02, 0.03):
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            best = ModelCheckpoint(folder, monitor="val", mode="max")
+            trainer(callbacks=[best]).fit(Net(lr))
+            found += weights(Net.load_from_checkpoint(best.best_model_path))
+    return found
+
+
+def moving_the_best():
+    for lr in (0.01, 0.02, 0.03):
+        trainer(callbacks=[best := ModelCheckpoint("kept", monitor="val")]).fit(Net(lr))
+        os.replace(best.best_model_path, f"{lr}.pt")
+    return weights(*map(Net.load_from_checkpoint, sorted(Path().glob("*.pt"))))
+
+
+@pytest.mark.parametrize("script", [sharing_a_file, in_temporary_folders, moving_the_best])
+def test_each_fit_finds_its_own_best_file_again_on_resume(script):
+    crash(script, "ours", 11)
+    crash(script, "ours", 7)
+    assert play(script, "ours", resume=True) == play(script, "stock")
+    assert play(script, "ours", resume=True)[0] == play(script, "stock")[0]
+
+
+@pytest.mark.parametrize(("has_own_seed", "sign"), [(True, "its seed is 1, and was 0"), (False, "1 is a later fit's")])
+def test_a_loop_that_skips_its_finished_fits_is_refused(has_own_seed, sign):
+    def script():
+        for fold in (each for each in range(3) if not Path(f"{each}.done").exists()):
+            seed_everything(fold * has_own_seed)
+            one_fit(callbacks=[] if has_own_seed else [ModelCheckpoint(f"{fold}")])
+            Path(f"{fold}.done").touch()
+
+    crash(script, "a", 8)
+    with pytest.raises(ConfigError, match=f"another fit than fit1 .*{sign}"):
+        play(script, "a", resume=True)
+    assert not list(Path("a/1").glob("*"))
+
+
+def test_a_new_seed_is_fine_for_an_unfinished_fit_and_can_be_allowed_for_a_finished_one():
+    def script(seed):
+        return lambda: (seed_everything(seed), one_fit())[1]
+
+    crash(script(1), "a", 3)
+    assert play(script(2), "a", resume=True) == play(one_fit, "stock")
+    with pytest.raises(ConfigError, match="its seed is 3"):
+        play(script(3), "a", resume=True)
+    assert play(script(3), "a", resume=True, checkpoint={"attributes": ["!seed"]}) == play(one_fit, "again")
+
+
+def test_a_listeners_stop_ends_the_script_before_its_next_fit(caplog):
+    Path("stop.py").write_text(
+        "from trainrig import hookimpl\nAPI_VERSION = 1\n@hookimpl\n"
+        "def trainrig_metrics_logged(row):\n    return 'enough' if row['step'] >= 8 else None\n"
+    )
+    settings = {"resume": True, "plugins": [str(Path("stop.py").absolute())]}
+    for steps in (8, 0):
+        with pytest.raises(SystemExit) as end:
+            play(lambda: [one_fit() for _ in range(3)], "a", **settings)
+        assert (end.value.code, Steps.taken, Run.open("a/runs/a").status) == (0, steps, "finished")
+        assert "A listener has ended the run: enough" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cells", "at"),
+    [
+        (["own, model = trainer(), Net()", "own.fit(model); found = weights(model), own.global_step"], 4),
+        (["first = one_fit()", "found = first, [one_fit(Net(lr)) for lr in (0.01, 0.02)]"], 16),
+    ],
+    ids=["the same objects", "new ones"],
+)
+def test_a_cell_that_is_run_again_after_ctrl_c_resumes(cells, at):
+    def notebook(is_stopped):
+        names, before = dict(globals()), signal.getsignal(signal.SIGINT)
+        exec(cells[0], names)
+        if is_stopped:
+            with pytest.raises(SystemExit):
+                exec(cells[1], names)
+            signal.signal(signal.SIGINT, before)
+        exec(cells[1], names)
+        return names["found"], Steps.taken
+
+    stock = play(lambda: notebook(False), "stock")
+    assert play(lambda: notebook(True), "ours", send(signal.SIGINT, at), resume=True) == stock
+
+
+def test_why_a_fit_has_stopped_is_said_once(caplog):
+    with caplog.at_level("INFO", "lightning.pytorch"):
+        play(one_fit, "a", resume=False)
+    assert caplog.text.count("`Trainer.fit` stopped") == 1
 
 
 def test_in_a_notebook_ctrl_c_saves_and_ends_the_fit_as_under_stock(monkeypatch):

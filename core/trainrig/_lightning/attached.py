@@ -1,5 +1,6 @@
 """What the fit of an attached Trainer needs beyond its boundaries: its loaders, its metrics and its signals."""
 
+import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, XLAStrategy
 from lightning.pytorch.trainer.connectors.callback_connector import _CallbackConnector
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from trainrig._lightning.boundaries import Loops
 from trainrig._lightning.interception import intercepted
@@ -118,6 +120,24 @@ def redirect_outputs(trainer: Any, folder: str) -> None:
 def taking_signals(trainer: Any, around: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:
     """`around` gets the function by which Lightning installs its own handlers."""
     return intercepted(trainer._signal_connector, "register_signal_handlers", around)
+
+
+def ending_evaluation_at_sigterm(trainer: Any) -> AbstractContextManager[None]:
+    """At once, as nothing is unsaved. Lightning's handler waits in a broadcast that the other ranks never join."""
+
+    def install(lightnings: Callable[[], None]) -> None:
+        own = signal.getsignal(signal.SIGTERM)
+        lightnings()
+
+        def end(number: int, frame: Any) -> None:
+            if callable(own):
+                own(number, frame)
+            raise SIGTERMException
+
+        if trainer.state.fn != TrainerFn.FITTING and signal.getsignal(signal.SIGTERM) is not own:
+            signal.signal(signal.SIGTERM, end)
+
+    return taking_signals(trainer, install)
 
 
 def without_sigterm_broadcast(trainer: Any) -> AbstractContextManager[None]:

@@ -11,9 +11,11 @@ from typing import Any, Protocol
 
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loops import fit_loop
 from lightning.pytorch.trainer import call
 
 from trainrig._lightning.interception import intercepted
+from trainrig._lightning.patches import patched
 from trainrig._lightning.sums import restore_results, saved_results
 
 
@@ -80,7 +82,8 @@ class Loops:
 
     @property
     def is_over(self) -> bool:
-        return bool(self._fit_loop.done)
+        with patched(fit_loop, "rank_zero_info", lambda message: None):  # It would say why, each time that it is asked.
+            return bool(self._fit_loop.done)
 
     def counters(self) -> dict[str, Any]:
         return dict(self._trainer._checkpoint_connector._get_loops_state_dict())

@@ -45,7 +45,7 @@ def patch(
             return stock(trainer, *arguments, **keywords)
         from trainrig._lightning.padding import without_padding
 
-        with launchers.meeting_afresh(), without_padding(trainer):
+        with launchers.meeting_afresh(), without_padding(trainer), attached.ending_evaluation_at_sigterm(trainer):
             return stock(trainer, *arguments, **keywords)
 
     def run_until_sigterm(stock: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:

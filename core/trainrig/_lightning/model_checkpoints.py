@@ -7,8 +7,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from trainrig._lightning.interception import intercepted
+
+Told = Callable[[str], None]
 
 _PROGRESS = ("current_score", "_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path", "_last_checkpoint_saved")
@@ -29,6 +32,18 @@ def restore_progress(trainer: Trainer, states: Mapping[str, Mapping[str, Any]]) 
 
 def kept_files(trainer: Trainer) -> set[str]:
     return {path for x in _of(trainer) for path in (*x.best_k_models, x.best_model_path, x.last_model_path) if path}
+
+
+def best_files(trainer: Trainer) -> set[str]:
+    """Those that a script is likely to read after the fit."""
+    return {path for x in _of(trainer) for path in (x.best_model_path, x.last_model_path) if path}
+
+
+def folders(trainer: Trainer) -> list[str]:
+    """Those that the script itself has named for its checkpoints and logs."""
+    named = [each.dirpath for each in _of(trainer)] + [trainer.default_root_dir]
+    named += [each.root_dir for each in trainer.loggers if isinstance(each, CSVLogger | TensorBoardLogger)]
+    return [str(each) for each in named if each]
 
 
 def move_to_new_folders(
@@ -56,13 +71,17 @@ def move_to_new_folders(
 
 
 @contextmanager
-def watching_files(trainer: Trainer, making: Callable[[str], None], deleting: Callable[[str], None]) -> Iterator[None]:
+def watching_files(trainer: Trainer, making: Told, writing: Told, deleting: Told) -> Iterator[None]:
     """Each is told beforehand. A ModelCheckpoint asks whether a name is taken just before it uses that name."""
 
     def file_exists(stock: Any, filepath: Any, trainer: Trainer) -> Any:
         if not (exists := stock(filepath, trainer)):
             making(str(filepath))
         return exists
+
+    def save_checkpoint(stock: Any, trainer: Trainer, filepath: Any) -> None:
+        writing(str(filepath))
+        stock(trainer, filepath)
 
     def remove_checkpoint(stock: Any, trainer: Trainer, filepath: Any) -> None:
         deleting(str(filepath))
@@ -71,5 +90,6 @@ def watching_files(trainer: Trainer, making: Callable[[str], None], deleting: Ca
     with ExitStack() as undo:
         for each in _of(trainer):
             undo.enter_context(intercepted(each, "file_exists", file_exists))
+            undo.enter_context(intercepted(each, "_save_checkpoint", save_checkpoint))
             undo.enter_context(intercepted(each, "_remove_checkpoint", remove_checkpoint))
         yield

@@ -127,6 +127,9 @@ def _run_for(settings: Settings, *, joins: bool) -> ScriptRun:
 def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
     run = _run_of(trainer)
     assert run is not None
+    if run.end_reason and not _in_fit.locked():
+        notice(f"The script ends before its next fit, since a listener has ended the run: {run.end_reason}")
+        sys.exit(0)
     if os.getpid() != run.pid or not _in_fit.acquire(blocking=False):
         if os.getpid() != run.pid or threading.current_thread() is not threading.main_thread():
             notice("A fit in another thread or process of the script is no part of the run, and is not saved.")
@@ -135,6 +138,10 @@ def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
     try:
         from trainrig._script.fit import following
 
+        cell = run.running_cell()
+        if run.failure == "interrupted" and run.stopped_cell not in (None, cell) and run.is_asked_to_resume:
+            notice("This is a new fit, since it is not the stopped one's cell. Only that cell, unedited, resumes it.")
+        run.stopped_cell = cell
         if run.refusal:  # The script has caught it, and would train on beside a run that was not resumed.
             raise run.refusal
         run.failure, run.fits = None, run.fits + 1
@@ -147,6 +154,7 @@ def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
                 ending.push(lambda kind, error, trace: run.close(error))
             with following(run, trainer, module):
                 yield
+        run.stopped_cell = None
     except BaseException as error:
         run.failure = "interrupted" if is_stop(error) else "failed"
         raise

@@ -236,8 +236,8 @@ class ScriptFit(Client):
         self._until_training.close()
         if self._given_schedules:
             self._given_schedules.training_started()
+        self._files.revive()
         if stage.is_replayed:
-            self._files.revive()
             if not is_over:  # It trains again what came after its last checkpoint, such as SWA's epoch for BatchNorm.
                 self._files.remove_those_of_lost_steps(self._before["new_files"], with_later_fits=False)
                 self._while_training.enter_context(self._files.watching())
@@ -248,7 +248,7 @@ class ScriptFit(Client):
         self._files.remove_those_of_lost_steps(self._before.get("new_files", 0), with_later_fits=not is_over)
         if not is_over:
             del self._run.notes.fits[stage.index + 1 :]
-            stage.record.ended_by = None
+            stage.record.ended_by, stage.notes.has_ended = None, False
         stage.begin_training()
         self._while_training.enter_context(self._files.watching())
         self._while_training.callback(self._wait)  # Also after a failure: that is the best to resume from.
@@ -360,6 +360,7 @@ class ScriptFit(Client):
             "validation_reload_epoch": self._loops.validation_reload_epoch,
             "csv": script_loggers.csv_progress(self._trainer, self._run.paths),
             "model_checkpoints": model_checkpoints.progress(self._trainer),
+            "end_reason": self._stage.end_reason,
             "new_files": self._files.count,
             "ddp": self._ddp.state_dict(),
             "schedules": self._given_schedules and self._given_schedules.state_dict(),
@@ -379,6 +380,7 @@ class ScriptFit(Client):
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loops.restore_metrics(state["metrics"])
+        self._stage.end_reason = state["end_reason"]
         self._loops.validation_reload_epoch = state["validation_reload_epoch"]
         model_checkpoints.restore_progress(self._trainer, state["model_checkpoints"])
         self._schedules.stretch()

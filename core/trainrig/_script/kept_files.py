@@ -1,10 +1,15 @@
-"""The files of a script's own ModelCheckpoints. A resumed run must end with those of an unbroken one."""
+"""The files of a script's own ModelCheckpoints. A resumed run must end with those of an unbroken one.
+
+The script may read a fit's files once that has ended, and a resume does so again. By then a later fit may have deleted
+or overwritten them, or the script itself. So the run keeps spares, as hard links where it can.
+"""
 
 import json
 import os
 import zlib
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,72 +17,126 @@ from lightning.pytorch import Trainer
 
 from trainrig._folder.atomic import contents, write_text
 from trainrig._lightning import model_checkpoints
-from trainrig._script.session import Session
+from trainrig._script.session import Session, stage_name
 
 _JOURNAL = "model_checkpoints.json"
-"""For each fit, the files that it has made, in their order. Each is noted before it is written."""
-_SPARED = "earlier_fits"
-"""In checkpoints/: what an earlier fit had kept and a later one has deleted. The script may read it between the two."""
+_SPARES = "spares"
+
+
+@dataclass
+class _Journal:
+    """Each change is noted before it is made."""
+
+    made: list[list[str]] = field(default_factory=list)
+    """For each fit, its new files in their order."""
+    writers: dict[str, int] = field(default_factory=dict)
+    """The fit whose contents a file has now."""
+    deleted: list[str] = field(default_factory=list)
+    """Those that one fit had kept, and a later one has deleted."""
 
 
 class KeptFiles:
     def __init__(self, session: Session, index: int, trainer: Trainer) -> None:
         self._session, self._index, self._trainer = session, index, trainer
         self._paths, self._writes = session.run.paths, session.world.is_rank_zero
-        self._journal: list[list[str]] = json.loads(contents(session.folder / _JOURNAL) or b"[]")
-        self._journal += [[] for _ in range(len(self._journal), index + 1)]
+        self._journal = _Journal(**json.loads(contents(session.folder / _JOURNAL) or b"{}"))
+        self._journal.made += [[] for _ in range(len(self._journal.made), index + 1)]
 
     @property
     def count(self) -> int:
         """Of the files that this fit has made."""
-        return len(self._journal[self._index])
+        return len(self._journal.made[self._index])
 
-    def watching(self) -> AbstractContextManager[None]:
-        return model_checkpoints.watching_files(self._trainer, self._note, self._spare)
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            with model_checkpoints.watching_files(self._trainer, self._making, self._writing, self._deleting):
+                yield
+        finally:
+            for path in model_checkpoints.best_files(self._trainer) if self._writes else ():
+                if self._journal.writers.get(recorded := self._paths.recorded(path)) == self._index:
+                    self._keep_spare(recorded, self._index, may_link=True)
 
     def follow_moves(self, checkpoint: Mapping[str, Any], progress: Mapping[str, dict[str, Any]]) -> None:
         states = checkpoint.get("callbacks", {})
         for old, new in model_checkpoints.move_to_new_folders(self._trainer, states, progress).items():
-            if self._writes and os.path.isfile(old) and not os.path.lexists(new):
-                Path(new).parent.mkdir(parents=True, exist_ok=True)
-                self._session.store.copy(Path(old), Path(new))
+            source = self._spare_to_use(self._paths.recorded(old)) or Path(old)
+            if self._writes and source.is_file() and not os.path.lexists(new):
+                self._put(source, self._paths.recorded(new))
 
     def remove_those_of_lost_steps(self, count: int, *, with_later_fits: bool) -> None:
         """A ModelCheckpoint would otherwise find its names taken, and add -v1 to them."""
-        own, later = self._journal[self._index], self._journal[self._index + 1 :] if with_later_fits else []
+        made = self._journal.made
+        own, later = made[self._index], made[self._index + 1 :] if with_later_fits else []
         lost = {*own[count:], *(path for fit in later for path in fit)}
-        revived = {path for path in self._of_earlier_fits() if self._spare_of(path).exists()}
-        for path in (lost | revived) - self.kept():
+        earlier = {path for fit in self._session.run.notes.fits[: self._index] for path in fit.kept_files}
+        for path in (lost | earlier.intersection(self._journal.deleted)) - self.kept():
             self._trainer.strategy.remove_checkpoint(self._paths.found(path))
         if lost:
-            del own[count:], self._journal[len(self._journal) - len(later) :]
+            del own[count:], made[len(made) - len(later) :]
             self._write()
 
     def revive(self) -> None:
-        """For a fit that only gives the script its result again."""
+        """Gives the files that this fit has kept their own contents back."""
         for path in self.kept() if self._writes else ():
-            if self._spare_of(path).exists() and not os.path.exists(file := self._paths.found(path)):
-                self._session.store.link(self._spare_of(path), Path(file))
+            if spare := self._spare_to_use(path):
+                self._put(spare, path)
 
     def kept(self) -> set[str]:
         return set(map(self._paths.recorded, model_checkpoints.kept_files(self._trainer)))
 
-    def _note(self, path: str) -> None:
-        self._journal[self._index].append(self._paths.recorded(path))
+    def _making(self, path: str) -> None:
+        self._journal.made[self._index].append(self._paths.recorded(path))
         self._write()
 
-    def _spare(self, path: str) -> None:
+    def _writing(self, path: str) -> None:
         recorded = self._paths.recorded(path)
-        if self._writes and recorded in self._of_earlier_fits() and os.path.isfile(path):
-            self._spare_of(recorded).parent.mkdir(exist_ok=True)
-            self._session.store.link(Path(path), self._spare_of(recorded))
+        self._vacate(recorded)
+        if self._journal.writers.get(recorded) != self._index:
+            self._journal.writers[recorded] = self._index
+            self._write()
 
-    def _of_earlier_fits(self) -> set[str]:
-        return {path for fit in self._session.run.notes.fits[: self._index] for path in fit.kept_files}
+    def _deleting(self, path: str) -> None:
+        self._vacate(recorded := self._paths.recorded(path))
+        if self._journal.writers.get(recorded, self._index) == self._index:
+            self._journal.writers.pop(recorded, None)
+        else:
+            self._journal.deleted.append(recorded)
+            self._write()
 
-    def _spare_of(self, recorded: str) -> Path:
-        return self._session.checkpoints / _SPARED / f"{zlib.crc32(os.fsencode(recorded)):08x}-{Path(recorded).name}"
+    def _vacate(self, recorded: str) -> None:
+        """Lightning may write into the file itself, so another fit's spare cannot stay a link to it."""
+        if not self._writes or (writer := self._journal.writers.get(recorded)) is None:
+            return
+        if writer == self._index:
+            self._spare_of(recorded, writer).unlink(missing_ok=True)
+        else:
+            self._keep_spare(recorded, writer, may_link=False)
+
+    def _put(self, source: Path, recorded: str) -> None:
+        """While no fit is its writer, the spares count, whatever the file has."""
+        writer = self._journal.writers.pop(recorded, self._index)
+        if writer != self._index:
+            self._keep_spare(recorded, writer, may_link=True)
+        self._write()
+        (file := Path(self._paths.found(recorded))).parent.mkdir(parents=True, exist_ok=True)
+        self._session.store.copy(source, file)
+        self._journal.writers[recorded] = self._index
+        self._write()
+
+    def _keep_spare(self, recorded: str, fit: int, *, may_link: bool) -> None:
+        if (file := Path(self._paths.found(recorded))).is_file():
+            (spare := self._spare_of(recorded, fit)).parent.mkdir(exist_ok=True)
+            (self._session.store.link if may_link else self._session.store.copy)(file, spare)
+
+    def _spare_to_use(self, recorded: str) -> Path | None:
+        is_there = self._journal.writers.get(recorded) == self._index and os.path.isfile(self._paths.found(recorded))
+        return spare if not is_there and (spare := self._spare_of(recorded, self._index)).exists() else None
+
+    def _spare_of(self, recorded: str, fit: int) -> Path:
+        name = f"{stage_name(fit)}-{zlib.crc32(os.fsencode(recorded)):08x}.ckpt"
+        return self._session.checkpoints / _SPARES / name
 
     def _write(self) -> None:
         if self._writes:
-            write_text(self._session.folder / _JOURNAL, json.dumps(self._journal))
+            write_text(self._session.folder / _JOURNAL, json.dumps(vars(self._journal)))

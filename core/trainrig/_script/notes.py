@@ -19,6 +19,11 @@ class Seeds(_Notes):
 
 
 class FitNotes(_Notes):
+    seed: int | None = None
+    """torch's as it began, if anything had set one."""
+    folders: list[str] = []
+    """Those that the script has named for its checkpoints and logs."""
+    has_ended: bool = False
     log_ids: dict[str, str] = {}
     """The ids of its runs in wandb and MLflow."""
     csv_at_start: dict[str, dict[str, Any]] = {}

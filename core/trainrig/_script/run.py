@@ -14,12 +14,18 @@ from trainrig._config.runs.as_trained import as_trained
 from trainrig._folder import folder as folders
 from trainrig._folder.record import Status, is_run, read_record
 from trainrig._script import ranks
+from trainrig._script.cells import Cell, running_cell
 from trainrig._script.differences import Change, changed_arguments, refusal
 from trainrig._script.notes import Paths, ScriptNotes, Seeds
 from trainrig._script.settings import Settings
 
 
 class OpenFolder(Protocol):
+    folder: Path
+
+    @property
+    def has_folder(self) -> bool: ...
+
     @property
     def is_gone(self) -> bool: ...
 
@@ -27,6 +33,10 @@ class OpenFolder(Protocol):
 
 
 class ScriptRun:
+    cell: Cell | None = None
+    stopped_cell: Cell | None = None
+    """That of the latest fit, if it raised."""
+
     def __init__(self, plan: Plan, *, resume: bool) -> None:
         self.plan, self.is_asked_to_resume, self.paths = plan, resume, Paths()
         self.parent = Path(plan.keys.work_dir, plan.keys.name)
@@ -44,6 +54,8 @@ class ScriptRun:
         self.failure: Status | None = None
         """How the latest fit has ended, if it raised."""
         self.refusal: ConfigError | None = None
+        self.end_reason: str | None = None
+        """A listener's. No further fit begins."""
         self.is_scoped = False
         """Whether the run's end will be told. Otherwise each fit may be the last, and leaves the folder closed."""
         self.pid = os.getpid()
@@ -97,13 +109,30 @@ class ScriptRun:
         if not all(each.may_be_length for each in self.changed_arguments):
             raise refusal(str(self.resumed), self.changed_arguments)
 
+    def running_cell(self) -> Cell:
+        """If it is the stopped one, run again, the run goes back to where that began."""
+        source, execution = running_cell()
+        if self.cell and execution in (None, self.cell.execution):
+            return self.cell
+        stopped, session = self.stopped_cell, self.session
+        if stopped and stopped.source == source and self.is_asked_to_resume and session and session.has_folder:
+            session.close(KeyboardInterrupt())
+            self.resumed, self.notes, self.session = session.folder, self._notes_of(session.folder), None
+            self.fits, self._searches, self.stopped_cell = stopped.fits_before, stopped.searches_before, None
+        earlier = stopped.versions if stopped and not self.stopped_cell else []
+        self.cell = Cell(source, execution, self.fits, self._searches, earlier_versions=earlier)
+        return self.cell
+
     # What loggers and tuners ask.
 
     def log_version(self, folder: str, free: int) -> int:
         """The version that a logger takes in a folder: the free one, or on resume the one that it took before."""
-        key = self.paths.recorded(folder)
-        versions, index = self.notes.log_versions.setdefault(key, []), self._versions_taken[key]
-        self._versions_taken[key] += 1
+        cell, key = self.running_cell(), self.paths.recorded(folder)
+        if again := next((each for each in cell.earlier_versions if each[0] == key), None):
+            cell.earlier_versions.remove(again)
+        versions, index = self.notes.log_versions.setdefault(key, []), again[1] if again else self._versions_taken[key]
+        self._versions_taken[key] += not again
+        cell.versions.append((key, index))
         versions += [free] * (index + 1 - len(versions))
         return versions[index]
 
@@ -114,6 +143,7 @@ class ScriptRun:
 
     def finding(self, found: dict[str, Any]) -> dict[str, Any]:
         """What a Tuner has found, or on resume what it found before."""
+        self.running_cell()
         index, self._searches = self._searches, self._searches + 1
         self.notes.findings += [json.dumps(found)] * (index + 1 - len(self.notes.findings))
         earlier: dict[str, Any] = json.loads(self.notes.findings[index])

@@ -65,6 +65,10 @@ class Session:
         return self.folder / "checkpoints"
 
     @property
+    def has_folder(self) -> bool:
+        return self._has_folder and not self.is_gone
+
+    @property
     def is_gone(self) -> bool:
         return self._has_folder and self.world.is_rank_zero and folders.id_of(self.folder) != self.record.id
 

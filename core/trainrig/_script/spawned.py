@@ -28,7 +28,7 @@ from trainrig._script.run import ScriptRun, is_stop
 from trainrig._script.session import Session
 from trainrig._script.stopping import Stopped
 
-_OF_THIS_PROCESS = ("plan", "session", "pid", "is_scoped")
+_OF_THIS_PROCESS = ("plan", "session", "pid", "is_scoped", "cell", "stopped_cell")
 _SECONDS_FOR_FIRST_RANK = 30
 _scripts_handlers: dict[int, Any] = {}
 """While others pass the signals on. A forked rank takes these back."""

@@ -14,7 +14,7 @@ from trainrig._checkpoints.hyperparameters import loggable
 from trainrig._checkpoints.users_files import kept_by_users
 from trainrig._folder import heartbeat
 from trainrig._folder.record import StageRecord
-from trainrig._lightning import attached, script_loggers
+from trainrig._lightning import attached, model_checkpoints, script_loggers
 from trainrig._lightning.boundaries import Loops
 from trainrig._lightning.entry import settle_versions
 from trainrig._lightning.shortcuts import shortcuts
@@ -50,6 +50,11 @@ def world_of(trainer: Trainer) -> World | None:
             f"This is rank {rank}, and its fit on one device is not saved. Only the first rank's belongs to the run."
         )
     return None if rank else World()
+
+
+def _seed() -> int | None:
+    """One that torch has chosen itself has 64 bits."""
+    return seed if (seed := torch.initial_seed()) < 2**32 else None
 
 
 class Stage:
@@ -106,6 +111,7 @@ class Stage:
             settle_versions(trainer, run)
             session.open(self.world, self.device, trainer.strategy.root_device.index or 0, loggable(self.module))
             if self.index < len(run.notes.fits):
+                self.world.on_rank_zero(self._refuse_another_fit)
                 undo.enter_context(script_loggers.overwriting_saved_config(trainer))
             self._take_place()
             self._supervise(undo)
@@ -134,6 +140,25 @@ class Stage:
             return f"it runs on {kind}"
         return attached.why_not_supported(self.trainer)
 
+    def _folders(self) -> list[str]:
+        return list(map(self.run.paths.recorded, model_checkpoints.folders(self.trainer)))
+
+    def _refuse_another_fit(self) -> None:
+        """Fits are known by their order. In a loop that skips the finished ones, each would get another's end."""
+        seed, signs = _seed(), []
+        has_ended = self.index < self.session.saved_stage or self.notes.has_ended
+        may_differ = "!seed" in self.run.plan.keys.checkpoint.attributes or None in (seed, self.notes.seed)
+        if has_ended and seed != self.notes.seed and not may_differ:
+            signs.append(f"its seed is {seed}, and was {self.notes.seed}")
+        later = {folder for fit in self.run.notes.fits[self.index + 1 :] for folder in fit.folders}
+        signs += [f"{each} is a later fit's" for each in self._folders() if each in later - {*self.notes.folders}]
+        if signs:
+            raise ConfigError(
+                f"this is another fit than {self.name} of {self.session.folder}: {signs[0]}. A resume must go through "
+                "the finished fits too, which takes no training. Remove the code that skips them, or start a new run. "
+                "If the script draws a new seed at each start, set checkpoint.attributes=['!seed']."
+            )
+
     def _take_place(self) -> None:
         """Among the run's stages, and in its loggers."""
         session, notes, trainer = self.session, self.run.notes, self.trainer
@@ -150,6 +175,7 @@ class Stage:
                 script_loggers.purge_tensorboard(trainer, self.loops.steps)
         notes.fits += [FitNotes() for _ in range(len(notes.fits), self.index + 1)]
         if self.index > session.saved_stage:
+            self.notes.seed, self.notes.folders = _seed(), self._folders()
             self.notes.csv_at_start = script_loggers.csv_progress(trainer, self.run.paths)
             session.record.status = "running"
             session.write()
@@ -184,6 +210,10 @@ class Stage:
         trainer = self.trainer
         by_length = "max_steps" if 0 <= trainer.max_steps <= trainer.global_step else "max_epochs"
         self.record.ended_by = self.end_reason or ("early stop" if trainer.should_stop else by_length)
+        self.notes.has_ended = True
+        if reason := self.world.broadcast(self.end_reason):
+            self.run.end_reason = reason
+            notice(f"A listener has ended the run: {reason}")
 
     # What is reported.
 
