@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from playing import Crash, Net, Steps, crash, crash_at, one_fit, play, trainer, weights
 from trainrig import ConfigError, Interrupted, Run, RunFailed, attach
@@ -445,3 +447,29 @@ def test_in_a_notebook_ctrl_c_saves_and_ends_the_fit_as_under_stock(monkeypatch)
     assert (stop.value.code, isinstance(stop.value, Interrupted)) == (1, False)
     assert Run.open("a/runs/a").status == "interrupted"
     assert play(one_fit, "a", resume=True) == play(one_fit, "stock")
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+def test_a_swapped_inner_loader_comes_back_or_is_refused(hook):
+    class Outer:
+        def __init__(self, rows):
+            self.inner = DataLoader(TensorDataset(rows), 4)
+
+        def __iter__(self):
+            return iter(self.inner)
+
+        def __len__(self):
+            return 3
+
+    def script():
+        def swap(module):
+            outer.inner = DataLoader(TensorDataset(module.rows * (2 + module.current_epoch)), 4)
+
+        model = type("Swapping", (Net,), {hook: swap})()
+        trainer(max_epochs=3).fit(model, outer := Outer(model.rows))
+        return weights(model)
+
+    crash(script, "a", 4)
+    refusal = pytest.raises(ConfigError, match="another inner loader") if "epoch_end" in hook else nullcontext()
+    with refusal:
+        assert play(script, "a", resume=True) == play(script, "stock")

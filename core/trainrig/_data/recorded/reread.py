@@ -94,6 +94,8 @@ class RereadLoader(Recorder):
             self._record = earlier._record
             self._record.draws.generators = self._generators
         self._replay: Iterator[object] = iter(())
+        self._awaits_new_loader = False
+        """After a resume between epochs, until the first batch."""
         self._after_replay: tuple[State, list[tuple[str, Node, dict[str, Any]]]] | None = None
 
     @property
@@ -167,7 +169,19 @@ class RereadLoader(Recorder):
                 self._left = self._plain_attributes()
         if number:
             record.latest.append(glimpse(result))
+            if self._awaits_new_loader:
+                self._require_new_loader()
         return result
+
+    def _require_new_loader(self) -> None:
+        self._awaits_new_loader = False
+        self._watch.look("training")
+        if not self._has_new_loader() and not self._fit.watch.is_left_out(self._label):
+            raise ConfigError(
+                f"{self._name} ({self._label}) had been given another inner loader before the run was stopped, and "
+                "that cannot be saved. Make it in on_train_epoch_start, in every epoch. To go on with the first one, "
+                f"set checkpoint.attributes to ['!{self._label}']."
+            )
 
     def _has_new_loader(self) -> bool:
         changed = (node.get(key) for each in self._holders for node, key in changed_slots(self._watch.baseline(each)))
@@ -212,6 +226,7 @@ class RereadLoader(Recorder):
             "pass": is_in_pass,
             "record": self._record.state_dict() if has_record else None,
             "parts": changes_by(self._watch, "training"),
+            "has_new_loader": self._awaits_new_loader or self._has_new_loader(),
         }
 
     @override
@@ -244,6 +259,7 @@ class RereadLoader(Recorder):
             self._goes_on_from_last_pass()
         put_back(self._watch, saved["parts"])
         self._after_replay = saved["parts"], self._attributes()
+        self._awaits_new_loader = saved["has_new_loader"] and not saved["pass"]
         yield reading if saved["pass"] else None
 
     def _read_again(self, saved: _Pass, *, may_wait: bool) -> Generator[None, None, "_Reading"]:
