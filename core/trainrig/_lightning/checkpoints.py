@@ -83,9 +83,18 @@ class Loading:
         self.checkpoint = self.kept = self._connector._loaded_checkpoint = {}
 
 
+def averagers(trainer: Trainer) -> list[StochasticWeightAveraging]:
+    return [each for each in vars(trainer)["callbacks"] if isinstance(each, StochasticWeightAveraging)]
+
+
+def is_batch_norm_epoch_next(trainer: Trainer) -> bool:
+    """SWA adds it. It neither computes gradients nor clears them, so any step in it uses those of the step before."""
+    return any(each.swa_end < trainer.current_epoch < (trainer.max_epochs or 0) for each in averagers(trainer))
+
+
 def _restore_swa_scheduler(trainer: Trainer) -> None:
     """SWA makes it again only within its own epochs, and not for the one that it adds for BatchNorm."""
-    for swa in (each for each in vars(trainer)["callbacks"] if isinstance(each, StochasticWeightAveraging)):
+    for swa in averagers(trainer):
         if swa._scheduler_state and not trainer.lr_scheduler_configs and trainer.current_epoch > swa.swa_end:
             scheduler: Any = SWALR.__new__(SWALR)  # Its constructor would change the rates.
             scheduler.optimizer, swa._swa_scheduler = trainer.optimizers[0], scheduler

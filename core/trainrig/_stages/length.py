@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.state import StageState
+from trainrig._lightning.checkpoints import averagers
 
 
 @dataclass(frozen=True)
@@ -88,17 +89,7 @@ def _is_resized_by_run(setup: StageSetup, resumed: StageState) -> bool:
 
 def is_in_batch_norm_epoch(setup: StageSetup, counters: Counters) -> bool:
     """Lightning's SWA adds this epoch, and saves nothing of what it needs to finish it."""
-    return any(counters.epochs_begun - 1 > each.swa_end for each in _averagers(setup))
-
-
-def is_batch_norm_epoch_next(setup: StageSetup) -> bool:
-    """That epoch neither computes gradients nor clears them, so any step in it uses those of the step before."""
-    trainer = setup.trainer
-    return any(each.swa_end < trainer.current_epoch < (trainer.max_epochs or 0) for each in _averagers(setup))
-
-
-def _averagers(setup: StageSetup) -> list[StochasticWeightAveraging]:
-    return [each for each in setup.trainer.callbacks if isinstance(each, StochasticWeightAveraging)]
+    return any(counters.epochs_begun - 1 > each.swa_end for each in averagers(setup.trainer))
 
 
 def _length(setup: StageSetup, basis: Basis) -> Length:

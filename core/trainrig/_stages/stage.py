@@ -25,7 +25,7 @@ from trainrig._stages.branch_optimizers import has_regrouped_ties
 from trainrig._stages.checkpointer import Checkpointer
 from trainrig._stages.closing import CallbacksBeforeClosing
 from trainrig._stages.initial_settings import InitialOptimizerSettings
-from trainrig._stages.length import Counters, Length, is_batch_norm_epoch_next, is_in_batch_norm_epoch, stage_length
+from trainrig._stages.length import Counters, Length, is_in_batch_norm_epoch, stage_length
 from trainrig._stages.losses import Losses, SkippedSteps
 from trainrig._stages.nan_report import NanReport
 from trainrig._stages.reporting.progress import Progress, is_wanted
@@ -368,10 +368,6 @@ class TrainingStage(Observer, Client):
     @override
     def keeps_modes(self) -> bool:
         return not self.branch or self.branch.keeps_modes
-
-    @override
-    def has_pending_gradients(self) -> bool:
-        return is_batch_norm_epoch_next(self.setup)
 
     def _drawn_splits(self) -> dict[str, Any]:
         return kept.draws.state_dict() if (kept := self.setup.objects.kept_splits) else {}

@@ -77,10 +77,6 @@ class Client:
         """Whether what was frozen or in eval mode before this resume stays so."""
         return True
 
-    def has_pending_gradients(self) -> bool:
-        """Under automatic optimization, there are none at a boundary."""
-        return False
-
     def training_started(self) -> None:
         """After `on_train_start`, and after a resume."""
 

@@ -97,7 +97,7 @@ class Save:
     def module(self) -> dict[str, Any]:
         fit, module = self._fit, self._trainer.lightning_module
         # With manual optimization, gradients may be on their way to a later step.
-        are_pending = not module.automatic_optimization or fit.client.has_pending_gradients()
+        are_pending = not module.automatic_optimization or checkpoints.is_batch_norm_epoch_next(self._trainer)
         state = module_state.module_state(module, self._objects.initial_module_state, with_gradients=are_pending)
         # A callback's own state has only the persistent buffers, and only those of rank 0.
         if state["buffers"] or self._objects.world.rank:
