@@ -92,6 +92,16 @@ def test_sigterm_in_an_evaluation_after_the_fit_ends_the_ranks():
     assert record("ours")["status"] == "interrupted"
 
 
+def test_a_finished_fit_gives_each_rank_its_own_buffers_again():
+    script("ours", "train(max_steps=6, limit_val_batches=0, callbacks=[])")
+    Path("ours/train.py").write_text(Path("ours/train.py").read_text().replace('metrics["score"]', 'metrics["loss"]'))
+    python("ours", *RUN, "train.py")
+    first = outcome("ours")
+    assert first[0][0][0]["body.1.running_mean"] != first[0][1][0]["body.1.running_mean"]
+    python("ours", *RUN, "--resume", "train.py")
+    assert outcome("ours") == first
+
+
 def test_torchrun_restarts_killed_ranks_that_then_end_as_if_unbroken():
     for folder in ("stock", "ours"):
         script(

@@ -80,10 +80,10 @@ class Ddp:
             return None
         return {"order": self._order and self._order.names, "syncs_buffers": wrapper.require_forward_param_sync}
 
-    def own_buffers(self) -> dict[str, Tensor]:
-        """Under manual optimization DDP does not broadcast the first rank's, so each rank's go their own way."""
+    def own_buffers(self, *, is_over: bool) -> dict[str, Tensor]:
+        """Unless DDP is going to broadcast the first rank's. Under manual optimization, it never does."""
         module, wrapper = self._trainer.lightning_module, self._trainer.strategy.model
-        if module.automatic_optimization and getattr(wrapper, "broadcast_buffers", False):
+        if module.automatic_optimization and getattr(wrapper, "broadcast_buffers", False) and not is_over:
             return {}
         return {name: each.detach().to("cpu", copy=True) for name, each in module.named_buffers()}
 

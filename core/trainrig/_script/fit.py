@@ -376,7 +376,8 @@ class ScriptFit(Client):
             "model_checkpoints": model_checkpoints.progress(self._trainer),
         }
         own["orders"] = self._orders and self._orders.state_dict()
-        return own | {"callbacks": self._ddp.scores_of_callbacks(), "buffers": self._ddp.own_buffers()}
+        own["buffers"] = self._ddp.own_buffers(is_over=self._loops.is_over)
+        return own | {"callbacks": self._ddp.scores_of_callbacks()}
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loops.restore_metrics(state["metrics"])
