@@ -73,6 +73,15 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _tests_are_no_source():
+    """A script's run counts every module near it as loaded, and a later run in this process would copy them too."""
+    from trainrig._registry.loading import loaded
+
+    for file in [each for each in loaded if each.name.startswith("test_")]:
+        del loaded[file]
+
+
+@pytest.fixture(autouse=True)
 def _cold_start_where_marked(request, monkeypatch, tmp_path_factory):
     """torchmetrics imports transformers, which adds a third to each start, unless that seems too old to be of use."""
     if request.node.get_closest_marker("cold_start"):

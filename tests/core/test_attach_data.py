@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-import signal
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -389,8 +388,8 @@ def test_it_equals_the_stock_run_unbroken_and_after_a_crash_at_every_step(name, 
 
 def test_a_stop_signal_to_a_streams_workers_leaves_time_to_save(tmp_path):
     def stop():
-        for pid in [*(each.pid for each in torch.multiprocessing.active_children()), os.getpid()]:
-            os.kill(pid, signal.SIGTERM)
+        pids = [*(each.pid for each in torch.multiprocessing.active_children()), os.getpid()]
+        os.system(f"kill {' '.join(map(str, pids))}")  # From outside: this process's own SIGTERM ends a worker.
 
     case = Case(Shuffled, batches(num_workers=1), {"accumulate_grad_batches": 3, **NO_VALIDATION})
     with pytest.raises(Interrupted):

@@ -66,7 +66,8 @@ def listed_runs(work_dir: str | Path = "runs") -> list[ListedRun]:
         settings = {key: value for key, value in config.items() if key not in _NOT_SETTINGS}
         if parent := record.parent:
             path = by_id.get(parent.id, Path(parent.folder))
-            name = path.name if path.parent.name == folder.parent.name else f"{path.parent.name}/{path.name}"
+            is_plain = path.parent.name == folder.parent.name or path.suffix == ".ckpt"
+            name = path.name if is_plain else f"{path.parent.name}/{path.name}"
             if parent.id not in by_id and id_of(path) not in (None, parent.id):  # Another run has its place.
                 name = parent.id
             settings = {"parent": f"{name}@{parent.step}"} | settings

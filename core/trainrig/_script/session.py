@@ -277,7 +277,7 @@ def _scripts_folder() -> list[Path]:
     if (file := getattr(main, "__file__", None)) is None or "site-packages" in Path(file).parts:
         return []
     depth = spec.name.count(".") if (spec := getattr(main, "__spec__", None)) else 0
-    return [frozen(Path(file).absolute().parents[depth])]
+    return [folder] if (folder := frozen(Path(file).absolute().parents[depth])).is_dir() else []
 
 
 def _note_loaded_files(roots: tuple[Path, ...]) -> None:

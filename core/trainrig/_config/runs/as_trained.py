@@ -40,7 +40,11 @@ def plan_to_train(
         except ConfigError as refusal:
             if (folder := _folder_to_resume(tree)) is None:
                 raise
-            return replace(make_plan(of_run(tree, record_if_any(folder)), like), unless_resumed=refusal)
+            try:
+                return replace(make_plan(of_run(tree, record_if_any(folder)), like), unless_resumed=refusal)
+            except ConfigError as other:
+                own = (f"To resume {folder}: {each}" for each in other.problems if each not in refusal.problems)
+                raise ConfigError(*own, *refusal.problems) from None
 
     plan = plan_of(layers, like, make)
     if objections := _objections(plan, lambda: shown(plan)):
