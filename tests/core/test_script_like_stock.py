@@ -1,11 +1,11 @@
 """Corners of the stock Trainer's behaviour that an attached one keeps."""
 
 import enum
-import gc
 import os
 import signal
+import subprocess
+import sys
 import threading
-import weakref
 from argparse import Namespace
 from datetime import timedelta
 
@@ -127,17 +127,23 @@ def test_no_thread_outlives_the_fit():
     assert set(threading.enumerate()) <= before
 
 
+FREEING = """
+import gc, weakref, torch, trainrig
+from lightning.pytorch import Trainer
+from lightning.pytorch.demos.boring_classes import BoringModel
+iterators = []
+
+class Loader(torch.utils.data.DataLoader):
+    def _get_iterator(self):
+        iterators.append(weakref.ref(iterator := super()._get_iterator()))
+        return iterator
+
+gc.disable()
+trainer = trainrig.attach(Trainer(max_epochs=2, limit_val_batches=0, accelerator="cpu"), name="t")
+trainer.fit(BoringModel(), Loader(torch.ones(8, 32), 2, num_workers=1, persistent_workers=True))
+assert [each() for each in iterators] == [None]
+"""
+
+
 def test_a_loaders_own_iterator_is_freed_with_the_fit_and_not_by_the_garbage_collector():
-    iterators = []
-
-    class Loader(DataLoader):
-        def _get_iterator(self):
-            iterators.append(weakref.ref(iterator := super()._get_iterator()))
-            return iterator
-
-    gc.disable()
-    try:
-        attached().fit(Model(), Loader(ROWS, 2, num_workers=1, persistent_workers=True))
-        assert [each() for each in iterators] == [None]
-    finally:
-        gc.enable()
+    subprocess.run([sys.executable, "-c", FREEING], check=True)
