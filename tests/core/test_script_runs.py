@@ -438,6 +438,18 @@ def test_why_a_fit_has_stopped_is_said_once(caplog):
     assert caplog.text.count("`Trainer.fit` stopped") == 1
 
 
+def test_ctrl_c_while_a_loader_starts_is_a_stop_and_no_failure():
+    class Slow(DataLoader):
+        def __iter__(self):
+            raise KeyboardInterrupt
+
+    before = signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit):
+        play(lambda: trainer().fit(Net(), Slow(range(4))), "a", resume=False)
+    signal.signal(signal.SIGINT, before)
+    assert Run.open("a/runs/a").status == "interrupted"
+
+
 def test_in_a_notebook_ctrl_c_saves_and_ends_the_fit_as_under_stock(monkeypatch):
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
     before = signal.getsignal(signal.SIGINT)

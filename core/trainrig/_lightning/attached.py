@@ -140,6 +140,14 @@ def ending_evaluation_at_sigterm(trainer: Any) -> AbstractContextManager[None]:
     return taking_signals(trainer, install)
 
 
+def drop_unstarted_fetchers(trainer: Any) -> None:
+    """After a Ctrl-C while a loader was starting, Lightning's teardown would fail on them."""
+    fit = trainer.fit_loop
+    for loop in (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        if (loader := getattr(loop._data_fetcher, "_combined_loader", None)) is not None and loader._iterator is None:
+            loop._data_fetcher = None
+
+
 def without_sigterm_broadcast(trainer: Any) -> AbstractContextManager[None]:
     """Lightning asks the first rank before every batch whether its handler has had a SIGTERM."""
     return intercepted(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda stock: None)

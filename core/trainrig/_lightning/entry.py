@@ -48,12 +48,16 @@ def patch(
         with launchers.meeting_afresh(), without_padding(trainer), attached.ending_evaluation_at_sigterm(trainer):
             return stock(trainer, *arguments, **keywords)
 
-    def run_until_sigterm(stock: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
-        """In an evaluation, or a fit that is not saved. With Lightning's status 0, the run would pass for finished."""
+    def run_until_stopped(stock: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Where Lightning's own handlers answer a signal: before training, in an evaluation, or in an unsaved fit."""
         try:
             return stock(trainer, *arguments, **keywords)
-        except SIGTERMException as stop:
+        except SIGTERMException as stop:  # With its status 0, the run would pass for finished.
             stop.code = 128 + signal.SIGTERM if owner_of(trainer) else stop.code
+            raise
+        except KeyboardInterrupt:
+            if owner_of(trainer):
+                attached.drop_unstarted_fetchers(trainer)
             raise
 
     def run(stock: Any, trainer: Any, model: LightningModule, *arguments: Any, **keywords: Any) -> Any:
@@ -87,7 +91,7 @@ def patch(
         copied(trainer, twin)
         return twin
 
-    wrap(Trainer, "_run", run_until_sigterm)
+    wrap(Trainer, "_run", run_until_stopped)
     wrap(Trainer, "_run", run)
     wrap(Trainer, "_run", run_on_ranks)
     wrap(CSVLogger, "_get_next_version", next_version)

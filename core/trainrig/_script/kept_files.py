@@ -86,7 +86,8 @@ class KeptFiles:
         return set(map(self._paths.recorded, model_checkpoints.kept_files(self._trainer)))
 
     def _making(self, path: str) -> None:
-        self._journal.made[self._index].append(self._paths.recorded(path))
+        self._journal.made[self._index].append(recorded := self._paths.recorded(path))
+        self._journal.writers[recorded] = self._index
         self._write()
 
     def _writing(self, path: str) -> None:
