@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from trainrig._base.terminal import notice as notice
     from trainrig._base.terminal import printable as printable
     from trainrig._base.terminal import say as say
+    from trainrig._base.terminal import show_profile as show_profile
     from trainrig._cli.engine import Engine
     from trainrig._cli.listed_runs import ListedRun as ListedRun
     from trainrig._cli.listed_runs import listed_runs as listed_runs
@@ -152,6 +153,7 @@ _ON_FIRST_USE = {
     "refuse_own_file": "_folder.outputs",
     "say": "_base.terminal",
     "scratch_folder": "_folder.scratch",
+    "show_profile": "_base.terminal",
     "store_of_attempt": "_ranks.attempts",
     "suggest": "_base.errors",
     "writing_output": "_folder.outputs",

@@ -1,10 +1,11 @@
 import json
 
 import pytest
+from lightning.pytorch import Trainer
 
 import zoo as models
 from support import LIT, PLAIN, assert_identical, checkpoint, record, train, weights, zoo
-from trainrig import Engine, Interrupted, Run
+from trainrig import ConfigError, Engine, Interrupted, Run, RunFailed, enable
 
 LISTENER = """
 import json, torch
@@ -166,3 +167,43 @@ def test_a_listener_can_test_the_run_that_has_just_ended(plugin, caplog):
 def test_on_several_ranks_it_is_refused_instead_of_waiting_for_the_others(plugin, capfd):
     assert train(PLAIN, {"plugins": [plugin("tester", TESTER)]}, "devices=2").status == "finished"
     assert "this needs all 2 ranks" in capfd.readouterr().err
+
+
+ALARM = "@hookimpl\ndef trainrig_run_ended(run, status, error):\n"
+ALARM += "    print(status, run.version or 'new', type(error).__name__, file=open('alarms', 'a'), flush=True)"
+DATA = "import os, zoo\ndef rows():\n    if os.path.exists('down'): raise ConnectionError\n    return zoo.points()"
+
+
+def test_it_hears_once_of_a_failure_before_the_first_batch(plugin, tmp_path):
+    sources = [PLAIN, {"plugins": [plugin("alarm", ALARM)], "data": {"train": f"{plugin('source', DATA)}:rows"}}]
+    train(*sources)
+    (tmp_path / "down").touch()
+    for resume in (True, False):
+        with pytest.raises(ConnectionError):
+            train(*sources, "max_epochs=4", resume=resume)
+    (tmp_path / "down").unlink()
+    for more in ("start_from=gone.ckpt", "data.batch_size=99 data.drop_last=true"):
+        with pytest.raises(ConfigError):
+            train(*sources, *more.split())
+    heard = [line.split() for line in (tmp_path / "alarms").read_text().splitlines()]
+    assert heard[:3] == [["finished", "v0", "NoneType"], *(["failed", x, "ConnectionError"] for x in ("v0", "new"))]
+    assert [(status, error) for status, _, error in heard[3:]] == [("failed", "ConfigError")] * 2
+
+
+def test_it_hears_that_the_first_rank_was_killed(plugin, tmp_path):
+    models.arm(tmp_path / "fuse", 2, "SIGKILL")
+    with pytest.raises(RunFailed):
+        train(PLAIN, {"plugins": [plugin("alarm", ALARM)], "callbacks": [zoo("Fault", fuse="fuse")]}, "devices=2")
+    assert (tmp_path / "alarms").read_text() == "failed v0 RunFailed\n"
+
+
+def test_it_hears_once_of_a_script_that_fails_before_or_in_its_fit(plugin, tmp_path):
+    settings = {"plugins": [plugin("alarm", ALARM)]}
+    with pytest.raises(ConnectionError), enable(**settings):
+        raise ConnectionError
+    with pytest.raises(SystemExit), enable(**settings):
+        raise SystemExit(0)
+    models.arm(tmp_path / "fuse", 2, "raise")
+    with pytest.raises(ArithmeticError), enable(**settings):
+        Trainer(accelerator="cpu", max_epochs=1, callbacks=[models.Fault("fuse")]).fit(models.Lit(), models.Data())
+    assert (tmp_path / "alarms").read_text() == "failed new ConnectionError\nfailed v0 ArithmeticError\n"

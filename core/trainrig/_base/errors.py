@@ -10,7 +10,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from trainrig._base.secrets import hide_secrets
 
@@ -115,6 +115,32 @@ class OutOfTime(Interrupted):
             f"trainer.max_time is up at step {self.step} of {self.folder}. "
             "Nothing is lost: to continue, run the same command with --resume."
         )
+
+
+class StoppedOnRequest(Interrupted):
+    """By `engine control`, so its `signum` is 0. It unwinds the Trainer as a signal does, and then `train` returns."""
+
+    def __str__(self) -> str:
+        return f"Stopped on request at step {self.step} of {self.folder}. To continue, run the command with --resume."
+
+
+def without_secrets(error: BaseException) -> BaseException:
+    """The error itself, or else a stand-in of the same name and kind, with the text hidden and without its causes."""
+    whole = "".join([repr(error), repr(vars(error)), *traceback.format_exception(error)])
+    if hide_secrets(whole) == whole:
+        return error
+    kind, text = type(error), hide_secrets(str(error))
+    plain = {name: getattr(BaseException, name) for name in ("__init__", "__str__", "__repr__")}
+    for base in kind.__mro__:
+        try:
+            stand_in = type(kind.__name__, (base,), plain | {"__module__": kind.__module__})(text)
+        except TypeError:  # Such a class cannot be extended, or not be made from a text.
+            continue
+        if isinstance(stand_in, BaseException):
+            break
+    harmless = {name: value for name, value in vars(error).items() if hide_secrets(repr(value)) == repr(value)}
+    vars(stand_in).update(harmless)
+    return cast(BaseException, stand_in).with_traceback(error.__traceback__)
 
 
 class Problems:

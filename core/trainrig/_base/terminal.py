@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +69,16 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console().print(table)
+
+
+def show_profile(subject: str, steps: int, seconds: Mapping[str, float]) -> None:
+    """`seconds` has the parts of a step, the largest first."""
+    say(f"Where the time of {subject} went, over {steps} steps:")
+    total = sum(seconds.values()) or 1
+    rows = [(name, f"{each / max(steps, 1) * 1e3:.3f}", f"{each / total:.1%}") for name, each in seconds.items()]
+    show_table(("part", "ms a step", "share"), rows)
+    if next(iter(seconds), None) == "data":
+        say("Loading data takes longest. Raise data.num_workers, or do less for each sample.")
 
 
 def notice(message: str) -> None:

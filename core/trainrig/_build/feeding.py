@@ -1,5 +1,6 @@
 """A stage's data: puts a feed behind each loader, and keeps their place."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -54,6 +55,8 @@ class StageData:
         self._settings = LoaderSettings(stage, run, roots, batch_size, self._can_pin, model)
         self._shards = not stage.turns_off("use_distributed_sampler")
         self._feeds: dict[str, list[Feed]] = {}
+        self.loaders: dict[str, Sequence[Any]] = {}
+        """By split, as the user gave them."""
         self._undo: dict[str, ExitStack] = {}
         self._splits = Splits(hardware.world, is_exact=stage.keys.data.resume != "inexact")
         self._clock: Clock | None = None
@@ -74,6 +77,14 @@ class StageData:
     def attach(self, clock: Clock, *, has_batch_norm: bool) -> None:
         """Before the feeds are made."""
         self._clock, self._fewest = clock, 2 if has_batch_norm else 1
+
+    def spare(self) -> "StageData":
+        """One that makes feeds of its own for the same loaders, and leaves this one as it is."""
+        spare = copy.copy(self)
+        spare._feeds, spare._undo, spare.loaders, spare._kept_splits = {}, {}, dict(self.loaders), None
+        spare._splits, spare._first_states = Splits(self._world, is_exact=False), self._first_states.copy()
+        spare.workers, spare._around_fetches = WorkerWatch(), lambda *parts: nullcontext()
+        return spare
 
     def feeds_of(self, split: str) -> list[Feed]:
         return self._feeds.get(split, [])
@@ -114,7 +125,7 @@ class StageData:
         if split in self._undo:
             self._undo[split].close()
         undo, paired = self._undo.setdefault(split, ExitStack()), PairedGenerators(self._first_states)
-        before = self.feeds_of(split)
+        before, self.loaders[split] = self.feeds_of(split), loaders
         feeds = self._feeds[split] = [self.feed(loader, split, index, paired) for index, loader in enumerate(loaders)]
         for loader, feed in zip(loaders, feeds, strict=True):
             feed.around_first_fetches = self._around_fetches

@@ -1,10 +1,8 @@
 """What a forward pass may read and change, noted so that `recompute` can run it again from the same state."""
 
-import operator
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -15,8 +13,8 @@ from torch.utils.data import Dataset
 
 from trainrig._lightning.patches import patched
 from trainrig._state import walk
-from trainrig._state.generators import GENERATORS, generator_state, set_generator_state
-from trainrig._state.walk import Kind
+from trainrig._state.generators import GENERATORS
+from trainrig._state.rollback import accessors
 
 _OF_THE_RUN = (nn.Module, Dataset)
 """An argument may refer to these, and through them to everything in the process."""
@@ -47,12 +45,12 @@ class PassState:
             for _, name, each in attributes
             if name not in _TORCHS_ATTRIBUTES and isinstance(each, (*walk.CONTAINERS, *GENERATORS))
         ]
-        accessors: list[tuple[Any, Any]] = [
+        pairs: list[tuple[Any, Any]] = [
             (random.getstate, random.setstate),
             (np.random.get_state, np.random.set_state),
         ]
-        accessors += [pair for each in (*held, *parts_of_arguments) for pair in _accessors(each)]
-        self._noted = [_Noted(read, write, read()) for read, write in accessors]
+        pairs += [pair for each in (*held, *parts_of_arguments) for pair in accessors(each, walk.kind_of(type(each)))]
+        self._noted = [_Noted(read, write, read()) for read, write in pairs]
 
     @contextmanager
     def put_back(self) -> Iterator[None]:
@@ -72,29 +70,3 @@ def parts_of(arguments: Iterable[Any]) -> Iterator[Any]:
     """The arguments, and whatever they hold in containers and attributes."""
     found = walk.parts(list(arguments), lambda part: isinstance(part, _OF_THE_RUN))
     return (each for each in islice(found, 1, None) if type(each) not in walk.ATOMS)
-
-
-def _accessors(thing: Any) -> Iterator[tuple[Any, Any]]:
-    """How to read and write the state that the thing itself has."""
-    kind = walk.kind_of(type(thing))
-    if kind is Kind.GENERATOR:
-        yield partial(generator_state, thing), partial(set_generator_state, thing)
-    elif kind is Kind.ARRAY and thing.flags.writeable:
-        yield thing.copy, partial(np.copyto, thing)
-    elif kind in (Kind.LIST, Kind.DICT):
-        yield partial(walk.items, thing), partial(_refill, thing)
-    if kind in (Kind.OBJECT, Kind.LIST, Kind.DICT):
-        yield lambda: dict(walk.attributes(thing)), partial(_set_attributes, thing)
-
-
-def _refill(container: Any, items: list[Any]) -> None:
-    present = walk.items(container)
-    if len(present) != len(items) or not all(map(operator.is_, present, items)):
-        walk.refill(container, items)
-
-
-def _set_attributes(thing: object, values: dict[str, Any]) -> None:
-    for name in walk.attributes(thing).keys() - values.keys():
-        walk.delete_attribute(thing, name)
-    for name, value in values.items():
-        walk.set_attribute(thing, name, value)

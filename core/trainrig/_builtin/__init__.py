@@ -111,4 +111,7 @@ def trainrig_callbacks() -> list[Component]:
 
 @hookimpl
 def trainrig_commands() -> list[Command]:
-    return [Command("runs", f"{_HERE}.comparing.command:runs", "List and compare the runs in a folder.")]
+    return [
+        Command("runs", f"{_HERE}.comparing.command:runs", "List and compare the runs in a folder."),
+        Command("control", f"{_HERE}.control:control", "Have a live run save, validate, stop or profile."),
+    ]

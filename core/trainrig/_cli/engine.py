@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainrig._base.errors import ConfigError, NotExact, machine_trouble_explained
-from trainrig._base.terminal import open_closed_streams
+from trainrig._base.terminal import open_closed_streams, say
 from trainrig._build.hardware import check_processes, resolve_hardware
 from trainrig._cli.run import Run
 from trainrig._config.live import holds_modules
@@ -18,11 +20,15 @@ from trainrig._config.runs.parent import sources_of
 from trainrig._config.runs.request import RunRequest, destination, request_run
 from trainrig._config.runs.start_files import pinned, refuse_missing_starts, start_fingerprint, with_start_versions
 from trainrig._config.sources import Layers, Source, read_layers
+from trainrig._folder.jobs import stays_stopped
 from trainrig._folder.record import RunRecord, read_record, record_if_any
+from trainrig._folder.scratch import scratch_folder
 from trainrig._folder.seeds import new_seed, users_seed
+from trainrig._ranks.world import World, existing_world
 from trainrig._registry.calling import call_hook, using
 from trainrig._registry.frozen import require_copies
 from trainrig._registry.imports import project
+from trainrig._stages.failed_start import RUN_ENDED, tell_listeners
 from trainrig._stages.launch import call_here, launch, run_here
 
 _CHECK_IMPORTS = "trainrig._stages.run:check_imports"
@@ -102,11 +108,22 @@ class Engine:
 
         With `parent`, a run, its folder or one of its checkpoints, a new run starts from all the state in it.
         A live model has the run's last weights afterwards, wherever and whenever they were trained.
-        Where `trainer.max_time` ends it with work left, the run's status is `interrupted`.
+        Where `trainer.max_time` or a request ends it with work left, the run's status is `interrupted`.
         """
         source = parent.folder if isinstance(parent, Run) else parent
-        request = request_run(self._plan, resume=resume, profiles=profile, branch_of=source)
-        return Run(self._launch(request), self._plan.tree)
+        request, has_listeners = None, self._plan.registry.manager.has_listeners(RUN_ENDED)
+        with scratch_folder() if has_listeners else nullcontext() as scratch:
+            told = scratch and scratch / "told"
+            try:
+                request = request_run(self._plan, resume=resume, profiles=profile, branch_of=source)
+                if request.resumed and stays_stopped(request.resumed):
+                    say(f"{request.resumed} was asked to stop in this job, so it stays stopped.", stderr=True)
+                    return Run(request.resumed, self._plan.tree)
+                return Run(self._launch(replace(request, end_told=told)), self._plan.tree)
+            except Exception as error:
+                if told and not told.exists() and (existing_world() or World()).is_rank_zero:
+                    tell_listeners(self._plan, request and request.folder(), error)
+                raise
 
     def destination(self, resume: bool = False, *, parent: Run | str | os.PathLike[str] | None = None) -> Path:
         """The folder that `train` would use now. Nothing is written."""

@@ -91,7 +91,9 @@ def train(
         raise
     if check:
         engine.check()
-    elif engine.train(resume, profile=profile, parent=parent).status == "interrupted":
+        return
+    record = engine.train(resume, profile=profile, parent=parent).record
+    if record["status"] == "interrupted" and not record["requested_stop"]:  # A supervisor would start that again.
         raise typer.Exit(_WORK_LEFT)
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
-from trainrig._base.errors import ConfigError
+from trainrig._base.errors import ConfigError, suggest
 from trainrig._base.terminal import notice
 from trainrig._config.runs.config_file import read_config
 from trainrig._config.runs.evaluation_plan import Job, Override, evaluation_plan
@@ -20,6 +20,7 @@ from trainrig._folder.history import read_history
 from trainrig._folder.locks import locked
 from trainrig._folder.outputs import is_replaceable, refuse_own_file
 from trainrig._folder.record import read_record, record_if_any
+from trainrig._folder.requests import PROFILED_STEPS, Action, ask
 from trainrig._ranks.world import World, existing_world
 from trainrig._stages.launch import launch
 
@@ -103,6 +104,19 @@ class Run:
     def history(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl."""
         return read_history(self._own_folder)
+
+    def request(self, action: Action, *, steps: int | None = None, timeout: float | None = None) -> dict[str, Any]:
+        """Have the live run `save`, `validate`, `stop`, or `profile` so many `steps`, and wait for its answer.
+
+        That has the `step`, and the `file`, the `metrics` or the `seconds` by part. A run that is not live raises
+        `ConfigError`. One that cannot do it, ends first, or takes longer than `timeout` seconds raises `RunFailed`.
+        """
+        if action not in get_args(Action):
+            raise ConfigError(f"a run cannot be asked to {action!r}. {suggest(action, get_args(Action))}")
+        if steps is not None and (action != "profile" or steps < 1):
+            raise ConfigError(f"steps is {steps}, and says how long a profile is. Give it only there, as 1 or more.")
+        answer = ask(self._own_folder, action, steps or PROFILED_STEPS, timeout)
+        return answer | ({"file": self.folder / answer["file"]} if answer.get("file") else {})
 
     def load_model(self, *overrides: Override, checkpoint: CheckpointName = None) -> torch.nn.Module:
         """The user's own model with a checkpoint's weights, on the CPU and in eval mode.

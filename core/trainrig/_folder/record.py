@@ -75,6 +75,11 @@ class Job(_Section):
     array_task: str | None = None
 
 
+class RequestedStop(_Section):
+    job: str | None = None
+    """The SLURM job that it has reached, whose later turns leave the run alone."""
+
+
 class RunRecord(_Section):
     format: int = FORMAT
     name: str
@@ -88,6 +93,8 @@ class RunRecord(_Section):
     """Of the folder, which keeps it when it is moved, unlike a copy."""
     status: Status = "running"
     error: str | None = None
+    requested_stop: RequestedStop | None = None
+    """From a stop by `engine control` until the run trains again."""
     seed: int
     step: int = 0
     saved_step: int = 0

@@ -160,12 +160,17 @@ class Loops:
     ) -> Any:
         return stock(*given, **named) if self._depth else handler(moments, stock, *given, **named)
 
-    def _nested(self, stock: Any, *given: Any, **named: Any) -> Any:
+    @contextmanager
+    def nested(self) -> Iterator[None]:
         self._depth += 1
         try:
-            return stock(*given, **named)
+            yield
         finally:
             self._depth -= 1
+
+    def _nested(self, stock: Any, *given: Any, **named: Any) -> Any:
+        with self.nested():
+            return stock(*given, **named)
 
     def _run_stage(self, stock: Any) -> Any:
         self._is_awaited = not self._depth

@@ -1,6 +1,7 @@
 """What is overridden only to save time. None of it changes a result, and on an untested Lightning it is off."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,19 @@ def speed_up(trainer: ObservedTrainer) -> None:
     is_plain = type(trainer.profiler) is PassThroughProfiler and type(trainer.precision_plugin) is Precision
     if is_plain and _adds_nothing_to_step(trainer.strategy):
         trainer.epoch_loop.automatic_optimization.__class__ = _AutomaticOptimization
+
+
+@contextmanager
+def whole_step(trainer: Any) -> Iterator[None]:
+    """For a profiler that joins a running fit. The short way through a step would tell it of too few parts."""
+    loop = trainer.fit_loop.epoch_loop.automatic_optimization
+    if is_short := type(loop) is _AutomaticOptimization:
+        loop.__class__ = AutomaticOptimization
+    try:
+        yield
+    finally:
+        if is_short:
+            loop.__class__ = _AutomaticOptimization
 
 
 def _counters(progress: _BaseProgress) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from trainrig._base.errors import ConfigError
 from trainrig._base.import_hooks import when_imported
 from trainrig._base.terminal import notice
 from trainrig._config.runs.as_trained import as_trained
-from trainrig._folder.jobs import job_requeues_itself
+from trainrig._folder.jobs import job_requeues_itself, stays_stopped
+from trainrig._folder.record import read_record
 from trainrig._registry.old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._script import ranks
 from trainrig._script.rehearsal import Rehearsal
@@ -137,14 +138,18 @@ def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
         return
     try:
         from trainrig._script.fit import following
+        from trainrig._script.stopping import Stopped
 
+        if run.resumed and stays_stopped(run.resumed):
+            notice(f"{run.resumed} was asked to stop in this job, so it stays stopped.")
+            raise Stopped(0, str(run.resumed), read_record(run.resumed).saved_step)
         cell = run.running_cell()
         if run.failure == "interrupted" and run.stopped_cell not in (None, cell) and run.is_asked_to_resume:
             notice("This is a new fit, since it is not the stopped one's cell. Only that cell, unedited, resumes it.")
         run.stopped_cell = cell
         if run.refusal:  # The script has caught it, and would train on beside a run that was not resumed.
             raise run.refusal
-        run.failure, run.fits = None, run.fits + 1
+        run.failure, run.fits, run.has_told_failure = None, run.fits + 1, False
         with ExitStack() as ending:
             if rehearsal := Rehearsal.of_this_process():
                 from trainrig._script.tracing import rehearsing

@@ -35,6 +35,7 @@ from trainrig._script.store import Unpicklable, unpickled, with_scripts_values
 from trainrig._state.layers import InitialModuleState
 from trainrig._state.randomness import seeded, undisturbed
 from trainrig._state.watch import Watch
+from trainrig._trainer.control import Control, Controlled, Refused
 from trainrig._trainer.fit import ResumableFit
 from trainrig._trainer.parts import Client, Fit, Part
 from trainrig._trainer.resume import SavedFit
@@ -112,6 +113,16 @@ class ScriptFit(Client):
             saves_only_to_resume=True,
         )
         self._fit = ResumableFit(objects, self, saved)
+        controlled = Controlled(
+            inbox=stage.inbox,
+            record=session.record,
+            store=session.store,
+            checkpoints=session.checkpoints,
+            loggers=session.loggers,
+            step=lambda: stage.step,
+            save=self._save_on_request,
+        )
+        self._control = Control(self._fit, controlled)
         self._given_schedules: ScriptSchedules | None = None
         self._orders: KeptOrders | None = None
         self._until_training, self._while_training = ExitStack(), ExitStack()
@@ -252,6 +263,7 @@ class ScriptFit(Client):
         stage.begin_training()
         self._while_training.enter_context(self._files.watching())
         self._while_training.callback(self._wait)  # Also after a failure: that is the best to resume from.
+        self._while_training.callback(self._control.close)
         self._is_saving, self._is_saved = not self._has_obstacle, self._saved is not None and not self._changed_limits()
         self._restart_clock()
         self._signals.signals.defer()
@@ -275,7 +287,7 @@ class ScriptFit(Client):
     def before_training_end(self) -> None:
         """The last checkpoint is from before `on_train_end`. A resume runs that again, or trains on if it is longer."""
         if self._is_saving:
-            number, _ = self._agree()
+            number, *_ = self._agree()
             if not self._is_saved:
                 self._save()
             self._wait()
@@ -293,22 +305,24 @@ class ScriptFit(Client):
             self._signals.answer(number)  # It has come during the last save, or during `on_train_end`.
         self._signals.give_back()
 
-    def _agree(self) -> tuple[int, bool]:
-        """The signal that any rank has received, and whether any rank's clock asks for a save."""
+    def _agree(self) -> tuple[int, bool, bool]:
+        """Over all ranks: the signal that has come, whether a clock asks for a save, and whether requests wait."""
         own = (self._signals.signals.received, time.monotonic() >= self._save_by, self._stage.end_reason is not None)
-        number, is_overdue, is_ended = self._world.all_reduce_max(*own)
+        number, is_overdue, is_ended, is_asked = self._world.all_reduce_max(*own, bool(self._stage.inbox.waiting))
         if is_ended:
             self._trainer.should_stop = True
-        return number, bool(is_overdue)
+        return number, bool(is_overdue), bool(is_asked)
 
     def _pass_boundary(self, *, is_due: bool) -> None:
         if not self._is_saving:
             return
         self._is_saved, every = False, self._keys.every_steps
-        number, is_overdue = self._agree()
+        number, is_overdue, has_requests = self._agree()
         is_asked_for = bool(number) or (every > 0 and self._loops.steps % every == 0)
         if is_due or is_asked_for or is_overdue:
             self._save(may_wait=not is_asked_for)
+        if self._is_saving and self._control.attend(is_asked=has_requests, is_leaving=bool(number)):
+            self._signals.stop(0)
         if number:
             self._wait()
             self._signals.answer(number)
@@ -316,6 +330,12 @@ class ScriptFit(Client):
         self._writer.release_if_rested()
         if self._durable_steps:
             self._announce()
+
+    def _save_on_request(self, goes_on: bool) -> None:
+        if not self._is_saved:
+            self._save(may_refuse=goes_on)
+        self._wait()
+        self._session.write()
 
     def _wait(self) -> None:
         with self._signals.signals.saving():
@@ -394,7 +414,7 @@ class ScriptFit(Client):
         own = {key: each for key, each in state["csv"].items() if each["file"] not in shared}
         script_loggers.rewind_csv(self._trainer, own, self._run.paths)
 
-    def _save(self, *, may_wait: bool = False) -> None:
+    def _save(self, *, may_wait: bool = False, may_refuse: bool = False) -> None:
         """With `may_wait`, a later checkpoint may take its place before it is written, if epochs are very short."""
         if attached.is_past_averaging(self._trainer) or not self._ddp.can_be_saved:
             return
@@ -408,6 +428,8 @@ class ScriptFit(Client):
             session.metrics_log.save_loggers()
             gather = partial(self._ddp.agreement.gather, trainer=self._trainer, step=stage.step)
             state = self._fit.save.complete(checkpoint, partial(gather, is_thorough=self._loops.is_over))
+            if may_refuse and (unkept := unkept_state(state)):
+                raise Refused(f"{str(unkept).partition('. ')[0]}, so a resume would give another result.")
             session.before_saving(stage.index)
             obstacle = self._world.broadcast(self._write(checkpoint, may_wait=may_wait))
         self._is_saved = True

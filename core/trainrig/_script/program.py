@@ -138,7 +138,7 @@ def _run(words: Sequence[str]) -> None:
         try:
             _execute(line)
         except SystemExit as end:
-            if end.code not in (0, None):
+            if end.code not in (0, None) or isinstance(end, Interrupted):
                 raise
         if launched_rank() == 0:
             _check_end(run, line, fits_so_far())

@@ -17,7 +17,9 @@ from trainrig._script import ranks
 from trainrig._script.cells import Cell, running_cell
 from trainrig._script.differences import Change, changed_arguments, refusal
 from trainrig._script.notes import Paths, ScriptNotes, Seeds
+from trainrig._script.rehearsal import Rehearsal
 from trainrig._script.settings import Settings
+from trainrig._stages.failed_start import tell_listeners
 
 
 class OpenFolder(Protocol):
@@ -53,6 +55,7 @@ class ScriptRun:
         self.session: OpenFolder | None = None
         self.failure: Status | None = None
         """How the latest fit has ended, if it raised."""
+        self.has_told_failure = False
         self.refusal: ConfigError | None = None
         self.end_reason: str | None = None
         """A listener's. No further fit begins."""
@@ -152,8 +155,17 @@ class ScriptRun:
     # The end.
 
     def close(self, error: BaseException | None) -> None:
-        if self.session and os.getpid() == self.pid:
-            self.session.close(self.refusal or error)
+        if os.getpid() != self.pid:
+            return
+        error = self.refusal or error
+        if self.session:
+            self.session.close(error)
+        has_failed = not is_stop(error) and not (isinstance(error, SystemExit) and error.code in (0, None))
+        is_heard = not (self.has_told_failure or ranks.launched_rank() or Rehearsal.of_this_process())
+        if error and has_failed and is_heard:  # No fit has opened the folder.
+            self.has_told_failure = True
+            folder = self.session.folder if self.session and self.session.has_folder else self.resumed
+            tell_listeners(self.plan, folder, error)
 
 
 def is_stop(error: BaseException | None) -> bool:

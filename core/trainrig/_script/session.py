@@ -196,7 +196,7 @@ class Session:
     def note_training(self) -> None:
         """Nothing stands in the way of this fit."""
         run, record = self.run, self.record
-        record.status, record.error = "running", None
+        record.status, record.error, record.requested_stop = "running", None, None
         run.notes.arguments = run.arguments or run.notes.arguments
         run.notes.config = shown_settings(run.plan)
         if self.world.is_rank_zero:
@@ -233,7 +233,7 @@ class Session:
         if not self._is_open:
             return
         self._is_open = False
-        if isinstance(error, SystemExit) and error.code in (0, None):
+        if isinstance(error, SystemExit) and error.code in (0, None) and not is_stop(error):
             error = None
         # SLURM follows a requeue with SIGTERM, and so does torchrun the exit of another rank.
         expects_signal = error and (self.world.size > 1 or isinstance(error, Interrupted))
@@ -260,6 +260,7 @@ class Session:
         finally:
             if hasattr(self, "events"):
                 self.events.run_ended(status, cause)
+                self.run.has_told_failure |= self.events.has_told_end and cause is not None
         if isinstance(error, ConfigError) and self._existed and not self.record.step:
             folders.discard(self.folder, self.record.id, self._existed)
 

@@ -14,6 +14,7 @@ from trainrig._checkpoints.hyperparameters import loggable
 from trainrig._checkpoints.users_files import kept_by_users
 from trainrig._folder import heartbeat
 from trainrig._folder.record import StageRecord
+from trainrig._folder.requests import Inbox
 from trainrig._lightning import attached, model_checkpoints, script_loggers
 from trainrig._lightning.boundaries import Loops
 from trainrig._lightning.entry import settle_versions
@@ -68,6 +69,7 @@ class Stage:
         """Whether a later fit has been saved. This one then only gives the script its result again."""
         self.obstacle: str | None = None
         """What is known from the start to keep it from being resumed."""
+        self.inbox = Inbox()
         self._followed: Loops | None = None
         self.end_reason: str | None = None
         """A listener's, on rank 0."""
@@ -133,6 +135,7 @@ class Stage:
     def cannot_resume(self, reason: str) -> None:
         if self.run.is_asked_to_resume:
             raise ConfigError(f"this fit cannot be resumed, because {reason}. It trains if no resume is asked for.")
+        self.inbox.refusal = f"its fit runs as under the stock Trainer, because {reason}."
         notice(f"This fit cannot be resumed, because {reason}. It trains as under the stock Trainer, and is not saved.")
 
     def _obstacle(self) -> str | None:
@@ -186,6 +189,8 @@ class Stage:
         self.supervision.abort.record = session.record_end
         self.supervision.abort.place = lambda: (str(session.folder), session.record.saved_step)
         undo.enter_context(self.supervision.watchdog.sharing(session.folder))
+        if self.world.is_rank_zero:
+            undo.enter_context(self.inbox.listening(session.folder))
         epoch_loop = trainer.fit_loop.epoch_loop
         loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
         heartbeat.follow(*(loop.batch_progress for loop in loops))

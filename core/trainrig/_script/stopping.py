@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -25,10 +25,11 @@ class Stopped(Interrupted, SystemExit):
 
     def __init__(self, signum: int, folder: str | None = None, step: int = 0) -> None:
         super().__init__(signum, folder, step)
-        self.code = 128 + signum
+        self.code = signum and 128 + signum  # After a request it is 0, or a supervisor would start the script again.
 
     def __str__(self) -> str:
-        return f"Stopped by {signal.Signals(self.signum).name}. {self._way_on()}"
+        cause = f"by {signal.Signals(self.signum).name}" if self.signum else "on request"
+        return f"Stopped {cause}. {self._way_on()}"
 
     def _way_on(self) -> str:
         return (
@@ -110,8 +111,12 @@ class ScriptSignals:
         self.signals.received = self.signals.received if ends and not has_own else 0
         if has_own:
             own(number, inspect.currentframe())
-        if not ends:
-            return
+        if ends:
+            self.stop(number)
+
+    def stop(self, number: int) -> NoReturn:
+        """0 stands for a request."""
+        launchers.expect_children_to_end()
         self.signals.leaving()
         stop = Stopped.by(number, *self._place())
         if self._world.is_rank_zero:
@@ -119,7 +124,7 @@ class ScriptSignals:
         self._is_stopping = True
         if requeue := self._requeue.pop(number, None):
             requeue()
-        if number == signal.SIGINT and _is_interactive():
+        if number in (0, signal.SIGINT) and _is_interactive():
             raise KeyboardInterrupt
         raise stop
 

@@ -107,6 +107,10 @@ class Checkpointer:
         self._score = None
         return destination
 
+    def unranked(self, step: int) -> Destination:
+        self.wait()
+        return Destination(step=step, last=True)
+
     def gather_if_ranks_agree(self, state: Any, step: int) -> list[Any]:
         return self._agreement.gather(state, self._trainer, step, is_thorough=self._trainer.is_over)
 

@@ -44,7 +44,7 @@ class RecordKeeper:
             total_steps,
             None,
         )
-        record.status, record.error = "running", None
+        record.status, record.error, record.requested_stop = "running", None, None
         if self._is_rank_zero and not self._is_described:
             with self._writing():
                 keep_spare(self._folder)  # It stands in if a kill comes between the new config and its checksum.

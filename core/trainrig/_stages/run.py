@@ -9,8 +9,8 @@ from typing import Any
 
 from lightning.pytorch.callbacks import Callback, Checkpoint
 
-from trainrig._base.errors import ConfigError, OutOfTime, listed
-from trainrig._base.terminal import say
+from trainrig._base.errors import ConfigError, OutOfTime, StoppedOnRequest, listed
+from trainrig._base.terminal import say, show_profile
 from trainrig._build.hardware import Hardware
 from trainrig._build.objects import RunObjects
 from trainrig._build.paths import with_absolute_paths
@@ -35,7 +35,6 @@ from trainrig._stages.length import Counters
 from trainrig._stages.monitor import known_modes
 from trainrig._stages.preflight import preflight
 from trainrig._stages.process_state import process_state_kept
-from trainrig._stages.reporting.profile import StepProfiler
 from trainrig._stages.reporting.summary import summarise
 from trainrig._stages.resume_point import ResumePoint, find_resume_point, new_record
 from trainrig._stages.run_folder import open_folder, report_finished, run_info
@@ -43,6 +42,7 @@ from trainrig._stages.session import Session, open_session
 from trainrig._stages.stage import TrainingStage
 from trainrig._stages.stage_start import StageStart
 from trainrig._stages.trial import prepare
+from trainrig._trainer.reporting.profile import StepProfiler
 from trainrig._trainer.reporting.services import UNSENT
 
 Probe = Callable[[Session, StagePlan], Callback]
@@ -53,6 +53,8 @@ _BATCHES_VALIDATED_IN_CHECK = 3
 
 def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe | None = None) -> Path:
     world, began = hardware.world, time.monotonic()
+    if request.end_told and world.is_rank_zero:  # A launcher has started the run again.
+        request.end_told.unlink(missing_ok=True)
     with (
         process_state_kept(plan, hardware),
         supervised(plan.keys.stall_seconds, world) as supervision,
@@ -96,7 +98,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
                     if signal and stage is not stages[-1]:
                         raise session.interruption(signal)
                     last = run.folder / "checkpoints" / LAST
-        except OutOfTime as stop:
+        except (OutOfTime, StoppedOnRequest) as stop:
             if world.is_rank_zero:
                 say(stop, stderr=True)
         else:
@@ -202,8 +204,8 @@ def _train_stage(
         session.record.trainer = None
         if session.record.has_trained and setup.trainer.lightning_module is not None:
             session.record.current.modes |= known_modes(setup.trainer, objects.plan, plan, session.metrics_log.latest)
-    if profiler and objects.hardware.world.is_rank_zero:
-        profiler.report(plan.name, counters.steps - steps_at_start)
+        if profiler and objects.hardware.world.is_rank_zero and counters.steps > steps_at_start:
+            show_profile(f"stage {plan.name}", counters.steps - steps_at_start, profiler.seconds())
     return stage.stopping.end_reason, stage.stopping.signal
 
 

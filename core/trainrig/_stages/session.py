@@ -1,7 +1,7 @@
 """What all stages of a run report to in one process, from opening its loggers to recording how it ended."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from trainrig._config.record import flattened
 from trainrig._config.runs.request import RunRequest
 from trainrig._config.schema import RECORDS
 from trainrig._folder.record import RunRecord, Status
+from trainrig._folder.requests import Inbox
 from trainrig._lightning.results import wants_hyperparameters_logged
 from trainrig._processes.signals import OUT_OF_TIME, StopSignals
 from trainrig._processes.stalls import Watchdog
@@ -43,6 +44,7 @@ class Session:
     watchdog: Watchdog
     events: Events
     request: RunRequest
+    inbox: Inbox
 
     @property
     def is_check(self) -> bool:
@@ -63,9 +65,15 @@ def open_session(
     manager = objects.plan.registry.manager
     events = Events(manager, run, device_index=objects.hardware.index, is_rank_zero=world.is_rank_zero)
 
+    def tell_end(status: Status, error: BaseException | None) -> None:
+        events.run_ended(status, error)
+        if request.end_told and events.has_told_end and world.is_rank_zero:
+            with suppress(OSError):  # On a full disk, they hear it twice.
+                request.end_told.touch()
+
     def finish(status: Status, error: BaseException | None = None) -> None:
         keeper.finish(status, error)
-        events.run_ended(status, error)
+        tell_end(status, error)
 
     def stop_now(number: int) -> None:
         raise Interrupted(number, str(run.folder), record.saved_step)
@@ -86,7 +94,9 @@ def open_session(
         try:
             loggers = _loggers(objects, run, request.is_check)
             log = keeper.metrics_log = MetricsLog(run.folder, loggers, record.metrics, is_rank_zero=world.is_rank_zero)
-            with abort.raised(), log.open(), loggers.open(_hyperparameters(objects, run)):
+            inbox = Inbox()
+            listening = inbox.listening(run.folder) if world.is_rank_zero else nullcontext()
+            with abort.raised(), log.open(), loggers.open(_hyperparameters(objects, run)), listening:
                 events.run_started()
                 yield Session(
                     objects,
@@ -98,6 +108,7 @@ def open_session(
                     supervision.watchdog,
                     events,
                     request,
+                    inbox,
                 )
                 signals.defer()  # There is nothing left to stop.
                 signals.leaving()
@@ -109,7 +120,7 @@ def open_session(
         except BaseException as error:
             is_refusal = isinstance(error, ConfigError) and not keeper.has_trained
             if is_refusal and not is_new:  # The run stays as it was.
-                events.run_ended("interrupted" if status_before == "running" else status_before, error)
+                tell_end("interrupted" if status_before == "running" else status_before, error)
                 raise
             if cause := first_failure.exchange(run.folder, world, error):
                 finish("failed", cause)

@@ -11,12 +11,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from PIL import Image
 from typing_extensions import override
 
-from trainrig._base.errors import RunFailed
+from trainrig._base.errors import RunFailed, StoppedOnRequest
 from trainrig._base.terminal import notice
 from trainrig._build.modes import TRAINING_WEIGHTS, restore_training_weights, switchable
 from trainrig._build.monitors import check_after_sanity
 from trainrig._build.setup import StageSetup
-from trainrig._checkpoints.state import BranchNote
+from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._data.pool import WorkersLost
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned, tuned_values
@@ -34,11 +34,13 @@ from trainrig._stages.resume_point import is_below_limits
 from trainrig._stages.schedules import Schedules
 from trainrig._stages.scored_weights import ScoredWeights, may_change_at_epoch_end
 from trainrig._stages.session import Session
+from trainrig._stages.spare_feeds import spare_feeds
 from trainrig._stages.stage_start import StageStart, optimized_names
 from trainrig._stages.step_metrics import StepMetrics
 from trainrig._stages.stopping import Stopping
 from trainrig._state.module_state import frozen_names
 from trainrig._state.randomness import has_cudnn_dropout, reseed_cudnn_dropout
+from trainrig._trainer.control import Control, Controlled, Refused
 from trainrig._trainer.fit import ResumableFit
 from trainrig._trainer.parts import Client, Fit, Part, Phase
 from trainrig._trainer.save import unkept_state
@@ -54,7 +56,7 @@ class TrainingStage(Observer, Client):
         self.session, self.setup, self.start, self.counters = session, setup, start, counters
         self.plan, self.trainer = setup.stage, setup.trainer
         trainer, on_nan, has_scaler = self.trainer, self.plan.keys.on_nan, self.trainer.scaler is not None
-        self.stopping = Stopping(trainer, setup.world, session.signals, setup.data.workers)
+        self.stopping = Stopping(trainer, setup.world, session.signals, setup.data.workers, session.inbox)
         self.nan_report = NanReport(setup)
         self.losses = Losses(setup, self.nan_report)
         self.skipped = SkippedSteps(setup.module, setup.world, has_scaler)
@@ -80,6 +82,17 @@ class TrainingStage(Observer, Client):
         self._training_weights: Mapping[str, torch.Tensor] = {}
         self._before_closing = CallbacksBeforeClosing(trainer)
         self.fit = self._resumable_fit()
+        controlled = Controlled(
+            inbox=session.inbox,
+            record=session.record.current,
+            store=setup.objects.store,
+            checkpoints=session.run.folder / "checkpoints",
+            loggers=session.loggers,
+            step=lambda: counters.run_step,
+            save=self._save_on_request,
+            validating=partial(spare_feeds, setup),
+        )
+        self.control = Control(self.fit, controlled)
 
     def _resumable_fit(self) -> ResumableFit:
         setup, objects, hardware = self.setup, self.setup.objects, self.setup.hardware
@@ -126,6 +139,7 @@ class TrainingStage(Observer, Client):
             raise
         finally:
             self.session.signals.act_at_once()
+            self.control.close()
             self.progress.close(self.counters.steps)
 
     # Before the first step.
@@ -451,13 +465,27 @@ class TrainingStage(Observer, Client):
             is_asked_for = self.stopping.wants_checkpoint or not ends_epoch
             is_routine = resumable and not is_asked_for and self.checkpointer.is_routine(self.counters.run_step)
             self._save(resumable=resumable, done=is_done, is_routine=is_routine)
-            if self.stopping.signal and not is_over:
-                self.checkpointer.wait()
-                raise self.session.interruption(self.stopping.signal)
-            if self.stopping.has_lost_workers and not is_over:
-                self.checkpointer.wait()
-                raise WorkersLost(self.stopping.worker_loss())
+        stopping, session = self.stopping, self.session
+        is_asked, stopping.has_requests = stopping.has_requests, False
+        if self.control.attend(is_asked=is_asked, is_leaving=bool(stopping.signal)):
+            session.signals.leaving()
+            raise StoppedOnRequest(0, str(session.run.folder), session.record.current.saved_step)
+        if (stopping.signal or stopping.has_lost_workers) and not self.trainer.is_over:
+            self.checkpointer.wait()
+            raise session.interruption(stopping.signal) if stopping.signal else WorkersLost(stopping.worker_loss())
         self.checkpointer.pass_boundary()
+
+    def _save_on_request(self, goes_on: bool) -> None:
+        self.checkpointer.wait()
+        is_saved = self.setup.world.broadcast(self.session.record.current.saved_step) == self.counters.run_step
+        if not is_saved and not is_in_batch_norm_epoch(self.setup, self.counters):
+            with self._saving() as checkpoint:
+                destination = self.checkpointer.unranked(self.counters.run_step)
+                if (error := unkept_state(self._completed(checkpoint, resumable=True, done=False))) and goes_on:
+                    raise Refused(f"{str(error).partition('. ')[0]}, so a resume would give another result.")
+                self.checkpointer.write(checkpoint, destination, self.nan_report.explain_weights(), is_routine=False)
+            self.checkpointer.wait()
+        self.session.record.write()
 
     def _loop_counters(self) -> tuple[int, ...]:
         return self.trainer.current_epoch, self.trainer.position, self.trainer.epoch_loop.batch_idx
@@ -472,23 +500,30 @@ class TrainingStage(Observer, Client):
             self.session.loggers.step = self.counters.run_step
             self._save(resumable=not is_in_batch_norm_epoch(self.setup, self.counters))
 
-    def _save(self, *, resumable: bool = True, done: bool = False, is_routine: bool = False) -> None:
+    @contextmanager
+    def _saving(self) -> Iterator[dict[str, Any]]:
         with self.trainer.profiler.profile("checkpoints"), self.session.signals.saving(), self.setup.saving() as more:
             self.losses.settle()
-            checkpoint = self.fit.save.lightnings_checkpoint() | more
+            yield self.fit.save.lightnings_checkpoint() | more
+
+    def _save(self, *, resumable: bool = True, done: bool = False, is_routine: bool = False) -> None:
+        with self._saving() as checkpoint:
             scored, self._scored = self._scored, None
             if scored and self.setup.world.all_reduce_max(scored.differ_from(checkpoint))[0]:
                 self._write(checkpoint | scored.entries, resumable=False, done=False, is_routine=False)
             self._write(checkpoint, resumable=resumable, done=done, is_routine=is_routine)
 
-    def _write(self, checkpoint: dict[str, Any], *, resumable: bool, done: bool, is_routine: bool) -> None:
-        destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable, is_routine=is_routine)
+    def _completed(self, checkpoint: dict[str, Any], *, resumable: bool, done: bool) -> StageState:
         is_ended = done and not self.checkpointer.has_only_nan_scores  # A resume must fail again.
         ended_by = self.stopping.ended_by() if is_ended else None
         self.counters.optimizer_steps = self.trainer.global_step
         self.session.record.stage_reached(self.plan.index, self.counters, ended_by)
         gather = partial(self.checkpointer.gather_if_ranks_agree, step=self.counters.run_step)
-        state = self.fit.save.complete(checkpoint, gather, resumable=resumable)
+        return self.fit.save.complete(checkpoint, gather, resumable=resumable)
+
+    def _write(self, checkpoint: dict[str, Any], *, resumable: bool, done: bool, is_routine: bool) -> None:
+        destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable, is_routine=is_routine)
+        state = self._completed(checkpoint, resumable=resumable, done=done)
         self.checkpointer.write(checkpoint, destination, self.nan_report.explain_weights(), is_routine=is_routine)
         if resumable and not self.trainer.is_over and (error := unkept_state(state)):
             self.checkpointer.wait()

@@ -7,6 +7,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from trainrig._build.plain import PlainModule
 from trainrig._build.time_limit import TimeLimit
 from trainrig._data.pool import WorkerWatch
+from trainrig._folder.requests import Inbox
 from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._processes.signals import OUT_OF_TIME, StopSignals
 from trainrig._ranks.world import World
@@ -24,7 +25,10 @@ _WITHIN_BATCH = (
 
 
 class Stopping:
-    def __init__(self, trainer: ObservedTrainer, world: World, signals: StopSignals, workers: WorkerWatch) -> None:
+    def __init__(
+        self, trainer: ObservedTrainer, world: World, signals: StopSignals, workers: WorkerWatch, inbox: Inbox
+    ) -> None:
+        self._inbox, self.has_requests = inbox, False
         self._trainer, self._world, self._signals, self._workers = trainer, world, signals, workers
         self.has_lost_workers = False
         """On any rank."""
@@ -82,11 +86,11 @@ class Stopping:
         is_late = self.time_limit is not None and self.time_limit.is_up
         wants_stop = self._trainer.should_stop or self._is_asked_to_stop
         has_lost = self._workers.loss() is not None
-        own = (self._signals.received, is_late, is_checkpoint_overdue, wants_stop, has_lost, self._pace())
-        *flags, pace = self._world.all_reduce_max(*own)
-        received, is_out_of_time, is_overdue, should_stop, has_lost_workers = flags
+        own = (self._signals.received, is_late, is_checkpoint_overdue, wants_stop, has_lost)
+        *flags, pace = self._world.all_reduce_max(*own, bool(self._inbox.waiting), self._pace())
+        received, is_out_of_time, is_overdue, should_stop, has_lost_workers, has_requests = flags
         self.signal = received or (OUT_OF_TIME if is_out_of_time else 0)
-        self.has_lost_workers = bool(has_lost_workers)
+        self.has_lost_workers, self.has_requests = bool(has_lost_workers), bool(has_requests)
         self.wants_checkpoint = bool(is_overdue or self.signal or has_lost_workers)
         self._trainer.should_stop, self._is_asked_to_stop = bool(should_stop), False
         self._batches_to_pass = 0 if any(flags) else min(_MICROSECONDS_BETWEEN_SYNCS // pace - 1, _MOST_UNSYNCED)

@@ -68,6 +68,11 @@ class FirstStates:
     def __init__(self) -> None:
         self._states: dict[int, tuple[Any, bytes]] = {}
 
+    def copy(self) -> "FirstStates":
+        other = FirstStates()
+        other._states = dict(self._states)
+        return other
+
     def of(self, generator: Any) -> bytes:
         if id(generator) not in self._states:  # The generator is kept, so that its id stays its own.
             self._states[id(generator)] = generator, hashlib.sha256(pickle.dumps(generator_state(generator))).digest()

@@ -36,6 +36,8 @@ class RunRequest:
     check_steps: int = 3
     """How many steps a check takes in each stage."""
     profiles: bool = False
+    end_told: Path | None = None
+    """A file that rank 0 makes once the listeners have heard how the run ended."""
 
     @property
     def is_check(self) -> bool:

@@ -1,12 +1,11 @@
 """Tells the plugins what happens in a run. Only rank 0 does, and not in a check."""
 
-import traceback
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from trainrig._base.secrets import hide_secrets
+from trainrig._base.errors import without_secrets
 from trainrig._base.terminal import notice
 from trainrig._folder.record import Status
 from trainrig._ranks.world import is_in_event
@@ -23,6 +22,7 @@ class Events:
         self._is_rank_zero, self._fires = is_rank_zero, is_rank_zero and is_heard
         self._has_started = self._has_had_odd_answer = False
         self._training = ExitStack()
+        self.has_told_end = False
         self.may_end_run = is_heard and manager.has_listeners("trainrig_metrics_logged")
         """The same on every rank."""
 
@@ -53,10 +53,10 @@ class Events:
         self._fire("trainrig_checkpoint_saved", path=path, step=step)
 
     def run_ended(self, status: Status, error: BaseException | None) -> None:
-        error = error if error is None else _without_secrets(error)
+        error = error if error is None else without_secrets(error)
         try:
             if self._has_started:
-                self._has_started = False
+                self._has_started, self.has_told_end = False, True
                 if self._run.purpose == "train":  # It can change no result, and verify's many ends are no news.
                     self._fire("trainrig_run_ended", status=status, error=error)
         finally:
@@ -72,22 +72,3 @@ class Events:
             return self._manager.fire(event, run=self._run, **arguments)
         finally:
             is_in_event.reset(before)
-
-
-def _without_secrets(error: BaseException) -> BaseException:
-    """The error itself, or else a stand-in of the same name and kind, with the text hidden and without its causes."""
-    whole = "".join([repr(error), repr(vars(error)), *traceback.format_exception(error)])
-    if hide_secrets(whole) == whole:
-        return error
-    kind, text = type(error), hide_secrets(str(error))
-    plain = {name: getattr(BaseException, name) for name in ("__init__", "__str__", "__repr__")}
-    for base in kind.__mro__:
-        try:
-            stand_in = type(kind.__name__, (base,), plain | {"__module__": kind.__module__})(text)
-        except TypeError:  # Such a class cannot be extended, or not be made from a text.
-            continue
-        if isinstance(stand_in, BaseException):
-            break
-    harmless = {name: value for name, value in vars(error).items() if hide_secrets(repr(value)) == repr(value)}
-    vars(stand_in).update(harmless)
-    return cast(BaseException, stand_in).with_traceback(error.__traceback__)

@@ -1,4 +1,4 @@
-"""`engine train --profile`: where a step's time goes."""
+"""`engine train --profile` and `engine control RUN profile`: where a step's time goes."""
 
 import re
 import time
@@ -8,7 +8,6 @@ import torch
 from lightning.pytorch.profilers import Profiler
 from typing_extensions import override
 
-from trainrig._base.terminal import say, show_table
 from trainrig._trainer.reporting.loggers import Loggers
 
 _PARTS = (
@@ -27,47 +26,51 @@ _EPOCH = "run_training_epoch"
 class StepProfiler(Profiler):
     """Gives each moment of a stage to the innermost thing that was running."""
 
-    def __init__(self, waits_for_device: bool, loggers: Loggers) -> None:
+    def __init__(self, waits_for_device: bool, loggers: Loggers, replaced: Profiler | None = None) -> None:
+        """The profiler that it has `replaced` in a running fit still hears everything."""
         super().__init__()
-        self._waits, self._loggers = waits_for_device, loggers
+        self._waits, self._loggers, self._replaced = waits_for_device, loggers, replaced
         self._logger_seconds: dict[str, float] = {}
         self._open: list[str] = []
         self._since = 0.0
         self._seconds: dict[str, float] = defaultdict(float)
 
+    def begin(self) -> None:
+        self._open, self._since = [_OUTERMOST], time.perf_counter()
+        self._logger_seconds = dict(self._loggers.seconds)
+
     @override
     def start(self, action_name: str) -> None:
-        if action_name == _EPOCH and not self._open:
-            self._open, self._since = [_OUTERMOST], time.perf_counter()
-            self._logger_seconds = dict(self._loggers.seconds)
+        if self._replaced:
+            self._replaced.start(action_name)
+        elif action_name == _EPOCH and not self._open:
+            self.begin()
         if self._open:
             self._charge()
             self._open.append(action_name)
 
     @override
     def stop(self, action_name: str) -> None:
+        if self._replaced:
+            self._replaced.stop(action_name)
         if action_name in self._open:
             self._charge()
             del self._open[self._open.index(action_name) :]
 
-    def report(self, stage: str, steps: int) -> None:
-        self.stop(_OUTERMOST)
+    def seconds(self) -> dict[str, float]:
+        """By part, the largest first. It ends the profile."""
+        if self._open:
+            self._waits = False  # The device may be what has failed.
+            self._charge()
+            self._open = []
         parts: dict[str, float] = defaultdict(float)
         for action, seconds in self._seconds.items():
             parts[_part(action)] += seconds
-        total = sum(parts.values())
         for name, until_now in self._loggers.seconds.items():
             seconds = until_now - self._logger_seconds.get(name, 0.0)
             parts[f"logger {name}"] = seconds
             parts["logging"] = max(parts["logging"] - seconds, 0.0)
-        say(f"Where the time of stage {stage} went, over {steps} steps:")
-        ranked = sorted(parts.items(), key=lambda item: -item[1])
-        rows = [
-            (name, f"{seconds / max(steps, 1) * 1e3:.3f}", f"{seconds / (total or 1):.1%}") for name, seconds in ranked
-        ]
-        show_table(("part", "ms a step", "share"), rows)
-        if ranked[0][0] == "data":
-            say("Loading data takes longest. Raise data.num_workers, or do less for each sample.")
+        return dict(sorted(parts.items(), key=lambda item: -item[1]))
 
     def _charge(self) -> None:
         if self._waits:
