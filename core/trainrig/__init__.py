@@ -29,6 +29,7 @@ from trainrig._registry.old_package import serve_one_lightning as _serve_one_lig
 if TYPE_CHECKING:
     from trainrig._base.errors import listed as listed
     from trainrig._base.errors import suggest as suggest
+    from trainrig._base.stopwatch import TIME_CAUSES as TIME_CAUSES
     from trainrig._base.terminal import console as console
     from trainrig._base.terminal import notice as notice
     from trainrig._base.terminal import printable as printable
@@ -131,6 +132,7 @@ _ON_FIRST_USE = {
     "ServiceLogger": "_trainer.reporting.services",
     "ServiceRow": "_trainer.reporting.services",
     "Step": "_lightning.step",
+    "TIME_CAUSES": "_base.stopwatch",
     "attach": "_script.attaching",
     "average_gradients": "_ranks.gradients",
     "blank_gradient": "_ranks.gradients",

@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import lightning as L
 import peers
 import torch
+from accounting import accounting, causes
 from attached import scripts
 from harness import alternate, table, timed
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -350,6 +351,7 @@ def fashion():
 
 SECTIONS = [steps, datasets, module, short_epochs, checkpoint, ranks, sharding, startup, scaling, long_epoch, predict]
 SECTIONS += [samplers, sweep, listing, many_sets, long_run, pause_and_data, scripts, plugins]
+SECTIONS += [causes, accounting]
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")

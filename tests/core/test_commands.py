@@ -20,6 +20,7 @@ def test_the_starter_trains_tests_and_predicts(engine, tmp_path):
     assert f"results: {run.folder}" in done.out
     assert "\x1b" not in done.out
     assert sorted(file.name for file in run.folder.glob("[!.]*")) == [
+        "attempts.json",
         "checkpoints",
         "config.yaml",
         "metrics.jsonl",

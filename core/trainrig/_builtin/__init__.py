@@ -113,5 +113,6 @@ def trainrig_callbacks() -> list[Component]:
 def trainrig_commands() -> list[Command]:
     return [
         Command("runs", f"{_HERE}.comparing.command:runs", "List and compare the runs in a folder."),
+        Command("status", f"{_HERE}.status.command:status", "Show how far a run has come, and where its time went."),
         Command("control", f"{_HERE}.control:control", "Have a live run save, validate, stop or profile."),
     ]

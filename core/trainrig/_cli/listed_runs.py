@@ -11,7 +11,7 @@ from trainrig._base.terminal import notice
 from trainrig._config.record import flattened
 from trainrig._config.runs.config_file import read_config
 from trainrig._config.schema import DIGESTS, RECORDS
-from trainrig._folder.folder import id_of, readable_runs, reserved_under
+from trainrig._folder.folder import caught_up, id_of, readable_runs, reserved_under
 from trainrig._folder.heartbeat import last_progress
 from trainrig._folder.history import read_history
 from trainrig._folder.jobs import has_job_folder
@@ -27,7 +27,7 @@ _SUBMITTED = "submitted"
 class ListedRun:
     folder: Path
     record: RunRecord
-    """run.json, with its keys as attributes."""
+    """run.json, with its keys as attributes. Its `step` and `metrics` are the newest, also between two saves."""
     settings: dict[str, Any]
     """The config by dotted key. A branch has its `parent` here too, which tells as much about it."""
     job: str | None = None
@@ -71,7 +71,7 @@ def listed_runs(work_dir: str | Path = "runs") -> list[ListedRun]:
             if parent.id not in by_id and id_of(path) not in (None, parent.id):  # Another run has its place.
                 name = parent.id
             settings = {"parent": f"{name}@{parent.step}"} | settings
-        found.append(ListedRun(folder, record, _told_apart(settings, config.get(DIGESTS)), job))
+        found.append(ListedRun(folder, caught_up(folder, record), _told_apart(settings, config.get(DIGESTS)), job))
     return found
 
 

@@ -22,7 +22,7 @@ from trainrig._registry.kinds import ALL_KINDS
 
 _WORK_LEFT = 75
 """sysexits.h's status for "try again later"."""
-_READ_BY_PROGRAMS = ("config", "list-plugins", "runs")
+_READ_BY_PROGRAMS = ("config", "list-plugins", "runs", "status")
 
 
 def _new_app() -> typer.Typer:

@@ -14,8 +14,9 @@ from trainrig._config.runs.evaluation_plan import Job, Override, evaluation_plan
 from trainrig._config.runs.parent import parent_of
 from trainrig._config.tree import Node
 from trainrig._folder.atomic import nearest_folder
+from trainrig._folder.attempts import read_attempts
 from trainrig._folder.checkpoint_choice import CheckpointName, choose_checkpoint
-from trainrig._folder.folder import current_record, has_just_ended_here, id_of, readable_runs, run_at
+from trainrig._folder.folder import caught_up, current_record, has_just_ended_here, id_of, readable_runs, run_at
 from trainrig._folder.history import read_history
 from trainrig._folder.locks import locked
 from trainrig._folder.outputs import is_replaceable, refuse_own_file
@@ -71,7 +72,7 @@ class Run:
     @property
     def metrics(self) -> dict[str, float]:
         """The latest value of each metric."""
-        return read_record(self._own_folder).metrics
+        return caught_up(folder := self._own_folder, read_record(folder)).metrics
 
     @property
     def best(self) -> dict[str, Any] | None:
@@ -104,6 +105,11 @@ class Run:
     def history(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl."""
         return read_history(self._own_folder)
+
+    @property
+    def attempts(self) -> list[dict[str, Any]]:
+        """Each process that has trained the run: its `status`, its steps, and its `seconds` by cause."""
+        return [each.model_dump() for each in read_attempts(self._own_folder)]
 
     def request(self, action: Action, *, steps: int | None = None, timeout: float | None = None) -> dict[str, Any]:
         """Have the live run `save`, `validate`, `stop`, or `profile` so many `steps`, and wait for its answer.

@@ -13,6 +13,8 @@ from pydantic import BaseModel, ValidationError
 from trainrig._base.errors import ConfigError, RunFailed
 from trainrig._base.terminal import notice, say
 from trainrig._folder.atomic import contents
+from trainrig._folder.attempts import read_attempts
+from trainrig._folder.history import latest_metrics, read_history
 from trainrig._folder.jobs import has_job_folder, is_reserved
 from trainrig._folder.locks import LEASE, LOCK, is_locked, lock_held_here, locked
 from trainrig._folder.record import (
@@ -279,6 +281,16 @@ def current_record(folder: Path) -> RunRecord:
         if record.status == "running":
             record.status = "interrupted"
     return record
+
+
+def caught_up(folder: Path, record: RunRecord) -> RunRecord:
+    """With the step and the metrics since run.json was last written, which is at a save."""
+    if record.status == "finished":
+        return record
+    rows = [row for row in read_history(folder) if row["step"] > record.step]
+    live = [each.step for each in read_attempts(folder) if each.status == "running"]
+    step = max([record.step, *live, *(row["step"] for row in rows)])
+    return record.model_copy(update={"step": step, "metrics": record.metrics | latest_metrics(rows)})
 
 
 def mark_failed(folder: Path, run_id: str, error: Exception) -> None:

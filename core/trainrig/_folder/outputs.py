@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainrig._base.errors import ConfigError
-from trainrig._folder import history, record
+from trainrig._folder import attempts, history, record
 from trainrig._folder.atomic import contents, replace
 from trainrig._folder.folder import RANKING, is_sweep
 from trainrig._folder.locks import LOCK
@@ -18,7 +18,7 @@ _LISTING = ".outputs"
 """In a run or a sweep: the files in it that such commands have written, and so may replace."""
 _MARK = "user.trainrig.output"
 """Elsewhere, an output has its size and time in this attribute, or else in a hidden file beside it."""
-_STILL_TO_COME = (record.FILE, history.FILE, "metrics.csv", RANKING, "checkpoints", "source", "trials")
+_STILL_TO_COME = (record.FILE, history.FILE, attempts.FILE, "metrics.csv", RANKING, "checkpoints", "source", "trials")
 
 
 def refuse_own_file(file: Path, flag: str) -> None:

@@ -109,6 +109,7 @@ class ScriptFit(Client):
             is_first=True,
             initial_module_state=InitialModuleState(stage.module),
             watch=watch,
+            stopwatch=session.attempt.stopwatch,
             loggers=[each for each in trainer.loggers if isinstance(each, Logger)],
             saves_only_to_resume=True,
         )
@@ -338,7 +339,7 @@ class ScriptFit(Client):
         self._session.write()
 
     def _wait(self) -> None:
-        with self._signals.signals.saving():
+        with self._session.attempt.stopwatch.during("checkpoint"), self._signals.signals.saving():
             self._writer.wait()
         self._announce()
 
@@ -418,6 +419,10 @@ class ScriptFit(Client):
         """With `may_wait`, a later checkpoint may take its place before it is written, if epochs are very short."""
         if attached.is_past_averaging(self._trainer) or not self._ddp.can_be_saved:
             return
+        with self._session.attempt.stopwatch.during("checkpoint"):
+            self._save_now(may_wait=may_wait, may_refuse=may_refuse)
+
+    def _save_now(self, *, may_wait: bool, may_refuse: bool) -> None:
         stage, session = self._stage, self._session
         stage.note_progress()
         with self._undisturbed(), attached.unprofiled(self._trainer):  # The user's `on_save_checkpoint` may draw.

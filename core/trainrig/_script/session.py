@@ -21,6 +21,7 @@ from trainrig._config.runs.components import differences, note_components
 from trainrig._config.runs.provenance import note_provenance
 from trainrig._folder import folder as folders
 from trainrig._folder.atomic import clear_partials
+from trainrig._folder.attempts import AttemptLog
 from trainrig._folder.history import Mark, latest_metrics, rewind_history
 from trainrig._folder.locks import locked
 from trainrig._folder.record import RunRecord, Status, error_summary, read_record
@@ -50,6 +51,7 @@ class Session:
     loggers: Loggers
     """Those that the settings add. The script's own are its Trainer's business."""
     metrics_log: MetricsLog
+    attempt: AttemptLog
 
     def __init__(self, run: ScriptRun) -> None:
         self.run, self.world, self.store = run, World(), ObjectStore(run.plan.keys.checkpoint.unsafe)
@@ -82,6 +84,7 @@ class Session:
             if self._is_open:
                 return
             self._lock, self._is_open, self._has_folder, self._has_written = lock.pop_all(), True, True, False
+        self.attempt = AttemptLog(self.folder, self.record.step, run.asked_at, is_rank_zero=is_rank_zero)
         record, settings = self.record, shown_settings(plan)
         self.info = RunInfo(
             folder=self.folder,
@@ -249,9 +252,11 @@ class Session:
         cause = error if status == "failed" else None
         try:
             if self._has_written:
+                self.attempt.end(status, error)
                 self.record.status, self.record.error = status, error_summary(cause) if cause else None
                 self.write()
             else:
+                self.attempt.withdraw()
                 status = "interrupted" if self.record.status == "running" else self.record.status
         except Exception as trouble:
             if error is None:

@@ -1,5 +1,6 @@
 """One fit of a script, as a stage of its run: what is reported of it, whether or not it can be resumed."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from trainrig._lightning.boundaries import Loops
 from trainrig._lightning.entry import settle_versions
 from trainrig._lightning.shortcuts import shortcuts
 from trainrig._lightning.step import Step
+from trainrig._lightning.timing import timed
 from trainrig._lightning.version import mention_if_untested
 from trainrig._processes.supervision import Supervision, supervised
 from trainrig._ranks.devices import Cpu, Cuda, Mps
@@ -123,6 +125,7 @@ class Stage:
             undo.enter_context(attached.keeping_validated_weights(trainer, added))
             undo.enter_context(taking_images(trainer, self._log_image))
             undo.enter_context(attached.hearing_metrics(trainer, self._hear, self._note_first_step))
+            undo.enter_context(timed(trainer, session.attempt.stopwatch))
             undo.callback(self._end)
             if not self.is_replayed:
                 session.events.stage_started(self.name)
@@ -205,11 +208,20 @@ class Stage:
 
     def begin_training(self) -> None:
         self._is_training, self.session.record.hardware = True, self.hardware()
-        self.record.accumulate = self.trainer.accumulate_grad_batches
+        self.record.accumulate, self.record.total_steps = self.trainer.accumulate_grad_batches, self._total_steps()
         self.notes.log_ids = script_loggers.service_ids(self.trainer)
         self.run.notes.hyperparameters = description.hyperparameters(self.module)
         self.run.changed_arguments = []
         self.session.note_training()
+        self.session.attempt.training_started(lambda: self.step)
+
+    def _total_steps(self) -> int | None:
+        """An estimate. The Trainer's limits count from its first fit, and `max_steps` counts each optimizer's."""
+        trainer, batches = self.trainer, self.trainer.num_training_batches
+        by_steps = math.ceil(trainer.max_steps / max(len(trainer.optimizers), 1))
+        in_epoch = math.ceil(batches / trainer.accumulate_grad_batches) if math.isfinite(batches) else 0
+        limits = [each - self._first_step for each in (by_steps, (trainer.max_epochs or 0) * in_epoch) if each > 0]
+        return min(limits, default=None)
 
     def note_end(self) -> None:
         trainer = self.trainer
@@ -256,5 +268,6 @@ class Stage:
 
     def _end(self) -> None:
         if self._is_training:
+            self.session.attempt.training_ended()
             self.note_progress()
             self.session.write()

@@ -134,7 +134,7 @@ class Checkpointer:
     def wait(self) -> None:
         """Until the checkpoint under way is durable. Whoever wants to know is told on this thread."""
         destination, self._unannounced = self._unannounced, None
-        with self._session.signals.saving():
+        with self._session.attempt.stopwatch.during("checkpoint"), self._session.signals.saving():
             self._writer.wait()
         if destination is None:
             return

@@ -16,6 +16,7 @@ from trainrig._config.plan.plan import Plan
 from trainrig._config.record import flattened
 from trainrig._config.runs.request import RunRequest
 from trainrig._config.schema import RECORDS
+from trainrig._folder.attempts import AttemptLog
 from trainrig._folder.record import RunRecord, Status
 from trainrig._folder.requests import Inbox
 from trainrig._lightning.results import wants_hyperparameters_logged
@@ -45,6 +46,7 @@ class Session:
     events: Events
     request: RunRequest
     inbox: Inbox
+    attempt: AttemptLog
 
     @property
     def is_check(self) -> bool:
@@ -64,6 +66,7 @@ def open_session(
     keeper, signals, abort = RecordKeeper(record, objects, run, is_new=is_new), supervision.signals, supervision.abort
     manager = objects.plan.registry.manager
     events = Events(manager, run, device_index=objects.hardware.index, is_rank_zero=world.is_rank_zero)
+    attempt = AttemptLog(run.folder, record.step, request.asked_at, is_rank_zero=world.is_rank_zero)
 
     def tell_end(status: Status, error: BaseException | None) -> None:
         events.run_ended(status, error)
@@ -71,7 +74,9 @@ def open_session(
             with suppress(OSError):  # On a full disk, they hear it twice.
                 request.end_told.touch()
 
-    def finish(status: Status, error: BaseException | None = None) -> None:
+    def finish(status: Status, cause: BaseException | None = None) -> None:
+        attempt.end(status, cause)
+        error = cause if status == "failed" else None
         keeper.finish(status, error)
         tell_end(status, error)
 
@@ -81,10 +86,7 @@ def open_session(
     def record_abort(error: BaseException) -> None:
         if record.status == "finished":  # What hangs comes after the run's end, or before a longer one has begun.
             return
-        if isinstance(error, Interrupted):
-            finish("interrupted")
-        else:
-            finish("failed", error)
+        finish("interrupted" if isinstance(error, Interrupted) else "failed", error)
 
     if world.is_rank_zero:
         first_failure.forget(run.folder)
@@ -109,17 +111,19 @@ def open_session(
                     events,
                     request,
                     inbox,
+                    attempt,
                 )
                 signals.defer()  # There is nothing left to stop.
                 signals.leaving()
         except (Interrupted, KeyboardInterrupt) as stop:
-            finish("interrupted")
+            finish("interrupted", stop)
             if isinstance(stop, Interrupted) and stop is not abort.error:
                 world.barrier()  # Once any rank exits, its launcher ends the others.
             raise
         except BaseException as error:
             is_refusal = isinstance(error, ConfigError) and not keeper.has_trained
             if is_refusal and not is_new:  # The run stays as it was.
+                attempt.withdraw()
                 tell_end("interrupted" if status_before == "running" else status_before, error)
                 raise
             if cause := first_failure.exchange(run.folder, world, error):

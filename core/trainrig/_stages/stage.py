@@ -19,6 +19,7 @@ from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._data.pool import WorkersLost
 from trainrig._lightning.observer import Observer
+from trainrig._lightning.timing import timed
 from trainrig._lightning.tuners import already_tuned, tuned_values
 from trainrig._stages.branch import Branch
 from trainrig._stages.branch_optimizers import has_regrouped_ties
@@ -106,6 +107,7 @@ class TrainingStage(Observer, Client):
             is_first=self.plan.index == 0,
             initial_module_state=objects.initial_module_state,
             watch=objects.watch,
+            stopwatch=self.session.attempt.stopwatch,
         )
         saved = self.start.saved_fit(setup.module, self._fitted)
         if saved and self.branch:
@@ -125,7 +127,7 @@ class TrainingStage(Observer, Client):
     def train(self) -> None:
         self.session.loggers.steps_before = self.session.loggers.step = self.counters.steps_before
         try:
-            with self._tuners_off, self.fit.running():
+            with self._tuners_off, timed(self.trainer, self.session.attempt.stopwatch), self.fit.running():
                 self.setup.fit(self)
         except Exception as error:
             try:
@@ -140,6 +142,7 @@ class TrainingStage(Observer, Client):
         finally:
             self.session.signals.act_at_once()
             self.control.close()
+            self.session.attempt.training_ended()
             self.progress.close(self.counters.steps)
 
     # Before the first step.
@@ -196,6 +199,7 @@ class TrainingStage(Observer, Client):
         session.record.stage_started(self.plan.index, self.setup.batch_size, self.setup.accumulate, self._length.steps)
         if self.counters.run_step == 0 and not self.setup.hardware.shards:  # Rank 0 cannot run the model alone.
             session.loggers.log_graph(self.setup.module)
+        session.attempt.training_started(lambda: self.counters.run_step)
         session.signals.defer()
         self.setup.data.workers.has_unsaved_steps = self._has_unsaved_steps
         self.setup.data.workers.save_if_at_boundary = self._save_if_at_boundary
@@ -502,7 +506,12 @@ class TrainingStage(Observer, Client):
 
     @contextmanager
     def _saving(self) -> Iterator[dict[str, Any]]:
-        with self.trainer.profiler.profile("checkpoints"), self.session.signals.saving(), self.setup.saving() as more:
+        with (
+            self.session.attempt.stopwatch.during("checkpoint"),
+            self.trainer.profiler.profile("checkpoints"),
+            self.session.signals.saving(),
+            self.setup.saving() as more,
+        ):
             self.losses.settle()
             yield self.fit.save.lightnings_checkpoint() | more
 
@@ -533,7 +542,7 @@ class TrainingStage(Observer, Client):
     def _keep_scored_weights(self) -> None:
         if self.checkpointer.has_top_score and may_change_at_epoch_end((self.setup.module, *self.trainer.callbacks)):
             self.fit.save.note_score()
-            with self.setup.saving():
+            with self.session.attempt.stopwatch.during("checkpoint"), self.setup.saving():
                 self._scored = ScoredWeights(
                     self.fit.save.lightnings_checkpoint(), set(frozen_names(self.setup.module))
                 )

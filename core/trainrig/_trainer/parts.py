@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from lightning.pytorch import Trainer
 
+from trainrig._base.stopwatch import Stopwatch
 from trainrig._checkpoints.state import RankState
 from trainrig._lightning.boundaries import Loops
 from trainrig._ranks.world import World
@@ -105,6 +106,7 @@ class Fit:
     """Whether the model has not been trained before."""
     initial_module_state: InitialModuleState
     watch: Watch
+    stopwatch: Stopwatch
     loggers: Sequence[object] = ()
     """Those whose attributes are saved, since a library may keep its history there."""
     saves_only_to_resume: bool = False

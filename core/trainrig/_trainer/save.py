@@ -119,7 +119,7 @@ class Save:
 
     def _gathered(self, own: RankState, gather: Gather) -> list[RankState]:
         """A large tensor that all ranks have alike, such as a copy of the model's, is neither sent nor saved twice."""
-        world = self._objects.world
+        world, stopwatch = self._objects.world, self._objects.stopwatch
         if world.size == 1:
             return gather(own)
         large: dict[_Checksum, torch.Tensor] = {}
@@ -130,11 +130,13 @@ class Save:
             large[checksum := _checksum(tensor)] = tensor
             return checksum
 
-        sent = gather((_with_tensors(own, torch.Tensor, set_apart), set(large)))
-        if uneven := set().union(*(sums for _, sums in sent)) - set.intersection(*(sums for _, sums in sent)):
+        sent = gather((_with_tensors(own, torch.Tensor, set_apart), set(large), stopwatch.in_steps()))
+        states, sums, seconds = zip(*sent, strict=True)
+        stopwatch.compare(min(seconds))
+        if uneven := set().union(*sums) - set.intersection(*sums):
             for others in world.gather({key: large[key].cpu() for key in uneven & large.keys()}):
                 large = others | large
-        return [_with_tensors(state, _Checksum, large.__getitem__) for state, _ in sent]
+        return [_with_tensors(state, _Checksum, large.__getitem__) for state in states]
 
 
 def unkept_state(state: StageState, is_left_out: Callable[[str], bool] = lambda label: False) -> ConfigError | None:

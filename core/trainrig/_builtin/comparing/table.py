@@ -31,7 +31,6 @@ class _Row:
     metric: str | None
     score: Mean | None
     bars: str
-    step: int
 
     @property
     def is_latest(self) -> bool:
@@ -64,10 +63,9 @@ def _row(entry: Entry, metric: str | None) -> _Row:
     curve = Curve.of(entry, metric)
     points = list(curve.points.values())
     score = entry.score(curve.metric) if curve.metric else None
-    is_ahead = entry.status in ("running", "interrupted") and not entry.first.record.best and not entry.is_mean
-    if points and (score is None or is_ahead):
+    if points and score is None:
         score = points[-1]
-    return _Row(entry, curve.metric, score, _sparkline([each.value for each in points]), curve.last_step)
+    return _Row(entry, curve.metric, score, _sparkline([each.value for each in points]))
 
 
 def _wide(rows: Sequence[_Row], base: Path, keys: dict[Path, list[str]]) -> list[list[str]]:
@@ -133,11 +131,11 @@ def _progress(row: _Row) -> str:
         count = "1 run" if len(entry.runs) == 1 else f"{len(entry.runs)} runs"
         return (f"{len(entry.counted)} of " if entry.status != "finished" else "") + count
     if record.status == "finished" or not record.stages:
-        return str(row.step)
+        return str(record.step)
     index = next((i for i, stage in enumerate(record.stages) if stage.ended_by is None), len(record.stages) - 1)
     stage, before = record.stages[index], sum(each.steps for each in record.stages[:index])
     label = f"{stage.name}: " if len(record.stages) > 1 else ""
-    return f"{label}{row.step - before}" + (f"/{stage.total_steps}" if stage.total_steps else "")
+    return f"{label}{record.step - before}" + (f"/{stage.total_steps}" if stage.total_steps else "")
 
 
 def _age(entry: Entry) -> str:

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import time
 
 from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import notice
@@ -38,6 +39,7 @@ class RunRequest:
     profiles: bool = False
     end_told: Path | None = None
     """A file that rank 0 makes once the listeners have heard how the run ended."""
+    asked_at: float = field(default_factory=time)
 
     @property
     def is_check(self) -> bool:

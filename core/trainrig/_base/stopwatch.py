@@ -1,0 +1,65 @@
+"""Gives each moment of a training process to one cause."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import time  # Bound now: a test of the user's that mocks the clock must not see our calls.
+
+TIME_CAUSES = ("start", "data", "compute", "validation", "checkpoint", "waiting", "redone", "down", "other")
+
+
+class Stopwatch:
+    """The training thread switches it, twice in a step. Any thread may read it."""
+
+    def __init__(self, since: float) -> None:
+        self.repeats: Callable[[], bool] | None = None
+        """Whether the next step is one that an earlier attempt took and lost. Until it is not, all time is `redone`."""
+        self.cause = self._account = "start"
+        self._seconds, self._since = dict.fromkeys(TIME_CAUSES, 0.0), since
+        self._is_starting = True
+        self._compared = (0.0, 0.0)
+
+    def switch(self, cause: str) -> None:
+        if self._is_starting:  # A sanity check and a tuner's probes are part of the start.
+            return
+        if self.repeats and cause == "data" and not self.repeats():
+            self.repeats = None
+        now = time()
+        if now > self._since:  # The clock may have been set back.
+            self._seconds[self._account] += now - self._since
+        self._since, self.cause, self._account = now, cause, "redone" if self.repeats else cause
+
+    @contextmanager
+    def during(self, cause: str) -> Iterator[None]:
+        before = self.cause
+        self.switch(cause)
+        try:
+            yield
+        finally:
+            self.switch(before)
+
+    def begin_setup(self) -> None:
+        self.switch("start")
+        self._is_starting = True
+
+    def end_setup(self) -> None:
+        self._is_starting, self._compared = False, (self._seconds["compute"], self._seconds["waiting"])
+        self.switch("other")
+
+    def read(self) -> dict[str, float]:
+        seconds, account, since = {**self._seconds}, self._account, self._since
+        seconds[account] += max(time() - since, 0.0)
+        return seconds
+
+    def in_steps(self) -> float:
+        """The seconds of compute and waiting since the ranks last compared theirs."""
+        return self._seconds["compute"] + self._seconds["waiting"] - sum(self._compared)
+
+    def compare(self, least: float) -> None:
+        """DDP waits for the other ranks within the backward pass, where that cannot be timed.
+
+        But the rank that the others wait for has the `least` time in its steps, so the rest of ours was waiting.
+        """
+        seconds = self._seconds
+        unseen = max(seconds["compute"] - self._compared[0] - least, 0.0)
+        seconds.update(compute=seconds["compute"] - unseen, waiting=seconds["waiting"] + unseen)
+        self._compared = seconds["compute"], seconds["waiting"]

@@ -1,0 +1,54 @@
+"""Shows where a run stands, once or until it ends."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.text import Text
+
+from trainrig import Run, console
+from trainrig._builtin.status.facts import Curve, facts_of
+from trainrig._builtin.status.screen import lines_of
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+_SECONDS_BETWEEN_LOG_ENTRIES = 30.0
+
+
+def status(
+    run: Annotated[Path, typer.Argument(help="A run's folder, or that of its name for the newest version.")],
+    watch: Annotated[bool, typer.Option("--watch", help="Follow it until it ends, with a curve.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON. With --watch, a line at a time.")] = False,
+) -> None:
+    """Show how far a run has come, and where its time went."""
+    opened, screen = Run.open(run), console()
+    redraws = watch and not as_json and screen.is_terminal and not screen.is_dumb_terminal
+    drawn, shown_at = 0, -math.inf
+    while True:
+        began = time.monotonic()
+        facts, curve = facts_of(opened)
+        is_last = not watch or facts["status"] != "running"
+        if as_json:
+            print(json.dumps(facts, indent=None if watch else 2, allow_nan=False), flush=True)
+        elif redraws or is_last or began - shown_at >= _SECONDS_BETWEEN_LOG_ENTRIES:
+            drawn, shown_at = _draw(facts, curve if watch else None, drawn, redraws=redraws, is_last=is_last), began
+        if is_last:
+            return
+        time.sleep(max(_SECONDS_BETWEEN_LOOKS, 5 * (time.monotonic() - began)))  # A long history is slow to read.
+
+
+def _draw(facts: dict[str, Any], curve: Curve | None, drawn: int, *, redraws: bool, is_last: bool) -> int:
+    """Over the `drawn` lines of the time before. The cursor stays visible, as Ctrl-C ends the command at once."""
+    screen = console()
+    height = screen.height - 1 if redraws else None
+    lines = lines_of(facts, curve, screen.width - 1, height, is_ascii=screen.options.ascii_only)
+    with screen.capture() as styled:
+        screen.print(Text("\n").join(lines), soft_wrap=True)
+    if redraws:
+        up = f"\r\x1b[{drawn}A" if drawn else ""
+        print(up + styled.get().replace("\n", "\x1b[K\n") + "\x1b[J", end="", flush=True)
+    else:
+        print(styled.get(), end="" if is_last else "\n", flush=True)
+    return len(lines)

@@ -1,0 +1,50 @@
+"""Tells a stopwatch what any Trainer's fit is doing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from trainrig._base.stopwatch import Stopwatch
+from trainrig._lightning.interception import intercepted
+from trainrig._registry.contracts import FinishesGradients
+
+
+@contextmanager
+def timed(trainer: Trainer, stopwatch: Stopwatch) -> Iterator[None]:
+    """Around the fit. A step's logging counts as compute, since that is where the host waits for a device."""
+    epoch, switch = trainer.fit_loop.epoch_loop, stopwatch.switch
+
+    def before_fetch(stock: Callable[[], None]) -> None:
+        switch("data")
+        stock()
+
+    def after_fetch(stock: Callable[[], None]) -> None:
+        stock()
+        switch("compute")
+
+    def during(cause: str, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        before = stopwatch.cause
+        switch(cause)
+        try:
+            return stock(*given, **named)
+        finally:
+            switch(before)
+
+    handlers: list[tuple[object, str, Callable[..., Any]]] = [
+        (epoch, "run", partial(during, "data")),  # It begins by starting the loaders.
+        (epoch, "_on_before_fetch", before_fetch),
+        (epoch, "_on_after_fetch", after_fetch),
+        (epoch.val_loop, "run", partial(during, "validation")),
+        (trainer, "save_checkpoint", partial(during, "checkpoint")),
+    ]
+    if trainer.world_size > 1 and isinstance(trainer.strategy, FinishesGradients):
+        handlers.append((trainer.strategy, "finish_gradients", partial(during, "waiting")))
+    stopwatch.begin_setup()
+    with ExitStack() as undo:
+        undo.callback(stopwatch.end_setup)
+        for thing, name, handler in handlers:
+            undo.enter_context(intercepted(thing, name, handler))
+        yield
