@@ -115,4 +115,5 @@ def trainrig_commands() -> list[Command]:
         Command("runs", f"{_HERE}.comparing.command:runs", "List and compare the runs in a folder."),
         Command("status", f"{_HERE}.status.command:status", "Show how far a run has come, and where its time went."),
         Command("control", f"{_HERE}.control:control", "Have a live run save, validate, stop or profile."),
+        Command("clean", f"{_HERE}.cleaning.command:clean", "Show which files of the runs can go, or delete them."),
     ]

@@ -25,7 +25,7 @@ def control(
 ) -> None:
     """Have a live run save, validate, stop or profile, and wait for its answer."""
     opened = Run.open(run)
-    if not as_json and opened.status == "running":
+    if not as_json and opened.is_live:
         say(f"Asking {opened.folder} to {action}. It acts between two steps.", stderr=True)
     answer = opened.request(action.value, steps=steps, timeout=timeout)
     if as_json:

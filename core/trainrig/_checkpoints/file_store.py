@@ -14,6 +14,7 @@ import torch
 
 from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import notice
+from trainrig._checkpoints.inventory import damage_in
 from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Damaged, Destination
 from trainrig._folder.atomic import PARTIAL, replace, staged, sync_folder
 
@@ -76,16 +77,7 @@ class FileStore:
             raise Damaged(f"{path} is damaged, or is no checkpoint: {reason}.") from None
 
     def damage(self, path: Path) -> str | None:
-        """torch does not check an archive's checksums."""
-        try:
-            with zipfile.ZipFile(path) as archive:
-                # torch reads nothing for an entry that is marked as a folder, and leaves its tensor unset.
-                hollow = [each.filename for each in archive.infolist() if each.external_attr & 0x10 and each.file_size]
-                has_checksums = any(each.CRC for each in archive.infolist())  # torch can be told to leave them out.
-                bad = hollow[0] if hollow else archive.testzip() if has_checksums else None
-        except Exception as error:  # Each of the decompressors has errors of its own.
-            return f"it is cut short or overwritten ({error})"
-        return None if bad is None else f"{bad} fails its checksum"
+        return damage_in(path)
 
     def copy(self, source: Path, target: Path) -> None:
         _duplicate(source, target, link=False)

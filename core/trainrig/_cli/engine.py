@@ -122,7 +122,7 @@ class Engine:
                 return Run(self._launch(replace(request, end_told=told)), self._plan.tree)
             except Exception as error:
                 if told and not told.exists() and (existing_world() or World()).is_rank_zero:
-                    tell_listeners(self._plan, request and request.folder(), error)
+                    tell_listeners(self._plan, request.folder() if request else None, error)
                 raise
 
     def destination(self, resume: bool = False, *, parent: Run | str | os.PathLike[str] | None = None) -> Path:

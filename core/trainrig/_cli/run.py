@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from trainrig._base.errors import ConfigError, suggest
 from trainrig._base.terminal import notice
+from trainrig._checkpoints.inventory import SavedCheckpoint, own_checkpoint
 from trainrig._config.runs.config_file import read_config
 from trainrig._config.runs.evaluation_plan import Job, Override, evaluation_plan
 from trainrig._config.runs.parent import parent_of
@@ -18,7 +19,7 @@ from trainrig._folder.attempts import read_attempts
 from trainrig._folder.checkpoint_choice import CheckpointName, choose_checkpoint
 from trainrig._folder.folder import caught_up, current_record, has_just_ended_here, id_of, readable_runs, run_at
 from trainrig._folder.history import read_history
-from trainrig._folder.locks import locked
+from trainrig._folder.locks import is_locked, locked
 from trainrig._folder.outputs import is_replaceable, refuse_own_file
 from trainrig._folder.record import read_record, record_if_any
 from trainrig._folder.requests import PROFILED_STEPS, Action, ask
@@ -62,6 +63,11 @@ class Run:
     def status(self) -> str:
         """running, finished, interrupted or failed."""
         return current_record(self._own_folder).status
+
+    @property
+    def is_live(self) -> bool:
+        """Whether a process has the run. Unlike `status`, it covers a resume that has yet to take a step."""
+        return is_locked(self._own_folder)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -110,6 +116,15 @@ class Run:
     def attempts(self) -> list[dict[str, Any]]:
         """Each process that has trained the run: its `status`, its steps, and its `seconds` by cause."""
         return [each.model_dump() for each in read_attempts(self._own_folder)]
+
+    def checkpoints(self) -> list[SavedCheckpoint]:
+        """The files in checkpoints/ that show that this run wrote them, with their `stage` and `step`. Not shards."""
+        record, files = read_record(self._own_folder), sorted(self.folder.glob("checkpoints/*.ckpt"))
+        return [found for file in files if (found := own_checkpoint(file, record))]
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Within the block nothing can train the run, so its files may be changed. A live one raises `ConfigError`."""
+        return locked(self._own_folder)
 
     def request(self, action: Action, *, steps: int | None = None, timeout: float | None = None) -> dict[str, Any]:
         """Have the live run `save`, `validate`, `stop`, or `profile` so many `steps`, and wait for its answer.

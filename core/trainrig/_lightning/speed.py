@@ -49,7 +49,8 @@ def speed_up(trainer: ObservedTrainer) -> None:
 def whole_step(trainer: Any) -> Iterator[None]:
     """For a profiler that joins a running fit. The short way through a step would tell it of too few parts."""
     loop = trainer.fit_loop.epoch_loop.automatic_optimization
-    if is_short := type(loop) is _AutomaticOptimization:
+    is_short = type(loop) is _AutomaticOptimization
+    if is_short:
         loop.__class__ = AutomaticOptimization
     try:
         yield

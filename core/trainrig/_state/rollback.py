@@ -23,7 +23,7 @@ _MOST_ITEMS, _MOST_BYTES = 100_000, 2**24
 
 
 @contextmanager
-def rolled_back(roots: Iterable[object], apart: Iterable[object] = ()) -> Iterator[None]:
+def rolled_back(roots: Iterable[Any], apart: Iterable[object] = ()) -> Iterator[None]:
     """Whatever the block changes in these objects, or in any that they hold, is undone. Tensors wait on the host."""
     waiting = deque((each, False, True) for each in roots)
     seen = {id(each): each for each in apart}
