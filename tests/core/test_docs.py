@@ -34,5 +34,7 @@ def test_links_lead_somewhere_and_yaml_snippets_are_valid_configs(page, tmp_path
 
 
 def test_every_public_name_is_documented():
-    manual = (REPO / "docs/reference/api.md").read_text() + (REPO / "docs/reference/plugins.md").read_text()
-    assert [name for name in (*trainrig.__all__, *testing.__all__) if not re.search(rf"\b{name}\b", manual)] == []
+    manual = (REPO / "docs/reference/api.md").read_text(encoding="utf-8")
+    described = re.findall(r"^### (\w+)\n\n\S", manual, re.MULTILINE)
+    described += re.findall(r"^- `(\w+)[^`]*`: \S", manual, re.MULTILINE)
+    assert {*trainrig.__all__, *trainrig._ON_FIRST_USE, *testing.__all__} - set(described) == set()

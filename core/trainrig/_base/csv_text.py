@@ -2,5 +2,5 @@
 
 
 def csv_text(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """The text for a cell of a CSV file, so that no spreadsheet runs it as a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

@@ -68,7 +68,10 @@ class ConfigError(_Explained):
 
 
 class RunFailed(_Explained):
-    """The run cannot go on, for a reason that the message gives in full."""
+    """The run cannot go on, for a reason that the message gives in full.
+
+    For example: a NaN loss, a failed write, a stall, or another rank's failure with its traceback.
+    """
 
     def __str__(self) -> str:
         return hide_secrets(super().__str__())
@@ -79,9 +82,10 @@ class NotExact(RunFailed):
 
 
 class Interrupted(BaseException):
-    """A signal stopped the run, and every step taken is in a checkpoint.
+    """A signal stopped the run, and every step taken is in a checkpoint. It has `signum`, `folder` and `step`.
 
-    Like KeyboardInterrupt it is no Exception, so that a sweep's `except Exception` does not carry on.
+    Like KeyboardInterrupt it is no Exception, so that a sweep's `except Exception` does not carry on. A second signal
+    raises it without saving, and a second Ctrl-C raises KeyboardInterrupt.
     """
 
     def __init__(self, signum: int, folder: str | None = None, step: int = 0) -> None:
@@ -193,6 +197,7 @@ def dotted(path: Iterable[object]) -> str:
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:
+    """The names for a message, cut short after `most`."""
     words = [str(name) for name in names]
     rest = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest

@@ -146,7 +146,10 @@ def with_variables(key: object, recorded: str) -> str:
 
 
 def hide_secrets(text: str) -> str:
-    """Call this before the text is cut or escaped, which could leave a part that is not recognised."""
+    """The text without the secrets that this process has met. Use it on whatever you send elsewhere.
+
+    Call it before the text is cut or escaped, which could leave a part that is not recognised.
+    """
     return pattern_for(_known).sub(HIDDEN, text)
 
 

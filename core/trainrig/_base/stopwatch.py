@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from time import time  # Bound now: a test of the user's that mocks the clock must not see our calls.
 
 TIME_CAUSES = ("start", "data", "compute", "validation", "checkpoint", "waiting", "redone", "down", "other")
+"""What a run's time is counted under: the keys of an attempt's `seconds`."""
 
 
 class Stopwatch:

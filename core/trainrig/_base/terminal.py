@@ -25,10 +25,12 @@ _log = logging.getLogger("trainrig")
 
 
 def printable(text: object) -> str:
+    """The text without secrets or control codes."""
     return _CONTROL.sub(lambda match: repr(match.group())[1:-1], hide_secrets(str(text)))
 
 
 def console(stderr: bool = False) -> "Console":
+    """rich's console, with markup off."""
     from rich.console import Console
 
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, force_jupyter=False)
@@ -38,6 +40,7 @@ def console(stderr: bool = False) -> "Console":
 
 
 def say(text: object, *, style: str = "", stderr: bool = False) -> None:
+    """Print a line. Secrets, markup and control codes do not get through."""
     from rich.text import Text
 
     console(stderr).print(Text(printable(text), style), soft_wrap=True)

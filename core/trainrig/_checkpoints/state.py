@@ -1,4 +1,4 @@
-"""The section that the engine adds to Lightning's checkpoint. docs/reference/resume.md describes each field."""
+"""The section that the engine adds to Lightning's checkpoint."""
 
 import re
 from collections.abc import Mapping
@@ -18,11 +18,18 @@ T = TypeVar("T", "RankState", "StageState")
 
 @dataclass(frozen=True, kw_only=True)
 class RankState:
+    """An entry of `ranks` in a checkpoint."""
+
     rng: State
     epoch_rng: State | None
     """The generators as the epoch found them, for running its start hooks again."""
     feeds: list[Mapping[str, Any]]
+    """Where each loader stands."""
     module: State
+    """The state outside the `state_dict`. `observed` has the attributes as plain values and tensors.
+
+    `before_hooks` and `as_scored` have them at earlier moments.
+    """
     sums: State
     losses: list[float] = field(default_factory=list)
     components: State = field(default_factory=dict)
@@ -58,7 +65,7 @@ class BranchNote:
 
 @dataclass(frozen=True, kw_only=True)
 class StageState:
-    """Fields with a default are absent from older checkpoints."""
+    """The key `trainrig` of a checkpoint. Fields with a default are absent from older checkpoints."""
 
     stage: int
     step: int
@@ -66,17 +73,21 @@ class StageState:
     position: int | None
     """Batches of the epoch that are done. None between epochs."""
     resumable: bool
+    """False for a top score inside an accumulation window, or whose weights an epoch-end hook then changed."""
     should_stop: bool
     stages: list[StageRecord]
     hardware: dict[str, Any]
     ranking: State
     schedules: State | None
     optimized: list[list[str | None]]
+    """The parameter's name at each index of each optimizer's state."""
     metrics: dict[str, float]
     ranks: list[RankState]
     strict_loading: bool = True
     tuned: dict[str, Any] | None = None
+    """What Lightning's tuners have found."""
     skipped_steps: int = 0
+    """Those that `on_nan: skip` has dropped."""
     end_reason: str | None = None
     """Why a plugin has ended the whole run."""
     closed_with: str | None = None
@@ -84,6 +95,7 @@ class StageState:
     callbacks_before_closing: State | None = None
     """The states that a closing validation has changed, as they were before it."""
     length: State | None = None
+    """What the stage's length was computed from."""
     history: State | None = None
     """How far metrics.jsonl had come."""
     run: State | None = None
@@ -91,6 +103,7 @@ class StageState:
     built_as: State | None = None
     """The optimizers' settings as they were built."""
     branch: BranchNote | None = None
+    """In a branch's first checkpoint, what is yet to be fitted to its config."""
     script: State | None = None
     """What only an attached Trainer saves."""
     format: int = field(default=FORMAT)

@@ -35,9 +35,11 @@ _CHECK_IMPORTS = "trainrig._stages.run:check_imports"
 
 
 class Engine:
-    """Resolves a config into a plan, and launches it.
+    """Resolves a config into a plan, and launches it. It can be pickled, with cloudpickle if it holds live objects.
 
-    `_stages/run.py` shows what each rank then does.
+    It raises, and never exits. Your own exceptions are raised again as they are. A run puts signal handlers,
+    generators, `sys.path` and torch's flags back as it found them. Your modules stay imported, and under torchrun or
+    SLURM the process group stays up for the next run.
     """
 
     def __init__(self, layers: Layers, like: "Engine | None" = None) -> None:
@@ -51,7 +53,12 @@ class Engine:
 
     @classmethod
     def from_config(cls, config: Source, *overrides: Source) -> "Engine":
-        """Merge files, mappings and `key.path=value` overrides, and check the result. Raises `ConfigError`."""
+        """Merge files, mappings and `key.path=value` overrides, and check the result. Raises `ConfigError`.
+
+        A mapping's slots may hold live objects, classes and factories. A run records a live object's hyperparameters,
+        constructor arguments, parameters' shapes and data sizes, and a resume refuses a difference. Secrets, variables'
+        values, long texts, paths, devices, workers, lengths and what training has changed are not compared.
+        """
         return cls(read_layers([config, *overrides]))
 
     @staticmethod
@@ -126,7 +133,7 @@ class Engine:
                 raise
 
     def destination(self, resume: bool = False, *, parent: Run | str | os.PathLike[str] | None = None) -> Path:
-        """The folder that `train` would use now. Nothing is written."""
+        """The folder that `train` would use now. It refuses a resume that the run rules out, and writes nothing."""
         source = parent.folder if isinstance(parent, Run) else parent
         return destination(self._plan, request_run(self._plan, resume=resume, branch_of=source))
 
@@ -152,7 +159,10 @@ class Engine:
         freeze(self._layers, self._plan, root, opened)
 
     def verify(self) -> None:
-        """Train a few steps unbroken and interrupted, and compare. Raises `RunFailed` with what differs and the fix."""
+        """Train a few steps unbroken and interrupted, and compare. Raises `RunFailed` with what differs and the fix.
+
+        Live objects are copied for each of these runs, except map-style data sets.
+        """
         if problem := launch(self._seeded_plan(), "trainrig._stages.verification.verify:verify"):
             raise NotExact(problem)
 

@@ -25,6 +25,8 @@ _SUBMITTED = "submitted"
 
 @dataclass(frozen=True)
 class ListedRun:
+    """A run as `engine runs` sees it."""
+
     folder: Path
     record: RunRecord
     """run.json, with its keys as attributes. Its `step` and `metrics` are the newest, also between two saves."""
@@ -47,7 +49,7 @@ class ListedRun:
 
 
 def listed_runs(work_dir: str | Path = "runs") -> list[ListedRun]:
-    """With those that wait in a queue."""
+    """The runs in a folder, with those that wait in a queue."""
     work_dir = Path(work_dir).resolve()
     found, records = [], dict(readable_runs(work_dir))
     records |= {each: _record_of_submitted(each) for each in reserved_under(work_dir)}

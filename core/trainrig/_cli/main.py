@@ -45,7 +45,7 @@ Kind = Annotated[str | None, typer.Option(help=f"One of: {', '.join(ALL_KINDS)}.
 
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Write a starter project. Its config.yaml and model.py train as they are."""
+    """Write a starter project. Its config.yaml and model.py train as they are, with scikit-learn installed."""
     from trainrig._cli.scaffold import write_starter
 
     write_starter(folder)
@@ -57,7 +57,10 @@ def train(
         list[str] | None, typer.Argument(metavar="CONFIG... [KEY=VALUE...]", help="Later ones win.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the newest run, if there is one.")] = False,
-    check: Annotated[bool, typer.Option("--check", help="Run a few batches of every stage. Keep nothing.")] = False,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Run three steps and a short validation of every stage. Log and keep nothing."),
+    ] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Show where a step's time goes.")] = False,
     parent: Annotated[
         Path | None,
@@ -104,7 +107,8 @@ def run(
 ) -> None:
     """Run a Lightning script, unedited, so that it can be resumed exactly.
 
-    The keys are name, work_dir, version, checkpoint, stall_seconds, callbacks, loggers, plugins and plugins' sections.
+    The keys are name, work_dir, version, checkpoint, stall_seconds, callbacks, loggers, strategy, sampler, schedulers,
+    plugins, required_plugins and plugins' sections.
     """
     # This only gives the help. `main` hands the words on unparsed, since most of them are the script's.
 

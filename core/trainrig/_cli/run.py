@@ -33,6 +33,8 @@ _OUTPUT_SUFFIXES = (".pt", ".npy", ".csv", ".json", ".jsonl")
 
 
 class Run:
+    """A run on disk, at `folder`. It raises if another run has taken that path since it was opened."""
+
     def __init__(self, folder: Path, tree: Node | None = None) -> None:
         """Use `Run.open`."""
         self.folder = folder
@@ -61,7 +63,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """running, finished, interrupted or failed."""
+        """running, finished, interrupted or failed. A run that was killed counts as interrupted."""
         return current_record(self._own_folder).status
 
     @property

@@ -264,3 +264,4 @@ def sections_in(recorded: Mapping[str, T]) -> dict[str, T]:
 
 
 CONFIG_KEYS = frozenset(ConfigKeys.model_fields)
+"""The top-level keys that are no plugin's section."""

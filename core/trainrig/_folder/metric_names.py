@@ -26,7 +26,7 @@ _TURNS_PREVIOUS = re.compile(r"drop|gap|diff(erence)?|delta|change|gain|reductio
 
 
 def mode_by_name(name: str) -> Mode | None:
-    """None for a name that says neither direction, or both."""
+    """`min` or `max`, or None for a name that says neither direction, or both."""
     words = list(_words(name))
 
     def places(pattern: re.Pattern[str]) -> list[int]:

@@ -22,7 +22,7 @@ _STILL_TO_COME = (record.FILE, history.FILE, attempts.FILE, "metrics.csv", RANKI
 
 
 def refuse_own_file(file: Path, flag: str) -> None:
-    """Loggers, callbacks and plugins keep files in a run too, so any that is there counts as the run's."""
+    """Raise if the file belongs to a run. Loggers and plugins keep files there too, so any that exists counts."""
     for place in dict.fromkeys((file.parent.resolve() / file.name, file.resolve())):
         if holder := _holder_of(place):
             name = place.relative_to(holder)

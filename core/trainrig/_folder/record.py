@@ -35,6 +35,8 @@ class KeptScore(_Section):
 
 
 class StageRecord(_Section):
+    """An entry of `stages` in run.json."""
+
     name: str
     batch_size: int | None = None
     accumulate: int = 1
@@ -43,6 +45,7 @@ class StageRecord(_Section):
     total_steps: int | None = None
     epochs: int = 0
     ended_by: str | None = None
+    """`max_epochs`, `max_steps`, `early stop` or a plugin's reason."""
     changes: dict[str, Any] | None = None
     """What `prepare` returned."""
     start_from: str | None = None
@@ -81,6 +84,11 @@ class RequestedStop(_Section):
 
 
 class RunRecord(_Section):
+    """The keys of run.json. Those with a default may be absent from older runs.
+
+    A script's run also has `script`: its arguments, seeds, loggers' versions and tuners' findings.
+    """
+
     format: int = FORMAT
     name: str
     id: str
@@ -92,21 +100,27 @@ class RunRecord(_Section):
     inode: int | None = None
     """Of the folder, which keeps it when it is moved, unlike a copy."""
     status: Status = "running"
+    """A killed run still says `running` here. `engine runs` and `Run.status` see that it is `interrupted`."""
     error: str | None = None
     requested_stop: RequestedStop | None = None
     """From a stop by `engine control` until the run trains again."""
     seed: int
     step: int = 0
     saved_step: int = 0
+    """That of the newest checkpoint on disk. After a kill, last.ckpt may be a few seconds newer."""
     metrics: dict[str, float] = {}
+    """The latest value of each."""
     modes: dict[str, str] = {}
     """min or max, for each metric whose direction the config or the metric itself has given."""
     best: Best | None = None
+    """The `monitor`, `mode`, `value`, `stage` and `step` of best.ckpt, once that is on disk."""
     parent: Parent | None = None
+    """For a branch: the `folder`, `id`, `checkpoint` and `step` that it started from."""
     parent_fingerprint: str | None = None
     """Of the checkpoint that it has branched from."""
     stages: list[StageRecord] = []
     hardware: dict[str, Any] = {}
+    """What it last ran on, like `versions`, `plugins` and `git_commit`."""
     versions: dict[str, str] = {}
     plugins: dict[str, str | None] = {}
     components: list[Usage] = []
@@ -114,10 +128,11 @@ class RunRecord(_Section):
     """By plugin and file, for those that have given a component."""
     git_commit: str | None = None
     job: Job | None = None
-    """The SLURM job that trained it last."""
+    """The `id` and `array_task` of the SLURM job that trained it last."""
     source_root: str | None = None
     """The folder that source/ is a partial copy of."""
     live_objects: list[str] = []
+    """The keys that held live Python objects."""
     config_checksum: str | None = None
     source_checksums: dict[str, str] = {}
 

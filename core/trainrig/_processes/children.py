@@ -18,6 +18,9 @@ class ChildProcess(subprocess.Popen[bytes]):
     """Runs `python -m module *arguments`, for a module that calls `connect_to_parent`. A `with` block closes it.
 
     The child has a session of its own, so the terminal's Ctrl-C reaches only the parent, which decides what to send on.
+
+    It is a `subprocess.Popen`, whose `connection` is a multiprocessing connection. It does not work on Windows, and nor
+    do `kill_process_group` and `forks_can_use_devices`.
     """
 
     def __init__(

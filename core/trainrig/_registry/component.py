@@ -54,7 +54,10 @@ def _takes_flag(annotation: Any) -> bool:
 
 @dataclass(frozen=True)
 class Component:
-    """Names an implementation by import path, so that listing it imports nothing heavy."""
+    """Names an implementation by import path, so that listing it imports nothing heavy.
+
+    A model, loss, metric or data set takes only `aliases`, `callbacks`, `requires` and `prepare` of the keyword fields.
+    """
 
     name: str
     target: str
@@ -64,25 +67,42 @@ class Component:
     summary: str = ""
     _: KW_ONLY
     aliases: Sequence[str] = ()
-    """Its earlier names. Configs and runs that use one keep working."""
+    """Its earlier names. Configs and runs that use one keep working, unless another component has that name."""
     callbacks: Sequence[str] = ()
-    """Callbacks that it cannot work without, by name or import path. Each is added unless the config has it."""
+    """Callbacks that it cannot work without, by name or import path. Each is added unless the config has it.
+
+    Not for a strategy or optimizer that the engine may choose by itself.
+    """
     requires: Sequence[str] = ()
     """Modules without which the component is unavailable."""
     default: bool = False
-    """Used when the config names none of its kind. Refused for a model, loss, metric or data set."""
+    """Used when the config names none of its kind, or for a strategy with a launcher, on several processes.
+
+    A plugin's goes before the core's. Two default strategies, optimizers or samplers are an error.
+    """
     order: int = 0
     """Callbacks run from low to high, and in the config's order where equal."""
     interval: Literal["step", "epoch"] = "epoch"
     """A scheduler's default interval."""
     prepare: str | None = None
-    """`function(stage, options) -> StageChanges | None`, called before a stage that uses the component is built."""
+    """`function(stage, options) -> StageChanges | None`, called before a stage that uses the component is built.
+
+    It is called on every rank, once for each slot that names the component.
+    """
     device: str | None = None
     """A strategy's `Device` subclass. Without it, the strategy runs on cpu, cuda and mps."""
     launcher: str | None = None
-    """A strategy's `function(job)`, which starts or joins its processes."""
+    """A strategy's `function(job)`, which starts or joins its processes.
+
+    If `job.rank` is None, it starts `job.processes` of them, with RANK, LOCAL_RANK and WORLD_SIZE set. Each rank brings
+    up torch's default group and calls `job.run()`.
+    """
     store: str | None = None
-    """For a strategy that shards the model: `function(files) -> CheckpointStore`, given the store of whole files."""
+    """For a strategy that shards the model: `function(files) -> CheckpointStore`, given the store of whole files.
+
+    A file with the strategy's name under `trainrig_store` is read through it, whatever the reader's strategy. Each
+    stage then gets a new model. The LightningModule around a plain module has that as `plain_model`.
+    """
     construct: str | None = None
     """A strategy's `function(build, options) -> model`, which calls `build()` to construct the model on each rank."""
     every_rank: bool = False
@@ -131,7 +151,11 @@ class Command:
 
 @dataclass(frozen=True)
 class Section:
-    """A top-level key of the config. It is checked and recorded with the rest, and is free to change on resume."""
+    """A top-level key of the config. It is checked and recorded with the rest, and is free to change on resume.
+
+    It cannot stand in a stage, and a run can be evaluated without the plugin. A `Path` in it starts from the config's
+    folder.
+    """
 
     name: str
     options: type[Options]

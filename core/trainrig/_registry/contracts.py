@@ -38,7 +38,10 @@ class RunInfo:
     monitor: str | None = None
     """The metric that picks the best checkpoint."""
     purpose: Purpose = "train"
-    """For `check`, `trial` and `verify`, the name, the version and the id are those of no real run."""
+    """`train`, `evaluate`, `check` (also a later stage's rehearsal), `trial` (a finder's) or `verify`.
+
+    For the last three, the name, the version and the id are those of no real run.
+    """
 
 
 def stand_in(run: RunInfo, purpose: Purpose, own_id: str | None = None) -> RunInfo:

@@ -15,6 +15,7 @@ API_VERSION = 1
 
 hookspec = pluggy.HookspecMarker("trainrig")
 hookimpl = pluggy.HookimplMarker("trainrig")
+"""pluggy's marker for a function that implements a hook."""
 
 COMMANDS, SECTIONS = "trainrig_commands", "trainrig_sections"
 RECORD_TYPES: dict[str, type] = {kind.hook: Component for kind in KINDS.values()}
@@ -40,19 +41,29 @@ def trainrig_strategies() -> list[Component]:
 
 @hookspec
 def trainrig_loggers() -> list[Component]:
-    """Components whose targets return a Lightning `Logger`."""
+    """Components whose targets return a Lightning `Logger`.
+
+    One with `log_image(key, images, step)` gets PIL images. One with `follow_run_step(current)` gets a function that
+    gives the run's step, for values on another axis.
+    """
     return []
 
 
 @hookspec
 def trainrig_samplers() -> list[Component]:
-    """Components whose targets return a torch sampler or batch sampler."""
+    """Components whose targets return a torch sampler or batch sampler.
+
+    `model` is the user's own, as it trains. In a script, a sampler that takes it is drawn whole as each epoch begins.
+    """
     return []
 
 
 @hookspec
 def trainrig_schedulers() -> list[Component]:
-    """Components whose targets return a torch `LRScheduler`."""
+    """Components whose targets return a torch `LRScheduler`.
+
+    `total_steps` spans its `begin` and `end`. That and `steps_per_epoch` are None for data without a length.
+    """
     return []
 
 
@@ -106,13 +117,20 @@ def trainrig_sections() -> list[Section]:
 
 @hookspec
 def trainrig_hookspecs() -> list[Any]:
-    """The plugin's own hooks, as functions with no body. Other plugins implement them, and `call_hook` calls them."""
+    """The plugin's own hooks, as functions with no body. Other plugins implement them, and `call_hook` calls them.
+
+    It may also return a module or class that holds them. Their names start with `trainrig_`.
+    """
     return []
 
 
 @hookspec
 def trainrig_check_config(config: dict[str, Any]) -> str | None:
-    """Before a run has a folder, with its resolved config. A text that is returned refuses the run."""
+    """Before a run has a folder, with its resolved config. A text that is returned refuses the run.
+
+    It runs without torch, also for `engine config` and with a script's settings, but not for evaluations. A resume is
+    excused from a text that the run's recorded config gets too, so a new rule never strands a run.
+    """
 
 
 @hookspec
@@ -127,7 +145,10 @@ def trainrig_stage_started(run: RunInfo, stage: str) -> None:
 
 @hookspec
 def trainrig_metrics_logged(run: RunInfo, row: dict[str, Any]) -> str | None:
-    """With each row of metrics.jsonl. A reason that is returned ends the whole run, saved and finished."""
+    """With each row of metrics.jsonl. A reason that is returned ends the whole run, saved and finished.
+
+    The reason must be a text, and is recorded as `ended_by`. The last weights are not validated again.
+    """
 
 
 @hookspec
@@ -137,12 +158,20 @@ def trainrig_checkpoint_saved(run: RunInfo, path: Path, step: int) -> None:
 
 @hookspec
 def trainrig_run_ended(run: RunInfo, status: str, error: BaseException | None) -> None:
-    """After run.json has the status: finished, interrupted or failed."""
+    """After run.json has the status: finished, interrupted or failed.
+
+    SIGKILL fires nothing. An `error` that holds a secret is a stand-in of the same kind, with that hidden and no
+    causes. On a single rank, a listener may call `Run.open(run.folder).test()` here.
+    """
 
 
 @hookspec
 def trainrig_job_states(folders: list[Path]) -> dict[Path, str]:
-    """For `engine runs`: a few words on the job of each submitted run or sweep, among those that the plugin knows."""
+    """For `engine runs`: a few words on the job of each submitted run or sweep, among those that the plugin knows.
+
+    A scheduler's plugin freezes the project into `job/frozen` in the run's `destination`. That reserves the version,
+    for a later `train` with `version` and `resume`.
+    """
     return {}
 
 

@@ -32,6 +32,7 @@ class Usage(BaseModel):
     versions: list[str] = []
     """Each version of the plugin that has trained the run, from the first to the latest."""
     options: dict[str, Any] = {}
+    """As validated, without secrets or texts from the environment."""
     defaults: dict[str, Any] = {}
     """The options' defaults as the run found them first. Those within an option `NAME` are under `NAME.`."""
     is_default: bool = False

@@ -27,7 +27,7 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml")
 
 
 class Script:
-    """It has what a scheduler's plugin needs of an `Engine`."""
+    """An `engine run` command, with what a scheduler's plugin needs of an `Engine`."""
 
     def __init__(self, *words: str) -> None:
         """The words of `engine run`, without `--resume`. Raises `ConfigError`."""

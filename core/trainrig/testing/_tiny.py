@@ -92,7 +92,7 @@ def tiny_config(work_dir: Path) -> dict[str, Any]:
 
 @pytest.fixture
 def tiny_run(tmp_path: Path) -> Callable[..., Run]:
-    """A function that trains a tiny run with the overrides it is given: `tiny_run({"callbacks": ["mine"]})`."""
+    """A fixture: a function that trains 12 steps with your overrides, as in `tiny_run({"callbacks": ["mine"]})`."""
 
     def train(*overrides: Source) -> Run:
         return Engine.from_config(tiny_config(tmp_path / "runs"), *overrides).train()

@@ -10,7 +10,10 @@ from trainrig import Component, Options, hookimpl
 API_VERSION = 1
 UNAVAILABLE = "Windows lacks the signals and process groups that it needs. Use WSL" if sys.platform == "win32" else None
 LAUNCHER = "trainrig_ddp.launcher:launch"
-"""For the `launcher` of any strategy whose options extend `LaunchOptions`."""
+"""For the `launcher` of any strategy whose options extend `LaunchOptions`.
+
+It starts the ranks or joins those of torchrun or SLURM, passes signals on, and reports the first rank that fails.
+"""
 
 
 class LaunchOptions(Options):

@@ -56,9 +56,17 @@ class SlurmOptions(Options):
     time: Annotated[str, AfterValidator(_time)] | None = Field(
         None, description="The limit of one turn, such as 04:00:00. Default: the partition's"
     )
-    warning_seconds: int = Field(120, ge=1, le=65535, description="How long before the limit the run starts to save")
+    warning_seconds: int = Field(
+        120,
+        ge=1,
+        le=65535,
+        description="How long before the limit the run is told to save. Allow for a step, a validation and a save. "
+        "SLURM may warn a minute sooner",
+    )
     setup: Annotated[list[str], BeforeValidator(_listed)] = Field(
-        [], description="Lines of bash to run first, such as: module load cuda"
+        [],
+        description="Lines of bash to run first, on the first node, such as: module load cuda. "
+        "One that fails ends the job, and a cd lasts until their end",
     )
     options: dict[str, StrictBool | Line | None] = Field(
         {}, description="Any other of sbatch's long options, such as {qos: high, mem: 64G, exclusive: true}"

@@ -11,7 +11,10 @@ from trainrig_sweep._search import Search
 
 
 class SweepPlan:
-    """Takes what `sweep` takes, and checks the config of each point. Only `create` writes anything."""
+    """Takes what `sweep` takes, and checks the config of each point. Only `create` writes anything.
+
+    It is for starting the workers elsewhere, and has the sweep's `folder`, `version` and number of `workers`.
+    """
 
     def __init__(self, config: Source, *overrides: Source, resume: bool = False, retry_failed: bool = False) -> None:
         self._resume, self._retry_failed = resume or retry_failed, retry_failed

@@ -19,6 +19,8 @@ Status = Literal["finished", "pruned", "failed", "unfinished"]
 
 @dataclass(frozen=True)
 class TrialResult:
+    """One point of a sweep. Its `status` is finished, pruned, failed or unfinished."""
+
     number: int
     settings: dict[str, Any]
     status: Status
@@ -40,6 +42,8 @@ class TrialResult:
 
 @dataclass(frozen=True)
 class SweepResult:
+    """What `sweep` returns."""
+
     folder: Path
     status: Literal["finished", "interrupted", "running"]
     """`interrupted`: a run has stopped with work left. `running`: other processes have the last runs."""

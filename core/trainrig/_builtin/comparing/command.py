@@ -20,14 +20,32 @@ def runs(
         str | None, typer.Option(metavar="METRIC", help="The best first, or as in METRIC:max. A setting sorts upwards.")
     ] = None,
     where: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only these runs. Also !=, <, <=, > and >=.")
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="Only these runs, by a setting, a metric, name, version, status or step. Also !=, <, <=, > and >=.",
+        ),
     ] = None,
     mean_over: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="Average the runs that differ only in this, such as seed.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the curves as .png, .svg or .pdf.")] = None,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json",
+            help="Print a list of objects with folder, name, version, status, step, metrics, best, settings, parent, "
+            "error and job. A mean adds spread and runs. NaN is null.",
+        ),
+    ] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, escaped so that no spreadsheet runs it.")] = False,
+    plot: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Draw the sorted or else the monitored metric as .png, .svg or .pdf, with the first ten runs named. "
+            "It needs the extra plot.",
+        ),
+    ] = None,
 ) -> None:
     """List and compare the runs in a folder."""
     if as_json and as_csv:
