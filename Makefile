@@ -76,7 +76,7 @@ test-gpu: $(GPU)/.installed
 
 $(GPU)/.installed: pyproject.toml
 	python3 -m venv $(GPU)
-	$(GPU)/bin/python -m pip install --quiet -e ".[testing]" -e plugins/batchsize_finder -e plugins/ddp hypothesis pytest-xdist
+	$(GPU)/bin/python -m pip install --quiet -e ".[testing]" -e plugins/batchsize_finder -e plugins/ddp -e plugins/elastic hypothesis pytest-xdist
 	touch $@
 
 test-newest:

@@ -190,7 +190,7 @@ TOPICS = {
     "Declaring a plugin": "hookimpl call_hook Component Options Command Section RunInfo",
     "For callbacks and loggers": "log_image Step Monitor ServiceLogger ServiceRow",
     "For strategies and finders": "average_gradients blank_gradient store_of_attempt Device Job Stage StageChanges "
-    "Trial CheckpointStore Destination FinishesGradients FinishesEvaluation KeepsParametersEqual",
+    "Trial CheckpointStore Destination FinishesGradients FinishesEvaluation KeepsParametersEqual TakesTurns",
     "Child processes": "STOP_SIGNALS handle_stop_signals connect_to_parent end_with_parent kill_process_group "
     "forks_can_use_devices ChildProcess",
 }

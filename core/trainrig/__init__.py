@@ -20,6 +20,7 @@ from trainrig._registry.contracts import (
     RunInfo,
     Stage,
     StageChanges,
+    TakesTurns,
     Trial,
 )
 from trainrig._registry.damaged_packages import skip_damaged_entry_points as _skip_damaged_entry_points
@@ -95,6 +96,7 @@ __all__ = [
     "Stage",
     "StageChanges",
     "Step",
+    "TakesTurns",
     "Trial",
     "attach",
     "call_hook",

@@ -20,6 +20,7 @@ import peers
 import torch
 from accounting import accounting, causes
 from attached import scripts
+from elastic import elastic
 from harness import alternate, table, timed
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
@@ -351,7 +352,7 @@ def fashion():
 
 SECTIONS = [steps, datasets, module, short_epochs, checkpoint, ranks, sharding, startup, scaling, long_epoch, predict]
 SECTIONS += [samplers, sweep, listing, many_sets, long_run, pause_and_data, scripts, plugins]
-SECTIONS += [causes, accounting]
+SECTIONS += [causes, accounting, elastic]
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")

@@ -34,7 +34,7 @@ OF_OTHERS |= {"_C", "_autograd", "_profiler_enabled", "_bit_generator"}  # Of to
 OF_OTHERS |= {"_reduce_lr"}  # Of ReduceLROnPlateau.
 OF_OTHERS |= {"_clear", "_run_exitfuncs"}  # Of atexit, as multiprocessing itself uses them from Python 3.12.4 on.
 OF_OTHERS |= {"_modules", "_comm_hooks", "_rebuild_buckets", "_push_all_rebuilt_params", "_remove_autograd_hooks"}
-OF_OTHERS |= {"_build_params_for_reducer"}
+OF_OTHERS |= {"_build_params_for_reducer", "_foreach_add_", "_foreach_mul_", "_foreach_copy_"}
 # What autograd's nodes keep for the backward pass.
 OF_OTHERS |= {f"_saved_{name}" for name in ("self", "self_sym_sizes", "other", "target", "weight", "reduction")}
 OF_OTHERS |= {"_saved_ignore_index", "_getframe"}

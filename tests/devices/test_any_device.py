@@ -1,5 +1,11 @@
 """What must hold on an accelerator. `make test-gpu` runs it on CUDA, and `make test` on a pretend one."""
 
+import json
+import os
+import socket
+import subprocess
+from pathlib import Path
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -7,8 +13,8 @@ import torch
 import zoo as models
 from devices.hardware import NAME, ON_DEVICE
 from resuming import assert_resumes
-from support import LIT, PLAIN, assert_identical, record, series, train, weights, zoo
-from trainrig import Engine
+from support import ENGINE, LIT, PLAIN, assert_identical, record, series, train, weights, zoo
+from trainrig import Engine, Run
 
 NOISY = {"model": zoo("Net", noisy=True), "data": {"train": zoo("Augmented")}, "optimizer": "adamw"}
 not_pretend = pytest.mark.skipif(NAME == "fake", reason="the pretend accelerator cannot do this")
@@ -115,3 +121,37 @@ def test_two_ranks_match_one_and_resume_exactly(tmp_path):
     restarted = train(*two, "strategy={name: ddp, args: {max_restarts: 1}}")
     assert not (tmp_path / "fuse").exists()
     assert_identical(weights(restarted), weights(whole))
+
+
+def on_one_device(size, *arguments):
+    """Each rank is a node of its own, so all take the first device. Gives their exit statuses."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
+    place |= {"WORLD_SIZE": size, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+    places = [{name: str(value) for name, value in (place | {"RANK": rank}).items()} for rank in range(size)]
+    command = [*ENGINE, "train", "config.yaml", "strategy.args.backend=gloo", *arguments]
+    ranks = [subprocess.Popen(command, env=os.environ | each) for each in places]
+    try:
+        return {each.wait(240) for each in ranks}
+    finally:
+        for each in ranks:
+            each.kill()
+
+
+@not_pretend
+@pytest.mark.parametrize(
+    ("base", "precision"), [(PLAIN | NOISY, "16-mixed"), (LIT, "bf16-mixed")], ids=["plain", "lit"]
+)
+def test_elastic_gives_the_same_bits_on_other_processes(tmp_path, base, precision):
+    settings = {"strategy": {"name": "elastic"}, "global_batch_size": 20, "precision": precision}
+    settings |= {"trainer": {"gradient_clip_val": 1}, "callbacks": [zoo("Fault", fuse=str(tmp_path / "fuse"))]}
+    settings |= {"data": base["data"] | {"batch_size": 4}, "accelerator": NAME, "devices": 1}
+    settings |= {"model": zoo("Lit", noisy=True)} if base is LIT else {}
+    Path("config.yaml").write_text(json.dumps(base | settings))
+    alone = train("config.yaml")
+    models.arm(tmp_path / "fuse", 3, "SIGTERM")
+    assert on_one_device(3, "version=resized") == {143}
+    assert on_one_device(2, "version=resized", "--resume") == {0}
+    assert_identical(weights(Run.open("runs/t/resized")), weights(alone))
+    if NAME == "cuda" and torch.cuda.device_count() > 1:
+        assert_identical(weights(train("config.yaml", "devices=2")), weights(alone))

@@ -128,7 +128,7 @@ def test_a_run_killed_during_a_save_resumes_bit_for_bit_and_goes_on_with_one_ran
     shutil.copytree(folder, folder.with_name("v1"))
     alone = [*sources, "devices=1", "data.batch_size=2", "max_epochs=2"]
     longer = train(*alone, "version=v0", resume=True), train(*alone, "version=v1", "strategy=auto", resume=True)
-    assert longer[0].record["step"] == 18
+    assert longer[0].record["step"] == 12
     torch.testing.assert_close(*(each.load_model().state_dict() for each in longer))
 
     # Damage.

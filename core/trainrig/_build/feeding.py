@@ -13,9 +13,10 @@ from torch.utils.data import IterableDataset
 from trainrig._base.terminal import notice
 from trainrig._build.hardware import Hardware
 from trainrig._build.kept_splits import KeptSplits
-from trainrig._build.loaders import LoaderSettings, OwnLoader, altered, is_transparent
+from trainrig._build.loaders import LoaderSettings, OwnLoader, altered, can_be_rebatched, is_transparent, rebatched
 from trainrig._config.plan.plan import StagePlan
 from trainrig._data.feed import Feed, Seek
+from trainrig._data.global_batch import Cut, GlobalBatch
 from trainrig._data.holders import holders_of_loader, sampler_key
 from trainrig._data.indexed import IndexedFeed, RankBatches, Seeds
 from trainrig._data.order import length_of
@@ -73,6 +74,11 @@ class StageData:
         """The config's training loader."""
         self.batch_size: int | None = None
         """The size of a training batch, unless a batch sampler or a custom loader fixes it."""
+        self.global_batch: GlobalBatch | None = None
+        self.cut: Cut | None = None
+        """How the training loaders in use make up a step."""
+        self.loads: Callable[[int, int], bool] | None = None
+        """Which training batches this rank loads, if the ranks take turns."""
 
     def attach(self, clock: Clock, *, has_batch_norm: bool) -> None:
         """Before the feeds are made."""
@@ -187,6 +193,10 @@ class StageData:
         for feed in self.feeds_of("train"):
             feed.end_epoch()
 
+    @property
+    def has_uneven_steps(self) -> bool:
+        return self._world.size > 1 or bool(self.cut and self.cut.span)
+
     def share(self, position: int) -> tuple[float, bool]:
         """The weight of this rank's training batch, and whether some rank's has been cut down to one sample."""
         feeds = self._feeds["train"]
@@ -227,22 +237,34 @@ class StageData:
         settings = StreamSettings(
             seed=seed, shards=self._shards, is_sharded=keys.sharded, resume=keys.resume, clock=self._clock
         )
+        sharers, is_first = World() if self.loads else self._world, training and index == 0
+        if self.loads and training:
+            self._refuse_for_turns(loader)
         if not is_transparent(loader):
             self._settings.refuse_for_opaque(loader, split)
-            return StreamFeed(loader, training, settings, self._world, None, self.workers)
+            if is_first:
+                self._cut(getattr(loader, "batch_size", None), can_rebatch=False)
+            return StreamFeed(loader, training, settings, sharers, None, self.workers)
         configured = self._settings.apply(loader, split)
         user_loader, is_stream = configured.loader, isinstance(loader.dataset, IterableDataset)
         if training:
             self.batch_size = configured.batch_size
+        if is_first and self.global_batch:
+            size = self.batch_size or getattr(user_loader.batch_sampler, "batch_size", None)
+            cut = self._cut(size, can_rebatch=self._has_one_loader and can_be_rebatched(configured))
+            if cut and cut.batch_size and cut.batch_size != size:
+                user_loader, self.batch_size = rebatched(user_loader, cut.batch_size), cut.batch_size
         policy = WorkerPolicy(
             keeps_workers=isinstance(loader, OwnLoader) and not is_stream,
             can_pin=self._can_pin,
             is_among_first=index < _SETS_WITH_IDLE_WORKERS,
         )
         if is_stream:
-            return StreamFeed(user_loader, training, settings, self._world, policy, self.workers)
+            return StreamFeed(user_loader, training, settings, sharers, policy, self.workers)
 
-        batch_seed = derive(seed, self._stage.index, self._world.rank) if training else seed
+        # A batch's position means another batch on other processes, which must not draw the same random numbers.
+        resized = [sharers.size] if self.global_batch and self.global_batch.is_resized else []
+        batch_seed = derive(seed, self._stage.index, sharers.rank, *resized) if training else seed
         seeds = Seeds(order=seed, batches=batch_seed, paired=paired or PairedGenerators(self._first_states))
         world = self._world if self._shards else World()
         selection = self._splits.see(
@@ -258,13 +280,41 @@ class StageData:
             keeps_batches_whole=configured.has_configs_batch_sampler,
             fewest=self._fewest,
             is_exact=keys.resume != "inexact",
+            span=self.cut.span if training and self.cut else None,
         )
+        if self.loads:
+            if feed.world is not world or feed.order.names_its_rank(self._world.size):
+                raise self._cannot_take_turns(
+                    f"the {split} loader gives each rank its own samples. Remove its sharding"
+                )
+            if feed.stated_length is None and training:
+                raise self._cannot_take_turns("the sampler has no length. Give it a __len__")
+            self._splits.align(selection)
+            feed.take_turns(self.loads if training else None)
         if feed.world.size > 1:  # As under Lightning, each rank's loader has its own share.
             self._splits.align(selection)
             name = "sampler" if user_loader.batch_sampler is None else "batch_sampler"
             feed.user_loader = altered(user_loader, **{name: RankBatches(getattr(user_loader, name), feed)})
         self._check_lengths(feed, split)
         return feed
+
+    @property
+    def _has_one_loader(self) -> bool:
+        return len(self.loaders["train"]) == 1
+
+    def _cut(self, size: object, *, can_rebatch: bool) -> Cut | None:
+        if self.global_batch:
+            self.cut = self.global_batch.cut(size if type(size) is int else None, self._fewest if can_rebatch else None)
+        return self.cut
+
+    def _refuse_for_turns(self, loader: Any) -> None:
+        if not self._has_one_loader:
+            raise self._cannot_take_turns("there are several training loaders. Join their data sets in one")
+        if not is_transparent(loader) or isinstance(loader.dataset, IterableDataset):
+            raise self._cannot_take_turns("a stream or a custom loader cannot skip batches. Use an indexed data set")
+
+    def _cannot_take_turns(self, cause: str) -> Exception:
+        return self._stage.error(f"this strategy's ranks take turns at the batches, but {cause}, or use ddp.", "data")
 
     def _check_resume_key(self, streams: Sequence[StreamFeed]) -> None:
         resume = self._stage.keys.data.resume
@@ -292,6 +342,8 @@ class StageData:
         self._check_equal_lengths(feed)
 
     def _check_equal_lengths(self, feed: IndexedFeed) -> None:
+        if self.loads and len(set(self._world.gather(feed.fingerprint))) > 1:
+            raise self._cannot_take_turns("the sampler gives each rank another order. Seed it alike on all")
         if feed.world is not self._world and len(set(self._world.gather(feed.length))) > 1:
             raise self._stage.error(
                 "the loader gives the ranks unequal numbers of batches. Leave sharding to the engine.", "data"

@@ -11,7 +11,7 @@ from trainrig._ranks.devices import Cpu, Cuda, Mps
 from trainrig._ranks.world import World, existing_world
 from trainrig._registry.catalogue import install_command
 from trainrig._registry.component import Component
-from trainrig._registry.contracts import Device
+from trainrig._registry.contracts import Device, TakesTurns
 from trainrig._registry.imports import load
 from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.registry import Entry
@@ -37,6 +37,16 @@ class Hardware:
     def shards(self) -> bool:
         """Whether each rank holds only a part of the model."""
         return bool(self.strategy.component and self.strategy.component.store)
+
+    @property
+    def takes_turns(self) -> bool:
+        target = self.strategy.load()
+        return issubclass(target if isinstance(target, type) else type(target), TakesTurns)
+
+    @property
+    def sharers(self) -> World:
+        """The ranks among which a fit shares out its data. Those that take turns each see the data of one process."""
+        return World() if self.takes_turns else self.world
 
     def __str__(self) -> str:
         return self.device.name + (f", {self.world.size} processes" if self.world.size > 1 else "")

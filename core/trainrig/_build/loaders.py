@@ -63,6 +63,20 @@ def altered(loader: data.DataLoader[Any], **attributes: Any) -> data.DataLoader[
     return changed
 
 
+def can_be_rebatched(configured: Configured) -> bool:
+    """A stream's place is counted in batches, and a batch sampler's batches stay whole."""
+    loader = configured.loader
+    is_plain = type(loader.batch_sampler) in (data.BatchSampler, StatefulBatchSampler)
+    return (
+        is_plain and not configured.has_configs_batch_sampler and not isinstance(loader.dataset, data.IterableDataset)
+    )
+
+
+def rebatched(loader: Any, size: int) -> data.DataLoader[Any]:
+    grouping = data.BatchSampler(loader.batch_sampler.sampler, size, loader.batch_sampler.drop_last)
+    return altered(loader, batch_sampler=grouping, batch_size=size)
+
+
 class LoaderSettings:
     def __init__(
         self,

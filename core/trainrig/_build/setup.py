@@ -43,12 +43,15 @@ from trainrig._build.weighting import StepWeights
 from trainrig._checkpoints import users_files
 from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.plan.slots import Slot
+from trainrig._data.global_batch import GlobalBatch
 from trainrig._folder.heartbeat import stall_timer_paused
 from trainrig._lightning import messages, patches
+from trainrig._lightning.batch_counts import BatchCounts
 from trainrig._lightning.interception import intercepted
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.step import Step
 from trainrig._lightning.trainer import keyboard_interrupt_kept
+from trainrig._lightning.turns import Turns
 from trainrig._ranks.metrics import MetricPool, metrics_in
 from trainrig._ranks.wrappers import sync_buffers, without_wrapper
 from trainrig._registry.contracts import FinishesEvaluation, RunInfo, StageChanges
@@ -79,11 +82,11 @@ class StageSetup:
         forced: dict[str, Any] | None = None,
         steps_before: int = 0,
         epochs_before: int = 0,
+        first_processes: int | None = None,
     ) -> None:
         """`forced` has Trainer arguments that win over the config's. `steps_before` are those of earlier stages."""
         self.objects, self.stage, self.run, self.hardware = objects, stage, run, objects.hardware
         self.world, self.epochs_before = objects.hardware.world, epochs_before
-        self.accumulate = changes.accumulate or stage.keys.accumulate
         self.module, self.callbacks = objects.module(stage), callbacks
         self.data_module = objects.data_module(stage)
         plan = objects.plan
@@ -97,20 +100,30 @@ class StageSetup:
             objects.first_states,
             objects.kept_splits,
         )
-        self.data.epochs_before = epochs_before
+        self.data.epochs_before, self.sharers = epochs_before, self.hardware.sharers
+        self.global_batch = self.data.global_batch = GlobalBatch(
+            asked=stage.keys.global_batch_size,
+            accumulate=changes.accumulate or stage.keys.accumulate,
+            first_processes=first_processes or self.sharers.size,
+            processes=self.sharers.size,
+            can_accumulate=self.module.automatic_optimization,
+        )
+        self.accumulate = self.global_batch.guess(changes.batch_size or stage.keys.data.batch_size)
+        self.turns: Turns | None = None
         self.trainer = make_trainer(
             self,
             plan,
             stage,
             self.hardware,
             run,
-            accumulate=self.accumulate,
+            accumulate=self.global_batch.accumulate,
             steps_before=steps_before,
             callbacks=callbacks,
             loggers=loggers,
             forced=forced or {},
         )
         self.trainer.saving = self.saving
+        self._batch_counts = BatchCounts(self.trainer)
         self.step_weights = StepWeights(self.trainer, self.world) if isinstance(self.module, PlainModule) else None
         self.changes, self._load_weights = changes, load_weights
         self._spare_logger = spare_logger or SilentLogger(run)
@@ -130,9 +143,20 @@ class StageSetup:
         val, self.data.given_loader = self.validation_loaders(), train
         noting_groups = intercepted(self.trainer.strategy, "setup_optimizers", self._set_optimizers_up)
         with self.running(observer), self._lent_optimizer, noting_groups:
+            self._undo.enter_context(self._batch_counts)
+            if self.global_batch.asked or self.global_batch.is_resized:
+                self._batch_counts.accumulate(self.accumulate)
+            if self.hardware.takes_turns:
+                self._take_turns()
             if slot := optimizer_slot(self.objects.plan, self.stage, self.module):
                 self._lend_optimizer(slot)
             self.trainer.fit(self.module, train, val, self.data_module)
+
+    def _take_turns(self) -> None:
+        self.turns = Turns(self.trainer)
+        self.data.loads = self.turns.loads
+        if isinstance(self.module, PlainModule):
+            self._undo.enter_context(patches.patched(self.module, "_world", self.sharers))
 
     def validation_loaders(self) -> Any:
         """Those of the config's `data` section, as the Trainer takes them."""
@@ -209,13 +233,18 @@ class StageSetup:
         return self.data.requesting_loaders(epoch)
 
     def feeds(self, split: str, loaders: Sequence[Any]) -> list[Any]:
-        return self.data.feeds(split, loaders)
+        feeds = self.data.feeds(split, loaders)
+        if split == "train" and (cut := self.data.cut) and cut.span:
+            self.accumulate = cut.accumulate
+            self._batch_counts.accumulate(cut.accumulate)
+            self._batch_counts.scale_limits(cut.pace, feeds[0].stated_length if len(feeds) == 1 else None)
+        return feeds
 
     def before_training(self) -> None:
         if not self.trainer.num_training_batches or not self.data.feeds_of("train"):
             raise self.stage.error("there are no training batches.", "data")
-        is_first = self.stage.index == self.world.rank == 0
-        seed_everything(self.run.seed if is_first else derive(self.run.seed, self.stage.index, self.world.rank))
+        is_first = self.stage.index == self.sharers.rank == 0
+        seed_everything(self.run.seed if is_first else derive(self.run.seed, self.stage.index, self.sharers.rank))
 
     def begin_epoch(self) -> None:
         epoch, every = self.trainer.current_epoch, self.trainer.reload_dataloaders_every_n_epochs
@@ -226,7 +255,7 @@ class StageSetup:
             optimizer.train()
         self.data.seek(self.epochs_before + self.trainer.current_epoch, position, cycles)
         if isinstance(self.module, PlainModule):
-            self.module.skips_count = self._are_shares_known(self.module)
+            self.module.skips_count = not self.turns and self._are_shares_known(self.module)
 
     def _are_shares_known(self, module: PlainModule) -> bool:
         """Otherwise the ranks add up their counts, which takes a collective in each step."""
@@ -241,6 +270,11 @@ class StageSetup:
     def weighted(self, loss: torch.Tensor, batch: Any) -> torch.Tensor:
         feeds, weights, trainer = self.data.feeds_of("train"), self.step_weights, self.trainer
         position, window = trainer.epoch_loop.batch_idx, trainer.accumulate_grad_batches
+        if weights and self.turns:
+            count = counts.pop() if (counts := cast(PlainModule, self.module).counts) else 0
+            return weights.in_turn(loss, count, self.batch_size or 1, self.turns.strategy)
+        if not weights and (scale := feeds[0].scale(position)) != 1:
+            loss = loss * scale
         shares = [feed.weight(position) for feed in feeds] if self.world.size > 1 else [1.0]
         if weights and (counts := cast(PlainModule, self.module).counts):
             count, opens, closes = counts.pop(), position % window == 0, Step(trainer).is_closing
@@ -257,9 +291,10 @@ class StageSetup:
     def evaluating(self) -> Iterator[None]:
         """Evaluation leaves training's random numbers alone, so that its frequency changes no weight."""
         with undisturbed(self.hardware.device, self.hardware.index), ExitStack() as undo:
-            if self.world.size > 1:
+            if self.world.size > 1 or self.turns:
                 self._wrapper = undo.enter_context(without_wrapper(self.trainer))
-                self._metric_pool = MetricPool(metrics_in([self.module, *self.trainer.callbacks]), self.world)
+                metrics = metrics_in([self.module, *self.trainer.callbacks])
+                self._metric_pool = MetricPool(metrics, self.sharers if self.turns else self.world)
                 undo.callback(self._metric_pool.close)
             if self.trainer.state.fn == "fit":
                 undo.enter_context(self._validating_in_fit())

@@ -54,7 +54,7 @@ class Tally:
             values |= self._functions.results(world, self._device)
         if with_perplexity and "loss" in values:
             values.setdefault("perplexity", perplexity(values["loss"]))
-        MetricPool(metrics_in(self._metrics.values()) if world.size > 1 else (), world).open()
+        MetricPool(metrics_in(self._metrics.values()) if world.size > 1 or _has_group() else (), world).open()
         values |= {name: metric.compute() for name, metric in self._metrics.items()}
         return _scalars(self._name, values)
 
@@ -71,6 +71,11 @@ class Tally:
             ).tolist()
         weights = torch.tensor(counts, dtype=torch.float64)
         return float(torch.stack(self._losses).cpu().double() @ weights), float(weights.sum()), self._is_sum
+
+
+def _has_group() -> bool:
+    """torchmetrics would then sync by itself, also over ranks that have each seen all the data."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _fresh(metric: Any, device: torch.device) -> Any:

@@ -8,6 +8,7 @@ from trainrig._build.counting import masked
 from trainrig._build.reductions import Count
 from trainrig._ranks.shards import local
 from trainrig._ranks.world import World
+from trainrig._registry.contracts import TakesTurns
 
 
 class StepWeights:
@@ -52,6 +53,17 @@ class StepWeights:
         elif opens:
             self._total = _or_one(self._total_of(count, loss)) * window
         return self._added(masked(loss, count) * (count * window * self._world.size / self._total), opens, closes)
+
+    def in_turn(self, loss: torch.Tensor, count: Count | None, size: int, strategy: TakesTurns) -> torch.Tensor:
+        """The strategy weighs the gradients. `size` is that of a full batch, which thereby has a weight of 1."""
+
+        def take(step_loss: torch.Tensor, weight: torch.Tensor) -> None:
+            self.loss, self.is_complete, self.counted = step_loss, True, self.counted + weight * size
+
+        loss = loss if count is None else masked(loss, count)
+        self.loss, self.is_complete = loss.detach(), False
+        strategy.weigh_batch(None if count is None else count / size, take)
+        return loss
 
     def _total_of(self, count: Count, loss: torch.Tensor) -> Count:
         """Over all ranks. They use the device's group or the host's alike, whichever way each has come by its count."""

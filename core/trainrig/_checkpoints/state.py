@@ -108,6 +108,10 @@ class StageState:
     """What only an attached Trainer saves."""
     format: int = field(default=FORMAT)
 
+    @property
+    def took_turns(self) -> bool:
+        return bool(self.hardware.get("takes_turns"))
+
     def of_rank(self, rank: int, size: int) -> RankState:
         """With another number of ranks, each gets that of rank 0."""
         return self.ranks[rank if len(self.ranks) == size else 0]
@@ -126,7 +130,7 @@ def state_in(checkpoint: object, path: Path) -> StageState | None:
         return None
     section = checkpoint[SECTION]
     check_format(section["format"], path)
-    stages = [StageRecord(**each) for each in section["stages"]]
+    stages = [StageRecord(**{"first_processes": len(section["ranks"])} | each) for each in section["stages"]]
     ranks = [_from_known_keys(RankState, each) for each in section["ranks"]]
     branch = BranchNote(**note) if (note := section.get("branch")) else None
     return _from_known_keys(StageState, section | {"stages": stages, "ranks": ranks, "branch": branch})

@@ -205,6 +205,11 @@ class _SharedKeys(Options):
         "manual optimization. trainer.max_steps sets the latter",
     )
     accumulate: PositiveInt = Field(1, description="Batches in one step")
+    global_batch_size: PositiveInt | None = Field(
+        None,
+        description="Samples in one step, over all processes. accumulate follows from it. Default: batch_size x "
+        "accumulate x the processes that the run began on",
+    )
     on_nan: Literal["stop", "skip", "ignore"] = Field(
         "stop", description="What a NaN or infinite loss does: fail the run, drop that step, or nothing"
     )

@@ -88,6 +88,10 @@ class Feed(ABC):
         needed = [feed.share(position).weight for feed in self.group if feed.is_in_first_pass(position)]
         return float(any(needed) or not needed)
 
+    def scale(self, position: int) -> float:
+        """What makes the batches of a short last step count as they would if they were cut as the config says."""
+        return 1.0
+
     @property
     def tensors(self) -> Sequence[torch.Tensor]:
         """Those whose rows make up every batch, if the data set is no more than that."""

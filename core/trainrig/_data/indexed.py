@@ -1,9 +1,11 @@
 """The feed for map-style data."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from fractions import Fraction
+from itertools import chain, islice, pairwise, tee
 from typing import Any
 
 import torch
@@ -49,6 +51,7 @@ class IndexedFeed(Feed):
         keeps_batches_whole: bool = False,
         fewest: int = 1,
         is_exact: bool = True,
+        span: Fraction | None = None,
     ) -> None:
         """With `keeps_batches_whole`, even torch's own BatchSampler is dealt out to the ranks a batch at a time.
 
@@ -60,7 +63,8 @@ class IndexedFeed(Feed):
         self._watch = watch
         self._workers = IndexedWorkers(policy, watch, derive(seeds.order, "workers"), training=training)
         self._lookahead: dict[int, tuple[Iterator[Any], Any]] = {}
-        self._fewest, self._is_exact = fewest, is_exact
+        self._fewest, self._is_exact, self._span = fewest, is_exact, span
+        self._loads: Callable[[int, int], bool] | None = None
         self.world = self._all_ranks = world
         if world.size > 1 and self._is_sharded_by_user():
             self.world = World()
@@ -93,7 +97,9 @@ class IndexedFeed(Feed):
             sampler, size, drop_last = self.user_loader.sampler if grouping is None else grouping, None, False
             sampler = sampler.whole if isinstance(sampler, RankBatches) else sampler
         seed = self._seeds.order
-        return Order(sampler, size, drop_last, self.training, seed, self.world, self._lookahead, self._fewest)
+        return Order(
+            sampler, size, drop_last, self.training, seed, self.world, self._lookahead, self._fewest, self._span
+        )
 
     @property
     @override
@@ -116,6 +122,20 @@ class IndexedFeed(Feed):
         if (drawn := self._pass) is None or not drawn.shares:
             return EVEN
         return drawn.shares.get(position % drawn.length if self._passes and drawn.length else position, EVEN)
+
+    @override
+    def scale(self, position: int) -> float:
+        return self._pass.scales.get(position, 1.0) if self._pass and len(self.group) == 1 else 1.0
+
+    def take_turns(self, loads: Callable[[int, int], bool] | None) -> None:
+        """Give the batches of one process, with None in place of those that `loads(position, first)` declines."""
+        self.world = self._all_ranks = World()
+        self._loads, self._splits_batches, self._first_length = loads, False, self.stated_length
+
+    @property
+    def fingerprint(self) -> int | None:
+        """Of the pass that was drawn last."""
+        return self._pass.fingerprint if self._pass else None
 
     @override
     def is_in_first_pass(self, position: int) -> bool:
@@ -335,6 +355,16 @@ class IndexedFeed(Feed):
             self._workers.close()
             self._fetch = self._new_fetch()
         tasks = (Task(number, position, batch) for position, batch in enumerate(batches, skip))
+        if (loads := self._loads) is None:
+            yield from self._loaded(tasks, batches)
+            return
+        every, ahead = tee(tasks)
+        own = (task for task in ahead if loads(task.position, skip))
+        with closing(self._loaded(own, (task.indices for task in own))) as loaded:
+            yield from (next(loaded) if loads(task.position, skip) else None for task in every)
+
+    def _loaded(self, tasks: Iterator[Task], batches: Iterator[Any]) -> Generator[Any, None, None]:
+        """`batches` are the indices of the `tasks`. Only one of the two is read."""
         if (is_plain := bool(self._fetch.tensors)) or not self.user_loader.num_workers:
             loaded = whole_batches(self._fetch.dataset, batches) if is_plain else self._fetched(tasks)
             yield from map(pinned, loaded) if self._policy.pins(self.user_loader) else loaded

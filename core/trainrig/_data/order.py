@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from itertools import count, islice
 from typing import Any
 
@@ -46,6 +47,8 @@ class Pass:
     """None for a sampler that is drawn as it is read."""
     shares: dict[int, Share] = field(default_factory=dict)
     """By position, for the batches that do not divide evenly among the ranks."""
+    scales: dict[int, float] = field(default_factory=dict)
+    """By position, for the batches that are parts of a short last batch of the config's."""
     fingerprint: int | None = None
     items: Items | None = None
     """What the sampler gave, before it was shared out."""
@@ -79,15 +82,20 @@ class Order:
         world: World,
         lookahead: dict[int, tuple[Iterator[Any], Any]] | None = None,
         fewest: int | None = None,
+        span: Fraction | None = None,
     ) -> None:
         """We read one index past the epoch to see whether the sampler ends. `lookahead` keeps that for the next epoch.
 
         `fewest` is the number of samples that a rank needs for a training batch. None is for comparing the ranks'
         shares: it makes no fillers, and leaves out the step that would need them.
+
+        With a `span`, so many batches stand for one of the config's. That one is what `drop_last` drops.
         """
         self.sampler, self.batch_size, self.world = sampler, batch_size, world
         self._drop_last, self._training, self._seed = drop_last, training, seed
         self._fewest = fewest and min(fewest, batch_size or 1)
+        self._is_recut, whole = span is not None, self._stride * (span or 1)
+        self._configs_stride = int(whole) if whole.denominator == 1 else self._stride
         self._lookahead = {} if lookahead is None else lookahead
         inner = getattr(sampler, "sampler", None)
         self._parts = [sampler] if inner is None or inner is sampler else [sampler, inner]
@@ -143,6 +151,7 @@ class Order:
             batches=lambda skip: self._dealt(_chunks(items, skip * stride, usable, stride)),
             length=self._batches_in(usable),
             shares={whole: self._share(_part(items, usable - rest, usable))} if rest and self._training else {},
+            scales=self._scales(usable),
             fingerprint=fingerprint,
             items=items,
         )
@@ -193,8 +202,19 @@ class Order:
     def _usable(self, items: int) -> int:
         if not self._training:
             return items - items % (self.batch_size or 1) if self._drop_last else items
-        rest = items % self._stride
+        rest = items % (self._configs_stride if self._is_listed else self._stride)
         return items - rest if self._drop_last or (not self._fewest and rest < self.world.size) else items
+
+    def _scales(self, usable: int) -> dict[int, float]:
+        """A short batch counts as much as a full one, however it has been cut."""
+        stride, whole = self._stride, self._configs_stride
+        if whole == stride:
+            return {}
+        full, scales = usable - (rest := usable % whole), {}
+        for start in range(full - full % stride, usable, stride):
+            before, end = max(full - start, 0), min(start + stride, usable)
+            scales[start // stride] = (before + (end - start - before) * whole / (rest or 1)) / stride
+        return scales
 
     def _sizes(self, items: int) -> list[int]:
         """How many of a step's items each of the first ranks gets."""
@@ -219,7 +239,10 @@ class Order:
             has_lone_sample = sizes[-1] < (self._fewest or 1)
         else:
             has_lone_sample = any(isinstance(batch, list) and len(batch) == 1 for batch in chunk)
-        return Share(weight_of(self.world.rank, self.world.size, sizes), has_lone_sample and self.world.size > 1)
+        return Share(
+            weight_of(self.world.rank, self.world.size, sizes),
+            has_lone_sample and (self.world.size > 1 or self._is_recut),
+        )
 
     def _begin(self, number: int) -> Iterator[Any]:
         for part in self._parts:

@@ -138,12 +138,15 @@ class StreamFeed(Feed):
 
     def _require_place(self, is_found: bool, state: Mapping[str, Any]) -> None:
         """All ranks must call it."""
-        is_lost = not is_found and state["ranks"] == self._world.size
+        is_resized = state["ranks"] != self._world.size
+        is_lost = not is_found and (not is_resized or "pass" in state)
         if not self._world.all_reduce_max(is_lost)[0] or self._settings.resume == "inexact":
             return
         cause = "its order does not repeat. Seed it, or give it state_dict() and load_state_dict()"
         if self._settings.resume == "state":
             cause = "its state lacks something. Set data.resume: replay"
+        if is_resized:
+            cause = f"it shards itself by rank, so finish this epoch on {state['ranks']} process(es)"
         raise ConfigError(
             f"data.resume: {self._reader.name} gives other batches than before the run stopped, so samples would be "
             f"lost or repeated. Unless the data have changed, {cause}. To go on regardless, set data.resume: inexact."

@@ -40,6 +40,9 @@ class StageRecord(_Section):
     name: str
     batch_size: int | None = None
     accumulate: int = 1
+    global_batch_size: int | None = None
+    first_processes: int | None = None
+    """The number that the config's `batch_size` and `accumulate` are meant for."""
     steps: int = 0
     optimizer_steps: int = 0
     total_steps: int | None = None

@@ -39,7 +39,7 @@ def uneven_step(trainer: ObservedTrainer, weight: float, *, has_lone_sample: boo
         if weight == 0:
             undo.enter_context(patched(trainer, "is_filler_step", True))
             undo.enter_context(metrics_kept([module, *trainer.callbacks]))
-            undo.enter_context(_sums_kept(loop._results))
+            undo.enter_context(sums_kept(loop._results))
             optimization = loop.automatic_optimization if module.automatic_optimization else loop.manual_optimization
             undo.enter_context(patched(optimization, "run", _buffers_kept(module)(optimization.run)))
             for holder, place in [(module, 0), *((each, 2) for each in trainer.callbacks)]:
@@ -88,7 +88,7 @@ def metrics_kept(holders: list[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _sums_kept(results: _ResultCollection) -> Iterator[None]:
+def sums_kept(results: _ResultCollection) -> Iterator[None]:
     before = {key: each._copy_state_dict() for key, each in results.items() if each.is_tensor}
     yield
     for key, result in results.items():
@@ -102,7 +102,7 @@ def _without_samples(hook: Callable[..., Any], places: slice) -> Callable[..., A
 
     def call(*arguments: Any) -> Any:
         shown = list(arguments)
-        shown[places] = map(_emptied, arguments[places])
+        shown[places] = map(emptied, arguments[places])
         layout = _layout(shown[places][-1])
         try:
             response = hook(*shown)
@@ -115,19 +115,19 @@ def _without_samples(hook: Callable[..., Any], places: slice) -> Callable[..., A
     return call
 
 
-def _emptied(value: Any) -> Any:
+def emptied(value: Any) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray):
         return value[:0] if value.ndim and getattr(value, "layout", torch.strided) == torch.strided else value
     if isinstance(value, Mapping) and hasattr(value, "__setitem__"):
-        emptied: Any = copy(value)
+        mapping: Any = copy(value)
         for key, item in value.items():
-            emptied[key] = _emptied(item)
-        return emptied
+            mapping[key] = emptied(item)
+        return mapping
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*map(_emptied, value))
+        return type(value)(*map(emptied, value))
     if type(value) in (list, tuple):
         is_column = all(isinstance(each, str | int | float) for each in value)
-        return type(value)(() if is_column else map(_emptied, value))
+        return type(value)(() if is_column else map(emptied, value))
     return value
 
 

@@ -206,9 +206,15 @@ class EpochLoop(_TrainingEpochLoop):
 
     @override
     def advance(self, data_fetcher: Any) -> None:
+        if turns := self.trainer.stage_setup.turns:
+            with turns.batch(self.batch_idx + 1):
+                return self._advance(data_fetcher)
+        self._advance(data_fetcher)
+
+    def _advance(self, data_fetcher: Any) -> None:
         setup = self.trainer.stage_setup
         # A step that takes its batches from `dataloader_iter` is at no position that is known beforehand.
-        if setup.world.size > 1 and not isinstance(data_fetcher, _DataLoaderIterDataFetcher):
+        if setup.data.has_uneven_steps and not isinstance(data_fetcher, _DataLoaderIterDataFetcher):
             weight, has_lone_sample = setup.data.share(self.batch_idx + 1)
             if weight != 1 or has_lone_sample:
                 with uneven_step(self.trainer, weight, has_lone_sample=has_lone_sample):

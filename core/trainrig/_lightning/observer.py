@@ -23,6 +23,9 @@ class GivenCheckpoint:
 class Data(Protocol):
     """The stage's feeds, taken together."""
 
+    @property
+    def has_uneven_steps(self) -> bool: ...
+
     def attach(self, clock: Any, *, has_batch_norm: bool) -> None:
         """Before the feeds are made."""
 
@@ -33,6 +36,10 @@ class Data(Protocol):
         """The epoch has no more batches, and `on_train_epoch_end` is still to come."""
 
 
+class Turns(Protocol):
+    def batch(self, position: int) -> AbstractContextManager[None]: ...
+
+
 class Setup(Protocol):
     """Gives the Trainer a stage's objects. It is the same in training, a trial and an evaluation."""
 
@@ -41,6 +48,10 @@ class Setup(Protocol):
 
     @property
     def data(self) -> Data: ...
+
+    @property
+    def turns(self) -> Turns | None:
+        """In a fit under a strategy that `TakesTurns`."""
 
     def data_prepared(self) -> None:
         """Before the `setup` hooks."""

@@ -85,6 +85,8 @@ class LoggerConnector(_LoggerConnector):
         trainer, results = self.trainer, self.trainer._results
         if trainer.stage_setup.world.size == 1 or results is None:
             return
+        if trainer.stage_setup.turns and not results.training:  # Each rank has seen all the data.
+            return
         latest = {name: torch.as_tensor(value).cpu() for name, value in self._callback_metrics.items()}
         own = {
             key: description_of(result)

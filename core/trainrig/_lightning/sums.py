@@ -1,6 +1,6 @@
 """What `self.log` has gathered in an epoch, in a form that can be saved or sent to another rank."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -75,6 +75,19 @@ def restore_results(results: _ResultCollection, saved: Mapping[str, Any], traine
     if saved:
         results.__class__ = _ResumedResults
         vars(results).update(order=list(saved), awaited=set(saved))
+
+
+def merged_results(ranks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What several ranks have saved, as if one had logged it all."""
+    merged: dict[str, Any] = {}
+    for key in dict.fromkeys(key for saved in ranks for key in saved):
+        parts = [saved[key] for saved in ranks if saved.get(key)]
+        merged[key] = whole = dict(parts[0]) if parts else None
+        if whole and whole["meta"]["on_epoch"]:
+            join = {"max": torch.max, "min": torch.min}.get(whole["meta"]["reduce_fx"], torch.sum)
+            for name in whole.keys() & {"value", "cumulated_batch_size"}:
+                whole[name] = join(torch.stack([part[name] for part in parts]))
+    return merged
 
 
 def is_current(result: _ResultMetric) -> bool:

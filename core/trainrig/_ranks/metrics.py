@@ -1,13 +1,15 @@
 """Saves torchmetrics' states, and pools them over ranks whose shares differ in length or are empty."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
+from trainrig._base.terminal import notice
 from trainrig._ranks.world import World
 
 
@@ -29,6 +31,25 @@ def set_metric_state(metric: Metric, saved: dict[str, Any]) -> None:
     for name, state in move_data_to_device(saved["states"], metric.device).items():
         setattr(metric, name, list(state) if isinstance(state, list) else state.clone())
     metric._update_count, metric._computed = saved["updates"], None
+
+
+def take_over_states(metric: Metric, ranks: Sequence[dict[str, Any]], world: World) -> None:
+    """After a resume on other processes. Rank 0 gets all that the ranks had, so that each sample counts once."""
+    reductions, states = metric._reductions, [each["states"] for each in ranks]
+    lists = {name for name, each in states[0].items() if isinstance(each, list)}
+    kinds = {reduce for name, reduce in reductions.items() if name not in lists}
+    if not kinds <= {dim_zero_sum, dim_zero_max, dim_zero_min, dim_zero_cat}:  # Only its own `compute` can join them.
+        if len(ranks) > world.size:
+            notice(f"{type(metric).__name__} cannot join the ranks' states, so it lacks some samples until its reset.")
+        if world.rank < len(ranks):
+            set_metric_state(metric, ranks[world.rank])
+    elif world.is_rank_zero or (not lists and kinds <= {dim_zero_max, dim_zero_min}):
+        joined: dict[str, Any] = {name: [item for each in states for item in each[name]] for name in lists}
+        for name, reduce in reductions.items():
+            if name not in lists and callable(reduce):
+                parts: Any = [each[name] for each in states]
+                joined[name] = reduce(parts if reduce is dim_zero_cat else torch.stack(parts))
+        set_metric_state(metric, {"updates": sum(each["updates"] for each in ranks), "states": joined})
 
 
 class MetricPool:

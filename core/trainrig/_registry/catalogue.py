@@ -27,6 +27,7 @@ PROVIDERS = {
     ("section", "slurm"): "slurm",
     ("section", "sweep"): "sweep",
     ("strategy", "ddp"): "ddp",
+    ("strategy", "elastic"): "elastic",
     ("strategy", "fsdp"): "fsdp",
     ("strategy", "xpu_single"): "xpu_single",
     **{("sampler", name): "samplers" for name in _SAMPLERS},

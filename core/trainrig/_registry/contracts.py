@@ -218,3 +218,27 @@ class KeepsParametersEqual(Protocol):
     """
 
     keeps_parameters_equal: bool
+
+
+@runtime_checkable
+class TakesTurns(Protocol):
+    """A strategy whose ranks all go through the batches of a run on one process, and each compute only some.
+
+    A rank loads only its own batches, and for the others its `training_step` returns a loss of 0. Every rank validates
+    on all the data.
+    """
+
+    @abstractmethod
+    def own_batches(self, size: int) -> range:
+        """The places that this rank computes in a step of `size` batches."""
+
+    @abstractmethod
+    def begin_batch(self, place: int, size: int) -> None:
+        """Called on every rank, before a batch is fetched."""
+
+    @abstractmethod
+    def weigh_batch(self, weight: float | Tensor | None, report: Callable[[Tensor, Tensor], None]) -> None:
+        """For a plain module, before the backward pass. A step is the weighted mean of its batches.
+
+        None stands for a loss that is a sum. Once the step is complete, `report` gets its loss and its total weight.
+        """

@@ -42,7 +42,7 @@ from trainrig._stages.resume_point import ResumePoint
 from trainrig._state.module_state import BEFORE_HOOKS
 
 _ORDER_OF_DATA = (
-    r"seed|sampler|accumulate|data\.(train|module|batch_size|shuffle|drop_last)"
+    r"seed|sampler|accumulate|global_batch_size|data\.(train|module|batch_size|shuffle|drop_last)"
     r"|trainer\.(limit_train_batches|overfit_batches|use_distributed_sampler)"
 )
 _MEANING_OF_SCORES = r"seed|weight_by|data\.(module|val\w*|collate|target_key|input_keys)|trainer\.limit_val_batches"
@@ -264,6 +264,8 @@ def _with_changes(
     how = "begins" if saved.position is None else "begins again"
     note.reset.append(f"the place in the data: epoch {saved.epoch + 1} {how}")
     record = record.model_copy(update={"epochs": saved.epoch, "changes": None if is_prepared_anew else record.changes})
+    if note.has(r"accumulate|global_batch_size|data\.batch_size"):  # They are meant for the processes of the branch.
+        record.first_processes = None
     return replace(saved, ranks=list(map(_between_epochs, ranks)), position=None, stages=[*saved.stages[:-1], record])
 
 

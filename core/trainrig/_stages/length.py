@@ -69,7 +69,7 @@ def stage_length(setup: StageSetup, resumed: StageState | None = None, position:
     batches = None if math.isinf(trainer.num_training_batches) else int(trainer.num_training_batches)
     from_start = _length(setup, Basis(batches))
     has_new_data = resumed and resumed.branch and resumed.branch.restarts_data
-    if resumed and len(resumed.ranks) == setup.world.size and not has_new_data:
+    if resumed and (1 if resumed.took_turns else len(resumed.ranks)) == setup.sharers.size and not has_new_data:
         if resumed.length is None:
             if from_start.steps == resumed.stages[-1].total_steps:
                 return from_start

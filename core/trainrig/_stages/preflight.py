@@ -30,7 +30,7 @@ from trainrig._stages.trial import preparing_slots
 from trainrig._state.randomness import seeded
 
 
-def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo) -> None:
+def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo, first_processes: int) -> None:
     """The first stage shows its remaining faults as it starts. The later ones are rehearsed on a spare model."""
     problems = Problems()
     with scratch_folder() as folder:
@@ -46,7 +46,7 @@ def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo) ->
             elif objects.hardware.shards:
                 spare.renew_model()
             with problems.gathering():
-                _rehearse(spare, stage, run)
+                _rehearse(spare, stage, run, first_processes)
     problems.raise_any()
 
 
@@ -99,7 +99,7 @@ def _is_core(slot: Slot) -> bool:
     return slot.component is not None and slot.component.target.startswith("trainrig.")
 
 
-def _rehearse(objects: RunObjects, stage: StagePlan, run: RunInfo) -> None:
+def _rehearse(objects: RunObjects, stage: StagePlan, run: RunInfo, first_processes: int) -> None:
     def load_weights(module: LightningModule) -> None:
         if stage.weights:
             start_from_file(objects, stage, module)
@@ -108,8 +108,18 @@ def _rehearse(objects: RunObjects, stage: StagePlan, run: RunInfo) -> None:
     forced: dict[str, object] = {"profiler": None}
     if preparing_slots(objects, stage):  # The batch size may be too large yet.
         forced["num_sanity_val_steps"] = 0
+        first_processes = objects.hardware.sharers.size
     loggers = silent_loggers(objects.plan, run)
-    setup = StageSetup(objects, stage, run, StageChanges(), load_weights=load_weights, loggers=loggers, forced=forced)
+    setup = StageSetup(
+        objects,
+        stage,
+        run,
+        StageChanges(),
+        load_weights=load_weights,
+        loggers=loggers,
+        forced=forced,
+        first_processes=first_processes,
+    )
     setup.fit(_Rehearsal(setup))
 
 

@@ -35,15 +35,10 @@ class RecordKeeper:
         self._written_at = float("-inf")
         self._source: Source | None = None
 
-    def stage_started(self, index: int, batch_size: int | None, accumulate: int, total_steps: int | None) -> None:
+    def stage_started(self, index: int, total_steps: int | None) -> None:
         """All checks have passed. Until now, a resume that is refused has left the run's description alone."""
         record, stage = self.current, self.current.stages[index]
-        stage.batch_size, stage.accumulate, stage.total_steps, stage.ended_by = (
-            batch_size,
-            accumulate,
-            total_steps,
-            None,
-        )
+        stage.total_steps, stage.ended_by = total_steps, None
         record.status, record.error, record.requested_stop = "running", None, None
         if self._is_rank_zero and not self._is_described:
             with self._writing():

@@ -93,6 +93,8 @@ def find_resume_point(
     begun = saved.stages if saved else []
     prepared = {} if changed else {each.name: each.changes for each in record.stages}
     ahead = [StageRecord(name=stage.name, changes=prepared.get(stage.name)) for stage in plan.stages[len(begun) :]]
+    if not begun and all(change.key in ("devices", "num_nodes") for change in changed):
+        ahead[0].first_processes = record.stages[0].first_processes if record.stages else None
     record.stages, record.best = begun + ahead, best_in(saved.ranking) if saved else None
     record.step = record.saved_step = saved.step if saved else 0
     first = first_unfinished_stage(plan, saved, changed)
@@ -118,6 +120,7 @@ def _other_version(record: RunRecord) -> list[str]:
 
 def hardware_facts(hardware: Hardware) -> dict[str, Any]:
     facts = {"accelerator": hardware.device.name, "processes": hardware.world.size, "torch": str(torch.__version__)}
+    facts |= {"takes_turns": True} if hardware.takes_turns else {}
     return facts | ({"threads": torch.get_num_threads()} if hardware.device.name == "cpu" else {})
 
 
@@ -156,8 +159,17 @@ def _allowed_changes(plan: Plan, record: RunRecord, folder: Path, saved: StageSt
         if not any(name in saved.metrics for name, _ in watched(plan.stages[min(saved.stage, len(plan.stages) - 1)])):
             # No watcher has had a value yet, so the mode that one has asked for can still be given.
             changed = [replace(each, allowed=True) if _gives_mode(each) else each for each in changed]
+        changed = [replace(each, allowed=True) if _spells_batch_out(each, saved) else each for each in changed]
         refuse_changes(folder, record, changed)
     return changed
+
+
+def _spells_batch_out(change: Change, saved: StageState) -> bool:
+    """Whether it sets `global_batch_size` to what the stage has had."""
+    if not (found := re.fullmatch(r"(?:stages\[(\d+)]\.)?global_batch_size", change.key)):
+        return False
+    had = [each.global_batch_size for each in saved.stages]
+    return change.new is not None and [change.new] == had[int(found[1] or 0) :][:1]
 
 
 def _gives_mode(change: Change) -> bool:
@@ -240,8 +252,10 @@ def remarks_on(
             f"at step {saved.step}. That still counts for the best checkpoint."
         )
     now, before = hardware_facts(hardware), saved.hardware if saved else {}
+    if is_in_turns := bool(saved and saved.took_turns and hardware.takes_turns):
+        del now["processes"]
     if reasons := [f"{key} was {was}, and is {now[key]}" for key, was in before.items() if now.get(key, was) != was]:
         remarks.append(f"This resume is not bit-exact: {'; '.join(reasons)}.")
-    elif saved and hardware.device.name != "cpu" and not plan.keys.trainer.get("deterministic"):
+    elif saved and hardware.device.name != "cpu" and not is_in_turns and not plan.keys.trainer.get("deterministic"):
         remarks.append("This resume is bit-exact only if the device's kernels are: set trainer.deterministic.")
     return tuple(remarks)

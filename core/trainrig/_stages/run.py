@@ -77,7 +77,9 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
 
         objects = RunObjects(plan, hardware, point.record.seed, store, throwaway=request.is_check)
         run, stages = run_info(plan, hardware, point.record, Path(), "train"), plan.stages[point.stage :]
-        preflight(objects, stages, run)
+        latest = next((each for each in reversed(point.record.stages) if each.steps), point.record.stages[0])
+        first_processes = latest.first_processes or hardware.sharers.size
+        preflight(objects, stages, run, first_processes)
         mention_tensor_cores(plan, hardware)
 
         opened = world.on_rank_zero(lambda: open_folder(objects, point, request, held))
@@ -92,7 +94,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
                     if hardware.shards and stage is not stages[0]:
                         objects.renew_model()
                     start = StageStart(objects, stage, last, is_model_new=hardware.shards or stage is stages[0])
-                    end_reason, signal = _train_stage(session, stage, start, began, probe)
+                    end_reason, signal = _train_stage(session, stage, start, began, probe, first_processes)
                     if end_reason:
                         break
                     if signal and stage is not stages[-1]:
@@ -159,7 +161,7 @@ def _finish_cut_off_run(
 
 
 def _train_stage(
-    session: Session, plan: StagePlan, start: StageStart, began: float, probe: Probe | None
+    session: Session, plan: StagePlan, start: StageStart, began: float, probe: Probe | None, first_processes: int
 ) -> tuple[str | None, int]:
     """Returns a plugin's reason to end the run, and the signal that has come."""
     probes = [probe(session, plan)] if probe else []
@@ -192,6 +194,7 @@ def _train_stage(
         forced=_forced_arguments(session, plan, profiler),
         steps_before=counters.steps_before,
         epochs_before=counters.epochs_before,
+        first_processes=first_processes,
     )
     start.take_over(setup.module, setup.trainer)
     session.record.trainer = setup.trainer

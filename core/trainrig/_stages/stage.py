@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -108,6 +109,7 @@ class TrainingStage(Observer, Client):
             initial_module_state=objects.initial_module_state,
             watch=objects.watch,
             stopwatch=self.session.attempt.stopwatch,
+            takes_turns=hardware.takes_turns,
         )
         saved = self.start.saved_fit(setup.module, self._fitted)
         if saved and self.branch:
@@ -196,7 +198,8 @@ class TrainingStage(Observer, Client):
         is_repeatable = torch.are_deterministic_algorithms_enabled()  # Otherwise the cost would buy nothing.
         self._reseeds_cudnn = is_repeatable and has_cudnn_dropout(self.setup.module, self.setup.hardware.device)
         self.schedules.start()
-        session.record.stage_started(self.plan.index, self.setup.batch_size, self.setup.accumulate, self._length.steps)
+        self._note_batches()
+        session.record.stage_started(self.plan.index, self._length.steps)
         if self.counters.run_step == 0 and not self.setup.hardware.shards:  # Rank 0 cannot run the model alone.
             session.loggers.log_graph(self.setup.module)
         session.attempt.training_started(lambda: self.counters.run_step)
@@ -205,6 +208,16 @@ class TrainingStage(Observer, Client):
         self.setup.data.workers.save_if_at_boundary = self._save_if_at_boundary
         if is_wanted(self.setup):
             self.progress.show(self._length.steps, self.counters.steps)
+
+    def _note_batches(self) -> None:
+        setup, record, cut = self.setup, self.session.record.current.stages[self.plan.index], self.setup.data.cut
+        record.batch_size, record.accumulate = setup.batch_size, setup.accumulate
+        record.global_batch_size = cut.global_batch_size if cut else None
+        record.first_processes = setup.global_batch.first_processes
+        if cut and cut.span and not setup.turns:
+            what = f"{cut.global_batch_size} samples" if cut.batch_size else "kept"
+            size = f" of {cut.batch_size}" if cut.batch_size else ""
+            notice(f"The global batch is {what}: {cut.accumulate} batch(es){size} on {setup.world.size} process(es).")
 
     # An epoch.
 
@@ -215,6 +228,7 @@ class TrainingStage(Observer, Client):
     @override
     def before_batches(self) -> None:
         self.counters.epochs_begun = self.trainer.current_epoch + 1
+        self._note_batches()  # A reloaded loader may have another batch size.
         self.nan_report.begin_batches(self.trainer.epoch_loop.batch_idx + 1)
         self._begin_step()
 
@@ -230,7 +244,8 @@ class TrainingStage(Observer, Client):
     @override
     def batch_trained(self, loss: torch.Tensor | None) -> None:
         self.session.record.has_trained = True
-        if loss is not None:
+        turns = self.setup.turns
+        if loss is not None and (not turns or turns.is_own or self.setup.step_weights):
             self.losses.add(loss, self.counters.run_step + 1)
             if self.checks_gradients:
                 self.skipped.add(loss)
@@ -244,7 +259,8 @@ class TrainingStage(Observer, Client):
             self.nan_report.stepped(self.trainer.epoch_loop.batch_idx + 1)
         if self.session.is_check and self.counters.steps >= self.session.request.check_steps:
             self.stopping.stop_all(validates=True)
-        self.stopping.sync_after_batch(self.checkpointer.is_overdue)
+        # Ranks that take turns reach a batch at different times, so within a step they must not wait for each other.
+        self.stopping.sync_after_batch(self.checkpointer.is_overdue, may_wait=stepped or not self.setup.turns)
         if logs or (stepped and self.trainer.should_stop):
             self._has_row_on_every_rank = True
             self.session.metrics_log.note_defaults(self.step_metrics.for_row())
@@ -382,6 +398,12 @@ class TrainingStage(Observer, Client):
         before = (self.start.resumed and self.start.resumed.length) or {}
         pairs = [(before.get("steps"), self._length.steps), (before.get("epochs"), self._length.epochs)]
         return [(old, new) for old, new in pairs if old and new and old != new]
+
+    @override
+    def batches_for_each_saved(self) -> Fraction:
+        saved = self.start.resumed
+        is_stock = saved and saved.branch and saved.branch.is_stock
+        return Fraction(self.setup.accumulate, saved.stages[-1].accumulate) if saved and not is_stock else Fraction(1)
 
     @override
     def keeps_modes(self) -> bool:

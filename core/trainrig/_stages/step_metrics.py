@@ -14,7 +14,7 @@ from trainrig._stages.reporting.progress import described
 
 class StepMetrics:
     def __init__(self, setup: StageSetup, losses: Losses) -> None:
-        self._trainer, self._world, self._losses = setup.trainer, setup.world, losses
+        self._trainer, self._world, self._losses = setup.trainer, setup.sharers, losses
         self._is_plain = isinstance(setup.module, PlainModule)
         self._monitor = setup.stage.keys.checkpoint.monitor
         """It comes first on the bar, which may have room for one score only."""
@@ -22,7 +22,7 @@ class StepMetrics:
         self._scores: dict[str, float] = {}
         self._tokens = setup.step_weights if counts_tokens(setup.stage.weight_by) else None
         self._seconds = self._began = 0.0
-        self._is_part_of_loss = setup.world.size > 1 and self._is_plain
+        self._is_part_of_loss = setup.sharers.size > 1 and self._is_plain
         """A rank's loss then rises and falls with its share of the step."""
 
     def begin_step(self) -> None:

@@ -70,13 +70,13 @@ class Stopping:
         self._batches_to_pass = 0
         self._trainer.stop_regardless(validates=validates)
 
-    def sync_after_batch(self, is_checkpoint_overdue: bool) -> None:
+    def sync_after_batch(self, is_checkpoint_overdue: bool, *, may_wait: bool) -> None:
         """A collective may take as long as a small model's batch, so such batches share one where that changes nothing.
 
         A signal or a clock can wait some milliseconds. A hook's `should_stop` cannot: the step would depend on timing.
         """
         self._batches_since_sync += 1
-        if self._batches_since_sync > self._batches_to_pass:
+        if may_wait and self._batches_since_sync > self._batches_to_pass:
             self.sync(is_checkpoint_overdue)
         elif self._trainer.should_stop:  # Another thread has asked, on this rank alone for all we know.
             self._is_asked_to_stop, self._trainer.should_stop = True, False

@@ -65,6 +65,13 @@ def prepare(objects: RunObjects, stage: StagePlan, run: RunInfo) -> dict[str, An
             accumulate=asked.accumulate or changes.accumulate,
             lr_scale=asked.lr_scale * changes.lr_scale,
         )
+        if asked.batch_size and hardware.takes_turns:
+            raise slot.origin.error(
+                f"{slot.name} chooses the batch size by the machine, and under {hardware.strategy.name} that would "
+                f"change the result. Remove it, and set data.batch_size: {asked.batch_size} or less."
+            )
+        if asked.batch_size and asked.lr_scale != 1 and stage.keys.global_batch_size:
+            raise slot.origin.error("this scales the learning rate, but global_batch_size holds the step. Remove one.")
     return hardware.world.broadcast(asdict(changes))
 
 
@@ -104,6 +111,7 @@ class _PendingStage:
             if self.world_size > 1 and not dist.is_initialized():  # The user's code may count on a group.
                 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             stage, run = plan.stages[self._index], replace(stand_in(self._run, "trial"), folder=folder)
+            stage = replace(stage, keys=stage.keys.model_copy(update={"global_batch_size": None}))
             setup = StageSetup(
                 RunObjects(plan, hardware, run.seed, FileStore(), throwaway=True),
                 stage,

@@ -9,7 +9,8 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 from torchmetrics import Metric
 
-from trainrig._ranks.metrics import metric_state, set_metric_state
+from trainrig._ranks.metrics import metric_state, set_metric_state, take_over_states
+from trainrig._ranks.world import World
 from trainrig._state.compiled import keyed_like, uncompiled_name
 from trainrig._state.layers import InitialModuleState
 from trainrig._state.named_attributes import restore_attributes
@@ -129,6 +130,14 @@ def restore_metrics(modules: Mapping[str, nn.Module], state: Mapping[str, Any]) 
     for path, module in modules.items():
         if isinstance(module, Metric) and uncompiled_name(path) in saved:
             set_metric_state(module, saved[uncompiled_name(path)])
+
+
+def take_over_metrics(modules: Mapping[str, nn.Module], ranks: Sequence[Mapping[str, Any]], world: World) -> None:
+    saved = [{uncompiled_name(path): each for path, each in state["metrics"].items()} for state in ranks]
+    for path, module in modules.items():
+        name = uncompiled_name(path)
+        if isinstance(module, Metric) and (states := [each[name] for each in saved if name in each]):
+            take_over_states(module, states, world)
 
 
 def restore_gradients(module: LightningModule, state: Mapping[str, Any]) -> None:

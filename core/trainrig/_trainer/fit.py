@@ -61,7 +61,7 @@ class ResumableFit(RunningFit):
             *self.client.parts(),
             of_rank("module", save.module, resume.module if resume else None),
             of_rank("sums", self.loops.running_sums, resume.sums if resume else None),
-            of_rank("rng", self.rng_state, resume.rng if resume else None),
+            of_rank("rng", self.rng_state, resume.last_rng if resume else None),
         ]
 
     def rng_state(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
+from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
 from lightning.pytorch import Trainer
@@ -74,6 +75,10 @@ class Client:
         """The steps and the epochs that the fit was to have before this resume, and those that it has now."""
         return ()
 
+    def batches_for_each_saved(self) -> Fraction:
+        """How many batches a process now takes for each one that it took before this resume."""
+        return Fraction(1)
+
     def keeps_modes(self) -> bool:
         """Whether what was frozen or in eval mode before this resume stays so."""
         return True
@@ -111,6 +116,7 @@ class Fit:
     """Those whose attributes are saved, since a library may keep its history there."""
     saves_only_to_resume: bool = False
     """Whether the user loads models from other files than ours, so that what ours leave out needs no mention."""
+    takes_turns: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ Every hook that starts a fit runs again, and sees the attributes as it saw them 
 over whatever those hooks do. Users' load hooks run once, before the optimizers are built, as under the stock Trainer.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,15 +14,16 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from trainrig._checkpoints.state import StageState
+from trainrig._checkpoints.state import RankState, StageState
 from trainrig._lightning.checkpoints import Loading, containers_copied, has_users_load_hook
+from trainrig._lightning.sums import merged_results
 from trainrig._state import module_state
 from trainrig._state.digest import digest
 from trainrig._state.encoding import spelled_out
 from trainrig._state.grown import Growth
 from trainrig._state.misfit import misfit_explained
 from trainrig._state.module_state import BEFORE_HOOKS, GROWN, OBSERVED
-from trainrig._state.randomness import set_rng_state
+from trainrig._state.randomness import derive, seed_everything, set_rng_state
 from trainrig._state.restoring import Rules, Takes, restore, restore_outline, takes_all
 from trainrig._state.saving import LAYER, NOTHING, Saved, changes_by
 from trainrig._state.stripped import pruned_like, restore_stripped
@@ -47,23 +49,32 @@ class Resume:
     def __init__(self, fit: RunningFit, saved: SavedFit) -> None:
         self._fit, self._objects, self._trainer, self._saved = fit, fit.objects, fit.objects.trainer, saved
         world, ranks = self._objects.world, saved.state.ranks
-        self._is_own = len(ranks) == world.size
+        self._is_own = len(ranks) == world.size and saved.state.took_turns == self._objects.takes_turns
         """With another number of ranks, each has rank 0's place in the data, and none has another's values."""
+        self._is_alike = self._is_own or (saved.state.took_turns and self._objects.takes_turns)
+        """Ranks that take turns all have the random numbers and the lengths of one process."""
         self._rank = saved.state.of_rank(world.rank, world.size)
+        if not self._is_own:  # Rank 0 takes the epoch's sums over, so that each sample counts once.
+            sums = merged_results([each.sums for each in ranks]) if world.is_rank_zero else {}
+            self._rank = replace(self._rank, sums=sums, losses=_mean_losses(ranks))
         self._module = ranks[world.rank if world.rank < len(ranks) else 0].module
         self._of_other_ranks = _uneven([x.module for x in ranks]) if world.rank >= len(ranks) else set()
-        self._rules = Rules(has_new_settings=saved.has_new_settings or not self._is_own)
+        self._rules = Rules(has_new_settings=saved.has_new_settings or not self._is_alike)
         self._set_by_load_hooks = NOTHING
 
     @property
     def batch(self) -> int | None:
-        """The one at which it enters its epoch. With another number of ranks, that is about as far into the samples."""
+        """The one at which it enters its epoch. With another number of ranks, that is after the same samples."""
         state, window = self._saved.state, self._trainer.accumulate_grad_batches
+        if state.position is None:
+            return None
         # The stock Trainer's checkpoint does not tell how long its epochs were, so its place may lie past the end.
-        if state.position is None or (self._is_own and not (state.branch and state.branch.is_stock)):
-            return state.position
-        scaled = state.position * len(state.ranks) // self._objects.world.size
-        return int(min(scaled, self._trainer.num_training_batches - 1)) // window * window
+        if state.branch and state.branch.is_stock:
+            return int(min(state.position, self._trainer.num_training_batches - 1)) // window * window
+        scaled = math.ceil(state.position * self._fit.client.batches_for_each_saved())
+        if self._is_alike or scaled < self._trainer.num_training_batches:
+            return scaled
+        return int(self._trainer.num_training_batches - 1) // window * window
 
     def restore(self, phase: Phase) -> None:
         for part in self._fit.parts():
@@ -149,6 +160,8 @@ class Resume:
     def epoch(self, rng: dict[str, Any] | None) -> None:
         fit, batch = self._fit, self.batch
         fit.epoch_rng = rng
+        if (factor := fit.client.batches_for_each_saved()) != 1:
+            fit.loops.scale_batches_seen(factor)
         if batch is None:
             return
         if fit.loops.is_over:  # The epoch has been closed, and is not entered again.
@@ -188,16 +201,26 @@ class Resume:
         if self._fit.client.keeps_modes():
             module_state.restore_modes(modules, state)
         module_state.restore_gradients(module, state)
-        if self._is_own:  # A rank that borrowed these would count their samples twice.
+        if self._is_own:
             module_state.restore_metrics(modules, state)
+        else:
+            ranks = [module_state.latest(x.module) if self._fit.held else x.module for x in self._saved.state.ranks]
+            module_state.take_over_metrics(modules, ranks, self._objects.world)
 
     def sums(self, sums: Mapping[str, Any]) -> None:
-        if self._is_own:
-            self._fit.loops.restore_running_sums({} if self._fit.held else sums)
+        self._fit.loops.restore_running_sums({} if self._fit.held else sums)
 
     def rng(self, state: Mapping[str, Any] | None) -> None:
-        if self._is_own and state:  # A branch with another seed has none.
+        if self._is_alike and state:  # A branch with another seed has none.
             set_rng_state(state, self._objects.device, self._objects.device_index)
+
+    def last_rng(self, state: Mapping[str, Any]) -> None:
+        """Other processes go on with numbers that no rank has drawn."""
+        self.rng(state)
+        if not self._is_alike:
+            world, saved = self._objects.world, self._saved.state
+            rank = 0 if self._objects.takes_turns else world.rank
+            seed_everything(derive(saved.run and saved.run["seed"], "resized", saved.step, world.size, rank))
 
     # The observed attributes.
 
@@ -218,6 +241,11 @@ class Resume:
     def _observed(self) -> Saved:
         state = module_state.latest(self._module) if self._fit.held else self._module
         return state.get(OBSERVED, NOTHING)  # type: ignore[no-any-return]
+
+
+def _mean_losses(ranks: list[RankState]) -> list[float]:
+    steps = zip(*(each.losses for each in ranks), strict=False)
+    return [each[0] if len(set(each)) == 1 else sum(each) / len(each) for each in steps]
 
 
 def _uneven(modules: list[dict[str, Any]]) -> set[Any]:

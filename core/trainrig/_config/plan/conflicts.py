@@ -54,6 +54,13 @@ def _within(stage: Node) -> Iterator[str]:
         yield mode.origin.problem("this has no effect without checkpoint.monitor. Name a metric there.")
     if (overfit := stage.get("trainer", "overfit_batches")) and overfit.value and stage.get("sampler"):
         yield overfit.origin.problem("this repeats the first batches, so the sampler cannot act. Remove one.")
+    if whole := stage.get("global_batch_size"):
+        if (accumulate := stage.get("accumulate")) and str(accumulate.value) != "1":
+            yield accumulate.origin.problem("this follows from global_batch_size. Remove one of the two.")
+        size = node.value if (node := stage.get("data", "batch_size")) else None
+        if type(size) is int and type(whole.value) is int and size > 0 and whole.value % size:
+            nearest = " or ".join(str(each * size) for each in (whole.value // size, whole.value // size + 1) if each)
+            yield whole.origin.problem(f"should be a multiple of data.batch_size, which is {size}, such as {nearest}.")
     if loss_metric := stage.get("metrics", "loss"):
         yield loss_metric.origin.problem("val/loss is the loss itself. Give this metric another name.")
     trainer, schedulers = stage.get("trainer"), stage.get("schedulers")

@@ -1,0 +1,82 @@
+"""Cuts a step's samples into batches, so that a step is the same on any number of processes."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+from trainrig._base.errors import ConfigError
+
+_MOST_NAMED = 12
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One process's part of a step."""
+
+    batch_size: int | None
+    """None where a batch sampler or a custom loader decides it."""
+    accumulate: int
+    global_batch_size: int | None = None
+    span: Fraction | None = None
+    """How many of these batches stand for one of the config's. None where they are the config's own."""
+    pace: Fraction = Fraction(1)
+    """How many of them a process takes for each one that it took when the run began."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlobalBatch:
+    asked: int | None
+    """The config's `global_batch_size`."""
+    accumulate: int
+    first_processes: int
+    """The number that the config's `batch_size` and `accumulate` are meant for."""
+    processes: int
+    can_accumulate: bool
+
+    @property
+    def is_resized(self) -> bool:
+        return self.processes != self.first_processes
+
+    def guess(self, size: int | None) -> int:
+        """`accumulate`, for the hooks that run before there is a loader."""
+        batches = self.asked // size if self.asked and size else self.accumulate * self.first_processes
+        return max(batches // self.processes, 1) if self.can_accumulate else 1
+
+    def cut(self, size: int | None, smallest: int | None) -> Cut:
+        """`size` is the loader's. It can be lowered to `smallest`, or with None not be changed at all."""
+        total = self.asked or (size or 1) * self.accumulate * self.first_processes
+        if not self.asked and not self.is_resized:
+            return Cut(size, self.accumulate, size and total)
+        if self.asked and size is None:
+            raise ConfigError(
+                "global_batch_size: a batch sampler or a custom loader decides the size of the batches, and does not "
+                "tell it. Remove this, and set accumulate."
+            )
+        if (found := self._divided(total, size or 1, smallest, self.processes)) is None:
+            raise self._indivisible(total, size, smallest)
+        first = self._divided(total, size or 1, smallest, self.first_processes) or found
+        span = Fraction(found[1], 1 if self.asked else self.accumulate)
+        return Cut(size and found[0], found[1], size and total, span, Fraction(found[1], first[1]))
+
+    def _divided(self, total: int, size: int, smallest: int | None, processes: int) -> tuple[int, int] | None:
+        """The largest batch that divides a process's share, and how many of those that share has."""
+        share, rest = divmod(total, processes)
+        sizes = [size, *range(size - 1, smallest - 1, -1)] if smallest else [size]
+        if not self.can_accumulate:
+            sizes = [share] if share == size or (smallest and share >= smallest) else []
+        return None if rest else next(((each, share // each) for each in sizes if share % each == 0), None)
+
+    def _indivisible(self, total: int, size: int | None, smallest: int | None) -> ConfigError:
+        divisors = (each for each in range(1, total + 1) if total % each == 0)
+        able = [str(each) for each in divisors if self._divided(total, size or 1, smallest, each)][:_MOST_NAMED]
+        what = f"{total} samples" if size else f"{total} batch(es)"
+        why = f", in batches of {size} that cannot be cut" if size and not smallest else ""
+        ways = [f"Use one of these numbers of processes: {', '.join(able)}."] if able else []
+        step = self.processes * (size or 1)
+        nearest = sorted({max(total // step, 1) * step, (total // step + 1) * step} if self.can_accumulate else {step})
+        other = f"global_batch_size={' or '.join(map(str, nearest))}" if size else "another accumulate"
+        where = ", in a new run that takes this one's state with --from" if self.is_resized else ""
+        ways.append(f"{'Or set' if able else 'Set'} {other}{where}.")
+        return ConfigError(
+            f"global_batch_size: a step has {what}, which {self.processes} process(es) cannot share evenly{why}. "
+            + " ".join(ways)
+        )
