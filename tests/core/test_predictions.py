@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import zoo as models
 from support import LIT, PLAIN, train, weights, zoo
 from trainrig import ConfigError, Engine
-from trainrig._stages.evaluation.formats import _plain
-from trainrig._stages.evaluation.rows import samples_in
+from trainrig._stages.evaluation.rows import plain, samples_in
 
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel"])
 
@@ -96,7 +95,7 @@ FORMS = {
 def test_any_ordinary_shape_gives_one_row_a_sample_in_the_data_sets_order(name, batches):
     count, (form, row) = sum(map(len, batches)), FORMS[name]
     run = trained(form, lambda: DataLoader(range(count), batch_sampler=batches))
-    assert rows(run) == samples_in(run.predict(), _plain) == [row(index) for index in range(count)]
+    assert rows(run) == samples_in(run.predict(), plain) == [row(index) for index in range(count)]
 
 
 def test_a_named_tuple_keeps_its_names_and_saves_as_a_plain_one():
@@ -286,7 +285,7 @@ def test_sparse_outputs(layout):
 @pytest.mark.parametrize("form", [lambda b: b.bfloat16() / 2, lambda b: ["x" * i for i in b.tolist()], lambda b: b > 2])
 def test_npy_and_json_have_each_sample_once_and_in_order_whatever_the_sampler_gives(form):
     run = trained(form, lambda: DataLoader(range(7), 2, sampler=[3, 0, 1, 2, 0, 4, 6, 5]))
-    expected = _plain(form(torch.arange(7)))
+    expected = plain(form(torch.arange(7)))
     assert np.load(run.predict(output="p.npy")).tolist() == expected
     assert json.loads(run.predict(output="new/p.json").read_text()) == expected
 

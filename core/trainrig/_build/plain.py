@@ -59,6 +59,7 @@ class PlainModule(LeanModule):
         self._channels_last, self._world = channels_last, world
         self._encoder_decoders = encoder_decoders_in(model)
         self._tallies: list[Tally] = []
+        self._withheld: set[str] = set()
         self.counts: list[Count | None] = []
         """That of the latest training batch, until it is taken. None stands for a loss that is a sum."""
         self._batch_length: int | None = None
@@ -120,10 +121,31 @@ class PlainModule(LeanModule):
 
     @override
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        if not self.has_own_predict_step:
+            return self.output_for(batch)
+        step: Any = self.model.predict_step
+        places = [each for each in signature(step).parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        return step(batch, *(batch_idx, dataloader_idx)[: max(len(places) - 1, 0)])
+
+    @property
+    def has_own_predict_step(self) -> bool:
+        return hasattr(self.model, "predict_step")
+
+    def withhold(self, keys: Sequence[str]) -> None:
+        """These are in a batch to be written beside its predictions. The model gets only those that it can take."""
+        parameters = signature(self.model.forward).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            self._withheld = {name for key in keys for name in (key, key.partition(".")[0])} - parameters.keys()
+
+    def output_for(self, batch: Any) -> Any:
+        """The model's, for a batch that may have a target or not."""
         if self._input_keys:
             return _logits(self._call(*self._named_inputs(batch)))
         if isinstance(batch, Mapping):
-            return _logits(self._call_without(self._key_of_target(batch), batch))
+            key = self._key_of_target(batch)
+            return _logits(
+                self._call_without(key, {k: x for k, x in batch.items() if k == key or k not in self._withheld})
+            )
         if not isinstance(batch, list | tuple):
             return _logits(self._call(batch))
         inputs = self._without_target(batch) if self._has_target(batch) else list(batch)

@@ -163,14 +163,27 @@ def test(run: RunFolder, overrides: Overrides = None, checkpoint: Checkpoint = N
 @app.command()
 def predict(
     run: RunFolder,
-    output: Annotated[Path, typer.Option(metavar="FILE", help="A .pt, .npy, .csv, .json or .jsonl file.")],
+    output: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet, .csv, .jsonl, .json, .npy or .pt file.")],
     overrides: Overrides = None,
     checkpoint: Checkpoint = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Copy this key of the batch into each row. May be repeated.")
+    ] = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Write those in place of logits.")] = False,
+    activation: Annotated[
+        str | None, typer.Option(metavar="softmax|sigmoid", help="Gives the probabilities where no loss tells how.")
+    ] = None,
 ) -> None:
     """Write a run's predictions, one for each sample."""
     from trainrig._cli.run import Run
 
-    Run.open(run).predict(*overrides or (), checkpoint=checkpoint, output=output)
+    Run.open(run).predict(
+        *overrides or (),
+        checkpoint=checkpoint,
+        output=output,
+        keep=keep or (),
+        probabilities=activation or probabilities,
+    )
 
 
 @app.command("list-plugins")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -29,7 +31,7 @@ from trainrig._stages.launch import launch
 if TYPE_CHECKING:
     import torch
 
-_OUTPUT_SUFFIXES = (".pt", ".npy", ".csv", ".json", ".jsonl")
+_OUTPUT_SUFFIXES = (".pt", ".npy", ".csv", ".json", ".jsonl", ".parquet")
 
 
 class Run:
@@ -181,14 +183,26 @@ class Run:
         return metrics
 
     def predict(
-        self, *overrides: Override, checkpoint: CheckpointName = None, output: str | os.PathLike[str] | None = None
+        self,
+        *overrides: Override,
+        checkpoint: CheckpointName = None,
+        output: str | os.PathLike[str] | None = None,
+        keep: str | Sequence[str | int] = (),
+        probabilities: bool | str = False,
     ) -> Any:
         """One prediction for each sample, in the data set's order: a tensor, or whatever the model gives.
 
-        With `output`, they go to that file as for `engine predict`, and its path is returned.
+        With `output`, they go to that file as for `engine predict`, and its path is returned. `keep` has keys of the
+        batch, and makes the result a dict with their values too. `probabilities` is True, or else "softmax" or
+        "sigmoid" where the run's loss does not tell.
         """
         file = None if output is None else _writable(Path(output))
-        return self._evaluate("predict", overrides, checkpoint, output=file)
+        keys = list(dict.fromkeys(map(str, [keep] if isinstance(keep, str | int) else keep)))
+        if keys and file and file.suffix.lower() == ".npy":
+            raise ConfigError("--keep: a .npy file holds one array, and no columns. Write .parquet, .csv or .jsonl.")
+        if probabilities not in (False, True, "softmax", "sigmoid"):
+            raise ConfigError(f"--activation: there is no {probabilities!r}. Use softmax or sigmoid.")
+        return self._evaluate("predict", overrides, checkpoint, output=file, keep=keys, probabilities=probabilities)
 
     def _evaluate(self, job: Job, overrides: tuple[Override, ...], checkpoint: CheckpointName, **more: Any) -> Any:
         plan = evaluation_plan(self._own_folder, self._tree, overrides, job)
@@ -202,6 +216,8 @@ def _writable(file: Path) -> Path:
     """Before the predictions are computed, which may take long."""
     if file.suffix.lower() not in _OUTPUT_SUFFIXES or file.is_dir():
         raise ConfigError(f"--output: {file} should be a file whose name ends in {', '.join(_OUTPUT_SUFFIXES)}.")
+    if file.suffix.lower() == ".parquet" and find_spec("pyarrow") is None:
+        raise ConfigError("--output: writing Parquet needs pyarrow: pip install pyarrow")
     refuse_own_file(file, "--output")
     folder = nearest_folder(file)
     if not folder.is_dir() or not os.access(folder, os.W_OK):

@@ -116,6 +116,7 @@ class PredictionLoop(_PredictionLoop):
 
     @override
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        self.trainer.observer.before_prediction(dataloader_idx, batch)
         super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         self.trainer.observer.batch_evaluated()
         if self._return_predictions:

@@ -152,6 +152,9 @@ class Observer:
     def batch_evaluated(self) -> None:
         """After the hooks of each batch of a validation, a test or a prediction."""
 
+    def before_prediction(self, loader_index: int, batch: Any) -> None:
+        """The batch is as its loader gave it: no precision has rounded it, and no hook has changed it."""
+
     def batch_predicted(self, loader_index: int, batch: Any, output: Any) -> None:
         """After `on_predict_batch_end`."""
 

@@ -1,14 +1,17 @@
 """One loader's predictions, read back whole or in parts, with a row for each sample."""
 
+import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainrig._stages.evaluation.coincidence import Doubt, doubts_about
-from trainrig._stages.evaluation.rows import Ambiguous, joined, taken
+from trainrig._stages.evaluation.columns import Columns
+from trainrig._stages.evaluation.rows import Ambiguous, concatenated, joined, taken
 from trainrig._stages.evaluation.spool import Spool
 
 
@@ -19,6 +22,8 @@ class Batch(NamedTuple):
     """Their places in the data set, where that is known."""
     resized: Any = None
     """For the first batch of a stream, which cannot be read again: some of its samples, as a batch."""
+    kept: Mapping[str, Any] = {}
+    """The batch's own values for `--keep`."""
 
 
 Batches = list[Batch] | Spool[Batch]
@@ -31,7 +36,8 @@ class Collected:
     such witnesses are kept, and each part is joined together with them, so that all parts are read alike.
     """
 
-    def __init__(self, batches: Batches) -> None:
+    def __init__(self, batches: Batches, columns: Columns) -> None:
+        self.columns = columns
         self.batches = batches
         """Whoever calls `see` puts them here."""
         self.witnesses: list[Batch] = []
@@ -68,17 +74,40 @@ class Collected:
                 drawn.extend(batch.samples or ())
             self.order = np.unique(drawn, return_index=True)[1]
 
+    def settle_columns(self) -> None:
+        self.columns = self.columns.settled(map(self._joined, self._batches_in_parts()))
+
     def whole(self) -> Any:
         """In the data set's order."""
         if not self.has_output:
             return []
-        found = self._joined(list(self.batches))
+        found = self._arranged(list(self.batches))
         return found if self.order is None else taken(found, self.order.tolist())
 
     def parts(self) -> Iterator[Any]:
         """In the sampler's order."""
         if self.has_output:
-            yield from map(self._joined, self.batches.parts() if isinstance(self.batches, Spool) else [self.batches])
+            yield from map(self._arranged, self._batches_in_parts())
+
+    def in_order(self, rows: Iterable[bytes], folder: Path) -> Iterator[bytes]:
+        """From the sampler's order to the data set's, through a file in that folder."""
+        if self.order is None:
+            yield from rows
+            return
+        with tempfile.TemporaryFile(dir=folder) as file:
+            starts = array("q", [0])
+            for row in rows:
+                starts.append(starts[-1] + file.write(row))
+            for place in self.order:
+                file.seek(starts[place])
+                yield file.read(starts[place + 1] - starts[place])
+
+    def _batches_in_parts(self) -> Iterable[list[Batch]]:
+        return self.batches.parts() if isinstance(self.batches, Spool) else [self.batches]
+
+    def _arranged(self, batches: list[Batch]) -> Any:
+        kept = {key: concatenated([each.kept[key] for each in batches]) for key in self.columns.keep}
+        return self.columns.arranged(self._joined(batches), kept)
 
     def _joined(self, batches: list[Batch]) -> Any:
         return taken(join([*batches, *self.witnesses]), range(sum(each.size for each in batches)))

@@ -1,6 +1,6 @@
 """What `validate`, `test`, `predict` and `load_model` do on each rank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ from trainrig._lightning.observer import GivenCheckpoint
 from trainrig._lightning.patches import swaps_weights
 from trainrig._registry.contracts import RunInfo
 from trainrig._stages.evaluation.collected import Batch, Batches
-from trainrig._stages.evaluation.formats import FORMATS
+from trainrig._stages.evaluation.columns import Columns
 from trainrig._stages.evaluation.output import whole, write_predictions
 from trainrig._stages.evaluation.predictions import Predictions, refusing
 from trainrig._stages.evaluation.spool import Spool
@@ -65,11 +65,21 @@ def test(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice) -> dic
         return {name: float(value) for name, value in setup.trainer.callback_metrics.items()}
 
 
-def predict(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice, output: Path | None = None) -> Any:
+def predict(
+    plan: Plan,
+    hardware: Hardware,
+    *,
+    folder: Path,
+    choice: Choice,
+    output: Path | None,
+    keep: Sequence[str],
+    probabilities: bool | str,
+) -> Any:
+    suffix = output.suffix.lower() if output else ".pt"
     with _evaluation(plan, hardware, folder, choice, "predict") as (setup, loggers), refusing(), ExitStack() as spools:
 
         def new_batches() -> Batches:
-            if output is None or output.suffix.lower() not in FORMATS:
+            if output is None or suffix == ".pt":
                 return []
             # The system's temporary folder may lie in memory. Other nodes may lack the output's.
             place = nearest_folder(output) if hardware.world.is_rank_zero else None
@@ -81,7 +91,10 @@ def predict(plan: Plan, hardware: Hardware, *, folder: Path, choice: Choice, out
             split = "test"
             if isinstance(setup.module, PlainModule):
                 setup.module.predicts_test_set = True
-        loader, predictions = _loader(setup, split), Predictions(setup, loggers, new_batches)
+        if isinstance(setup.module, PlainModule):
+            setup.module.withhold(keep)
+        columns = Columns(setup.module, keep, probabilities, None if suffix in (".pt", ".npy") else suffix)
+        loader, predictions = _loader(setup, split), Predictions(setup, loggers, new_batches, columns)
         with closing(predictions), setup.running(predictions):
             setup.trainer.predict(setup.module, loader, setup.data_module, return_predictions=True)
         if output is None:

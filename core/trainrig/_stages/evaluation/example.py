@@ -98,7 +98,7 @@ def _run(setup: StageSetup, split: str) -> None:
 def _of_plain_module(module: PlainModule, batch: Any) -> list[Call]:
     """Without the target, if the model can do without."""
     module.predicts_test_set = True
-    ((_, args, kwargs),) = calls = _first_call(module, partial(module.predict_step, batch, 0))
+    ((_, args, kwargs),) = calls = _first_call(module, partial(module.output_for, batch))
     has_decoder = any(map(is_encoder_decoder, module.model.modules()))
     if _accepts(module.model, args, kwargs) and (not has_decoder or "labels" in kwargs or feeds_decoder(kwargs)):
         return calls

@@ -1,8 +1,6 @@
 """The formats in which predictions are written a row at a time."""
 
 import csv
-import dataclasses
-import datetime
 import io
 import json
 import math
@@ -20,7 +18,7 @@ from trainrig._base.errors import dotted
 from trainrig._base.terminal import notice
 from trainrig._config.tree import KeyPath
 from trainrig._stages.evaluation.collected import Collected
-from trainrig._stages.evaluation.rows import samples_in, taken
+from trainrig._stages.evaluation.rows import plain, samples_in, taken
 
 
 class Format(Protocol):
@@ -66,7 +64,7 @@ class _JsonLines:
     _AFTER_ROW = b"\n"
 
     def __init__(self, loaders: Sequence[Collected]) -> None:
-        self._names_loader = len(loaders) > 1
+        self._names_loader = _needs_loader(loaders)
         self._encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
         self._not_finite = 0
 
@@ -114,27 +112,43 @@ class _Json(_JsonLines):
 
 class _Csv:
     def __init__(self, loaders: Sequence[Collected]) -> None:
-        self._names_loader = len(loaders) > 1
+        self._names_loader = _needs_loader(loaders)
         self._places: dict[KeyPath, None] = {}
         for number, loader in enumerate(loaders):
             for part in loader.parts():
-                telling = taken(part, range(1)) if _tensors_of(part) else part
+                telling = taken(part, range(1)) if _even_fields(part) else part
                 self._places |= {place: None for row in self._cells(telling, number) for place in row}
         self._line = csv.writer(_Returning()).writerow
+        self._marked = 0
 
     def opening(self) -> bytes:
-        return self._bytes(_column_names(list(self._places)).values())
+        return self._bytes(map(self._safe, column_names(list(self._places)).values()))
 
     def rows(self, part: Any, loader: int) -> Iterable[bytes]:
-        tensors = _tensors_of(part)
-        if tensors and list(next(self._cells(taken(part, range(1)), loader))) == list(self._places):
+        fields = _even_fields(part)
+        if fields and list(next(self._cells(taken(part, range(1)), loader))) == list(self._places):
             lead = [loader] if self._names_loader else []
-            fields = [each.reshape(len(each), each[0].numel()).tolist() for each in tensors]
-            return (self._bytes(chain(lead, *row)) for row in zip(*fields, strict=True))
-        return (self._bytes(map(row.get, self._places)) for row in self._cells(part, loader))
+            return (self._bytes(chain(lead, *row)) for row in zip(*map(self._rows_of, fields), strict=True))
+        return (self._bytes(map(self._safe, map(row.get, self._places))) for row in self._cells(part, loader))
 
     def close(self, stream: BinaryIO) -> None:
-        """Nothing follows the rows."""
+        if count := self._marked:
+            notice(
+                f"{count} of the cells have text that a spreadsheet could run as a formula, and are written with a ' "
+                "before it. .jsonl and .parquet change no text."
+            )
+
+    def _rows_of(self, field: torch.Tensor | list[Any]) -> list[list[Any]]:
+        if isinstance(field, list):
+            return [[self._safe(each)] for each in field]
+        return field.reshape(len(field), field[0].numel()).tolist()
+
+    def _safe(self, cell: Any) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        text = csv_text(cell)
+        self._marked += text != cell
+        return text
 
     def _cells(self, part: Any, loader: int) -> Iterator[dict[KeyPath, Any]]:
         return (dict(_cells(each, ())) for each in _samples(part, loader if self._names_loader else None))
@@ -173,33 +187,24 @@ def _as_array(predictions: Any) -> np.ndarray[Any, Any]:
     raise TypeError(f"they are a {type(predictions).__name__}, not one tensor")
 
 
-def _tensors_of(part: Any) -> list[torch.Tensor]:
-    """All of a part's fields, if each is a dense tensor. Its rows then have the same columns."""
-    if not isinstance(part, dict | tuple):
-        return [part] if isinstance(part, torch.Tensor) and not part.is_sparse else []
-    fields = [_tensors_of(each) for each in (part.values() if isinstance(part, dict) else part)]
+def _even_fields(part: Any) -> list[torch.Tensor | list[Any]]:
+    """All of a part's fields, if each is a dense tensor or a list of single values. Its rows have the same columns."""
+    if isinstance(part, torch.Tensor):
+        return [] if part.is_sparse else [part]
+    if isinstance(part, list):
+        return [part] if set(map(type, part)) <= {str, int, float} else []
+    fields = [_even_fields(each) for each in (part.values() if isinstance(part, dict) else part)]
     return list(chain.from_iterable(fields)) if all(fields) else []
 
 
+def _needs_loader(loaders: Sequence[Collected]) -> bool:
+    """Named columns have that one among them already."""
+    return len(loaders) > 1 and not loaders[0].columns.are_named
+
+
 def _samples(part: Any, loader: int | None) -> list[Any]:
-    samples = samples_in(part, _plain)
+    samples = samples_in(part, plain)
     return samples if loader is None else [{"loader": loader, "prediction": each} for each in samples]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return (value.to_dense() if hasattr(value, "to_dense") else value).tolist()
-    if isinstance(value, os.PathLike | datetime.date | datetime.time):
-        return str(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise TypeError(f"a {type(value).__name__} is neither a number nor text")
 
 
 def _cells(value: Any, place: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
@@ -213,15 +218,15 @@ def _cells(value: Any, place: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
         for index, item in enumerate(value):
             yield from _cells(item, (*(place or ["prediction"]), index))
     else:
-        yield place or ("prediction",), csv_text(value) if isinstance(value, str) else value
+        yield place or ("prediction",), value
 
 
-def _column_names(places: list[KeyPath]) -> dict[KeyPath, str]:
+def column_names(places: list[KeyPath]) -> dict[KeyPath, str]:
     """`p_0`, or `p[0]` for all of `p` where another output would get one of its names."""
     names = {place: "_".join(map(str, place)) for place in places}
     uses = Counter(names.values())
     colliding = {place[0] for place, name in names.items() if uses[name] > 1}
-    names = {place: csv_text(dotted(place) if place[0] in colliding else name) for place, name in names.items()}
+    names = {place: dotted(place) if place[0] in colliding else name for place, name in names.items()}
     if repeated := [name for name, count in Counter(names.values()).items() if count > 1]:
         raise ValueError(f"two outputs would share the column {repeated[0]!r}, so rename one")
     return names

@@ -1,14 +1,11 @@
 """Writes predictions to a file, a part at a time where the format allows."""
 
 import os
-import tempfile
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 import torch
 
 from trainrig._base.errors import ConfigError, RunFailed, trouble_in
@@ -28,6 +25,10 @@ def write_predictions(loaders: Sequence[Collected], file: Path) -> None:
         with writing_output(file) as stream:
             if kind := FORMATS.get(file.suffix.lower()):
                 _write_rows(loaders, kind(loaders), stream, file.parent)
+            elif file.suffix.lower() == ".parquet":
+                from trainrig._stages.evaluation.parquet import write_parquet
+
+                write_parquet(loaders, stream, file.parent)
             else:
                 torch.save(_loadable(whole(loaders)), stream)
     except (TypeError, ValueError) as error:
@@ -47,18 +48,8 @@ def _write_rows(loaders: Sequence[Collected], form: Format, stream: BinaryIO, fo
     stream.write(form.opening())
     for number, loader in enumerate(loaders):
         rows = (row for part in loader.parts() for row in form.rows(part, number))
-        stream.writelines(rows if loader.order is None else _reordered(rows, loader.order, folder))
+        stream.writelines(loader.in_order(rows, folder))
     form.close(stream)
-
-
-def _reordered(rows: Iterator[bytes], order: np.ndarray[Any, Any], folder: Path) -> Iterator[bytes]:
-    with tempfile.TemporaryFile(dir=folder) as file:
-        starts = array("q", [0])
-        for row in rows:
-            starts.append(starts[-1] + file.write(row))
-        for place in order:
-            file.seek(starts[place], os.SEEK_SET)
-            yield file.read(starts[place + 1] - starts[place])
 
 
 def _loadable(predictions: Any) -> Any:

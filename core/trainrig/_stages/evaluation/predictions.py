@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, zip_longest
 from typing import Any
@@ -17,6 +18,7 @@ from trainrig._data.feed import Feed
 from trainrig._data.indexed import IndexedFeed
 from trainrig._stages.evaluation.coincidence import other_rows, part_of
 from trainrig._stages.evaluation.collected import Batch, Batches, Collected, join
+from trainrig._stages.evaluation.columns import Columns, kept_from
 from trainrig._stages.evaluation.rows import Ambiguous, NotPerSample, rows_in
 from trainrig._stages.evaluation.spool import Spool
 from trainrig._stages.evaluation.watcher import Watcher
@@ -26,13 +28,21 @@ _BATCHES_AT_ONCE = 8
 
 
 class Predictions(Watcher):
-    def __init__(self, setup: StageSetup, loggers: Loggers, new_batches: Callable[[], Batches]) -> None:
+    def __init__(
+        self, setup: StageSetup, loggers: Loggers, new_batches: Callable[[], Batches], columns: Columns
+    ) -> None:
         """`new_batches` gives a place to keep batches: a list, or a spool."""
         super().__init__("predict", setup, loggers)
-        self._new_batches = new_batches
+        self._new_batches, self._columns = new_batches, columns
+        self._kept: dict[str, Any] = {}
         self._own: dict[int, Batches] = {}
         self.collected: list[Collected] = []
         """For each loader."""
+
+    @override
+    def before_prediction(self, loader_index: int, batch: Any) -> None:
+        is_default = _has_default_batches(self._setup.data.feeds_of("predict")[loader_index])
+        self._kept = {key: kept_from(batch, key, is_default_batch=is_default) for key in self._columns.keep}
 
     @override
     def batch_predicted(self, loader_index: int, batch: Any, output: Any) -> None:
@@ -40,24 +50,32 @@ class Predictions(Watcher):
         size = feed.batch_sizes[len(batches)]
         if size is None:  # A list's own length may count fields, so the batch is asked first.
             size = rows_in(batch) or len(output) if isinstance(output, list) else rows_in(output) or 1
-        is_default_batch = getattr(feed.user_loader, "collate_fn", None) is default_collate
-        keeps_part = not batches and size > 1 and is_default_batch and not isinstance(feed, IndexedFeed)
+        for key, values in self._kept.items():
+            if len(values) != size:
+                raise ConfigError(f"--keep: {key!r} has {len(values)} values for {size} samples. Give one for each.")
+        if output is None and (self._columns.keep or self._columns.probabilities):
+            raise ConfigError("predict_step returns nothing, so --keep and --probabilities have no rows to go with.")
+        keeps_part = not batches and size > 1 and _has_default_batches(feed) and not isinstance(feed, IndexedFeed)
         resized = part_of(batch, other_rows(size)) if keeps_part else None
-        batches.append(Batch(output, size, self._samples(feed, len(batches)), resized))
+        batches.append(Batch(output, size, self._samples(feed, len(batches)), resized, self._kept))
         has_writer = any(isinstance(each, BasePredictionWriter) for each in self._setup.trainer.callbacks)
         if len(batches) == 1 and output is not None and not has_writer:  # Now, and not after hours of work.
             with refusing(), suppress(Ambiguous):
-                join([Batch(output, size)])
+                first = join([Batch(output, size)])
+                self._columns.settled([first]).arranged(first, self._kept)
 
     @override
     def predictions_done(self, predict: Callable[[int, Any], Any]) -> None:
-        for index, feed in enumerate(self._setup.data.feeds_of("predict")):
+        feeds = self._setup.data.feeds_of("predict")
+        for index, feed in enumerate(feeds):
             with refusing():
-                collected = self._from_all_ranks(self._batches_of(index))
+                columns = replace(self._columns, loader=index if len(feeds) > 1 else None)
+                collected = self._from_all_ranks(self._batches_of(index), columns)
                 if collected.has_output:
                     collected.find_order()
                     self._mention_sampler(collected, feed)
                     self._settle_doubts(collected, feed, partial(predict, index))
+                    collected.settle_columns()
                 else:
                     notice("predict_step returns nothing, so there are no predictions but those that callbacks wrote.")
             self.collected.append(collected)
@@ -79,9 +97,9 @@ class Predictions(Watcher):
         consecutive = range(indices[0], indices[0] + len(indices))
         return consecutive if indices == list(consecutive) else indices
 
-    def _from_all_ranks(self, own: Batches) -> Collected:
+    def _from_all_ranks(self, own: Batches, columns: Columns) -> Collected:
         world = self._setup.world
-        collected = Collected(own if world.size == 1 else self._new_batches())
+        collected = Collected(own if world.size == 1 else self._new_batches(), columns)
         # Only rank 0 writes a file, and each rank returns what is in memory.
         keeps = world.size > 1 and (world.is_rank_zero or not isinstance(own, Spool))
         batches = iter(own)
@@ -123,6 +141,10 @@ class Predictions(Watcher):
         join([*collected.witnesses, telling])  # This raises unless the probe's output is as long as its batch, too.
         if doubt.is_about_reading:
             collected.witnesses.append(telling)
+
+
+def _has_default_batches(feed: Feed) -> bool:
+    return getattr(feed.user_loader, "collate_fn", None) is default_collate
 
 
 def _probe(witnesses: list[Batch], feed: Feed, rows: list[int]) -> Any:

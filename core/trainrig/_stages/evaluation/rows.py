@@ -5,6 +5,10 @@ fields become tuples. What lies inside those is a tensor or a list, with one ent
 """
 
 import dataclasses
+import datetime
+import decimal
+import os
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -67,7 +71,7 @@ def taken(predictions: Any, rows: Sequence[int]) -> Any:
         return [predictions[row] for row in rows]
     if isinstance(rows, range) and not predictions.is_sparse:
         return predictions[rows.start : rows.stop]
-    return predictions.index_select(0, torch.tensor(rows))
+    return predictions.index_select(0, torch.tensor(rows)) if predictions.is_sparse else predictions[list(rows)]
 
 
 def samples_in(predictions: Any, rows_of: Callable[[Any], list[Any]] = list) -> list[Any]:
@@ -77,6 +81,23 @@ def samples_in(predictions: Any, rows_of: Callable[[Any], list[Any]] = list) -> 
     if isinstance(predictions, tuple):
         return [list(row) for row in zip(*(samples_in(each, rows_of) for each in predictions), strict=True)]
     return rows_of(predictions)
+
+
+def plain(value: Any) -> Any:
+    """As JSON could hold it."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return (value.to_dense() if hasattr(value, "to_dense") else value).tolist()
+    if isinstance(value, os.PathLike | datetime.date | datetime.time | uuid.UUID | decimal.Decimal):
+        return str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise TypeError(f"a {type(value).__name__} is neither a number nor text")
 
 
 def rows_in(value: Any) -> int | None:
@@ -154,9 +175,14 @@ def _joined_tensors(tensors: list[torch.Tensor], sizes: Sequence[int], where: st
     for each, size in zip(tensors, sizes, strict=True):
         if each.shape[:1] != (size,):
             raise NotPerSample(f"{where} has the shape {tuple(each.shape)} for a batch of {size} samples")
-    if len({each.shape[1:] for each in tensors}) == 1:
-        return torch.cat(tensors)
-    return [row for each in tensors for row in each]
+    return concatenated(tensors)
+
+
+def concatenated(batches: Sequence[Any]) -> Any:
+    """Each is a tensor or a list, with an entry for each sample."""
+    if all(isinstance(each, torch.Tensor) and each.shape[1:] == batches[0].shape[1:] for each in batches):
+        return torch.cat(list(batches))
+    return [row for each in batches for row in each]
 
 
 def _joined_sequences(outputs: list[Any], sizes: Sequence[int], where: str) -> Any:
