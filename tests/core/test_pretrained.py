@@ -265,3 +265,87 @@ def test_the_graph_of_an_encoder_decoder_takes_the_tokens_so_far(engine):
 def test_recompute_changes_nothing_under_prefix_tuning():
     model = partial(prompted, "PrefixTuningConfig")
     assert_identical(weights(train(config(model, recompute=["*.layers"]))), weights(train(config(model))))
+
+
+def words(count=32, first="w"):
+    import tokenizers
+
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"{first}{i}": i for i in range(count)}, f"{first}0"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
+
+
+def with_pad_token():
+    """Its tokenizer is gone when it returns, and the base's lacks what was added."""
+    model, tokenizer = saved_llama(), transformers.AutoTokenizer.from_pretrained("base")
+    tokenizer.add_special_tokens({"pad_token": "<pad>", "additional_special_tokens": ["<user>"]})
+    transformers.AutoTokenizer.from_pretrained("base")
+    model.resize_token_embeddings(len(tokenizer))
+    model.generation_config.max_new_tokens = 7
+    return peft.get_peft_model(model, low_rank(modules_to_save=["embed_tokens", "lm_head"]))
+
+
+def from_config_of_base():
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained("base"))
+
+
+def saved_vit():
+    vit().save_pretrained("base")
+    return transformers.AutoModelForImageClassification.from_pretrained("base", id2label={0: "cat", 1: "dog"})
+
+
+MODELS |= {"pad token": with_pad_token, "from config": from_config_of_base, "saved vit": saved_vit}
+DATA["saved vit"] = "images"
+
+
+def test_a_folder_has_the_tokens_that_the_runs_code_has_added(engine):
+    words().save_pretrained("base")
+    run = train(config("pad token"))
+    for folder, load in [
+        (exported(engine, run, "adapter"), peft.AutoPeftModelForCausalLM.from_pretrained),
+        (exported(engine, run, "whole", "--merge"), transformers.AutoModelForCausalLM.from_pretrained),
+    ]:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        assert (tokenizer.encode("<user> w5"), tokenizer.pad_token_id) == ([33, 5], 32)
+        assert transformers.GenerationConfig.from_pretrained(folder).max_new_tokens == 7
+        torch.testing.assert_close(load(folder)(TOKENS + 2).logits, run.load_model()(TOKENS + 2).logits)
+
+
+def test_a_folder_has_the_tokenizer_of_its_base_or_the_export_stops(engine):
+    def refusal(*options):
+        result = engine("export", run.folder, "--output", "no", *options)
+        assert result.status == 2 and "--tokenizer" in result.err and not Path("no").exists()
+        return result.err
+
+    llama().config.save_pretrained("base")
+    run = train(config("from config"))
+    assert not list(Path(exported(engine, run, "bare")).glob("token*"))
+    assert "has no tokenizer" in refusal("--tokenizer", "bare")
+    words().save_pretrained("base")
+    generate = transformers.pipeline("text-generation", exported(engine, run))
+    assert generate.tokenizer.encode("w5 w31") == [5, 31]
+    words(8).save_pretrained("base")
+    assert f"the token {TOKENS.max()}" in refusal()
+    Path("base/tokenizer.json").write_text("{")
+    assert "cannot read base" in refusal()
+    Path("base/tokenizer.json").unlink()
+    assert "cannot read base" in refusal()
+    words(first="v").save_pretrained("other")
+    assert "v31" in Path(exported(engine, run, "named", "--tokenizer", "other"), "tokenizer.json").read_text()
+    assert not list(Path(exported(engine, run, "without", "--tokenizer", "none")).glob("token*"))
+
+
+def test_a_classifier_has_its_processor_and_its_probabilities_have_its_labels(engine):
+    transformers.ViTImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained("base")
+    run = train(config("saved vit"))
+    assert json.loads(Path(exported(engine, run), "preprocessor_config.json").read_text())["size"]["height"] == 8
+    file = run.predict(f"data.predict={__file__}:images", output="p.json", probabilities=True)
+    expected = run.load_model()(IMAGES).logits.softmax(1).tolist()
+    found = [row["probability"] for row in json.loads(file.read_text())]
+    assert found == [pytest.approx({"cat": cat, "dog": dog}, rel=1e-5) for cat, dog in expected]
+
+
+def test_a_language_models_probabilities_are_over_its_words():
+    run = train(config("named"))
+    found = run.predict(f"data.predict={__file__}:texts", probabilities=True)
+    torch.testing.assert_close(found, run.load_model()(TOKENS).logits.softmax(-1))

@@ -27,10 +27,20 @@ def export(
         str | None, typer.Option("--checkpoint", help="best, last or a file. Default: the best, or else the last.")
     ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Fold a peft adapter into the base weights.")] = False,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(
+            "--tokenizer",
+            metavar="PATH|none",
+            help="Where a folder's tokenizer or processor comes from. Default: the run's code, or else the base model.",
+        ),
+    ] = None,
 ) -> None:
     """Write a run's model for use elsewhere. It is read back, and must give the same outputs on a real batch."""
     output = output.expanduser().absolute()
     _check(output)
+    if tokenizer and output.suffix in _FORMATS:
+        raise ConfigError(f"--tokenizer: only a folder has one, and no {output.suffix} file. Leave it out.")
     opened = Run.open(run)
     from trainrig_export._export import write_checked
 
@@ -40,7 +50,7 @@ def export(
             draft = held.enter_context(scratch_folder(output.parent)) / output.name
         except OSError as error:
             raise ConfigError(f"--output: cannot write to {output.parent}: {error.strerror}.") from error
-        report = write_checked(opened, overrides or [], checkpoint, draft, merge=merge)
+        report = write_checked(opened, overrides or [], checkpoint, draft, merge=merge, tokenizer=tokenizer)
         _publish(draft, output)
     print(f"Wrote {str(output)!r}: {report}")
 

@@ -11,14 +11,17 @@ import torch
 from torch import nn
 
 from trainrig import ConfigError, Run, RunFailed
-from trainrig_export import _graphs, _pretrained
+from trainrig_export import _graphs, _pretrained, _tokenizer
 from trainrig_export._example import Example, largest_difference
 
 
-def write_checked(run: Run, overrides: list[str], checkpoint: str | None, path: Path, *, merge: bool) -> str:
+def write_checked(
+    run: Run, overrides: list[str], checkpoint: str | None, path: Path, *, merge: bool, tokenizer: str | None
+) -> str:
     """Returns what was checked."""
-    model = run.load_model(*overrides, checkpoint=checkpoint)
-    example = _own_example(model) or Example(*run.example_call(*overrides))
+    with _tokenizer.watching(path.suffix not in (".safetensors", ".pt2", ".onnx")) as made:
+        model = run.load_model(*overrides, checkpoint=checkpoint)
+        example = _own_example(model) or Example(*run.example_call(*overrides))
     try:
         expected = example.outputs_of(model)
     except Exception as error:
@@ -43,6 +46,8 @@ def write_checked(run: Run, overrides: list[str], checkpoint: str | None, path: 
             found = example.outputs_of(_emptied_and_loaded(model, path) if merge else _built_anew(run, overrides, path))
             hint = "The model has state outside its state_dict. Keep that in persistent buffers, or export .pt2."
         else:
+            _, saved = _pretrained.saving_part(model)
+            remark = _tokenizer.save(saved, path, made, tokenizer, example.kwargs.get("input_ids"))
             found = example.outputs_of(_pretrained.saved_and_loaded(model, path))
             hint = (
                 "Merging may have changed them, as it does where the adapter is on tied weights. Leave out --merge."

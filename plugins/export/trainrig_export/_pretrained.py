@@ -28,8 +28,8 @@ def merged(model: nn.Module) -> nn.Module:
     return model
 
 
-def saved_and_loaded(model: nn.Module, folder: Path) -> nn.Module:
-    """The model, with what `from_pretrained` makes of the folder in place of what was saved."""
+def saving_part(model: nn.Module) -> tuple[str, Any]:
+    """The module whose `save_pretrained` writes all the model's weights, with its name."""
     found = list(_outermost(model, "save_pretrained"))
     if not found:
         raise ConfigError(
@@ -43,7 +43,16 @@ def saved_and_loaded(model: nn.Module, folder: Path) -> nn.Module:
             f"--output: save_pretrained would write {name} alone, without {others[0]} and whatever else lies outside "
             "it. End the path with .safetensors, .pt2 or .onnx."
         )
+    return name, saved
+
+
+def saved_and_loaded(model: nn.Module, folder: Path) -> nn.Module:
+    """The model, with what `from_pretrained` makes of the folder in place of what was saved."""
+    name, saved = saving_part(model)
     saved.save_pretrained(folder)
+    base = saved.get_base_model() if _is_wrapped(saved) else None
+    if generation := getattr(base, "generation_config", None):  # peft leaves it out.
+        generation.save_pretrained(folder)
     _lift_only_adapter(saved, folder)
     is_adapter = any(folder.rglob(_ADAPTER_CONFIG))
     return _replaced(model, name, (_with_adapters(saved, folder) if is_adapter else _like(saved, folder)).eval())
