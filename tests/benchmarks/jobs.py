@@ -101,9 +101,15 @@ def epoch_start():
     write(seconds=marks[1] - marks[0], memory=peak() - before)
 
 
-def predicted(rows, suffix):
+class WithIds(Virtual):
+    def __getitem__(self, index):
+        return *super().__getitem__(index), f"{index:010}"
+
+
+def predicted(rows, suffix, *options):
     run, start = peers.trainrig(Virtual(64), 1), time.perf_counter()
-    run.predict({"data": {"predict": Virtual(int(rows)), "eval_batch_size": 256}}, output=f"rows.{suffix}")
+    data = {"predict": (WithIds if options else Virtual)(int(rows)), "eval_batch_size": 256, "input_keys": [0]}
+    run.predict({"data": data}, output=f"rows.{suffix}", keep=[2] if options else [], probabilities=bool(options))
     write(seconds=time.perf_counter() - start, memory=peak())
 
 

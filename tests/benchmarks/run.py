@@ -215,17 +215,17 @@ def long_epoch():
 
 
 def predict():
-    for suffix in ("csv", "jsonl", "npy"):
+    for form in ("csv", "jsonl", "npy", "csv with ids and probabilities", "parquet with ids and probabilities"):
         memory = {}
 
-        def measure(name, rows, suffix=suffix, memory=memory):
-            result = job("predicted", rows, suffix)
+        def measure(name, rows, form=form, memory=memory):
+            result = job("predicted", rows, *form.split(maxsplit=1))
             memory.setdefault(name, []).append(result["memory"])
             return result["seconds"]
 
         sizes = {"base": 100_000, "ten times the rows": 1_000_000}
         seconds = alternate({name: partial(measure, name, rows) for name, rows in sizes.items()}, 3, False)
-        table(f"Predicting to .{suffix}: time", seconds, "s", 1, ["base"])
+        table(f"Predicting to .{form}: time", seconds, "s", 1, ["base"])
         table("The same: peak memory", memory, "MB", 1e-6, ["base"])
 
 

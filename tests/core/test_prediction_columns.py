@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import subprocess
 import sys
 from collections import namedtuple
 
@@ -15,7 +16,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
 import zoo as models
-from support import LIT, PLAIN, train
+from support import ENGINE, LIT, PLAIN, train
 from trainrig import ConfigError
 
 IDS = ["007", "-k7Qx", "+4930", "@ab", "=1+1", "-2+3", 'a,"b"\nc', "é", "NA"]
@@ -280,3 +281,55 @@ def test_parquet_without_pyarrow_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ConfigError, match="pip install pyarrow"):
         run.predict(output="p.parquet")
+
+
+SCRIPT = """
+import fractions, lightning as L, torch
+
+def rows():
+    return [{"id": f"0{i}", "x": torch.tensor([i, 1.0])} for i in range(5)]
+
+class Net(L.LightningModule):
+    def __init__(self, scale=1):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer, self.steps, self.shift = torch.nn.Linear(2, 2), 0, 0
+    def forward(self, x):
+        return self.layer(x) * self.hparams.scale + self.steps + float(self.shift)
+    def training_step(self, batch):
+        self.steps += 1
+        return self(batch["x"]).square().mean()
+    def predict_step(self, batch):
+        return self(batch["x"])
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["shift"] = fractions.Fraction(1, 4)
+    def on_load_checkpoint(self, checkpoint):
+        self.shift = checkpoint["shift"]
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.001)
+
+if __name__ == "__main__":
+    trainer, model = L.Trainer(max_epochs=1, logger=False, enable_checkpointing=False), Net(scale=3)
+    trainer.fit(model, torch.utils.data.DataLoader(rows(), 2))
+    torch.save(torch.cat(trainer.predict(model, torch.utils.data.DataLoader(rows(), 2))) + 0.25, "expected.pt")
+"""
+
+
+def test_a_scripts_run_predicts_and_exports_once_its_model_and_data_are_named(engine, tmp_path):
+    (tmp_path / "fit.py").write_text(SCRIPT)
+    subprocess.run([*ENGINE, "run", "fit.py"], check=True)
+    command = ["predict", "runs/fit", "--output", "p.parquet", "--keep", "id"]
+    assert "model=train.py:Net" in engine(*command).err
+    command += ["model=fit.py:Net", "data.predict=fit.py:rows"]
+    assert "Add: model.args.scale=3" in engine(*command).err
+    done = engine(*command, "model.args.scale=3")
+    assert done.status == 0, done.err
+    table, expected = pd.read_parquet("p.parquet"), torch.load("expected.pt")
+    assert list(table.id) == ["00", "01", "02", "03", "04"]
+    np.testing.assert_allclose(np.stack(table.prediction), expected, rtol=1e-5)
+
+    (tmp_path / "fit.yaml").write_text("model: {name: fit.py:Net, args: {scale: 3}}\ndata: {train: fit.py:rows}")
+    done = engine("export", "runs/fit", "fit.yaml", "--output", "m.pt2")
+    assert done.status == 0, done.err
+    torch.testing.assert_close(torch.export.load("m.pt2").module()(torch.tensor([[0, 1.0], [1, 1]])), expected[:2])
+    assert "trainer.test" in engine("test", "runs/fit", "fit.yaml").err

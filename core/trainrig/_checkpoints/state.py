@@ -1,6 +1,8 @@
 """The section that the engine adds to Lightning's checkpoint."""
 
+import pickle
 import re
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -9,6 +11,8 @@ from typing import Any, TypeVar
 from trainrig._checkpoints.store import Damaged
 from trainrig._folder.record import FORMAT, StageRecord, check_format
 
+PICKLED = "trainrig_pickled"
+"""The key under which a script's checkpoint keeps an object as bytes."""
 SECTION = "trainrig"
 
 State = dict[str, Any]
@@ -140,6 +144,17 @@ def own_state_in(checkpoint: object, path: Path) -> StageState:
     if (state := state_in(checkpoint, path)) is None:
         raise Damaged(f"{path} was not written by trainrig.")
     return state
+
+
+def unpickled(value: Any) -> Any:
+    """Only for a checkpoint that this run wrote."""
+    if type(value) in (list, tuple):
+        return type(value)(map(unpickled, value))
+    if type(value) in (dict, OrderedDict):
+        if PICKLED in value:
+            return pickle.loads(value[PICKLED].numpy().tobytes())
+        value.update({key: unpickled(each) for key, each in value.items() if key != SECTION})
+    return value
 
 
 def _from_known_keys(kind: type[T], values: Mapping[str, Any]) -> T:

@@ -14,7 +14,7 @@ from typing_extensions import override
 
 from trainrig._base.errors import ConfigError, Interrupted, RunFailed
 from trainrig._base.terminal import notice
-from trainrig._checkpoints.state import own_state_in
+from trainrig._checkpoints.state import own_state_in, unpickled
 from trainrig._checkpoints.store import LAST, Destination
 from trainrig._checkpoints.top_k import TopK
 from trainrig._checkpoints.writer import SaveRequest, Writer, refuse_nan
@@ -31,7 +31,7 @@ from trainrig._script.session import Session
 from trainrig._script.settings import replaces
 from trainrig._script.stage import Stage, world_of
 from trainrig._script.stopping import ScriptSignals, Stopped
-from trainrig._script.store import Unpicklable, unpickled, with_scripts_values
+from trainrig._script.store import Unpicklable, with_scripts_values
 from trainrig._state.layers import InitialModuleState
 from trainrig._state.randomness import seeded, undisturbed
 from trainrig._state.watch import Watch

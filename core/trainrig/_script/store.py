@@ -13,9 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.snapshot import ATOMS
-from trainrig._checkpoints.state import SECTION
+from trainrig._checkpoints.state import PICKLED, SECTION
 
-_PICKLED = "trainrig_pickled"
 _NEVER_PICKLED = (SECTION, *(each.CHECKPOINT_HYPER_PARAMS_KEY for each in (LightningModule, LightningDataModule)))
 _FROM_SCRIPT = ("script", "metrics", "tuned", "components", "sums")
 """The parts of our own section, and of each rank's in it, that hold the script's values as they are."""
@@ -47,7 +46,7 @@ class ObjectStore(FileStore):
             data = pickle.dumps(value)
         except (pickle.PickleError, AttributeError, TypeError, RuntimeError) as error:
             raise Unpicklable(f"its checkpoint's {place} does not pickle ({error})") from error
-        return value if self.unsafe else {_PICKLED: torch.frombuffer(bytearray(data), dtype=torch.uint8)}
+        return value if self.unsafe else {PICKLED: torch.frombuffer(bytearray(data), dtype=torch.uint8)}
 
 
 def with_scripts_values(checkpoint: dict[str, Any], change: Callable[[Any, str], Any]) -> dict[str, Any]:
@@ -58,14 +57,3 @@ def with_scripts_values(checkpoint: dict[str, Any], change: Callable[[Any, str],
 
     section = checkpoint[SECTION]
     return checkpoint | {SECTION: changed(section) | {"ranks": list(map(changed, section["ranks"]))}}
-
-
-def unpickled(value: Any) -> Any:
-    """Only for a checkpoint that this run wrote."""
-    if type(value) in (list, tuple):
-        return type(value)(map(unpickled, value))
-    if type(value) in (dict, OrderedDict):
-        if _PICKLED in value:
-            return pickle.loads(value[_PICKLED].numpy().tobytes())
-        value.update({key: unpickled(each) for key, each in value.items() if key != SECTION})
-    return value

@@ -109,8 +109,9 @@ def _read(folder: Path) -> Node:
     if (record := record_if_any(folder)) and record.of_script is not None:
         raise ConfigError(
             f"{folder} was trained by a script, so it has no config. To train on, use: engine run --resume SCRIPT. To "
-            f"evaluate or export it, load the Lightning checkpoint {folder / 'checkpoints' / 'last.ckpt'} in your own "
-            "code, as in trainer.test(model, ckpt_path=...)."
+            "predict or export, name its model and data after the run, as in model=train.py:Net "
+            "data.module=train.py:Data, or give a config file that has them. To test it, load "
+            f"{folder / 'checkpoints' / 'last.ckpt'} in your own code, as in trainer.test(model, ckpt_path=...)."
         )
     try:
         tree = read_file(folder / FILE)

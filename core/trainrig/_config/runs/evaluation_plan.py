@@ -22,7 +22,7 @@ from trainrig._config.runs.components import differences
 from trainrig._config.runs.config_file import config_to_use, read_config
 from trainrig._config.runs.source import point_at_copy
 from trainrig._config.schema import DEFAULTS, RECORDS, StageKeys, sections_in
-from trainrig._config.sources import X_KEY_OF_RUN
+from trainrig._config.sources import X_KEY_OF_RUN, read_sources
 from trainrig._config.tree import Node
 from trainrig._folder.record import read_record
 
@@ -45,8 +45,10 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
     """`trained` is the config of the process that trained, which still has live objects and secrets."""
     if odd := [each for each in overrides if not isinstance(each, str | Mapping)]:
         raise ConfigError(f"{odd[0]!r} is no override. Give KEY=VALUE or a mapping, and a file as checkpoint=.")
-    layers = [read_override(each) if isinstance(each, str) else read_mapping(each) for each in overrides]
+    if overrides and job not in ("validate", "test") and read_record(folder).of_script is not None:
+        return _plan_for_script(overrides, job)
     tree = _recorded(folder, trained, job)
+    layers = [read_override(each) if isinstance(each, str) else read_mapping(each) for each in overrides]
     needs_base = any(node.value is True for path, node in tree.walk() if path[-2:] == ("checkpoint", "trained_only"))
     gone = _find_start_files(tree, folder)
     unused = set(_TRAINING_ONLY) - ({"start_from"} if needs_base or gone else set())
@@ -81,6 +83,13 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
     return plan
 
 
+def _plan_for_script(sources: Sequence[Override], job: Job) -> Plan:
+    """Its run has no config, so the sources are one. They get no score, since they may split the data otherwise."""
+    tree = read_sources([*sources, {"loggers": []}])
+    _trim(tree, job)
+    return make_plan(tree)
+
+
 def refuse_overrides_of_other_stages(plan: Plan, used: StagePlan) -> None:
     """Only the checkpoint tells which stage is used, so an override that is given for it too is no mistake."""
     stages = plan.tree.get("stages")
@@ -105,6 +114,8 @@ def lost_start_files(plan: Plan, folder: Path, used: StagePlan) -> list[str]:
     """What the stages up to `used` started from, if it is gone and no override says where it is now."""
     if any("start_from" in path and is_override(node) for path, node in plan.tree.walk()):
         return []
+    if read_record(folder).of_script is not None:
+        return []
     tree = merge(None, read_config(folder))
     if stages := tree.get("stages"):
         stages.value = stages.value[: used.index + 1]
@@ -128,7 +139,7 @@ def label_of_overrides(stage: StagePlan) -> str | None:
 def evaluation_config(plan: Plan, folder: Path | None) -> dict[str, Any]:
     """What components see as `run.config`. The sections that no override names are as the run recorded them."""
     document = plan.document()
-    recorded = sections_in(read_config(folder).plain()) if folder else {}
+    recorded = sections_in(read_config(folder).plain()) if folder and read_record(folder).of_script is None else {}
     return document | {name: section for name, section in recorded.items() if name not in document}
 
 

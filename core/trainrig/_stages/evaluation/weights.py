@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from trainrig._base.errors import ConfigError, listed
+from trainrig._base.signatures import signature
 from trainrig._base.terminal import notice
 from trainrig._build.base_weights import TRUE_PRECISIONS, left_out_of
 from trainrig._build.loss_state import FIRST_LOSS_STATE
@@ -17,7 +18,7 @@ from trainrig._build.precision import widen_trained_weights
 from trainrig._build.weights import load_checkpoint, load_left_out, restore_base, start_from_file
 from trainrig._checkpoints import users_files
 from trainrig._checkpoints.reading import chosen_file, read_weights, refuse_damaged
-from trainrig._checkpoints.state import StageState, own_state_in, state_in
+from trainrig._checkpoints.state import StageState, own_state_in, state_in, unpickled
 from trainrig._checkpoints.store import LAST, CheckpointStore
 from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.runs.evaluation_plan import is_override, lost_start_files, refuse_overrides_of_other_stages
@@ -61,6 +62,8 @@ class Weights:
         stage = plan.stages[min(state.stage, len(plan.stages) - 1)] if state else _stage_of(plan, checkpoint, file)
         refuse_overrides_of_other_stages(plan, stage)
         is_own = bool(state and state.run and read_record(folder).is_same_run(state.run))
+        if is_own and state and state.script:
+            checkpoint = unpickled(checkpoint)
         lost_start = next(iter(lost_start_files(plan, folder, stage)), None)
         return cls(stage, checkpoint, file, state, lost_start, folder, is_own)
 
@@ -100,6 +103,8 @@ class Weights:
             if self.stage.weights:
                 start_from_file(objects, self.stage, module)
             return
+        if self.folder and read_record(self.folder).of_script is not None:
+            _refuse_other_arguments(users_model(module), self.checkpoint)
         strict = self.state is None or self.state.strict_loading
         if not (strict and module.strict_loading):
             load_left_out(objects, self.stage, module, self.checkpoint, self.lost_start)
@@ -130,6 +135,15 @@ class Weights:
     def _is_overridden(self, *path: str) -> bool:
         node = self.stage.tree.get(*path)
         return node is not None and any(is_override(each) for _, each in node.walk())
+
+
+def _refuse_other_arguments(model: torch.nn.Module, checkpoint: Mapping[str, Any]) -> None:
+    """A script has built its model itself, and one with other arguments may take the same weights."""
+    trained, own = checkpoint.get(LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, {}), getattr(model, "hparams", {})
+    names = [name for name in signature(type(model)).parameters if name in trained and name in own]
+    if differing := [x for x in names if isinstance(trained[x], int | float | str) and trained[x] != own[x]]:
+        settings = " ".join(f"model.args.{name}={trained[name]}" for name in differing)
+        raise ConfigError(f"model: the script has trained it with other arguments. Add: {settings}")
 
 
 def _read(store: CheckpointStore, file: Path) -> dict[str, Any]:
