@@ -13,7 +13,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import torch
 
 from e2e.pretrained import SOURCES, use_tiny_models
 from plugins import cluster
@@ -22,7 +24,13 @@ from trainrig import Run
 
 PAGES = {page.stem: page for page in [REPO / "docs/tutorial.md", *sorted(REPO.glob("docs/guides/*.md"))]}
 NEED_TRANSFORMERS = ["hugging-face", "language-model"]
-APART = ["sweep", "cluster", "debugging", "team"]  # The last needs a package: test_team_features.py has its steps.
+APART = [
+    "sweep",
+    "cluster",
+    "debugging",
+    "tabular",
+    "team",
+]  # The last needs a package: test_team_features.py has its steps.
 
 
 @pytest.fixture
@@ -91,11 +99,42 @@ def test_the_debugging_guide_shows_each_fault(follow, monkeypatch):
     assert stops
 
 
+def test_the_tabular_guide_gives_each_customer_its_own_score(follow):
+    follow("tabular")
+    run, scores = Run.open("runs/churn"), pd.read_parquet("scores.parquet")
+    rows = [line.split(",") for line in Path("new.csv").read_text().splitlines()[1:]]
+    expected = run.load_model()(torch.tensor([list(map(float, row[1:])) for row in rows])).sigmoid()
+    assert list(scores.customer) == [row[0] for row in rows]
+    assert list(scores.probability) == pytest.approx(expected.flatten().tolist(), rel=1e-5)
+    assert run.best["value"] < 0.5
+
+
 @pytest.mark.parametrize("source", SOURCES)
-@pytest.mark.parametrize("name", NEED_TRANSFORMERS)
-def test_a_guide_with_a_pretrained_model(follow, name, source):
-    follow(name, is_tiny=source == "tiny")
-    assert list(Path().glob("*/model.safetensors"))
+def test_the_hugging_face_guide(follow, source):
+    from transformers import pipeline
+
+    follow("hugging-face", is_tiny=source == "tiny")
+    assert len(pipeline("text-classification", "classifier").tokenizer) > 50
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_language_model_guide_ends_in_a_pipeline_that_needs_no_trainrig(follow, source):
+    from transformers import AutoTokenizer
+
+    follow("language-model", is_tiny=source == "tiny")
+    run = Run.open("runs/lora")
+    tokenizer = AutoTokenizer.from_pretrained(run.config["model"]["args"]["base"])
+    prompt = tokenizer("Platform 4 for", return_tensors="pt")
+    expected = tokenizer.decode(run.load_model().generate(**prompt, max_new_tokens=5, do_sample=False)[0])
+    shutil.rmtree("../downloads", ignore_errors=True)
+    code = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["trainrig", *(name for name in sys.modules if name.startswith("trainrig"))]))
+runpy.run_path("generate.py")
+"""
+    printed = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert "".join(printed.split()) == "".join(expected.split())
+    assert source == "tiny" or "the service to" in printed
 
 
 @pytest.mark.cold_start

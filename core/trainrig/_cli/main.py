@@ -167,7 +167,7 @@ def predict(
     overrides: Overrides = None,
     checkpoint: Checkpoint = None,
     keep: Annotated[
-        list[str] | None, typer.Option(metavar="KEY", help="Copy this key of the batch into each row. May be repeated.")
+        list[str] | None, typer.Option(metavar="KEY", help="Copy this key of the batch into each row.")
     ] = None,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Write those in place of logits.")] = False,
     activation: Annotated[
