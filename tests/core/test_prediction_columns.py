@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections import namedtuple
 
-import lightning.pytorch as pl
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
 import zoo as models
+from core.test_predictions import trained
 from support import ENGINE, LIT, PLAIN, train
 from trainrig import ConfigError
 
@@ -44,26 +44,8 @@ def plain(model=None, loss="torch.nn:CrossEntropyLoss", *more, rows=samples):
     return train({"name": "t", "seed": 0, "accelerator": "cpu", "loggers": []} | settings, *more)
 
 
-class Gives(pl.LightningModule):
-    def __init__(self, form, loader):
-        super().__init__()
-        self.weight, self.form, self.loader = nn.Parameter(torch.ones(())), form, loader
-
-    def training_step(self, batch):
-        return self.weight * 1.0
-
-    def train_dataloader(self):
-        return DataLoader(range(1))
-
-    def predict_dataloader(self):
-        return self.loader()
-
-    def predict_step(self, batch, batch_idx, dataloader_idx=0):
-        return self.form(batch)
-
-
 def giving(form, loader=lambda: DataLoader(samples(), 4)):
-    return train(LIT | {"data": None}, {"model": lambda: Gives(form, loader), "max_epochs": 1})
+    return trained(form, loader, "max_epochs=1")
 
 
 def read(file):

@@ -210,15 +210,20 @@ def _samples(part: Any, loader: int | None) -> list[Any]:
 def _cells(value: Any, place: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """A place has text for a mapping's key, and a number for a list's index."""
     if isinstance(value, Mapping):
-        if len(set(map(str, value))) < len(value):
-            raise ValueError(f"two of the keys {list(value)} would share a column, so rename one")
-        for key, item in value.items():
-            yield from _cells(item, (*place, str(key)))
+        for key, item in by_name(value).items():
+            yield from _cells(item, (*place, key))
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from _cells(item, (*(place or ["prediction"]), index))
     else:
         yield place or ("prediction",), value
+
+
+def by_name(fields: Mapping[Any, Any]) -> dict[str, Any]:
+    named = {str(key): each for key, each in fields.items()}
+    if len(named) < len(fields):
+        raise ValueError(f"two of the keys {list(fields)} would share a column, so rename one")
+    return named
 
 
 def column_names(places: list[KeyPath]) -> dict[KeyPath, str]:

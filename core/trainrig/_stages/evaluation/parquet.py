@@ -13,7 +13,7 @@ import torch
 
 from trainrig._config.tree import KeyPath
 from trainrig._stages.evaluation.collected import Collected
-from trainrig._stages.evaluation.formats import column_names
+from trainrig._stages.evaluation.formats import by_name, column_names
 from trainrig._stages.evaluation.rows import as_builtin, plain
 
 _ROW_GROUP_BYTES = 2**23
@@ -42,10 +42,8 @@ def _columns(value: Any, place: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     if isinstance(value, list) and value and all(isinstance(each, Mapping) for each in value):
         value = {key: [each.get(key) for each in value] for key in dict.fromkeys(chain.from_iterable(value))}
     if isinstance(value, dict):
-        if len(set(map(str, value))) < len(value):
-            raise ValueError(f"two of the keys {list(value)} would share a column, so rename one")
-        for key, each in value.items():
-            yield from _columns(each, (*place, str(key)))
+        for key, each in by_name(value).items():
+            yield from _columns(each, (*place, key))
     elif isinstance(value, tuple):
         for index, each in enumerate(value):
             yield from _columns(each, (*place, index))
