@@ -1,10 +1,37 @@
 """Gives each moment of a training process to one cause."""
 
+import sys
+import time as clocks
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import time  # Bound now: a test of the user's that mocks the clock must not see our calls.
 
 TIME_CAUSES = ("start", "data", "compute", "validation", "checkpoint", "waiting", "redone", "down", "other")
+"""The keys of an attempt's `seconds`, in `Run.attempts`."""
+
+_is_command: bool | None = None
+"""Whether this process exists for a training that it has yet to ask for."""
+
+
+def note_command() -> None:
+    global _is_command
+    _is_command = _is_command is None
+
+
+def asked_at() -> float:
+    """When the training that is now being asked for began. For `engine`, that is the start of its process."""
+    global _is_command
+    is_command, _is_command = _is_command, False
+    if not is_command:
+        return time()
+    import psutil
+
+    born = psutil.Process().create_time()
+    if sys.platform == "linux":  # Its time of boot, from which that counts, is cut to whole seconds.
+        born += time() - clocks.clock_gettime(clocks.CLOCK_BOOTTIME) - psutil.boot_time()
+    return born
+
+
 """What a run's time is counted under: the keys of an attempt's `seconds`."""
 
 

@@ -17,6 +17,7 @@ from trainrig._base.errors import ConfigError, Interrupted, NotExact, RunFailed,
 from trainrig._base.exit import exit_at_once, skip_last_collection
 from trainrig._base.secrets import hide_secrets
 from trainrig._base.stdout import release_stdout, reserve_stdout
+from trainrig._base.stopwatch import note_command
 from trainrig._base.terminal import forgive_output_errors, open_closed_streams, say, show_table
 from trainrig._registry.kinds import ALL_KINDS
 
@@ -238,6 +239,7 @@ def new_plugin(
 
 
 def main() -> None:
+    note_command()
     if sys.argv[1:2] == ["run"] and sys.argv[2:] not in (["--help"], ["-h"]):
         from trainrig._script.program import run_program
 

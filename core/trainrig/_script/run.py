@@ -6,10 +6,10 @@ import signal
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from time import time
 from typing import Any, Protocol
 
 from trainrig._base.errors import ConfigError, Interrupted
+from trainrig._base.stopwatch import asked_at
 from trainrig._config.plan.plan import Plan
 from trainrig._config.runs.as_trained import as_trained
 from trainrig._folder import folder as folders
@@ -62,7 +62,7 @@ class ScriptRun:
         """A listener's. No further fit begins."""
         self.is_scoped = False
         """Whether the run's end will be told. Otherwise each fit may be the last, and leaves the folder closed."""
-        self.pid, self.asked_at = os.getpid(), time()
+        self.pid, self.asked_at = os.getpid(), asked_at()
         self.made_from: tuple[Settings, str] | None = None
         """The settings and the default name, from which a spawned rank makes the same plan."""
         self._versions_taken: Counter[str] = Counter()

@@ -28,8 +28,9 @@ def status(
     drawn, shown_at = 0, -math.inf
     while True:
         began = time.monotonic()
+        is_held = watch and opened.is_live  # A resume has the run for a while before it shows as running.
         facts, curve = facts_of(opened)
-        is_last = not watch or facts["status"] != "running"
+        is_last = not watch or not (is_held or facts["status"] == "running")
         if as_json:
             print(json.dumps(facts, indent=None if watch else 2, allow_nan=False), flush=True)
         elif redraws or is_last or began - shown_at >= _SECONDS_BETWEEN_LOG_ENTRIES:

@@ -19,24 +19,24 @@ from trainrig._builtin.status.facts import Curve
 Facts = dict[str, Any]
 
 _STYLES = {"running": "cyan", "finished": "green", "interrupted": "yellow", "failed": "red", "killed": "red"}
-_GAP, _BETWEEN_BLOCKS = "  ", 5
-_BAR, _CURVE_HEIGHT, _LONGEST_CURVE = 12, 5, 100
-_FEWEST_METRICS, _FEWEST_ATTEMPTS = 3, 2
+_LAYOUTS = ((None, None, 6), (9, 5, 6), (9, 2, 4), (5, 2, 4), (4, 2, 3), (3, 1, 3), (3, 1, 0))
+"""The rows for the causes and the metrics, for the attempts, and for the curve."""
+_GAP, _BETWEEN_BLOCKS = "  ", 4
+_BEFORE_BAR, _SHORTEST_BAR, _LONGEST_BAR, _LONGEST_CURVE = 27, 4, 16, 100
 _SECONDS_OF_SILENCE = 15
 _DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))
 """The bits of a braille character, by column and from the bottom up."""
 
 
 def lines_of(facts: Facts, curve: Curve | None, width: int, height: int | None, *, is_ascii: bool) -> list[Text]:
-    """With a `height`, older attempts and further metrics give way first, and then the curve."""
-    layouts: list[tuple[int | None, int | None, int]] = [(None, None, _CURVE_HEIGHT)]
-    layouts += [(8, most, _CURVE_HEIGHT) for most in (6, 4, _FEWEST_ATTEMPTS)]
-    layouts += [(_FEWEST_METRICS, _FEWEST_ATTEMPTS, rows) for rows in (_CURVE_HEIGHT, 3, 0)]
-    for most_metrics, most_attempts, curve_height in layouts:
+    """With a `height`, it takes the first layout that fits."""
+    for most_rows, most_attempts, curve_height in _LAYOUTS:
+        metrics = _metrics(facts, most_rows, width)
+        room = width - (metrics[0].cell_len if metrics else 0) - _BETWEEN_BLOCKS
         blocks = [
             _heading(facts, width),
             _plot(curve, min(width, _LONGEST_CURVE), curve_height) if curve and curve_height and not is_ascii else [],
-            *_side_by_side(_causes(facts, "#" if is_ascii else "█"), _metrics(facts, most_metrics, width), width),
+            *_side_by_side(_causes(facts, most_rows, room, "#" if is_ascii else "█"), metrics, width),
             _attempts(facts["attempts"], most_attempts),
             _remarks(facts, width),
         ]
@@ -71,13 +71,14 @@ def _heading(facts: Facts, width: int) -> list[Text]:
     return lines + (_wrapped(facts["error"], width, "red")[:4] if facts["error"] else [])
 
 
-def _causes(facts: Facts, block: str) -> list[Text]:
+def _causes(facts: Facts, most: int | None, room: int, block: str) -> list[Text]:
     if not facts["attempts"]:
         return []
     seconds, named = facts["seconds"], (facts["advice"] or {}).get("cause")
     total, rows = sum(seconds.values()) or 1, []
-    for cause in sorted((cause for cause in seconds if seconds[cause]), key=lambda cause: -seconds[cause]):
-        bar = Text(block * round(_BAR * seconds[cause] / max(seconds.values())), "yellow" if cause == named else "dim")
+    unit = max(seconds.values()) / min(max(room - _BEFORE_BAR, _SHORTEST_BAR), _LONGEST_BAR)
+    for cause in sorted((cause for cause in seconds if seconds[cause]), key=lambda cause: -seconds[cause])[:most]:
+        bar = Text(block * round(seconds[cause] / unit), "yellow" if cause == named else "dim")
         rows.append([cause, _duration(seconds[cause]), f"{seconds[cause] / total:.0%}", bar])
     return _table(["time", _duration(sum(seconds.values())), "", ""], rows, numbers=(1, 2))
 
@@ -89,8 +90,8 @@ def _metrics(facts: Facts, most: int | None, width: int) -> list[Text]:
         label.truncate(max(width - 32, 8), overflow="ellipsis")
         scores = [f"{best['value']:.4g}", str(best["step"])] if best else ["", ""]
         rows.append([label, "nan" if latest is None else f"{latest:.4g}", *scores])
-    lines = _table(["metric", "latest", "best", "at step"], rows, numbers=(1, 2, 3)) if rows else []
-    return lines + ([Text(f"and {more} more", "dim")] if (more := len(facts["metrics"]) - len(rows)) else [])
+    title = "metric" + (f" (+{more})" if (more := len(facts["metrics"]) - len(rows)) else "")
+    return _table([title, "latest", "best", "at step"], rows, numbers=(1, 2, 3)) if rows else []
 
 
 def _attempts(attempts: list[Facts], most: int | None) -> list[Text]:

@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import time
 
 from trainrig._base.errors import ConfigError
+from trainrig._base.stopwatch import asked_at
 from trainrig._base.terminal import notice
 from trainrig._config.plan.plan import Plan
 from trainrig._config.runs.as_trained import as_trained
@@ -39,7 +39,7 @@ class RunRequest:
     profiles: bool = False
     end_told: Path | None = None
     """A file that rank 0 makes once the listeners have heard how the run ended."""
-    asked_at: float = field(default_factory=time)
+    asked_at: float = field(default_factory=asked_at)
 
     @property
     def is_check(self) -> bool:
