@@ -229,6 +229,7 @@ def formats() -> Iterator[str]:
     yield f"# File formats\n\n{NOTE} [The run folder](run-folder.md) says where these are.\n"
     for title, records in {
         "run.json": ["_folder.record:RunRecord", "_folder.record:StageRecord", "_registry.usage:Usage"],
+        "attempts.json": ["_folder.attempts:Attempt"],
         "Checkpoints": ["_checkpoints.state:StageState", "_checkpoints.state:RankState"],
     }.items():
         yield f"## {title}\n"

@@ -26,15 +26,19 @@ Seconds = Annotated[float, Field(ge=0, lt=1e11)]
 
 
 class Attempt(BaseModel):
+    """One process's turn at the run. The file is a list of them, from the first on."""
+
     model_config = ConfigDict(extra="allow", defer_build=True)
 
     status: Status | Literal["killed"] = "running"
+    """A killed one says `running` here until the next begins. `Run.attempts` sees that it was killed."""
     reason: str | None = None
     """The error, or what stopped it."""
     started: Seconds
     until: Seconds
     """Its end, or the last that is known of it. Both are as `time.time()` counts."""
     first_step: int
+    """That of the checkpoint which it went on from."""
     step: int
     seconds_per_step: Seconds | None = None
     """Of late, with validation and saving."""

@@ -43,7 +43,7 @@ def status(
 def _draw(facts: dict[str, Any], curve: Curve | None, drawn: int, *, redraws: bool, is_last: bool) -> int:
     """Over the `drawn` lines of the time before. The cursor stays visible, as Ctrl-C ends the command at once."""
     screen = console()
-    height = screen.height - 1 if redraws else None
+    height = max(screen.height - 2, 1) if redraws else None  # For the cursor, and the line that Ctrl-C adds.
     lines = lines_of(facts, curve, screen.width - 1, height, is_ascii=screen.options.ascii_only)
     with screen.capture() as styled:
         screen.print(Text("\n").join(lines), soft_wrap=True)
