@@ -309,6 +309,37 @@ def test_a_validation_that_cannot_be_done_is_refused_and_harms_nothing(make, rea
     assert runs[0].history == runs[1].history
 
 
+class FailingInHook(models.Lit):
+    def __init__(self, hook: str, ranks: list):
+        super().__init__(noisy=True)
+        self.hook, self.ranks = hook, ranks
+
+    def fail(self, hook):
+        if hook == self.hook and self.global_rank in self.ranks and not self.trainer.sanity_checking:
+            assert self.trainer.is_last_batch, "boom"
+
+    def on_validation_start(self):
+        self.fail("start")
+
+    def on_validation_end(self):
+        self.fail("end")
+
+
+def failing_on_ranks():
+    found = []
+    for hook, ranks in [("never", []), ("start", [0, 1]), ("end", [1])]:
+        PLAN.update({1: ["validate"]} if ranks else {})
+        model = {"model": {"name": f"{__file__}:FailingInHook", "args": {"hook": hook, "ranks": ranks}}}
+        found.append(train(LIT | model, {"callbacks": [Asking()]}, "devices=2").history)
+    return found, [str(each.exception()) for each in ANSWERS]
+
+
+def test_ranks_that_are_still_in_step_after_a_failed_validation_train_on():
+    ((alone, *asked), errors), _ = on_ranks(2, failing_on_ranks)
+    assert asked == [alone, alone]
+    assert ["boom" in each for each in errors] == [True, True]
+
+
 def test_a_fit_that_is_not_ours_to_save_says_so():
     PLAN[1] = ["save"]
     trainer = Trainer(accelerator="cpu", max_steps=2, callbacks=[Asking()], logger=False, enable_checkpointing=False)

@@ -5,12 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
-from trainrig._base.errors import ConfigError
+from trainrig._base.errors import ConfigError, RunFailed
+from trainrig._folder.record import error_summary
 from trainrig._ranks import slurm
 
 T = TypeVar("T")
+_SECONDS_AFTER_FAILURE = 120
+
+
+class FailedTogether(Exception):
+    """Its text is the first rank's error. The ranks are still in step, so they can go on."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +141,36 @@ class World:
 
     def barrier(self) -> None:
         self.all_reduce_max(0)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Around work with collectives that may fail. If all ranks leave it in step, they all raise `FailedTogether`.
+
+        They compare notes in a group of their own, since some may be waiting in a collective that a failed rank will
+        never join. Then that rank raises its own error.
+        """
+        import torch.distributed as dist
+
+        side = replace(self, group=dist.new_group(backend="gloo")) if self.size > 1 else self
+        before, failure = self.collectives_begun(), None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        begun = self.collectives_begun() - before
+        if self.size > 1:
+            try:
+                arrival = dist.barrier(side.group, async_op=True)
+                arrival.wait(timedelta(seconds=_SECONDS_AFTER_FAILURE)) if failure else arrival.wait()
+            except RuntimeError as timeout:
+                raise failure or timeout from None
+        notes = side.gather((failure and error_summary(failure), begun))
+        if self.size > 1:
+            dist.destroy_process_group(side.group)
+        if cause := next((each for each, _ in notes if each), None):
+            if len({count for _, count in notes}) > 1:
+                raise failure or RunFailed(f"another rank has failed: {cause}")
+            raise FailedTogether(cause) from failure
 
     def collectives_begun(self) -> int:
         """How many this rank has entered, DDP's among them. Any thread may ask."""

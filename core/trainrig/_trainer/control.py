@@ -1,8 +1,8 @@
 """Carries out the requests of `engine control` at a boundary, so that the fit goes on as if there had been none."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,15 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainrig._base.terminal import notice
 from trainrig._checkpoints.store import LAST, CheckpointStore
 from trainrig._data.held import held_by, is_live_iterator, own_generators_among
+from trainrig._folder.heartbeat import stall_timer_paused
 from trainrig._folder.jobs import job_of_requeues
-from trainrig._folder.record import RequestedStop, RunRecord, error_summary
+from trainrig._folder.record import RequestedStop, RunRecord
 from trainrig._folder.requests import Inbox, Request
 from trainrig._lightning.extra_validation import ExtraValidation
 from trainrig._lightning.patches import patched, swaps_weights
 from trainrig._lightning.speed import whole_step
+from trainrig._ranks.shards import local
+from trainrig._ranks.world import FailedTogether
 from trainrig._state.randomness import undisturbed
 from trainrig._state.rollback import rolled_back
 from trainrig._state.walk import FRAMEWORKS
@@ -110,28 +113,20 @@ class Control:
         return {"file": f"{run.checkpoints.name}/{file.name}"}
 
     def _validate(self) -> dict[str, Any]:
-        try:
-            with self._aside() as (validation, data):
-                loaders = data.users_loaders(validation.loaders())
-                if not loaders:
-                    raise Refused("it has no validation data.")
-                if self._world.all_reduce_max(any(map(_is_used_up_by_reading, loaders)))[0]:
-                    raise Refused("its validation stream holds an open file or iterator, which cannot be put back.")
-                out_of_sight = own_generators_among(held_by(type(self._trainer.lightning_module), *loaders))
-                with rolled_back([*loaders, *out_of_sight]):
-                    copies = [copy.copy(each) if isinstance(each, DataLoader) else each for each in loaders]
-                    metrics = validation.run(data.for_loop(copies))
-        except Exception as error:
-            if isinstance(error, Refused) or self._world.size > 1:  # The others may be waiting in a collective.
-                raise
-            notice(f"A requested validation has failed, and training goes on: {error_summary(error)}")
-            raise Refused(f"{error_summary(error)}. Training goes on.") from error
+        is_sharded = any(local(each) is not each for each in self._trainer.lightning_module.parameters())
+        try:  # A sharded model that has failed may be half gathered, so the run fails with it.
+            with stall_timer_paused(), nullcontext() if is_sharded else self._world.failing_together():
+                metrics = self._metrics_or_refusal()
+        except FailedTogether as error:
+            notice(f"A requested validation has failed, and training goes on: {error}")
+            raise Refused(f"{error}. Training goes on.") from error
+        if isinstance(metrics, str):
+            raise Refused(metrics)
         users = [x for x in callbacks_of(self._trainer) if not type(x).__module__.startswith(FRAMEWORKS)]
         left_out = [x for x in users if not swaps_weights(x) and any(is_overridden(h, x) for h in _VALIDATION_HOOKS)]
         return {"metrics": metrics, "callbacks_left_out": [type(each).__name__ for each in left_out]}
 
-    @contextmanager
-    def _aside(self) -> Iterator[tuple[ExtraValidation, ValidationData]]:
+    def _metrics_or_refusal(self) -> dict[str, float] | str:
         validation, moments = ExtraValidation(self._trainer), [each.state for each in self._trainer.optimizers]
         with (
             rolled_back(validation.holders(), apart=moments),
@@ -139,7 +134,14 @@ class Control:
             self._run.validating() as data,
             validation.unheard(),
         ):
-            yield validation, data
+            if not (loaders := data.users_loaders(validation.loaders())):
+                return "it has no validation data."
+            if self._world.all_reduce_max(any(map(_is_used_up_by_reading, loaders)))[0]:
+                return "its validation stream holds an open file or iterator, which cannot be put back."
+            out_of_sight = own_generators_among(held_by(type(self._trainer.lightning_module), *loaders))
+            with rolled_back([*loaders, *out_of_sight]):
+                copies = [copy.copy(each) if isinstance(each, DataLoader) else each for each in loaders]
+                return validation.run(data.for_loop(copies))
 
     def _profile(self, request: Request) -> None:
         """One that comes during another shares it, and both last until the later one's end."""
