@@ -188,7 +188,8 @@ def on_each_rank(kind):
     def once(name, resume=False):
         if kind == "script":
             return script(name, devices=2, resume=resume)
-        model = {"model": zoo("Net", noisy=kind == "ddp"), "data": {"val": Drifting(13)}, "callbacks": [Asking()]}
+        model = {"model": zoo("Net", noisy=kind != "fsdp"), "data": {"val": Drifting(13)}, "callbacks": [Asking()]}
+        model |= {"accumulate": 2} if kind == "elastic" else {}
         run = train(PLAIN, model, f"name={name}", f"strategy={kind}", "devices=2", "max_epochs=4", resume=resume)
         return run.history, run.status == "finished" and run.validate(checkpoint="last")
 
@@ -203,7 +204,7 @@ def on_each_rank(kind):
     return found, alone, once("asked", resume=True)
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp", "script"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "elastic", "script"])
 def test_all_ranks_act_together_and_end_as_if_left_alone(kind):
     (found, *of_first), (_, *of_second) = on_ranks(2, on_each_rank, kind)
     assert [each["action"] for each in found] == ["validate", "save", "profile", "validate", "stop"]
