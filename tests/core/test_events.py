@@ -190,6 +190,24 @@ def test_it_hears_once_of_a_failure_before_the_first_batch(plugin, tmp_path):
     assert [(status, error) for status, _, error in heard[3:]] == [("failed", "ConfigError")] * 2
 
 
+def test_a_scripts_resume_that_fails_in_its_data_is_no_success(plugin, tmp_path):
+    class Down(models.Data):
+        def setup(self, stage):
+            super().setup(stage)
+            if (tmp_path / "down").exists():
+                raise ConnectionError
+
+    def fit(epochs):
+        with enable(plugins=[plugin("alarm", ALARM)], resume=True):
+            Trainer(accelerator="cpu", max_epochs=epochs).fit(models.Lit(), Down())
+
+    fit(1)
+    (tmp_path / "down").touch()
+    with pytest.raises(ConnectionError):
+        fit(2)
+    assert (tmp_path / "alarms").read_text() == "finished v0 NoneType\nfailed v0 ConnectionError\n"
+
+
 def test_it_hears_that_the_first_rank_was_killed(plugin, tmp_path):
     models.arm(tmp_path / "fuse", 2, "SIGKILL")
     with pytest.raises(RunFailed):

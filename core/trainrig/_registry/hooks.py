@@ -160,8 +160,10 @@ def trainrig_checkpoint_saved(run: RunInfo, path: Path, step: int) -> None:
 def trainrig_run_ended(run: RunInfo, status: str, error: BaseException | None) -> None:
     """After run.json has the status: finished, interrupted or failed.
 
-    SIGKILL fires nothing. An `error` that holds a secret is a stand-in of the same kind, with that hidden and no
-    causes. On a single rank, a listener may call `Run.open(run.folder).test()` here.
+    A start or a resume that fails is `failed` too, though run.json stays as it was. It may be the only event. If the
+    run has no folder yet, `run.version` and `run.id` are empty. A SIGKILL is told only by a launcher that outlives it.
+    An `error` that holds a secret is a stand-in of the same kind, with that hidden and no causes. On a single rank, a
+    listener may call `Run.open(run.folder).test()` here.
     """
 
 

@@ -53,12 +53,13 @@ class Events:
         self._fire("trainrig_checkpoint_saved", path=path, step=step)
 
     def run_ended(self, status: Status, error: BaseException | None) -> None:
+        """`status` is that of run.json, which a resume that fails before it trains leaves as it was."""
         error = error if error is None else without_secrets(error)
         try:
             if self._has_started:
                 self._has_started, self.has_told_end = False, True
                 if self._run.purpose == "train":  # It can change no result, and verify's many ends are no news.
-                    self._fire("trainrig_run_ended", status=status, error=error)
+                    self._fire("trainrig_run_ended", status="failed" if error else status, error=error)
         finally:
             self._training.close()
             if self._fires:
