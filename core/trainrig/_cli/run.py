@@ -122,7 +122,10 @@ class Run:
         return [each.model_dump() for each in read_attempts(self._own_folder)]
 
     def checkpoints(self) -> list[SavedCheckpoint]:
-        """The files in checkpoints/ that show that this run wrote them, with their `stage` and `step`. Not shards."""
+        """Those in checkpoints/ that show that this run wrote them, and are not sharded. It needs no torch.
+
+        Each has its `file`, `stage` and `step`, the `best_files` as of then, and `damage`, which reads all of it.
+        """
         record, files = read_record(self._own_folder), sorted(self.folder.glob("checkpoints/*.ckpt"))
         return [found for file in files if (found := own_checkpoint(file, record))]
 
