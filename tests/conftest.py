@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import uuid
 from types import SimpleNamespace
 
 import importlib_metadata
@@ -110,6 +111,28 @@ def engine(monkeypatch, capsys):
         return SimpleNamespace(status=stop.value.code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """The environment variables of a server on loopback."""
+    from s3 import s3_server
+
+    with s3_server() as environment:
+        yield environment
+
+
+@pytest.fixture
+def bucket(s3, tmp_path, monkeypatch):
+    """The URL of an empty work_dir. The cache is tmp_path/cache."""
+    from s3 import BUCKET
+
+    for name in [each for each in os.environ if each.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in (s3 | {"TRAINRIG_CACHE": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("trainrig._folder.storage._sections", {})
+    return f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}"
 
 
 @pytest.fixture

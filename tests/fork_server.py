@@ -102,7 +102,8 @@ def _may_fork(command, environment):
         return False
     match _without_flags(command):
         case ["-m", module, *_]:  # The others, such as pip and the stall sentinel, need no Lightning.
-            return module == "trainrig" or module.startswith(("trainrig_", "torch."))
+            is_ours = module == "trainrig" or module.startswith(("trainrig_", "torch."))
+            return is_ours and module != "trainrig_buckets.worker"
         case ["-c", code, *_]:
             return "sys.modules" not in code  # It asks what has been imported.
         case [script, *_]:

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from trainrig._base.csv_text import csv_text
-from trainrig._base.errors import ConfigError, Interrupted, RunFailed
+from trainrig._base.errors import ConfigError, Interrupted, RunBusy, RunFailed
 from trainrig._base.secrets import hide_secrets
 from trainrig._checkpoints.store import CheckpointStore, Destination
 from trainrig._registry.contracts import (
@@ -42,11 +42,18 @@ if TYPE_CHECKING:
     from trainrig._cli.run import Run
     from trainrig._config.read import override_value as override_value
     from trainrig._config.schema import CONFIG_KEYS as CONFIG_KEYS
+    from trainrig._folder.heartbeat import report_progress as report_progress
     from trainrig._folder.locks import Lock
     from trainrig._folder.metric_names import mode_by_name as mode_by_name
     from trainrig._folder.outputs import refuse_own_file as refuse_own_file
     from trainrig._folder.outputs import writing_output as writing_output
     from trainrig._folder.scratch import scratch_folder
+    from trainrig._folder.storage import address_of as address_of
+    from trainrig._folder.storage import as_url as as_url
+    from trainrig._folder.storage import fetched as fetched
+    from trainrig._folder.storage import local_path as local_path
+    from trainrig._folder.storage import mirror_of as mirror_of
+    from trainrig._folder.storage import refuse_url as refuse_url
     from trainrig._lightning.step import Step
     from trainrig._processes.children import (
         ChildProcess,
@@ -60,8 +67,9 @@ if TYPE_CHECKING:
     from trainrig._ranks.gradients import average_gradients as average_gradients
     from trainrig._ranks.gradients import blank_gradient as blank_gradient
     from trainrig._registry.calling import call_hook
-    from trainrig._registry.component import Command, Component, Options, Section
+    from trainrig._registry.component import Command, Component, Options, Section, Storage
     from trainrig._registry.hooks import hookimpl
+    from trainrig._registry.mirrors import Hold, Mirror
     from trainrig._script.attaching import attach, enable
     from trainrig._script.submitted import Script
     from trainrig._stages.monitor import Monitor
@@ -82,13 +90,16 @@ __all__ = [
     "Engine",
     "FinishesEvaluation",
     "FinishesGradients",
+    "Hold",
     "Interrupted",
     "Job",
     "KeepsParametersEqual",
     "Lock",
+    "Mirror",
     "Monitor",
     "Options",
     "Run",
+    "RunBusy",
     "RunFailed",
     "RunInfo",
     "Script",
@@ -96,6 +107,7 @@ __all__ = [
     "Stage",
     "StageChanges",
     "Step",
+    "Storage",
     "TakesTurns",
     "Trial",
     "attach",
@@ -123,8 +135,10 @@ _ON_FIRST_USE = {
     "Command": "_registry.component",
     "Component": "_registry.component",
     "Engine": "_cli.engine",
+    "Hold": "_registry.mirrors",
     "ListedRun": "_cli.listed_runs",
     "Lock": "_folder.locks",
+    "Mirror": "_registry.mirrors",
     "Monitor": "_stages.monitor",
     "Options": "_registry.component",
     "Run": "_cli.run",
@@ -134,7 +148,10 @@ _ON_FIRST_USE = {
     "ServiceLogger": "_trainer.reporting.services",
     "ServiceRow": "_trainer.reporting.services",
     "Step": "_lightning.step",
+    "Storage": "_registry.component",
     "TIME_CAUSES": "_base.stopwatch",
+    "address_of": "_folder.storage",
+    "as_url": "_folder.storage",
     "attach": "_script.attaching",
     "average_gradients": "_ranks.gradients",
     "blank_gradient": "_ranks.gradients",
@@ -143,18 +160,23 @@ _ON_FIRST_USE = {
     "console": "_base.terminal",
     "enable": "_script.attaching",
     "end_with_parent": "_processes.children",
+    "fetched": "_folder.storage",
     "forks_can_use_devices": "_processes.children",
     "handle_stop_signals": "_processes.signals",
     "hookimpl": "_registry.hooks",
     "kill_process_group": "_processes.children",
     "listed": "_base.errors",
     "listed_runs": "_cli.listed_runs",
+    "local_path": "_folder.storage",
     "log_image": "_trainer.reporting.images",
+    "mirror_of": "_folder.storage",
     "mode_by_name": "_folder.metric_names",
     "notice": "_base.terminal",
     "override_value": "_config.read",
     "printable": "_base.terminal",
     "refuse_own_file": "_folder.outputs",
+    "refuse_url": "_folder.storage",
+    "report_progress": "_folder.heartbeat",
     "say": "_base.terminal",
     "scratch_folder": "_folder.scratch",
     "show_profile": "_base.terminal",

@@ -20,6 +20,7 @@ import peers
 import torch
 from accounting import accounting, causes
 from attached import scripts
+from buckets import bucket, upload_memory
 from elastic import elastic
 from harness import alternate, table, timed
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -140,6 +141,20 @@ def checkpoint():
         "trainrig": ours,
     }
     table("Pause for a 1 GB checkpoint, from the second on", alternate(contenders, 3, False), "ms", 1e3, [STOCK])
+
+
+def pause_in_bucket():
+    def ours(work_dir):
+        settings = {"model": (heavy := Heavy()), "max_epochs": 4, "accelerator": "cpu", "work_dir": work_dir}
+        Engine.from_config(settings).train()
+        return heavy.pause()
+
+    def in_bucket():
+        with bucket() as url:
+            return ours(url)
+
+    contenders = {"local": lambda: ours("runs"), "in a bucket": in_bucket}
+    table("Pause for a 1 GB checkpoint, by where it goes", alternate(contenders, 3, False), "ms", 1e3, ["local"])
 
 
 def pause_and_data():
@@ -353,6 +368,7 @@ def fashion():
 SECTIONS = [steps, datasets, module, short_epochs, checkpoint, ranks, sharding, startup, scaling, long_epoch, predict]
 SECTIONS += [samplers, sweep, listing, many_sets, long_run, pause_and_data, scripts, plugins]
 SECTIONS += [causes, accounting, elastic]
+SECTIONS += [pause_in_bucket, upload_memory]
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")

@@ -269,8 +269,8 @@ def test_bad_json_gets_its_cause(problems, text, line, cause):
     assert cause in problem
 
 
-@pytest.mark.parametrize("url", ["s3://b/runs", "gs://b", "simplecache::s3://b/runs", "file:///runs"])
-def test_a_url_as_work_dir_is_refused(problems, url):
+@pytest.mark.parametrize("url", ["ftp://b/runs", "simplecache::s3://b/runs", "file:///runs"])
+def test_a_url_that_no_plugin_takes_is_refused(problems, url):
     assert problems(MODEL + f"work_dir: {url}\n")[0].startswith("c.yaml:2: work_dir: this is a URL")
 
 

@@ -199,7 +199,7 @@ def test_max_epochs_of_minus_one_sets_no_limit():
         ("trainer:\n  enable_checkpointing: false\n", "c.yaml:3: trainer.enable_checkpointing:"),
         ("trainer:\n  max_steps: 1\n  model_registry: me/m\n", "c.yaml:4: trainer.model_registry: the engine uploads"),
         ("trainer:\n  strategy: deepspeed_stage_2\n", "c.yaml:3: trainer.strategy: deepspeed_stage_2 shards"),
-        ("trainer:\n  default_root_dir: s3://b/runs\n", "c.yaml:3: trainer.default_root_dir: this is a URL"),
+        ("trainer:\n  default_root_dir: ftp://b/runs\n", "c.yaml:3: trainer.default_root_dir: this is a URL"),
         ("trainer:\n  accumulate_grad_batches: 0\n", "c.yaml:3: trainer.accumulate_grad_batches: should be greater"),
         ("trainer:\n  max_epochs: 2\nmax_epochs: 3\n", "c.yaml:3: trainer.max_epochs: this repeats max_epochs"),
         ("seed: 1\nseed_everything: 2\n", "c.yaml:3: seed_everything: this repeats seed"),

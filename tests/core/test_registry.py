@@ -134,6 +134,6 @@ def test_the_catalogue_of_install_hints_matches_the_plugins(engine):
 
     rows = [row for row in json.loads(engine("list-plugins", "--json").out) if row["name"] != "core"]
     given = {(each["kind"], each["name"]): row["name"] for row in rows for each in row["components"]}
-    for kind in ("command", "section"):
+    for kind in ("command", "section", "storage"):
         given |= {(kind, each["name"]): row["name"] for row in rows for each in row.get(f"{kind}s", ())}
     assert given == PROVIDERS

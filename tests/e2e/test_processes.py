@@ -41,7 +41,7 @@ def test_a_lock_keeps_a_second_process_out_and_a_second_ctrl_c_exits_at_once(tmp
         try:
             wait_until((tmp_path / "stuck").exists)
             second = engine("train", "c.json", "--resume")
-            assert (second.status, "another process is training" in second.err) == (2, True)
+            assert (second.status, "another process is training" in second.err) == (75, True)
             assert Run.open("runs/t").status == "running"
             process.send_signal(signal.SIGINT)
             assert any("Ctrl-C again" in line for line in process.stderr)

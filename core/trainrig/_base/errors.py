@@ -59,12 +59,20 @@ class _Explained(Exception):
 class ConfigError(_Explained):
     """Bad config or usage. Each argument is one problem, with its place and its fix."""
 
+    exit_status = 2
+
     @property
     def problems(self) -> list[str]:
         return list(dict.fromkeys(hide_secrets(str(each)) for each in self.args))
 
     def __str__(self) -> str:
         return "\n".join(self.problems)
+
+
+class RunBusy(ConfigError):
+    """Another process has the run. The same command may well succeed later."""
+
+    exit_status = 75
 
 
 class RunFailed(_Explained):

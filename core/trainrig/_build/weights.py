@@ -27,6 +27,7 @@ from trainrig._config.runs.start_files import refuse_missing_starts, replaced_st
 from trainrig._folder.checkpoint_choice import choose_checkpoint
 from trainrig._folder.folder import run_at
 from trainrig._folder.record import StageRecord
+from trainrig._folder.storage import local_path
 from trainrig._state.compiled import uncompiled, uncompiled_name
 from trainrig._state.module_state import users_model
 from trainrig._state.stripped import STRIPPED, pruned_like
@@ -42,7 +43,7 @@ def start_from_file(objects: RunObjects, stage: StagePlan, module: LightningModu
         raise stage.error(f"{error}.", "start_from", "into") from None
     try:
         store = build_store(objects.plan, unsafe=True) if weights.unsafe else objects.store
-        for file in _files_at(Path(weights.path), model, stage, store):
+        for file in _files_at(local_path(weights.path), model, stage, store):
             _start_from(file, store, objects, stage, module, model)
     except ConfigError as error:
         raise stage.error(str(error), "start_from") from None

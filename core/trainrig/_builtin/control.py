@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trainrig import Run, listed, say, show_profile
+from trainrig import Run, address_of, listed, say, show_profile
 
 
 class Action(StrEnum):
@@ -26,7 +26,7 @@ def control(
     """Have a live run save, validate, stop or profile, and wait for its answer."""
     opened = Run.open(run)
     if not as_json and opened.is_live:
-        say(f"Asking {opened.folder} to {action}. It acts between two steps.", stderr=True)
+        say(f"Asking {address_of(opened.folder)} to {action}. It acts between two steps.", stderr=True)
     answer = opened.request(action.value, steps=steps, timeout=timeout)
     if as_json:
         print(json.dumps(answer, default=str))

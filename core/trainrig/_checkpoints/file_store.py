@@ -17,6 +17,7 @@ from trainrig._base.terminal import notice
 from trainrig._checkpoints.inventory import damage_in
 from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Damaged, Destination
 from trainrig._folder.atomic import PARTIAL, replace, staged, sync_folder
+from trainrig._folder.storage import fetched
 
 _FIRST_SAFE_TORCH = "2.10"
 
@@ -56,6 +57,7 @@ class FileStore:
             self.remove(folder / name)
 
     def read(self, path: Path, *, lazily: bool = True) -> Any:
+        fetched(path)
         if not self.unsafe and torch.__version__ < _FIRST_SAFE_TORCH:
             notice(
                 f"In torch before {_FIRST_SAFE_TORCH}, a crafted checkpoint can run code (CVE-2026-24747). Upgrade it."

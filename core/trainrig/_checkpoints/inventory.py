@@ -10,6 +10,7 @@ from trainrig._checkpoints.state import SECTION
 from trainrig._checkpoints.store import WRITTEN_BY
 from trainrig._checkpoints.top_k import best_in, kept_in, ranked_name
 from trainrig._folder.record import RunRecord
+from trainrig._folder.storage import fetched
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class SavedCheckpoint:
 
 def own_checkpoint(file: Path, record: RunRecord) -> SavedCheckpoint | None:
     """None unless the file shows that this run has written it, and has all of the checkpoint in it."""
+    fetched(file)
     try:
         with zipfile.ZipFile(file) as archive:
             (name,) = (each for each in archive.namelist() if each.endswith("/data.pkl"))
@@ -45,6 +47,7 @@ def own_checkpoint(file: Path, record: RunRecord) -> SavedCheckpoint | None:
 
 def damage_in(path: Path) -> str | None:
     """torch does not check an archive's checksums."""
+    fetched(path)
     try:
         with zipfile.ZipFile(path) as archive:
             # torch reads nothing for an entry that is marked as a folder, and leaves its tensor unset.

@@ -12,6 +12,7 @@ from trainrig._base.signatures import signature
 from trainrig._checkpoints.file_store import FileStore
 from trainrig._checkpoints.store import BEST, LAST, PREVIOUS, Destination
 from trainrig._folder.atomic import replace
+from trainrig._folder.storage import fetched
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class IoStore:
             self.remove(folder / name)
 
     def read(self, path: Path, *, lazily: bool = True) -> Any:
+        fetched(path)
         takes_flag = "weights_only" in signature(self.io.load_checkpoint).parameters
         try:
             if takes_flag:
@@ -51,7 +53,7 @@ class IoStore:
             raise ConfigError(f"{type(self.io).__name__} cannot load {path}: {error!r}.") from error
 
     def damage(self, path: Path) -> str | None:
-        if zipfile.is_zipfile(path):
+        if zipfile.is_zipfile(fetched(path)):
             return FileStore().damage(path)
         try:
             self.read(path)

@@ -24,6 +24,7 @@ from trainrig._folder.jobs import stays_stopped
 from trainrig._folder.record import RunRecord, read_record, record_if_any
 from trainrig._folder.scratch import scratch_folder
 from trainrig._folder.seeds import new_seed, users_seed
+from trainrig._folder.storage import address_of, wait_for_release
 from trainrig._ranks.world import World, existing_world
 from trainrig._registry.calling import call_hook, using
 from trainrig._registry.frozen import require_copies
@@ -104,7 +105,7 @@ class Engine:
                 key = f"stages.{stage.index}.start_from" if self._plan.keys.stages else "start_from"
                 path = pinned(stage.weights.path)
                 key += ".path" if stage.tree.get("start_from", "path") else ""
-                found[key] = (stage.weights.path, str(path), start_fingerprint(path))
+                found[key] = (stage.weights.path, address_of(path), start_fingerprint(path))
         return found
 
     @machine_trouble_explained()
@@ -123,6 +124,8 @@ class Engine:
             told = scratch and scratch / "told"
             try:
                 request = request_run(self._plan, resume=resume, profiles=profile, branch_of=source)
+                if request.resumed:
+                    wait_for_release(request.resumed)
                 if request.resumed and stays_stopped(request.resumed):
                     say(f"{request.resumed} was asked to stop in this job, so it stays stopped.", stderr=True)
                     return Run(request.resumed, self._plan.tree)

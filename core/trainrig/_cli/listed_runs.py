@@ -16,6 +16,7 @@ from trainrig._folder.heartbeat import last_progress
 from trainrig._folder.history import read_history
 from trainrig._folder.jobs import has_job_folder
 from trainrig._folder.record import RunRecord
+from trainrig._folder.storage import refreshed
 from trainrig._registry.hooks import JOB_STATES
 from trainrig._script.notes import ScriptNotes
 
@@ -50,7 +51,7 @@ class ListedRun:
 
 def listed_runs(work_dir: str | Path = "runs") -> list[ListedRun]:
     """The runs in a folder, with those that wait in a queue."""
-    work_dir = Path(work_dir).resolve()
+    work_dir = refreshed(work_dir).resolve()
     found, records = [], dict(readable_runs(work_dir))
     records |= {each: _record_of_submitted(each) for each in reserved_under(work_dir)}
     by_id = {record.id: folder for folder, record in reversed(records.items())}

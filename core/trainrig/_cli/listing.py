@@ -64,6 +64,7 @@ def _row(plugin: Plugin, kind: str | None, registry: Registry, names: PluginComm
     entries = [entry for entry in registry.entries(kind) if entry.plugin is plugin]
     commands = [each for each in registry.commands if each.plugin is plugin and kind in (None, "command")]
     sections = [each for each in registry.sections if each.plugin is plugin and kind in (None, "section")]
+    storages = [each for each in registry.storages if each.plugin is plugin and kind is None]
     details = [
         plugin.detail,
         *(clash for entry in entries for clash in _clashes(entry, registry)),
@@ -73,6 +74,7 @@ def _row(plugin: Plugin, kind: str | None, registry: Registry, names: PluginComm
     others = {
         "commands": [{"name": each.record.name, "summary": each.record.summary} for each in commands],
         "sections": [{"name": each.record.name, "summary": each.record.summary} for each in sections],
+        "storages": [{"name": each.record.name, "summary": each.record.summary} for each in storages],
         "events": plugin.events if kind in (None, "listener") else [],
     }
     if kind is None:
@@ -111,7 +113,7 @@ def _items(row: dict[str, Any]) -> list[tuple[str, str, str]]:
     for each in row["components"]:
         notes = [f"({word} {', '.join(each[key])})" for key, word in _NOTES.items() if key in each]
         items.append((each["kind"], each["name"], " ".join([each["summary"], *notes])))
-    for kind in ("command", "section"):
+    for kind in ("command", "section", "storage"):
         items += [(kind, each["name"], each["summary"]) for each in row.get(f"{kind}s", ())]
     if events := row.get("events"):
         items.append(("listener", row["name"], ", ".join(each.removeprefix("trainrig_") for each in events)))

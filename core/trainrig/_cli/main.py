@@ -262,7 +262,7 @@ def main() -> None:
     try:
         _run_command()
     except ConfigError as error:
-        _exit(2, str(error), is_own=error.errno is not None)
+        _exit(error.exit_status, str(error), is_own=error.errno is not None)
     except NotExact as error:
         _exit(1, str(error))
     except RunFailed as error:

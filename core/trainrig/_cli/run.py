@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from trainrig._base.errors import ConfigError, suggest
+from trainrig._base.errors import ConfigError, RunFailed, suggest
 from trainrig._base.terminal import notice
 from trainrig._checkpoints.inventory import SavedCheckpoint, own_checkpoint
 from trainrig._config.runs.config_file import read_config
@@ -25,6 +25,7 @@ from trainrig._folder.locks import is_locked, locked
 from trainrig._folder.outputs import is_replaceable, refuse_own_file
 from trainrig._folder.record import read_record, record_if_any
 from trainrig._folder.requests import PROFILED_STEPS, Action, ask
+from trainrig._folder.storage import address_of, mirror_of, refreshed
 from trainrig._ranks.world import World, existing_world
 from trainrig._stages.launch import launch
 
@@ -45,18 +46,19 @@ class Run:
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Run:
         """Open `work_dir/name/version`, the newest version in `work_dir/name`, or the best run of a sweep."""
-        return cls(run_at(Path(folder).resolve()))
+        return cls(run_at(refreshed(folder).resolve()))
 
     @classmethod
     def find(cls, folder: str | os.PathLike[str] = "runs") -> list[Run]:
         """The runs in a `work_dir`, or those of one name: by name, and then from old to new."""
-        return [cls(path) for path, _ in readable_runs(Path(folder).resolve())]
+        return [cls(path) for path, _ in readable_runs(refreshed(folder).resolve())]
 
     def __repr__(self) -> str:
-        return f"Run.open({str(self.folder)!r})"
+        return f"Run.open({address_of(self.folder)!r})"
 
     @property
     def _own_folder(self) -> Path:
+        refreshed(self.folder)
         if self._id and (found := record_if_any(self.folder)) and self._id not in found.ids:
             raise ConfigError(
                 f"{self.folder} now holds another run. The one that was opened has been moved or deleted."
@@ -131,7 +133,7 @@ class Run:
 
     def locked(self) -> AbstractContextManager[None]:
         """Within the block nothing can train the run, so its files may be changed. A live one raises `ConfigError`."""
-        return locked(self._own_folder)
+        return locked(self._own_folder, may_delete=True)
 
     def request(self, action: Action, *, steps: int | None = None, timeout: float | None = None) -> dict[str, Any]:
         """Have the live run `save`, `validate`, `stop`, or `profile` so many `steps`, and wait for its answer.
@@ -144,7 +146,10 @@ class Run:
         if steps is not None and (action != "profile" or steps < 1):
             raise ConfigError(f"steps is {steps}, and says how long a profile is. Give it only there, as 1 or more.")
         answer = ask(self._own_folder, action, steps or PROFILED_STEPS, timeout)
-        return answer | ({"file": self.folder / answer["file"]} if answer.get("file") else {})
+        if answer.get("file"):
+            file = self.folder / answer["file"]
+            answer["file"] = address_of(file) if mirror_of(file) else file
+        return answer
 
     def load_model(self, *overrides: Override, checkpoint: CheckpointName = None) -> torch.nn.Module:
         """The user's own model with a checkpoint's weights, on the CPU and in eval mode.
@@ -181,7 +186,7 @@ class Run:
                         raise ConfigError("the run has been trained further meanwhile.")
                     record.metrics |= metrics
                     record.write(self.folder)
-            except (ConfigError, OSError) as error:
+            except (ConfigError, RunFailed, OSError) as error:
                 notice(f"The test metrics are not recorded in run.json: {error}")
         return metrics
 

@@ -9,11 +9,12 @@ from trainrig._config.plan.earlier import absence, keep_components, successor
 from trainrig._config.runs.components import differences
 from trainrig._folder.folder import run_at
 from trainrig._folder.record import RunRecord, read_record
+from trainrig._folder.storage import refreshed
 from trainrig._registry.registry import Registry
 
 
 def show_run(given: Path, kind: str | None, as_json: bool) -> None:
-    record = read_record(run_at(given.resolve()))
+    record = read_record(run_at(refreshed(given).resolve()))
     used = [each for each in record.components if kind is None or each.kind == known_kind(kind)]
     missing, different = _compared(record)
     if as_json:

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from trainrig._base.errors import Problems
+from trainrig._base.errors import ConfigError, Problems
 from trainrig._base.secrets import VARIABLE
 from trainrig._config.limits import Budget
 from trainrig._config.tree import KeyPath, Node, Supplied, slot_kind
+from trainrig._folder.storage import as_url, split_url
 from trainrig._registry.frozen import frozen
 from trainrig._registry.imports import file_of, is_installed
+from trainrig._registry.registry import Registry
 
-_URL_SCHEME = re.compile(r"[A-Za-z][\w+.:-]*://")
+_TAKE_URLS = (("work_dir",), ("start_from",), ("start_from", "path"))
 
 
 def resolve(tree: Node, problems: Problems) -> None:
@@ -30,8 +32,7 @@ def resolve(tree: Node, problems: Problems) -> None:
             problems.add(node.origin.problem("text may not hold a NUL character."))
         elif isinstance(node.value, str) and _is_path(path, node.value):
             node.anchor_path()
-    with problems.gathering():
-        _resolve_work_dir(tree)
+    _resolve_work_dir(tree)
 
     folders = []
     for node in references(tree):
@@ -90,12 +91,21 @@ def _resolve_work_dir(tree: Node) -> None:
     work_dir = tree.get("work_dir") or Node("runs", tree.origin)
     if not isinstance(work_dir.value, str):
         return  # The check of types reports it.
-    if url := _URL_SCHEME.match(work_dir.value):
-        raise work_dir.origin.error(
-            f"this is a URL ({url[0]}), and a run folder must be on a file system, because it relies on locks and "
-            "atomic renames. Give a local or mounted folder, and copy the run from there."
-        )
-    tree.value["work_dir"] = replace(work_dir, value=str(Path(work_dir.value).expanduser().absolute()))
+    place = as_url(work_dir.value) or Path(work_dir.value).expanduser().absolute()
+    tree.value["work_dir"] = replace(work_dir, value=str(place))
+
+
+def check_urls(tree: Node, registry: Registry, problems: Problems) -> bool:
+    """Whether there are any."""
+    nodes = [node for path, node in tree.walk() if (path[2:] if path[:1] == ("stages",) else path) in _TAKE_URLS]
+    urls = [(node, url) for node in nodes if isinstance(node.value, str) and (url := as_url(node.value))]
+    for node, url in urls:
+        try:
+            registry.storage(url.partition("://")[0])
+            split_url(url)
+        except ConfigError as error:
+            problems.add(node.origin.problem(str(error)))
+    return bool(urls)
 
 
 def _is_label(path: KeyPath) -> bool:
@@ -104,12 +114,14 @@ def _is_label(path: KeyPath) -> bool:
 
 def _is_path(path: KeyPath, value: str) -> bool:
     match path[2:] if path[:1] == ("stages",) else path:
-        case ("plugins" | "python_path", int()) | ("start_from", "path"):
+        case ("plugins" | "python_path", int()):
             return True
+        case ("start_from", "path"):
+            return not as_url(value)
         case ("imports", int()):
             return value.endswith(".py")
         case ("start_from",):
-            return value not in ("last", "best")
+            return value not in ("last", "best") and not as_url(value)
     return False
 
 

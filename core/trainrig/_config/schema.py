@@ -232,7 +232,7 @@ class ConfigKeys(_SharedKeys):
         [], description="Files that this one merges over. pkg://PACKAGE/FILE is in a package"
     )
     name: FolderName = Field("run", description="Default: the first config's file name")
-    work_dir: str = Field("runs", description="Runs go into work_dir/name/version")
+    work_dir: str = Field("runs", description="Runs go into work_dir/name/version. It may be a bucket's URL")
     version: FolderName | None = Field(None, description="Default: the next free v0, v1, ...")
     seed: int = Field(-1, ge=-1, lt=2**32, description="-1 takes that of seed_everything, or draws one. It is recorded")
     plugins: list[str] = Field([], description="Python files to load as plugins")

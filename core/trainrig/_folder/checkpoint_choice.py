@@ -7,6 +7,7 @@ from typing import Literal
 
 from trainrig._base.errors import ConfigError, listed
 from trainrig._folder.record import read_record
+from trainrig._folder.storage import fetched, refreshed
 
 CheckpointName = str | os.PathLike[str] | None
 
@@ -22,7 +23,7 @@ class Choice:
 def choose_checkpoint(folder: Path, name: CheckpointName) -> Choice:
     ours = folder / "checkpoints"
     if name and name not in ("best", "last"):
-        return Choice(folder, _existing(Path(name), ours / name), "named")
+        return Choice(folder, _existing(refreshed(name, has_weights=True), ours / name), "named")
     if name == "last":
         return Choice(folder, _existing(ours / "last.ckpt"), "last")
     best = read_record(folder).best
@@ -33,6 +34,6 @@ def choose_checkpoint(folder: Path, name: CheckpointName) -> Choice:
 def _existing(*files: Path) -> Path:
     for file in files:
         if file.is_file():
-            return file.resolve()
+            return fetched(file.resolve())
     others = sorted(file.name for file in files[-1].parent.glob("*.ckpt"))
     raise ConfigError(f"there is no checkpoint {files[0]}." + (f" Name another: {listed(others)}." if others else ""))

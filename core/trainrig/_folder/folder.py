@@ -29,6 +29,7 @@ from trainrig._folder.record import (
     record_if_any,
 )
 from trainrig._folder.scratch import scratch_folder
+from trainrig._folder.storage import address_of, mirror_of, upload_failure
 
 RANKING = "sweep.json"
 """A folder with this file holds rivals, not versions. It stands for the run that the file names as `best`."""
@@ -84,7 +85,7 @@ def reserved_under(folder: Path) -> list[Path]:
 def readable_runs(folder: Path) -> list[tuple[Path, RunRecord]]:
     """By name, and then from old to new. Any other run gets a notice."""
     if not folder.is_dir():
-        raise ConfigError(f"there is no folder {folder}. Give the work_dir of the runs.")
+        raise ConfigError(f"there is no folder {address_of(folder)}. Give the work_dir of the runs.")
     found = []
     for path in runs_under(folder):
         try:
@@ -96,6 +97,8 @@ def readable_runs(folder: Path) -> list[tuple[Path, RunRecord]]:
 
 def run_at(path: Path) -> Path:
     """`work_dir/name/version`, the newest version in `work_dir/name`, or the best run of a sweep."""
+    if mirror_of(path) and not path.exists():
+        raise ConfigError(f"there is no run at {address_of(path)}. See: engine runs {address_of(path.parent)}")
     folder = path if is_run(path) else _best_in(path) if is_sweep(path) else newest(path) or path
     read_record(folder)
     return folder
@@ -195,6 +198,8 @@ def settle_identity(folder: Path, record: RunRecord, new_id: str, last_work_dir:
 
 def check_is_own(folder: Path, record: RunRecord) -> None:
     """Before a write. Another run may have taken the folder's name, or another process the run."""
+    if failure := upload_failure(folder):
+        raise failure
     found = record_if_any(folder)
     if found and not record.is_same_run(found.identity()):
         raise RunFailed(f"{folder} now holds another run, which is left alone. This run's folder was deleted or moved.")
@@ -209,7 +214,12 @@ def check_is_own(folder: Path, record: RunRecord) -> None:
 
 def refuse_existing(folder: Path) -> None:
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
-        raise ConfigError(f"{folder} exists, and a run is never overwritten. Add --resume, or choose another version.")
+        raise _exists(folder)
+
+
+def _exists(folder: Path) -> ConfigError:
+    advice = "Add --resume, or choose another version."
+    return ConfigError(f"{address_of(folder)} exists, and a run is never overwritten. {advice}")
 
 
 def create(parent: Path, version: str | None, fill: Callable[[Path], None]) -> Path:
@@ -225,6 +235,10 @@ def create(parent: Path, version: str | None, fill: Callable[[Path], None]) -> P
             return _move_in(draft, parent / version)
         while True:
             folder = parent / (version or next_version(parent))
+            while (mirror := mirror_of(parent)) and not mirror.reserve(folder):  # Another machine has just made it.
+                if version:
+                    raise _exists(folder)
+                folder = parent / f"v{_number(folder) + 1}"
             try:
                 return draft.rename(folder)
             except OSError:
@@ -295,6 +309,8 @@ def caught_up(folder: Path, record: RunRecord) -> RunRecord:
 
 def mark_failed(folder: Path, run_id: str, error: Exception) -> None:
     if (found := _readable_record(folder)) is None or run_id not in found.ids:  # It is gone, or another has its name.
+        return
+    if mirror_of(folder):  # It may be another machine's by now. Until it is resumed, it shows as interrupted.
         return
     try:
         with locked(folder):

@@ -26,6 +26,10 @@ def beat() -> None:
     _beats += 1
 
 
+report_progress = beat
+"""Call it while you wait for work that is no stall, such as a download."""
+
+
 def follow(*counters: object) -> None:
     """Count a change in the `repr` of any of these as progress. They are held weakly, and polled by a thread."""
     global _counters

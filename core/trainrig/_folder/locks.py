@@ -17,8 +17,9 @@ from typing import Self
 import psutil
 from filelock import FileLock, SoftFileLease, Timeout, lock_descriptor
 
-from trainrig._base.errors import ConfigError
+from trainrig._base.errors import ConfigError, RunBusy
 from trainrig._base.terminal import notice
+from trainrig._folder.storage import address_of, held, mirror_of
 
 LOCK, LEASE = ".lock", ".lease"
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EBADF)
@@ -95,8 +96,8 @@ class Lock:
         return True
 
     def release(self) -> None:
-        with ExitStack() as held:
-            held.callback(self._flock.release)
+        with ExitStack() as undo:
+            undo.callback(self._flock.release)
             self._lease.release()
 
     @property
@@ -178,14 +179,14 @@ def _this_machine() -> str | None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The right to change a run."""
+def locked(folder: Path, *, may_delete: bool = False) -> Iterator[None]:
+    """The right to change a run. One at a URL loses its last checkpoint there only with `may_delete`."""
     lock, began, has_told = Lock(folder / LOCK), time.monotonic(), False
     try:
         while not lock.try_acquire():
             if time.monotonic() - began > _SECONDS_FOR_A_LOOK:
                 if lock.has_live_holder:
-                    raise ConfigError(f"another process is training {folder}. Wait for it, or stop it.")
+                    raise RunBusy(f"another process is training {address_of(folder)}. Wait for it, or stop it.")
                 if not has_told:
                     notice(f"Another machine had {folder}. It takes up to {_LEASE_SECONDS} s to see that it has gone.")
                 has_told = True
@@ -194,7 +195,8 @@ def locked(folder: Path) -> Iterator[None]:
         raise ConfigError(f"cannot write to {folder}: {error.strerror}.") from error
     _runs_locked_here[path := folder.absolute()] = lock
     try:
-        yield
+        with held(folder, may_delete=may_delete):
+            yield
     finally:
         if _runs_locked_here.get(path) is lock:
             del _runs_locked_here[path]
@@ -208,4 +210,4 @@ def lock_held_here(folder: Path) -> Lock | None:
 
 
 def is_locked(folder: Path) -> bool:
-    return Lock(folder / LOCK).is_held
+    return Lock(folder / LOCK).is_held or bool((mirror := mirror_of(folder)) and mirror.is_live(folder.resolve()))

@@ -13,6 +13,7 @@ from trainrig._folder.atomic import contents, replace
 from trainrig._folder.folder import RANKING, is_sweep
 from trainrig._folder.locks import LOCK
 from trainrig._folder.scratch import scratch_folder
+from trainrig._folder.storage import refuse_url
 
 _LISTING = ".outputs"
 """In a run or a sweep: the files in it that such commands have written, and so may replace."""
@@ -23,6 +24,7 @@ _STILL_TO_COME = (record.FILE, history.FILE, attempts.FILE, "metrics.csv", RANKI
 
 def refuse_own_file(file: Path, flag: str) -> None:
     """Raise if the file belongs to a run. Loggers and plugins keep files there too, so any that exists counts."""
+    refuse_url(file, flag)
     for place in dict.fromkeys((file.parent.resolve() / file.name, file.resolve())):
         if holder := _holder_of(place):
             name = place.relative_to(holder)

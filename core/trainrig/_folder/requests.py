@@ -19,6 +19,7 @@ from trainrig._base.errors import ConfigError, RunFailed
 from trainrig._base.terminal import notice
 from trainrig._folder.atomic import contents, write_text
 from trainrig._folder.locks import is_locked
+from trainrig._folder.storage import address_of, mirror_of, refreshed
 
 REQUESTS, ANSWERS = "requests", "answers"
 LISTENING = ".listening"
@@ -107,7 +108,9 @@ def ask(folder: Path, action: Action, steps: int, timeout: float | None) -> dict
     """Waits for the answer. If the run goes on in another attempt meanwhile, as a script's next fit, that is asked."""
     own_id, began = uuid.uuid4().hex, time.monotonic()
     asked: str | None = None
+    pause = _POLL_SECONDS * (2 if mirror_of(folder) else 0.2)
     while True:
+        refreshed(folder)
         is_live, attempt = is_locked(folder), _attempt_at(folder)  # First, since a run answers before it ends.
         if text := contents(_answer_to(own_id, folder)):
             answer: dict[str, Any] = json.loads(text)
@@ -118,20 +121,25 @@ def ask(folder: Path, action: Action, steps: int, timeout: float | None) -> dict
         elif not is_live and asked:
             raise RunFailed(f"{folder} ended before it could {action}. The request is void.")
         elif not is_live:
-            raise ConfigError(f"{folder} is not training, so it cannot be asked to {action}. See: engine runs")
+            raise ConfigError(
+                f"{address_of(folder)} is not training, so it cannot be asked to {action}. See: engine runs"
+            )
         elif attempt and attempt != asked:
             _send(folder, Request(id=own_id, attempt=(asked := attempt), action=action, steps=steps))
         if timeout is not None and time.monotonic() - began > timeout:
             state = "has the request, and acts on it between steps" if asked else "takes no requests so far"
             raise RunFailed(f"{folder} has not answered within {timeout:g} s. It {state}.")
-        time.sleep(_POLL_SECONDS / 5)
+        time.sleep(pause)
 
 
 def _send(folder: Path, request: Request) -> None:
     if _training_threads.get(request.attempt) == threading.get_ident():
         raise ConfigError(f"this is the thread that trains {folder}, so it would wait for itself. Ask from another.")
+    file, text = folder / REQUESTS / f"{request.id}-{request.attempt}.json", request.model_dump_json()
+    if mirror := mirror_of(folder):
+        return mirror.post(file, text.encode())
     try:
-        write_text(folder / REQUESTS / f"{request.id}-{request.attempt}.json", request.model_dump_json())
+        write_text(file, text)
     except FileNotFoundError:  # That attempt has just ended.
         return
     except OSError as error:

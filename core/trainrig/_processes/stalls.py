@@ -15,6 +15,7 @@ from trainrig._base.errors import RunFailed, listed
 from trainrig._base.terminal import notice, say
 from trainrig._folder import heartbeat
 from trainrig._folder.atomic import write_text
+from trainrig._folder.storage import upload_failure
 from trainrig._processes import loader_workers
 from trainrig._processes.abort import Abort, within
 from trainrig._processes.sentinel import sentinel
@@ -127,6 +128,8 @@ class Watchdog:
                 if not has_complained:
                     has_complained = True
                     notice(f"{file} cannot be updated: {error.strerror}. `engine runs` may miss the run's progress.")
+            if failure := upload_failure(folder):  # The next save would show it, but that may be an hour away.
+                threading.Thread(target=self._abort.end, args=(failure,), daemon=True).start()
             if stop.wait(self._tick):
                 break
         with suppress(OSError):  # Another rank has removed it.

@@ -24,12 +24,14 @@ PROVIDERS = {
     ("logger", "mlflow"): "mlflow",
     ("logger", "tensorboard"): "tensorboard",
     ("logger", "wandb"): "wandb",
+    ("section", "buckets"): "buckets",
     ("section", "slurm"): "slurm",
     ("section", "sweep"): "sweep",
     ("strategy", "ddp"): "ddp",
     ("strategy", "elastic"): "elastic",
     ("strategy", "fsdp"): "fsdp",
     ("strategy", "xpu_single"): "xpu_single",
+    **{("storage", scheme): "buckets" for scheme in ("s3", "gs", "az")},
     **{("sampler", name): "samplers" for name in _SAMPLERS},
 }
 

@@ -166,14 +166,31 @@ class Section:
         _check_options(self)
 
 
-def _check_labels(what: str, record: Component | Command | Section) -> None:
+@dataclass(frozen=True)
+class Storage:
+    """A URL scheme, such as `s3`, at which runs can be kept."""
+
+    name: str
+    target: str
+    """`function(url, config, folder) -> Mirror`, for `scheme://bucket`. `config` has the plugins' sections.
+
+    `folder` is None, or the mirror's folder where that is known already.
+    """
+    summary: str = ""
+
+    def __post_init__(self) -> None:
+        _check_labels("storage", self)
+        _check_path(self, "target")
+
+
+def _check_labels(what: str, record: Component | Command | Section | Storage) -> None:
     if not re.fullmatch(_NAME, record.name):
         raise ValueError(f"A {what}'s name has only letters, digits, _ and -, unlike {record.name!r}")
     if not isinstance(record.summary, str):
         raise TypeError(f"{record.name}: summary must be text, not {record.summary!r}")
 
 
-def _check_path(record: Component | Command, field: str) -> None:
+def _check_path(record: Component | Command | Storage, field: str) -> None:
     path = getattr(record, field)
     if not (isinstance(path, str) and ":" in path):
         raise TypeError(f"{record.name}: {field} must be a string like 'package.module:Thing'")

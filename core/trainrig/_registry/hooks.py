@@ -7,7 +7,7 @@ from typing import Any
 
 import pluggy
 
-from trainrig._registry.component import Command, Component, Section
+from trainrig._registry.component import Command, Component, Section, Storage
 from trainrig._registry.contracts import RunInfo
 from trainrig._registry.kinds import KINDS, Kind
 
@@ -17,9 +17,9 @@ hookspec = pluggy.HookspecMarker("trainrig")
 hookimpl = pluggy.HookimplMarker("trainrig")
 """pluggy's marker for a function that implements a hook."""
 
-COMMANDS, SECTIONS = "trainrig_commands", "trainrig_sections"
+COMMANDS, SECTIONS, STORAGES = "trainrig_commands", "trainrig_sections", "trainrig_storages"
 RECORD_TYPES: dict[str, type] = {kind.hook: Component for kind in KINDS.values()}
-RECORD_TYPES |= {COMMANDS: Command, SECTIONS: Section}
+RECORD_TYPES |= {COMMANDS: Command, SECTIONS: Section, STORAGES: Storage}
 
 EVENTS = (
     "trainrig_run_started",
@@ -112,6 +112,12 @@ def trainrig_commands() -> list[Command]:
 @hookspec
 def trainrig_sections() -> list[Section]:
     """Top-level keys of the config."""
+    return []
+
+
+@hookspec
+def trainrig_storages() -> list[Storage]:
+    """URL schemes that `work_dir`, `start_from` and the commands take."""
     return []
 
 

@@ -7,17 +7,17 @@ from typing import Any, Generic, TypeVar
 
 from trainrig._base.errors import ConfigError, suggest
 from trainrig._base.terminal import notice
-from trainrig._registry.component import Command, Component, Section
+from trainrig._registry.component import Command, Component, Section, Storage
 from trainrig._registry.contracts import Device
 from trainrig._registry.discovery import CORE, Plugin, discover, missing_modules
-from trainrig._registry.hooks import COMMANDS, SECTIONS
+from trainrig._registry.hooks import COMMANDS, SECTIONS, STORAGES
 from trainrig._registry.imports import load
 from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.kinds import KINDS
 from trainrig._registry.manager import Manager
 from trainrig._registry.usage import Usage, under_todays_names
 
-Record = TypeVar("Record", Command, Section)
+Record = TypeVar("Record", Command, Section, Storage)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Given(Generic[Record]):
-    """A command or a section, with the plugin that gives it."""
+    """A command, a section or a storage, with the plugin that gives it."""
 
     record: Record
     plugin: Plugin
@@ -67,6 +67,7 @@ class Registry:
         self._entries = [Entry(kind.name, *given) for kind in KINDS.values() for given in records(kind.hook)]
         self.commands: list[Given[Command]] = [Given(*given) for given in records(COMMANDS)]
         self.sections: list[Given[Section]] = [Given(*given) for given in records(SECTIONS)]
+        self.storages: list[Given[Storage]] = [Given(*given) for given in records(STORAGES)]
         self.lost: dict[tuple[str, str], str] = {}
         """By kind and name, why a component of the run that is being resumed or evaluated is not there."""
 
@@ -138,6 +139,18 @@ class Registry:
         if missing := missing_modules(found[0].component):
             raise ConfigError(f"the {kind} {name!r} is unavailable: install {', '.join(missing)} with pip.")
         return found[0]
+
+    def storage(self, scheme: str) -> Storage:
+        found = [each for each in self.storages if each.record.name == scheme]
+        if len(found) > 1:
+            raise ConfigError(
+                f"the plugins {' and '.join(x.plugin.name for x in found)} each take {scheme}://. Keep one."
+            )
+        if not found:
+            known = "".join(f", {each.record.name}://" for each in self.storages)
+            advice = self.missing_plugin("storage", scheme) or f"Give a local or mounted folder{known}."
+            raise ConfigError(f"this is a URL ({scheme}://), which no installed plugin takes. {advice}")
+        return found[0].record
 
     def explain_absence(self, kind: str | None, name: str) -> str:
         opening = f"no {kind or 'component'} is called {name!r}."

@@ -109,7 +109,7 @@ def _run_for(settings: Settings, *, joins: bool) -> ScriptRun:
     elif _enabled and joins:
         settings = _enabled[-1].settings.under(settings)
     plan, resume = settings.plan(name), bool(settings.resume)
-    run = _runs.get((Path(plan.keys.work_dir, plan.keys.name), plan.keys.version))
+    run = _runs.get((plan.work_dir / plan.keys.name, plan.keys.version))
     is_settled = run and (run.fits or not resume or run.is_asked_to_resume)
     if run and is_settled and (run.is_scoped or (joins and run.takes_more_fits)):
         run.plan, run.made_from = as_trained(plan, run.resumed), (settings, name)

@@ -20,6 +20,7 @@ from trainrig._checkpoints.top_k import TopK
 from trainrig._checkpoints.writer import SaveRequest, Writer, refuse_nan
 from trainrig._data.recorded import RecordedData, why_not_recordable
 from trainrig._folder.folder import check_is_own
+from trainrig._folder.storage import wait_if_behind
 from trainrig._lightning import attached, launchers, model_checkpoints, script_loggers
 from trainrig._lightning.interception import intercepted
 from trainrig._lightning.tuners import already_tuned, tuned_values
@@ -476,6 +477,7 @@ class ScriptFit(Client):
     def _begin_write(self, step: int) -> Callable[[], None]:
         """What it returns runs on the writer's thread. Until the file is on disk, run.json must not promise it."""
         session, frozen = self._session, None
+        wait_if_behind(session.folder)
         check_is_own(session.folder, session.record)
         if time.monotonic() - self._recorded_at >= _SECONDS_BETWEEN_RECORDS:
             frozen = session.up_to_date().model_copy(update={"saved_step": step}, deep=True)

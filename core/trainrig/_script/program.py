@@ -92,7 +92,7 @@ def run_program(words: Sequence[str]) -> NoReturn:
     try:
         _run(words)
     except ConfigError as error:
-        _leave(2, str(error))
+        _leave(error.exit_status, str(error))
     except RunFailed as error:
         _leave(1, f"The run failed: {error}")
     except Interrupted as error:

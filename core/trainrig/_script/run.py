@@ -14,6 +14,7 @@ from trainrig._config.plan.plan import Plan
 from trainrig._config.runs.as_trained import as_trained
 from trainrig._folder import folder as folders
 from trainrig._folder.record import Status, is_run, read_record
+from trainrig._folder.storage import refreshed, wait_for_release
 from trainrig._script import ranks
 from trainrig._script.cells import Cell, running_cell
 from trainrig._script.differences import Change, changed_arguments, refusal
@@ -42,8 +43,11 @@ class ScriptRun:
 
     def __init__(self, plan: Plan, *, resume: bool) -> None:
         self.plan, self.is_asked_to_resume, self.paths = plan, resume, Paths()
-        self.parent = Path(plan.keys.work_dir, plan.keys.name)
+        self.parent = plan.work_dir / plan.keys.name
+        refreshed(self.parent / (plan.keys.version or ""))
         self.resumed = self._folder_to_resume()
+        if self.resumed and not ranks.launched_rank():
+            wait_for_release(self.resumed)
         self.notes = self._notes_of(self.resumed) if self.resumed else ScriptNotes()
         self.plan = as_trained(plan, self.resumed)
         self.seeds: dict[int, Seeds] = {}

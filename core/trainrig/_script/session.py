@@ -26,7 +26,9 @@ from trainrig._folder.history import Mark, latest_metrics, rewind_history
 from trainrig._folder.locks import locked
 from trainrig._folder.record import RunRecord, Status, error_summary, read_record
 from trainrig._folder.seeds import users_seed
+from trainrig._folder.storage import address_of, upload
 from trainrig._processes.signals import handle_stop_signals
+from trainrig._ranks.folders import share_folder
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import Device, RunInfo, stand_in
 from trainrig._registry.frozen import frozen, live
@@ -81,6 +83,7 @@ class Session:
         with ExitStack() as lock:
             found = world.on_rank_zero(lambda: (self._take_folder(lock), run.fits, run.notes))
             (self.folder, self.record, self.saved_stage), run.fits, run.notes = found
+            share_folder(self.folder, plan.work_dir, world)
             if self._is_open:
                 return
             self._lock, self._is_open, self._has_folder, self._has_written = lock.pop_all(), True, True, False
@@ -150,7 +153,7 @@ class Session:
         self._existed = next(each for each in (run.parent, *run.parent.parents) if each.exists())
         folders.place_after_others(record, run.parent)
         self.folder = folders.create(run.parent, run.plan.keys.version, fill)
-        say(f"Training {self.folder}", stderr=True)
+        say(f"Training {address_of(self.folder)}", stderr=True)
 
     def _rewind(self) -> None:
         folder, record, mark = self.folder, self.record, Mark()
@@ -173,7 +176,7 @@ class Session:
                 as_last(self.store, file)
         except OSError as error:
             raise ConfigError(f"cannot write to {folder}: {error.strerror}. Mend that, then resume.") from error
-        say(f"Resuming {folder} from step {record.step}", stderr=True)
+        say(f"Resuming {address_of(folder)} from step {record.step}", stderr=True)
 
     # The stages.
 
@@ -255,6 +258,7 @@ class Session:
                 self.attempt.end(status, error)
                 self.record.status, self.record.error = status, error_summary(cause) if cause else None
                 self.write()
+                upload(self.folder, is_patient=status == "finished")
             else:
                 self.attempt.withdraw()
                 status = "interrupted" if self.record.status == "running" else self.record.status

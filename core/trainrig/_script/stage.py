@@ -16,6 +16,7 @@ from trainrig._checkpoints.users_files import kept_by_users
 from trainrig._folder import heartbeat
 from trainrig._folder.record import StageRecord
 from trainrig._folder.requests import Inbox
+from trainrig._folder.storage import address_of
 from trainrig._lightning import attached, model_checkpoints, script_loggers
 from trainrig._lightning.boundaries import Loops
 from trainrig._lightning.entry import settle_versions
@@ -190,7 +191,7 @@ class Stage:
         session, trainer = self.session, self.trainer
         self.supervision = undo.enter_context(supervised(self.run.plan.keys.stall_seconds, self.world))
         self.supervision.abort.record = session.record_end
-        self.supervision.abort.place = lambda: (str(session.folder), session.record.saved_step)
+        self.supervision.abort.place = lambda: (address_of(session.folder), session.record.saved_step)
         undo.enter_context(self.supervision.watchdog.sharing(session.folder))
         if self.world.is_rank_zero:
             undo.enter_context(self.inbox.listening(session.folder))

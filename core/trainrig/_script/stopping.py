@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from trainrig._base.errors import Interrupted
 from trainrig._base.terminal import say
+from trainrig._folder.storage import as_url, local_path, upload
 from trainrig._lightning import attached, launchers
 from trainrig._processes.signals import STOP_SIGNALS, StopSignals
 from trainrig._ranks.world import World
@@ -104,6 +105,7 @@ class ScriptSignals:
 
         All ranks must call it. They wait for each other, since a launcher ends the rest once any of them has exited.
         """
+        self._upload()
         own: Any = self._scripts_own.get(number)
         has_own = callable(own) and own is not signal.default_int_handler
         if ends := not self._world.all_reduce_max(has_own)[0] or number == signal.SIGTERM:
@@ -116,6 +118,8 @@ class ScriptSignals:
 
     def stop(self, number: int) -> NoReturn:
         """0 stands for a request."""
+        if not number:
+            self._upload()
         launchers.expect_children_to_end()
         self.signals.leaving()
         stop = Stopped.by(number, *self._place())
@@ -127,6 +131,12 @@ class ScriptSignals:
         if number in (0, signal.SIGINT) and _is_interactive():
             raise KeyboardInterrupt
         raise stop
+
+    def _upload(self) -> None:
+        if url := as_url(self._place()[0] or ""):
+            with self.signals.saving():
+                upload(local_path(url), is_patient=False)
+                self._world.barrier()
 
 
 def _is_interactive() -> bool:

@@ -33,6 +33,7 @@ from trainrig._folder import folder as folders
 from trainrig._folder.fingerprint import fingerprint
 from trainrig._folder.history import Mark
 from trainrig._folder.record import Parent, StageRecord, read_record, record_if_any
+from trainrig._folder.storage import address_of
 from trainrig._lightning.stock_counters import is_lightnings
 from trainrig._registry.registry import Registry
 from trainrig._stages import resume_point
@@ -51,7 +52,7 @@ _IN_A_STAGE = re.compile(r"stages\[(\d+)]\.(.*)")
 
 def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, request: RunRequest) -> ResumePoint:
     assert request.branch_of is not None
-    folder, file, checkpoint = _read(store, request.branch_of, Path(plan.keys.work_dir))
+    folder, file, checkpoint = _read(store, request.branch_of, plan.work_dir)
     if folder is None:
         return _after_stock_trainer(plan, hardware, request, file, checkpoint)
     saved, parent = own_state_in(checkpoint, file), read_record(folder)
@@ -85,7 +86,7 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
     begun = [each.model_copy(update={"name": plan.stages[index].name}) for index, each in enumerate(saved.stages)]
     saved = replace(saved, stages=begun, run=record.identity(), branch=note if first == stage.index else None)
 
-    record.parent = Parent(folder=str(folder), id=parent.id, checkpoint=str(file), step=saved.step)
+    record.parent = Parent(folder=address_of(folder), id=parent.id, checkpoint=address_of(file), step=saved.step)
     record.parent_fingerprint = fingerprint(file)
     record.stages = [*begun, *(StageRecord(name=each.name) for each in plan.stages[len(begun) :])]
     record.step = record.saved_step = saved.step
@@ -107,7 +108,8 @@ def _after_stock_trainer(
     record = resume_point.new_record(plan, request.new_id)
     saved = replace(translated(checkpoint, file, plan.stages[0], hardware.world.size), run=record.identity())
     record.parent_fingerprint = fingerprint(file)
-    record.parent = Parent(folder=str(file), id=record.parent_fingerprint, checkpoint=str(file), step=saved.step)
+    place = address_of(file)
+    record.parent = Parent(folder=place, id=record.parent_fingerprint, checkpoint=place, step=saved.step)
     record.stages[:1] = saved.stages
     record.step = record.saved_step = saved.step
     files = [(checkpoint | {SECTION: saved.as_section()}, Destination(step=saved.step, last=True))]

@@ -19,6 +19,7 @@ from trainrig._checkpoints.top_k import Score, TopK
 from trainrig._checkpoints.view import RunCheckpoints
 from trainrig._checkpoints.writer import SaveRequest, Writer, refuse_nan
 from trainrig._folder.record import Best
+from trainrig._folder.storage import wait_if_behind
 from trainrig._ranks.agreement import Agreement
 from trainrig._stages.monitor import Monitor
 from trainrig._stages.session import Session
@@ -175,6 +176,7 @@ class Checkpointer:
             self._has_seen_nan |= math.isnan(value)
 
     def _begin_write(self, destination: Destination, best: Best | None) -> Callable[[], None]:
+        wait_if_behind(self._session.run.folder)
         self._session.record.check_folder()
         with self._trainer.profiler.profile("logging"):
             self._session.metrics_log.save_loggers()

@@ -17,7 +17,7 @@ def tell_listeners(plan: Plan, folder: Path | None, error: BaseException) -> Non
     """A run that has no folder yet has no version and no id either, and gets the folder of its name."""
     record = record_if_any(folder) if folder else None
     run = RunInfo(
-        folder=folder or Path(plan.keys.work_dir, plan.keys.name),
+        folder=folder or plan.work_dir / plan.keys.name,
         name=plan.keys.name,
         version=folder.name if folder else "",
         id=record.id if record else "",

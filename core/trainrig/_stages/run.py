@@ -28,6 +28,7 @@ from trainrig._folder import seeds
 from trainrig._folder.history import latest_metrics, rewind_history
 from trainrig._folder.locks import lock_held_here, locked
 from trainrig._processes.supervision import Supervision, supervised
+from trainrig._ranks.folders import share_folder
 from trainrig._registry.contracts import StageChanges
 from trainrig._registry.loading import edited_since_import
 from trainrig._stages.branch_point import find_branch_point
@@ -63,7 +64,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
         check_targets(plan)
         _refuse_stale_imports(plan)
         plan = with_absolute_paths(plan)
-        store = build_store(plan)
+        store, work_dir = build_store(plan), plan.work_dir
         point = world.on_rank_zero(lambda: _starting_point(plan, hardware, store, request, held))
         seeds.publish(point.record.seed)
         if point.folder and point.stage == len(plan.stages):
@@ -84,6 +85,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
 
         opened = world.on_rank_zero(lambda: open_folder(objects, point, request, held))
         run, last = run_info(plan, hardware, opened.record, opened.folder, request.purpose), opened.checkpoint
+        share_folder(run.folder, work_dir, world)
         try:
             with (
                 open_session(objects, run, opened.record, request, supervision, is_new=point.folder is None) as session,
@@ -91,6 +93,8 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
             ):
                 for stage in stages:
                     session.events.stage_started(stage.name)
+                    if stage is not stages[0]:
+                        share_folder(run.folder, work_dir, world)
                     if hardware.shards and stage is not stages[0]:
                         objects.renew_model()
                     start = StageStart(objects, stage, last, is_model_new=hardware.shards or stage is stages[0])

@@ -26,6 +26,7 @@ from trainrig._folder.history import latest_metrics, rewind_history
 from trainrig._folder.locks import locked
 from trainrig._folder.record import Best, RunRecord, checksum, is_record_sound, read_record
 from trainrig._folder.scratch import scratch_folder
+from trainrig._folder.storage import address_of
 from trainrig._registry.contracts import Purpose, RunInfo, stand_in
 from trainrig._stages.resume_point import ResumePoint, hardware_facts
 
@@ -62,15 +63,16 @@ def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, he
         held.enter_context(locked(folder))
         record.inode = folder.stat().st_ino  # A job's folder was there before its draft.
         if record.parent:
-            say(f"Training {folder} on {hardware}, from step {record.step} of {record.parent.folder}")
+            say(f"Training {address_of(folder)} on {hardware}, from step {record.step} of {record.parent.folder}")
             for line in point.account:
                 say(f"  {line}")
             for remark in point.remarks:
                 notice(remark)
             return OpenFolder(folder, record, folder / "checkpoints" / LAST)
-        say(f"Checking {plan.keys.name} on {hardware}" if request.is_check else f"Training {folder} on {hardware}")
+        doing = f"Checking {plan.keys.name}" if request.is_check else f"Training {address_of(folder)}"
+        say(f"{doing} on {hardware}")
         return OpenFolder(folder, record)
-    say(f"Resuming {point.folder} from step {record.step} on {hardware}")
+    say(f"Resuming {address_of(point.folder)} from step {record.step} on {hardware}")
     for remark in point.remarks:
         notice(remark)
     record.hardware = hardware_facts(hardware)
@@ -100,7 +102,7 @@ def report_finished(point: ResumePoint) -> None:
     if point.lost_config:
         write_text(folder / config_file.FILE, point.lost_config)
     how = "To go on, raise its length." if record.stages[-1].has_reached_length else "It stopped early."
-    say(f"{folder} has already finished, at step {record.step}. Nothing was changed. {how}")
+    say(f"{address_of(folder)} has already finished, at step {record.step}. Nothing was changed. {how}")
 
 
 def describe_run(objects: RunObjects, record: RunRecord, folder: Path) -> None:

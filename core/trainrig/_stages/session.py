@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from trainrig._base.errors import ConfigError, Interrupted, OutOfTime
+from trainrig._base.errors import ConfigError, Interrupted, OutOfTime, RunFailed
 from trainrig._base.terminal import notice
 from trainrig._build.loggers import build_loggers, silent_loggers
 from trainrig._build.objects import RunObjects
@@ -19,6 +19,7 @@ from trainrig._config.schema import RECORDS
 from trainrig._folder.attempts import AttemptLog
 from trainrig._folder.record import RunRecord, Status
 from trainrig._folder.requests import Inbox
+from trainrig._folder.storage import address_of, upload
 from trainrig._lightning.results import wants_hyperparameters_logged
 from trainrig._processes.signals import OUT_OF_TIME, StopSignals
 from trainrig._processes.stalls import Watchdog
@@ -55,7 +56,7 @@ class Session:
     def interruption(self, signal: int) -> Interrupted:
         self.signals.leaving()
         kind = OutOfTime if signal == OUT_OF_TIME else Interrupted
-        return kind(signal, str(self.run.folder), self.record.current.saved_step)
+        return kind(signal, address_of(self.run.folder), self.record.current.saved_step)
 
 
 @contextmanager
@@ -78,10 +79,17 @@ def open_session(
         attempt.end(status, cause)
         error = cause if status == "failed" else None
         keeper.finish(status, error)
-        tell_end(status, error)
+        try:
+            upload(run.folder, is_patient=status == "finished")  # Before any rank exits, or anybody is told.
+        except RunFailed as trouble:
+            if status != "failed":
+                status, error = "failed", trouble
+                raise
+        finally:
+            tell_end(status, error)
 
     def stop_now(number: int) -> None:
-        raise Interrupted(number, str(run.folder), record.saved_step)
+        raise Interrupted(number, address_of(run.folder), record.saved_step)
 
     def record_abort(error: BaseException) -> None:
         if record.status == "finished":  # What hangs comes after the run's end, or before a longer one has begun.
@@ -91,7 +99,7 @@ def open_session(
     if world.is_rank_zero:
         first_failure.forget(run.folder)
     abort.record = record_abort
-    abort.place = lambda: (str(run.folder), record.saved_step)
+    abort.place = lambda: (address_of(run.folder), record.saved_step)
     with signals.installed(stop_now):
         try:
             loggers = _loggers(objects, run, request.is_check)

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import cloudpickle
 import psutil
 
-from trainrig import ConfigError, Interrupted, Job, RunFailed, connect_to_parent
+from trainrig import ConfigError, Interrupted, Job, RunBusy, RunFailed, connect_to_parent
 from trainrig_ddp import LaunchOptions
 from trainrig_ddp.meeting import meet
 
@@ -106,7 +106,8 @@ def _as_report(error: BaseException, rank: int) -> BaseException:
     if isinstance(error, KeyboardInterrupt):
         return Interrupted(signal.SIGINT)
     if isinstance(error, ConfigError):
-        return ConfigError(*error.problems)  # A plugin's subclass may not unpickle in the launcher.
+        kind = RunBusy if isinstance(error, RunBusy) else ConfigError
+        return kind(*error.problems)  # A plugin's subclass may not unpickle in the launcher.
     if isinstance(error, Interrupted):
         return error
     if isinstance(error, RunFailed):

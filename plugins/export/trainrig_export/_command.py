@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from trainrig import ConfigError, Run, scratch_folder
+from trainrig import ConfigError, Run, refuse_url, scratch_folder
 
 _FORMATS = (".safetensors", ".pt2", ".onnx")
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".h5", ".gguf", ".zip")
@@ -37,6 +37,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a run's model for use elsewhere. It is read back, and must give the same outputs on a real batch."""
+    refuse_url(output, "--output")
     output = output.expanduser().absolute()
     _check(output)
     if tokenizer and output.suffix in _FORMATS:

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from trainrig import CheckpointStore, ConfigError, Destination
+from trainrig import CheckpointStore, ConfigError, Destination, fetched, mirror_of
 from trainrig_fsdp import NAME
 from trainrig_fsdp.layout import KeyPath, host_group, is_cut_by_rows, mapped, own_rows
 from trainrig_fsdp.shard_files import Piece, Shards, Stored, write_pieces
@@ -86,6 +86,7 @@ class ShardStore:
         shards = folder / FOLDER / name[0]
         write_pieces(pieces, shards, group)
         files = _checksums_of_all(shards, group)
+        _bring_to_rank_zero(shards, files, group)
         if dist.get_rank() == 0:
             _sync(shards, shards.parent, folder)
             index = _index(shards.name, files, {path: name for path, (name, _, _) in places.items()})
@@ -147,7 +148,7 @@ def _index(folder: str, files: dict[str, Any], places: dict[KeyPath, str]) -> di
 
 
 def _folder_of(path: Path, index: dict[str, Any]) -> Path:
-    return path.resolve().parent / FOLDER / Path(index["folder"]).name
+    return fetched(path.resolve().parent / FOLDER / Path(index["folder"]).name)
 
 
 def _with_shards_copied(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -170,11 +171,28 @@ def _with_shards_copied(checkpoint: dict[str, Any], folder: Path) -> dict[str, A
     return rest | _index(target.name, shards.files, {path: name for path, (_, name) in sources.items()})
 
 
+def _own_files(folder: Path) -> list[Path]:
+    return [*folder.glob(f"__{dist.get_rank()}_*"), *([folder / ".metadata"] if dist.get_rank() == 0 else [])]
+
+
+def _bring_to_rank_zero(folder: Path, files: dict[str, Any], group: dist.ProcessGroup) -> None:
+    """For a run at a URL, whose nodes need share no disk. Each uploads the shards that rank 0 does not see."""
+    if (mirror := mirror_of(folder)) is None:
+        return
+    unseen = [[name for name in files if not (folder / name).exists()]]
+    dist.broadcast_object_list(unseen, src=0, group=group)
+    own = {file.name: mirror.hand_over(file) for file in _own_files(folder) if file.name in unseen[0]}
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, own, group=group)
+    for receipts in ranks if dist.get_rank() == 0 else ():
+        for name, receipt in receipts.items():
+            mirror.take_over(folder / name, receipt)
+
+
 def _checksums_of_all(folder: Path, group: dist.ProcessGroup) -> dict[str, Any]:
     """Each rank reads what it has just written, and still has in its cache."""
-    own = [*folder.glob(f"__{dist.get_rank()}_*"), *([folder / ".metadata"] if dist.get_rank() == 0 else [])]
     ranks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(ranks, {file.name: _checksum(file) for file in own}, group=group)
+    dist.all_gather_object(ranks, {file.name: _checksum(file) for file in _own_files(folder)}, group=group)
     return {name: checksum for each in ranks for name, checksum in each.items()}
 
 

@@ -15,7 +15,7 @@ import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-from trainrig import ConfigError, Run, RunInfo, ServiceLogger, ServiceRow
+from trainrig import ConfigError, Run, RunInfo, ServiceLogger, ServiceRow, mirror_of
 from trainrig_mlflow.connection import Connection, limited
 from trainrig_mlflow.names import as_key, as_text, flattened
 from trainrig_mlflow.tracking import ID_TAG, open_run
@@ -44,7 +44,10 @@ class MLflowLogger(ServiceLogger):
         if upload_best and not run.monitor:
             raise ConfigError("upload_best needs a best checkpoint. Set checkpoint.monitor.")
         self._tags, self._upload_best, self._run_name, self._is_live = tags, upload_best, name, live
-        self._connection = Connection(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"), run.folder.parent.parent)
+        tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        if not tracking_uri and mirror_of(run.folder):
+            raise ConfigError("MLflow's own database cannot be kept in a bucket. Give the tracking_uri of a server.")
+        self._connection = Connection(tracking_uri, run.folder.parent.parent)
         self._experiment_name = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or run.name
         self._given_id = run_id or os.environ.get("MLFLOW_RUN_ID") or None
         self._stored: mlflow.entities.Run | None = None

@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from trainrig import ConfigError, Engine, Run, Script
+from trainrig import ConfigError, Engine, Run, Script, address_of, as_url, local_path
 
 _HARDWARE: dict[str, Any] = {"accelerator": "auto", "devices": "auto", "num_nodes": 1}
 
@@ -36,9 +36,10 @@ def training(sources: Sequence[str], *, resume: bool, profile: bool, parent: Pat
     if not sources:
         raise ConfigError("no config was given. Write: engine submit train CONFIG")
     engine = Engine.from_config(*sources)
+    _refuse_url(engine.config)
     folder = engine.destination(resume, parent=parent)
     if parent:
-        flags += ["--from", str(_pinned(parent, folder))]
+        flags += ["--from", address_of(_pinned(local_path(parent), folder))]
 
     def create() -> None:
         folder.mkdir(parents=True, exist_ok=resume or engine.config["version"] is not None)
@@ -55,6 +56,7 @@ def running(words: Sequence[str], *, resume: bool) -> Work:
     program, asked = words[len(settings) :], [each for each in settings if each.partition("=")[0] in _HARDWARE]
     settings = [each for each in settings if each not in asked]
     script = Script(*settings, *program)
+    _refuse_url(script.config)
     folder = script.destination(resume)
 
     def create() -> None:
@@ -70,6 +72,14 @@ def running(words: Sequence[str], *, resume: bool) -> Work:
         is_script=True,
         hardware=_HARDWARE | dict(map(_hardware_setting, asked)),
     )
+
+
+def _refuse_url(config: dict[str, Any]) -> None:
+    if as_url(config["work_dir"]):
+        raise ConfigError(
+            "work_dir: a job cannot be submitted to a URL, because SLURM reads its script and writes its log in the "
+            "run's folder. Give a folder that the nodes share, or call engine train --resume in a batch script."
+        )
 
 
 def _hardware_setting(word: str) -> tuple[str, str | int]:
@@ -109,5 +119,5 @@ def _pinned(parent: Path, folder: Path) -> Path:
     if parent.is_file():
         return parent.resolve()
     if (folder / "run.json").exists() and (recorded := (run := Run.open(folder)).record["parent"]):
-        return run.parent.folder if run.parent else Path(recorded["folder"])
+        return run.parent.folder if run.parent else local_path(recorded["folder"])
     return Run.open(parent).folder

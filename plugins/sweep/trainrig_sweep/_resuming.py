@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Iterator
 
-from trainrig import ConfigError
+from trainrig import ConfigError, as_url
 from trainrig_sweep._design import Design
 from trainrig_sweep._folder import Header, SweepFolder, Trial, taken
 from trainrig_sweep._space import Point, Space, shown
@@ -11,6 +11,11 @@ from trainrig_sweep._space import Point, Space, shown
 
 def check_folder(design: Design, *, resume: bool) -> None:
     """What can be refused before anything is imported or written."""
+    if as_url(design.config["work_dir"]):
+        raise ConfigError(
+            "work_dir: a sweep cannot be kept at a URL, because its workers share out the trials through file locks. "
+            "Give a local or mounted folder."
+        )
     folder = SweepFolder.existing(design.config)
     if folder and resume:
         _check_same_sweep(design, folder)

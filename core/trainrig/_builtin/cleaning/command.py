@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from trainrig import ConfigError, Run, say
+from trainrig import ConfigError, Run, local_path, say
 from trainrig._builtin.cleaning.spare_files import Needs, Verdict, judge, may_have_spare_files
 
 
@@ -20,7 +20,7 @@ def clean(
     yes: Annotated[bool, typer.Option("--yes", help="Delete them. Without it, nothing is changed.")] = False,
 ) -> None:
     """Show which files of the runs can go, why, and how much room that frees."""
-    runs, base, needs_in = Run.find(work_dir), Path(work_dir).resolve(), cache(Needs)
+    runs, base, needs_in = Run.find(work_dir), local_path(work_dir).resolve(), cache(Needs)
     files: list[os.stat_result] = []
     failures = 0
     for run in runs:

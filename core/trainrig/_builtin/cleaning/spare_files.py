@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
-from trainrig import Run
+from trainrig import Run, mirror_of
 
 _DRAFT = re.compile(r"\.([0-9a-f]{32}|new|.+\.ckpt)\.partial")
 _LEFTOVERS = {
@@ -30,6 +30,8 @@ class Needs:
         self._mentions: dict[str, Path] = {}
         """For each word that ends in .ckpt, a file that has it."""
         self._unread: Path | None = None
+        if mirror := mirror_of(work_dir):
+            mirror.refresh(work_dir)
         entries = [work_dir, *work_dir.glob("*"), *work_dir.glob("*/*")]
         for folder in filter(os.path.isdir, entries):
             if not os.access(folder, os.R_OK | os.X_OK):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainrig import ConfigError, listed, listed_runs, notice, say
+from trainrig import ConfigError, listed, listed_runs, local_path, notice, say
 from trainrig._builtin.comparing import formats, selection
 from trainrig._builtin.comparing.entries import Entry, means
 from trainrig._builtin.comparing.labels import name_of
@@ -52,7 +52,7 @@ def runs(
         raise ConfigError("--json and --csv both print the runs. Give one.")
     if plot:
         check_plot_file(plot)
-    base = work_dir.resolve()
+    base = local_path(work_dir).resolve()
     runs = everything = listed_runs(base)
     keys, metric = selection.Keys(everything), None
     if not everything:  # There are no keys to check the flags against.

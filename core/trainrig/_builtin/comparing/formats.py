@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from trainrig import csv_text, printable
+from trainrig import address_of, csv_text, printable
 from trainrig._builtin.comparing.entries import Entry, Mean, differing
 
 
@@ -40,7 +40,7 @@ def print_csv(entries: Sequence[Entry]) -> None:
 def _described(entry: Entry) -> dict[str, Any]:
     run = entry.first
     facts = {
-        "folder": str(run.folder),
+        "folder": address_of(run.folder),
         "name": run.folder.parent.name,
         "version": run.folder.name,
         "status": entry.status,
@@ -62,7 +62,7 @@ def _described(entry: Entry) -> dict[str, Any]:
         "metrics": {name: mean.value for name, mean in latest.items()},
         "spread": {name: mean.spread for name, mean in latest.items()},
         "best": {"monitor": best.monitor, "mode": best.mode, **score._asdict()} if best and score else None,
-        "runs": [str(each.folder) for each in entry.counted],
+        "runs": [address_of(each.folder) for each in entry.counted],
     }
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from trainrig import TIME_CAUSES, Run, mode_by_name
+from trainrig import TIME_CAUSES, Run, address_of, mode_by_name
 from trainrig._builtin.comparing.entries import loss_among
 
 _WORTH_MENTIONING = 0.05
@@ -42,7 +42,7 @@ def facts_of(run: Run) -> tuple[dict[str, Any], Curve | None]:
     metrics, curve = _metrics(run, record, rows)
     first_step = record["parent"]["step"] if record["parent"] else 0
     facts = {
-        "folder": str(run.folder),
+        "folder": address_of(run.folder),
         "status": status,
         "error": None if is_live else record["error"],
         "step": step,

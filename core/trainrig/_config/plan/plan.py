@@ -12,8 +12,9 @@ from trainrig._config.environment import digests
 from trainrig._config.plan.defaults import defaults_in_use
 from trainrig._config.plan.slots import Slot
 from trainrig._config.record import recorded
-from trainrig._config.schema import DEFAULTS, DIGESTS, RECORDS, ConfigKeys, StageKeys, WeightsKeys
+from trainrig._config.schema import DEFAULTS, DIGESTS, RECORDS, ConfigKeys, StageKeys, WeightsKeys, sections_in
 from trainrig._config.tree import Node
+from trainrig._folder.storage import as_url, local_path, open_urls_with
 from trainrig._registry.registry import Registry
 
 DEFAULT_EPOCHS = 1000
@@ -100,6 +101,13 @@ class Plan:
 
     def error(self, message: str, *path: Any) -> ConfigError:
         return self.tree.nearest(*path).origin.error(message)
+
+    @property
+    def work_dir(self) -> Path:
+        """For a URL, where its files lie on this machine."""
+        if as_url(self.keys.work_dir):
+            open_urls_with(self.registry, sections_in(self.tree.plain()))
+        return local_path(self.keys.work_dir)
 
     def slots(self) -> Iterator[Slot]:
         yield from filter(None, (self.model, self.strategy, *self.loggers))

@@ -20,12 +20,13 @@ from trainrig._config.plan.sections import check_sections, sections_by_name
 from trainrig._config.plan.slots import Slot, brought_callbacks, component_slot, read_slot, the_default
 from trainrig._config.plan.unfilled import unfilled_paths
 from trainrig._config.record import LIVE
-from trainrig._config.resolve import imports_of, references, resolve
-from trainrig._config.schema import RECORDS, ConfigKeys, SchedulerKeys, SlotKeys, StageKeys
+from trainrig._config.resolve import check_urls, imports_of, references, resolve
+from trainrig._config.schema import RECORDS, ConfigKeys, SchedulerKeys, SlotKeys, StageKeys, sections_in
 from trainrig._config.secrets import remember_secrets, secrets_in_names
 from trainrig._config.sources import Layers, merged
 from trainrig._config.tree import Node, is_split, slot_kind
 from trainrig._config.validate import settings_of, unknown_nulls, validate
+from trainrig._folder.storage import open_urls_with
 from trainrig._registry.frozen import frozen
 from trainrig._registry.imports import file_of, import_root, project
 from trainrig._registry.registry import Registry
@@ -80,6 +81,7 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
         keys = validate(ConfigKeys, tree, own, sections)
     nulls = list(unknown_nulls(ConfigKeys, tree, sections))
     check_sections(tree, registry, problems)
+    has_urls = check_urls(tree, registry, problems)
     resolve_class_names(tree, registry, problems)
     for _, node in tree.walk():
         with problems.gathering():
@@ -101,6 +103,8 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
     whole = [model, *filter(None, [strategy_slot]), *loggers]
     plans = tuple(stage.stage_plan(index, whole, alone=not keys.stages) for index, stage in enumerate(stages))
     problems.raise_any()
+    if has_urls:
+        open_urls_with(registry, sections_in(tree.plain()))
     return Plan(keys, tree, registry, roots, model, strategy_slot, loggers, plans)
 
 

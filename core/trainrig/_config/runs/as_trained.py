@@ -18,6 +18,7 @@ from trainrig._config.sources import Layers
 from trainrig._config.tree import Node
 from trainrig._folder import folder as folders
 from trainrig._folder.record import RunRecord, record_if_any
+from trainrig._folder.storage import local_path, refreshed
 from trainrig._registry.calling import using
 from trainrig._registry.hooks import CHECK_CONFIG
 from trainrig._registry.imports import project
@@ -105,7 +106,8 @@ def _folder_to_resume(tree: Node) -> Path | None:
     resolve(place, Problems())
     work_dir, name, version = (place.plain().get(key) for key in ("work_dir", "name", "version"))
     try:
-        folder = Path(work_dir, name, version) if version else folders.newest(Path(work_dir, name))
+        parent = refreshed(local_path(work_dir) / name)
+        folder = parent / version if version else folders.newest(parent)
         return folder if folder and record_if_any(folder) else None
     except (ConfigError, OSError, TypeError, ValueError):  # The config's own problems are the ones to report.
         return None

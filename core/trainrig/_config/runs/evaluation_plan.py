@@ -25,6 +25,7 @@ from trainrig._config.schema import DEFAULTS, RECORDS, StageKeys, sections_in
 from trainrig._config.sources import X_KEY_OF_RUN, read_sources
 from trainrig._config.tree import Node
 from trainrig._folder.record import read_record
+from trainrig._folder.storage import as_url
 
 Override = str | Mapping[str, Any]
 Job = Literal["validate", "test", "predict", "load_model", "example_call"]
@@ -177,6 +178,8 @@ def _find_start_files(tree: Node, folder: Path) -> list[str]:
     stages, work_dir = tree.get("stages"), tree.get("work_dir")
     for stage in (tree, *(stages.value if stages else ())):
         if (start := stage.get("start_from", "path") or stage.get("start_from")) is None:
+            continue
+        if as_url(str(start.value)):  # It is downloaded only if it proves to be needed.
             continue
         places = [Path(start.value)] if isinstance(start.value, str) and os.path.isabs(start.value) else []
         if places and work_dir and os.path.isabs(work_dir.value):  # The project may have moved as a whole.

@@ -12,6 +12,7 @@ from trainrig._config.runs.config_file import config_if_any, intact_file
 from trainrig._folder import folder as folders
 from trainrig._folder.fingerprint import fingerprint
 from trainrig._folder.record import is_run, record_if_any
+from trainrig._folder.storage import address_of, as_url, local_path, refreshed
 
 
 @dataclass(frozen=True)
@@ -23,20 +24,20 @@ class BranchSource:
 
 
 def branch_source(given: str | os.PathLike[str]) -> BranchSource:
-    path = Path(given).expanduser().resolve()
+    path = refreshed(given, has_weights=True).expanduser().resolve()
     if path.is_file():
         return BranchSource(next(filter(is_run, path.parents[:3]), None), path)
     if not path.is_dir():
-        raise ConfigError(f"--from: there is no run or checkpoint {path}. See: engine runs")
+        raise ConfigError(f"--from: there is no run or checkpoint {address_of(path)}. See: engine runs")
     return BranchSource(folders.run_at(path))
 
 
 def is_branch_of(folder: Path, given: str | os.PathLike[str]) -> bool:
     """By id or content. A branch needs no parent, so where what was given is gone, its path is all there is."""
-    record, path = record_if_any(folder), Path(given).expanduser().resolve()
+    record, path = record_if_any(folder), refreshed(given).expanduser().resolve()
     if record is None or (parent := record.parent) is None:
         return False
-    was, checkpoint = Path(parent.folder), Path(parent.checkpoint)
+    was, checkpoint = local_path(parent.folder), local_path(parent.checkpoint)
     if is_run(path):
         return folders.id_of(path) == parent.id
     if path.is_dir() and (runs := folders.runs_in(path)):
@@ -55,9 +56,9 @@ def parent_of(folder: Path) -> Path | None:
     """The run that this one is a branch of, if that is where it was, or in this one's work_dir."""
     if (record := record_if_any(folder)) is None or (parent := record.parent) is None:
         return None
-    was, work_dir = Path(parent.folder), folder.parents[1]
+    was, work_dir = local_path(parent.folder), folder.parents[1]
     for place in (work_dir / was.parent.name / was.name, was):
-        if folders.id_of(place) == parent.id:
+        if folders.id_of(refreshed(place)) == parent.id:
             return place
     return next((each for each in folders.runs_under(work_dir) if folders.id_of(each) == parent.id), None)
 
@@ -75,7 +76,7 @@ def sources_of(given: str | os.PathLike[str], *, resume: bool) -> list[str]:
     sources = [str(intact_file(folder)), "version=null"]
     if (last := last_place(folder)) and not any(map(folder.samefile, folders.runs_in(last))):
         _refuse_copied_project(folder, last)
-        place = {"work_dir": str(folder.parents[1]), "name": folder.parent.name}  # The branch goes beside it.
+        place = {"work_dir": address_of(folder.parents[1]), "name": folder.parent.name}  # The branch goes beside it.
         sources += [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in place.items()]
     return sources
 
@@ -99,4 +100,6 @@ def last_place(folder: Path) -> Path | None:
     config = config_if_any(folder)
     parts = [config.get(key) if config else None for key in ("work_dir", "name")]
     texts = [part.value for part in parts if part and isinstance(part.value, str)]
+    if len(texts) == 2 and as_url(texts[0]):
+        return folder.parent if address_of(folder.parent) == "/".join(texts) else Path(*texts)
     return Path(*texts) if len(texts) == 2 and os.path.isabs(texts[0]) else None

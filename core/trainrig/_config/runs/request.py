@@ -18,6 +18,7 @@ from trainrig._config.runs.start_files import refuse_missing_starts, with_moved_
 from trainrig._folder import folder as folders
 from trainrig._folder.jobs import current_job, is_reserved
 from trainrig._folder.record import is_run, record_if_any
+from trainrig._folder.storage import refreshed
 from trainrig._registry.contracts import Purpose
 
 
@@ -74,7 +75,8 @@ def request_run(
     def may_resume(folder: Path) -> bool:
         return branch_of is None or is_branch_of(folder, branch_of)
 
-    parent, resumed = Path(plan.keys.work_dir) / plan.keys.name, None
+    parent, resumed = plan.work_dir / plan.keys.name, None
+    refreshed(parent / (plan.keys.version or ""))
     if plan.keys.version is None:
         resumed = _newest_of_this_task(parent, may_resume) if resume else None
     elif resume and is_run(parent / plan.keys.version):

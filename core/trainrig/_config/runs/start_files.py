@@ -17,21 +17,22 @@ from trainrig._folder import folder as folders
 from trainrig._folder.checkpoint_choice import choose_checkpoint
 from trainrig._folder.fingerprint import fingerprint
 from trainrig._folder.record import StageRecord, is_run
+from trainrig._folder.storage import address_of, as_url, local_path, refreshed
 
 _PATH_KEY = re.compile(r"(?:stages\[(\d+)]\.)?start_from(\.path)?")
 
 
 def refuse_missing_starts(stages: Sequence[StagePlan]) -> None:
-    missing = [(each, each.weights.path) for each in stages if each.weights and not os.path.exists(each.weights.path)]
-    if missing:
+    starts = [(each, each.weights.path) for each in stages if each.weights]
+    if missing := [(each, path) for each, path in starts if not os.path.exists(refreshed(path, has_weights=True))]:
         errors = [stage.error(f"there is no file or run {path}.", "start_from") for stage, path in missing]
         raise ConfigError(*(problem for error in errors for problem in error.args))
 
 
 def start_fingerprint(path: str | os.PathLike[str]) -> str | None:
     """None if there is nothing to start from. Whoever loads the weights says why."""
-    place = Path(path)
     try:
+        place = refreshed(path, has_weights=True)
         if is_run(place) or _is_of_a_name(place):
             place = choose_checkpoint(folders.run_at(place), None).file
         return fingerprint(place)
@@ -67,24 +68,26 @@ def with_start_versions(plan: Plan, resumed: Path | None) -> Plan:
     if not any(stage.weights for stage in plan.stages):
         return plan
     recorded = config_if_any(resumed) if resumed else None
-    before = [Path(node.value) for node in start_paths(merge(None, recorded))] if recorded else []
+    before = [local_path(node.value) for node in start_paths(merge(None, recorded))] if recorded else []
     tree, is_changed = plan.tree.copy(), False
     for node in start_paths(tree):
-        path = Path(node.value)
+        path = refreshed(node.value)
         versions = [each for each in before if each.parent == path and not os.path.isfile(each)]
         if _is_of_a_name(path) or (versions and not os.path.exists(path)):
-            node.value, is_changed = str(versions[0] if versions else folders.run_at(path)), True
+            node.value, is_changed = address_of(versions[0] if versions else folders.run_at(path)), True
     return make_plan(tree) if is_changed else plan
 
 
 def pinned(path: str) -> Path:
     """What a `start_from` stands for at this moment."""
-    return folders.run_at(Path(path)) if _is_of_a_name(Path(path)) else Path(path)
+    place = refreshed(path)
+    return folders.run_at(place) if _is_of_a_name(place) else place
 
 
 def start_paths(tree: Node) -> list[Node]:
     found = [stage.get("start_from", "path") or stage.get("start_from") for stage in (tree, *stage_trees(tree))]
-    return [node for node in found if node and isinstance(node.value, str) and os.path.isabs(node.value)]
+    texts = [node for node in found if node and isinstance(node.value, str)]
+    return [node for node in texts if os.path.isabs(node.value) or as_url(node.value)]
 
 
 def _is_of_a_name(path: Path) -> bool:

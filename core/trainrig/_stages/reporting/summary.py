@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trainrig._base.terminal import say, say_items
 from trainrig._folder.record import RunRecord
+from trainrig._folder.storage import address_of
 from trainrig._stages.reporting.progress import described
 
 
@@ -26,4 +27,4 @@ def summarise(record: RunRecord, folder: Path | None, seconds: float) -> None:
     say_items("  last:    ", described(record.metrics, most=12).split("  "), gap="  ")
     if best := record.best:
         say(f"  best:    {best.monitor} {best.value:.4g} ({best.mode}) at step {best.step}, in checkpoints/best.ckpt")
-    say(f"  results: {folder}")
+    say(f"  results: {address_of(folder)}")
