@@ -133,6 +133,11 @@ def test_a_key_that_only_the_predictions_data_have_is_not_given_to_the_model():
     torch.testing.assert_close(found["prediction"], run.load_model()(found["x"]))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_model_has_no_signature_and_keeps_ids_too():
+    assert plain(lambda: torch.jit.trace(nn.Linear(6, 3), X)).predict(keep="id")["id"] == IDS
+
+
 def test_places_paths_and_lists_that_torch_has_transposed_can_be_kept():
     rows = [(i, {"name": f"n{i}", "tags": [f"a{i}", f"b{i}"]}) for i in range(4)]
     run = giving(lambda batch: batch[0] * 2, lambda: DataLoader(rows, 2))

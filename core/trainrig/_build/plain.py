@@ -133,6 +133,8 @@ class PlainModule(LeanModule):
 
     def withhold(self, keys: Sequence[str]) -> None:
         """These are in a batch to be written beside its predictions. The model gets only those that it can take."""
+        if isinstance(self.model, torch.jit.ScriptModule):  # It has no signature.
+            return
         parameters = signature(self.model.forward).parameters
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             self._withheld = {name for key in keys for name in (key, key.partition(".")[0])} - parameters.keys()

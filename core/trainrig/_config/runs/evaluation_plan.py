@@ -46,8 +46,12 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
     """`trained` is the config of the process that trained, which still has live objects and secrets."""
     if odd := [each for each in overrides if not isinstance(each, str | Mapping)]:
         raise ConfigError(f"{odd[0]!r} is no override. Give KEY=VALUE or a mapping, and a file as checkpoint=.")
-    if overrides and job not in ("validate", "test") and read_record(folder).of_script is not None:
-        return _plan_for_script(overrides, job)
+    # A script's run has no config, so the overrides are one. It gets no score: they may split the data otherwise.
+    if job not in ("validate", "test") and read_record(folder).of_script is not None:
+        tree = read_sources([*overrides, {"loggers": []}])
+        if tree.get("model"):
+            _trim(tree, job)
+            return make_plan(tree)
     tree = _recorded(folder, trained, job)
     layers = [read_override(each) if isinstance(each, str) else read_mapping(each) for each in overrides]
     needs_base = any(node.value is True for path, node in tree.walk() if path[-2:] == ("checkpoint", "trained_only"))
@@ -82,13 +86,6 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
     for line in differences(read_record(folder), plan.registry, plan.placed_slots()):
         notice(line)
     return plan
-
-
-def _plan_for_script(sources: Sequence[Override], job: Job) -> Plan:
-    """Its run has no config, so the sources are one. They get no score, since they may split the data otherwise."""
-    tree = read_sources([*sources, {"loggers": []}])
-    _trim(tree, job)
-    return make_plan(tree)
 
 
 def refuse_overrides_of_other_stages(plan: Plan, used: StagePlan) -> None:

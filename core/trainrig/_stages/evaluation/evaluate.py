@@ -91,7 +91,7 @@ def predict(
             split = "test"
             if isinstance(setup.module, PlainModule):
                 setup.module.predicts_test_set = True
-        if isinstance(setup.module, PlainModule):
+        if keep and isinstance(setup.module, PlainModule):
             setup.module.withhold(keep)
         columns = Columns(setup.module, keep, probabilities, None if suffix in (".pt", ".npy") else suffix)
         loader, predictions = _loader(setup, split), Predictions(setup, loggers, new_batches, columns)

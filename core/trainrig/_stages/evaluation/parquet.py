@@ -33,6 +33,7 @@ def write_parquet(loaders: Sequence[Collected], stream: BinaryIO, folder: Path) 
                 tables = (_table(part, list(types), schema) for part in loader.parts())
                 for group in _row_groups(tables if loader.order is None else _in_order(tables, loader, schema, folder)):
                     writer.write_table(group)
+                    pa.default_memory_pool().release_unused()
     except (OverflowError, pa.ArrowNotImplementedError) as error:
         raise ValueError(error) from error
 
