@@ -105,6 +105,11 @@ def test_what_another_run_job_or_sweep_names_stays(engine, need):
     assert (gone, "main-step15.ckpt is kept" in said) == (SPARE - {"main-step15.ckpt"}, True)
 
 
+def test_a_name_with_a_space_is_recognised_too(engine):
+    start_from(train(*SCORED, {"stages": [{"name": "warm up"}]}).folder / "checkpoints" / "warm up-step15.ckpt")
+    assert deleted_by_clean(engine)[0] == {"warm up-step5.ckpt", "warm up-step20.ckpt"}
+
+
 def damage(file):
     data = bytearray(file.read_bytes())
     data[data.index(b"/data/0") : data.index(b"/data/3")] = bytes(data.index(b"/data/3") - data.index(b"/data/0"))

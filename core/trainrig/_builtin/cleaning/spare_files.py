@@ -54,10 +54,11 @@ class Needs:
         self._mentions |= {word: file for word in words if ".ckpt" in word}
 
     def reason_to_keep(self, file: Path) -> str | None:
-        """A path that leads nowhere, as after a move, counts for every file of its name."""
+        """A path that leads nowhere, as after a move, counts for every file of its step."""
+        ending = file.name[file.name.rfind("-") + 1 :]  # A stage's name may have been escaped, or cut at a space.
         for word, place in self._mentions.items():
             is_another = os.path.isabs(word) and os.path.exists(word) and not file.samefile(word)
-            if file.name in word and not is_another:
+            if ending in word and not is_another:
                 return f"{place} names it"
         return f"{self._unread} cannot be read, and may name it" if self._unread else None
 
