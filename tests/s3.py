@@ -65,6 +65,9 @@ def s3_server():
         finally:
             server.kill()
             server.wait()
+            for each in others:
+                for name in ("master", "volume", "filer", "s3"):
+                    Path(f"/tmp/seaweedfs-{name}-grpc-{each}.sock").unlink(missing_ok=True)
 
 
 def _weed(folder, port, others):
@@ -77,7 +80,7 @@ def _weed(folder, port, others):
     return [
         *(WEED, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
         *("-s3", "-s3.config=s3.json", f"-s3.port={port}", "-s3.port.iceberg=0", "-volume.max=100"),
-        *("-master.volumeSizeLimitMB=1024", "-volume.minFreeSpace=0"),
+        *("-master.volumeSizeLimitMB=30000", "-volume.minFreeSpace=0"),
         *(f"-filer.localSocket={folder}/filer.sock", f"-s3.localSocket={folder}/s3.sock"),
         *(f"-{name}={each}" for name, each in zip(names, others, strict=True)),
     ]
@@ -97,7 +100,9 @@ def _make_bucket(s3, server, log):
         with suppress(BotoCoreError, ClientError):
             s3.create_bucket(Bucket=BUCKET)
         with suppress(BotoCoreError, ClientError):
-            return s3.put_object(Bucket=BUCKET, Key=f"ready/{time.time()}", Body=b"yes", IfNoneMatch="*")
+            for name in "ab":  # SeaweedFS takes one write at once, and holds the next up while it warms up.
+                s3.put_object(Bucket=BUCKET, Key=f"ready/{name}", Body=b"yes")
+            return
         time.sleep(0.2)
     raise RuntimeError(f"The S3 server has not started:\n{log.read_text()[-3000:]}")
 

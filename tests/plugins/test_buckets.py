@@ -82,6 +82,21 @@ def test_a_stopped_run_goes_on_from_an_empty_disk_and_takes_only_what_it_needs(
         assert SECRET.encode() not in data and KEY.encode() not in data
 
 
+def test_a_callback_that_asks_for_the_kept_checkpoints_gets_whole_files(bucket, lose_disk, tmp_path):
+    (tmp_path / "reader.py").write_text(
+        "import lightning.pytorch as pl, torch\n"
+        "class Reader(pl.Callback):\n"
+        "    def on_train_end(self, trainer, module):\n"
+        "        steps = [torch.load(file)['global_step'] for file in trainer.checkpoint_callback.best_k_models]\n"
+        "        torch.save(sorted(steps), 'steps.pt')\n"
+    )
+    config = RANKED | {"work_dir": bucket, "callbacks": ["reader.py:Reader"], "max_epochs": 2}
+    train(config)
+    lose_disk()
+    train(config, "max_epochs=3", resume=True)
+    assert torch.load("steps.pt") == [5, 10, 15]
+
+
 def test_each_command_takes_a_url(bucket, lose_disk, engine, tmp_path):
     local, url = train(RANKED), f"{bucket}/t/v0"
     train(RANKED, f"work_dir={bucket}")

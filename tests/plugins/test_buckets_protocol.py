@@ -5,13 +5,14 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from s3 import BUCKET, KEY, SECRET, WEED, Proxy, client
 from support import wait_until
 from trainrig import ConfigError, RunBusy, RunFailed
-from trainrig_buckets.mirror import BucketMirror
+from trainrig_buckets.mirror import BucketMirror, _reserved
 
 needs_weed = pytest.mark.skipif(not WEED, reason="moto checks no key, and its conditional writes are not atomic")
 LAST, MANIFEST = "checkpoints/last.ckpt", "trainrig-manifest.json"
@@ -269,3 +270,48 @@ def test_keys_are_found_in_a_profile(machine, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_PROFILE", "team")
     machine().begin().release()
     assert machine().read(LAST) == b"first"
+
+
+@pytest.mark.parametrize(
+    ("scheme", "first", "later"),
+    [
+        ("gs", ("x-goog-if-generation-match", "0"), ("x-goog-if-generation-match", "1")),
+        ("az", ("if-none-match", "*"), ("if-match", '"1"')),
+    ],
+)
+def test_gcs_and_azure_are_sent_the_conditions_that_their_docs_name(scheme, first, later, tmp_path, monkeypatch):
+    """The server here only takes notes."""
+
+    class Notes(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(404)
+
+        def do_PUT(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            sent.append({name.lower(): value for name, value in self.headers.items()})
+            self.send_response(412 if len(sent) == 2 else 200)  # The second tries out the first's condition again.
+            for name, value in {"ETag": '"1"', "x-goog-generation": "1", "Content-Length": "0"}.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+    sent = []
+    with ThreadingHTTPServer(("127.0.0.1", 0), Notes) as server, ThreadPoolExecutor(1) as thread:
+        here = f"http://127.0.0.1:{server.server_port}"
+        variables = {"GOOGLE_BASE_URL": here, "GOOGLE_BEARER_TOKEN": "dummy", "HOME": str(tmp_path)}
+        variables |= {name: here.removeprefix("http://") for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP")}
+        variables |= {"AZURE_STORAGE_ENDPOINT": here, "AZURE_MSI_ENDPOINT": here, "NO_PROXY": "127.0.0.1"}
+        variables |= {"AZURE_STORAGE_ACCOUNT_NAME": "dummy", "AZURE_STORAGE_ACCOUNT_KEY": "ZHVtbXk="}
+        for name in [each for each in os.environ if each.startswith(("GOOGLE_", "AZURE_"))]:
+            monkeypatch.delenv(name)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        thread.submit(server.serve_forever, 0.05)
+        mirror = BucketMirror(f"{scheme}://runs", {"buckets": {"cache": str(tmp_path), "lease_seconds": 1}}, None)
+        try:
+            run = mirror.folder / "t/v0"
+            assert mirror.reserve(run)
+            wait_until(lambda: len(sent) > 2)
+            _reserved.pop(run).process.close()
+        finally:
+            server.shutdown()
+    assert [each in headers.items() for each, headers in zip((first, first, later), sent, strict=False)] == [True] * 3

@@ -11,6 +11,7 @@ from typing_extensions import override
 from trainrig._base.terminal import notice
 from trainrig._checkpoints.store import BEST, LAST
 from trainrig._checkpoints.top_k import Score, TopK
+from trainrig._folder.storage import fetched
 
 
 class RunCheckpoints(ModelCheckpoint):
@@ -48,6 +49,9 @@ class RunCheckpoints(ModelCheckpoint):
     def __getattribute__(self, name: str) -> Any:
         if name in ("best_model_path", "last_model_path", "kth_best_model_path", "best_k_models") and self._is_built:
             self._wait()  # Whoever asks for a path is about to open it.
+            found = super().__getattribute__(name)
+            for file in filter(None, [found] if isinstance(found, str) else found):
+                fetched(Path(file))
         return super().__getattribute__(name)
 
     @override

@@ -111,6 +111,8 @@ def _find(path: Path) -> tuple[str, Mirror] | None:
     while folder != inner:
         if os.path.isfile(marker := os.path.join(folder, _MARKER)):
             if (top := Path(folder)) not in _mirrors:
+                if os.name == "posix" and os.stat(marker).st_uid != os.geteuid():  # Nobody else may send our runs away.
+                    return None
                 url = (contents(Path(marker)) or b"").decode(errors="replace")
                 _mirrors[top] = url, _open(url, top)
             return _mirrors[top]

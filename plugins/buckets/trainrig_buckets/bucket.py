@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -37,6 +37,7 @@ _CAUSES = {
     r"InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|AuthenticationFailed|401 Unauthorized": (
         "the key is wrong, or has expired. Set {keys}"
     ),
+    r"performing token request": "no key was found. Set {keys}",
     r"403 Forbidden|AccessDenied": "access is denied. The key must be allowed to list, read, write and delete there",
     r"error sending request|timed out": "it does not answer. Check the network, and the endpoint if one is set",
 }
@@ -156,10 +157,9 @@ class Bucket:
         if sha256 not in (None, digest.hexdigest()):
             raise ConfigError(f"{self.url}/{key} is damaged: it fails its checksum.")
 
-    def delete(self, keys: Sequence[str]) -> None:
-        for key in keys:  # GCS and Azure would end a batch at an object that is gone already.
-            with suppress(Missing), self._explained():
-                obstore.delete(self._quick, key)
+    def delete(self, key: str) -> None:
+        with suppress(Missing), self._explained():
+            obstore.delete(self._quick, key)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

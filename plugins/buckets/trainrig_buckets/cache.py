@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import stat
 import uuid
@@ -16,14 +17,15 @@ from filelock import FileLock
 from trainrig import ConfigError
 from trainrig_buckets import layout
 from trainrig_buckets.bucket import Bucket, BucketError, Head, Missing, join
-from trainrig_buckets.layout import CHECKPOINTS, HEADER_BYTES, LAST, NOTES, OBJECTS, RECORD, Entry, Manifest, Notes
+from trainrig_buckets.layout import CHECKPOINTS, HEADER_BYTES, NOTES, OBJECTS, RECORD, Entry, Manifest, Notes
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _LARGE_BYTES = 2**20
 _ATTEMPTS = 4
-_NEEDED = (LAST, f"{CHECKPOINTS}/best.ckpt")
+_READ_BY_ENGINE = re.compile(r"checkpoints/((last|previous|best|[^/]+-step\d+|fit\d+|requested-\d+)\.ckpt|shards/.+)")
+"""It asks for these before it reads them."""
 
 
 class Cache:
@@ -58,11 +60,11 @@ class Cache:
                 self._refresh_run(run)
 
     def restore(self, run: Path, manifest: Manifest) -> None:
-        """For the holder, who may append to any file. Older checkpoints stay in the bucket until they are read."""
+        """For the holder, who may append to any file. Checkpoints stay in the bucket until they are read."""
         with self._turn_at(run):
             notes = self._make_equal(run, Head(manifest), Notes(digests=Notes.of(run).digests))
             Notes(digests=notes.digests).write(run)
-            wanted = [name for name in manifest.files if not _can_wait(name) or name in _NEEDED]
+            wanted = [name for name in manifest.files if not _READ_BY_ENGINE.fullmatch(name)]
             in_parallel(lambda name: self._fill(run, run / name), wanted)
 
     def post(self, file: Path, data: bytes) -> None:
@@ -136,7 +138,8 @@ class Cache:
 
         def download(name: str) -> None:
             is_read = "/" not in name or name.startswith("source/") or files[name].size < _LARGE_BYTES
-            drafts[name] = self._draft(run, run / name, files[name], is_deferred=_can_wait(name) or not is_read)
+            is_deferred = bool(_READ_BY_ENGINE.fullmatch(name)) or not is_read
+            drafts[name] = self._draft(run, run / name, files[name], is_deferred=is_deferred)
 
         try:
             in_parallel(download, stale)
@@ -211,12 +214,6 @@ class Cache:
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     with ThreadPoolExecutor(6) as threads:
         return list(threads.map(work, items))
-
-
-def _can_wait(name: str) -> bool:
-    """The engine asks for these before it reads them."""
-    folder = name.rpartition("/")[0]
-    return (folder == CHECKPOINTS and name.endswith(".ckpt")) or folder.startswith(f"{CHECKPOINTS}/shards/")
 
 
 def _is_equal(file: Path, status: os.stat_result | None, entry: Entry, notes: Notes) -> bool:

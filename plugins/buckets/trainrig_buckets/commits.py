@@ -51,7 +51,7 @@ class Commits:
         self._uploaded = {}
         while self._replaced and time.monotonic() - self._replaced[0][0] > _SECONDS_FOR_READERS:
             unused = self._replaced.pop(0)[1] - {entry.object for entry in lease.manifest.files.values()}
-            self._bucket.delete([join(lease.run, name) for name in unused])
+            in_parallel(self._bucket.delete, [join(lease.run, name) for name in unused])
 
     def swap_and_clear(self, **changes: float) -> None:
         """Also of what killed writers have left. The swap proves that no successor's object is in the list."""
@@ -59,7 +59,7 @@ class Commits:
         objects = {each["path"] for each in self._bucket.objects(join(run, OBJECTS))}
         self._lease.swap(**changes)
         unused = objects - {join(run, entry.object) for entry in self._lease.manifest.files.values()}
-        in_parallel(lambda key: self._bucket.delete([key]), unused)
+        in_parallel(self._bucket.delete, unused)
 
     def write_notes(self) -> None:
         """So that the next command need not read the checkpoints to know them."""

@@ -33,6 +33,8 @@ class Holding:
         self._request_came_at = -math.inf
         self._threads: list[threading.Thread] = []
         self._commits: Commits | None = None
+        self._committed: tuple[list[str], float, float] = [], 0, 0
+        """The checkpoints of the last commit, when it ended, and how long to rest after it."""
         self._repeat(self._renew)
 
     def start(self, tell: Callable[[Progress], None]) -> None:
@@ -107,7 +109,8 @@ class Holding:
         before, ended, rest = self._committed
         is_awaited = began - self._request_came_at < self.lease.seconds
         is_due = began - ended > max(rest, self.lease.seconds / (RENEWALS if is_awaited else 3))
-        is_needed = ticket > self._done or checkpoints != before or "_upload" in self._troubles
+        has_news = checkpoints != before and began - ended > min(self.lease.seconds / RENEWALS, 1)
+        is_needed = ticket > self._done or has_news or "_upload" in self._troubles
         if self._is_over.is_set() or not (is_due or is_needed):
             return
         try:
@@ -128,7 +131,7 @@ class Holding:
             self.lease.swap()  # They may be meant for a successor.
         for each in found:
             data = b"".join(bucket.parts(each["path"], each["size"]))
-            bucket.delete([each["path"]])
+            bucket.delete(each["path"])
             with layout.replacing(self._folder / REQUESTS / Path(each["path"]).name) as file:
                 file.write(data)
             self._request_came_at = time.monotonic()
