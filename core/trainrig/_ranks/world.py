@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from trainrig._base.errors import ConfigError, RunFailed
-from trainrig._folder.record import error_summary
+from trainrig._base.secrets import hide_secrets
 from trainrig._ranks import slurm
 
 T = TypeVar("T")
@@ -164,7 +164,7 @@ class World:
                 arrival.wait(timedelta(seconds=_SECONDS_AFTER_FAILURE)) if failure else arrival.wait()
             except RuntimeError as timeout:
                 raise failure or timeout from None
-        notes = side.gather((failure and error_summary(failure), begun))
+        notes = side.gather((hide_secrets(f"{type(failure).__name__}: {failure}") if failure else None, begun))
         if self.size > 1:
             dist.destroy_process_group(side.group)
         if cause := next((each for each, _ in notes if each), None):
