@@ -158,12 +158,32 @@ def test_global_batch_size_gives_the_steps_of_one_large_batch(base):
     [
         ({"global_batch_size": 10}, "multiple of data.batch_size, which is 4, such as 8 or 12"),
         ({"global_batch_size": 8, "accumulate": 2}, "follows from global_batch_size"),
+        ({"global_batch_size": 8, "callbacks": [GROWING]}, "a hook sets accumulate_grad_batches"),
         ({"global_batch_size": 8, "data": {"train": by_batch_sampler}}, "a batch sampler .* decides"),
     ],
 )
 def test_a_global_batch_that_cannot_hold_is_refused(settings, message):
     with pytest.raises(ConfigError, match=message):
         train(BASE, settings)
+
+
+def test_a_batch_size_that_prepare_has_chosen_is_the_most_that_a_batch_has():
+    Path("chooser.py").write_text(CHOOSER)
+    run = train(BASE, {"plugins": ["chooser.py"], "callbacks": ["chooser"], "global_batch_size": 16})
+    assert [record(run)["stages"][0][key] for key in ("batch_size", "accumulate", "steps")] == [8, 2, 6]
+
+
+CHOOSER = """
+from trainrig import Component, StageChanges, hookimpl
+
+def choose(stage, options):
+    assert stage.trial(11, 1).batch_size == 11
+    return StageChanges(batch_size=11)
+
+@hookimpl
+def trainrig_callbacks():
+    return [Component("chooser", "lightning.pytorch:Callback", prepare=f"{__name__}:choose")]
+"""
 
 
 def stop_on_two():

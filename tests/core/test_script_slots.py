@@ -202,6 +202,7 @@ class Stream(IterableDataset):
     [
         ({"callbacks": ["batchsize_finder"]}, one_fit, "Lightning's Tuner"),
         ({"strategy": "fsdp"}, one_fit, "shards the model"),
+        ({"strategy": "elastic"}, one_fit, "Use a config"),
         ({"strategy": "xpu_single"}, one_fit, "chooses its accelerator"),
         ({"strategy": {"name": "ddp", "args": {"max_restarts": 1}}}, one_fit, "torchrun"),
         ({"strategy": "single_device"}, lambda: trainer(devices=2), "asks for 2"),

@@ -40,8 +40,9 @@ class Branching(models.Lit):
         self.last_loss = loss.detach()
         return loss + self.extra(self(batch[0])).square().mean() if batch_idx == 1 else loss
 
-    def on_train_batch_end(self, *_):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
         self.teacher.weight.data.lerp_(self.net.head.weight, 0.1)
+        self.log("largest", batch[0].max(), sync_dist=True)  # It fails on a batch with no rows.
 
 
 def partly_labelled():
@@ -72,7 +73,7 @@ SCENARIOS = {
         ELASTIC,
         CLIPPED,
         {"model": Branching, "global_batch_size": 12, "checkpoint": {"monitor": "val/loss"}},
-        {"trainer": {"val_check_interval": 5}, "stages": [{}, {"start_from": "best", "max_epochs": 1}]},
+        {"trainer": {"val_check_interval": 5}, "stages": [{"max_epochs": 3}, {"start_from": "best", "max_epochs": 1}]},
     ],
 }
 STOPS = {3: 1, 1: 2, 4: 4, 2: None}
@@ -113,7 +114,7 @@ def runs(tmp_path_factory):
 def test_the_weights_and_the_metrics_are_those_of_one_process(runs, name, version):
     alone, run = runs(name, "on1"), runs(name, version)
     assert_identical(weights(run), weights(alone))
-    for metric in ("val/loss", "val/accuracy", "train/loss", "lr", "train_loss_step", "train_accuracy"):
+    for metric in ("val/loss", "val/accuracy", "train/loss", "lr", "train_loss_step", "train_accuracy", "largest"):
         assert series(run, metric) == series(alone, metric), metric
     assert series(run, "train_loss_epoch") == pytest.approx(series(alone, "train_loss_epoch"), rel=1e-5)
 

@@ -251,6 +251,11 @@ class StageSetup:
         self.data.begin_epoch(self.epochs_before + epoch, are_reloaded=bool(every) and epoch % every == 0)
 
     def seek(self, position: int, cycles: bool) -> None:
+        whole, is_held = self.global_batch, self.data.cut and self.data.cut.span
+        if is_held and self._batch_counts.is_overruled(self.accumulate, may_grow=not whole.asked):
+            fix = "Remove one of the two" if whole.asked else f"Resume on {whole.first_processes} process(es)"
+            message = f"a hook sets accumulate_grad_batches, so the global batch cannot be held. {fix}."
+            raise self.stage.error(message, "global_batch_size")
         for optimizer in switchable(self.trainer.optimizers):
             optimizer.train()
         self.data.seek(self.epochs_before + self.trainer.current_epoch, position, cycles)

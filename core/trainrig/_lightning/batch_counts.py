@@ -26,6 +26,11 @@ class BatchCounts(ExitStack):
             self.enter_context(patched(each, "scheduling", scaled))
         self._trainer.accumulate_grad_batches = 1 if schedulers else batches
 
+    def is_overruled(self, batches: int, *, may_grow: bool) -> bool:
+        """Whether a hook has set another window than `batches`. With `may_grow`, a scheduler's multiples are meant."""
+        is_scheduled = any(isinstance(each, GradientAccumulationScheduler) for each in self._trainer.callbacks)
+        return self._trainer.accumulate_grad_batches != batches and not (may_grow and is_scheduled)
+
     def scale_limits(self, pace: Fraction, length: int | None) -> None:
         """`length` is the number of batches that the loader has."""
         trainer, most = self._trainer, length or math.inf

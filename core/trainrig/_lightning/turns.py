@@ -41,11 +41,10 @@ class Turns:
         """Around a whole batch, with its hooks."""
         trainer, (place, size) = self._trainer, self._place(position)
         self.is_own = place in self.strategy.own_batches(size)
-        self.strategy.begin_batch(place, size)
         if place == 0:
             holders = (trainer.lightning_module, *trainer.callbacks)
             self._hooks = [(each, hook) for each in holders for hook in _HOOKS if is_overridden(hook, each)]
-        with ExitStack() as undo:
+        with self.strategy.in_batch(place, size), ExitStack() as undo:
             if self._blank is None:
                 noting = partial(self._note_blank, trainer.strategy.batch_to_device)
                 undo.enter_context(patched(trainer.strategy, "batch_to_device", noting))

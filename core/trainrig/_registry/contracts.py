@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
@@ -233,8 +234,8 @@ class TakesTurns(Protocol):
         """The places that this rank computes in a step of `size` batches."""
 
     @abstractmethod
-    def begin_batch(self, place: int, size: int) -> None:
-        """Called on every rank, before a batch is fetched."""
+    def in_batch(self, place: int, size: int) -> AbstractContextManager[None]:
+        """On every rank, around each batch, from its fetch to its last hook."""
 
     @abstractmethod
     def weigh_batch(self, weight: float | Tensor | None, report: Callable[[Tensor, Tensor], None]) -> None:

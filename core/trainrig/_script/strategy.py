@@ -6,6 +6,7 @@ from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from trainrig._build.construct import build, is_supplied
 from trainrig._build.trainer import check_strategy
 from trainrig._config.plan.plan import Plan
+from trainrig._registry.contracts import TakesTurns
 from trainrig._registry.imports import project
 from trainrig._state.randomness import seeded
 
@@ -18,6 +19,8 @@ def strategy_for(plan: Plan, device: torch.device, processes: int) -> Strategy |
         return None
     with seeded(None), project(plan.roots):
         check_strategy(slot)
+        if isinstance(target := slot.load(), type) and issubclass(target, TakesTurns):
+            raise slot.origin.error(f"{slot.name} decides the batches of each rank, which a script does. Use a config.")
         if is_supplied(slot, "run"):
             raise slot.origin.error(f"{slot.name} takes `run`, and a script has none yet as it builds its Trainer.")
         strategy: Strategy = build(slot, plan.roots, device=lambda: device)

@@ -74,7 +74,7 @@ def _attributes(module: nn.Module) -> dict[str, object]:
             if isinstance(value, int | float):
                 found[key] = repr(value)
             elif isinstance(value, Tensor):
-                found[key] = id(value), value._version
+                found[key] = id(value), value.is_inference() or value._version
             elif isinstance(value, torch.Generator):
                 found[key] = value.get_state().tolist()
             elif isinstance(value, _OWN_GENERATORS) and not isinstance(value, random.SystemRandom):

@@ -2,7 +2,8 @@
 
 import hashlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -91,12 +92,17 @@ class ElasticStrategy(DDPStrategy, TakesTurns):
         ranks = self.world_size
         return [range(size * (ranks - rank - 1) // ranks, size * (ranks - rank) // ranks) for rank in range(ranks)]
 
-    def begin_batch(self, place: int, size: int) -> None:
+    @contextmanager
+    def in_batch(self, place: int, size: int) -> Iterator[None]:
         if place == 0:
             self._tree, self._parameters, self._own = Tree(), [], self.own_batches(size)
         self._place, self._size, self._is_in_step, self._awaits_backward = place, size, True, True
         self._weight, self._report = None, None
         self._seed("batch")
+        try:
+            yield
+        finally:
+            self._is_in_step = False
 
     def _seed(self, moment: str) -> None:
         """Random numbers follow from the step and the batch, and never from what this rank has drawn before."""
@@ -191,7 +197,6 @@ class ElasticStrategy(DDPStrategy, TakesTurns):
             if gradients and not _is_one(factor):
                 torch._foreach_mul_(gradients, factor)
             self._report(loss * factor, weight)
-        self._is_in_step = False
 
     # What users' code asks of the other ranks.
 

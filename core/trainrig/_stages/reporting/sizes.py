@@ -18,7 +18,7 @@ def show_sizes(setup: StageSetup) -> None:
     train = " and ".join(map(_size, setup.data.feeds_of("train")))
     batches = setup.trainer.num_training_batches
     if isinstance(batches, int):
-        train += f", {batches:,} batches an epoch" + (" on each rank" if setup.world.size > 1 else "")
+        train += f", {batches:,} batches an epoch" + (" on each rank" if setup.sharers.size > 1 else "")
     names = setup.stage.validation_sets or ["val"] * len(setup.data.feeds_of("val"))
     sets = [f"{name} {_size(feed)}" for name, feed in zip(names, setup.data.feeds_of("val"), strict=False)]
     say(f"  data:       {'; '.join([f'train {train}', *sets])}")
