@@ -209,6 +209,12 @@ class Model(BoringModel):
 if __name__ == "__main__":
     Trainer(max_steps=10, accelerator="cpu", logger=False, enable_checkpointing=False).fit(Model())
 """
+SLOW_TO_START = """
+import pathlib, runpy, time
+time.sleep(0.1)
+pathlib.Path("imported").write_text(str(time.time()))
+runpy.run_module("trainrig", run_name="__main__")
+"""
 
 
 @pytest.mark.parametrize(
@@ -219,8 +225,7 @@ def test_a_killed_attempt_is_known_as_such_and_watching_ends_with_it(words, stat
     config = {"name": "t", "model": "t.py:Model", "max_steps": 10, "checkpoint": {"every_steps": 5}, "loggers": []}
     Path("t.json").write_text(json.dumps(config | {"accelerator": "cpu"}))
     monkeypatch.setenv("STAND", "1")
-    began = time.time()
-    with subprocess.Popen([*ENGINE, *words]) as training:
+    with subprocess.Popen([sys.executable, "-c", SLOW_TO_START, *words]) as training:
         try:
             wait_until(lambda: (FOLDER / "checkpoints/last.ckpt").exists() and status()["step"] == 7)
             with subprocess.Popen([*ENGINE, "status", FOLDER, "--watch", "--json"], stdout=subprocess.PIPE) as watching:
@@ -241,7 +246,7 @@ def test_a_killed_attempt_is_known_as_such_and_watching_ends_with_it(words, stat
         5,
         True,
     )
-    assert began - 1 < one["started"] < one["until"] < two["started"] < two["until"] < time.time()
+    assert one["started"] < float(Path("imported").read_text()) < one["until"] < two["started"] < two["until"]
 
 
 def test_a_stop_names_its_signal_and_loses_nothing(status):

@@ -239,11 +239,11 @@ def new_plugin(
 
 
 def main() -> None:
-    note_command()
     if sys.argv[1:2] == ["run"] and sys.argv[2:] not in (["--help"], ["-h"]):
         from trainrig._script.program import run_program
 
         run_program(sys.argv[2:])  # A script gets the process as Python would give it, with nothing of what follows.
+    note_command()
     open_closed_streams()
     if sys.argv[1:] and sys.argv[1] in _READ_BY_PROGRAMS:
         reserve_stdout()

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from trainrig._base.errors import ConfigError, Interrupted, RunFailed
 from trainrig._base.import_hooks import collection_paused, when_imported
+from trainrig._base.stopwatch import note_command
 from trainrig._registry.frozen import frozen, frozen_root, live, require_copies
 from trainrig._script.ranks import launched_rank, parent
 
@@ -89,6 +90,7 @@ def _check_script(script: str) -> None:
 
 
 def run_program(words: Sequence[str]) -> NoReturn:
+    note_command()
     try:
         _run(words)
     except ConfigError as error:
