@@ -72,7 +72,7 @@ test-ipex:
 	.venv-ipex/bin/python -m pytest -q -n auto --maxprocesses 4 tests/core tests/plugins/test_xpu_single.py
 
 test-gpu: $(GPU)/.installed
-	TEST_DEVICE=cuda TEST_COLD_START=1 $(GPU)/bin/python -m pytest -q -rs tests/devices/test_any_device.py
+	TEST_DEVICE=cuda TEST_COLD_START=1 $(GPU)/bin/python -m pytest -q -rs tests/devices/test_any_device.py tests/devices/test_real_device.py
 
 $(GPU)/.installed: pyproject.toml
 	python3 -m venv $(GPU)

@@ -61,7 +61,7 @@ class LitLM(pl.LightningModule):
 
     def on_train_epoch_end(self):
         with torch.no_grad():
-            self.log("sample", self.lm.eval()(torch.tensor([[1, 2, 3]]))["logits"].mean())
+            self.log("sample", self.lm.eval()(torch.tensor([[1, 2, 3]], device=self.device))["logits"].mean())
         self.lm.train()
 
     def configure_optimizers(self):

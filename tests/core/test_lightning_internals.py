@@ -37,7 +37,7 @@ OF_OTHERS |= {"_modules", "_comm_hooks", "_rebuild_buckets", "_push_all_rebuilt_
 OF_OTHERS |= {"_build_params_for_reducer", "_foreach_add_", "_foreach_mul_", "_foreach_copy_"}
 # What autograd's nodes keep for the backward pass.
 OF_OTHERS |= {f"_saved_{name}" for name in ("self", "self_sym_sizes", "other", "target", "weight", "reduction")}
-OF_OTHERS |= {"_saved_ignore_index", "_getframe"}
+OF_OTHERS |= {"_saved_dropout_state", "_saved_ignore_index", "_getframe"}
 OF_OTHERS |= {"_copy_state_dict", "_defaults"}  # Of torchmetrics.
 OF_OTHERS |= {"_shutdown", "_worker_pids_set", "_on_queue_feeder_error", "_is_in_bad_fork"}  # Of workers and forks.
 

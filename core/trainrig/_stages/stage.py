@@ -40,8 +40,8 @@ from trainrig._stages.spare_feeds import spare_feeds
 from trainrig._stages.stage_start import StageStart, optimized_names
 from trainrig._stages.step_metrics import StepMetrics
 from trainrig._stages.stopping import Stopping
+from trainrig._state.cudnn_dropout import has_cudnn_dropout, reseed_cudnn_dropout
 from trainrig._state.module_state import frozen_names
-from trainrig._state.randomness import has_cudnn_dropout, reseed_cudnn_dropout
 from trainrig._trainer.control import Control, Controlled, Refused
 from trainrig._trainer.fit import ResumableFit
 from trainrig._trainer.parts import Client, Fit, Part, Phase

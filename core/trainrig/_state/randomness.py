@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from trainrig._registry.contracts import Device
+from trainrig._state.cudnn_dropout import set_cudnn_dropout_state
 
 
 def derive(*parts: object) -> int:
@@ -56,7 +57,8 @@ def undisturbed(device: Device, index: int) -> Iterator[None]:
         with seeded(None):
             yield
     finally:
-        if state is not None:
+        now = device.rng_state(index)
+        if state is not None and now is not None and not state.equal(now):  # Setting it would reseed cuDNN's dropout.
             device.set_rng_state(state, index)
 
 
@@ -80,15 +82,5 @@ def set_rng_state(state: Mapping[str, Any], device: Device, index: int) -> None:
     torch.default_generator.set_state(torch.frombuffer(bytearray.fromhex(state["torch"]), dtype=torch.uint8))
     if state.get(device.name) is not None:
         device.set_rng_state(state[device.name], index)
-
-
-def has_cudnn_dropout(model: torch.nn.Module, device: Device) -> bool:
-    """cuDNN keeps the state of a recurrent layer's dropout outside the device's generator, where no save reaches."""
-    layers = [each for each in model.modules() if isinstance(each, torch.nn.RNNBase)]
-    return device.name == "cuda" and any(each.dropout and each.num_layers > 1 for each in layers)
-
-
-def reseed_cudnn_dropout(device: Device, index: int) -> None:
-    """Setting the generator's state makes cuDNN draw a new seed from it, as it does after a resume."""
-    if (state := device.rng_state(index)) is not None:
-        device.set_rng_state(state, index)
+        if state.get("cudnn") is not None:
+            set_cudnn_dropout_state(state["cudnn"], index)

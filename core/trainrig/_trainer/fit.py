@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
 from trainrig._lightning.patches import lottery_ticket
+from trainrig._state.cudnn_dropout import cudnn_dropout_state, has_cudnn_dropout
 from trainrig._state.grown import shapes_of
 from trainrig._state.module_state import frozen_names, users_model
 from trainrig._state.randomness import rng_state
@@ -61,11 +62,16 @@ class ResumableFit(RunningFit):
             *self.client.parts(),
             of_rank("module", save.module, resume.module if resume else None),
             of_rank("sums", self.loops.running_sums, resume.sums if resume else None),
-            of_rank("rng", self.rng_state, resume.last_rng if resume else None),
+            of_rank("rng", self._rng_state_with_cudnn, resume.last_rng if resume else None),
         ]
 
     def rng_state(self) -> dict[str, Any]:
         return rng_state(self.objects.device, self.objects.device_index)
+
+    def _rng_state_with_cudnn(self) -> dict[str, Any]:
+        if not has_cudnn_dropout(self._trainer.lightning_module, self.objects.device):
+            return self.rng_state()
+        return self.rng_state() | {"cudnn": cudnn_dropout_state(self.objects.device_index)}
 
     # The moments of the loops.
 
