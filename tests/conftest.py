@@ -14,7 +14,9 @@ from hypothesis import settings
 import fork_server
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
-os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", HF_DATASETS_OFFLINE="1")
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", ORT_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1"
+)
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_RUN_ID", "WANDB_RUN_ID"):
     os.environ.pop(name, None)  # A developer's own server must get nothing.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs that the tests start would ignore it too.

@@ -60,6 +60,7 @@ if TYPE_CHECKING:
         connect_to_parent,
         end_with_parent,
         forks_can_use_devices,
+        import_training_libraries,
         kill_process_group,
     )
     from trainrig._processes.signals import STOP_SIGNALS, handle_stop_signals
@@ -120,6 +121,7 @@ __all__ = [
     "handle_stop_signals",
     "hide_secrets",
     "hookimpl",
+    "import_training_libraries",
     "kill_process_group",
     "log_image",
     "scratch_folder",
@@ -164,6 +166,7 @@ _ON_FIRST_USE = {
     "forks_can_use_devices": "_processes.children",
     "handle_stop_signals": "_processes.signals",
     "hookimpl": "_registry.hooks",
+    "import_training_libraries": "_processes.children",
     "kill_process_group": "_processes.children",
     "listed": "_base.errors",
     "listed_runs": "_cli.listed_runs",

@@ -6,6 +6,7 @@ from argparse import Namespace
 from functools import partial
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -16,6 +17,7 @@ from ranks import on_ranks
 from support import LIT, PLAIN, assert_identical, train, weights
 from trainrig import ConfigError, Engine
 from trainrig._config.record import as_yaml
+from trainrig._state.randomness import seeded
 
 VARIABLE = "PL_GLOBAL_SEED"
 
@@ -182,3 +184,30 @@ def test_no_secret_of_a_live_object_is_recorded_and_none_of_its_code_is_called()
     config = Engine.from_config(LIT, live(**secrets), data).config
     assert config["data"]["train"]["name"]["settings"] == {"Untouchable.size": 5}
     assert not [word for word in ("hunter2", "a1b2c3", "bobby", "swordfish") if word in as_yaml(config)]
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+@pytest.mark.parametrize("seed", [None, 7])
+@pytest.mark.parametrize("drawn", [0, 1, 2, 313], ids=lambda count: f"{count} Gaussians before")
+def test_a_seeded_batch_leaves_numpy_as_it_was_even_with_a_gaussian_left_over(kind, seed, drawn):
+    def start():
+        np.random.set_bit_generator(kind(5))
+        np.random.standard_normal(drawn)
+
+    def draw():
+        return np.random.standard_normal(3).tolist(), np.random.rand(700).tolist()
+
+    original = np.random.get_bit_generator()
+    try:
+        start()
+        outside = inside = draw()
+        if seed is not None:
+            start()
+            np.random.seed(seed)
+            inside = draw()
+        start()
+        with seeded(seed):
+            assert draw() == inside
+        assert draw() == outside
+    finally:
+        np.random.set_bit_generator(original)

@@ -210,6 +210,14 @@ def test_a_killed_rank_ends_the_job_and_the_group_restarts_bit_identically(tmp_p
     assert (dict(os.environ), set(psutil.Process().children(recursive=True))) == (environment, children)
 
 
+@pytest.mark.parametrize("spoils", [False, True], ids=["sound", "one has died"])
+def test_a_restart_takes_ranks_that_were_started_beforehand(spoils):
+    callback = {"name": f"{Path(__file__).with_name('standby.py')}:AwaitsStandby", "args": {"spoils": spoils}}
+    run = train(PLAIN, {"devices": 2, "callbacks": [callback]}, "strategy={name: ddp, args: {max_restarts: 1}}")
+    have_trained = [Path(f"trained-{pid}").exists() for pid in Path("standby").read_text().split()]
+    assert (run.status, have_trained) == ("finished", [not spoils] * 2)
+
+
 def test_a_rank_that_raises_gives_its_traceback_and_the_run_resumes_on_fewer_ranks(tmp_path, caplog):
     sources = [
         TWO_STAGES,

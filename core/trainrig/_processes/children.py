@@ -9,7 +9,10 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection, wait
+
+from trainrig._base.import_hooks import collection_paused
 
 _PR_SET_PDEATHSIG = 1
 
@@ -94,6 +97,13 @@ def kill_process_group(leader: int) -> None:
     """Kill the group that the process with this id leads or has led, such as a rank and its loader workers."""
     with suppress(ProcessLookupError, PermissionError):  # None is left. macOS gives the second for a group of zombies.
         os.killpg(leader, signal.SIGKILL)
+
+
+def import_training_libraries() -> None:
+    """Import what every run needs, which takes seconds, in a process that will train or be forked later."""
+    with collection_paused():
+        for name in ("lightning.pytorch", "torch._dynamo"):  # torch imports its compiler with the first optimizer.
+            import_module(name)
 
 
 def forks_can_use_devices() -> bool:

@@ -1,10 +1,12 @@
 """Seeds, and the state of Python's, NumPy's and torch's generators."""
 
+import ctypes
 import hashlib
 import random
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,9 @@ import torch
 
 from trainrig._registry.contracts import Device
 from trainrig._state.cudnn_dropout import set_cudnn_dropout_state
+
+_MT19937_BYTES = 4 * (624 + 1)
+"""Its words, and its position among them."""
 
 
 def derive(*parts: object) -> int:
@@ -36,17 +41,35 @@ def seed_host(seed: int) -> None:
 def seeded(seed: int | None) -> Iterator[None]:
     """Run with the host's generators seeded, then put them back as they were."""
     of_python, of_torch = random.getstate(), torch.default_generator.get_state()
-    of_numpy: Any = np.random.get_state(legacy=False)
-    if "key" in of_numpy["state"]:  # NumPy reads it back a word at a time, and from a list three times as fast.
-        of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()
+    put_numpy_back = _keep_numpy()
     if seed is not None:
         seed_host(seed)
     try:
         yield
     finally:
         random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        put_numpy_back()
         torch.default_generator.set_state(of_torch)
+
+
+def _keep_numpy() -> Callable[[], None]:
+    """`get_state` and `set_state` copy a word at a time, which is too slow to do for each small batch."""
+    generator = np.random.get_bit_generator()
+    if type(generator) is not np.random.MT19937:
+        return partial(np.random.set_state, np.random.get_state(legacy=False))
+    address = generator.ctypes.state_address
+    words = ctypes.string_at(address, _MT19937_BYTES)
+    gaussian = np.random.standard_normal()  # They are made in pairs. If one was left over, no word is used.
+    was_left_over = ctypes.string_at(address, _MT19937_BYTES) == words
+
+    def put_back() -> None:
+        np.random.set_bit_generator(generator)  # It forgets any that is left over.
+        ctypes.memmove(address, words, _MT19937_BYTES)
+        if was_left_over:
+            np.random.set_state({**np.random.get_state(legacy=False), "has_gauss": 1, "gauss": gaussian})
+
+    put_back()
+    return put_back
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import re
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import cloudpickle
@@ -52,19 +52,48 @@ def launch(job: Job) -> None:
         orders = cloudpickle.dumps((job, options))
     except (TypeError, pickle.PicklingError) as error:
         raise ConfigError(f"the config's live objects cannot be sent to other processes: {error}.") from error
-    for restarts in range(options.max_restarts + 1):
-        try:
-            return _Group(job.processes).run(orders)
-        except RunFailed as failure:
-            if restarts == options.max_restarts:
-                raise
-            message = "%s\nRestarting from the last checkpoint (%d of %d)."
-            _log.warning(message, failure, restarts + 1, options.max_restarts)
+    with closing(_Standby(job.processes)) as standby:
+        for restarts in range(options.max_restarts + 1):
+            may_restart = restarts < options.max_restarts
+            try:
+                return _Group(standby, may_restart=may_restart).run(orders)
+            except RunFailed as failure:
+                if not may_restart:
+                    raise
+                message = "%s\nRestarting from the last checkpoint (%d of %d)."
+                _log.warning(message, failure, restarts + 1, options.max_restarts)
+
+
+class _Standby:
+    """Ranks that import the libraries and then wait for orders, so that a restart need not wait for the imports."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._ranks: list[ChildProcess] = []
+
+    def start(self) -> None:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        defaults = {"OMP_NUM_THREADS": max(usable_cores() // self._size, 1), "GLOO_SOCKET_IFNAME": loopback}
+        for rank in range(len(self._ranks), self._size):
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self._size, "LOCAL_WORLD_SIZE": self._size}
+            environment = {name: str(value) for name, value in (defaults | dict(os.environ) | place).items()}
+            self._ranks.append(ChildProcess("trainrig_ddp.rank", env=environment))
+
+    def take(self) -> list[ChildProcess]:
+        if any(rank.poll() is not None for rank in self._ranks):
+            self.close()
+        self.start()
+        ranks, self._ranks = self._ranks, []
+        return ranks
+
+    def close(self) -> None:
+        while self._ranks:
+            self._ranks.pop().close()
 
 
 class _Group:
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, standby: _Standby, *, may_restart: bool) -> None:
+        self._standby, self._may_restart = standby, may_restart
         self._ranks: list[ChildProcess] = []
         self._signal = self._signal_count = 0
         self._on_ctrl_c = signal.getsignal(signal.SIGINT)
@@ -76,8 +105,10 @@ class _Group:
         with scratch_folder() as folder, handle_stop_signals(self._forward):
             (folder / "orders").write_bytes(orders)
             try:
-                for rank in range(self._size):
-                    self._ranks.append(self._start(rank, folder))
+                self._ranks = self._standby.take()
+                for process in self._ranks:
+                    with suppress(ConnectionError):  # It has died already, which its exit status shows.
+                        process.connection.send(folder)
                 if self._signal:
                     raise Interrupted(self._signal)
                 statuses = self._wait()
@@ -86,13 +117,6 @@ class _Group:
             finally:
                 for process in self._ranks:
                     process.close()
-
-    def _start(self, rank: int, folder: Path) -> ChildProcess:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        defaults = {"OMP_NUM_THREADS": max(usable_cores() // self._size, 1), "GLOO_SOCKET_IFNAME": loopback}
-        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self._size, "LOCAL_WORLD_SIZE": self._size}
-        environment = {name: str(value) for name, value in (defaults | dict(os.environ) | place).items()}
-        return ChildProcess("trainrig_ddp.rank", str(folder), env=environment)
 
     def _wait(self) -> list[int | None]:
         """The ranks' exit statuses. None for those that outlived a failure."""
@@ -105,6 +129,8 @@ class _Group:
             if now - looked_at > 1:
                 looked_at = now
                 self._look_for_stopped(running)
+                if self._may_restart and all(rank.connection.poll() for rank in self._ranks):  # They have imported.
+                    self._standby.start()
             is_ending = any(statuses) or self._deadline < math.inf
             if is_ending and running <= self._stopped:  # No grace would help them.
                 return statuses

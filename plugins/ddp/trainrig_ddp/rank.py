@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import cloudpickle
 import psutil
 
-from trainrig import ConfigError, Interrupted, Job, RunBusy, RunFailed, connect_to_parent
+from trainrig import ConfigError, Interrupted, Job, RunBusy, RunFailed, connect_to_parent, import_training_libraries
 from trainrig_ddp import LaunchOptions
 from trainrig_ddp.meeting import meet
 
@@ -77,10 +77,13 @@ def _leave_group() -> None:
         dist.destroy_process_group()
 
 
-def _main(folder: Path) -> None:
-    connect_to_parent()
+def _main() -> None:
+    launcher = connect_to_parent()
     if sys.stderr:
         faulthandler.register(SHOW_STACK, all_threads=False)
+    import_training_libraries()
+    launcher.send("imported")
+    folder: Path = launcher.recv()
     # The engine reports there when it has to end a rank whose training thread is stuck.
     sys.excepthook = lambda kind, error, trace: _fail(folder, error)
     try:
@@ -126,4 +129,4 @@ def _by_value(pickler: object, thing: object) -> Any:
 if __name__ in ("__main__", "__mp_main__"):  # The latter in such a worker, whose batches may hold those classes.
     ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign]
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]))
+    _main()

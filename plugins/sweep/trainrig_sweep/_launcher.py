@@ -19,13 +19,16 @@ from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from trainrig import STOP_SIGNALS, connect_to_parent, forks_can_use_devices, kill_process_group
+from trainrig import (
+    STOP_SIGNALS,
+    connect_to_parent,
+    forks_can_use_devices,
+    import_training_libraries,
+    kill_process_group,
+)
 from trainrig_sweep._messages import Check, Ended, Setup, Train
 from trainrig_sweep._shares import Gpus
 from trainrig_sweep._worker import Context, work
-
-# torch imports its compiler with the first optimizer, which takes as long as a short trial.
-_LIBRARIES = ("lightning.pytorch", "torchmetrics", "torch._dynamo")
 
 
 @dataclass
@@ -84,8 +87,9 @@ def _preload(setup: Setup) -> Context:
     if setup.preloaded is not None:
         with suppress(Exception):  # The check of all points comes next, and reports it.
             engine.with_overrides(*setup.preloaded).check(batches=False)
-    for module in (*_LIBRARIES, *(["trainrig_sweep._pruning"] if setup.prunes else [])):
-        import_module(module)
+    import_training_libraries()
+    if setup.prunes:
+        import_module("trainrig_sweep._pruning")
     gc.freeze()
     gc.enable()
     gpus = Gpus.find()
