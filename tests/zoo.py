@@ -158,7 +158,7 @@ class Gan(pl.LightningModule):
 
     def training_step(self, batch):
         for_generator, for_critic = self.optimizers()
-        fake = self.generator(torch.randn(len(batch[0]), 2))
+        fake = self.generator(torch.randn(len(batch[0]), 2, device=self.device))
         critic_loss = (F.softplus(self.critic(fake.detach())) + F.softplus(-self.critic(batch[0]))).mean()
         self.manual_backward(critic_loss)
         for_critic.step()

@@ -188,6 +188,30 @@ def test_optimizer_state_is_kept_by_parameter_name(keep, steps):
     assert [state[index]["step"] for index in range(4)] == steps
 
 
+class MakesItsStateOnce(torch.optim.SGD):
+    """As Adagrad does in older versions of torch."""
+
+    def __init__(self, params, lr: float = 0.1):
+        super().__init__(params, lr)
+        self.state.update({each: {"count": torch.zeros(())} for group in self.param_groups for each in group["params"]})
+
+    def step(self, closure):
+        for each in self.param_groups[0]["params"]:
+            self.state[each]["count"] += 1
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("how", ["stage", "branch"])
+def test_a_thawed_parameter_has_the_state_that_the_optimizer_was_built_with(how):
+    sources, frozen = [PLAIN, {"optimizer": MakesItsStateOnce}], {"freeze": ["backbone"]}
+    if how == "stage":
+        run = train(*sources, {"stages": [frozen, {"keep_optimizer": True}]})
+    else:
+        run = Engine.from_config(*sources, "max_epochs=4").train(parent=train(*sources, frozen))
+    state = checkpoint(run)["optimizer_states"][0]["state"]
+    assert [state[index]["count"] for index in range(4)] == [10, 10, 20, 20]
+
+
 def test_an_exception_reaches_callbacks_and_loggers_and_marks_the_run(tmp_path):
     class Logger(pl.loggers.logger.DummyLogger):
         statuses = ()

@@ -8,24 +8,14 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
 
 import playing
 from devices import two_nodes
 from devices.hardware import NAME, ON_DEVICE
-from devices.two_nodes import NOISY
+from devices.two_nodes import NOISY, Recurrent, convolutional, pictures
 from resuming import assert_resumes, interrupted
 from support import ENGINE, LIT, PLAIN, assert_identical, record, train, weights, zoo
 from trainrig import Engine, Run
-
-
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rnn, self.head = nn.LSTM(3, 4, num_layers=2, dropout=0.3, batch_first=True), nn.Linear(4, 3)
-
-    def forward(self, x):
-        return self.head(self.rnn(x.view(len(x), -1, 3))[0][:, -1])
 
 
 class RecurrentScript(playing.Net):
@@ -68,15 +58,6 @@ def test_a_script_equals_stock_and_resumes_exactly(name):
     for count in (1, 2, 4, 5):
         playing.crash(script, f"at{count}", count)
         assert playing.play(script, f"at{count}", resume=True) == stock
-
-
-def pictures():
-    generator = torch.Generator().manual_seed(0)
-    return TensorDataset(torch.randn(40, 3, 8, 8, generator=generator), torch.arange(40) % 3)
-
-
-def convolutional():
-    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Dropout(0.2), nn.Flatten(), nn.Linear(288, 3))
 
 
 IMAGES = {"model": convolutional, "data": {"train": pictures, "val": pictures}, "optimizer": "adamw"}
@@ -127,3 +108,10 @@ def test_two_nodes_match_one(name):
 @pytest.mark.parametrize("name", two_nodes.RESUMES)
 def test_two_nodes_resume_exactly(name):
     two_nodes.assert_resumes(*two_nodes.RESUMES[name])
+
+
+@pytest.mark.parametrize("name", ["cudnn dropout", "channels_last"])
+def test_elastic_gives_two_nodes_the_bits_of_one(name):
+    sources = [*CONFIGS[name], {"strategy": "elastic", "global_batch_size": 12, "data": {"batch_size": 4}}]
+    two = Run.open(two_nodes.on_two_nodes(two_nodes.trained, *sources)[0])
+    assert_identical(weights(two), weights(train(*sources, ON_DEVICE)))

@@ -6,6 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.data import TensorDataset
 
 import zoo as models
 from devices.hardware import NAME, ON_DEVICE
@@ -78,3 +80,21 @@ RESUMES = {
     "fsdp": [PLAIN_LM, {"model": named("LM", dropout=0.2), "strategy": "fsdp", "precision": "bf16-mixed"}],
     "fsdp with a LightningModule": [LIT_LM, {"model": named("LitLM", dropout=0.2), "strategy": "fsdp"}],
 }
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(3, 4, num_layers=2, dropout=0.3, batch_first=True), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.rnn(x.view(len(x), -1, 3))[0][:, -1])
+
+
+def pictures():
+    generator = torch.Generator().manual_seed(0)
+    return TensorDataset(torch.randn(40, 3, 8, 8, generator=generator), torch.arange(40) % 3)
+
+
+def convolutional():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Dropout(0.2), nn.Flatten(), nn.Linear(288, 3))

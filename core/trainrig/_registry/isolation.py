@@ -1,10 +1,11 @@
 """The guard around a plugin's code: its import, and each call of one of its hooks. It imports no torch."""
 
+import ctypes
 import os
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from trainrig._registry.contracts import Device
 
 _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 """Lightning's `seed_everything` sets them, and a run follows them."""
+_MT19937_BYTES = 4 * (624 + 1)
+"""The words of NumPy's global generator, and its position among them."""
 
 
 class PluginFailed(Exception):
@@ -55,15 +58,25 @@ def state_kept() -> Iterator[None]:
         own = [each for each in list(_trainings.values()) if each.thread == threading.get_ident()]
         if own or not _trainings:  # Otherwise we would take back what the training thread draws meanwhile.
             for _, device, index in own:
-                if (state := device.rng_state(index)) is not None:
-                    undo.callback(device.set_rng_state, state, index)
+                undo.enter_context(device_generator_kept(device, index))
             for name in _SEED_VARIABLES:
-                undo.callback(_put_back, name, os.environ.get(name))
+                undo.callback(set_variable, name, os.environ.get(name))
             undo.callback(random.setstate, random.getstate())
             # The block may be the first to import them.
-            when_imported("numpy.random", partial(_keep_numpy, undo))
+            when_imported("numpy.random", lambda: undo.callback(keep_numpy()))
             when_imported("torch", partial(_keep_torch, undo))
         yield
+
+
+@contextmanager
+def device_generator_kept(device: Device, index: int) -> Iterator[None]:
+    """It is set only if it has moved, since setting it also reseeds cuDNN's dropout."""
+    state = device.rng_state(index)
+    try:
+        yield
+    finally:
+        if state is not None and (now := device.rng_state(index)) is not None and not state.equal(now):
+            device.set_rng_state(state, index)
 
 
 @contextmanager
@@ -76,12 +89,25 @@ def training_on(device: Device, index: int) -> Iterator[None]:
         _trainings.pop(key, None)
 
 
-def _keep_numpy(undo: ExitStack) -> None:
+def keep_numpy() -> Callable[[], None]:
+    """Gives what puts its generator back. `get_state` and `set_state` copy by the word, too slowly for each batch."""
     module = sys.modules["numpy.random"]
-    state = module.get_state(legacy=False)
-    if "key" in state["state"]:  # NumPy reads it back a word at a time, and from a list three times as fast.
-        state["state"]["key"] = state["state"]["key"].tolist()
-    undo.callback(module.set_state, state)
+    generator = module.get_bit_generator()
+    if type(generator) is not module.MT19937:
+        return partial(module.set_state, module.get_state(legacy=False))
+    address = generator.ctypes.state_address
+    words = ctypes.string_at(address, _MT19937_BYTES)
+    gaussian = module.standard_normal()  # They are made in pairs. If one was left over, no word is used.
+    was_left_over = ctypes.string_at(address, _MT19937_BYTES) == words
+
+    def put_back() -> None:
+        module.set_bit_generator(generator)  # It forgets any that is left over.
+        ctypes.memmove(address, words, _MT19937_BYTES)
+        if was_left_over:
+            module.set_state({**module.get_state(legacy=False), "has_gauss": 1, "gauss": gaussian})
+
+    put_back()
+    return put_back
 
 
 def _keep_torch(undo: ExitStack) -> None:
@@ -96,7 +122,7 @@ def _keep_torch(undo: ExitStack) -> None:
         torch.set_grad_enabled(has_grad)
 
 
-def _put_back(variable: str, value: str | None) -> None:
+def set_variable(variable: str, value: str | None) -> None:
     if value is None:
         os.environ.pop(variable, None)
     else:

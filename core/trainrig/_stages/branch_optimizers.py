@@ -72,7 +72,7 @@ def refit_optimizers(
             is_scheduled = saved.schedules or any(not isinstance(each.scheduler, ReduceLROnPlateau) for each in own)
             cuts = None if is_scheduled else [cut["factors"] for each in own for cut in cuts_in(each.saved) or ()]
             groups = _groups(groups, states[index]["param_groups"], before.groups[index], now.groups[index], cuts)
-        refitted.append(fresh | {"state": kept, "param_groups": groups})
+        refitted.append(fresh | {"state": fresh["state"] | kept, "param_groups": groups})
     return Refit(refitted, [dict(each.scheduler.state_dict()) for each in schedulers], is_replayed=True)
 
 

@@ -17,6 +17,7 @@ from trainrig._lightning.messages import quiet_about_our_choices
 from trainrig._lightning.shortcuts import shortcuts
 from trainrig._lightning.version import mention_if_untested
 from trainrig._registry.imports import project
+from trainrig._registry.isolation import set_variable
 from trainrig._state.randomness import undisturbed
 
 _TORCHDATAS_NOISE = (r"'set_vital' is deprecated", r"Neither dataset nor iter\(dataset\) defines state_dict")
@@ -40,7 +41,7 @@ def process_state_kept(plan: Plan, hardware: Hardware) -> Iterator[None]:
         if hardware.world.size > 1:  # A rank may have no samples.
             warnings.filterwarnings("ignore", r"The ``compute`` method of metric .* was called before")
         for name in _VARIABLES:
-            undo.callback(_set_variable, name, os.environ.get(name))
+            undo.callback(set_variable, name, os.environ.get(name))
         if plan.keys.seed >= 0:  # An evaluation's plan has the seed of its run.
             seeds.publish(plan.keys.seed)
         undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
@@ -69,13 +70,6 @@ def _matmul_precision(plan: Plan) -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(before)
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
 
 
 def _deterministic() -> tuple[bool, bool]:

@@ -164,12 +164,11 @@ class StageStart:
             return
         checkpoint = self._objects.store.read(file := self._handed_over())
         names_before = own_state_in(checkpoint, file).optimized
-        states = [
-            optimizer.state_dict() | {"state": copy.deepcopy(state_by_name(trainer, names, saved, before))}
-            for optimizer, names, saved, before in zip(
-                trainer.optimizers, optimized_names(trainer), checkpoint["optimizer_states"], names_before, strict=False
-            )
-        ]
+        states = [each.state_dict() for each in trainer.optimizers]
+        for built, names, saved, before in zip(
+            states, optimized_names(trainer), checkpoint["optimizer_states"], names_before, strict=False
+        ):  # A new parameter keeps what the constructor gave it, which some optimizers never make again.
+            built["state"] |= copy.deepcopy(state_by_name(trainer, names, saved, before))
         trainer.strategy.load_optimizer_state_dict({"optimizer_states": states})
 
     def _own(self) -> Mapping[str, Any]:

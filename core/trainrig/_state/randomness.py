@@ -1,22 +1,19 @@
 """Seeds, and the state of Python's, NumPy's and torch's generators."""
 
-import ctypes
 import hashlib
 import random
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
+import numpy.random  # NumPy imports it on first use.
 import torch
 
 from trainrig._registry.contracts import Device
+from trainrig._registry.isolation import device_generator_kept, keep_numpy
 from trainrig._state.cudnn_dropout import set_cudnn_dropout_state
-
-_MT19937_BYTES = 4 * (624 + 1)
-"""Its words, and its position among them."""
 
 
 def derive(*parts: object) -> int:
@@ -41,7 +38,7 @@ def seed_host(seed: int) -> None:
 def seeded(seed: int | None) -> Iterator[None]:
     """Run with the host's generators seeded, then put them back as they were."""
     of_python, of_torch = random.getstate(), torch.default_generator.get_state()
-    put_numpy_back = _keep_numpy()
+    put_numpy_back = keep_numpy()
     if seed is not None:
         seed_host(seed)
     try:
@@ -52,37 +49,11 @@ def seeded(seed: int | None) -> Iterator[None]:
         torch.default_generator.set_state(of_torch)
 
 
-def _keep_numpy() -> Callable[[], None]:
-    """`get_state` and `set_state` copy a word at a time, which is too slow to do for each small batch."""
-    generator = np.random.get_bit_generator()
-    if type(generator) is not np.random.MT19937:
-        return partial(np.random.set_state, np.random.get_state(legacy=False))
-    address = generator.ctypes.state_address
-    words = ctypes.string_at(address, _MT19937_BYTES)
-    gaussian = np.random.standard_normal()  # They are made in pairs. If one was left over, no word is used.
-    was_left_over = ctypes.string_at(address, _MT19937_BYTES) == words
-
-    def put_back() -> None:
-        np.random.set_bit_generator(generator)  # It forgets any that is left over.
-        ctypes.memmove(address, words, _MT19937_BYTES)
-        if was_left_over:
-            np.random.set_state({**np.random.get_state(legacy=False), "has_gauss": 1, "gauss": gaussian})
-
-    put_back()
-    return put_back
-
-
 @contextmanager
 def undisturbed(device: Device, index: int) -> Iterator[None]:
     """Leave the generators of the host and the device as they were found."""
-    state = device.rng_state(index)
-    try:
-        with seeded(None):
-            yield
-    finally:
-        now = device.rng_state(index)
-        if state is not None and now is not None and not state.equal(now):  # Setting it would reseed cuDNN's dropout.
-            device.set_rng_state(state, index)
+    with device_generator_kept(device, index), seeded(None):
+        yield
 
 
 def rng_state(device: Device, index: int) -> dict[str, Any]:
