@@ -41,6 +41,7 @@ soak: $(READY)
 	$(PYTHON) tests/e2e/random_runs.py configs 1000 100
 	$(PYTHON) tests/e2e/random_runs.py scripts 1000 100
 	$(PYTHON) tests/e2e/soak.py 10
+	$(PYTHON) tests/e2e/lost_machines.py 100
 
 # An environment that sees the main one's packages, and adds its own.
 define layered
@@ -76,7 +77,7 @@ test-gpu: $(GPU)/.installed
 
 $(GPU)/.installed: pyproject.toml
 	python3 -m venv $(GPU)
-	$(GPU)/bin/python -m pip install --quiet -e ".[testing]" -e plugins/batchsize_finder -e plugins/ddp -e plugins/elastic hypothesis pytest-xdist
+	$(GPU)/bin/python -m pip install --quiet -e ".[testing]" $(addprefix -e plugins/,batchsize_finder ddp elastic export fsdp sweep) hypothesis pytest-xdist
 	touch $@
 
 test-newest:
