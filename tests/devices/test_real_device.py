@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import playing
+from core import test_control as control
 from devices import two_nodes
 from devices.hardware import NAME, ON_DEVICE
 from devices.two_nodes import NOISY, Recurrent, convolutional, pictures
@@ -58,6 +59,22 @@ def test_a_script_equals_stock_and_resumes_exactly(name):
     for count in (1, 2, 4, 5):
         playing.crash(script, f"at{count}", count)
         assert playing.play(script, f"at{count}", resume=True) == stock
+
+
+@pytest.mark.parametrize("kind", ["script", "config"])
+def test_requests_leave_the_weights_and_cudnns_dropout_as_they_were(kind):
+    def trained(name):
+        if kind == "config":
+            return weights(train(PLAIN, ON_DEVICE, {"model": Recurrent, "callbacks": [control.Asking, "ema"]}))
+        arguments = {"accelerator": NAME, "devices": 1, "deterministic": True, "callbacks": [control.Asking()]}
+        return playing.play(lambda: playing.one_fit(RecurrentScript(), **arguments), name, resume=True)
+
+    alone = trained("alone")
+    control.ANSWERS.clear()
+    control.PLAN.update({1: ["validate", "profile 2"], 2: ["save"], 4: ["validate"]})
+    asked = trained("asked")
+    assert len(control.answers()) == 4
+    torch.testing.assert_close(*([each[0] if kind == "script" else each for each in (asked, alone)]), rtol=0, atol=0)
 
 
 IMAGES = {"model": convolutional, "data": {"train": pictures, "val": pictures}, "optimizer": "adamw"}

@@ -98,31 +98,30 @@ def strike(process, steps, rng):
     return moment
 
 
-def soak(folder, kills, seed):
+def soak(folder, server, kills, seed):
     rng, done, disk, steps = random.Random(seed), Counter(), folder / "disk", folder / "steps"
     (folder / "c.json").write_text(json.dumps(config(kills)))
     (folder / "paced.py").write_text(PACED)
     assert start(folder, {}, "devices=1").wait() == 0, (folder / "log").read_text()
-    with s3_server() as server:
-        for life in range(kills + 1):
-            shutil.rmtree(disk, ignore_errors=True)
-            steps.write_text("")
-            machine = server | {"TRAINRIG_CACHE": str(disk)} | ({"PACED": str(steps)} if life < kills else {})
-            devices = rng.randint(1, 4)
-            process = start(folder, machine, f"work_dir=s3://{BUCKET}/soak", f"devices={devices}")
-            try:
-                if life < kills:
-                    done.update([strike(process, steps, rng), f"on {devices}"])
-                else:
-                    assert process.wait(1200) == 0
-            except AssertionError as error:
-                raise AssertionError(f"life {life}: {error}\n{(folder / 'log').read_text()[-3000:]}") from None
-            finally:
-                if process.poll() is None:
-                    lose_machine(process)
-        shutil.rmtree(disk)
-        fetch = f"from trainrig import Run; Run.open('s3://{BUCKET}/soak/t').load_model(checkpoint='last')"
-        subprocess.run([sys.executable, "-c", f"{fetch}; {fetch.replace('last', 'best')}"], env=os.environ | machine)
+    for life in range(kills + 1):
+        shutil.rmtree(disk, ignore_errors=True)
+        steps.write_text("")
+        machine = server | {"TRAINRIG_CACHE": str(disk)} | ({"PACED": str(steps)} if life < kills else {})
+        devices = rng.randint(1, 4)
+        process = start(folder, machine, f"work_dir=s3://{BUCKET}/soak", f"devices={devices}")
+        try:
+            if life < kills:
+                done.update([strike(process, steps, rng), f"on {devices}"])
+            else:
+                assert process.wait(1200) == 0
+        except AssertionError as error:
+            raise AssertionError(f"life {life}: {error}\n{(folder / 'log').read_text()[-3000:]}") from None
+        finally:
+            if process.poll() is None:
+                lose_machine(process)
+    shutil.rmtree(disk)
+    fetch = f"from trainrig import Run; Run.open('s3://{BUCKET}/soak/t').load_model(checkpoint='last')"
+    subprocess.run([sys.executable, "-c", f"{fetch}; {fetch.replace('last', 'best')}"], env=os.environ | machine)
     (struck,), whole = disk.glob("*/*/soak/t/*/"), folder / "runs/t/v0"
     for name in ("last", "best"):
         assert_identical(weights(struck, name), weights(whole, name))
@@ -137,5 +136,5 @@ if __name__ == "__main__":
     print(f"seed {seed}", flush=True)
     os.environ["OMP_NUM_THREADS"] = "1"
     fork_server.install()
-    with tempfile.TemporaryDirectory() as name:
-        print("The bits of the unbroken run, after", soak(Path(name), count, seed))
+    with tempfile.TemporaryDirectory() as name, s3_server() as environment:
+        print("The bits of the unbroken run, after", soak(Path(name), environment, count, seed))

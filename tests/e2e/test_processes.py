@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from e2e import lost_machines
 from e2e.soak import soak
 from support import ENGINE, PLAIN, REPO, wait_until, zoo
 from trainrig import Run
@@ -15,6 +16,10 @@ from trainrig import Run
 
 def test_runs_that_are_killed_at_random_end_bit_identical(tmp_path):
     assert soak(tmp_path, kills=3, seed=1).startswith("3 kills")
+
+
+def test_an_elastic_run_that_loses_its_machines_ends_bit_identical(tmp_path, s3):
+    assert lost_machines.soak(tmp_path, s3, kills=3, seed=1).startswith("3 kills")
 
 
 def test_runs_of_random_configs_that_crash_hold_the_five_invariants():
