@@ -49,15 +49,17 @@ def client(environment):
 
 
 @contextmanager
-def s3_server():
+def s3_server(within=None, priority=0):
     """Gives the environment variables with which a process reaches `s3://runs`. Set TRAINRIG_CACHE too."""
     assert WEED or not os.environ.get("REQUIRE_WEED"), "there is no weed"
-    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
+    with tempfile.TemporaryDirectory(dir=within) as folder, open(Path(folder, "log"), "w") as log:
         port, *others = _free_ports(8)
         command = (
             _weed(folder, port, others) if WEED else [sys.executable, "-m", "moto.server", f"-p{port}", "-H127.0.0.1"]
         )
-        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+        server = subprocess.Popen(
+            ["nice", f"-n{priority}", *command], cwd=folder, stdout=log, stderr=log, stdin=subprocess.DEVNULL
+        )
         try:
             environment = variables(f"http://127.0.0.1:{port}")
             _make_bucket(client(environment), server, Path(log.name))

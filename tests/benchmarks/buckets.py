@@ -20,9 +20,9 @@ from s3 import BUCKET, s3_server
 
 @contextmanager
 def bucket():
-    """The URL of a work_dir, on a server that is deleted afterwards."""
+    """A work_dir. Its server stands for another machine, so it keeps off the disk, and has the cores last."""
     with (
-        s3_server() as keys,
+        s3_server("/dev/shm", priority=19) as keys,
         tempfile.TemporaryDirectory() as cache,
         patch.dict(os.environ, keys, TRAINRIG_CACHE=cache),
     ):

@@ -297,6 +297,20 @@ main()
 """`engine`, with a cache that is empty and that no other process sees."""
 
 
+def test_ranks_of_the_launcher_upload_before_they_exit_and_a_busy_run_says_try_again(
+    bucket, engine, lose_disk, tmp_path
+):
+    config = PLAIN | {"work_dir": bucket, "devices": 2, "callbacks": [zoo("Fault", fuse=str(tmp_path / "fuse"))]}
+    (tmp_path / "c.json").write_text(json.dumps(config))
+    arm(tmp_path / "fuse", 2, "SIGTERM", rank=1)
+    assert engine("train", "c.json").status == 128 + signal.SIGTERM
+    lose_disk()
+    run = Run.open(f"{bucket}/t")
+    assert (run.status, run.record["saved_step"], run.is_live) == ("interrupted", 2, False)
+    with run.locked():
+        assert engine("train", "c.json", "--resume").status == 75
+
+
 def _can_have_own_disks():
     return bool(shutil.which("unshare")) and subprocess.run(["unshare", "-rm", "true"], check=False).returncode == 0
 

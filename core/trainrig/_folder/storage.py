@@ -30,7 +30,7 @@ _holds: dict[Path, tuple[int, Hold]] = {}
 def as_url(place: Place) -> str | None:
     """The URL that a text or a `Path` spells, or None for a local path. A `Path` has made one slash of the two."""
     match = _URL.fullmatch(os.fspath(place))
-    return f"{match[1]}://{match[3]}" if match and (match[2] or not os.path.isdir(f"{match[1]}:")) else None
+    return f"{match[1]}://{match[3].rstrip('/')}" if match and (match[2] or not os.path.isdir(f"{match[1]}:")) else None
 
 
 def refuse_url(place: Place, what: str) -> None:

@@ -17,7 +17,7 @@ from obstore.store import AzureStore, GCSStore, S3Store
 from pydantic import ValidationError
 
 from trainrig import ConfigError
-from trainrig_buckets.layout import MANIFEST, Entry, Manifest, chunks_of
+from trainrig_buckets.layout import MANIFEST, Manifest, chunks_of
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta, PutResult, UpdateVersion
@@ -123,22 +123,13 @@ class Bucket:
         with self._explained():
             obstore.put(self._slow, key, data, use_multipart=False)
 
-    def upload(self, run: str, name: str, file: BinaryIO, status: os.stat_result) -> Entry:
+    def upload(self, key: str, file: BinaryIO, size: int) -> None:
         """Only a few parts are in memory at a time."""
-        digest, size = hashlib.sha256(), status.st_size
-
-        def chunks() -> Iterator[bytes]:
-            for chunk in chunks_of(file, size):
-                digest.update(chunk)
-                yield chunk
-
         if size <= _PART_BYTES:
-            self.put(join(run, name), b"".join(chunks()))
-        else:
-            with self._explained():
-                part = max(_PART_BYTES, size // _MOST_PARTS)
-                obstore.put(self._slow, join(run, name), chunks(), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
-        return Entry(object=name, size=size, sha256=digest.hexdigest(), mtime_ns=status.st_mtime_ns)
+            return self.put(key, b"".join(chunks_of(file, size)))
+        with self._explained():
+            part = max(_PART_BYTES, size // _MOST_PARTS)
+            obstore.put(self._slow, key, chunks_of(file, size), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
 
     def parts(self, key: str, size: int, sha256: str | None = None, tag: str | None = None) -> Iterator[bytes]:
         """An object's content. In parts, so that a request's time limit does not depend on the object's size."""

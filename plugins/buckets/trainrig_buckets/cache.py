@@ -74,7 +74,10 @@ class Cache:
         run = self._run_of(file)
         name = join(OBJECTS, uuid.uuid4().hex, file.relative_to(run).as_posix())
         with file.open("rb") as stream:
-            entry = self.bucket.upload(self.key(run), name, stream, os.fstat(stream.fileno()))
+            status = os.fstat(stream.fileno())
+            digest = layout.digest_of(stream, status.st_size)
+            self.bucket.upload(join(self.key(run), name), stream, status.st_size)
+        entry = Entry(object=name, size=status.st_size, sha256=digest, mtime_ns=status.st_mtime_ns)
         file.unlink()
         return entry.model_dump_json().encode()
 

@@ -17,6 +17,7 @@ from trainrig_buckets.lease import Lease
 
 _SECONDS_FOR_READERS = 60
 """How long an object stays after it has been replaced."""
+_SECONDS_FOR_A_DELETION = 0.5
 
 
 class Unsteady(Exception):
@@ -44,6 +45,8 @@ class Commits:
                 raise Emptied
             links = self._links(found)
             files = self._entries({name: x for name, x in found.items() if stat.S_ISREG(x.st_mode)}, streams, known)
+        if LAST in before.files and not may_delete:
+            self._refuse_if_being_deleted(files)
         if (files, links) != (lease.manifest.files, lease.manifest.links):
             lease.swap(files=files, links=links)
         objects = {entry.object for entry in (*known.values(), *self._uploaded.values())}
@@ -65,6 +68,14 @@ class Commits:
         """So that the next command need not read the checkpoints to know them."""
         if (self._folder / RECORD).exists():
             Notes(digests=self._digests).write(self._folder)
+
+    def _refuse_if_being_deleted(self, files: dict[str, Entry]) -> None:
+        """A save drops older files too, but it comes with a new checkpoint. Anything else gets time to show itself."""
+        before = self._lease.manifest.files
+        if files[LAST] == before.get(LAST) and any(not name.startswith(".") for name in before.keys() - files.keys()):
+            time.sleep(_SECONDS_FOR_A_DELETION)
+        if not all((self._folder / name).exists() for name in (LAST, RECORD)):
+            raise Emptied
 
     def _snapshot(
         self, known: dict[str, Entry], opened: ExitStack
@@ -115,8 +126,12 @@ class Commits:
         def send(digest: str) -> None:
             name = new[digest]
             key = re.sub(r"[^\w./=-]", lambda odd: f"_{ord(odd[0]):x}_", name, flags=re.ASCII)
-            entry = self._bucket.upload(lease.run, join(place, key), streams[name], found[name])
-            if entry.sha256 != digest:
+            stream, status = streams[name], found[name]
+            entry = Entry(object=join(place, key), size=status.st_size, sha256=digest, mtime_ns=status.st_mtime_ns)
+            self._bucket.upload(join(lease.run, entry.object), stream, entry.size)
+            mark = layout.signature(status)
+            is_untouched = mark in settled and mark == layout.signature(os.fstat(stream.fileno()))
+            if not is_untouched and layout.digest_of(stream, entry.size) != digest:
                 self._replaced.append((time.monotonic(), {entry.object}))
                 raise Unsteady
             self._uploaded[digest] = entry

@@ -49,6 +49,8 @@ class Lease:
     def swap(self, **changes: Any) -> None:
         """With no changes, it renews the lease. Raises `Fenced`, or `BucketError`, which leaves the outcome open."""
         with self._lock:
+            if self.renewed_at and not self.manifest.lease_seconds:  # Another thread has let go.
+                raise Fenced
             for attempts_left in reversed(range(4)):
                 began, wanted = (
                     time.time(),

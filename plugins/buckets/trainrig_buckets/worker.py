@@ -85,6 +85,7 @@ def _cache(place: Place) -> Cache:
 def main() -> None:
     for number in STOP_SIGNALS:  # A scheduler signals every process of a job, and the last upload comes after that.
         signal.signal(number, signal.SIG_IGN)
+    os.nice(10)  # Training comes first where cores are short.
     parent, connection, sending = os.getppid(), connect_to_parent(end_with_it=False), threading.Lock()
     with suppress(ValueError, OSError):  # A commit has each changed file open.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
