@@ -179,16 +179,21 @@ def test_without_hard_links_the_last_checkpoint_is_not_copied(tmp_path, monkeypa
 
 def test_on_windows_what_cannot_work_says_why_and_no_checkpoint_stays_mapped(tmp_path, monkeypatch, engine):
     sources, mapped, load = interrupted(tmp_path, PLAIN), [], torch.load
-    for name in ("trainrig_ddp", "trainrig_sweep", "trainrig_batchsize_finder"):
+    for name in ("trainrig_ddp", "trainrig_sweep", "trainrig_batchsize_finder", "trainrig_buckets"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     with monkeypatch.context() as windows:
         windows.setattr(sys, "platform", "win32")
         rows = json.loads(engine("list-plugins", "--json").out)
         with pytest.raises(ConfigError, match="trainrig-ddp, which is unavailable: Windows lacks"):
             train(PLAIN, "devices=2")
-    for name in ("trainrig_ddp", "trainrig_sweep", "trainrig_batchsize_finder"):
+    for name in ("trainrig_ddp", "trainrig_sweep", "trainrig_batchsize_finder", "trainrig_buckets"):
         del sys.modules[name]
-    assert {row["name"] for row in rows if "Windows" in row["detail"]} == {"batchsize_finder", "ddp", "sweep"}
+    assert {row["name"] for row in rows if "Windows" in row["detail"]} == {
+        "batchsize_finder",
+        "buckets",
+        "ddp",
+        "sweep",
+    }
 
     monkeypatch.setattr("trainrig._checkpoints.file_store.sys", type("sys", (), {"platform": "win32"}))
     monkeypatch.setattr(torch, "load", lambda *args, **kwargs: mapped.append(kwargs["mmap"]) or load(*args, **kwargs))
