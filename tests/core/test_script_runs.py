@@ -328,12 +328,13 @@ def test_sigterm_in_an_evaluation_between_fits_ends_the_run_as_interrupted():
     assert (stop.value.code, Run.open("runs/a").status) == (143, "interrupted")
 
 
-def test_a_finished_fit_that_repeats_its_epoch_for_batch_norm_ends_with_the_same_weights_and_files():
+@pytest.mark.parametrize("count", [12, 13], ids=["before the next fit is saved", "after"])
+def test_a_finished_fit_that_repeats_its_epoch_for_batch_norm_ends_with_the_same_weights_and_files(count):
     def script():
         (model := Net()).net.insert(1, nn.BatchNorm1d(4))
         return one_fit(model, callbacks=[StochasticWeightAveraging(0.01, 1)], val_check_interval=2), one_fit()
 
-    crash(script, "ours", 13)
+    crash(script, "ours", count, checkpoint={})
     assert play(script, "ours", resume=True) == play(script, "stock")
 
 

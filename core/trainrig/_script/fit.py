@@ -260,7 +260,10 @@ class ScriptFit(Client):
             self._session.metrics_log.forget_pending()
         self._files.remove_those_of_lost_steps(self._before.get("new_files", 0), with_later_fits=not is_over)
         if not is_over:
-            del self._run.notes.fits[stage.index + 1 :]
+            own = {each["file"] for each in stage.notes.csv_at_start.values()}
+            for later in self._run.notes.fits[stage.index + 1 :]:  # They begin again, in a shared file further down.
+                later.csv_at_start = {key: each for key, each in later.csv_at_start.items() if each["file"] not in own}
+                later.has_ended = False
             stage.record.ended_by, stage.notes.has_ended = None, False
         stage.begin_training()
         self._while_training.enter_context(self._files.watching())
