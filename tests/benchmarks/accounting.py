@@ -90,7 +90,7 @@ _THREADS = ("attempt log", "requests")
 
 
 def accounting():
-    epochs, steps_in_epoch, probe = 1000, 29, _Alternating()
+    epochs, steps_in_epoch, probe = 2000, 29, _Alternating()
     untimed = mock.patch("trainrig._stages.stage.timed", lambda *_: ExitStack())
     with tempfile.TemporaryDirectory() as folder, chdir(folder), on_a_terminal(), untimed:
         peers.trainrig(peers.digits(), epochs, {"callbacks": [probe]}, "checkpoint.every_epochs=0")

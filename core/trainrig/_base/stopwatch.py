@@ -46,6 +46,9 @@ class Stopwatch:
         self._is_starting = True
         self._compared = (0.0, 0.0)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Stopwatch, (self._since,)  # A copy of a Trainer in mid-fit gets an idle one.
+
     def switch(self, cause: str) -> None:
         if self._is_starting:  # A sanity check and a tuner's probes are part of the start.
             return

@@ -17,13 +17,11 @@ def timed(trainer: Trainer, stopwatch: Stopwatch) -> Iterator[None]:
     """Around the fit. A step's logging counts as compute, since that is where the host waits for a device."""
     epoch, switch = trainer.fit_loop.epoch_loop, stopwatch.switch
 
-    def before_fetch(stock: Callable[[], None]) -> None:
-        switch("data")
-        stock()
-
-    def after_fetch(stock: Callable[[], None]) -> None:
-        stock()
-        switch("compute")
+    def start_batches(stock: Callable[[Any], None], fetcher: Any) -> None:
+        """The fetcher gets its hooks anew in each epoch, and goes with the fit. Intercepting them would cost more."""
+        stock(fetcher)
+        fetcher._start_profiler = partial(_before_fetch, fetcher._start_profiler, stopwatch)
+        fetcher._stop_profiler = partial(_after_fetch, fetcher._stop_profiler, stopwatch)
 
     def during(cause: str, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         before = stopwatch.cause
@@ -35,8 +33,7 @@ def timed(trainer: Trainer, stopwatch: Stopwatch) -> Iterator[None]:
 
     handlers: list[tuple[object, str, Callable[..., Any]]] = [
         (epoch, "run", partial(during, "data")),  # It begins by starting the loaders.
-        (epoch, "_on_before_fetch", before_fetch),
-        (epoch, "_on_after_fetch", after_fetch),
+        (epoch, "on_run_start", start_batches),
         (epoch.val_loop, "run", partial(during, "validation")),
         (trainer, "save_checkpoint", partial(during, "checkpoint")),
     ]
@@ -48,3 +45,13 @@ def timed(trainer: Trainer, stopwatch: Stopwatch) -> Iterator[None]:
         for thing, name, handler in handlers:
             undo.enter_context(intercepted(thing, name, handler))
         yield
+
+
+def _before_fetch(stock: Callable[[], None], stopwatch: Stopwatch) -> None:
+    stopwatch.switch("data")
+    stock()
+
+
+def _after_fetch(stock: Callable[[], None], stopwatch: Stopwatch) -> None:
+    stock()
+    stopwatch.switch("compute")
