@@ -160,6 +160,31 @@ def test_parquet_keeps_unsigned_ids_dates_and_bytes():
     assert table.u.tolist() == run.predict(keep="u")["u"].tolist() == [each["id"] for each in rows]
 
 
+def test_ids_of_several_parts_and_nanoseconds_come_back():
+    times = pd.date_range("2024-01-01", periods=4, freq="ns", tz="Europe/Berlin")
+
+    def collate(some):
+        return {
+            "key": [("s", i) for i in some],
+            "at": list(times[some]),
+            "np": list(times.tz_convert(None).values[some]),
+        }
+
+    run = giving(lambda b: torch.zeros(2), lambda: DataLoader(range(4), 2, sampler=[1, 0, 3, 2], collate_fn=collate))
+    for name in ("p.parquet", "p.csv"):
+        table = read(run.predict(output=name, keep=["key", "at", "np"]))
+        assert (list(table.key_0), list(table.key_1)) == (["s"] * 4, [0, 1, 2, 3])
+        assert list(map(pd.Timestamp, table["at"])) == list(times)
+        assert list(table.np) == [f"2023-12-31T23:00:00.00000000{i}" for i in range(4)]
+
+
+@pytest.mark.parametrize("last", [0.5, 2.0])
+def test_a_sigmoid_of_what_may_be_probabilities_is_mentioned(caplog, last):
+    rows = torch.tensor([0.5] * 19 + [last])
+    giving(lambda b: b, lambda: DataLoader(rows, 10)).predict(output="p.csv", probabilities="sigmoid")
+    assert caplog.text.count("between 0 and 1 already") == (last < 1)
+
+
 def test_parquet_has_a_type_for_what_only_late_batches_give():
     def form(b):
         late = b[0] >= 2
@@ -296,13 +321,13 @@ class Net(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.001)
 
 if __name__ == "__main__":
-    trainer, model = L.Trainer(max_epochs=1, logger=False, enable_checkpointing=False), Net(scale=3)
+    trainer, model = L.Trainer(max_epochs=1, logger=False), Net(scale=3)
     trainer.fit(model, torch.utils.data.DataLoader(rows(), 2))
     torch.save(torch.cat(trainer.predict(model, torch.utils.data.DataLoader(rows(), 2))) + 0.25, "expected.pt")
 """
 
 
-def test_a_scripts_run_predicts_and_exports_once_its_model_and_data_are_named(engine, tmp_path):
+def test_a_scripts_run_predicts_and_exports_once_its_model_and_data_are_named(engine, tmp_path, recwarn):
     (tmp_path / "fit.py").write_text(SCRIPT)
     subprocess.run([*ENGINE, "run", "fit.py"], check=True)
     command = ["predict", "runs/fit", "--output", "p.parquet", "--keep", "id"]
@@ -311,6 +336,7 @@ def test_a_scripts_run_predicts_and_exports_once_its_model_and_data_are_named(en
     assert "Add: model.args.scale=3" in engine(*command).err
     done = engine(*command, "model.args.scale=3")
     assert done.status == 0, done.err
+    assert "Be aware" not in done.err + "".join(str(each.message) for each in recwarn)
     table, expected = pd.read_parquet("p.parquet"), torch.load("expected.pt")
     assert list(table.id) == ["00", "01", "02", "03", "04"]
     np.testing.assert_allclose(np.stack(table.prediction), expected, rtol=1e-5)

@@ -311,6 +311,27 @@ def test_a_folder_has_the_tokens_that_the_runs_code_has_added(engine):
         torch.testing.assert_close(load(folder)(TOKENS + 2).logits, run.load_model()(TOKENS + 2).logits)
 
 
+def with_new_end():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("base")
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    (model := saved_llama()).resize_token_embeddings(40)
+    return peft.get_peft_model(model, low_rank())
+
+
+MODELS["new end"] = with_new_end
+
+
+def test_generation_stops_at_a_new_end_and_an_adapter_has_the_settings_of_its_base(engine):
+    words().save_pretrained("base")
+    run, load = train(config("new end")), transformers.AutoModelForCausalLM.from_pretrained
+    assert load(exported(engine, run, "whole", "--merge")).generation_config.eos_token_id == [2, 32]
+    settings = transformers.AutoConfig.from_pretrained(f"{exported(engine, run)}/base_config.json")
+    loaded = peft.PeftModel.from_pretrained(load("base", config=settings, ignore_mismatched_sizes=True), "out")
+    torch.testing.assert_close(loaded(TOKENS + 8).logits, run.load_model()(TOKENS + 8).logits)
+    words(41).save_pretrained("wide")
+    assert "for only 40" in engine("export", run.folder, "--output", "odd", "--tokenizer", "wide").out
+
+
 def test_a_folder_has_the_tokenizer_of_its_base_or_the_export_stops(engine):
     def refusal(*options):
         result = engine("export", run.folder, "--output", "no", *options)

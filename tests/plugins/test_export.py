@@ -69,6 +69,31 @@ def test_the_example_is_the_first_call_of_a_real_step(sources, name, shapes):
     assert (found, [each.shape for each in args], kwargs) == (name, shapes, {})
 
 
+HOOKED = """
+import torch, zoo
+class Hooked(zoo.Lit):
+    shift = 0
+    def forward(self, x):
+        return super().forward(x) + self.shift
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["shift"] = {}
+    def on_load_checkpoint(self, checkpoint):
+        self.shift = checkpoint["shift"]
+"""
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_safetensors_is_checked_without_what_a_hook_adds_to_checkpoints(engine, tmp_path, shift):
+    (tmp_path / "hooked.py").write_text(HOOKED.format(shift))
+    run = train(LIT, {"model": "hooked.py:Hooked", "max_steps": 1})
+    result = engine("export", run.folder, "--output", "m.safetensors")
+    if shift:
+        assert result.status == 1 and "state outside its state_dict" in result.err
+    else:
+        assert_identical(safetensors.torch.load_file("m.safetensors"), run.load_model().state_dict())
+        assert "on_load_checkpoint needs 'shift'" in engine("test", run.folder, "--checkpoint", "m.safetensors").err
+
+
 MODEL = """
 import torch
 class Counting(torch.nn.Linear):

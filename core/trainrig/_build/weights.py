@@ -153,7 +153,15 @@ def load_checkpoint(
 ) -> None:
     """Load the weights of one of this run's checkpoints. `loss` compares the stage's with the one that was saved."""
     checkpoint = filled(checkpoint, module)
-    module.on_load_checkpoint(checkpoint)
+    try:
+        module.on_load_checkpoint(checkpoint)
+    except KeyError as error:
+        if checkpoint.keys() != {"state_dict"}:
+            raise
+        raise ConfigError(
+            f"the file has only weights, and the model's on_load_checkpoint needs {error} too. Use a .ckpt file, or "
+            "have the hook do without that key."
+        ) from error
     state = checkpoint["state_dict"]
     if isinstance(module, PlainModule) and _is_of_plain_module(state):
         if loss != "another":

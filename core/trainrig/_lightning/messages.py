@@ -28,6 +28,7 @@ _ABOUT_OUR_CHOICES = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
 )
 FROZEN_MODULES = r"Found \d+ module\(s\) in eval mode"
+NO_MODEL_CHECKPOINT = r"""Be aware that when using `ckpt_path`.*\[("(ModelCheckpoint|EarlyStopping)\{[^}]*\}"|, )+\]"""
 
 
 @contextmanager

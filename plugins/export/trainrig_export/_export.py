@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import safetensors.torch
 import torch
@@ -43,12 +44,15 @@ def write_checked(
             hint = "Its forward may branch on values, or draw random numbers. Export .safetensors instead."
         elif path.suffix == ".safetensors":
             safetensors.torch.save_model(model, str(path), metadata={"format": "pt"})
-            found = example.outputs_of(_emptied_and_loaded(model, path) if merge else _built_anew(run, overrides, path))
+            loaded = _emptied_and_loaded(model, path) if merge else _built_anew(run, overrides, path, type(model))
+            found = example.outputs_of(loaded)
             hint = "The model has state outside its state_dict. Keep that in persistent buffers, or export .pt2."
         else:
             _, saved = _pretrained.saving_part(model)
             remark = _tokenizer.save(saved, path, made, tokenizer, example.kwargs.get("input_ids"))
             found = example.outputs_of(_pretrained.saved_and_loaded(model, path))
+            if (path / _pretrained.BASE_CONFIG).exists():
+                remark += f" The adapter needs a base with the settings in {_pretrained.BASE_CONFIG}."
             hint = (
                 "Merging may have changed them, as it does where the adapter is on tied weights. Leave out --merge."
                 if merge
@@ -82,8 +86,12 @@ def _uncompiled(model: nn.Module) -> nn.Module:
     return model
 
 
-def _built_anew(run: Run, overrides: list[str], path: Path) -> nn.Module:
+def _built_anew(run: Run, overrides: list[str], path: Path, kind: type[nn.Module]) -> nn.Module:
+    """The file's user calls no `on_load_checkpoint`. It is called here only if the weights do not fit without it."""
     with _without_notices():
+        if hasattr(kind, "on_load_checkpoint"):
+            with suppress(ConfigError), patch.object(kind, "on_load_checkpoint", lambda *_: None):
+                return run.load_model(*overrides, checkpoint=path)
         return run.load_model(*overrides, checkpoint=path)
 
 

@@ -11,6 +11,8 @@ from torch import nn
 from trainrig import ConfigError
 
 _ADAPTER_CONFIG = "adapter_config.json"
+BASE_CONFIG = "base_config.json"
+"""peft leaves out the labels and sizes. Under the name config.json, transformers would expect whole weights."""
 
 
 def merged(model: nn.Module) -> nn.Module:
@@ -55,6 +57,8 @@ def saved_and_loaded(model: nn.Module, folder: Path) -> nn.Module:
         generation.save_pretrained(folder)
     _lift_only_adapter(saved, folder)
     is_adapter = any(folder.rglob(_ADAPTER_CONFIG))
+    if is_adapter and hasattr(getattr(saved, "config", None), "to_json_file"):
+        saved.config.to_json_file(folder / BASE_CONFIG)
     return _replaced(model, name, (_with_adapters(saved, folder) if is_adapter else _like(saved, folder)).eval())
 
 

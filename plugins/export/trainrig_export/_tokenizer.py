@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -71,7 +71,30 @@ def save(model: Any, folder: Path, made: Sequence[Any], given: str | None, input
             raise ConfigError(f"the run's data have the token {largest}, which the tokenizer {origin} lacks. {_FIX}")
         _save_checked(tokenizer, folder)
         report += f" It has the tokenizer {origin}, with {len(tokenizer):,} tokens."
+        report += _stop_at_eos(model, tokenizer) + _about_embeddings(model, tokenizer)
     return report
+
+
+def _stop_at_eos(model: Any, tokenizer: Any) -> str:
+    """A model that has learnt to end with a new token would otherwise write on past it."""
+    generation, eos = getattr(model, "generation_config", None), tokenizer.eos_token_id
+    if generation is None or eos is None:
+        return ""
+    known = generation.eos_token_id
+    stops = [known] if isinstance(known, int) else list(known or ())
+    if eos in stops:
+        return ""
+    generation.eos_token_id = [*stops, eos] if stops else eos
+    return f" Generation now stops at its {tokenizer.eos_token} too."
+
+
+def _about_embeddings(model: Any, tokenizer: Any) -> str:
+    """This is no error, since some published models lack the embeddings of tokens that they never see."""
+    if getattr(model, "main_input_name", None) == "input_ids":
+        with suppress(NotImplementedError, AttributeError):  # Not every model can tell.
+            if (rows := len(model.get_input_embeddings().weight)) < len(tokenizer):
+                return f" The model has embeddings for only {rows:,} of them, and fails on a text with any other."
+    return ""
 
 
 def _save_checked(tokenizer: Any, folder: Path) -> None:

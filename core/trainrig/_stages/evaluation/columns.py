@@ -32,12 +32,12 @@ class Columns:
         """Whether the result is a dict of columns, whatever the model gives."""
         return bool(self.keep or (self.probabilities and self.suffix) or self.suffix == ".parquet")
 
-    def settled(self, outputs: Iterable[Any]) -> "Columns":
+    def settled(self, outputs: Iterable[Any], *, are_all: bool = True) -> "Columns":
         """`outputs` are the model's, joined. They show whether it gives probabilities already."""
         if not self.probabilities:
             return self
         scores = ((_LOGITS in fields, fields.get(_LOGITS, each)) for each in outputs for fields in [_fields(each)])
-        return replace(self, convert=Probabilities(self.module, self.probabilities).conversion(scores))
+        return replace(self, convert=Probabilities(self.module, self.probabilities).conversion(scores, are_all=are_all))
 
     def arranged(self, output: Any, kept: Mapping[str, Any]) -> Any:
         fields = _fields(output)

@@ -1,5 +1,6 @@
 """What `validate`, `test`, `predict` and `load_model` do on each rank."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -31,6 +32,7 @@ from trainrig._folder.history import read_history
 from trainrig._folder.record import RunRecord, read_record
 from trainrig._folder.scratch import scratch_folder
 from trainrig._folder.seeds import new_seed
+from trainrig._lightning import messages
 from trainrig._lightning.observer import GivenCheckpoint
 from trainrig._lightning.patches import swaps_weights
 from trainrig._registry.contracts import RunInfo
@@ -121,6 +123,7 @@ def _evaluation(
     plan: Plan, hardware: Hardware, folder: Path | None, choice: Choice | None, job: str
 ) -> Iterator[tuple[StageSetup, Loggers]]:
     with process_state_kept(plan, hardware), ExitStack() as held:
+        warnings.filterwarnings("ignore", messages.NO_MODEL_CHECKPOINT)  # A script's. Only training needs them.
         record = hardware.world.on_rank_zero(lambda: current_record(folder) if folder else _record_of_no_run(plan))
         store = build_store(plan)
         weights = Weights.read(plan, store, folder, choice)

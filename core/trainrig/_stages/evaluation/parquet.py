@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -42,6 +42,8 @@ def _columns(value: Any, place: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """Each field is a column of its own. A sample's vector or list stays whole, in one cell."""
     if isinstance(value, list) and value and all(isinstance(each, Mapping) for each in value):
         value = {key: [each.get(key) for each in value] for key in dict.fromkeys(chain.from_iterable(value))}
+    elif isinstance(value, list) and value and all(map(_is_record, value)):
+        value = tuple(map(list, zip_longest(*value)))
     if isinstance(value, dict):
         for key, each in by_name(value).items():
             yield from _columns(each, (*place, key))
@@ -52,8 +54,19 @@ def _columns(value: Any, place: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
         yield place, _nested(_numbers(value))
     else:
         cells = list(map(_cell, value))
-        is_unsigned = any(isinstance(each, int) and each >= 2**63 for each in cells)
-        yield place, pa.array(cells, pa.uint64() if is_unsigned else None)
+        yield place, pa.array(cells, _wider_type(cells))
+
+
+def _is_record(row: Any) -> bool:
+    """Such as the id ("shop", 7). A list in Parquet has items of one type."""
+    return isinstance(row, list | tuple) and len({isinstance(each, str) for each in row if each is not None}) > 1
+
+
+def _wider_type(cells: list[Any]) -> Any:
+    """None where the type that pyarrow infers holds them."""
+    if any(getattr(each, "nanosecond", 0) for each in cells):  # pandas' Timestamps, which it cuts to microseconds.
+        return pa.timestamp("ns", pa.array(cells).type.tz)
+    return pa.uint64() if any(isinstance(each, int) and each >= 2**63 for each in cells) else None
 
 
 def _numbers(tensor: torch.Tensor) -> np.ndarray[Any, Any]:

@@ -62,7 +62,7 @@ class Predictions(Watcher):
         if len(batches) == 1 and output is not None and not has_writer:  # Now, and not after hours of work.
             with refusing(), suppress(Ambiguous):
                 first = join([Batch(output, size)])
-                self._columns.settled([first]).arranged(first, self._kept)
+                self._columns.settled([first], are_all=False).arranged(first, self._kept)
 
     @override
     def predictions_done(self, predict: Callable[[int, Any], Any]) -> None:

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from trainrig._base.errors import ConfigError
+from trainrig._base.terminal import notice
 from trainrig._build.plain import PlainModule
 from trainrig._build.reductions import PLAIN_LOSSES
 from trainrig._state.module_state import users_model
@@ -18,6 +19,7 @@ _OF_LOSS = {
 }
 _OF_PROBLEM_TYPE = {"single_label_classification": "softmax", "multi_label_classification": "sigmoid"}
 _FOR_EACH_TOKEN = ("ForMaskedLM", "ForTokenClassification")
+_ENOUGH_TO_DOUBT = 8
 
 
 class Probabilities:
@@ -26,9 +28,10 @@ class Probabilities:
         self._trained, self._dim = _as_trained(module)
         self._has_own_step = not isinstance(module, PlainModule) or module.has_own_predict_step
 
-    def conversion(self, parts: Iterable[tuple[bool, Any]]) -> Callable[[Any], Any]:
+    def conversion(self, parts: Iterable[tuple[bool, Any]], *, are_all: bool) -> Callable[[Any], Any]:
         """`parts` has the scores, and whether the model calls them logits. They are read only while in doubt."""
         activation, sum_to_one, are_logarithms = self._given, True, True
+        are_shares, count = True, 0
         for are_logits, scores in parts:
             # What a predict_step of the user's returns need not be what the loss got.
             activation = self._given or (self._trained if are_logits or not self._has_own_step else None)
@@ -41,7 +44,9 @@ class Probabilities:
                     )
                 sum_to_one &= has_classes and not (each < 0).any() and self._is_one(each.double(), each.dtype)
                 are_logarithms &= has_classes and self._is_one(each.double().exp(), each.dtype)
-            if not (sum_to_one or are_logarithms):
+                are_shares &= activation == "sigmoid" and bool(((each >= 0) & (each <= 1)).all())
+                count += each.numel()
+            if not (sum_to_one or are_logarithms or are_shares):
                 break
         if sum_to_one and activation != "sigmoid":
             activation = "none"
@@ -52,6 +57,11 @@ class Probabilities:
                 "--probabilities: no loss tells what the model's outputs are, and they do not add up to 1. If they are "
                 "logits, add --activation softmax (one class a sample) or --activation sigmoid (yes or no for each "
                 "output). If they are probabilities already, or no scores of classes, leave this out."
+            )
+        if are_all and are_shares and count >= _ENOUGH_TO_DOUBT:
+            notice(
+                f"--probabilities applies a sigmoid, but all {count:,} outputs lie between 0 and 1 already. If the "
+                "model applies one itself, in predict_step or in eval mode, predict again without this."
             )
         return lambda scores: self._converted(scores, activation)
 

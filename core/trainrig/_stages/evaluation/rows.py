@@ -91,6 +91,8 @@ def plain(value: Any) -> Any:
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "mM":  # `tolist` would count nanoseconds.
+        return as_builtin(value)
     if hasattr(value, "tolist"):
         return (value.to_dense() if hasattr(value, "to_dense") else value).tolist()
     if isinstance(value, os.PathLike | datetime.date | datetime.time | uuid.UUID | decimal.Decimal):
