@@ -307,6 +307,23 @@ def test_the_length_of_a_run_is_unknown_until_its_last_stage(status):
     assert [found["stage"][key] for key in ("name", "total_steps", "seconds_left")] == ["a", 10, 5 * 2]
 
 
+def test_the_best_is_that_of_the_best_checkpoint_where_a_stage_has_other_validation_data(status):
+    class Summing(Planted):
+        def validation_step(self, batch):
+            self.log("val_loss", batch.sum(), batch_size=1)
+
+    rows = [{"train": Rows("data", 2), "val": Rows("validation", n), "batch_size": 8} for n in (2, 4)]
+    by_config({"model": Summing, "checkpoint": {"monitor": "val_loss"}, "stages": [{"data": x} for x in rows]})
+    best = status()["best"]["val_loss"]
+    assert (best["value"], best["step"]) == (8, Run.open(FOLDER).best["step"])
+
+
+def test_a_cause_of_under_a_second_gets_no_advice(status):
+    World.seconds = {"validation": 0.1}
+    by_script()
+    assert status()["advice"] is None
+
+
 def test_a_run_from_before_attempts_were_kept_shows_what_is_known(status, engine):
     shutil.copytree(REPO / "tests/fixtures/format-1", ".", dirs_exist_ok=True)
     found = status("runs/fixture")

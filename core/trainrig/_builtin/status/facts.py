@@ -8,11 +8,12 @@ from trainrig._builtin.comparing.entries import loss_among
 
 _WORTH_MENTIONING = 0.05
 """Of the time in which the run trained."""
+_FEWEST_SECONDS = 1
 _SAVING = "checkpoint.every_epochs, every_steps or every_seconds"
 _ADVICE = {
-    "data": "Raise {num_workers}, or do less for each sample.",
-    "validation": "Raise {trainer}check_val_every_n_epoch, or set {trainer}limit_val_batches.",
-    "checkpoint": f"Save less often with {_SAVING}, and keep checkpoint.background on.",
+    "data": "Raise {num_workers}, or do less for each sample. Where epochs are short, use persistent workers.",
+    "validation": "Raise {trainer}check_val_every_n_epoch or val_check_interval, or set {trainer}limit_val_batches.",
+    "checkpoint": f"Save less often with {_SAVING}, and in any ModelCheckpoint. Keep checkpoint.background on.",
     "waiting": "Raise {accumulate} to exchange gradients less often, or {num_workers} if a rank's data come late.",
     "redone": "Lose less at a crash by saving more often: lower checkpoint.every_seconds, or set every_steps.",
 }
@@ -99,8 +100,10 @@ def _metrics(run: Run, record: dict[str, Any], rows: list[dict[str, Any]]) -> tu
     for name, value in latest.items():
         mode = modes.get(name) or (None if name.startswith(("time/", "memory/")) else mode_by_name(name))
         pick, best = max if mode == "max" else min, None
-        if mode and name in series:
-            step, score = pick(series[name], key=lambda point: point[1])
+        # An earlier score may beat that of best.ckpt, if its stage had other validation data.
+        since = record["best"]["step"] if record["best"] and record["best"]["monitor"] == name else 0
+        if mode and (points := [point for point in series.get(name, ()) if point[0] >= since]):
+            step, score = pick(points, key=lambda point: point[1])
             best = {"value": score, "step": step, "mode": mode}
         found[name] = {"latest": value if value is not None and math.isfinite(value) else None, "best": best}
     names = sorted(found, key=lambda name: (name not in kept, "loss" not in name, not found[name]["best"]))
@@ -114,7 +117,7 @@ def _advice(run: Run, record: dict[str, Any], seconds: dict[str, Any]) -> dict[s
     """No setting shortens the start, or the time in which nothing ran."""
     cause = max(_ADVICE, key=seconds.__getitem__)
     training = sum(seconds.values()) - seconds["start"] - seconds["down"]
-    if seconds[cause] <= _WORTH_MENTIONING * training:
+    if seconds[cause] <= max(_WORTH_MENTIONING * training, _FEWEST_SECONDS):
         return None
     words = _OF_SCRIPT if "script" in record else _OF_CONFIG
     if words is _OF_CONFIG and not (run.config.get("data") or {}).get("train"):  # The user's code makes the loaders.
