@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -249,6 +250,62 @@ def test_a_requeue_leaves_a_stopped_run_alone_and_another_job_resumes_it(monkeyp
     PLAN[3] = ["stop"]
     assert turn("7", "0") == turn("7", "1") == ("interrupted", 3)
     assert turn("8", "1")[0] == "finished"
+
+
+def test_a_script_that_catches_a_stop_begins_no_further_fit():
+    PLAN[3], stops = ["stop"], []
+    with trainrig.enable(name="t"):
+        for _ in range(2):
+            trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=[Asking()], logger=False)
+            try:
+                trainer.fit(models.Lit(), DataLoader(models.points(), 4))
+            except BaseException as error:
+                stops.append((error.code, trainer.global_step))
+    run = Run.open("runs/t")
+    assert (stops, run.status, run.record["saved_step"]) == ([(0, 3), (0, 0)], "interrupted", 3)
+
+
+class Counter:
+    calls = 0
+
+    def scale(self, module, inputs, output):
+        self.calls += 1
+        return output * (1 + self.calls / 100)
+
+
+def test_a_validation_leaves_no_trace_in_what_forward_hooks_hold():
+    def hooked(name):
+        calls, seen = 0, []
+
+        def hook(module, inputs, output):
+            nonlocal calls
+            calls += 1
+            seen.append(calls)
+            return output * (1 + calls / 100 + len(seen) / 50)
+
+        seed_everything(0)
+        model = models.Lit()
+        for each in (hook, Counter().scale, partial(Counter.scale, Counter())):
+            model.net.head.register_forward_hook(each)
+        trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=[Asking()], logger=False)
+        trainrig.attach(trainer, name=name).fit(model, DataLoader(models.points(), 4), DataLoader(models.points(), 8))
+        return model.state_dict()
+
+    alone = hooked("alone")
+    PLAN[2] = ["validate"]
+    assert_identical(hooked("asked"), alone)
+    assert answers()[0]["metrics"]
+
+
+def test_a_request_that_finds_no_fit_does_not_say_that_the_run_failed(engine, monkeypatch):
+    run = train(PLAIN)
+    with run.locked():
+        late = engine("control", "runs/t", "save", "--timeout", 0)
+    assert (late.status, "outside a fit" in late.err, "failed" in late.err) == (1, True, False)
+    is_live = iter([True, False])
+    monkeypatch.setattr(requests, "is_locked", lambda folder: next(is_live))
+    with pytest.raises(RunFailed, match="ended before it could stop"):
+        run.request("stop")
 
 
 def test_a_stop_wins_over_a_signal_at_the_same_step():

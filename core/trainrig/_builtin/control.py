@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trainrig import Run, address_of, listed, say, show_profile
+from trainrig import Run, RunFailed, address_of, listed, say, show_profile
 
 
 class Action(StrEnum):
@@ -27,7 +27,11 @@ def control(
     opened = Run.open(run)
     if not as_json and opened.is_live:
         say(f"Asking {address_of(opened.folder)} to {action}. It acts between two steps.", stderr=True)
-    answer = opened.request(action.value, steps=steps, timeout=timeout)
+    try:
+        answer = opened.request(action.value, steps=steps, timeout=timeout)
+    except RunFailed as error:  # The request has failed, and the run may be well.
+        say(error, stderr=True)
+        raise typer.Exit(1) from None
     if as_json:
         print(json.dumps(answer, default=str))
     else:

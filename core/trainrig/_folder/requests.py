@@ -108,6 +108,7 @@ def ask(folder: Path, action: Action, steps: int, timeout: float | None) -> dict
     """Waits for the answer. If the run goes on in another attempt meanwhile, as a script's next fit, that is asked."""
     own_id, began = uuid.uuid4().hex, time.monotonic()
     asked: str | None = None
+    was_live = False
     pause = _POLL_SECONDS * (2 if mirror_of(folder) else 0.2)
     while True:
         refreshed(folder)
@@ -118,7 +119,7 @@ def ask(folder: Path, action: Action, steps: int, timeout: float | None) -> dict
                 raise RunFailed(f"{folder} could not {action}: {answer['error']}")
             if action != "stop" or not is_live or attempt not in (None, asked):
                 return answer
-        elif not is_live and asked:
+        elif not is_live and was_live:
             raise RunFailed(f"{folder} ended before it could {action}. The request is void.")
         elif not is_live:
             raise ConfigError(
@@ -126,8 +127,9 @@ def ask(folder: Path, action: Action, steps: int, timeout: float | None) -> dict
             )
         elif attempt and attempt != asked:
             _send(folder, Request(id=own_id, attempt=(asked := attempt), action=action, steps=steps))
+        was_live = True
         if timeout is not None and time.monotonic() - began > timeout:
-            state = "has the request, and acts on it between steps" if asked else "takes no requests so far"
+            state = "has the request, and acts on it between steps" if asked else "is outside a fit, and was not asked"
             raise RunFailed(f"{folder} has not answered within {timeout:g} s. It {state}.")
         time.sleep(pause)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trainrig._base.errors import ConfigError
+from trainrig._base.errors import ConfigError, Interrupted
 from trainrig._base.import_hooks import when_imported
 from trainrig._base.terminal import notice
 from trainrig._config.runs.as_trained import as_trained
@@ -140,6 +140,9 @@ def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
         from trainrig._script.fit import following
         from trainrig._script.stopping import Stopped
 
+        if run.requested_stop:
+            notice("The run was asked to stop, so no further fit begins.")
+            raise run.requested_stop
         if run.resumed and stays_stopped(run.resumed):
             notice(f"{run.resumed} was asked to stop in this job, so it stays stopped.")
             raise Stopped(0, str(run.resumed), read_record(run.resumed).saved_step)
@@ -162,6 +165,8 @@ def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
         run.stopped_cell = None
     except BaseException as error:
         run.failure = "interrupted" if is_stop(error) else "failed"
+        if isinstance(error, Interrupted) and not error.signum:
+            run.requested_stop = type(error)(0, error.folder, error.step)  # Without the frames, which hold the model.
         raise
     finally:
         _in_fit.release()

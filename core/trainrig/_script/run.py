@@ -64,6 +64,8 @@ class ScriptRun:
         self.refusal: ConfigError | None = None
         self.end_reason: str | None = None
         """A listener's. No further fit begins."""
+        self.requested_stop: Interrupted | None = None
+        """If the script catches it, each further fit raises it again."""
         self.is_scoped = False
         """Whether the run's end will be told. Otherwise each fit may be the last, and leaves the folder closed."""
         self.pid, self.asked_at = os.getpid(), asked_at()

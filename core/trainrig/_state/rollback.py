@@ -3,8 +3,9 @@
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,10 @@ def rolled_back(roots: Iterable[Any], apart: Iterable[object] = ()) -> Iterator[
     """Whatever the block changes in these objects, or in any that they hold, is undone. Tensors wait on the host."""
     waiting = deque((each, False, True) for each in roots)
     seen = {id(each): each for each in apart}
+    captured: deque[tuple[Any, bool, bool]] = deque()  # It may be data, so it comes after what is known not to be.
     with ExitStack() as undo:
-        while waiting:
-            thing, is_data, is_root = waiting.popleft()
+        while waiting or captured:
+            thing, is_data, is_root = (waiting or captured).popleft()
             kind = walk.kind_of(type(thing))
             if kind is Kind.ATOM or id(thing) in seen or (is_data and _is_large(thing, kind)):
                 continue
@@ -37,6 +39,11 @@ def rolled_back(roots: Iterable[Any], apart: Iterable[object] = ()) -> Iterator[
             if kind is Kind.TENSOR:
                 undo.enter_context(_tensor_kept(thing))
                 continue
+            captured += ((each, True, False) for each in _captured_by(thing))
+            if type(thing) is CellType:
+                with suppress(ValueError):  # Its variable has no value yet.
+                    undo.callback(setattr, thing, "cell_contents", thing.cell_contents)
+                    captured.append((thing.cell_contents, True, False))
             if kind is Kind.OBJECT and not is_root and walk.is_client(thing):
                 continue
             if kind is Kind.OF_THE_RUN and (is_root or issubclass(type(thing), _DATA)):
@@ -61,6 +68,19 @@ def accessors(thing: Any, kind: Kind) -> Iterator[tuple[Callable[[], Any], Calla
         yield partial(walk.items, thing), partial(_refill, thing)
     if kind in (Kind.OBJECT, Kind.LIST, Kind.DICT):
         yield lambda: dict(walk.attributes(thing)), partial(_set_attributes, thing)
+
+
+def _captured_by(thing: object) -> Iterable[Any]:
+    """What a function of the user's works on, as a forward hook does."""
+    if type(thing) is partial:
+        return thing.func, thing.args, thing.keywords
+    function = thing.__func__ if type(thing) is MethodType else thing
+    if type(function) is not FunctionType:
+        return ()
+    module = function.__globals__.get("__name__", "")  # A wrapper has the `__module__` of what it wraps.
+    if walk.is_library(module) or module.startswith(walk.FRAMEWORKS):
+        return ()
+    return getattr(thing, "__self__", None), *(function.__closure__ or ())
 
 
 def _is_large(thing: Any, kind: Kind) -> bool:
