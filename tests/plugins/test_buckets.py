@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import socket
@@ -13,10 +14,12 @@ import psutil
 import pytest
 import safetensors.torch
 import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from s3 import BUCKET, KEY, SECRET, WEED, Proxy, client
 from support import ENGINE, PLAIN, REPO, assert_identical, train, wait_until, weights, zoo
-from trainrig import ConfigError, Interrupted, Run, RunFailed, fetched
+from trainrig import ConfigError, Interrupted, Run, RunFailed, attach, fetched
 from zoo import arm
 
 RANKED = PLAIN | {"max_epochs": 3, "checkpoint": {"monitor": "val/loss", "top_k": 3}}
@@ -149,6 +152,7 @@ def test_start_from_takes_a_run_one_of_its_checkpoints_or_any_object(bucket, s3,
         ("train CONFIG work_dir=URL loggers=[mlflow]", "Give the tracking_uri"),
         ("sweep CONFIG work_dir=URL seed=1,2", "a sweep cannot be kept at a URL"),
         ("submit train CONFIG work_dir=URL --dry-run", "a job cannot be submitted to a URL"),
+        ("train URL/t/v0/config.yaml", "a config cannot be read from a URL"),
         ("test URL/t/v9", "there is no run at s3://"),
         ("export runs/t --output URL/m.safetensors", "only a run can be written"),
         ("runs runs --plot URL/curves.png", "only a run can be written"),
@@ -166,6 +170,13 @@ def test_a_wrong_key_is_an_error_before_training(bucket, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another-dummy")
     with pytest.raises(ConfigError, match="the key is wrong"):
         train(PLAIN, f"work_dir={bucket}")
+
+
+@pytest.mark.parametrize("name", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"])
+def test_a_key_that_ends_in_a_line_break_is_named_as_the_cause(bucket, engine, monkeypatch, name):
+    monkeypatch.setenv(name, f"{SECRET}\n")
+    done = engine("runs", bucket)
+    assert (done.status, "has a line break" in done.err, SECRET in done.err) == (2, True, False), done.err
 
 
 def test_a_replacement_waits_for_a_machine_that_still_saves_and_fences_one_that_has_frozen(bucket, tmp_path):
@@ -282,6 +293,51 @@ def test_a_script_goes_on_from_an_empty_disk(bucket, lose_disk, tmp_path):
     status, said = script(f"work_dir={bucket}")
     assert (status, f"Resuming {bucket}/train/v0 from step 7" in said) == (0, True), said
     assert_identical(torch.load("weights.pt"), unbroken)
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_a_scripts_own_checkpoints_outlive_its_disk(bucket, lose_disk, engine, tmp_path, save_last):
+    (tmp_path / "own.py").write_text(
+        "import lightning.pytorch as pl, torch\n"
+        "class Net(pl.LightningModule):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.weight = torch.nn.Parameter(torch.zeros(2**18))\n"
+        "    def forward(self, batch):\n"
+        "        return self.weight[:1]\n"
+        "    def training_step(self, batch):\n"
+        "        self.log('distance', abs(self.current_epoch - 1.2))\n"
+        "        return -self.weight.sum()\n"
+        "    def configure_optimizers(self):\n"
+        "        return torch.optim.SGD(self.parameters(), 1)\n"
+        "def data():\n"
+        "    return torch.zeros(1, 1)\n"
+    )
+
+    def fit():
+        kept = ModelCheckpoint("kept", "{epoch}", monitor="distance", save_top_k=2, save_last=save_last)
+        trainer = Trainer(max_epochs=5, accelerator="cpu", logger=False, callbacks=[kept, Crash()])
+        attach(trainer, work_dir=bucket, name="own", resume=True).fit(own["Net"](), [torch.zeros(1)])
+
+    class Crash(Callback):
+        def on_train_epoch_start(self, trainer, _):
+            if trainer.current_epoch == 4 and not crashed:
+                crashed.append(shutil.move("kept", "lost"))
+                raise ZeroDivisionError
+
+    own, crashed = runpy.run_path("own.py"), []
+    with pytest.raises(ZeroDivisionError):
+        fit()
+    lose_disk()
+    fit()
+    steps = {file.stem: torch.load(file)["state_dict"]["weight"][0] for file in (tmp_path / "kept").iterdir()}
+    assert steps == {"epoch=1": 2, "epoch=2": 3, "last": 3}
+    lose_disk()
+    shutil.rmtree("kept")
+    parts = "model=own.py:Net", "data.predict=own.py:data"
+    done = engine("predict", f"{bucket}/own", *parts, "--checkpoint", "best", "--output", "best.pt")
+    assert done.status == 0, done.err
+    assert torch.load("best.pt").tolist() == [2]
 
 
 NODE = """

@@ -3,6 +3,7 @@
 import math
 import os
 import pickle
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,6 +69,17 @@ def best_files(checkpoint: Mapping[str, Any], run_folder: Path) -> dict[Path, Be
             best = BestFile(state["monitor"], None if score is None else float(score))
             found[next((each for each in moved if each.is_file()), file)] = best
     return found
+
+
+def spare_of(recorded: str | Path, fit: str, checkpoints: Path) -> Path:
+    """Where a script's run keeps a copy of a ModelCheckpoint's file."""
+    return checkpoints / "spares" / f"{fit}-{zlib.crc32(os.fsencode(recorded)):08x}.ckpt"
+
+
+def file_or_spare(file: Path, fit: str, checkpoints: Path) -> Path:
+    """The run has recorded the path from wherever the script was started."""
+    endings = [file, *map(file.relative_to, reversed(file.parents))]
+    return next(filter(Path.is_file, [file, *(spare_of(each, fit, checkpoints) for each in endings)]), file)
 
 
 def follow_move(checkpoint: dict[str, Any], run_folder: Path) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from trainrig._config.limits import MAX_BYTES, MAX_DEPTH, Budget, check_bytes
 from trainrig._config.live import settings_of
 from trainrig._config.tree import KeyPath, Live, Node, Origin, slot_kind
 from trainrig._config.yaml_reader import read_yaml, scalar
+from trainrig._folder.storage import as_url
 from trainrig._registry.frozen import frozen
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[][{},:\n]|[^][{},:\s"]+')
@@ -57,6 +58,8 @@ class Reference(str):
 
 
 def read_file(path: Path, *, may_be_frozen: bool = False) -> Node:
+    if as_url(path):
+        raise ConfigError("a config cannot be read from a URL. Download it, or start from its run with --from.")
     folder = path.resolve().parent
     is_in_run = any(os.path.isfile(folder / name) for name in ("run.json", ".run.json"))
     is_recorded = is_in_run and path.resolve().name == "config.yaml"

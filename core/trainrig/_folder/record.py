@@ -15,6 +15,7 @@ from trainrig._base.errors import ConfigError
 from trainrig._base.secrets import hide_secrets
 from trainrig._base.terminal import notice
 from trainrig._folder.atomic import write_text
+from trainrig._folder.storage import address_of
 from trainrig._registry.usage import Usage
 
 FORMAT = 1
@@ -206,7 +207,7 @@ def read_record(folder: Path) -> RunRecord:
     if is_closed(folder) or any(_is_unreadable(folder / name) for name in (FILE, SPARE)):
         raise ConfigError(f"{folder} cannot be read: Permission denied. Ask its owner for access.")
     if not is_run(folder):
-        raise ConfigError(f"{folder} is no run folder: it has no run.json. See: engine runs")
+        raise ConfigError(f"{address_of(folder)} is no run folder: it has no run.json. See: engine runs")
     raise ConfigError(f"{found} To rebuild it, run its engine train command with version={folder.name} --resume.")
 
 

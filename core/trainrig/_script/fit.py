@@ -457,6 +457,7 @@ class ScriptFit(Client):
         if not self._world.is_rank_zero:
             self._session.record.saved_step = step
             return None
+        self._files.before_saving()
         request = SaveRequest(Destination(step=step, last=True), lambda weights: None, partial(self._begin_write, step))
         try:
             self._writer.write(checkpoint, request, may_hold=may_wait)

@@ -1,12 +1,12 @@
 """The files of a script's own ModelCheckpoints. A resumed run must end with those of an unbroken one.
 
 The script may read a fit's files once that has ended, and a resume does so again. By then a later fit may have deleted
-or overwritten them, or the script itself. So the run keeps spares, as hard links where it can.
+or overwritten them, or the script itself. So the run keeps spares, as hard links where it can. A run at a URL
+keeps them from each save on, since it outlives the disk that has the files.
 """
 
 import json
 import os
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,12 +15,13 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from trainrig._checkpoints.users_files import spare_of
 from trainrig._folder.atomic import contents, write_text
+from trainrig._folder.storage import mirror_of
 from trainrig._lightning import model_checkpoints
 from trainrig._script.session import Session, stage_name
 
 _JOURNAL = "model_checkpoints.json"
-_SPARES = "spares"
 
 
 @dataclass
@@ -41,6 +42,7 @@ class KeptFiles:
         self._paths, self._writes = session.run.paths, session.world.is_rank_zero
         self._journal = _Journal(**json.loads(contents(session.folder / _JOURNAL) or b"{}"))
         self._journal.made += [[] for _ in range(len(self._journal.made), index + 1)]
+        self._is_at_url = mirror_of(session.folder) is not None
 
     @property
     def count(self) -> int:
@@ -56,6 +58,14 @@ class KeptFiles:
             for path in model_checkpoints.best_files(self._trainer) if self._writes else ():
                 if self._journal.writers.get(recorded := self._paths.recorded(path)) == self._index:
                     self._keep_spare(recorded, self._index, may_link=True)
+
+    def before_saving(self) -> None:
+        """At a URL, a checkpoint is uploaded with spares of all the files that it names."""
+        for path in self.kept() if self._is_at_url else ():
+            file, spare = Path(self._paths.found(path)), self._spare_of(path, self._index)
+            is_own = self._journal.writers.get(path) == self._index and file.is_file()
+            if is_own and not (spare.exists() and spare.stat().st_mtime_ns >= file.stat().st_mtime_ns):
+                self._keep_spare(path, self._index, may_link=True)
 
     def follow_moves(self, checkpoint: Mapping[str, Any], progress: Mapping[str, dict[str, Any]]) -> None:
         states = checkpoint.get("callbacks", {})
@@ -128,15 +138,14 @@ class KeptFiles:
     def _keep_spare(self, recorded: str, fit: int, *, may_link: bool) -> None:
         if (file := Path(self._paths.found(recorded))).is_file():
             (spare := self._spare_of(recorded, fit)).parent.mkdir(exist_ok=True)
-            (self._session.store.link if may_link else self._session.store.copy)(file, spare)
+            (self._session.store.link if may_link else self._session.store.copy)(file.resolve(), spare)
 
     def _spare_to_use(self, recorded: str) -> Path | None:
         is_there = self._journal.writers.get(recorded) == self._index and os.path.isfile(self._paths.found(recorded))
         return spare if not is_there and (spare := self._spare_of(recorded, self._index)).exists() else None
 
     def _spare_of(self, recorded: str, fit: int) -> Path:
-        name = f"{stage_name(fit)}-{zlib.crc32(os.fsencode(recorded)):08x}.ckpt"
-        return self._session.checkpoints / _SPARES / name
+        return spare_of(recorded, stage_name(fit), self._session.checkpoints)
 
     def _write(self) -> None:
         if self._writes:

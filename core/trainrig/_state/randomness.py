@@ -23,12 +23,12 @@ def derive(*parts: object) -> int:
 
 def seed_everything(seed: int) -> None:
     """Seed the host and every device."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+    seed_host(seed)
+    torch.manual_seed(torch.initial_seed())
 
 
 def seed_host(seed: int) -> None:
+    seed = max(seed, 0)  # A script that has set no seed records -1.
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)

@@ -197,7 +197,9 @@ def _client(scheme: str, name: str) -> "partial[Any]":
         if session.get_credentials() is None:
             raise ConfigError(f"s3://{name}: no key was found. Set {_KEYS['s3']}.")
         keys = Boto3CredentialProvider(session, ttl=timedelta(minutes=9))  # botocore renews one with 10 minutes left.
-        keys()
+        texts = [each for each in keys().values() if isinstance(each, str)]
+        if not all(re.fullmatch(r"[ -~]*", each) for each in texts):  # obstore would panic.
+            raise ConfigError(f"s3://{name}: a key or token has a line break or another odd character. Take that out.")
         client = session.client("s3").meta
     except (BotoCoreError, ClientError) as error:
         raise ConfigError(f"s3://{name}: {_gist(str(error))}.") from None

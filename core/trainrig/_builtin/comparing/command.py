@@ -15,7 +15,7 @@ from trainrig._builtin.comparing.table import show_table
 
 
 def runs(
-    work_dir: Annotated[Path, typer.Argument(help="Or the folder of one name.")] = Path("runs"),
+    work_dir: Annotated[str, typer.Argument(help="Or the folder of one name.")] = "runs",
     sort: Annotated[
         str | None, typer.Option(metavar="METRIC", help="The best first, or as in METRIC:max. A setting sorts upwards.")
     ] = None,

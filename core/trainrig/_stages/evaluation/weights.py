@@ -167,6 +167,7 @@ def _users_best(
         others = f", or a file of your ModelCheckpoint's: {listed(files)}" if files else ""
         raise ConfigError(f"{folder} has no best checkpoint: that needs checkpoint.monitor. Use last{others}.")
     ((file, best),) = found.items()
+    file = users_files.file_or_spare(file, own_state_in(last, last_file).stages[-1].name, last_file.parent)
     if not file.is_file():
         raise ConfigError(f"your ModelCheckpoint's best file, {file}, is gone. Give its new path as --checkpoint.")
     if file.suffix == ".ckpt":
