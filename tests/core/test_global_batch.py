@@ -3,12 +3,14 @@
 import os
 import signal
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from ranks import on_ranks
@@ -83,6 +85,38 @@ class Manual(Mean):
         self.optimizers().step()
 
 
+class Divides(pl.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(Numbered(), 8 // self.trainer.world_size, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(Numbered(4), 4)
+
+
+def decay(step, length):
+    return 1 - step / (length + 1)
+
+
+class Schedules(Mean):
+    """It works its schedule's length out for the processes that the run begins on."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+
+    def configure_optimizers(self):
+        optimizer, length = torch.optim.SGD(self.parameters(), 0.05), 24 // self.trainer.world_size
+        build = {
+            "closure": lambda: LambdaLR(optimizer, lambda step: decay(step, length)),
+            "partial": lambda: LambdaLR(optimizer, partial(decay, length=length)),
+        }.get(self.kind, lambda: CosineAnnealingLR(optimizer, length))
+        return [optimizer], [{"scheduler": build(), "interval": "step", "frequency": 1 + (self.kind == "frequency")}]
+
+
+def scheduled(kind):
+    return {"model": {"name": Schedules, "args": {"kind": kind}}, "optimizer": None, "schedulers": []}
+
+
 BASE = LIT | {
     "model": Mean,
     "data": {"train": Numbered, "val": Numbered(4), "batch_size": 4},
@@ -96,6 +130,11 @@ SCENARIOS = {
     "stages": {"stages": [{"max_epochs": 1}, {"max_epochs": 1, "accumulate": 2, "data": {"train": Numbered(48)}}]},
     "counted in batches": {"trainer": {"limit_train_batches": 5, "val_check_interval": 2}},
     "accumulation scheduler": {"callbacks": [GROWING], "data": {"train": Numbered(48)}},
+    "divided by hand": {
+        "data": {"train": None, "val": None, "batch_size": None, "module": Divides},
+        "stages": [{"max_epochs": 1}, {"max_epochs": 1}],
+    },
+    **{f"schedule by {kind}": scheduled(kind) for kind in ("closure", "partial", "state", "frequency")},
     "manual": {"model": Manual},
     "explicit": {"global_batch_size": 16, "max_epochs": 3},
     "own sampler": {"data": {"train": by_distributed_sampler}},

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,7 @@ class StageData:
         self._splits = Splits(hardware.world, is_exact=stage.keys.data.resume != "inexact")
         self._clock: Clock | None = None
         self._fewest = 1
+        self._is_divided = False
         self._step_at_epoch_start: int | None = None
         self._saved_states: Sequence[Mapping[str, Any]] | None = None
         self._lasting: list[object] | None = None
@@ -197,6 +199,10 @@ class StageData:
     def has_uneven_steps(self) -> bool:
         return self._world.size > 1 or bool(self.cut and self.cut.span)
 
+    @property
+    def pace(self) -> Fraction:
+        return self.cut.pace if self.cut else Fraction(1)
+
     def share(self, position: int) -> tuple[float, bool]:
         """The weight of this rank's training batch, and whether some rank's has been cut down to one sample."""
         feeds = self._feeds["train"]
@@ -304,7 +310,10 @@ class StageData:
 
     def _cut(self, size: object, *, can_rebatch: bool) -> Cut | None:
         if self.global_batch:
-            self.cut = self.global_batch.cut(size if type(size) is int else None, self._fewest if can_rebatch else None)
+            known, smallest = size if type(size) is int else None, self._fewest if can_rebatch else None
+            if self.cut is None:
+                self._is_divided = self.global_batch.is_divided(known)
+            self.cut = self.global_batch.cut(known, smallest, is_divided=self._is_divided)
         return self.cut
 
     def _refuse_for_turns(self, loader: Any) -> None:

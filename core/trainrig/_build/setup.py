@@ -83,6 +83,7 @@ class StageSetup:
         steps_before: int = 0,
         epochs_before: int = 0,
         first_processes: int | None = None,
+        first_size: int | None = None,
     ) -> None:
         """`forced` has Trainer arguments that win over the config's. `steps_before` are those of earlier stages."""
         self.objects, self.stage, self.run, self.hardware = objects, stage, run, objects.hardware
@@ -107,6 +108,7 @@ class StageSetup:
             first_processes=first_processes or self.sharers.size,
             processes=self.sharers.size,
             can_accumulate=self.module.automatic_optimization,
+            first_size=None if changes.batch_size or stage.keys.data.batch_size else first_size,
         )
         self.accumulate = self.global_batch.guess(changes.batch_size or stage.keys.data.batch_size)
         self.turns: Turns | None = None

@@ -106,6 +106,8 @@ class StageState:
     """The run's `id`, `created` and `seed`, which win over those in run.json."""
     built_as: State | None = None
     """The optimizers' settings as they were built."""
+    schedule_numbers: list[dict[str, float]] | None = None
+    """For each function that a LightningModule's schedulers follow, the numbers that it was built with."""
     branch: BranchNote | None = None
     """In a branch's first checkpoint, what is yet to be fitted to its config."""
     script: State | None = None

@@ -31,6 +31,8 @@ class GlobalBatch:
     """The number that the config's `batch_size` and `accumulate` are meant for."""
     processes: int
     can_accumulate: bool
+    first_size: int | None = None
+    """The loader's batch size on the first processes, where an earlier attempt has shown it."""
 
     @property
     def is_resized(self) -> bool:
@@ -41,9 +43,19 @@ class GlobalBatch:
         batches = self.asked // size if self.asked and size else self.accumulate * self.first_processes
         return max(batches // self.processes, 1) if self.can_accumulate else 1
 
-    def cut(self, size: int | None, smallest: int | None) -> Cut:
+    def is_divided(self, size: int | None) -> bool:
+        """Whether the user's code has come to this size as `batch_size // world_size`."""
+        return bool(self.first_size) and size != self.first_size and size == self._share_of_first_size()
+
+    def _share_of_first_size(self) -> int:
+        return (self.first_size or 0) * self.first_processes // self.processes
+
+    def cut(self, size: int | None, smallest: int | None, *, is_divided: bool = False) -> Cut:
         """`size` is the loader's. It can be lowered to `smallest`, or with None not be changed at all."""
-        total = self.asked or (size or 1) * self.accumulate * self.first_processes
+        meant = size or 1
+        if is_divided and self.first_size:  # A reloaded loader may have another size.
+            meant = self.first_size if self.is_divided(size) else meant * self.processes // self.first_processes or 1
+        total = self.asked or meant * self.accumulate * self.first_processes
         if not self.asked and not self.is_resized:
             return Cut(size, self.accumulate, size and total)
         if self.asked and size is None:
@@ -53,7 +65,7 @@ class GlobalBatch:
             )
         if (found := self._divided(total, size or 1, smallest, self.processes)) is None:
             raise self._indivisible(total, size, smallest)
-        first = self._divided(total, size or 1, smallest, self.first_processes) or found
+        first = self._divided(total, meant, smallest, self.first_processes) or found
         span = Fraction(found[1], 1 if self.asked else self.accumulate)
         return Cut(size and found[0], found[1], size and total, span, Fraction(found[1], first[1]))
 

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from trainrig._base.errors import RunFailed
 from trainrig._base.terminal import notice
 from trainrig._lightning.data import batch_limits, feeding, last_reload_epoch
 from trainrig._lightning.fillers import uneven_step
-from trainrig._lightning.schedulers import only_lightnings_schedulers
+from trainrig._lightning.schedulers import frequencies_at_pace, only_lightnings_schedulers
 from trainrig._lightning.trainer import ObservedTrainer
 
 
@@ -227,7 +227,9 @@ class EpochLoop(_TrainingEpochLoop):
 
     @override
     def _update_learning_rates(self, interval: str, update_plateau_schedulers: bool) -> None:
-        with only_lightnings_schedulers(self.trainer):
+        trainer, pace = self.trainer, self.trainer.stage_setup.data.pace
+        paced = frequencies_at_pace(trainer, self.batch_idx + 1, pace) if pace != 1 else nullcontext()
+        with only_lightnings_schedulers(trainer), paced:
             super()._update_learning_rates(interval, update_plateau_schedulers)
 
     @override

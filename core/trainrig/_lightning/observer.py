@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,6 +26,10 @@ class Data(Protocol):
 
     @property
     def has_uneven_steps(self) -> bool: ...
+
+    @property
+    def pace(self) -> Fraction:
+        """How many batches a process takes for each one that it took when the run began."""
 
     def attach(self, clock: Any, *, has_batch_norm: bool) -> None:
         """Before the feeds are made."""

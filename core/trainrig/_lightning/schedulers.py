@@ -1,11 +1,15 @@
 """Shows the config's schedulers in `trainer.lr_scheduler_configs`, where Lightning neither steps nor loads them."""
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from fractions import Fraction
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.types import LRSchedulerConfig
+
+from trainrig._lightning.patches import patched
 
 
 class EngineScheduler(LRSchedulerConfig):
@@ -17,6 +21,17 @@ class EngineScheduler(LRSchedulerConfig):
     def is_intact(self) -> bool:
         """False once a callback has put a scheduler of its own here, which is then Lightning's to step."""
         return self.scheduler is self._original
+
+
+@contextmanager
+def frequencies_at_pace(trainer: Trainer, batches: int, pace: Fraction) -> Iterator[None]:
+    """Lightning counts a step scheduler's `frequency` in the epoch's batches, which are now `pace` times as many."""
+    with ExitStack() as undo:
+        for each in trainer.lr_scheduler_configs:
+            if each.interval == "step":
+                is_due = math.ceil(batches / pace) % each.frequency == 0
+                undo.enter_context(patched(each, "frequency", 1 if is_due else batches + 1))
+        yield
 
 
 @contextmanager

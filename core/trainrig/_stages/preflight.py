@@ -19,18 +19,22 @@ from trainrig._build.setup import StageSetup, build_callbacks
 from trainrig._build.weights import start_from_file
 from trainrig._config.plan.plan import DEFAULT_EPOCHS, StagePlan
 from trainrig._config.plan.slots import Slot
+from trainrig._folder.record import StageRecord
 from trainrig._folder.scratch import scratch_folder
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned
 from trainrig._registry.contracts import RunInfo, StageChanges, stand_in
 from trainrig._stages.length import stage_length
 from trainrig._stages.monitor import require_direction
+from trainrig._stages.resume_point import first_batch_size
 from trainrig._stages.schedules import Schedules
 from trainrig._stages.trial import preparing_slots
 from trainrig._state.randomness import seeded
 
 
-def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo, first_processes: int) -> None:
+def preflight(
+    objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo, first_processes: int, records: list[StageRecord]
+) -> None:
     """The first stage shows its remaining faults as it starts. The later ones are rehearsed on a spare model."""
     problems = Problems()
     with scratch_folder() as folder:
@@ -46,7 +50,7 @@ def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo, fi
             elif objects.hardware.shards:
                 spare.renew_model()
             with problems.gathering():
-                _rehearse(spare, stage, run, first_processes)
+                _rehearse(spare, stage, run, first_processes, records)
     problems.raise_any()
 
 
@@ -99,7 +103,9 @@ def _is_core(slot: Slot) -> bool:
     return slot.component is not None and slot.component.target.startswith("trainrig.")
 
 
-def _rehearse(objects: RunObjects, stage: StagePlan, run: RunInfo, first_processes: int) -> None:
+def _rehearse(
+    objects: RunObjects, stage: StagePlan, run: RunInfo, first_processes: int, records: list[StageRecord]
+) -> None:
     def load_weights(module: LightningModule) -> None:
         if stage.weights:
             start_from_file(objects, stage, module)
@@ -119,6 +125,7 @@ def _rehearse(objects: RunObjects, stage: StagePlan, run: RunInfo, first_process
         loggers=loggers,
         forced=forced,
         first_processes=first_processes,
+        first_size=first_batch_size(objects.plan, stage, records, None),
     )
     setup.fit(_Rehearsal(setup))
 

@@ -37,6 +37,7 @@ from trainrig._stages.recovery import rebuilt_record, trust_checkpoint
 
 _LENGTH = re.compile(r"number of stages|(stages\[\d+]\.)?max_(steps|epochs)")
 _MODE = re.compile(r"(stages\[\d+]\.)?(checkpoint|(callbacks|schedulers)\[\d+]\.args)\.mode")
+_SIZES = ("batch_size", "accumulate")
 _progress = attrgetter("id", "status", "saved_step")
 
 
@@ -122,6 +123,20 @@ def hardware_facts(hardware: Hardware) -> dict[str, Any]:
     facts = {"accelerator": hardware.device.name, "processes": hardware.world.size, "torch": str(torch.__version__)}
     facts |= {"takes_turns": True} if hardware.takes_turns else {}
     return facts | ({"threads": torch.get_num_threads()} if hardware.device.name == "cpu" else {})
+
+
+def first_batch_size(plan: Plan, stage: StagePlan, records: list[StageRecord], saved: StageState | None) -> int | None:
+    """What the stage's loader had on the processes that the run began on, as far as stages with its data have shown."""
+    if saved and saved.branch and saved.branch.restarts_data:
+        return None
+    if stage.keys.trainer.get("reload_dataloaders_every_n_epochs") and not (saved and saved.position):
+        return None  # The next epoch's loader may have another size on purpose.
+    for each, record in reversed(list(zip(plan.stages[: stage.index + 1], records, strict=False))):
+        is_own_size = not each.keys.global_batch_size and not any((record.changes or {}).get(x) for x in _SIZES)
+        is_alike = is_own_size and repr(each.keys.data) == repr(stage.keys.data)
+        if is_alike and record.global_batch_size and record.first_processes:
+            return record.global_batch_size // (each.keys.accumulate * record.first_processes)
+    return None
 
 
 def is_length(change: Change) -> bool:

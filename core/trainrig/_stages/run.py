@@ -37,7 +37,7 @@ from trainrig._stages.monitor import known_modes
 from trainrig._stages.preflight import preflight
 from trainrig._stages.process_state import process_state_kept
 from trainrig._stages.reporting.summary import summarise
-from trainrig._stages.resume_point import ResumePoint, find_resume_point, new_record
+from trainrig._stages.resume_point import ResumePoint, find_resume_point, first_batch_size, new_record
 from trainrig._stages.run_folder import open_folder, report_finished, run_info
 from trainrig._stages.session import Session, open_session
 from trainrig._stages.stage import TrainingStage
@@ -80,7 +80,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
         run, stages = run_info(plan, hardware, point.record, Path(), "train"), plan.stages[point.stage :]
         latest = next((each for each in reversed(point.record.stages) if each.steps), point.record.stages[0])
         first_processes = latest.first_processes or hardware.sharers.size
-        preflight(objects, stages, run, first_processes)
+        preflight(objects, stages, run, first_processes, point.record.stages)
         mention_tensor_cores(plan, hardware)
 
         opened = world.on_rank_zero(lambda: open_folder(objects, point, request, held))
@@ -199,6 +199,7 @@ def _train_stage(
         steps_before=counters.steps_before,
         epochs_before=counters.epochs_before,
         first_processes=first_processes,
+        first_size=first_batch_size(objects.plan, plan, records, start.resumed),
     )
     start.take_over(setup.module, setup.trainer)
     session.record.trainer = setup.trainer

@@ -382,6 +382,7 @@ class TrainingStage(Observer, Client):
             Part("optimized", lambda: optimized_names(trainer)),
             Part("tuned", lambda: tuned_values(trainer)),
             Part("built_as", lambda: self._built_as),
+            Part("schedule_numbers", self.own_schedules.numbers),
             Part("length", self._length.state_dict),
             Part("callbacks_before_closing", self._before_closing.state_dict),
             Part("end_reason", self.stopping.state_dict, self.stopping.load_state_dict, early),
@@ -416,7 +417,11 @@ class TrainingStage(Observer, Client):
         saved, weights, self._training_weights = self.start.resumed, self._training_weights, {}
         assert saved is not None
         restore_training_weights(self.trainer.optimizers, self.setup.module, weights)
-        if self._length.may_differ_from(saved):
+        is_as_long = saved.length and saved.length["limits"] == self._length.limits and not self.changed_lengths()
+        is_resized = self.setup.global_batch.is_resized or len(saved.ranks) != self.setup.world.size
+        if is_resized and is_as_long and not (self.branch and self.branch.replays_schedules):
+            self.own_schedules.keep_numbers(saved.schedule_numbers or [])
+        elif self._length.may_differ_from(saved):
             self.own_schedules.stretch()
         if self.branch and self.branch.replays_schedules:
             self.schedules.play_again(saved)

@@ -1,7 +1,9 @@
 """A LightningModule's own schedulers, whose saved state would silently undo a change of the stage's length."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
+from types import CellType, FunctionType
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -31,10 +33,12 @@ class OwnSchedules:
         self._built: list[Any] = []
         self._fresh: list[tuple[list[Any], Snapshot]] = []
         """For each optimizer, its schedulers other than plateaus, and how they were built."""
+        self._numbers: list[dict[str, float]] = []
 
     def note_fresh(self) -> None:
         """Call it once `configure_optimizers` has built them, for the length that the stage has now."""
         self._built, self._fresh = [config.scheduler for config in self._trainer.lr_scheduler_configs], []
+        self._numbers = [_numbers_in(function) for each in self._built for function in _functions_of(each)]
         for optimizer in self._trainer.optimizers:
             if schedulers := [each for each in self._of(optimizer) if not isinstance(each, ReduceLROnPlateau)]:
                 self._fresh.append((schedulers, Snapshot.of(schedulers)))
@@ -43,6 +47,23 @@ class OwnSchedules:
         for config in self._trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, ReduceLROnPlateau):
                 record_cuts(config.scheduler, partial(self._clock, config.interval), self._counts)
+
+    def numbers(self) -> list[dict[str, float]]:
+        """Those that the schedulers' functions were built with. A LambdaLR's length is among them, and in no state."""
+        return self._numbers
+
+    def keep_numbers(self, saved: list[dict[str, float]]) -> None:
+        """For the same steps on other processes, where a length that was computed from `world_size` would be off."""
+        functions = [function for each in self._built for function in _functions_of(each)]
+        if [each.keys() for each in saved] != [each.keys() for each in self._numbers]:
+            return
+        for function, now, before in zip(functions, self._numbers, saved, strict=True):
+            for name in (name for name in before if before[name] != now[name]):
+                if isinstance(function, partial):
+                    function.keywords[name] = before[name]
+                else:
+                    _cells_of(function)[name].cell_contents = before[name]
+        self._numbers = saved
 
     def stretch(self) -> None:
         """Call it after their saved state is loaded. Those that do not depend on the length stay as they are."""
@@ -109,6 +130,25 @@ def _with_added_groups(state: Any, saved: Any, known: int) -> Any:
         own = [_with_added_groups(item, other, known) for item, other in zip(state, saved, strict=False)]
         return own + (saved[known:] if len(state) == known else [])
     return state
+
+
+def _functions_of(scheduler: Any) -> list[Any]:
+    inner = [function for each in getattr(scheduler, "_schedulers", ()) for function in _functions_of(each)]
+    return [*getattr(scheduler, "lr_lambdas", ()), *inner]
+
+
+def _cells_of(function: Any) -> dict[str, CellType]:
+    if not isinstance(function, FunctionType):
+        return {}
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _numbers_in(function: Any) -> dict[str, float]:
+    values = dict(function.keywords) if isinstance(function, partial) else {}
+    for name, cell in _cells_of(function).items():
+        with suppress(ValueError):  # The variable was never assigned.
+            values[name] = cell.cell_contents
+    return {name: value for name, value in values.items() if type(value) in (int, float)}
 
 
 def _take_new_lengths(schedulers: list[Any], fresh: Snapshot, saved: Snapshot, obstacle: CannotReplay) -> None:
