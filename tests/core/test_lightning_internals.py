@@ -192,6 +192,14 @@ def test_an_untested_lightning_gets_a_notice_and_the_same_weights_without_the_fa
     assert Kinds.seen == ("trainrig._lightning.speed", "trainrig._lightning.loops")
 
 
+@pytest.mark.parametrize("base", [pl.Callback, pl.LightningModule])
+def test_an_empty_hook_is_skipped_only_while_nobody_has_patched_it(monkeypatch, base):
+    seen = []
+    monkeypatch.setattr(base, "on_train_batch_end", lambda *given: seen.append(given[-1]))
+    train(LIT, {"callbacks": [pl.Callback()]}, "max_epochs=1")
+    assert set(seen) == set(range(5))
+
+
 @pytest.mark.parametrize("hook", ["before_zero_grad", "before_backward", "after_backward", "before_optimizer_step"])
 def test_a_step_that_nobody_watches_is_the_same_as_one_that_is_watched(hook):
     seen = []

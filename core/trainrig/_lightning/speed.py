@@ -13,26 +13,24 @@ from lightning.pytorch.loops.progress import _BaseProgress
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
-from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import move_data_to_device
 from typing_extensions import override
 
 from trainrig._lightning.loops import AutomaticOptimization, EpochLoop
 from trainrig._lightning.results import LoggerConnector
 from trainrig._lightning.schedulers import EngineScheduler
+from trainrig._lightning.shortcuts import WITHIN_STEP
 from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._lightning.version import is_tested
 from trainrig._registry.contracts import FinishesGradients
 
-_WITHIN_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
-_OF_MODULE = (*_WITHIN_STEP, "backward", "optimizer_step", "configure_gradient_clipping", "clip_gradients")
+_OF_MODULE = (*WITHIN_STEP, "backward", "optimizer_step", "configure_gradient_clipping", "clip_gradients")
 _OF_STRATEGY = ("backward", "pre_backward", "post_backward", "optimizer_step")
 
 
 def speed_up(trainer: ObservedTrainer) -> None:
     if not is_tested():
         return
-    trainer.__class__ = _Trainer
     trainer.epoch_loop.__class__ = _EpochLoop
     trainer._logger_connector.__class__ = _LoggerConnector
     trainer.epoch_loop.automatic_optimization.output_result_cls = _StepResult
@@ -80,18 +78,6 @@ def _keeps_stock(thing: object, base: type, hooks: Sequence[str]) -> bool:
     return True
 
 
-class _Trainer(ObservedTrainer):
-    @property
-    @override
-    def training(self) -> bool:
-        return self.state.stage is RunningStage.TRAINING  # Asked many times a step; `==` compares text.
-
-    @training.setter
-    def training(self, value: bool) -> None:
-        if value or self.training:
-            self.state.stage = RunningStage.TRAINING if value else None
-
-
 class _EpochLoop(EpochLoop):
     @override
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
@@ -109,7 +95,7 @@ class _AutomaticOptimization(AutomaticOptimization):
     def run(self, optimizer: Any, batch_idx: int, kwargs: Any) -> Any:
         module, callbacks = self.trainer.lightning_module, vars(self.trainer)["callbacks"]
         self._is_unwatched = _keeps_stock(module, LightningModule, _OF_MODULE) and all(
-            _keeps_stock(each, Callback, _WITHIN_STEP) for each in callbacks
+            _keeps_stock(each, Callback, WITHIN_STEP) for each in callbacks
         )
         return super().run(optimizer, batch_idx, kwargs)
 
@@ -219,13 +205,6 @@ class _StepResult(ClosureResult):
 
 class _LeanModule(LightningModule):
     """The base of a module of our own, which is known to have no hooks for moving batches."""
-
-    @override
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_current_fx_name":  # Set twice for each hook, and nn.Module's way of doing it is slow.
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
 
     @override
     def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
