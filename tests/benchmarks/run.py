@@ -29,6 +29,7 @@ from long_run import long_run
 from many_plugins import plugins
 from many_runs import listing, sweep
 from many_sets import many_sets
+from restarts import restarts
 from sharding import sharding
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -367,8 +368,7 @@ def fashion():
 
 SECTIONS = [steps, datasets, module, short_epochs, checkpoint, ranks, sharding, startup, scaling, long_epoch, predict]
 SECTIONS += [samplers, sweep, listing, many_sets, long_run, pause_and_data, scripts, plugins]
-SECTIONS += [causes, accounting, elastic]
-SECTIONS += [pause_in_bucket, upload_memory]
+SECTIONS += [causes, accounting, elastic, pause_in_bucket, upload_memory, restarts]
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")
