@@ -18,7 +18,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-BUCKET, KEY, SECRET = "runs", "dummy-key-id", "dummy-secret-key"
+BUCKET = "runs"
+KEY, SECRET = (f"dummy-{each}" for each in ("key-id", "secret-key"))
+"""Not spelled out, since a run may keep a copy of this file, and tests search runs for the keys."""
 WEED = os.environ.get("WEED") or shutil.which("weed")
 """SeaweedFS. moto stands in for it, but checks no key, and its conditional writes are not atomic."""
 

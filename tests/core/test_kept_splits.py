@@ -11,12 +11,15 @@ from support import train
 from trainrig import ConfigError, Run
 
 SEEN = {}
+UNSEEDED = []
+"""Stands for chance, which would now and then draw a test set that hardly overlaps the training set."""
 TWO_STAGES = {"stages": [{"name": "one"}, {"name": "two"}]}
 
 
 @pytest.fixture(autouse=True)
 def _nothing_seen():
     SEEN.clear()
+    UNSEEDED[:] = range(100, 200)
 
 
 def taken():
@@ -78,7 +81,7 @@ class Data(Loaders, pl.LightningDataModule):
         self.kind, self.seed = kind, seed
 
     def setup(self, stage):
-        parts = np.split(np.random.default_rng(self.seed).permutation(60), 3)
+        parts = np.split(np.random.default_rng(UNSEEDED.pop() if self.seed is None else self.seed).permutation(60), 3)
         if self.kind == "copies":
             parts = [TensorDataset(torch.tensor(each)) for each in parts]
         elif self.kind == "noise":

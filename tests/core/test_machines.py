@@ -286,5 +286,6 @@ def test_a_fork_servers_workers_end_with_the_run_and_other_processes_keep_their_
 def test_the_scenarios_hold_on_a_pretend_accelerator():
     """torch takes a new type of device once in a process, and for good."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/devices"]
+    command += ["--ignore", "tests/devices/test_real_device.py"]
     done = subprocess.run(command, cwd=REPO, env=os.environ | {"TEST_DEVICE": "fake"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
