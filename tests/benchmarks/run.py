@@ -230,8 +230,12 @@ def long_epoch():
     table("The same: peak memory above the imports", memory, "MB", 1e-6, ["randperm"])
 
 
-def predict():
-    for form in ("csv", "jsonl", "npy", "csv with ids and probabilities", "parquet with ids and probabilities"):
+def predict_with_ids():
+    predict(("csv with ids and probabilities", "parquet with ids and probabilities"))
+
+
+def predict(forms=("csv", "jsonl", "npy")):
+    for form in forms:
         memory = {}
 
         def measure(name, rows, form=form, memory=memory):
@@ -368,7 +372,7 @@ def fashion():
 
 SECTIONS = [steps, datasets, module, short_epochs, checkpoint, ranks, sharding, startup, scaling, long_epoch, predict]
 SECTIONS += [samplers, sweep, listing, many_sets, long_run, pause_and_data, scripts, plugins]
-SECTIONS += [causes, accounting, elastic, pause_in_bucket, upload_memory, restarts]
+SECTIONS += [causes, accounting, elastic, pause_in_bucket, upload_memory, restarts, predict_with_ids]
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")
