@@ -15,7 +15,7 @@ from trainrig._registry.contracts import FinishesGradients
 @contextmanager
 def timed(trainer: Trainer, stopwatch: Stopwatch) -> Iterator[None]:
     """Around the fit. A step's logging counts as compute, since that is where the host waits for a device."""
-    epoch, switch = trainer.fit_loop.epoch_loop, stopwatch.switch
+    epoch = trainer.fit_loop.epoch_loop
 
     def start_batches(stock: Callable[[Any], None], fetcher: Any) -> None:
         """The fetcher gets its hooks anew in each epoch, and goes with the fit. Intercepting them would cost more."""
@@ -24,12 +24,8 @@ def timed(trainer: Trainer, stopwatch: Stopwatch) -> Iterator[None]:
         fetcher._stop_profiler = partial(_after_fetch, fetcher._stop_profiler, stopwatch)
 
     def during(cause: str, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
-        before = stopwatch.cause
-        switch(cause)
-        try:
+        with stopwatch.during(cause):
             return stock(*given, **named)
-        finally:
-            switch(before)
 
     handlers: list[tuple[object, str, Callable[..., Any]]] = [
         (epoch, "run", partial(during, "data")),  # It begins by starting the loaders.
