@@ -239,6 +239,18 @@ def test_the_loss_and_the_outputs_tell_the_probabilities(last, loss, activation)
         torch.testing.assert_close(run.predict(probabilities=True), activation(run.load_model()[0](X)))
 
 
+class SquashesInEval(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if self.training else super().forward(x).sigmoid()
+
+
+def test_a_sigmoid_that_only_the_loss_implies_is_not_applied_to_what_may_be_probabilities():
+    run = plain(lambda: SquashesInEval(6, 3), "torch.nn:BCEWithLogitsLoss", rows=with_soft_targets)
+    with pytest.raises(ConfigError, match=r"between 0 and 1 already.*--activation sigmoid"):
+        run.predict(probabilities=True)
+    torch.testing.assert_close(run.predict(probabilities="sigmoid"), run.load_model()(X).sigmoid())
+
+
 def test_the_classes_of_a_cross_entropy_are_the_second_dimension():
     rows = [each | {"target": torch.tensor([0, 1])} for each in samples()]
     run = plain(lambda: nn.Sequential(nn.Linear(6, 6), nn.Unflatten(1, (3, 2))), rows=lambda: rows)

@@ -59,10 +59,13 @@ class Probabilities:
                 "output). If they are probabilities already, or no scores of classes, leave this out."
             )
         if are_all and are_shares and count >= _ENOUGH_TO_DOUBT:
-            notice(
+            doubt = (
                 f"--probabilities applies a sigmoid, but all {count:,} outputs lie between 0 and 1 already. If the "
                 "model applies one itself, in predict_step or in eval mode, predict again without this."
             )
+            if not self._given:
+                raise ConfigError(f"{doubt} If they are logits, add --activation sigmoid.")
+            notice(doubt)
         return lambda scores: self._converted(scores, activation)
 
     def _is_one(self, shares: torch.Tensor, dtype: torch.dtype) -> bool:
