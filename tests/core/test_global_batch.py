@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from ranks import on_ranks
 from support import LIT, PLAIN, checkpoint, record, series, train, weights, zoo
 from trainrig import ConfigError, Engine, Interrupted, Run
+from zoo import Lit
 
 
 class Numbered(Dataset):
@@ -254,3 +255,27 @@ def test_what_a_resume_and_a_branch_may_do_with_the_global_batch():
     with pytest.raises(ConfigError, match="global_batch_size: not set -> 4"):
         train(BASE, "global_batch_size=4", resume=True)
     assert series(train(BASE, "global_batch_size=8", resume=True), "step")[-1] == 12
+
+
+class Correlates(Lit):
+    def __init__(self):
+        super().__init__()
+        self.correlation = torchmetrics.PearsonCorrCoef()
+
+    def training_step(self, batch, batch_idx):
+        self.correlation.update(batch[0][:, 0], batch[0][:, 1])
+        return super().training_step(batch, batch_idx)
+
+
+CORRELATING = [LIT, {"model": f"{__file__}:Correlates", "max_steps": 1, "data": {"batch_size": 4}}]
+
+
+def correlate():
+    train(*CORRELATING)
+
+
+def test_a_metric_that_would_lose_a_ranks_samples_stops_the_resume():
+    on_ranks(2, correlate)
+    with pytest.raises(ConfigError, match="PearsonCorrCoef has samples on 2 ranks"):
+        train(*CORRELATING, "max_steps=2", resume=True)
+    assert record(train(*CORRELATING, "max_steps=2", "data.resume=inexact", resume=True))["step"] == 2

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
-from trainrig._base.terminal import notice
+from trainrig._base.errors import ConfigError
 from trainrig._ranks.world import World
 
 
@@ -33,14 +33,18 @@ def set_metric_state(metric: Metric, saved: dict[str, Any]) -> None:
     metric._update_count, metric._computed = saved["updates"], None
 
 
-def take_over_states(metric: Metric, ranks: Sequence[dict[str, Any]], world: World) -> None:
+def take_over_states(metric: Metric, ranks: Sequence[dict[str, Any]], world: World, *, is_exact: bool) -> None:
     """After a resume on other processes. Rank 0 gets all that the ranks had, so that each sample counts once."""
     reductions, states = metric._reductions, [each["states"] for each in ranks]
     lists = {name for name, each in states[0].items() if isinstance(each, list)}
     kinds = {reduce for name, reduce in reductions.items() if name not in lists}
     if not kinds <= {dim_zero_sum, dim_zero_max, dim_zero_min, dim_zero_cat}:  # Only its own `compute` can join them.
-        if len(ranks) > world.size:
-            notice(f"{type(metric).__name__} cannot join the ranks' states, so it lacks some samples until its reset.")
+        if len(ranks) > world.size and is_exact:
+            raise ConfigError(
+                f"{type(metric).__name__} has samples on {len(ranks)} ranks, and its states cannot be joined, so on "
+                f"{world.size} it would lack some until its reset. Resume on {len(ranks)} or more processes. If that "
+                "value does not matter, set data.resume: inexact."
+            )
         if world.rank < len(ranks):
             set_metric_state(metric, ranks[world.rank])
     elif world.is_rank_zero or (not lists and kinds <= {dim_zero_max, dim_zero_min}):

@@ -110,6 +110,7 @@ class TrainingStage(Observer, Client):
             watch=objects.watch,
             stopwatch=self.session.attempt.stopwatch,
             takes_turns=hardware.takes_turns,
+            is_exact=self.plan.keys.data.resume != "inexact",
         )
         saved = self.start.saved_fit(setup.module, self._fitted)
         if saved and self.branch:

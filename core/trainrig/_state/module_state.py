@@ -132,12 +132,14 @@ def restore_metrics(modules: Mapping[str, nn.Module], state: Mapping[str, Any]) 
             set_metric_state(module, saved[uncompiled_name(path)])
 
 
-def take_over_metrics(modules: Mapping[str, nn.Module], ranks: Sequence[Mapping[str, Any]], world: World) -> None:
+def take_over_metrics(
+    modules: Mapping[str, nn.Module], ranks: Sequence[Mapping[str, Any]], world: World, *, is_exact: bool
+) -> None:
     saved = [{uncompiled_name(path): each for path, each in state["metrics"].items()} for state in ranks]
     for path, module in modules.items():
         name = uncompiled_name(path)
         if isinstance(module, Metric) and (states := [each[name] for each in saved if name in each]):
-            take_over_states(module, states, world)
+            take_over_states(module, states, world, is_exact=is_exact)
 
 
 def restore_gradients(module: LightningModule, state: Mapping[str, Any]) -> None:

@@ -114,6 +114,8 @@ class Fit:
     stopwatch: Stopwatch
     loggers: Sequence[object] = ()
     """Those whose attributes are saved, since a library may keep its history there."""
+    is_exact: bool = True
+    """Whether a resume that would lose samples must stop."""
     saves_only_to_resume: bool = False
     """Whether the user loads models from other files than ours, so that what ours leave out needs no mention."""
     takes_turns: bool = False

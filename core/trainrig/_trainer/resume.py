@@ -205,7 +205,7 @@ class Resume:
             module_state.restore_metrics(modules, state)
         else:
             ranks = [module_state.latest(x.module) if self._fit.held else x.module for x in self._saved.state.ranks]
-            module_state.take_over_metrics(modules, ranks, self._objects.world)
+            module_state.take_over_metrics(modules, ranks, self._objects.world, is_exact=self._objects.is_exact)
 
     def sums(self, sums: Mapping[str, Any]) -> None:
         self._fit.loops.restore_running_sums({} if self._fit.held else sums)
