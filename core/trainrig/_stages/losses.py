@@ -29,7 +29,7 @@ class _Unread(NamedTuple):
 
 class Losses:
     def __init__(self, setup: StageSetup, report: NanReport) -> None:
-        self._trainer, self._module, self._report = setup.trainer, setup.module, report
+        self._trainer, self._module, self.report = setup.trainer, setup.module, report
         self._weights = setup.step_weights
         per_step = 1 if self._weights else setup.accumulate
         self._recent: deque[float] = deque(maxlen=setup.trainer.log_every_n_steps * per_step or _MOST_UNREAD)
@@ -82,7 +82,7 @@ class Losses:
             skip = " To drop such steps, set on_nan: skip or return None from training_step."
             raise RunFailed(
                 f"the loss is {'NaN' if math.isnan(value) else 'infinite'} at step {step}{series}. "
-                f"{self._report.explain(position)} No checkpoint was replaced. Mend the samples, or lower the learning "
+                f"{self.report.explain(position)} No checkpoint was replaced. Mend the samples, or lower the learning "
                 f"rate.{skip if self._module.automatic_optimization else ''} If your code deals with such a loss, set "
                 "on_nan: ignore."
             )

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from PIL import Image
 from typing_extensions import override
 
@@ -17,7 +16,7 @@ from trainrig._base.terminal import notice
 from trainrig._build.modes import TRAINING_WEIGHTS, restore_training_weights, switchable
 from trainrig._build.monitors import check_after_sanity
 from trainrig._build.setup import StageSetup
-from trainrig._checkpoints.state import BranchNote, StageState
+from trainrig._checkpoints.state import BranchNote
 from trainrig._data.pool import WorkersLost
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.timing import timed
@@ -27,25 +26,21 @@ from trainrig._stages.branch_optimizers import has_regrouped_ties
 from trainrig._stages.checkpointer import Checkpointer
 from trainrig._stages.closing import CallbacksBeforeClosing
 from trainrig._stages.initial_settings import InitialOptimizerSettings
-from trainrig._stages.length import Counters, Length, is_in_batch_norm_epoch, stage_length
+from trainrig._stages.length import Counters, Length, stage_length
 from trainrig._stages.losses import Losses, SkippedSteps
 from trainrig._stages.nan_report import NanReport
 from trainrig._stages.reporting.progress import Progress, is_wanted
 from trainrig._stages.reporting.sizes import show_sizes
+from trainrig._stages.requests import stage_control
 from trainrig._stages.resume_point import is_below_limits
 from trainrig._stages.schedules import Schedules
-from trainrig._stages.scored_weights import ScoredWeights, may_change_at_epoch_end
 from trainrig._stages.session import Session
-from trainrig._stages.spare_feeds import spare_feeds
 from trainrig._stages.stage_start import StageStart, optimized_names
 from trainrig._stages.step_metrics import StepMetrics
 from trainrig._stages.stopping import Stopping
 from trainrig._state.cudnn_dropout import has_cudnn_dropout, reseed_cudnn_dropout
-from trainrig._state.module_state import frozen_names
-from trainrig._trainer.control import Control, Controlled, Refused
 from trainrig._trainer.fit import ResumableFit
 from trainrig._trainer.parts import Client, Fit, Part, Phase
-from trainrig._trainer.save import unkept_state
 from trainrig._trainer.schedules.own_schedules import OwnSchedules
 
 
@@ -65,7 +60,6 @@ class TrainingStage(Observer, Client):
         self.step_metrics = StepMetrics(setup, self.losses)
         self.schedules = Schedules(trainer, self.plan, setup.run, setup.objects.plan.roots, setup.changes.lr_scale)
         self.own_schedules = OwnSchedules(trainer)
-        self.checkpointer = Checkpointer(session, setup, start.best)
         self.progress = Progress(self.plan.name, self._status)
         resumed = start.resumed
         self.branch = Branch(setup, resumed, resumed.branch) if resumed and resumed.branch else None
@@ -76,25 +70,15 @@ class TrainingStage(Observer, Client):
         self._validated_at = counters.steps
         self._closed_with: str | None = None
         self._has_row_on_every_rank = self._is_epoch_ending = self._reseeds_cudnn = False
-        self._scored: ScoredWeights | None = None
         self._tuners_off = ExitStack()
-        self._last_boundary: tuple[int, ...] | None = None
-        trainer.engine_checkpoints = self.checkpointer.view
-        trainer.uneven_length = self._uneven_length
         self._training_weights: Mapping[str, torch.Tensor] = {}
         self._before_closing = CallbacksBeforeClosing(trainer)
         self.fit = self._resumable_fit()
-        controlled = Controlled(
-            inbox=session.inbox,
-            record=session.record.current,
-            store=setup.objects.store,
-            checkpoints=session.run.folder / "checkpoints",
-            loggers=session.loggers,
-            step=lambda: counters.run_step,
-            save=self._save_on_request,
-            validating=partial(spare_feeds, setup),
+        self.checkpointer = Checkpointer(
+            session, setup, self.fit.save, counters, self.stopping, self.losses, start.best
         )
-        self.control = Control(self.fit, controlled)
+        trainer.engine_checkpoints, trainer.uneven_length = self.checkpointer.view, self._uneven_length
+        self.control = stage_control(session, setup, self.fit, counters, self.checkpointer)
 
     def _resumable_fit(self) -> ResumableFit:
         setup, objects, hardware = self.setup, self.setup.objects, self.setup.hardware
@@ -199,26 +183,16 @@ class TrainingStage(Observer, Client):
         is_repeatable = torch.are_deterministic_algorithms_enabled()  # Otherwise the cost would buy nothing.
         self._reseeds_cudnn = is_repeatable and has_cudnn_dropout(self.setup.module, self.setup.hardware.device)
         self.schedules.start()
-        self._note_batches()
+        session.record.note_batches(self.setup)
         session.record.stage_started(self.plan.index, self._length.steps)
         if self.counters.run_step == 0 and not self.setup.hardware.shards:  # Rank 0 cannot run the model alone.
             session.loggers.log_graph(self.setup.module)
         session.attempt.training_started(lambda: self.counters.run_step)
         session.signals.defer()
-        self.setup.data.workers.has_unsaved_steps = self._has_unsaved_steps
-        self.setup.data.workers.save_if_at_boundary = self._save_if_at_boundary
+        self.setup.data.workers.has_unsaved_steps = self.checkpointer.has_unsaved_steps
+        self.setup.data.workers.save_if_at_boundary = self.checkpointer.save_if_at_boundary
         if is_wanted(self.setup):
             self.progress.show(self._length.steps, self.counters.steps)
-
-    def _note_batches(self) -> None:
-        setup, record, cut = self.setup, self.session.record.current.stages[self.plan.index], self.setup.data.cut
-        record.batch_size, record.accumulate = setup.batch_size, setup.accumulate
-        record.global_batch_size = cut.global_batch_size if cut else None
-        record.first_processes = setup.global_batch.first_processes
-        if cut and cut.span and not setup.turns:
-            what = f"{cut.global_batch_size} samples" if cut.batch_size else "kept"
-            size = f" of {cut.batch_size}" if cut.batch_size else ""
-            notice(f"The global batch is {what}: {cut.accumulate} batch(es){size} on {setup.world.size} process(es).")
 
     # An epoch.
 
@@ -229,7 +203,7 @@ class TrainingStage(Observer, Client):
     @override
     def before_batches(self) -> None:
         self.counters.epochs_begun = self.trainer.current_epoch + 1
-        self._note_batches()  # A reloaded loader may have another batch size.
+        self.session.record.note_batches(self.setup)  # A reloaded loader may have another batch size.
         self.nan_report.begin_batches(self.trainer.epoch_loop.batch_idx + 1)
         self._begin_step()
 
@@ -293,19 +267,14 @@ class TrainingStage(Observer, Client):
         else:
             self._closed_with = "a validation"
             self._before_closing.after_validation()
-        self.checkpointer.after_validation()
-        if not stepped and self.checkpointer.has_top_score:  # By the next boundary, the weights will differ.
-            self._save(resumable=False)
-        elif self._is_epoch_ending:
-            self._keep_scored_weights()
+        self.checkpointer.after_validation(stepped=stepped, is_epoch_ending=self._is_epoch_ending)
         self.step_metrics.note_scores()
         self.progress.update(self.counters.steps, validated=True)
 
     @override
     def step_done(self) -> None:
         self._write_row(is_expected=self._has_row_on_every_rank)
-        self._save_if_due(ends_epoch=False)
-        self._last_boundary = self._loop_counters()
+        self._at_boundary(ends_epoch=False)
         self._begin_step()
 
     @override
@@ -320,7 +289,7 @@ class TrainingStage(Observer, Client):
         self.nan_report.end_batches()
         self.session.loggers.step = self.counters.run_step
         self._is_epoch_ending = True
-        self._keep_scored_weights()
+        self.checkpointer.keep_scored_weights()
 
     @override
     def epoch_done(self) -> None:
@@ -332,8 +301,8 @@ class TrainingStage(Observer, Client):
         if not self.trainer.epoch_loop.was_cut_short:
             self.schedules.end_epoch()
         self.checkpointer.after_epoch()
-        self._save_if_due(ends_epoch=True)
-        self._is_epoch_ending, self._scored = False, None
+        self._at_boundary(ends_epoch=True)
+        self._is_epoch_ending = False
 
     # After the last step.
 
@@ -354,7 +323,7 @@ class TrainingStage(Observer, Client):
     def training_done(self) -> None:
         self._write_row()
         if self.session.record.saved_end(self.plan.index) != self.stopping.ended_by():
-            self._save(done=True)
+            self.checkpointer.save(done=True)
         self.checkpointer.wait()
         self.session.record.write()
         self.checkpointer.remove_strays()
@@ -487,17 +456,10 @@ class TrainingStage(Observer, Client):
             except Exception as trouble:  # The first error matters more.
                 notice(f"The metrics of step {step} could not be logged: {trouble}")
 
-    def _save_if_due(self, *, ends_epoch: bool) -> None:
-        if self.stopping.wants_checkpoint or self.checkpointer.is_due(self.counters.run_step, ends_epoch=ends_epoch):
-            is_over = self.trainer.is_over
-            # An `on_train_end` may change the weights, as weight averaging does; then the stage is saved again.
-            holders = (self.setup.module, *self.trainer.callbacks)
-            is_done = is_over and not any(is_overridden("on_train_end", each) for each in holders)
-            resumable = not is_in_batch_norm_epoch(self.setup, self.counters)
-            is_asked_for = self.stopping.wants_checkpoint or not ends_epoch
-            is_routine = resumable and not is_asked_for and self.checkpointer.is_routine(self.counters.run_step)
-            self._save(resumable=resumable, done=is_done, is_routine=is_routine)
+    def _at_boundary(self, *, ends_epoch: bool) -> None:
+        """Save if that is due, answer requests, and leave if the run must stop."""
         stopping, session = self.stopping, self.session
+        self.checkpointer.save_if_due(ends_epoch=ends_epoch)
         is_asked, stopping.has_requests = stopping.has_requests, False
         if self.control.attend(is_asked=is_asked, is_leaving=bool(stopping.signal)):
             session.signals.leaving()
@@ -505,75 +467,7 @@ class TrainingStage(Observer, Client):
         if (stopping.signal or stopping.has_lost_workers) and not self.trainer.is_over:
             self.checkpointer.wait()
             raise session.interruption(stopping.signal) if stopping.signal else WorkersLost(stopping.worker_loss())
-        self.checkpointer.pass_boundary()
-
-    def _save_on_request(self, goes_on: bool) -> None:
-        self.checkpointer.wait()
-        is_saved = self.setup.world.broadcast(self.session.record.current.saved_step) == self.counters.run_step
-        if not is_saved and not is_in_batch_norm_epoch(self.setup, self.counters):
-            with self._saving() as checkpoint:
-                destination = self.checkpointer.unranked(self.counters.run_step)
-                if (error := unkept_state(self._completed(checkpoint, resumable=True, done=False))) and goes_on:
-                    raise Refused(f"{str(error).partition('. ')[0]}, so a resume would give another result.")
-                self.checkpointer.write(checkpoint, destination, self.nan_report.explain_weights(), is_routine=False)
-            self.checkpointer.wait()
-        self.session.record.write()
-
-    def _loop_counters(self) -> tuple[int, ...]:
-        return self.trainer.current_epoch, self.trainer.position, self.trainer.epoch_loop.batch_idx
-
-    def _has_unsaved_steps(self) -> bool:
-        return self.counters.run_step > self.session.record.current.saved_step and not self.trainer.is_in_nested_run
-
-    def _save_if_at_boundary(self) -> None:
-        """The next batch cannot be had. If nothing has happened since the last step, one process can still save."""
-        self.checkpointer.wait()
-        if self._loop_counters() == self._last_boundary and self.setup.world.size == 1 and self._has_unsaved_steps():
-            self.session.loggers.step = self.counters.run_step
-            self._save(resumable=not is_in_batch_norm_epoch(self.setup, self.counters))
-
-    @contextmanager
-    def _saving(self) -> Iterator[dict[str, Any]]:
-        with (
-            self.session.attempt.stopwatch.during("checkpoint"),
-            self.trainer.profiler.profile("checkpoints"),
-            self.session.signals.saving(),
-            self.setup.saving() as more,
-        ):
-            self.losses.settle()
-            yield self.fit.save.lightnings_checkpoint() | more
-
-    def _save(self, *, resumable: bool = True, done: bool = False, is_routine: bool = False) -> None:
-        with self._saving() as checkpoint:
-            scored, self._scored = self._scored, None
-            if scored and self.setup.world.all_reduce_max(scored.differ_from(checkpoint))[0]:
-                self._write(checkpoint | scored.entries, resumable=False, done=False, is_routine=False)
-            self._write(checkpoint, resumable=resumable, done=done, is_routine=is_routine)
-
-    def _completed(self, checkpoint: dict[str, Any], *, resumable: bool, done: bool) -> StageState:
-        is_ended = done and not self.checkpointer.has_only_nan_scores  # A resume must fail again.
-        ended_by = self.stopping.ended_by() if is_ended else None
-        self.counters.optimizer_steps = self.trainer.global_step
-        self.session.record.stage_reached(self.plan.index, self.counters, ended_by)
-        gather = partial(self.checkpointer.gather_if_ranks_agree, step=self.counters.run_step)
-        return self.fit.save.complete(checkpoint, gather, resumable=resumable)
-
-    def _write(self, checkpoint: dict[str, Any], *, resumable: bool, done: bool, is_routine: bool) -> None:
-        destination = self.checkpointer.rank(self.counters.run_step, resumable=resumable, is_routine=is_routine)
-        state = self._completed(checkpoint, resumable=resumable, done=done)
-        self.checkpointer.write(checkpoint, destination, self.nan_report.explain_weights(), is_routine=is_routine)
-        if resumable and not self.trainer.is_over and (error := unkept_state(state)):
-            self.checkpointer.wait()
-            self.setup.world.barrier()  # A rank that failed sooner would cut rank 0's writing short.
-            raise error
-
-    def _keep_scored_weights(self) -> None:
-        if self.checkpointer.has_top_score and may_change_at_epoch_end((self.setup.module, *self.trainer.callbacks)):
-            self.fit.save.note_score()
-            with self.session.attempt.stopwatch.during("checkpoint"), self.setup.saving():
-                self._scored = ScoredWeights(
-                    self.fit.save.lightnings_checkpoint(), set(frozen_names(self.setup.module))
-                )
+        self.checkpointer.pass_boundary(ends_epoch=ends_epoch)
 
     def _status(self) -> str:
         epochs = f"/{self._length.epochs}" if self._length.epochs else ""
