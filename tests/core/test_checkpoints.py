@@ -45,7 +45,10 @@ def test_checkpoints_by_time():
     assert len(steps_by_file(train(PLAIN, "checkpoint={top_k: -1, every_seconds: 1e-9}"))) == 10 + 2
 
 
-@pytest.mark.parametrize(("second", "best"), [({}, 5), ({"data": {"val": zoo("points", seed=5)}}, 15)])
+@pytest.mark.parametrize(
+    ("second", "best"),
+    [({}, 5), ({"data": {"val": zoo("points", seed=5)}}, 15), ({"trainer": {"limit_val_batches": 1}}, 15)],
+)
 def test_best_spans_the_stages_while_their_metric_means_the_same(second, best):
     stages = [
         {"callbacks": [zoo("Scripted", values=[1])]},

@@ -167,3 +167,16 @@ def test_grad_norm_is_unscaled(fused):
 def test_grad_norm_names_each_of_several_optimizers():
     run = train(LIT, {"model": zoo("Gan"), "data": None, "callbacks": ["grad_norm"]})
     assert len(series(run, "train/grad_norm/optimizer0")) == len(series(run, "train/grad_norm/optimizer1")) == 10
+
+
+def test_a_lazy_norm_layer_keeps_nothing_of_a_first_step_that_is_dropped():
+    def model():
+        return torch.nn.Sequential(torch.nn.LazyBatchNorm1d(), torch.nn.Linear(6, 3))
+
+    settings = {"model": model, "on_nan": "skip", "max_epochs": 1, "trainer": {"num_sanity_val_steps": 0}}
+    found = weights(train(PLAIN, marked(float("nan"), 0), settings))
+    expected = torch.nn.BatchNorm1d(6)
+    for batch in models.points().tensors[0][8:].split(8):
+        expected(batch)
+    for name in ("running_mean", "running_var"):
+        torch.testing.assert_close(found[f"model.0.{name}"], getattr(expected, name))

@@ -323,3 +323,23 @@ def test_a_hook_at_the_end_still_finds_all_predictions_in_lightnings_loop():
     found = []
     trained(lambda b: b, lambda: DataLoader(range(5), 2), {"callbacks": [Reads]}).predict(output="p.npy")
     assert torch.cat(found).tolist() == list(range(5))
+
+
+def test_a_data_set_needs_no_length_if_its_loader_has_a_sampler():
+    class Endless(torch.utils.data.Dataset):
+        def __getitem__(self, index):
+            return torch.full((6,), float(index)), 0
+
+    run = train(PLAIN, {"data": {"predict": lambda: DataLoader(Endless(), sampler=range(5))}})
+    torch.testing.assert_close(run.predict(), run.load_model()(torch.arange(5.0)[:, None].expand(5, 6)))
+
+
+@pytest.mark.parametrize(("first", "reason"), [(2**70, "more than 64 bits"), ("none", "some are text")])
+def test_values_that_npy_would_change_are_refused_and_kept(first, reason):
+    class Ids(models.Lit):
+        def predict_step(self, batch, batch_idx):
+            return [first, *range(1, len(batch[0]))]
+
+    with pytest.raises(ConfigError, match=reason):
+        train(LIT | {"model": Ids, "data": PLAIN["data"]}).predict(output="ids.npy")
+    assert torch.load("ids.npy.pt")[:2] == [first, 1]

@@ -6,6 +6,7 @@ import torch
 from torch.optim import lr_scheduler as torchs
 
 import zoo as models
+from resuming import interrupted
 from support import LIT, PLAIN, ZOO, series, train, zoo
 from trainrig import ConfigError, Interrupted
 
@@ -315,3 +316,48 @@ def test_lr_scale_reaches_the_lowest_rate_of_a_modules_own_scheduler(install):
     install("doubling", DOUBLING)
     run = train(LIT, {"model": OwnCosine, "callbacks": ["doubling"]})
     assert series(run, "lr") == pytest.approx([0.04 + 0.08 * (1 + math.cos(math.pi * i / 10)) for i in range(10)])
+
+
+class WithRate(models.Lit):
+    """torch recommends a tensor as the rate of a compiled optimizer, and its schedulers change that in place."""
+
+    def __init__(self, as_tensor, own_schedule=False):
+        super().__init__()
+        self.as_tensor, self.own_schedule = as_tensor, own_schedule
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), torch.tensor(0.1) if self.as_tensor else 0.1)
+        if not self.own_schedule:
+            return optimizer
+        return [optimizer], [{"scheduler": torchs.ExponentialLR(optimizer, 0.5), "interval": "step"}]
+
+    def on_train_batch_start(self, *_):
+        assert isinstance(self.trainer.optimizers[0].param_groups[0]["lr"], torch.Tensor) == self.as_tensor
+
+
+WARM_UP = {"name": "linear_warmup", "args": {"steps": 4}}
+
+
+@pytest.mark.parametrize(
+    "schedulers", [[], [WARM_UP], [WARM_UP, "cosine_annealing"], [{"name": "one_cycle", "begin": 2}]], ids=str
+)
+def test_a_rate_that_is_a_tensor_is_scheduled_and_logged_as_a_number_is(tmp_path, schedulers):
+    def sources(as_tensor):
+        model = {"name": WithRate, "args": {"as_tensor": as_tensor, "own_schedule": not schedulers}}
+        return LIT | {"model": model, "schedulers": schedulers}
+
+    resumed = train(*interrupted(tmp_path, sources(True), batch=3), "max_epochs=3", resume=True)
+    expected = train(*interrupted(tmp_path, sources(False), batch=3), "max_epochs=3", resume=True)
+    assert series(resumed, "lr") == pytest.approx(series(expected, "lr"), rel=1e-4)
+
+
+def test_an_optimizer_that_has_no_rate_trains_and_logs_none():
+    class Relative(models.Lit):
+        def configure_optimizers(self):
+            return transformers.Adafactor(self.parameters(), lr=None)
+
+    transformers = pytest.importorskip("transformers")
+    run = train(LIT | {"model": Relative})
+    assert run.status == "finished" and not series(run, "lr")
+    with pytest.raises(ConfigError, match="no learning rate to schedule"):
+        train(LIT | {"model": Relative, "schedulers": [WARM_UP]})

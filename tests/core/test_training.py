@@ -565,3 +565,12 @@ def test_a_stage_starts_by_showing_its_parameters_and_data(capsys):
     shown = capsys.readouterr().out
     assert "parameters: 83, 27 trainable (32.5%)" in shown
     assert "train 40 samples, 5 batches an epoch; val 13 samples; val_more a stream" in shown
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"), [("adam", {"amsgrad": True}), ("rmsprop", {"centered": True, "momentum": 0.5})]
+)
+def test_a_kept_optimizer_gets_the_buffers_that_a_later_stage_turns_on(name, setting):
+    second = {"keep_optimizer": True, "optimizer": {"args": setting}}
+    run = train(PLAIN | {"optimizer": {"name": name, "args": {"lr": 1e-3}}, "stages": [{}, second]})
+    assert {int(each["step"]) for each in checkpoint(run)["optimizer_states"][0]["state"].values()} == {20}

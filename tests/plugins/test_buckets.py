@@ -231,7 +231,8 @@ def test_status_control_and_clean_reach_a_run_on_another_machine(bucket, engine,
         Run.open(url).load_model(checkpoint=saved["file"])
         stopped = json.loads(engine("control", url, "stop", "--json").out)
         assert Run.open(url).record["saved_step"] == stopped["step"]
-        assert ended(training)[0] == 0
+        status, said = ended(training)
+        assert status == 0 and f"at step {stopped['step']} of {url}." in said
     assert (Run.open(url).folder / "checkpoints/main-step5.ckpt").exists()
     assert "Deleted" in engine("clean", bucket, "--yes").out
     lose_disk()

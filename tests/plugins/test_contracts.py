@@ -1,6 +1,8 @@
 """Our own components pass the contract checks, and each check fails on a plugin that breaks it."""
 
+import numpy as np
 import pytest
+from lightning.pytorch import Callback
 
 from support import ZOO
 from trainrig import testing
@@ -40,6 +42,15 @@ def test_our_components_keep_the_contract(entry):
         testing.check_resume(entry.kind, slot, {"devices": 2} if name == "ddp" else None)
     if entry.kind == "sampler":
         testing.check_sampler(slot)
+
+
+class WithoutScore(Callback):
+    def state_dict(self):
+        return {"best": float("nan"), "seen": np.arange(3)}
+
+
+def test_a_state_with_nan_or_an_array_can_pass_the_check_of_a_resume():
+    testing.check_resume("callback", {"name": WithoutScore}, {"checkpoint": {"unsafe": True}})
 
 
 FAULTY = """

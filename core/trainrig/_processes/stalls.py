@@ -72,7 +72,7 @@ class Watchdog:
         """Show this rank's progress to the others, and to `engine runs`."""
         if self._world.is_rank_zero:
             for stale in folder.glob(_REPORT.format("*")):
-                stale.unlink()
+                stale.unlink(missing_ok=True)  # Its own rank removes it too.
         self._folder, stop = folder, threading.Event()
         thread = threading.Thread(target=self._share, args=(folder, stop), name="progress file", daemon=True)
         thread.start()

@@ -17,13 +17,10 @@ from trainrig._base.terminal import notice
 from trainrig._build.parameters import named_parameters
 from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._stages.initial_settings import InitialOptimizerSettings, settings_of
-from trainrig._stages.stage_start import optimized_names, state_by_name
+from trainrig._stages.stage_start import OPTIONAL_BUFFERS, optimized_names, state_by_name
 from trainrig._state.stripped import bare_name
 from trainrig._trainer.schedules.plateau_cuts import CUTS, cuts_in
 from trainrig._trainer.schedules.replay import SCHEDULED, CannotReplay, Replayed, has_function, replay
-
-# A branch that turns one of these on needs buffers that the parent's state does not have.
-_WITH_OWN_STATE = ("amsgrad", "centered", "momentum")
 
 
 @dataclass(frozen=True)
@@ -129,7 +126,7 @@ def _state_fits(index: int, before: InitialOptimizerSettings, now: InitialOptimi
     if before.optimizers[index : index + 1] != [now.optimizers[index]]:
         return False
     first, current = before.groups[index][0], now.groups[index][0]
-    return not any(current.get(key) and key in first and not first[key] for key in _WITH_OWN_STATE)
+    return not any(current.get(key) and key in first and not first[key] for key in OPTIONAL_BUFFERS)
 
 
 def _groups(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule
+from torch.nn.parameter import is_lazy
 
 from trainrig._base.errors import RunFailed
 from trainrig._base.terminal import notice
@@ -112,7 +113,11 @@ class SkippedSteps:
     def begin_step(self) -> None:
         """A bad batch also reaches BatchNorm's statistics, which no optimizer guards."""
         self._losses, self._spoilt = [], set()
-        self._buffers = {name: each.clone() for name, each in self._module.named_buffers() if each.is_floating_point()}
+        self._buffers = {  # A lazy norm layer will start its variance at 1, and its mean at 0.
+            name: torch.tensor(float(name.endswith("running_var"))) if is_lazy(each) else each.clone()
+            for name, each in self._module.named_buffers()
+            if each.is_floating_point()
+        }
 
     def add(self, loss: torch.Tensor) -> None:
         self._losses.append(loss)
@@ -141,7 +146,7 @@ class SkippedSteps:
         """Those mended earlier in the window too, so that the result does not depend on when validations fall."""
         for name, buffer in self._module.named_buffers():
             before = self._buffers.get(name)
-            if before is None or before.shape != buffer.shape:
+            if before is None or is_lazy(buffer) or before.shape not in ((), buffer.shape):
                 continue
             if name in self._spoilt or not buffer.isfinite().all():
                 self._spoilt.add(name)

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import lr_scheduler
@@ -84,6 +85,8 @@ class Schedules:
         self._links: list[_Link] = []
         self._shown: list[EngineScheduler] = []
         self._base: list[float] = []
+        self._rate_tensors: dict[int, torch.Tensor] = {}
+        """For each group whose rate is a tensor. Schedulers change those in place, so we compute with numbers."""
         self._scales: list[float] = []
         """For each group, what callbacks have done to its rate, as a factor."""
         self._applied: list[float] = []
@@ -101,7 +104,11 @@ class Schedules:
             found = "its own schedulers" if own_schedulers else f"{len(optimizers)} optimizers"
             raise self._stage.error(f"the LightningModule configures {found}. Schedule them there.", "schedulers")
         self._optimizer, self._is_new = optimizers[0], not self._run.resumed_step
-        self._base = (saved or {}).get("base") or [group["lr"] for group in self._optimizer.param_groups]
+        rates: list[Any] = [group.get("lr") for group in self._optimizer.param_groups]
+        if any(each is None for each in rates):
+            raise self._stage.error("the optimizer has no learning rate to schedule. Give it an lr.", "schedulers")
+        self._base = list(map(float, (saved or {}).get("base") or rates))
+        self._rate_tensors = {index: x.clone() for index, x in enumerate(rates) if isinstance(x, torch.Tensor)}
         self._scales = [1.0] * len(self._base)
 
     def attach(self, length: Length) -> None:
@@ -363,11 +370,11 @@ class Schedules:
     @contextmanager
     def _added_groups_following(self) -> Iterator[None]:
         """Hides the groups that a callback has added, and then moves their rates by the same factor as the first."""
-        before = self._optimizer.param_groups[0]["lr"]
+        before = float(self._optimizer.param_groups[0]["lr"])
         with without_added_groups(self._optimizer, len(self._base)) as added:
             yield
         for group in added if before else ():
-            group["lr"] = group["lr"] * (self._optimizer.param_groups[0]["lr"] / before)
+            group["lr"] = group["lr"] * (float(self._optimizer.param_groups[0]["lr"]) / before)
 
     @contextmanager
     def _own_rates(self, link: _Link) -> Iterator[None]:
@@ -380,7 +387,7 @@ class Schedules:
         link.rates = [{key: group[key] for key in RATES if key in group} for group in groups]
 
     def _rates(self) -> list[float]:
-        return [group["lr"] for group in self._optimizer.param_groups[: len(self._base)]]
+        return [float(group["lr"]) for group in self._optimizer.param_groups[: len(self._base)]]
 
     def _note_changes_by_callbacks(self) -> None:
         for index, (now, applied) in enumerate(zip(self._rates(), self._applied, strict=True)):
@@ -394,7 +401,8 @@ class Schedules:
             for link in begun:
                 own = link.rates[index]["lr"]
                 rate = own if rate == base else rate * (own / base if base else 1.0)
-            group["lr"] = rate * self._scales[index]
+            rate, tensor = rate * self._scales[index], self._rate_tensors.get(index)
+            group["lr"] = rate if tensor is None else tensor.fill_(rate)
         self._applied = self._rates()
 
 

@@ -18,6 +18,7 @@ from trainrig._build.monitors import check_after_sanity
 from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.state import BranchNote
 from trainrig._data.pool import WorkersLost
+from trainrig._folder.storage import address_of
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.timing import timed
 from trainrig._lightning.tuners import already_tuned, tuned_values
@@ -463,7 +464,7 @@ class TrainingStage(Observer, Client):
         is_asked, stopping.has_requests = stopping.has_requests, False
         if self.control.attend(is_asked=is_asked, is_leaving=bool(stopping.signal)):
             session.signals.leaving()
-            raise StoppedOnRequest(0, str(session.run.folder), session.record.current.saved_step)
+            raise StoppedOnRequest(0, address_of(session.run.folder), session.record.current.saved_step)
         if (stopping.signal or stopping.has_lost_workers) and not self.trainer.is_over:
             self.checkpointer.wait()
             raise session.interruption(stopping.signal) if stopping.signal else WorkersLost(stopping.worker_loss())

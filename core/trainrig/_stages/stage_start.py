@@ -33,6 +33,13 @@ from trainrig._state.saving import Saved
 from trainrig._state.stripped import bare_name, restore_stripped
 from trainrig._trainer.resume import SavedFit
 
+OPTIONAL_BUFFERS = {
+    "amsgrad": ("max_exp_avg_sq", "exp_avg_sq"),
+    "centered": ("grad_avg", "square_avg"),
+    "momentum": ("momentum_buffer", "square_avg"),
+}
+"""Settings of Adam and RMSprop that need one more buffer for each parameter: its name, and one that has its shape."""
+
 
 class StageStart:
     def __init__(self, objects: RunObjects, stage: StagePlan, last: Path | None, *, is_model_new: bool) -> None:
@@ -169,6 +176,7 @@ class StageStart:
             states, optimized_names(trainer), checkpoint["optimizer_states"], names_before, strict=False
         ):  # A new parameter keeps what the constructor gave it, which some optimizers never make again.
             built["state"] |= copy.deepcopy(state_by_name(trainer, names, saved, before))
+            _add_missing_buffers(built)
         trainer.strategy.load_optimizer_state_dict({"optimizer_states": states})
 
     def _own(self) -> Mapping[str, Any]:
@@ -202,7 +210,8 @@ class StageStart:
     def _scores_compare(self) -> bool:
         """Whether this stage's monitored metric means the same as that of the stage before."""
         stage = self._stage
-        data = [("data", name) for name in {"module", *self._before.validation_sets, *stage.validation_sets}]
+        keys = {"module", "collate", "target_key", "input_keys", *self._before.validation_sets, *stage.validation_sets}
+        data = [("trainer", "limit_val_batches"), *(("data", key) for key in keys)]
         is_loss = (stage.keys.checkpoint.monitor or "").partition("/")[2] in ("loss", "perplexity")
         computed_by = [("loss",), ("weight_by",)] if is_loss else [("metrics",)]
         return self._is_as_before(("checkpoint", "monitor"), ("checkpoint", "mode"), *computed_by, *data)
@@ -237,6 +246,15 @@ def state_by_name(
         for index, name in enumerate(names)
         if name is not None and name in by_name and _fits(by_name[name], parameters[name])
     }
+
+
+def _add_missing_buffers(optimizer_state: Mapping[str, Any]) -> None:
+    """torch makes a parameter's buffers only at its first step, and a later stage may turn on one more."""
+    for group in optimizer_state["param_groups"]:
+        for state in (optimizer_state["state"].get(index, {}) for index in group["params"]):
+            for setting, (name, like) in OPTIONAL_BUFFERS.items():
+                if group.get(setting) and name not in state and like in state:
+                    state[name] = torch.zeros_like(state[like])
 
 
 def _fits(state: Mapping[str, Any], parameter: torch.Tensor) -> bool:

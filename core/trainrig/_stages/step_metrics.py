@@ -19,6 +19,7 @@ class StepMetrics:
         self._monitor = setup.stage.keys.checkpoint.monitor
         """It comes first on the bar, which may have room for one score only."""
         self._rates: list[Any] = []
+        """For each group, a number, a tensor, or None where the optimizer finds its own step size."""
         self._scores: dict[str, float] = {}
         self._tokens = setup.step_weights if counts_tokens(setup.stage.weight_by) else None
         self._seconds = self._began = 0.0
@@ -35,7 +36,8 @@ class StepMetrics:
 
     def note_rates(self) -> None:
         """Before any scheduler moves on, so that a row has the rate that its step used."""
-        self._rates = [group["lr"] for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        rates = [group.get("lr") for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        self._rates = [each.clone() if isinstance(each, torch.Tensor) else each for each in rates]
 
     def note_scores(self) -> None:
         metrics = self._trainer.callback_metrics
@@ -45,14 +47,15 @@ class StepMetrics:
     def for_row(self) -> dict[str, float]:
         """All ranks must call it."""
         optimizers = self._trainer.optimizers
-        metrics = {"lr": float(self._rates[0])} if self._rates else {}
+        metrics = {"lr": float(self._rates[0])} if self._rates and self._rates[0] is not None else {}
         if len(self._rates) > 1:
             labels = [
                 (f"optimizer{number}/" if len(optimizers) > 1 else "") + str(group.get("name", f"group{index}"))
                 for number, optimizer in enumerate(optimizers)
                 for index, group in enumerate(optimizer.param_groups)
             ]
-            metrics |= {f"lr/{label}": float(rate) for label, rate in zip(labels, self._rates, strict=False)}
+            pairs = zip(labels, self._rates, strict=False)
+            metrics |= {f"lr/{label}": float(rate) for label, rate in pairs if rate is not None}
         loss = self._losses.mean()
         if self._is_plain and (means := self._world.gather_numbers(loss)):
             metrics["train/loss"] = sum(means) / len(means)

@@ -37,6 +37,7 @@ from trainrig._registry.contracts import RunInfo
 from trainrig._registry.hooks import CHECK_CONFIG
 from trainrig._registry.imports import load, project
 from trainrig._registry.kinds import KINDS
+from trainrig._state.digest import digest
 from trainrig.testing._tiny import tiny_config
 
 Slot = str | Mapping[str, Any]
@@ -115,8 +116,9 @@ def check_strategy(slot: Slot, config: Config = None) -> None:
             losses = [row["val/loss"] for row in whole.history if "val/loss" in row]
             _require(losses[-1] < losses[0], f"The run does not learn: its validation losses are {losses}.")
             other = _engine(Path(folder), _with_slot("callback", "trainrig.testing._tiny:OtherData", settings), 0)
+            ends = {digest(each.load_model(checkpoint="last").state_dict()) for each in (whole, other.train())}
             _require(
-                not _equal(*(each.load_model(checkpoint="last").state_dict() for each in (whole, other.train()))),
+                len(ends) == 2,
                 "The weights do not depend on the last rank's data. Let every rank's gradients count.",
             )
             _require_same_end(whole, _crashed_and_resumed(Path(folder), settings, every_steps=1), advice)
@@ -283,10 +285,8 @@ def _require_exact_resume(settings: Mapping[str, Any], advice: str) -> None:
 def _require_same_end(whole: Run, resumed: Run, advice: str) -> None:
     ends = [FileStore(unsafe=True).read(run.folder / "checkpoints" / "last.ckpt") for run in (whole, resumed)]
     for part in ("state_dict", "optimizer_states", "callbacks"):
-        _require(
-            _equal(ends[0][part], ends[1][part]),
-            f"The checkpoint's {part} differs after a resume. {advice}",
-        )
+        is_same = digest(ends[0][part]) == digest(ends[1][part])
+        _require(is_same, f"The checkpoint's {part} differs after a resume. {advice}")
     rows = [[_repeatable(row) for row in run.history] for run in (whole, resumed)]
     _require(rows[0] == rows[1], f"The logged metrics differ after a resume. {advice}")
 
@@ -326,16 +326,6 @@ def _notices() -> Iterator[list[str]]:
 
 def _repeatable(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in row.items() if not name.startswith(("time/", "memory/"))}
-
-
-def _equal(one: Any, other: Any) -> bool:
-    if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(map(_equal, one, other))
-    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
-        return torch.equal(one, other)
-    return bool(one == other)
 
 
 def _require(holds: bool, complaint: str) -> None:

@@ -20,6 +20,8 @@ from trainrig._config.tree import KeyPath
 from trainrig._stages.evaluation.collected import Collected
 from trainrig._stages.evaluation.rows import plain, samples_in, taken
 
+_MIXED = "some are text and some are numbers"
+
 
 class Format(Protocol):
     """It raises TypeError or ValueError for predictions that it cannot hold."""
@@ -41,6 +43,10 @@ class _Npy:
         if other_shapes:
             raise TypeError("their rows differ in shape")
         self._dtype = np.result_type(*(dtype for dtype, _ in kinds))
+        if self._dtype.hasobject:  # Its bytes are addresses in this process.
+            raise TypeError("they have integers of more than 64 bits")
+        if len({dtype.kind == "U" for dtype, _ in kinds}) > 1:
+            raise TypeError(_MIXED)
         self._shape = (loader.rows, *row_shape)
 
     def opening(self) -> bytes:
@@ -178,6 +184,8 @@ def _as_array(predictions: Any) -> np.ndarray[Any, Any]:
         predictions = predictions.detach().to_dense()
         return np.asarray(predictions.float() if predictions.dtype == torch.bfloat16 else predictions)
     if isinstance(predictions, list) and all(isinstance(each, str | int | float) for each in predictions):
+        if len({isinstance(each, str) for each in predictions}) > 1:  # NumPy would turn the numbers into text.
+            raise TypeError(_MIXED)
         return np.array(predictions)
     if isinstance(predictions, list) and all(isinstance(each, list | torch.Tensor) for each in predictions):
         rows = list(map(_as_array, predictions))

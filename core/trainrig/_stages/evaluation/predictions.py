@@ -16,6 +16,7 @@ from trainrig._base.terminal import notice
 from trainrig._build.setup import StageSetup
 from trainrig._data.feed import Feed
 from trainrig._data.indexed import IndexedFeed
+from trainrig._data.order import length_of
 from trainrig._stages.evaluation.coincidence import other_rows, part_of
 from trainrig._stages.evaluation.collected import Batch, Batches, Collected, join
 from trainrig._stages.evaluation.columns import Columns, kept_from
@@ -116,7 +117,7 @@ class Predictions(Watcher):
     def _mention_sampler(self, collected: Collected, feed: Feed) -> None:
         if not collected.knows_samples:
             return
-        distinct, total = collected.rows, len(feed.user_loader.dataset)
+        distinct, total = collected.rows, length_of(feed.user_loader.dataset) or 0
         if distinct < collected.count:
             notice("The sampler gives some samples more than once. Each has one row, its first prediction.")
         if distinct < total and self._setup.stage.keys.trainer.get("limit_predict_batches") is None:
