@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
-from torchdata.stateful_dataloader.sampler import BatchSampler as StatefulBatchSampler
 
 from trainrig._base.terminal import notice
 from trainrig._build.construct import build, is_supplied
 from trainrig._config.plan.plan import StagePlan
+from trainrig._data.indexed import is_plain_batch_sampler
 from trainrig._data.labels import categories_of, labels_of
 from trainrig._data.order import length_of, yields_batches
 from trainrig._registry.contracts import RunInfo
@@ -66,7 +66,7 @@ def altered(loader: data.DataLoader[Any], **attributes: Any) -> data.DataLoader[
 def can_be_rebatched(configured: Configured) -> bool:
     """A stream's place is counted in batches, and a batch sampler's batches stay whole."""
     loader = configured.loader
-    is_plain = type(loader.batch_sampler) in (data.BatchSampler, StatefulBatchSampler)
+    is_plain = is_plain_batch_sampler(loader.batch_sampler)
     return (
         is_plain and not configured.has_configs_batch_sampler and not isinstance(loader.dataset, data.IterableDataset)
     )
@@ -127,7 +127,7 @@ class LoaderSettings:
         keys, training, dataset = self._keys, split == "train", loader.dataset
         wanted = self.batch_size if training else keys.eval_batch_size or self.batch_size
         grouping = loader.batch_sampler
-        is_plain = type(grouping) in (data.BatchSampler, StatefulBatchSampler)
+        is_plain = is_plain_batch_sampler(grouping)
         before = (grouping.sampler, grouping.batch_size, grouping.drop_last) if is_plain else (None, None, False)
         sampler: Any
         sampler, size, drop_last = before

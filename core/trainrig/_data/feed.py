@@ -43,7 +43,6 @@ class Feed(ABC):
         self.is_ready = False
         """Lightning starts iterating before the start hooks, and again after `seek` or `begin_evaluation`."""
         self.around_first_fetches: Callable[..., AbstractContextManager[object]] = lambda *parts: nullcontext()
-        self._epoch: int | None = None
 
     def __getattr__(self, name: str) -> Any:
         # Lightning reads a few attributes, such as the sampler. It must not save or restore the loader by itself.

@@ -1,11 +1,10 @@
 """The feed for map-style data."""
 
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import chain, islice, pairwise, tee
+from itertools import islice, tee
 from typing import Any
 
 import torch
@@ -13,14 +12,13 @@ from torch.utils import data
 from torchdata.stateful_dataloader.sampler import BatchSampler as StatefulBatchSampler
 from typing_extensions import override
 
-from trainrig._base.errors import ConfigError
-from trainrig._base.terminal import notice
 from trainrig._data import workers
 from trainrig._data.feed import Feed, Seek
 from trainrig._data.fetch import Fetch, Task, whole_batches
 from trainrig._data.holders import is_in_plain_sight, parts_of_sampler
+from trainrig._data.indexed_passes import TrainingPasses
 from trainrig._data.indexed_workers import IndexedWorkers
-from trainrig._data.order import DrawnBatches, LazyDraws, Order, Pass, length_of
+from trainrig._data.order import DrawnBatches, Order, Pass
 from trainrig._data.pinning import pinned
 from trainrig._data.pool import WorkersLost, WorkerWatch
 from trainrig._data.shares import EVEN, Share
@@ -38,7 +36,14 @@ class Seeds:
     paired: PairedGenerators
 
 
+def is_plain_batch_sampler(sampler: object) -> bool:
+    """Whether it only cuts another sampler's indices into batches, so that the engine may cut them otherwise."""
+    return type(sampler) in (data.BatchSampler, StatefulBatchSampler)
+
+
 class IndexedFeed(Feed):
+    """`Order` says which samples each batch has, and `Fetch` loads them, here or in `IndexedWorkers`."""
+
     def __init__(
         self,
         user_loader: data.DataLoader[Any],
@@ -63,9 +68,10 @@ class IndexedFeed(Feed):
         self._watch = watch
         self._workers = IndexedWorkers(policy, watch, derive(seeds.order, "workers"), training=training)
         self._lookahead: dict[int, tuple[Iterator[Any], Any]] = {}
-        self._fewest, self._is_exact, self._span = fewest, is_exact, span
+        self._fewest, self._span = fewest, span
         self._loads: Callable[[int, int], bool] | None = None
-        self.world = self._all_ranks = world
+        self.all_ranks = self.world = world
+        """The ranks among which the feed shards. That is this one alone if the user's code shards the data."""
         if world.size > 1 and self._is_sharded_by_user():
             self.world = World()
         self._splits_batches = self.world.size > 1 and self.order.batch_size is not None
@@ -74,28 +80,21 @@ class IndexedFeed(Feed):
         """The pass that was drawn last."""
         self._is_pass_unread = False
         self._next_pass, self._skip = 0, 0
-        self._drawn: list[list[int]] = []
-        """The first and last number of each run of passes that training has drawn."""
-        self._lazy_draws: dict[int, LazyDraws] = {}
-        self._saved_items: tuple[Pass, torch.Tensor | None] | None = None
+        self._passes = TrainingPasses(self, is_exact=is_exact)
         self._replayed: tuple[Pass, list[object]] | None = None
         self._fetches_to_observe = 2
-        self._expected_start: int | None = None
-        self._passes: int | None = None
+        self._passes_per_epoch: int | None = None
+        """Set when the loader cycles beside a longer one."""
         self._epochs_first_pass = 0
         self._first_length, self._has_changed_length = self.stated_length, False
-        self._samples_at_seek = self._samples_before_hooks = length_of(user_loader.dataset)
 
     @property
     def order(self) -> Order:
         """As the loader has it now."""
-        grouping = self.user_loader.batch_sampler
-        grouping = grouping.whole if isinstance(grouping, RankBatches) else grouping
-        if type(grouping) in (data.BatchSampler, StatefulBatchSampler) and not self._keeps_batches_whole:
-            sampler, size, drop_last = grouping.sampler, grouping.batch_size, grouping.drop_last
-        else:
-            sampler, size, drop_last = self.user_loader.sampler if grouping is None else grouping, None, False
-            sampler = sampler.whole if isinstance(sampler, RankBatches) else sampler
+        sampler, size, drop_last = self._users_sampler, None, False
+        is_batched = self.user_loader.batch_sampler is not None
+        if is_batched and is_plain_batch_sampler(sampler) and not self._keeps_batches_whole:
+            sampler, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
         seed = self._seeds.order
         return Order(
             sampler, size, drop_last, self.training, seed, self.world, self._lookahead, self._fewest, self._span
@@ -105,23 +104,20 @@ class IndexedFeed(Feed):
     @override
     def stated_length(self) -> int | None:
         batches = self.order.batches()
-        if batches is not None and type(self.user_loader).__len__ is not data.DataLoader.__len__:
-            return min(batches, len(self.user_loader))
-        return batches
+        return None if batches is None else self._within_own_length(batches)
 
     @property
     @override
     def length(self) -> int | None:
         if not (self.training or self.is_ready) or self._pass is None or self._pass.length is None:
             return self.stated_length
-        has_own_length = type(self.user_loader).__len__ is not data.DataLoader.__len__
-        return min(self._pass.length, len(self.user_loader)) if has_own_length else self._pass.length
+        return self._within_own_length(self._pass.length)
 
     @override
     def share(self, position: int) -> Share:
         if (drawn := self._pass) is None or not drawn.shares:
             return EVEN
-        return drawn.shares.get(position % drawn.length if self._passes and drawn.length else position, EVEN)
+        return drawn.shares.get(position % drawn.length if self._passes_per_epoch and drawn.length else position, EVEN)
 
     @override
     def scale(self, position: int) -> float:
@@ -129,7 +125,7 @@ class IndexedFeed(Feed):
 
     def take_turns(self, loads: Callable[[int, int], bool] | None) -> None:
         """Give the batches of one process, with None in place of those that `loads(position, first)` declines."""
-        self.world = self._all_ranks = World()
+        self.world = self.all_ranks = World()
         self._loads, self._splits_batches, self._first_length = loads, False, self.stated_length
 
     @property
@@ -146,8 +142,7 @@ class IndexedFeed(Feed):
     @property
     def samplers(self) -> list[Any]:
         """The user's own, from the outermost in."""
-        outer = self.user_loader.sampler if self.user_loader.batch_sampler is None else self.user_loader.batch_sampler
-        outer = outer.whole if isinstance(outer, RankBatches) else outer
+        outer = self._users_sampler
         inner = own_dict(outer).get("sampler", outer)
         return [outer] if inner is outer else [outer, inner]
 
@@ -171,7 +166,7 @@ class IndexedFeed(Feed):
 
     @override
     def begin_epoch(self, epoch: int, state: Mapping[str, Any] | None) -> None:
-        self._samples_before_hooks = length_of(self.user_loader.dataset)
+        self._passes.note_size_before_hooks()
 
     @property
     @override
@@ -193,47 +188,24 @@ class IndexedFeed(Feed):
         length = self.stated_length
         self._has_changed_length |= length != self._first_length
         done, self._skip = divmod(to.position, length) if to.passes and length else (0, to.position)
-        self._epoch, self._passes, self._epochs_first_pass = to.epoch, to.passes, to.epoch * (to.passes or 1)
-        self._next_pass = self._epochs_first_pass + done
+        self._passes_per_epoch, self._epochs_first_pass = to.passes, to.epoch * (to.passes or 1)
+        self._next_pass, self.is_ready = self._epochs_first_pass + done, True
         saved = to.state if to.state and to.state.get("last_pass") is not None else None
-        self._samples_at_seek, self.is_ready = length_of(self.user_loader.dataset), True
-        is_within = bool(saved and saved["last_pass"] == self._next_pass and self._skip)
-        if saved and self._all_ranks.all_reduce_max(saved.get("has_sampler", False))[0]:
-            # The sampler has its state back, so drawing a pass again would take it too far.
-            self._has_changed_length |= saved["has_changed_length"]
-            self._drawn = [list(each) for each in saved["drawn"]]
-            if is_within and (kept := self._saved_pass(saved)):
-                self._pass, self._is_pass_unread = kept, True
-                return
-        elif saved:
-            self._catch_up(saved)
+        self._has_changed_length |= bool(saved and saved.get("has_changed_length"))
         # Drawn now, so that the loop learns how many batches the epoch really has.
-        self._pass, self._is_pass_unread = self._draw(self._next_pass), True
-        if saved and is_within:
-            self._pass = self._as_before(self._pass, saved)
-        elif saved:
-            self._require_resize_kept(saved)
+        self._pass, self._is_pass_unread = self._passes.enter(self._next_pass, self._skip, saved), True
 
     @override
     def state(self, position: int) -> dict[str, Any]:
-        drawn, samples = self._pass, length_of(self.user_loader.dataset)
-        return {
-            "drawn": [list(each) for each in self._drawn],
-            "last_pass": drawn and drawn.number,
-            "order": drawn and (drawn.lazy or drawn).fingerprint,
-            "items": self._items_to_save() if position else None,
-            "lazy_chunks": {number: each.chunks for number, each in self._lazy_draws.items()},
-            "samples": (self._samples_at_seek, samples),
-            "ranks_with_own_data": self._ranks_with_own_data,
-            "has_changed_length": self._has_changed_length or self.stated_length != self._first_length,
-        }
+        has_changed_length = self._has_changed_length or self.stated_length != self._first_length
+        return self._passes.state_dict(self._pass, is_in_pass=position > 0) | {"has_changed_length": has_changed_length}
 
     @override
     def samples_at(self, position: int) -> Any:
         drawn = self._pass
         if drawn is None or not drawn.length:
             return None
-        done, within = divmod(position, drawn.length) if self._passes else (0, position)
+        done, within = divmod(position, drawn.length) if self._passes_per_epoch else (0, position)
         return next(drawn.batches(within), None) if self._epochs_first_pass + done == drawn.number else None
 
     @override
@@ -243,8 +215,8 @@ class IndexedFeed(Feed):
         is_reusable = self._pass is not None and self._pass.length is not None and self._pass.length == order.batches()
         if any(self.world.all_reduce_max(not (is_reusable and own_generators(order.sampler)))):
             self._pass = order.draw(0)
-        if self._pass and self.world is not self._all_ranks and order.names_its_rank(self._all_ranks.size):
-            self._pass = order.without_padding(self._pass, self._all_ranks)
+        if self._pass and self.world is not self.all_ranks and order.names_its_rank(self.all_ranks.size):
+            self._pass = order.without_padding(self._pass, self.all_ranks)
         self._is_pass_unread = self.is_ready = True
 
     def fetch(self, indices: Any) -> Any:
@@ -255,97 +227,21 @@ class IndexedFeed(Feed):
         """This rank's indices, for users' code that iterates its loader, possibly on this rank alone."""
         return self.order.indices(self._pass.number if self._pass else 0, skip=0)
 
-    def _draw(self, number: int) -> Pass:
-        if self._drawn and self._drawn[-1][1] + 1 == number:
-            self._drawn[-1][1] = number
-        else:
-            self._drawn.append([number, number])
-        order = self.order
-        drawn = order.draw(number)
-        if drawn.lazy and order.depends_on_earlier_passes:
-            self._lazy_draws[number] = drawn.lazy
-        return drawn
+    @property
+    def _users_sampler(self) -> Any:
+        """The loader's batch sampler, or else its sampler."""
+        loader = self.user_loader
+        outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        return outer.whole if isinstance(outer, RankBatches) else outer
+
+    def _within_own_length(self, batches: int) -> int:
+        """A subclass of DataLoader may end an epoch early by its `__len__`."""
+        has_own_length = type(self.user_loader).__len__ is not data.DataLoader.__len__
+        return min(batches, len(self.user_loader)) if has_own_length else batches
 
     def _is_sharded_by_user(self) -> bool:
         dataset = self.user_loader.dataset
         return self.order.is_sharded_by_user(dataset) or has_own_samples(dataset, self.world)
-
-    @property
-    def _ranks_with_own_data(self) -> int:
-        return 0 if self.world is self._all_ranks else self._all_ranks.size
-
-    def _catch_up(self, state: Mapping[str, Any]) -> None:
-        """Bring a sampler that goes on from pass to pass to where it was."""
-        order, last = self.order, state["last_pass"]
-        self._has_changed_length |= state.get("has_changed_length", False)
-        earlier = [[last, last]]
-        if order.depends_on_earlier_passes:
-            earlier = state.get("drawn") or [[state["first_pass"], last]]
-        for first, final in earlier:
-            for number in range(first, min(final + 1, self._next_pass)):
-                if (drawn := self._draw(number)).lazy:
-                    deque(islice(drawn.batches(0), state.get("lazy_chunks", {}).get(number, 0)), maxlen=0)
-
-    def _items_to_save(self) -> torch.Tensor | None:
-        """What a sampler gave that may not give it again. torch's own shuffle follows from the seed."""
-        drawn = self._pass
-        if drawn is None or not isinstance(drawn.items, list) or self.world.rank:
-            return None
-        if self._saved_items is None or self._saved_items[0] is not drawn:
-            self._saved_items = drawn, _packed(drawn.items)
-        return self._saved_items[1]
-
-    def _saved_pass(self, saved: Mapping[str, Any]) -> Pass | None:
-        """All ranks must call it."""
-        packed = self.world.broadcast(saved["items"])
-        is_other = (
-            saved["ranks_with_own_data"] != self._ranks_with_own_data or self._samples_at_seek not in saved["samples"]
-        )
-        if self._all_ranks.all_reduce_max(is_other or packed is None)[0]:
-            return None
-        return self.order.pass_of(self._next_pass, _unpacked(packed), saved["order"])
-
-    def _as_before(self, drawn: Pass, saved: Mapping[str, Any]) -> Pass:
-        """The pass that a resume enters, as the run had drawn it. All ranks must call it."""
-        if saved.get("ranks_with_own_data", self._ranks_with_own_data) != self._ranks_with_own_data:
-            return drawn  # The user's own shards are other ones now.
-        if drawn.lazy:
-            self._expected_start = saved["order"] if saved.get("lazy_chunks") is not None else None
-            return drawn
-        packed = self.world.broadcast(saved.get("items"))
-        has_same_samples = self._samples_at_seek in saved.get("samples", [self._samples_at_seek])
-        is_found = self.world.broadcast(drawn.fingerprint == saved["order"])
-        if packed is not None and has_same_samples:
-            is_found = True
-            if (items := _unpacked(packed)) != drawn.items:
-                notice(
-                    f"{type(self.order.sampler).__name__} gives another order than before, as it would with an "
-                    "unseeded generator. This epoch is finished in the order that was saved."
-                )
-                drawn = self.order.pass_of(drawn.number, items, saved["order"])
-        if self._all_ranks.all_reduce_max(not is_found)[0]:
-            self._refuse_other_order()
-        return drawn
-
-    def _refuse_other_order(self) -> None:
-        if self._is_exact:
-            raise ConfigError(
-                f"data.resume: {type(self.order.sampler).__name__} gives another order than before the run stopped, "
-                "so samples would be lost or repeated. If your code changes the data while it trains, restore that "
-                "in a load_state_dict(). Otherwise the data have changed, or the sampler needs a seed. To go on "
-                "regardless, set data.resume: inexact."
-            )
-
-    def _require_resize_kept(self, saved: Mapping[str, Any]) -> None:
-        """A hook had resized the data set after the last epoch, and no code has done so again since the resume."""
-        at_seek, at_save = saved.get("samples", (None, None))
-        is_lost = at_seek != at_save != self._samples_at_seek == self._samples_before_hooks
-        if self._all_ranks.all_reduce_max(is_lost)[0] and self._is_exact:
-            raise ConfigError(
-                f"data.resume: your code had resized {type(self.user_loader.dataset).__name__} to {at_save} samples "
-                f"when the run stopped, and now it has {self._samples_at_seek}. Restore that in the load_state_dict() "
-                "of a callback or a DataModule. To go on regardless, set data.resume: inexact."
-            )
 
     @override
     def _batches(self) -> Iterator[Any]:
@@ -386,15 +282,10 @@ class IndexedFeed(Feed):
 
     def _training_indices(self) -> Iterator[Any]:
         if self._pass is None or not self._is_pass_unread:  # It cycles beside a longer loader.
-            self._pass = self._draw(self._next_pass)
+            self._pass = self._passes.draw(self._next_pass)
         skip, self._skip, self._is_pass_unread = self._skip, 0, False
         self._next_pass += 1
-        batches, expected, self._expected_start = self._pass.batches(skip), self._expected_start, None
-        if expected is not None and self._pass.lazy:
-            batches = chain(list(islice(batches, 1)), batches)
-            if self._pass.lazy.fingerprint != expected and self.world.size == 1:
-                self._refuse_other_order()
-        return batches
+        return self._passes.batches(self._pass, skip)
 
     def _evaluation_indices(self) -> Iterator[Any]:
         if not self._is_pass_unread:
@@ -413,22 +304,6 @@ class IndexedFeed(Feed):
     def _new_fetch(self) -> Fetch:
         loader, seeds = self.user_loader, self._seeds
         return Fetch(loader.dataset, loader.collate_fn, loader.batch_sampler is not None, seeds.batches, seeds.paired)
-
-
-def _packed(items: list[Any]) -> torch.Tensor | None:
-    """Indices as they are. Each batch of a batch sampler is followed by -1."""
-    is_batched = all(type(item) is list for item in items)
-    indices = list(chain.from_iterable(items)) if is_batched else items
-    if not indices or set(map(type, indices)) != {int} or min(indices) < 0:
-        return None
-    flat = [index for batch in items for index in (*batch, -1)] if is_batched else items
-    return torch.tensor(flat, dtype=torch.int32 if max(indices) < 2**31 else torch.int64, device="cpu")
-
-
-def _unpacked(packed: torch.Tensor) -> list[Any]:
-    flat: list[int] = packed.tolist()
-    ends = [place for place, index in enumerate(flat) if index < 0]
-    return [flat[start + 1 : end] for start, end in pairwise([-1, *ends])] if ends else flat
 
 
 class RankBatches:

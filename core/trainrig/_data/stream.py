@@ -16,8 +16,9 @@ from trainrig._data.held import held_by
 from trainrig._data.pinning import pinned
 from trainrig._data.pool import WorkersLost, WorkerWatch
 from trainrig._data.shares import EVEN, Share, weight_of
-from trainrig._data.stream_reader import Clock, Item, Resume, StreamReader
+from trainrig._data.stream_reader import Clock, Resume, StreamReader
 from trainrig._data.stream_sharding import Sharing, sharing_of
+from trainrig._data.stream_source import DataLoaderSource, Item, Source
 from trainrig._ranks.world import World
 
 
@@ -47,13 +48,21 @@ class StreamFeed(Feed):
         """`policy` is None for a loader that the engine cannot see into."""
         super().__init__(user_loader, training)
         self._settings, self._world, self.is_opaque = settings, world, policy is None
-        self._reader = StreamReader(
-            user_loader, policy, watch, settings.clock, training=training, seed=settings.seed, resume=settings.resume
+        self._source = (
+            Source(user_loader, may_load=training and settings.resume != "replay")
+            if policy is None
+            else DataLoaderSource(user_loader, policy, watch, training=training, resume=settings.resume)
         )
-        self.stream, self._watch = self._reader.stream, watch
+        self._reader = StreamReader(
+            self._source, settings.clock, training=training, seed=settings.seed, resume=settings.resume
+        )
+        self.stream, self._watch = self._source.stream, watch
         self._pins = policy is not None and policy.pins(user_loader) and not user_loader.num_workers
         self._sharing: Sharing | None = "own" if world.size == 1 or not settings.shards else None
+        self._epoch: int | None = None
+        """None in an evaluation."""
         self._pass = self._given = 0
+        """The pass within the epoch, and the batches that the loop has been given in the epoch."""
         self._is_open = self._is_read_ahead = False
         self._shares: dict[int, Share] = {}
         """Of this epoch's latest positions."""
@@ -62,7 +71,7 @@ class StreamFeed(Feed):
     @property
     @override
     def length(self) -> int | None:
-        return self._reader.length if self._world.size == 1 else None  # A rank's share shows only while reading.
+        return self._source.length if self._world.size == 1 else None  # A rank's share shows only while reading.
 
     @property
     @override
@@ -83,7 +92,7 @@ class StreamFeed(Feed):
 
     @override
     def close(self) -> None:
-        self._reader.close()
+        self._source.close()
 
     def go_on_from(self, earlier: "StreamFeed") -> None:
         """A reload has given the same stream again."""
@@ -113,7 +122,7 @@ class StreamFeed(Feed):
         if to.position and to.state and "ranks" in to.state:
             self._pass, self._is_open = to.state["pass"], True
             self._first_pass_end = 0 if self._pass else None
-            self._reader.watches_rank = self._sharing is None
+            self._source.watches_rank = self._sharing is None
             is_reader = self._sharing != "from rank 0" or self._world.is_rank_zero
             self._require_place(not is_reader or self._reader.find_place(to.epoch, to.state), to.state)
 
@@ -123,9 +132,8 @@ class StreamFeed(Feed):
         facts = {"sharing": self._sharing, "ranks": self._world.size}
         if position == 0:
             return facts | reader.for_saving(reader.between_passes())
-        if position >= self._given:
-            return facts | reader.for_saving(reader.snapshot()) | {"pass": self._pass}
-        return facts | reader.for_saving(reader.marked()) | {"pass": self._pass}
+        place = reader.snapshot() if position >= self._given else reader.marked()
+        return facts | reader.for_saving(place) | {"pass": self._pass}
 
     @override
     def begin_evaluation(self) -> None:
@@ -133,7 +141,7 @@ class StreamFeed(Feed):
         if self._sharing is None:  # Now, because later the ranks are at different loaders.
             self._open()
             self._find_sharing()
-            if self._reader.stop_idle_workers():  # Otherwise those of all sets would be waiting at once.
+            if self._source.stop_idle_workers():  # Otherwise those of all sets would be waiting at once.
                 self._is_open = False
 
     def _require_place(self, is_found: bool, state: Mapping[str, Any]) -> None:
@@ -148,18 +156,18 @@ class StreamFeed(Feed):
         if is_resized:
             cause = f"it shards itself by rank, so finish this epoch on {state['ranks']} process(es)"
         raise ConfigError(
-            f"data.resume: {self._reader.name} gives other batches than before the run stopped, so samples would be "
+            f"data.resume: {self._source.name} gives other batches than before the run stopped, so samples would be "
             f"lost or repeated. Unless the data have changed, {cause}. To go on regardless, set data.resume: inexact."
         )
 
     def _open(self) -> None:
         self._pass, self._is_open = self._pass + 1 if self.training else 0, True
-        self._reader.watches_rank = self._sharing is None
+        self._source.watches_rank = self._sharing is None
         if self._sharing != "from rank 0" or self._world.is_rank_zero:
             self._reader.open(self._epoch, self._pass)
 
     def _find_sharing(self) -> None:
-        ranks, name = self._world.gather(self._reader.evidence()), self._reader.name
+        ranks, name = self._world.gather(self._reader.evidence()), self._source.name
         local_size = self._world.broadcast(self._world.local_size)
         self._sharing = sharing_of(ranks, local_size, name, self._settings.is_sharded)
         if self._sharing == "from rank 0":
@@ -174,7 +182,7 @@ class StreamFeed(Feed):
         self._is_open, self.batch_sizes = False, []
         if self._sharing is None:
             self._find_sharing()
-        opened = self._reader.passes_opened
+        opened = self._source.passes_opened
         try:
             yield from self._rest_of_pass()
         except WorkersLost:
@@ -188,8 +196,8 @@ class StreamFeed(Feed):
                     self._watch.save_if_at_boundary()
             raise
         finally:  # Lightning drops this generator when it goes on to the next set.
-            if not self.training and opened == self._reader.passes_opened:
-                self._reader.stop_idle_workers()
+            if not self.training and opened == self._source.passes_opened:
+                self._source.stop_idle_workers()
 
     def _rest_of_pass(self) -> Iterator[Any]:
         while True:
@@ -212,7 +220,7 @@ class StreamFeed(Feed):
         items = self._take(ranks)
         if not self.training:
             return items[rank] if rank < len(items) else None
-        if not items or (len(items) < ranks and self._reader.drops_last):
+        if not items or (len(items) < ranks and self._source.drops_last):
             return None
         has_lone_sample = len(items) < ranks and any(map(self._is_lone, items))
         self._note_share([each.size for each in items], has_lone_sample)
@@ -248,7 +256,7 @@ class StreamFeed(Feed):
 
     def _take(self, count: int) -> list[Item]:
         """Lightning cannot stop at the length of a stream that the ranks share, and the stream may never end."""
-        if (length := self._reader.length) is not None:
+        if (length := self._source.length) is not None:
             count = min(count, length - self._reader.taken)
         return [item for _ in range(count) if (item := self._reader.take()) is not None]
 

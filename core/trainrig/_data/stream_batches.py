@@ -16,14 +16,14 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from trainrig._data.order import length_of
 from trainrig._data.stream_sharding import watch_worker_info, watching_for_rank
-from trainrig._data.stream_state import Holdings, StreamState
+from trainrig._data.stream_state import AttributeSnapshot, StreamState
 from trainrig._state.digest import digest
 from trainrig._state.randomness import derive, seeded
 from trainrig._state.walk import is_stateful
 
 
-class Sign(IntEnum):
-    """The numbers that the workers and the training process share."""
+class Shared(IntEnum):
+    """The places in a tensor that the workers and the training process share."""
 
     SEED = 0
     ITERATOR_IS_STATEFUL = 1
@@ -50,25 +50,25 @@ class Readers(IntEnum):
 
 
 @dataclass(frozen=True)
-class Tail:
+class Leftovers:
     """A worker's last samples, which do not fill a batch. They are pickled, so that they travel in one piece."""
 
     samples: bytes
 
 
-class Batches(IterableDataset[Any]):
+class BatchedStream(IterableDataset[Any]):
     """Each batch is read under a seed of its own, and is given with its size."""
 
     def __init__(self, loader: DataLoader[Any], state: StreamState, *, keeps_state: bool, rewinds: bool) -> None:
         """With `rewinds`, every pass starts at the stream's beginning."""
         self.dataset: Any = loader.dataset
-        self.read(loader)
+        self.take_settings(loader)
         self.state, self.keeps_state, self.rewinds = state, keeps_state, rewinds
-        self.signs = torch.zeros(len(Sign), dtype=torch.int64).share_memory_()
+        self.shared = torch.zeros(len(Shared), dtype=torch.int64).share_memory_()
         self.worker: _Worker | None = None
         """Set in each worker's own copy."""
 
-    def read(self, loader: DataLoader[Any]) -> None:
+    def take_settings(self, loader: DataLoader[Any]) -> None:
         grouping = loader.batch_sampler
         self.collate, self.users_init = loader.collate_fn, loader.worker_init_fn
         self.batch_size: int | None = getattr(grouping, "batch_size", None)
@@ -77,7 +77,7 @@ class Batches(IterableDataset[Any]):
 
     def start_worker(self, number: int) -> None:
         """The `worker_init_fn`, around the user's own."""
-        self.worker = _Worker(number, self.signs)
+        self.worker = _Worker(number, self.shared)
         if self.users_init is not None:
             self.users_init(number)
             self.worker.asked.discard("id")  # It is given that anyway, and mostly makes a seed of it.
@@ -95,10 +95,10 @@ class Batches(IterableDataset[Any]):
 class _Worker:
     """What a worker process keeps from pass to pass."""
 
-    def __init__(self, number: int, signs: torch.Tensor) -> None:
-        self.number, self._signs = number, signs
+    def __init__(self, number: int, shared: torch.Tensor) -> None:
+        self.number, self._shared = number, shared
         info: Any = get_worker_info()
-        self._info, self.has_company = info, info.num_workers > 1
+        self._info, self.is_one_of_several = info, info.num_workers > 1
         self.asked: set[str] = set()
         self.is_idle: bool | None = None
         self.loaded: _BatchIterator | None = None
@@ -107,9 +107,9 @@ class _Worker:
 
     def readers(self) -> Readers:
         """Any worker but the first waits until that one knows."""
-        while self.number and self._signs[Sign.READERS] == Readers.UNKNOWN:
+        while self.number and self._shared[Shared.READERS] == Readers.UNKNOWN:
             time.sleep(0.002)
-        return Readers(int(self._signs[Sign.READERS]))
+        return Readers(int(self._shared[Shared.READERS]))
 
     def decide(self, first_batch: Any, *, has_init: bool) -> None:
         if self.readers() != Readers.UNKNOWN:
@@ -121,8 +121,8 @@ class _Worker:
             self.announce(readers, derive(digest(first_batch)) if has_init else 0)
 
     def announce(self, readers: int, first_batch: int) -> None:
-        self._signs[Sign.FIRST_BATCH] = first_batch
-        self._signs[Sign.READERS] = readers
+        self._shared[Shared.FIRST_BATCH] = first_batch
+        self._shared[Shared.READERS] = readers
         if readers == Readers.FIRST:  # A later part of a chain may yet ask, and must then give all that it has.
             object.__setattr__(self._info, "num_workers", 1)
 
@@ -136,16 +136,16 @@ class _Worker:
 class _BatchIterator:
     """Implements torchdata's stateful protocol, and passes it on to the data set and its iterator."""
 
-    def __init__(self, batches: Batches) -> None:
-        self._of, self._worker, self._signs = batches, batches.worker, batches.signs
+    def __init__(self, batches: BatchedStream) -> None:
+        self._batched, self._worker, self._shared = batches, batches.worker, batches.shared
         self._number = self._worker.number if self._worker else 0
         self._count, self.has_ended, self._is_new = 0, False, True
-        self._seed = derive(int(self._signs[Sign.SEED]), self._number)
+        self._seed = derive(int(self._shared[Shared.SEED]), self._number)
         self._items: Any = None
         if self._worker and self._worker.loaded:
             batches.state.forget_loaded_state(was_cut=not self._worker.loaded.has_ended)
             self._worker.loaded = None
-        self._holdings = Holdings(batches.dataset) if self._worker and batches.outlives_pass else None
+        self._attributes = AttributeSnapshot(batches.dataset) if self._worker and batches.outlives_pass else None
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -153,19 +153,19 @@ class _BatchIterator:
     def __next__(self) -> Any:
         is_first, self._is_new = self._is_new, False
         batch = self._first() if is_first else self._read()
-        if self._holdings and (is_first or self.has_ended) and self._holdings.have_changed(with_generators=True):
-            self._signs[Sign.CHANGES_IN_WORKERS] = True
+        if self._attributes and (is_first or self.has_ended) and self._attributes.have_changed(with_generators=True):
+            self._shared[Shared.CHANGES_IN_WORKERS] = True
         if batch is None:
             raise StopIteration
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        parts = {"dataset": self._of.dataset, "items": self._started()}
+        parts = {"dataset": self._batched.dataset, "items": self._started()}
         own: dict[str, Any] = {"count": self._count, "has_ended": self.has_ended}
         if self._worker and self._number == 0:
-            own["readers"] = tuple(self._signs[Sign.READERS : Sign.FIRST_BATCH + 1].tolist())
+            own["readers"] = tuple(self._shared[Shared.READERS : Shared.FIRST_BATCH + 1].tolist())
         return own | {
-            key: part.state_dict() for key, part in parts.items() if self._of.keeps_state and is_stateful(part)
+            key: part.state_dict() for key, part in parts.items() if self._batched.keeps_state and is_stateful(part)
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -175,7 +175,7 @@ class _BatchIterator:
             if self._number == 0 and (saved := state.get("readers", (Readers.ALL, 0)))[0] != Readers.UNKNOWN:
                 self._worker.announce(*saved)
         if "dataset" in state:
-            self._of.dataset.load_state_dict(state["dataset"])
+            self._batched.dataset.load_state_dict(state["dataset"])
         if "items" in state:
             self._started().load_state_dict(state["items"])
         self._count, self.has_ended = state["count"], state["has_ended"]
@@ -190,60 +190,60 @@ class _BatchIterator:
                 batch = self._read(self._note_draws)
         finally:  # The other workers are waiting, also if this one fails.
             if worker:
-                worker.decide(batch, has_init=self._of.users_init is not None)
+                worker.decide(batch, has_init=self._batched.users_init is not None)
         return batch
 
     def _first_unless_repeated(self, worker: _Worker) -> Any:
         readers, own_seed = worker.readers(), self._seed
         self.has_ended |= readers == Readers.FIRST or bool(worker.is_idle)
         if readers == Readers.THOSE_THAT_DIFFER_UNDER_ONE_SEED and not self.has_ended:
-            self._seed, self._items = derive(int(self._signs[Sign.SEED]), 0), None
+            self._seed, self._items = derive(int(self._shared[Shared.SEED]), 0), None
         batch, self._seed = self._read(), own_seed
         if worker.is_idle is None and readers >= Readers.THOSE_THAT_DIFFER:
-            worker.is_idle = derive(digest(batch)) == int(self._signs[Sign.FIRST_BATCH])
+            worker.is_idle = derive(digest(batch)) == int(self._shared[Shared.FIRST_BATCH])
         self.has_ended |= bool(worker.is_idle)
         return None if worker.is_idle else batch
 
     def _read(self, after: Callable[[int], None] | None = None) -> Any:
-        """A batch and its size, a `Tail`, or None at the end."""
-        size, items = self._of.batch_size, self._started()
+        """A batch and its size, a `Leftovers`, or None at the end."""
+        size, items = self._batched.batch_size, self._started()
         self._count += 1
         with seeded(seed := derive(self._seed, self._count)):
             samples = [] if self.has_ended else list(islice(items, size or 1))
             self.has_ended = len(samples) < (size or 1)  # The data set may have rewound itself by now.
-            if not samples or (self.has_ended and self._of.drop_last):
+            if not samples or (self.has_ended and self._batched.drop_last):
                 return None
-            if self.has_ended and self._pools_tails():
-                return Tail(pickle.dumps(samples))
+            if self.has_ended and self._joins_leftovers():
+                return Leftovers(pickle.dumps(samples))
             if after:
                 after(seed)
-            return (self._of.collate(samples), len(samples)) if size else (self._of.collate(samples[0]), None)
+            return (self._batched.collate(samples), len(samples)) if size else (self._batched.collate(samples[0]), None)
 
-    def _pools_tails(self) -> bool:
+    def _joins_leftovers(self) -> bool:
         """A short batch from each worker would make more batches than the length says, and the last would be lost."""
         worker = self._worker
-        is_shared = worker is not None and worker.has_company and worker.readers() == Readers.ALL
-        return is_shared and length_of(self._of.dataset) is not None
+        is_shared = worker is not None and worker.is_one_of_several and worker.readers() == Readers.ALL
+        return is_shared and length_of(self._batched.dataset) is not None
 
     def _note_draws(self, seed: int) -> None:
         with seeded(None):
             found = _next_numbers()
         with seeded(seed):
             if found != _next_numbers():
-                self._signs[Sign.DRAWS_RANDOM_NUMBERS] = True
+                self._shared[Shared.DRAWS_RANDOM_NUMBERS] = True
 
     def _watched(self) -> AbstractContextManager[None]:
-        if self._number or not self._signs[Sign.WATCHES_RANK]:
+        if self._number or not self._shared[Shared.WATCHES_RANK]:
             return nullcontext()
-        return watching_for_rank(lambda: self._signs.__setitem__(Sign.ASKS_FOR_RANK, True))
+        return watching_for_rank(lambda: self._shared.__setitem__(Shared.ASKS_FOR_RANK, True))
 
     def _started(self) -> Any:
         if self._items is None:
-            if self._of.rewinds:
-                self._of.state.rewind()
+            if self._batched.rewinds:
+                self._batched.state.rewind()
             with seeded(self._seed), self._watched():
-                self._items = iter(self._of.dataset)
-            self._signs[Sign.ITERATOR_IS_STATEFUL] = is_stateful(self._items)
+                self._items = iter(self._batched.dataset)
+            self._shared[Shared.ITERATOR_IS_STATEFUL] = is_stateful(self._items)
         return self._items
 
 

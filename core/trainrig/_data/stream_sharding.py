@@ -27,21 +27,21 @@ _LEAVES_SIGHT = (BaseProcess.start.__code__, subprocess.Popen.__init__.__code__)
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 
 
-class Evidence(NamedTuple):
+class ShardingEvidence(NamedTuple):
     """What one rank has seen of its stream by the first batch."""
 
     first_batch: str
-    holdings: str
+    attributes: str
     asks_for_rank: bool
 
 
-def sharing_of(ranks: list[Evidence], local_size: int, name: str, is_sharded: bool | None) -> Sharing:
+def sharing_of(ranks: list[ShardingEvidence], local_size: int, name: str, is_sharded: bool | None) -> Sharing:
     """`local_size` is the number of ranks on the first machine, and `is_sharded` is what the config says."""
     if len({each.first_batch for each in ranks}) == 1:
         return "dealt"
     if is_sharded is not None:
         return "own" if is_sharded else "from rank 0"
-    if any(each.asks_for_rank for each in ranks) or len({each.holdings for each in ranks}) > 1:
+    if any(each.asks_for_rank for each in ranks) or len({each.attributes for each in ranks}) > 1:
         return "own"
     if len({each.first_batch for each in ranks[:local_size]}) > 1:  # These see the same files, so it is chance.
         return "from rank 0"
@@ -51,7 +51,7 @@ def sharing_of(ranks: list[Evidence], local_size: int, name: str, is_sharded: bo
     )
 
 
-def holdings_of(stream: Any) -> str:
+def attributes_digest(stream: Any) -> str:
     """Differs between ranks whose streams were given their rank or a part of the files. Order does not count."""
     parts = held_by(stream)
     return digest([sorted(outline(parts)), [_chosen_seed(part) for part in parts]])

@@ -11,11 +11,11 @@ from trainrig._state.generators import parts_of
 from trainrig._state.randomness import seeded
 from trainrig._state.walk import is_stateful
 
-END = object()
+_END = object()
 
 
-class Holdings:
-    """What a stream holds at one moment. Those of `datasets` are left out: each of their passes starts anew."""
+class AttributeSnapshot:
+    """A stream's attributes and generators at one moment. Streams of `datasets` are left out: each pass starts anew."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -29,7 +29,7 @@ class Holdings:
 
     def have_changed(self, *, with_generators: bool) -> bool:
         """Since they were taken. An iterator that the stream keeps is taken to have moved on."""
-        now = Holdings(self._stream)
+        now = AttributeSnapshot(self._stream)
         return self.has_iterator or self.digest != now.digest or (with_generators and self._draws != now._draws)
 
 
@@ -101,18 +101,18 @@ class StreamState:
         if self._of_datasets:
             return
         first = self._state_after_one_item()
-        if first is not END and not was_cut:
+        if first is not _END and not was_cut:
             return self._load(state)
         second = self._state_after_one_item()
         if second == first:  # Every pass would start at the loaded state.
             self._load(self._fresh)
             self.set_epoch(self._epoch)
-        elif first is not END and self._state_after_one_item() != second:  # It goes on from where it stopped.
+        elif first is not _END and self._state_after_one_item() != second:  # It goes on from where it stopped.
             self._load(state)
 
     def _state_after_one_item(self) -> object:
         with seeded(0):
-            return END if next(iter(self._stream), END) is END else digest(self.now())
+            return _END if next(iter(self._stream), _END) is _END else digest(self.now())
 
     def _load(self, state: Any) -> None:
         self._stream.load_state_dict(copy.deepcopy(state))
