@@ -7,7 +7,7 @@ from torch.optim import lr_scheduler as torchs
 
 import zoo as models
 from resuming import interrupted
-from support import LIT, PLAIN, ZOO, series, train, zoo
+from support import LIT, PLAIN, ZOO, checkpoint, series, train, zoo
 from trainrig import ConfigError, Interrupted
 
 # 5 batches in windows of 2: 3 steps an epoch, 12 in all.
@@ -108,6 +108,27 @@ def test_absolute_rates_keep_the_groups_multipliers():
     groups = {"optimizer": {"groups": [{"match": "head", "lr_mult": 0.5}]}}
     run = train(*BASE, groups, "schedulers=[{name: one_cycle, args: {max_lr: 1}}]")
     assert series(run, "lr/head") == pytest.approx([rate / 2 for rate in series(run, "lr/default")])
+
+
+class FindsItsOwnRate(torch.optim.Optimizer):
+    """As transformers' Adafactor does by default."""
+
+    def __init__(self, params, lr=None, weight_decay=0.5):
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+
+    def step(self, closure):
+        return closure()
+
+
+def test_an_optimizer_without_a_rate_takes_groups_and_refuses_a_multiplier_for_it():
+    def grouped(**rule):
+        optimizer = {"name": FindsItsOwnRate, "groups": [{"match": "head", **rule}]}
+        return train(PLAIN | {"optimizer": optimizer, "max_epochs": 1})
+
+    groups = checkpoint(grouped(weight_decay_mult=0))["optimizer_states"][0]["param_groups"]
+    assert [(each["name"], each["weight_decay"]) for each in groups] == [("default", 0.5), ("head", 0)]
+    with pytest.raises(ConfigError, match=r"groups\[0\]: .* has no learning rate"):
+        grouped(lr_mult=0.5)
 
 
 def test_the_configs_schedulers_drive_a_lightning_modules_own_optimizer():

@@ -103,7 +103,10 @@ class LoaderSettings:
             changes["prefetch_factor"] = (loader.prefetch_factor or 2) if keys.num_workers else None
         if isinstance(loader, OwnLoader) and self._can_pin:
             changes["pin_memory"] = True
-        batching, batch_size = self._batching(loader, split)
+        has_new_order = training and (self._stage.sampler or keys.shuffle is not None)
+        if has_new_order and (picked := _picked_by_sampler(loader)) is not None:
+            changes["dataset"] = data.Subset(loader.dataset, picked)  # The other samples may be held out.
+        batching, batch_size = self._batching(loader, changes.get("dataset", loader.dataset), split)
         changes |= batching
         is_configs = training and self._stage.sampler is not None and batching.get("batch_size", 1) is None
         return Configured(altered(loader, **changes) if changes else loader, batch_size, is_configs)
@@ -122,9 +125,9 @@ class LoaderSettings:
         if unusable:
             raise self._stage.error(f"this cannot be applied to a {type(loader).__name__}. Set it there.", *unusable[0])
 
-    def _batching(self, loader: Any, split: str) -> tuple[dict[str, Any], int | None]:
+    def _batching(self, loader: Any, dataset: Any, split: str) -> tuple[dict[str, Any], int | None]:
         """The attributes that change how batches are drawn, and the batch size that results."""
-        keys, training, dataset = self._keys, split == "train", loader.dataset
+        keys, training = self._keys, split == "train"
         wanted = self.batch_size if training else keys.eval_batch_size or self.batch_size
         grouping = loader.batch_sampler
         is_plain = is_plain_batch_sampler(grouping)
@@ -141,15 +144,16 @@ class LoaderSettings:
             if training and (self._stage.keys.sampler or keys.shuffle):
                 key = ("sampler",) if self._stage.keys.sampler else ("data", "shuffle")
                 raise self._stage.error("an iterable data set decides its own order. Remove this.", *key)
+            if size is None:
+                self._mention_unused(dataset, split, wanted, ["drop_last"] if keys.drop_last else [])
         elif training and self._stage.sampler:
             size = size or wanted or DEFAULT_BATCH_SIZE
             sampler, took_size = self._sampler(dataset, size)
             if yields_batches(sampler):
-                self._mention_unused(sampler, None if took_size else wanted)
+                self._mention_unused(sampler, split, None if took_size else wanted)
                 return {"batch_sampler": sampler, "batch_size": None, "drop_last": False}, size if took_size else None
         elif size is None:
-            if training:
-                self._mention_unused(loader.sampler if grouping is None else grouping, wanted)
+            self._mention_unused(loader.sampler if grouping is None else grouping, split, wanted)
         elif self._stage.keys.trainer.get("overfit_batches"):  # The same batches in every epoch.
             sampler = data.SequentialSampler(dataset)
         elif training and keys.shuffle is not None:
@@ -180,10 +184,26 @@ class LoaderSettings:
         )
         return sampler, is_supplied(slot, "batch_size")
 
-    def _mention_unused(self, sampler: Any, wanted: int | None) -> None:
-        name = type(sampler).__name__
-        for key in ("drop_last", "shuffle"):
+    def _mention_unused(
+        self, maker: Any, split: str, wanted: int | None, refused: Sequence[str] = ("drop_last", "shuffle")
+    ) -> None:
+        """For a sampler or a stream that gives whole batches, which the `data` keys cannot change."""
+        name, training = type(maker).__name__, split == "train"
+        for key in refused if training else ():
             if getattr(self._keys, key) is not None:
                 raise self._stage.error(f"{name} makes the batches itself. Remove {key}.", "data", key)
-        if wanted and wanted != getattr(sampler, "batch_size", None):
+        if not wanted or wanted == getattr(maker, "batch_size", None):
+            return
+        if training:
             notice(f"{name} sets the size of the training batches, so data.batch_size is for evaluation only.")
+        elif self._keys.eval_batch_size:
+            notice(f"{name} sets the size of the {split} batches, so data.eval_batch_size does not apply to them.")
+
+
+def _picked_by_sampler(loader: data.DataLoader[Any]) -> list[Any] | None:
+    """The indices, if the loader's sampler is a fixed selection of them, as for a split."""
+    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    picked = sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler
+    if hasattr(picked, "tolist"):
+        return list(picked.tolist())
+    return list(picked) if isinstance(picked, list | tuple | range) else None

@@ -12,6 +12,7 @@ from torch import nn
 
 from trainrig._build.construct import build
 from trainrig._build.parameters import Patterns, named_parameters
+from trainrig._build.rates import scale_rates
 from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.plan.slots import Slot, default_optimizer
 from trainrig._ranks.shards import local
@@ -64,6 +65,8 @@ def build_optimizer(
     for key, group in zip(members if rules else (), optimizer.param_groups, strict=False):
         group["name"] = "+".join(rules[index].match for index in key) or "default"
         for index in key:
+            if rules[index].lr_mult != 1 and group.get("lr") is None:
+                raise stage.error(f"{slot.name} has no learning rate. Give it one.", "optimizer", "groups", index)
             scale_rates(group, rules[index].lr_mult)
             if rules[index].weight_decay_mult != 1 and "weight_decay" not in group:
                 raise stage.error(f"{slot.name} has no weight decay.", "optimizer", "groups", index)
@@ -88,14 +91,6 @@ def _let_groups_take_over(optimizer: torch.optim.Optimizer, frozen: set[nn.Param
 
     if frozen:
         vars(optimizer)["add_param_group"] = add_param_group
-
-
-def scale_rates(group: dict[str, Any], factor: float) -> None:
-    """Scale a group's learning rate. `lr_mult` lets schedulers with absolute rates do the same."""
-    group["lr_mult"] = group.get("lr_mult", 1.0) * factor
-    for key in ("lr", "initial_lr", "max_lr", "min_lr"):
-        if key in group:
-            group[key] = group[key] * factor
 
 
 def _can_fuse(slot: Slot, parameters: list[nn.Parameter]) -> bool:

@@ -1,7 +1,7 @@
-"""Makes a scheduler's absolute rates, such as `eta_min`, follow each parameter group's multiplier.
+"""Multiplies learning rates, for a group's `lr_mult` and a stage's `lr_scale`.
 
-The scheduler is built and stepped on the rates as they would be with no multiplier, and what it sets is multiplied
-afterwards. So it needs to know nothing of this, whatever its own rates are called.
+A scheduler's absolute rates, such as `eta_min`, must follow. So it is built and stepped on the rates as they would be
+with no multiplier, and what it sets is multiplied afterwards. That works whatever its own rates are called.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,12 @@ RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 """The rates that a parameter group may hold."""
 _ABSOLUTE_ARGUMENTS = ("eta_min", "min_lr", "max_lr", "base_lr")
 """Those of torch's schedulers, and of ours."""
+
+
+def scale_rates(group: dict[str, Any], factor: float) -> None:
+    """Scale a group's learning rate. `lr_mult` lets schedulers with absolute rates do the same."""
+    group["lr_mult"] = group.get("lr_mult", 1.0) * factor
+    group.update({key: group[key] * factor for key in RATES if group.get(key) is not None})
 
 
 def multipliers_for(slot: Slot, optimizer: Optimizer, lr_scale: float) -> list[float]:

@@ -34,10 +34,10 @@ from trainrig._build.modes import (
     switchable,
 )
 from trainrig._build.objects import RunObjects
-from trainrig._build.optimizer import build_optimizer, optimizer_slot, scale_rates
+from trainrig._build.optimizer import build_optimizer, optimizer_slot
 from trainrig._build.parameters import Patterns
 from trainrig._build.plain import PlainModule
-from trainrig._build.rates import scale_scheduler
+from trainrig._build.rates import scale_rates, scale_scheduler
 from trainrig._build.trainer import make_trainer
 from trainrig._build.weighting import StepWeights
 from trainrig._checkpoints import users_files

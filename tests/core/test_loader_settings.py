@@ -1,0 +1,72 @@
+"""The `data` keys and `sampler`, on loaders that the user has made."""
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+
+from playing import one_fit, play
+from support import train
+from trainrig import ConfigError
+
+ROWS = TensorDataset(torch.arange(20))
+PICKED = [3, 17, 4, 9, 12, 0, 8, 15]
+SEEN = []
+
+
+class Records(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch):
+        SEEN.extend(batch[0].tolist())
+        return self.layer(batch[0][:, None] / 100).square().mean()
+
+    def validation_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def trained_on(data, **settings):
+    SEEN.clear()
+    train({"name": "t", "accelerator": "cpu", "max_epochs": 1, "loggers": [], "model": Records, "data": data}, settings)
+    return SEEN
+
+
+@pytest.mark.parametrize("sampler", [SubsetRandomSampler(PICKED), np.array(PICKED)], ids=["torch's", "an array"])
+def test_another_order_keeps_to_the_samples_that_the_loaders_sampler_picks(sampler):
+    loader = DataLoader(ROWS, 4, sampler=sampler)
+    assert trained_on({"train": loader, "shuffle": False}) == PICKED
+    assert sorted(trained_on({"train": loader, "shuffle": True})) == sorted(PICKED)
+    assert sorted(trained_on({"train": loader}, sampler="random")) == sorted(PICKED)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_sampler_keeps_to_the_samples_that_a_scripts_sampler_picks():
+    class Split(Records):
+        def train_dataloader(self):
+            return DataLoader(ROWS, 4, sampler=SubsetRandomSampler(PICKED))
+
+    SEEN.clear()
+    play(lambda: one_fit(Split(), max_epochs=1, limit_val_batches=0), "set", sampler="random")
+    assert sorted(SEEN) == sorted(PICKED)
+
+
+class WholeBatches(IterableDataset):
+    def __iter__(self):
+        return ([each] for each in torch.arange(6).split(4))
+
+
+def test_a_setting_that_a_loader_with_its_own_batches_cannot_take_is_not_passed_over(caplog):
+    stream = DataLoader(WholeBatches(), batch_size=None)
+    with pytest.raises(ConfigError, match=r"data\.drop_last: WholeBatches makes the batches itself"):
+        trained_on({"train": stream, "drop_last": True})
+
+    val = DataLoader(ROWS, sampler=BatchSampler(range(20), 5, False), batch_size=None)
+    assert trained_on({"train": stream, "val": val, "batch_size": 2, "eval_batch_size": 3}) == [*range(6)]
+    assert "WholeBatches sets the size of the training batches" in caplog.text
+    assert "BatchSampler sets the size of the val batches, so data.eval_batch_size" in caplog.text
