@@ -4,15 +4,17 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 from ranks import on_ranks
+from resuming import interrupted
 from support import train
 from trainrig import ConfigError, Run
 
 SEEN = {}
 UNSEEDED = []
 """Stands for chance, which would now and then draw a test set that hardly overlaps the training set."""
+RELOADING = {"max_epochs": 3, "trainer": {"reload_dataloaders_every_n_epochs": 1}}
 TWO_STAGES = {"stages": [{"name": "one"}, {"name": "two"}]}
 
 
@@ -61,6 +63,8 @@ class Records(pl.LightningModule):
 class Loaders:
     def part(self, name):
         part = getattr(self, f"{name}_part")
+        if isinstance(part, SubsetRandomSampler):
+            return DataLoader(rows(), 20, sampler=part)
         return DataLoader(Subset(rows(), part) if isinstance(part, np.ndarray) else part, 20)
 
     def train_dataloader(self):
@@ -86,6 +90,8 @@ class Data(Loaders, pl.LightningDataModule):
             parts = [TensorDataset(torch.tensor(each)) for each in parts]
         elif self.kind == "noise":
             parts = [TensorDataset(torch.tensor(np.random.default_rng().random(20)).float()) for _ in parts]
+        elif self.kind == "samplers":
+            parts = [SubsetRandomSampler(each.tolist()) for each in parts]
         elif self.kind != "indices":
             parts = [Subset(rows(), each.tolist()) for each in parts]
         self.train_part, self.val_part = parts[:2]
@@ -130,6 +136,39 @@ def test_later_stages_and_evaluations_get_the_runs_split(kind):
     assert taken() == {"val": fit["val"], "test": rest, "predict": rest}
     run.validate("data.module.args.seed=1")
     assert taken()["val"] == set(np.random.default_rng(1).permutation(60)[20:40].tolist())
+
+
+@pytest.mark.parametrize(("kind", "batch"), [("subsets", 1), ("indices", 1), ("indices", 2), ("samplers", 2)])
+def test_loaders_that_are_made_anew_after_a_resume_get_the_runs_split(tmp_path, kind, batch):
+    settings = config(module=own("Data", kind=kind), batch_size=10, shuffle=True)
+    train(*interrupted(tmp_path, settings, RELOADING, batch=batch), resume=True)
+    fit = taken()
+    assert len(fit["train"]) == len(fit["val"]) == 20
+    assert not fit["train"] & fit["val"]
+
+
+class Swaps(Records):
+    def on_train_epoch_end(self):
+        if self.current_epoch == 0:
+            data = self.trainer.datamodule
+            data.train_part, data.val_part = data.val_part, data.train_part
+            SEEN.clear()
+
+
+class SavesItsSplit(Data):
+    def state_dict(self):
+        return {"parts": [self.train_part.tolist(), self.val_part.tolist()]}
+
+    def load_state_dict(self, state):
+        self.train_part, self.val_part = map(np.array, state["parts"])
+
+
+@pytest.mark.parametrize("data", ["Data", "SavesItsSplit"])
+def test_a_resume_keeps_what_training_has_made_of_the_split(tmp_path, data):
+    settings = config("Swaps", module=own(data, kind="indices"), batch_size=10)
+    first = np.random.default_rng(UNSEEDED[-1]).permutation(60).tolist()
+    train(*interrupted(tmp_path, settings, RELOADING, batch=3), resume=True)
+    assert taken() == {"train": set(first[20:40]), "val": set(first[:20])}
 
 
 def test_a_branch_that_begins_its_epoch_again_gets_the_runs_split(engine):

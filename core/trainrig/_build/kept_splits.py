@@ -1,4 +1,4 @@
-"""Tells `Draws` where a stage's data come from, and makes them a second time where it asks."""
+"""Tells `DrawnSplits` where a stage's data come from, and makes them a second time where it asks."""
 
 import copy
 import os
@@ -14,7 +14,7 @@ from trainrig._build.construct import build
 from trainrig._config.plan.plan import StagePlan
 from trainrig._config.record import live_keys, recorded
 from trainrig._config.tree import Node
-from trainrig._data.draws import Draws, Parts
+from trainrig._data.drawn_splits import DrawnSplits, Parts
 from trainrig._state.digest import digest
 from trainrig._state.randomness import seeded
 
@@ -22,7 +22,7 @@ from trainrig._state.randomness import seeded
 class KeptSplits:
     def __init__(
         self,
-        draws: Draws,
+        draws: DrawnSplits,
         stage: StagePlan,
         model: Node | None,
         roots: Sequence[Path],
@@ -31,18 +31,21 @@ class KeptSplits:
     ) -> None:
         """`new_holder` builds the DataModule again, or else the model."""
         self.draws, self._stage, self._roots, self._seed, self._new_holder = draws, stage, roots, seed, new_holder
-        self._of_holder = self._settings(stage.tree.get("data", "module") if stage.data_module else model)
+        self._holders_settings = self._settings(stage.tree.get("data", "module") if stage.data_module else model)
         self._holder: Any = None
 
     def built(self, split: str, found: Any) -> None:
         """A live object is the user's own, and another may go by the same name."""
         if (node := self._stage.tree.get("data", split)) and not live_keys(node):
-            self.draws.keep(self._of_split(split), {"data": found})
+            self.draws.keep(self._splits_settings(split), {"data": found})
 
     def set_up(self, holder: Any) -> None:
         if self._holder is None:
             self._holder = holder
-            self.draws.keep(self._of_holder, vars(holder), self._set_up_again)
+            self.draws.keep(self._holders_settings, vars(holder), partial(self._set_up_again, holder))
+
+    def resume(self, holder: Any) -> None:
+        self.draws.resume(self._holders_settings, vars(holder), partial(self._set_up_again, holder))
 
     def see(self, split: str, loaders: Sequence[Any]) -> None:
         names = self._stage.validation_sets if split == "val" else [split] if split in self._stage.splits else []
@@ -50,15 +53,15 @@ class KeptSplits:
             if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
                 continue
             if split == "train":  # Its rows are filed under the settings of whatever is held out from it.
-                held_out = [self._of_split(name) for name in self._stage.splits if name != "train"]
-                self.draws.note_trained(held_out if names else [self._of_holder], loader.dataset)
+                held_out = [self._splits_settings(name) for name in self._stage.splits if name != "train"]
+                self.draws.note_trained(held_out if names else [self._holders_settings], loader.dataset)
             elif split != "predict" and self._stage.keys.data.resume != "inexact":
                 name = names[min(index, len(names) - 1)] if names else None
-                settings = self._of_split(name) if name else self._of_holder
-                again = partial(self._built_again, name) if name else self._set_up_again
+                settings = self._splits_settings(name) if name else self._holders_settings
+                again = partial(self._built_again, name) if name else partial(self._set_up_again, self._holder)
                 self.draws.check_held_out(settings, split, index, loader.dataset, again)
 
-    def _of_split(self, split: str) -> str:
+    def _splits_settings(self, split: str) -> str:
         return self._settings(self._stage.tree.get("data", split))
 
     def _settings(self, node: Node | None) -> str:
@@ -73,11 +76,11 @@ class KeptSplits:
         with seeded(self._seed):
             return {"data": build(self._stage.splits[split], self._roots)}
 
-    def _set_up_again(self, job: str) -> Parts:
-        trainer = self._holder.trainer
+    def _set_up_again(self, holder: Any, job: str) -> Parts:
+        trainer = holder.trainer
         try:
             spare = self._new_holder()
-            if spare is self._holder:  # A live one.
+            if spare is holder:  # A live one.
                 spare = copy.deepcopy(spare, {id(trainer): trainer})
             spare.trainer = trainer
             with seeded(self._seed):

@@ -24,7 +24,7 @@ from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.plan.slots import Slot
 from trainrig._config.runs.components import Placed
 from trainrig._config.tree import Live
-from trainrig._data.draws import Draws
+from trainrig._data.drawn_splits import DrawnSplits
 from trainrig._registry.imports import load
 from trainrig._registry.old_package import IMPORTED_FIRST, is_from_old_package
 from trainrig._state.generators import FirstStates
@@ -79,7 +79,7 @@ class RunObjects:
             with undisturbed(self.hardware.device, self.hardware.index):
                 return self.data_module(stage) or _build_model(self.plan, self.hardware, self.seed, throwaway=True)
 
-        draws = Draws(saved, self.hardware.world, stage.index, job, is_resumed=is_resumed)
+        draws = DrawnSplits(saved, self.hardware.world, stage.index, job, is_resumed=is_resumed)
         self.kept_splits = KeptSplits(draws, stage, self.plan.tree.get("model"), self.plan.roots, self.seed, new_holder)
 
     def spare(self) -> "RunObjects":

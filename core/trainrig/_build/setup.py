@@ -209,6 +209,8 @@ class StageSetup:
 
     def model_ready(self) -> None:
         self._compiled_before.close()
+        if (splits := self.objects.kept_splits) and self.trainer.reload_dataloaders_every_n_epochs:
+            splits.resume(self.data_module or self.module)
         patterns = self._patterns if self.trainer.training else None
         load_weights = partial(self._load_weights, self.module)
         held = self._undo.enter_context(

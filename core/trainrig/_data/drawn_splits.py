@@ -1,4 +1,7 @@
-"""Hands a split that is drawn without a seed on to later stages, branches and evaluations."""
+"""Hands a split that is drawn without a seed on to later stages, branches and evaluations.
+
+`splits.py` does that for the loaders that a resume finds. Here it is done for the attributes that loaders are made of.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,13 +17,13 @@ from trainrig._ranks.world import World
 
 Parts = Mapping[str, Any]
 """A DataModule's or LightningModule's attributes, or the one object that a split of the config builds."""
-Again = Callable[[str], Parts]
+Rebuild = Callable[[str], Parts]
 """Makes the parts anew, on an object that nothing else uses. It takes the argument for `setup`."""
 
 _ROWS_KEPT, _ROWS_SEARCHED = 256, 2_000
 
 
-class Draws:
+class DrawnSplits:
     """The indices that each data setting has given in this run, and a sample of the rows that were trained on."""
 
     def __init__(self, saved: Mapping[str, Any], world: World, stage: int, job: str, *, is_resumed: bool) -> None:
@@ -37,35 +40,49 @@ class Draws:
     def state_dict(self) -> dict[str, Any]:
         return {"drawn": self._drawn, "trained": self._trained}
 
-    def keep(self, settings: str, parts: Parts, again: Again | None = None) -> None:
-        """Put back what these settings gave. With `again`, for code that may differ on purpose, all ranks call it."""
-        saved = self._drawn.get(settings)
-        if saved and self._is_resumed and saved["stage"] == self._stage:
+    def keep(self, settings: str, parts: Parts, rebuild: Rebuild | None = None) -> None:
+        """Put back what these settings gave. With `rebuild`, for code that may differ on purpose, all ranks call it."""
+        if self._resumes(settings):
             return
-        selections, before = _selections(parts), saved["picks"] if saved else {}
+        saved = self._drawn.get(settings, {"stage": None, "picks": {}})
+        picks = self._put_back(saved["picks"], parts, rebuild, is_same_stage=saved["stage"] == self._stage)
+        self._drawn[settings] = {"stage": self._stage, "picks": picks}
+
+    def resume(self, settings: str, parts: Parts, rebuild: Rebuild) -> None:
+        """For a fit that will make further loaders of these parts, before their saved state is loaded."""
+        if self._resumes(settings):
+            self._put_back(self._drawn[settings]["picks"], parts, rebuild, is_same_stage=False)
+
+    def _resumes(self, settings: str) -> bool:
+        return self._is_resumed and self._drawn.get(settings, {}).get("stage") == self._stage
+
+    def _put_back(
+        self, before: Mapping[str, Any], parts: Parts, rebuild: Rebuild | None, *, is_same_stage: bool
+    ) -> dict[str, Any]:
+        """Gives the parts the indices of `before`, where they differ by chance. Returns those that they then have."""
+        selections = _selections(parts)
         now = _picks(selections)
         names = _differing(before, now)
         # Data that have grown are rightly split anew, and half of a split would not fit the other half.
         if any((len(before[name][0]), before[name][1]) != (len(now[name][0]), now[name][1]) for name in names):
             names = set()
-        if again and any(self._world.gather(bool(names))):
+        if rebuild and any(self._world.gather(bool(names))):
             # Two draws that differ show chance. Within a stage, so does a draw that the process makes only once.
-            remade = [again("fit") for _ in range(2)]
+            remade = [rebuild("fit") for _ in range(2)]
             self._may_be_redrawn |= bool(names) and not all(remade)
             first, second = (_picks(_selections(each)) for each in remade)
-            is_same_stage = saved and saved["stage"] == self._stage
             once = first.keys() - _differing(first, now) if is_same_stage else set()
             names &= _differing(first, second) | once
         for name in names:
             set_indices(selections[name], before[name][0])
             self._restored.append(selections[name])
-        self._drawn[settings] = {"stage": self._stage, "picks": now | {name: before[name] for name in names}}
+        return now | {name: before[name] for name in names}
 
     def note_trained(self, settings: Sequence[str], dataset: Any) -> None:
         if new := [each for each in settings if each not in self._trained]:
             self._trained |= dict.fromkeys(new, (sorted(row_marks(dataset, _ROWS_KEPT)), length_of(dataset)))
 
-    def check_held_out(self, settings: str, split: str, index: int, dataset: Any, again: Again) -> None:
+    def check_held_out(self, settings: str, split: str, index: int, dataset: Any, rebuild: Rebuild) -> None:
         """Stop if chance has put rows here that were trained on under these settings. All ranks must call it."""
         if self._is_resumed or (split, index) in self._checked:
             return
@@ -78,7 +95,7 @@ class Draws:
         has_trained = len(rows.intersection(trained)) * length > 0.1 * len(rows) * len(trained)
         if not any(self._world.gather(has_trained)):
             return
-        first, second = (_contents(again(self._job)) for _ in range(2))
+        first, second = (_contents(rebuild(self._job)) for _ in range(2))
         is_by_chance = first != second and not (rows in first and rows in second)
         if any(self._world.gather(is_by_chance or self._may_be_redrawn)):
             raise ConfigError(
