@@ -30,7 +30,7 @@ from trainrig._registry.calling import call_hook, using
 from trainrig._registry.frozen import require_copies
 from trainrig._registry.imports import project
 from trainrig._stages.failed_start import RUN_ENDED, tell_listeners
-from trainrig._stages.launch import call_here, launch, run_here
+from trainrig._stages.launch import call_here, launch
 
 _CHECK_IMPORTS = "trainrig._stages.run:check_imports"
 
@@ -149,7 +149,7 @@ class Engine:
             self._launch(request_run(self._plan, is_check=True))
         else:
             refuse_missing_starts(self._plan.stages)
-            run_here(self._plan, _CHECK_IMPORTS, resolve_hardware)
+            call_here(self._plan, _CHECK_IMPORTS, check_hardware=resolve_hardware)
 
     def freeze(self, folder: str | os.PathLike[str]) -> None:
         """Check what can be checked for another machine, and copy the config's files and code into `folder`.
@@ -158,7 +158,7 @@ class Engine:
         """
         root = Path(folder).absolute()
         with watching_opens(root) as opened:
-            run_here(self._plan, _CHECK_IMPORTS, check_processes)
+            call_here(self._plan, _CHECK_IMPORTS, check_hardware=check_processes)
         freeze(self._layers, self._plan, root, opened)
 
     def verify(self) -> None:

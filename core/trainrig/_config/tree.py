@@ -41,10 +41,14 @@ class Origin:
         rest = (self.paths_from_cwd, self.imports, self.is_recorded, self.is_override)
         return Origin(self.source, self.folder, line or self.line, label, *rest)
 
+    @property
+    def place(self) -> str:
+        """As messages name it: the file, the line and the key."""
+        line = self.source if self.line is None else f"{self.source}:{self.line}"
+        return f"{line}: {self.key}" if self.key else line
+
     def problem(self, message: str) -> str:
-        place = self.source if self.line is None else f"{self.source}:{self.line}"
-        message = hide_secrets(message)
-        return f"{place}: {self.key}: {message}" if self.key else f"{place}: {message}"
+        return f"{self.place}: {hide_secrets(message)}"
 
     def error(self, message: str) -> ConfigError:
         return ConfigError(self.problem(message))

@@ -57,7 +57,7 @@ class Abort:
             self._woken.set()
             raise self.error.with_traceback(effect.__traceback__) from None
 
-    def foresee(self, error: RunFailed) -> None:
+    def set_error(self, error: RunFailed) -> None:
         """Set the error ahead of `end`. If another rank ends first, we report this and not the broken connection."""
         self.error = self.error or error
 
@@ -70,8 +70,8 @@ class Abort:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
         if self._woken.wait(_SECONDS_TO_WAKE) and self._left.wait(_SECONDS_TO_CLEAN_UP):
             return
-        within(_SECONDS_TO_CLEAN_UP, lambda: self.record(error))
-        within(_SECONDS_TO_WAKE, lambda: _report(error))
+        run_for_at_most(_SECONDS_TO_CLEAN_UP, lambda: self.record(error))
+        run_for_at_most(_SECONDS_TO_WAKE, lambda: _report(error))
         exit_at_once(128 + error.signum if isinstance(error, Interrupted) else 1)
 
     def _wake(self, number: int, frame: FrameType | None) -> None:
@@ -81,7 +81,7 @@ class Abort:
             raise _Unwind
 
 
-def within(seconds: float, work: Callable[[], object]) -> None:
+def run_for_at_most(seconds: float, work: Callable[[], object]) -> None:
     """Wait only so long for work that may hang on what the run hangs on: a dead share, or a pipe that nobody reads."""
     thread = threading.Thread(target=work, daemon=True)
     thread.start()

@@ -95,6 +95,7 @@ class StopSignals:
 
     @contextmanager
     def installed(self, stop_now: Callable[[int], None]) -> Iterator[None]:
+        """A first signal is noted in `received`. For a lone process with nothing to save, it calls `stop_now` too."""
         owner, interrupts, before = os.getpid(), 0, signal.getsignal(signal.SIGINT)
 
         def handle(number: int, is_echo: bool) -> None:

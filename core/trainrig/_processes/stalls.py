@@ -17,7 +17,7 @@ from trainrig._folder import heartbeat
 from trainrig._folder.atomic import write_text
 from trainrig._folder.storage import upload_failure
 from trainrig._processes import loader_workers
-from trainrig._processes.abort import Abort, within
+from trainrig._processes.abort import Abort, run_for_at_most
 from trainrig._processes.sentinel import sentinel
 from trainrig._ranks.world import World
 
@@ -146,18 +146,18 @@ class Watchdog:
         time.sleep(_SECONDS_FOR_WORKERS)
         message = f"the run has stalled, with no progress for {self._seconds if fails else round(seconds):g} s."
         if world.size > 1 and folder:
-            within(2 * self._patience, lambda: self._exchange(folder, answers))
+            run_for_at_most(2 * self._patience, lambda: self._exchange(folder, answers))
         reports = dict(answers)
         if world.size > 1:
             message += " " + (_who_is_behind(reports, world.size) if folder else f"This is rank {world.rank}.")
         error = RunFailed(f"{message} If a step, a save or the setup may take that long, raise stall_seconds.")
         if fails:
-            self._abort.foresee(error)
+            self._abort.set_error(error)
         if world.rank == min(reports):
             if fails and folder:  # The lowest rank that answered records it, since rank 0 may be stuck.
-                within(self._patience, lambda: heartbeat.mark_stalled(folder, error))
+                run_for_at_most(self._patience, lambda: heartbeat.mark_stalled(folder, error))
             ending = "" if fails else " It goes on. To end such a run, set stall_seconds."
-            within(self._patience, lambda: _show(reports, f"{message[0].upper()}{message[1:]}{ending}"))
+            run_for_at_most(self._patience, lambda: _show(reports, f"{message[0].upper()}{message[1:]}{ending}"))
         else:
             time.sleep(1 + 2 * self._tick)  # Once any rank exits, its launcher ends the one that is reporting.
         if fails:

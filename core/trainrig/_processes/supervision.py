@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trainrig._base.errors import GaveUp
 from trainrig._base.terminal import say
-from trainrig._processes.abort import Abort, within
+from trainrig._processes.abort import Abort, run_for_at_most
 from trainrig._processes.signals import StopSignals
 from trainrig._processes.stalls import Watchdog, stack_of
 from trainrig._ranks.world import World
@@ -27,7 +27,7 @@ def supervised(stall_seconds: float | None, world: World) -> Iterator[Supervisio
 
     def give_up(number: int) -> None:
         stack = f"Stack of rank {world.rank} (most recent call last):\n{stack_of(thread)}"
-        within(1, lambda: say(stack, stderr=True))
+        run_for_at_most(1, lambda: say(stack, stderr=True))
         abort.end(GaveUp(number, *abort.place()))
 
     with abort.installed(), signals.listening(give_up), watchdog.watching():

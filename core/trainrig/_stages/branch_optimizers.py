@@ -17,7 +17,7 @@ from trainrig._base.terminal import notice
 from trainrig._build.parameters import named_parameters
 from trainrig._checkpoints.state import BranchNote, StageState
 from trainrig._stages.initial_settings import InitialOptimizerSettings, settings_of
-from trainrig._stages.stage_start import OPTIONAL_BUFFERS, optimized_names, state_by_name
+from trainrig._stages.optimizer_state import OPTIONAL_BUFFERS, optimized_names, state_by_name
 from trainrig._state.stripped import bare_name
 from trainrig._trainer.schedules.plateau_cuts import CUTS, cuts_in
 from trainrig._trainer.schedules.replay import SCHEDULED, CannotReplay, Replayed, has_function, replay

@@ -20,8 +20,8 @@ from trainrig._config.plan.plan import StagePlan
 from trainrig._folder.record import StageRecord
 from trainrig._lightning.stock_counters import move_to_boundary
 from trainrig._stages.initial_settings import InitialOptimizerSettings, settings_of
+from trainrig._stages.optimizer_state import optimized_names, state_by_name
 from trainrig._stages.resume_point import is_below_limits
-from trainrig._stages.stage_start import optimized_names, state_by_name
 from trainrig._state.walk import parts
 
 # Later releases of torch have added these to its optimizers' groups, so their absence does not tell another class.

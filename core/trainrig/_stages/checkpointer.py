@@ -60,7 +60,7 @@ class Checkpointer:
         """Whether an epoch's checkpoint leaves no trace once the next one has replaced it."""
         self._monitor = None
         if self._keys.monitor:
-            place = stage.tree.nearest("checkpoint", "monitor").origin.problem("").removesuffix(": ")
+            place = stage.tree.nearest("checkpoint", "monitor").origin.place
             self._monitor = Monitor(self._keys.monitor, self._keys.mode, owner=place)
         self.top_k = TopK(stage.name, self._keys.top_k, self._keys.monitor, best)
         self.view = RunCheckpoints(

@@ -1,7 +1,6 @@
 """Runs work in this process, or hands it to the launcher of a strategy."""
 
 import pickle
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -55,16 +54,8 @@ def launch(plan: Plan, work: str, **arguments: Any) -> Any:
 
 
 @machine_trouble_explained()
-def run_here(plan: Plan, work: str, then: Callable[[Plan], object]) -> None:
-    """Call `work(plan)` and `then(plan)` in this process, however many ranks the plan has."""
-    with project(plan.roots):
-        _imported(work)(plan)
-        then(plan)
-
-
-@machine_trouble_explained()
 def call_here(plan: Plan, work: str, **arguments: Any) -> None:
-    """Call `work(plan, **arguments)` in this process, which is where the config's live objects are."""
+    """Call `work(plan, **arguments)` in this process, however many ranks the plan has."""
     with project(plan.roots), changes_excused(_live_values(plan)):
         _imported(work)(plan, **arguments)
 

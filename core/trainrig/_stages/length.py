@@ -127,9 +127,8 @@ class _Pace:
     def steps_until(self, epoch: int, position: int = 0) -> int:
         starts = [at for at in self._accumulate_from if at <= epoch]
         spans = zip(starts, [*starts[1:], epoch], strict=True)
-        return sum((end - start) * self.steps_in(start) for start, end in spans) + position // self._accumulate_in(
-            epoch
-        )
+        in_whole_epochs = sum((end - start) * self.steps_in(start) for start, end in spans)
+        return in_whole_epochs + position // self._accumulate_in(epoch)
 
     def epochs_for(self, steps: int) -> int:
         start = max((at for at in self._accumulate_from if self.steps_until(at) <= steps), default=0)

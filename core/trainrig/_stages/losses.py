@@ -122,7 +122,7 @@ class SkippedSteps:
     def add(self, loss: torch.Tensor) -> None:
         self._losses.append(loss)
 
-    def mend_window(self) -> None:
+    def restore_buffers_if_bad(self) -> None:
         """A validation, or the stage's end, may come between a bad batch and the step that will be dropped for it."""
         if not all(each.isfinite().all() for each in self._losses):
             self._put_buffers_back()

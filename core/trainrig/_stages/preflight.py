@@ -24,17 +24,15 @@ from trainrig._folder.scratch import scratch_folder
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned
 from trainrig._registry.contracts import RunInfo, StageChanges, stand_in
+from trainrig._stages.global_batch import first_batch_size, first_processes
 from trainrig._stages.length import stage_length
 from trainrig._stages.monitor import require_direction
-from trainrig._stages.resume_point import first_batch_size
 from trainrig._stages.schedules import Schedules
 from trainrig._stages.trial import preparing_slots
 from trainrig._state.randomness import seeded
 
 
-def preflight(
-    objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo, first_processes: int, records: list[StageRecord]
-) -> None:
+def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo, records: list[StageRecord]) -> None:
     """The first stage shows its remaining faults as it starts. The later ones are rehearsed on a spare model."""
     problems = Problems()
     with scratch_folder() as folder:
@@ -50,7 +48,7 @@ def preflight(
             elif objects.hardware.shards:
                 spare.renew_model()
             with problems.gathering():
-                _rehearse(spare, stage, run, first_processes, records)
+                _rehearse(spare, stage, run, records)
     problems.raise_any()
 
 
@@ -103,18 +101,15 @@ def _is_core(slot: Slot) -> bool:
     return slot.component is not None and slot.component.target.startswith("trainrig.")
 
 
-def _rehearse(
-    objects: RunObjects, stage: StagePlan, run: RunInfo, first_processes: int, records: list[StageRecord]
-) -> None:
+def _rehearse(objects: RunObjects, stage: StagePlan, run: RunInfo, records: list[StageRecord]) -> None:
     def load_weights(module: LightningModule) -> None:
         if stage.weights:
             start_from_file(objects, stage, module)
 
     build_callbacks(objects.plan, stage, run)  # They are built to check their arguments, and not run.
     forced: dict[str, object] = {"profiler": None}
-    if preparing_slots(objects, stage):  # The batch size may be too large yet.
+    if will_be_prepared := bool(preparing_slots(objects, stage)):  # The batch size may be too large yet.
         forced["num_sanity_val_steps"] = 0
-        first_processes = objects.hardware.sharers.size
     loggers = silent_loggers(objects.plan, run)
     setup = StageSetup(
         objects,
@@ -124,7 +119,7 @@ def _rehearse(
         load_weights=load_weights,
         loggers=loggers,
         forced=forced,
-        first_processes=first_processes,
+        first_processes=None if will_be_prepared else first_processes(records),
         first_size=first_batch_size(objects.plan, stage, records, None),
     )
     setup.fit(_Rehearsal(setup))
@@ -159,5 +154,5 @@ class _Rehearsal(Observer):
         self._schedules.attach(stage_length(setup))
         if not setup.run.resumed_step:  # A run that has begun may have a mode on record, in its own folder.
             for name, origin in without_mode(setup.stage):
-                require_direction(setup.trainer, name, origin.problem("").removesuffix(": "))
+                require_direction(setup.trainer, name, origin.place)
         setup.trainer.leave()

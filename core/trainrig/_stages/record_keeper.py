@@ -9,7 +9,6 @@ from lightning.pytorch import Trainer
 from trainrig._base.errors import RunFailed
 from trainrig._base.terminal import notice
 from trainrig._build.objects import RunObjects
-from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.store import Destination
 from trainrig._checkpoints.users_files import kept_by_users
 from trainrig._config.runs.components import usages
@@ -57,17 +56,6 @@ class RecordKeeper:
         if self._is_rank_zero:
             with self._writing():
                 keep_spare(self._folder)
-
-    def note_batches(self, setup: StageSetup) -> None:
-        """The global batch, which a resume on another number of processes must keep."""
-        stage, cut = self.current.stages[setup.stage.index], setup.data.cut
-        stage.batch_size, stage.accumulate = setup.batch_size, setup.accumulate
-        stage.global_batch_size = cut.global_batch_size if cut else None
-        stage.first_processes = setup.global_batch.first_processes
-        if cut and cut.span and not setup.turns:
-            what = f"{cut.global_batch_size} samples" if cut.batch_size else "kept"
-            size = f" of {cut.batch_size}" if cut.batch_size else ""
-            notice(f"The global batch is {what}: {cut.accumulate} batch(es){size} on {setup.world.size} process(es).")
 
     def stage_reached(self, index: int, counters: Counters, ended_by: str | None = None) -> None:
         record, stage = self.current, self.current.stages[index]

@@ -37,7 +37,6 @@ from trainrig._stages.recovery import rebuilt_record, trust_checkpoint
 
 _LENGTH = re.compile(r"number of stages|(stages\[\d+]\.)?max_(steps|epochs)")
 _MODE = re.compile(r"(stages\[\d+]\.)?(checkpoint|(callbacks|schedulers)\[\d+]\.args)\.mode")
-_SIZES = ("batch_size", "accumulate")
 _progress = attrgetter("id", "status", "saved_step")
 
 
@@ -61,7 +60,7 @@ class ResumePoint:
     inheritance: Inheritance | None = None
     """For a new run that is a branch."""
     account: tuple[str, ...] = ()
-    """What it has changed, kept and reset."""
+    """For a branch, the lines that say what it has changed, kept and reset."""
 
 
 def find_resume_point(
@@ -123,20 +122,6 @@ def hardware_facts(hardware: Hardware) -> dict[str, Any]:
     facts = {"accelerator": hardware.device.name, "processes": hardware.world.size, "torch": str(torch.__version__)}
     facts |= {"takes_turns": True} if hardware.takes_turns else {}
     return facts | ({"threads": torch.get_num_threads()} if hardware.device.name == "cpu" else {})
-
-
-def first_batch_size(plan: Plan, stage: StagePlan, records: list[StageRecord], saved: StageState | None) -> int | None:
-    """What the stage's loader had on the processes that the run began on, as far as stages with its data have shown."""
-    if saved and saved.branch and saved.branch.restarts_data:
-        return None
-    if stage.keys.trainer.get("reload_dataloaders_every_n_epochs") and not (saved and saved.position):
-        return None  # The next epoch's loader may have another size on purpose.
-    for each, record in reversed(list(zip(plan.stages[: stage.index + 1], records, strict=False))):
-        is_own_size = not each.keys.global_batch_size and not any((record.changes or {}).get(x) for x in _SIZES)
-        is_alike = is_own_size and repr(each.keys.data) == repr(stage.keys.data)
-        if is_alike and record.global_batch_size and record.first_processes:
-            return record.global_batch_size // (each.keys.accumulate * record.first_processes)
-    return None
 
 
 def is_length(change: Change) -> bool:
@@ -244,9 +229,8 @@ def _steps_counted(stage: StagePlan, record: StageRecord) -> int:
 
 
 def is_below_limits(stage: StagePlan, record: StageRecord, epochs: int) -> bool:
-    return _steps_counted(stage, record) < (stage.keys.max_steps or math.inf) and epochs < (
-        stage.max_epochs or math.inf
-    )
+    has_steps_left = _steps_counted(stage, record) < (stage.keys.max_steps or math.inf)
+    return has_steps_left and epochs < (stage.max_epochs or math.inf)
 
 
 def remarks_on(

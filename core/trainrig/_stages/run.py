@@ -32,12 +32,13 @@ from trainrig._ranks.folders import share_folder
 from trainrig._registry.contracts import StageChanges
 from trainrig._registry.loading import edited_since_import
 from trainrig._stages.branch_point import find_branch_point
+from trainrig._stages.global_batch import first_batch_size, first_processes
 from trainrig._stages.length import Counters
 from trainrig._stages.monitor import known_modes
 from trainrig._stages.preflight import preflight
 from trainrig._stages.process_state import process_state_kept
 from trainrig._stages.reporting.summary import summarise
-from trainrig._stages.resume_point import ResumePoint, find_resume_point, first_batch_size, new_record
+from trainrig._stages.resume_point import ResumePoint, find_resume_point, new_record
 from trainrig._stages.run_folder import open_folder, report_finished, run_info
 from trainrig._stages.session import Session, open_session
 from trainrig._stages.stage import TrainingStage
@@ -47,7 +48,7 @@ from trainrig._trainer.reporting.profile import StepProfiler
 from trainrig._trainer.reporting.services import UNSENT
 
 Probe = Callable[[Session, StagePlan], Callback]
-"""Gives a stage one more callback, before anything else is done for it."""
+"""How `verify` adds its tracing callback to each stage. It is called before anything else is done for the stage."""
 
 _BATCHES_VALIDATED_IN_CHECK = 3
 
@@ -68,19 +69,12 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
         point = world.on_rank_zero(lambda: _starting_point(plan, hardware, store, request, held))
         seeds.publish(point.record.seed)
         if point.folder and point.stage == len(plan.stages):
-            has_unsent = world.on_rank_zero(partial(_lock_if_unsent, point.folder, held))
-            if point.record.status != "finished" or has_unsent:
-                _finish_cut_off_run(plan, hardware, store, point, request, supervision)
-            world.on_rank_zero(lambda: report_finished(point))
-            if has_unsent and world.is_rank_zero and not (point.folder / UNSENT).exists():
-                say("Its loggers have now been sent the rest.")
+            _close_finished_run(plan, hardware, store, point, request, supervision, held)
             return point.folder
 
         objects = RunObjects(plan, hardware, point.record.seed, store, throwaway=request.is_check)
         run, stages = run_info(plan, hardware, point.record, Path(), "train"), plan.stages[point.stage :]
-        latest = next((each for each in reversed(point.record.stages) if each.steps), point.record.stages[0])
-        first_processes = latest.first_processes or hardware.sharers.size
-        preflight(objects, stages, run, first_processes, point.record.stages)
+        preflight(objects, stages, run, point.record.stages)
         mention_tensor_cores(plan, hardware)
 
         opened = world.on_rank_zero(lambda: open_folder(objects, point, request, held))
@@ -98,7 +92,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
                     if hardware.shards and stage is not stages[0]:
                         objects.renew_model()
                     start = StageStart(objects, stage, last, is_model_new=hardware.shards or stage is stages[0])
-                    end_reason, signal = _train_stage(session, stage, start, began, probe, first_processes)
+                    end_reason, signal = _train_stage(session, stage, start, began, probe)
                     if end_reason:
                         break
                     if signal and stage is not stages[-1]:
@@ -114,9 +108,10 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
         return run.folder
 
 
-def check_imports(plan: Plan) -> None:
+def check_imports(plan: Plan, check_hardware: Callable[[Plan], object]) -> None:
     """The checks that build nothing. Afterwards, all that `train` needs has been imported."""
     check_targets(plan)
+    check_hardware(plan)
 
 
 def _refuse_stale_imports(plan: Plan) -> None:
@@ -145,27 +140,33 @@ def _lock_if_unsent(folder: Path, held: ExitStack) -> bool:
     return has_unsent
 
 
-def _finish_cut_off_run(
+def _close_finished_run(
     plan: Plan,
     hardware: Hardware,
     store: CheckpointStore,
     point: ResumePoint,
     request: RunRequest,
     supervision: Supervision,
+    held: ExitStack,
 ) -> None:
-    """A kill or a logger's outage came after its last checkpoint. A session with no stages tells them of its end."""
-    folder, record = point.folder, point.record
+    """A resume has found no work left. A kill or a logger's outage may still have come after the last checkpoint."""
+    world, folder, record = hardware.world, point.folder, point.record
     assert folder is not None
-    if hardware.world.is_rank_zero and record.status != "finished":
+    has_unsent = world.on_rank_zero(partial(_lock_if_unsent, folder, held))
+    if world.is_rank_zero and record.status != "finished":
         record.metrics |= latest_metrics(rewind_history(folder, record.step, point.history))
-    objects = RunObjects(plan, hardware, record.seed, store)
-    run = run_info(plan, hardware, record, folder, request.purpose)
-    with open_session(objects, run, record, request, supervision, is_new=False):
-        pass
+    if has_unsent or record.status != "finished":
+        objects = RunObjects(plan, hardware, record.seed, store)
+        run = run_info(plan, hardware, record, folder, request.purpose)
+        with open_session(objects, run, record, request, supervision, is_new=False):
+            pass  # On closing, it records the run as finished and tells the loggers and listeners.
+    world.on_rank_zero(lambda: report_finished(point))
+    if has_unsent and world.is_rank_zero and not (folder / UNSENT).exists():
+        say("Its loggers have now been sent the rest.")
 
 
 def _train_stage(
-    session: Session, plan: StagePlan, start: StageStart, began: float, probe: Probe | None, first_processes: int
+    session: Session, plan: StagePlan, start: StageStart, began: float, probe: Probe | None
 ) -> tuple[str | None, int]:
     """Returns a plugin's reason to end the run, and the signal that has come."""
     probes = [probe(session, plan)] if probe else []
@@ -198,7 +199,7 @@ def _train_stage(
         forced=_forced_arguments(session, plan, profiler),
         steps_before=counters.steps_before,
         epochs_before=counters.epochs_before,
-        first_processes=first_processes,
+        first_processes=first_processes(records),
         first_size=first_batch_size(objects.plan, plan, records, start.resumed),
     )
     start.take_over(setup.module, setup.trainer)

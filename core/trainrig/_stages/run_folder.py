@@ -93,11 +93,7 @@ def open_folder(objects: RunObjects, point: ResumePoint, request: RunRequest, he
 def report_finished(point: ResumePoint) -> None:
     folder, record = point.folder, point.record
     assert folder is not None
-    if record.status != "finished":  # It was killed just after its last checkpoint.
-        record.status, record.error = "finished", None
-        record.metrics |= latest_metrics(rewind_history(folder, record.step))
-        record.write(folder)
-    elif not is_record_sound(folder) or read_record(folder).identity() != record.identity():
+    if not is_record_sound(folder) or read_record(folder).identity() != record.identity():
         record.write(folder)
     if point.lost_config:
         write_text(folder / config_file.FILE, point.lost_config)

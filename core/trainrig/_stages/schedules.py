@@ -45,7 +45,7 @@ class _Event(NamedTuple):
 
 @dataclass
 class _Link:
-    """One of the config's schedulers, and where it stands."""
+    """One scheduler of the config's chain, and how far it has come."""
 
     keys: SchedulerKeys
     interval: Interval
@@ -84,12 +84,14 @@ class Schedules:
         self._trainer, self._stage, self._run, self._roots, self._lr_scale = trainer, stage, run, roots, lr_scale
         self._links: list[_Link] = []
         self._shown: list[EngineScheduler] = []
+        """Our entries in `trainer.lr_scheduler_configs`."""
         self._base: list[float] = []
         self._rate_tensors: dict[int, torch.Tensor] = {}
         """For each group whose rate is a tensor. Schedulers change those in place, so we compute with numbers."""
         self._scales: list[float] = []
         """For each group, what callbacks have done to its rate, as a factor."""
         self._applied: list[float] = []
+        """The rates that we set last. A group that has another has been changed by a callback."""
         self._as_attached: list[dict[str, Any]] = []
         self._counts = {"step": 0, "epoch": 0}
         self._events: list[_Event] = []
@@ -243,6 +245,7 @@ class Schedules:
         return False
 
     def _withdraw(self) -> None:
+        """Leave the rates to a callback's own scheduler, such as SWA's, for the rest of the stage."""
         configs = self._trainer.lr_scheduler_configs
         configs[:] = [each for each in configs if not (isinstance(each, EngineScheduler) and each.is_intact)]
         self._links = []
@@ -306,15 +309,15 @@ class Schedules:
         if multipliers:
             keep_in_proportion(link.scheduler, multipliers)
             link.derived["multipliers"] = multipliers
-        place = self._stage.tree.nearest("schedulers", index, "monitor").origin
+        origin = self._stage.tree.nearest("schedulers", index, "monitor").origin
         if isinstance(link.scheduler, lr_scheduler.ReduceLROnPlateau):
             is_given = slot.args.get("mode") is not None or link.scheduler.mode != "min"
             mode: Any = link.scheduler.mode if is_given else None
-            owner, takes_mode = place.problem("").removesuffix(": "), "mode" in Signature.of(slot.load()).named
+            takes_mode = "mode" in Signature.of(slot.load()).named
             fallback: Any = None if takes_mode else link.scheduler.mode  # A class with no `mode` argument sets it.
-            link.monitor = Monitor(keys.monitor or "val/loss", mode, owner=owner, fallback=fallback)
+            link.monitor = Monitor(keys.monitor or "val/loss", mode, owner=origin.place, fallback=fallback)
         elif keys.monitor:
-            raise place.error(f"{slot.name} watches no metric. Remove monitor.")
+            raise origin.error(f"{slot.name} watches no metric. Remove monitor.")
 
     def _advance(self, interval: Interval) -> None:
         count = self._counts[interval] = self._counts[interval] + 1
@@ -378,6 +381,7 @@ class Schedules:
 
     @contextmanager
     def _own_rates(self, link: _Link) -> Iterator[None]:
+        """Give the groups this scheduler's view of the rates. `_apply` then sets those of the whole chain."""
         groups = self._optimizer.param_groups
         for group, rates in zip(groups, link.rates, strict=False):
             for key in RATES:

@@ -26,17 +26,19 @@ from trainrig._stages.branch import Branch
 from trainrig._stages.branch_optimizers import has_regrouped_ties
 from trainrig._stages.checkpointer import Checkpointer
 from trainrig._stages.closing import CallbacksBeforeClosing
+from trainrig._stages.global_batch import record_global_batch
 from trainrig._stages.initial_settings import InitialOptimizerSettings
 from trainrig._stages.length import Counters, Length, stage_length
 from trainrig._stages.losses import Losses, SkippedSteps
 from trainrig._stages.nan_report import NanReport
+from trainrig._stages.optimizer_state import optimized_names, order_parameters
 from trainrig._stages.reporting.progress import Progress, is_wanted
 from trainrig._stages.reporting.sizes import show_sizes
 from trainrig._stages.requests import stage_control
 from trainrig._stages.resume_point import is_below_limits
 from trainrig._stages.schedules import Schedules
 from trainrig._stages.session import Session
-from trainrig._stages.stage_start import StageStart, optimized_names
+from trainrig._stages.stage_start import StageStart
 from trainrig._stages.step_metrics import StepMetrics
 from trainrig._stages.stopping import Stopping
 from trainrig._state.cudnn_dropout import has_cudnn_dropout, reseed_cudnn_dropout
@@ -68,8 +70,10 @@ class TrainingStage(Observer, Client):
         self.checks_gradients = on_nan == "skip"
         self._length = Length()
         self._built_as = resumed.built_as if resumed and not self.branch else None
+        """The optimizers' settings before any step, as `InitialOptimizerSettings` has them."""
         self._validated_at = counters.steps
         self._closed_with: str | None = None
+        """What the stage had only because it ended there, such as a validation. A longer one would lack that."""
         self._has_row_on_every_rank = self._is_epoch_ending = self._reseeds_cudnn = False
         self._tuners_off = ExitStack()
         self._training_weights: Mapping[str, torch.Tensor] = {}
@@ -97,18 +101,18 @@ class TrainingStage(Observer, Client):
             takes_turns=hardware.takes_turns,
             is_exact=self.plan.keys.data.resume != "inexact",
         )
-        saved = self.start.saved_fit(setup.module, self._fitted)
+        saved = self.start.saved_fit(setup.module, self._prepare_to_load)
         if saved and self.branch:
             saved = replace(
                 saved, has_new_settings=bool(saved.state.branch and saved.state.branch.changed), takes=self.branch.keeps
             )
         return ResumableFit(fit, self, saved, self.start.inherited())
 
-    def _fitted(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    def _prepare_to_load(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         resumed = self.start.resumed
         assert resumed is not None
         self._training_weights = checkpoint.get(TRAINING_WEIGHTS, {})
-        if is_below_limits(self.plan, resumed.stages[-1], resumed.epoch):
+        if is_below_limits(self.plan, resumed.stages[-1], resumed.epoch):  # It may have been made longer.
             checkpoint["callbacks"] |= resumed.callbacks_before_closing or {}
         return self.branch.with_weights_fitted(checkpoint) if self.branch else checkpoint
 
@@ -137,18 +141,17 @@ class TrainingStage(Observer, Client):
 
     @override
     def model_ready(self) -> None:
+        """A resume takes what Lightning's tuners found the first time, and a check does without them."""
         tuned = self.start.resumed.tuned if self.start.resumed else {} if self.session.is_check else None
         if tuned is not None:
             self._tuners_off.enter_context(already_tuned(self.trainer, tuned))
 
     @override
     def optimizers_ready(self) -> None:
-        self.start.order_parameters(self.trainer)
+        if resumed := self.start.resumed:
+            order_parameters(self.trainer, resumed.optimized)
         self.start.carry_optimizer_state(self.trainer)
-        resumed, built = (
-            self.start.resumed,
-            InitialOptimizerSettings.of(self.trainer, self.setup.objects.initial_module_state.buffers),
-        )
+        built = InitialOptimizerSettings.of(self.trainer, self.setup.objects.initial_module_state.buffers)
         loading = self.fit.resume.loading if self.fit.resume else None
         if resumed and loading and not self.branch and has_regrouped_ties(self.trainer, loading.checkpoint, resumed):
             notice("A pattern now covers tied weights that it missed before, so the optimizer's state goes by name.")
@@ -184,7 +187,7 @@ class TrainingStage(Observer, Client):
         is_repeatable = torch.are_deterministic_algorithms_enabled()  # Otherwise the cost would buy nothing.
         self._reseeds_cudnn = is_repeatable and has_cudnn_dropout(self.setup.module, self.setup.hardware.device)
         self.schedules.start()
-        session.record.note_batches(self.setup)
+        record_global_batch(self.setup, session.record.current.stages)
         session.record.stage_started(self.plan.index, self._length.steps)
         if self.counters.run_step == 0 and not self.setup.hardware.shards:  # Rank 0 cannot run the model alone.
             session.loggers.log_graph(self.setup.module)
@@ -204,7 +207,7 @@ class TrainingStage(Observer, Client):
     @override
     def before_batches(self) -> None:
         self.counters.epochs_begun = self.trainer.current_epoch + 1
-        self.session.record.note_batches(self.setup)  # A reloaded loader may have another batch size.
+        record_global_batch(self.setup, self.session.record.current.stages)  # A reloaded loader may have another size.
         self.nan_report.begin_batches(self.trainer.epoch_loop.batch_idx + 1)
         self._begin_step()
 
@@ -253,7 +256,7 @@ class TrainingStage(Observer, Client):
     @contextmanager
     def validating(self) -> Iterator[None]:
         self.losses.settle()
-        self.skipped.mend_window()
+        self.skipped.restore_buffers_if_bad()
         with self.trainer.profiler.profile("validation"):
             yield
         if self.trainer.sanity_checking:
@@ -286,7 +289,7 @@ class TrainingStage(Observer, Client):
     @override
     def batches_done(self) -> None:
         self.losses.settle()
-        self.skipped.mend_window()
+        self.skipped.restore_buffers_if_bad()
         self.nan_report.end_batches()
         self.session.loggers.step = self.counters.run_step
         self._is_epoch_ending = True
@@ -410,6 +413,7 @@ class TrainingStage(Observer, Client):
         return stage_length(self.setup, self.start.resumed, (self.fit.resume and self.fit.resume.batch) or 0)
 
     def _uneven_length(self) -> int | None:
+        """The stage's steps, where a resume has changed the length of an epoch and Lightning's estimate is off."""
         if self.start.resumed is None:
             return None
         length = self._length if self._length.steps else self._measured_length()
@@ -430,7 +434,7 @@ class TrainingStage(Observer, Client):
             row = session.metrics_log.write_row(self.plan.name, counters.run_epoch, counters.run_step)
             if session.events.may_end_run:
                 if row and not self.stopping.end_reason:
-                    self.stopping.hear(session.events.metrics_logged(row))
+                    self.stopping.propose_end(session.events.metrics_logged(row))
                 if is_expected or self.setup.world.size == 1:
                     self.stopping.sync_end_reason()
             self.progress.update(counters.steps)

@@ -1,6 +1,5 @@
 """What a stage starts from: its own checkpoint, the stage before it, a file, or the model as it was built."""
 
-import copy
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -27,18 +26,12 @@ from trainrig._checkpoints.users_files import follow_move
 from trainrig._config.plan.plan import StagePlan
 from trainrig._config.record import recorded
 from trainrig._folder.record import Best
+from trainrig._stages.optimizer_state import load_by_name
 from trainrig._state import module_state
 from trainrig._state.module_state import users_model
 from trainrig._state.saving import Saved
-from trainrig._state.stripped import bare_name, restore_stripped
+from trainrig._state.stripped import restore_stripped
 from trainrig._trainer.resume import SavedFit
-
-OPTIONAL_BUFFERS = {
-    "amsgrad": ("max_exp_avg_sq", "exp_avg_sq"),
-    "centered": ("grad_avg", "square_avg"),
-    "momentum": ("momentum_buffer", "square_avg"),
-}
-"""Settings of Adam and RMSprop that need one more buffer for each parameter: its name, and one that has its shape."""
 
 
 class StageStart:
@@ -153,31 +146,10 @@ class StageStart:
         """Once training has started, so that the file can be replaced."""
         self._checkpoint = {}
 
-    def order_parameters(self, trainer: Trainer) -> None:
-        """An optimizer's state goes by position, and a list made from a set or after pruning has another order."""
-        saved_orders = self.resumed.optimized if self.resumed else []
-        for optimizer, names, saved in zip(trainer.optimizers, optimized_names(trainer), saved_orders, strict=False):
-            places = {bare_name(name): place for place, name in enumerate(saved) if name}
-            if len(places) != len(names) or {bare_name(name or "") for name in names} != places.keys():
-                continue
-            parameters = [each for group in optimizer.param_groups for each in group["params"]]
-            place_of = {each: places[bare_name(name or "")] for each, name in zip(parameters, names, strict=True)}
-            for group in optimizer.param_groups:
-                group["params"].sort(key=place_of.__getitem__)
-
     def carry_optimizer_state(self, trainer: Trainer) -> None:
-        """For `keep_optimizer`: each parameter gets the state that it had. The settings are this stage's."""
-        if self.resumed or not self._stage.keys.keep_optimizer:
-            return
-        checkpoint = self._objects.store.read(file := self._handed_over())
-        names_before = own_state_in(checkpoint, file).optimized
-        states = [each.state_dict() for each in trainer.optimizers]
-        for built, names, saved, before in zip(
-            states, optimized_names(trainer), checkpoint["optimizer_states"], names_before, strict=False
-        ):  # A new parameter keeps what the constructor gave it, which some optimizers never make again.
-            built["state"] |= copy.deepcopy(state_by_name(trainer, names, saved, before))
-            _add_missing_buffers(built)
-        trainer.strategy.load_optimizer_state_dict({"optimizer_states": states})
+        if self._stage.keys.keep_optimizer and not self.resumed:
+            checkpoint = self._objects.store.read(file := self._handed_over())
+            load_by_name(trainer, checkpoint["optimizer_states"], own_state_in(checkpoint, file).optimized)
 
     def _own(self) -> Mapping[str, Any]:
         assert self._state is not None
@@ -227,36 +199,3 @@ class StageStart:
 def _frozen_by(stage: StagePlan, module: LightningModule) -> set[torch.nn.Parameter]:
     parameters = named_parameters(module, every_name=True).items()
     return {each for name, each in parameters if any(is_covered(name, pattern) for pattern in stage.keys.freeze)}
-
-
-def optimized_names(trainer: Trainer) -> list[list[str | None]]:
-    """For each optimizer, the name of the parameter at each index of its state."""
-    names = {parameter: name for name, parameter in named_parameters(trainer.lightning_module).items()}
-    return [[names.get(p) for group in each.param_groups for p in group["params"]] for each in trainer.optimizers]
-
-
-def state_by_name(
-    trainer: Trainer, names: list[str | None], saved: Mapping[str, Any], names_before: list[str | None]
-) -> dict[int, Any]:
-    """What a saved optimizer has for the parameters of these names, by their places now."""
-    parameters = named_parameters(trainer.lightning_module)
-    by_name = {names_before[index]: state for index, state in saved["state"].items()}
-    return {
-        index: by_name[name]
-        for index, name in enumerate(names)
-        if name is not None and name in by_name and _fits(by_name[name], parameters[name])
-    }
-
-
-def _add_missing_buffers(optimizer_state: Mapping[str, Any]) -> None:
-    """torch makes a parameter's buffers only at its first step, and a later stage may turn on one more."""
-    for group in optimizer_state["param_groups"]:
-        for state in (optimizer_state["state"].get(index, {}) for index in group["params"]):
-            for setting, (name, like) in OPTIONAL_BUFFERS.items():
-                if group.get(setting) and name not in state and like in state:
-                    state[name] = torch.zeros_like(state[like])
-
-
-def _fits(state: Mapping[str, Any], parameter: torch.Tensor) -> bool:
-    tensors = [value for value in state.values() if isinstance(value, torch.Tensor)]
-    return all(each.shape == parameter.shape for each in tensors if each.numel() >= parameter.numel() > 1)

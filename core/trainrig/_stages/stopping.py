@@ -38,19 +38,19 @@ class Stopping:
         self.wants_checkpoint = False
         self.end_reason: str | None = None
         """Why a plugin ends the whole run, once all ranks know."""
-        self._heard: str | None = None
+        self._proposed: str | None = None
         self._batches_to_pass = self._batches_since_sync = 0
         self._synced_at = time.monotonic()
         self._last_pace = _MICROSECONDS_BETWEEN_SYNCS
         self._is_asked_to_stop = False
 
-    def hear(self, reason: str | None) -> None:
-        """On rank 0."""
-        self._heard = self._heard or reason
+    def propose_end(self, reason: str | None) -> None:
+        """A listener's reason to end the run. Only rank 0 has it, until `sync_end_reason`."""
+        self._proposed = self._proposed or reason
 
     def sync_end_reason(self) -> None:
-        if self.end_reason is None and self._world.all_reduce_max(self._heard is not None)[0]:
-            self.load_state_dict(self._world.broadcast(self._heard))
+        if self.end_reason is None and self._world.all_reduce_max(self._proposed is not None)[0]:
+            self.load_state_dict(self._world.broadcast(self._proposed))
 
     def state_dict(self) -> str | None:
         return self.end_reason

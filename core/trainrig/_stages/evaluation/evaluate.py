@@ -31,7 +31,6 @@ from trainrig._folder.folder import current_record
 from trainrig._folder.history import read_history
 from trainrig._folder.record import RunRecord, read_record
 from trainrig._folder.scratch import scratch_folder
-from trainrig._folder.seeds import new_seed
 from trainrig._lightning import messages
 from trainrig._lightning.observer import GivenCheckpoint
 from trainrig._lightning.patches import swaps_weights
@@ -39,11 +38,12 @@ from trainrig._registry.contracts import RunInfo
 from trainrig._stages.evaluation.collected import Batch, Batches
 from trainrig._stages.evaluation.columns import Columns
 from trainrig._stages.evaluation.output import whole, write_predictions
-from trainrig._stages.evaluation.predictions import Predictions, refusing
+from trainrig._stages.evaluation.predictions import Predictions, per_sample_required
 from trainrig._stages.evaluation.spool import Spool
 from trainrig._stages.evaluation.watcher import Watcher
 from trainrig._stages.evaluation.weights import Weights
 from trainrig._stages.process_state import process_state_kept
+from trainrig._stages.resume_point import new_record
 from trainrig._state.module_state import users_model
 from trainrig._trainer.reporting.loggers import Loggers
 
@@ -78,7 +78,11 @@ def predict(
     probabilities: bool | str,
 ) -> Any:
     suffix = output.suffix.lower() if output else ".pt"
-    with _evaluation(plan, hardware, folder, choice, "predict") as (setup, loggers), refusing(), ExitStack() as spools:
+    with (
+        _evaluation(plan, hardware, folder, choice, "predict") as (setup, loggers),
+        per_sample_required(),
+        ExitStack() as spools,
+    ):
 
         def new_batches() -> Batches:
             if output is None or suffix == ".pt":
@@ -88,7 +92,7 @@ def predict(
             return spools.enter_context(closing(Spool[Batch](place)))
 
         split = "predict"
-        if not _has_data(setup, split) and "test" in setup.stage.splits:
+        if not has_data(setup, split) and "test" in setup.stage.splits:
             notice("There is no data.predict, so the predictions are for data.test.")
             split = "test"
             if isinstance(setup.module, PlainModule):
@@ -111,7 +115,7 @@ def load_model(plan: Plan, folder: Path, choice: Choice) -> torch.nn.Module:
     with process_state_kept(plan, hardware):
         store = build_store(plan)
         weights = Weights.read(plan, store, folder, choice)
-        weights.correct(record, folder)
+        weights.correct_record(record, folder)
         objects = RunObjects(plan, hardware, record.seed, store, throwaway=True)
         module = objects.module(weights.stage)
         weights.load_outside_trainer(objects, module, "test")
@@ -124,10 +128,10 @@ def _evaluation(
 ) -> Iterator[tuple[StageSetup, Loggers]]:
     with process_state_kept(plan, hardware), ExitStack() as held:
         warnings.filterwarnings("ignore", messages.NO_MODEL_CHECKPOINT)  # A script's. Only training needs them.
-        record = hardware.world.on_rank_zero(lambda: current_record(folder) if folder else _record_of_no_run(plan))
+        record = hardware.world.on_rank_zero(lambda: current_record(folder) if folder else new_record(plan, ""))
         store = build_store(plan)
         weights = Weights.read(plan, store, folder, choice)
-        weights.correct(record, folder)
+        weights.correct_record(record, folder)
         stage, file = weights.stage, weights.file
         if file and hardware.world.is_rank_zero:
             say(f"Using {file}" + (f", as of the stage {stage.name}" if len(plan.stages) > 1 else ""), stderr=True)
@@ -186,15 +190,10 @@ def _is_live(slot: Slot, built: object) -> bool:
     return isinstance(slot.target, Live) and slot.target.value is built
 
 
-def _record_of_no_run(plan: Plan) -> RunRecord:
-    seed = plan.keys.seed if plan.keys.seed >= 0 else new_seed()
-    return RunRecord(name=plan.keys.name, id="", created="", seed=seed, status="finished")
-
-
 def _loggers(plan: Plan, hardware: Hardware, run: RunInfo, record: RunRecord, *, may_write: bool) -> Loggers:
     """The run's own. An evaluation is worth having without them, so one that cannot start is only mentioned."""
     is_rank_zero, shown = hardware.world.is_rank_zero, silent_loggers(plan, run)
-    if record.status == "running" and plan.loggers:
+    if may_write and record.status == "running" and plan.loggers:
         notice("The run is training, and its loggers are its own until it ends. They do not get these results.")
     elif may_write:
         try:
@@ -207,13 +206,13 @@ def _loggers(plan: Plan, hardware: Hardware, run: RunInfo, record: RunRecord, *,
     return Loggers(run, shown, is_rank_zero=is_rank_zero)
 
 
-def _has_data(setup: StageSetup, split: str) -> bool:
+def has_data(setup: StageSetup, split: str) -> bool:
     return split in setup.stage.splits or is_overridden(f"{split}_dataloader", setup.data_module or setup.module)
 
 
 def _loader(setup: StageSetup, split: str) -> Any:
     """The config's loader for a split, or None if the DataModule or the LightningModule has its own."""
-    if not _has_data(setup, split):
+    if not has_data(setup, split):
         job = "validate" if split == "val" else split
         raise setup.stage.error(f"there are no data to {job}. Give data.{split}, as an override if need be.", "data")
     return setup.objects.loader(setup.stage, split) if split in setup.stage.splits else None

@@ -24,6 +24,7 @@ from trainrig._folder.scratch import scratch_folder
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.patches import patched, without_callbacks
 from trainrig._registry.contracts import RunInfo, StageChanges
+from trainrig._stages.evaluation.evaluate import has_data
 from trainrig._stages.process_state import process_state_kept
 from trainrig._state.compiled import uncompiled_name
 from trainrig._state.module_state import users_model
@@ -76,8 +77,7 @@ def example_call(plan: Plan, folder: Path) -> Call:
 
 
 def _can_run(setup: StageSetup, split: str) -> bool:
-    has_data = split in setup.stage.splits or is_overridden(f"{split}_dataloader", setup.data_module or setup.module)
-    return has_data and is_overridden(_STEPS[split], setup.module)
+    return has_data(setup, split) and is_overridden(_STEPS[split], setup.module)
 
 
 def _run(setup: StageSetup, split: str) -> None:

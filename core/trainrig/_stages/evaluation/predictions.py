@@ -61,7 +61,7 @@ class Predictions(Watcher):
         batches.append(Batch(output, size, self._samples(feed, len(batches)), resized, self._kept))
         has_writer = any(isinstance(each, BasePredictionWriter) for each in self._setup.trainer.callbacks)
         if len(batches) == 1 and output is not None and not has_writer:  # Now, and not after hours of work.
-            with refusing(), suppress(Ambiguous):
+            with per_sample_required(), suppress(Ambiguous):
                 first = join([Batch(output, size)])
                 self._columns.settled([first], are_all=False).arranged(first, self._kept)
 
@@ -69,7 +69,7 @@ class Predictions(Watcher):
     def predictions_done(self, predict: Callable[[int, Any], Any]) -> None:
         feeds = self._setup.data.feeds_of("predict")
         for index, feed in enumerate(feeds):
-            with refusing():
+            with per_sample_required():
                 columns = replace(self._columns, loader=index if len(feeds) > 1 else None)
                 collected = self._from_all_ranks(self._batches_of(index), columns)
                 if collected.has_output:
@@ -158,7 +158,7 @@ def _probe(witnesses: list[Batch], feed: Feed, rows: list[int]) -> Any:
 
 
 @contextmanager
-def refusing() -> Iterator[None]:
+def per_sample_required() -> Iterator[None]:
     try:
         yield
     except NotPerSample as problem:

@@ -80,7 +80,7 @@ class Weights:
             return StageChanges()
         return StageChanges(**self.state.stages[-1].changes or {})
 
-    def correct(self, record: RunRecord, folder: Path | None) -> None:
+    def correct_record(self, record: RunRecord, folder: Path | None) -> None:
         """The seed decides how data are split, and the run's own checkpoint is surer of it than run.json."""
         if folder and self.state and self.state.run and record.is_same_run(self.state.run):
             record.correct(self.state.run, folder)

@@ -4,7 +4,6 @@ import copy
 import io
 import shutil
 import traceback
-import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
@@ -29,6 +28,7 @@ from trainrig._config.tree import Live, Node
 from trainrig._folder.history import read_history
 from trainrig._folder.record import error_summary, read_record
 from trainrig._folder.scratch import scratch_folder
+from trainrig._folder.seeds import new_seed
 from trainrig._registry.imports import forget_projects
 from trainrig._stages.run import train
 from trainrig._stages.verification.compare import advice, differences, does_not_repeat, lost
@@ -40,7 +40,7 @@ def verify(plan: Plan, hardware: Hardware) -> str | None:
     """What is wrong, or None if the resume is exact."""
     world = hardware.world
     with notices_once(), _temporary_folder(hardware) as folder:
-        seed = world.broadcast(plan.keys.seed if plan.keys.seed >= 0 else uuid.uuid4().int % 2**31)
+        seed = world.broadcast(plan.keys.seed if plan.keys.seed >= 0 else new_seed())
         runs = _ShortRuns(merge(plan.tree.copy(), read_mapping({"seed": seed, "version": "v"})), hardware, folder)
         runs.tell(f"Verifying {plan.keys.name} on {hardware}")
         whole = runs.train(Trace())
