@@ -64,9 +64,9 @@ if TYPE_CHECKING:
         kill_process_group,
     )
     from trainrig._processes.signals import STOP_SIGNALS, handle_stop_signals
-    from trainrig._ranks.attempts import store_of_attempt as store_of_attempt
     from trainrig._ranks.gradients import average_gradients as average_gradients
     from trainrig._ranks.gradients import blank_gradient as blank_gradient
+    from trainrig._ranks.rendezvous import store_of_attempt as store_of_attempt
     from trainrig._registry.calling import call_hook
     from trainrig._registry.component import Command, Component, Options, Section, Storage
     from trainrig._registry.hooks import hookimpl
@@ -183,7 +183,7 @@ _ON_FIRST_USE = {
     "say": "_base.terminal",
     "scratch_folder": "_folder.scratch",
     "show_profile": "_base.terminal",
-    "store_of_attempt": "_ranks.attempts",
+    "store_of_attempt": "_ranks.rendezvous",
     "suggest": "_base.errors",
     "writing_output": "_folder.outputs",
 }

@@ -14,7 +14,7 @@ import zoo as models
 from support import PLAIN, REPO, assert_identical, record, series, train, weights, zoo
 from trainrig import ConfigError, Engine, Interrupted, Run, RunFailed
 from trainrig._checkpoints.file_store import FileStore
-from trainrig._checkpoints.reading import newest_sound
+from trainrig._checkpoints.reading import newest_resumable
 
 FOLDER = Path("runs/t/v0")
 NOISY = [PLAIN, {"model": zoo("Net", noisy=True), "checkpoint": {"monitor": "val/loss"}}]
@@ -345,7 +345,7 @@ def test_no_flip_in_an_archives_directory_is_read_wrongly_or_stops_a_fallback(tm
     entry, end = range(name - 46, name), range(len(data) - 98, len(data))
     for at, bit in [(at, 4) for at in entry] + [(at, at % 8) for at in (*entry, *end)]:
         last.write_bytes(flipped(data, at, bit))
-        assert_identical(store.read(newest_sound(store, folder), lazily=False)["state_dict"], sound)
+        assert_identical(store.read(newest_resumable(store, folder), lazily=False)["state_dict"], sound)
 
 
 FILES = ["run.json", "config.yaml", "metrics.jsonl", "checkpoints/last.ckpt", "checkpoints/best.ckpt"]

@@ -5,15 +5,19 @@ import hashlib
 import importlib
 import inspect
 import json
+import re
 from functools import cache
 from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
+import torch
 from lightning.pytorch.loops import fetchers
 from lightning.pytorch.utilities import combined_loader
+from torch.utils.data import DataLoader, TensorDataset
 
 from support import LIT, PLAIN, REPO, assert_identical, checkpoint, train, weights
+from trainrig import attach
 from zoo import Lit
 
 OURS = sorted((REPO / "core" / "trainrig" / "_lightning").glob("*.py"))
@@ -51,7 +55,7 @@ def nodes(files, kind):
     return [node for file in files for node in nodes_in(file) if isinstance(node, kind)]
 
 
-INTERCEPTING = [file for file in OURS if "intercepted(" in file.read_text()]
+INTERCEPTING = [file for file in OURS if re.search(r"intercept(ed|ing)\(|_replaced\(", file.read_text())]
 INTERCEPTED = {x.value for x in nodes(INTERCEPTING, ast.Constant) if isinstance(x.value, str)}
 
 
@@ -227,6 +231,33 @@ def test_a_modules_only_hook_within_a_step_is_called_and_one_without_any_trains_
     assert len(seen) == direct.history[-1]["step"]
     assert_identical(weights(direct), weights(watched))
     assert (direct.history, checkpoint(direct)["loops"]) == (watched.history, checkpoint(watched)["loops"])
+
+
+@pytest.mark.parametrize("hook", ["on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"])
+@pytest.mark.parametrize("owner", ["module", "data module"])
+def test_the_only_hook_on_a_batchs_way_to_the_device_is_called_in_a_script(hook, owner):
+    def zeroed(self, batch, *more):
+        return [each * 0 for each in batch]
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.sums = torch.nn.Linear(1, 1), []
+
+        def training_step(self, batch):
+            self.sums.append(float(batch[0].sum()))
+            return self.layer(batch[0]).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    class Data(pl.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(TensorDataset(torch.ones(4, 1)), 2)
+
+    setattr(Module if owner == "module" else Data, hook, zeroed)
+    attach(pl.Trainer(max_epochs=1, logger=False)).fit(module := Module(), Data())
+    assert module.sums == [0, 0]
 
 
 def test_a_tensors_hook_may_log_in_a_step_that_is_not_watched():

@@ -1,6 +1,7 @@
 """A run that is started from Python: its seed, and the objects that the caller keeps."""
 
 import os
+import random
 import time
 from argparse import Namespace
 from functools import partial
@@ -184,6 +185,17 @@ def test_no_secret_of_a_live_object_is_recorded_and_none_of_its_code_is_called()
     config = Engine.from_config(LIT, live(**secrets), data).config
     assert config["data"]["train"]["name"]["settings"] == {"Untouchable.size": 5}
     assert not [word for word in ("hunter2", "a1b2c3", "bobby", "swordfish") if word in as_yaml(config)]
+
+
+@pytest.mark.parametrize("drawn", [0, 1, 2, 313], ids=lambda count: f"{count} Gaussians before")
+def test_a_seeded_batch_leaves_pythons_generator_as_it_was_even_with_a_gaussian_left_over(drawn):
+    random.seed(5)
+    for _ in range(drawn):
+        random.gauss(0, 1)
+    before, reference = random.getstate(), random.Random(7)
+    with seeded(7):
+        assert [random.gauss(0, 1) for _ in range(701)] == [reference.gauss(0, 1) for _ in range(701)]
+    assert random.getstate() == before
 
 
 @pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
@@ -18,7 +19,6 @@ from trainrig._build.precision import converted, in_full_precision, in_one_preci
 from trainrig._build.reductions import Count, ScalarCalls
 from trainrig._build.seq2seq import decoding_for, encoder_decoders_in
 from trainrig._build.tally import Tally
-from trainrig._lightning.speed import LeanModule
 from trainrig._ranks.world import World
 
 _TARGET_KEYS = ("target", "labels", "label", "y")
@@ -27,7 +27,7 @@ _TARGET_PLACE = "trainrig_target_place"
 _AS_IT_IS = nullcontext()
 
 
-class PlainModule(LeanModule):
+class PlainModule(LightningModule):
     predicts_test_set = False
     """The batches to predict on are then known to have targets."""
     skips_count = False

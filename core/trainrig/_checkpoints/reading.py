@@ -25,7 +25,7 @@ from trainrig._folder.record import RunRecord, read_record, record_if_any
 
 def refuse_damaged(store: CheckpointStore, path: Path) -> None:
     if damage := store.damage(path):
-        raise Damaged(f"{path} is damaged: {damage}. {_way_out(path)}")
+        raise Damaged(f"{path} is damaged: {damage}. {_how_to_mend(path)}")
 
 
 def read_state(store: CheckpointStore, path: Path) -> StageState:
@@ -89,9 +89,9 @@ def best_checkpoint(store: CheckpointStore, run_folder: Path) -> Path | None:
         if is_wanted(found):
             return file
         found = f"{file} is not the best of step {best.step} that run.json records: it is from step {found.step}."
-    if twin := _scored_copy(store, file, ranked_name(best.stage, best.step), record, is_wanted):
-        return _standing_in(twin, found)
-    raise Damaged(f"{found} No other file has those weights. {_way_out(file)}")
+    if copy := _scored_copy(store, file, ranked_name(best.stage, best.step), record, is_wanted):
+        return _standing_in(copy, found)
+    raise Damaged(f"{found} No other file has those weights. {_how_to_mend(file)}")
 
 
 def last_checkpoint(store: CheckpointStore, run_folder: Path) -> Path:
@@ -103,15 +103,15 @@ def last_checkpoint(store: CheckpointStore, run_folder: Path) -> Path:
             return file
         found = f"{file} is from step {found.step}, and run.json records that step {record.saved_step} was saved."
     ends = {each.name: each.ended_by for each in record.stages}
-    twins = [*file.parent.glob(f"*-step{record.saved_step}.ckpt"), file.with_name(BEST), file.with_name(PREVIOUS)]
-    for twin, state in _own_states(store, twins, record):
+    copies = [*file.parent.glob(f"*-step{record.saved_step}.ckpt"), file.with_name(BEST), file.with_name(PREVIOUS)]
+    for copy, state in _own_states(store, copies, record):
         stage = state.stages[-1]  # A stage is saved again if its `on_train_end` may have changed the weights.
         if state.step == record.saved_step and state.resumable and stage.ended_by == ends.get(stage.name):
-            return _standing_in(twin, found)
-    raise Damaged(f"{found} No other file has those weights. {_way_out(file)}")
+            return _standing_in(copy, found)
+    raise Damaged(f"{found} No other file has those weights. {_how_to_mend(file)}")
 
 
-def newest_sound(store: CheckpointStore, folder: Path) -> Path | None:
+def newest_resumable(store: CheckpointStore, folder: Path) -> Path | None:
     """The newest checkpoint that a run can resume from, or None if it has written none."""
     numbered = [(int(m[1]), file) for file in folder.glob("*.ckpt") if (m := re.search(r"-step(\d+)$", file.stem))]
     candidates = [folder / LAST, folder / PREVIOUS, *(file for _, file in sorted(numbered, reverse=True))]
@@ -142,9 +142,9 @@ def previous_in_stage(store: CheckpointStore, last: Path, stage: int) -> tuple[P
     found = _own_state(store, file, record)
     if isinstance(found, str):
         step = read_state(store, last).step
-        twins = _own_states(store, last.parent.glob(f"*-step{step}.ckpt"), record)
-        if twin := next((each for each in twins if each[1].step == step and each[1].resumable), None):
-            file, found = twin
+        copies = _own_states(store, last.parent.glob(f"*-step{step}.ckpt"), record)
+        if copy := next((each for each in copies if each[1].step == step and each[1].resumable), None):
+            file, found = copy
         elif file.exists():
             raise Damaged(
                 f"{found} A longer stage goes on from it if on_train_end has changed the weights, as weight averaging "
@@ -161,29 +161,29 @@ def intact_copy(store: CheckpointStore, file: Path, ranked: str) -> Path | None:
     found = _own_state(store, file, record)
     if isinstance(found, StageState) and found.step == step:
         return file
-    twin = _scored_copy(store, file, ranked, record, lambda state: state.step == step)
+    copy = _scored_copy(store, file, ranked, record, lambda state: state.step == step)
     if isinstance(found, str):
-        return twin and _standing_in(twin, found)
+        return copy and _standing_in(copy, found)
     if file.name == BEST and found.step > step and _is_new_best(found):
-        return twin or file  # Nothing is damaged: the run goes on from before this score, and will reach it again.
-    return twin and _standing_in(twin, f"{file} is from step {found.step}, and should be from step {step}.")
+        return copy or file  # Nothing is damaged: the run goes on from before this score, and will reach it again.
+    return copy and _standing_in(copy, f"{file} is from step {found.step}, and should be from step {step}.")
 
 
 def _scored_copy(
     store: CheckpointStore, file: Path, ranked: str, record: RunRecord | None, is_wanted: Callable[[StageState], bool]
 ) -> Path | None:
-    twins = [file.with_name(name) for name in (ranked, BEST, PREVIOUS, LAST) if name != file.name]
-    for twin, state in _own_states(store, twins, record):
+    copies = [file.with_name(name) for name in (ranked, BEST, PREVIOUS, LAST) if name != file.name]
+    for copy, state in _own_states(store, copies, record):
         # The other two may be from before the validation, or from after an `on_train_end` that changed the weights.
         is_as_scored = not state.stages[-1].ended_by and any(each.file == ranked for each in kept_in(state.ranking))
-        if is_wanted(state) and (twin.name in (ranked, BEST) or is_as_scored):
-            return twin
+        if is_wanted(state) and (copy.name in (ranked, BEST) or is_as_scored):
+            return copy
     return None
 
 
-def _standing_in(twin: Path, problem: str) -> Path:
-    notice(f"{problem} {twin.name} has the right weights, and is used.")
-    return twin
+def _standing_in(copy: Path, problem: str) -> Path:
+    notice(f"{problem} {copy.name} has the right weights, and is used.")
+    return copy
 
 
 def _is_new_best(state: StageState) -> bool:
@@ -232,7 +232,7 @@ def _foreign(file: Path) -> str:
     return f"{file} was written by another run than the one in run.json."
 
 
-def _way_out(file: Path) -> str:
+def _how_to_mend(file: Path) -> str:
     others = sorted(each.name for each in file.parent.glob("*.ckpt") if not (file.exists() and each.samefile(file)))
     return f"Restore it, or name another: {listed(others)}." if others else "Restore it from a copy."
 

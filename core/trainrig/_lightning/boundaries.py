@@ -5,18 +5,17 @@ Checkpoints lie on those, so Lightning's own logic for restarts, which skips hoo
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from fractions import Fraction
 from functools import partial
 from typing import Any, Protocol
 
-from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops import fit_loop
 from lightning.pytorch.trainer import call
 
-from trainrig._lightning.interception import intercepted
+from trainrig._lightning.interception import Handler, intercepted
 from trainrig._lightning.patches import patched
 from trainrig._lightning.sums import restore_results, saved_results
 
@@ -109,10 +108,6 @@ class Loops:
         total = self._epoch_loop.batch_progress.total
         total.ready = total.started = total.processed = total.completed = math.ceil(total.completed * factor)
 
-    def set_samplers_epoch(self) -> None:
-        for loader in self._fit_loop._combined_loader.flattened:
-            _set_sampler_epoch(loader, self._trainer.current_epoch)
-
     @contextmanager
     def in_epoch(self, epoch: int) -> Iterator[None]:
         """The loaders that a resume builds stand for those of an earlier epoch, and may depend on `current_epoch`."""
@@ -136,7 +131,7 @@ class Loops:
         """Around `trainer.fit`, or its `_run`."""
         trainer, fit, epoch = self._trainer, self._fit_loop, self._epoch_loop
         connector = trainer._checkpoint_connector
-        handlers: list[tuple[object, str, Callable[..., Any]]] = [
+        handlers: list[Handler] = [
             (trainer._data_connector, "prepare_data", self._prepare_data),
             (connector, "_restore_modules_and_callbacks", self._restore_modules_and_callbacks),
             (connector, "restore_training_state", self._restore_training_state),
@@ -153,8 +148,7 @@ class Loops:
             (fit, "on_run_end", lambda moments, stock: (stock(), moments.training_done())),
         ]
         with ExitStack() as undo:
-            for thing, name, handler in handlers:
-                undo.enter_context(intercepted(thing, name, partial(self._unless_nested, handler, moments)))
+            undo.enter_context(self.intercepting((x, name, partial(handler, moments)) for x, name, handler in handlers))
             undo.enter_context(intercepted(fit, "run", self._run_fit_loop))
             undo.enter_context(intercepted(connector, "restore", self._nested))
             undo.enter_context(intercepted(trainer, "_run_stage", self._run_stage))
@@ -162,10 +156,16 @@ class Loops:
                 undo.enter_context(intercepted(trainer, name, self._nested))
             yield
 
-    def _unless_nested(
-        self, handler: Callable[..., Any], moments: Moments, stock: Any, *given: Any, **named: Any
-    ) -> Any:
-        return stock(*given, **named) if self._depth else handler(moments, stock, *given, **named)
+    @contextmanager
+    def intercepting(self, handlers: Iterable[Handler]) -> Iterator[None]:
+        """In the fit itself. A run that is nested in it gets the stock methods."""
+        with ExitStack() as undo:
+            for thing, name, handler in handlers:
+                undo.enter_context(intercepted(thing, name, partial(self._unless_nested, handler)))
+            yield
+
+    def _unless_nested(self, handler: Callable[..., Any], stock: Any, *given: Any, **named: Any) -> Any:
+        return stock(*given, **named) if self._depth else handler(stock, *given, **named)
 
     @contextmanager
     def nested(self) -> Iterator[None]:

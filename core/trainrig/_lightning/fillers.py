@@ -16,10 +16,10 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torchmetrics import Metric
 
 from trainrig._lightning.patches import patched
 from trainrig._lightning.trainer import ObservedTrainer
+from trainrig._ranks.metrics import metrics_in
 
 
 def batch_norms_in(module: nn.Module) -> list[nn.Module]:
@@ -76,9 +76,7 @@ def _buffers_kept(module: LightningModule) -> Iterator[None]:
 
 @contextmanager
 def metrics_kept(holders: list[Any]) -> Iterator[None]:
-    modules = [each for holder in holders for each in (holder, *vars(holder).values()) if isinstance(each, nn.Module)]
-    metrics = {id(each): each for module in modules for each in module.modules() if isinstance(each, Metric)}.values()
-    before = [(each, each._update_count, each._copy_state_dict()) for each in metrics]
+    before = [(each, each._update_count, each._copy_state_dict()) for each in metrics_in(holders)]
     yield
     for metric, updates, states in before:
         if metric.update_called:  # Otherwise the step has reset it, as it has on the other ranks.

@@ -10,6 +10,9 @@ from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
+Handler = tuple[object, str, Callable[..., Any]]
+"""The arguments of `intercepted`."""
+
 _tables: dict[tuple[type, str], tuple[dict[int, Callable[..., Any]], Any, Any]] = {}
 """For each replaced method: what runs for each object, the method itself, and the class's own entry if it had one."""
 

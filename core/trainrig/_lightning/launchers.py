@@ -22,7 +22,7 @@ from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnect
 from trainrig._base.errors import RunFailed
 from trainrig._lightning.interception import intercepted, wrap
 from trainrig._lightning.patches import patched
-from trainrig._ranks.attempts import store_of_attempt
+from trainrig._ranks.rendezvous import store_of_attempt
 
 _observers: list[_ChildProcessObserver] = []
 

@@ -9,6 +9,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultCollection,
     _ResultMetric,
 )
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torchmetrics import Metric
 from torchmetrics.wrappers.abstract import WrapperMetric
 from typing_extensions import override
@@ -17,7 +18,7 @@ from trainrig._lightning.observer import Setup
 from trainrig._lightning.sums import description_of, is_current, result_for
 from trainrig._lightning.trainer import ObservedTrainer
 
-_EVALUATION_ENDS = ("on_validation_epoch_end", "on_test_epoch_end")
+_TRAINING_ENDS, _EVALUATION_ENDS = ("on_train_epoch_end",), ("on_validation_epoch_end", "on_test_epoch_end")
 
 
 class EvaluationResults(_ResultCollection):
@@ -43,6 +44,8 @@ class LoggerConnector(_LoggerConnector):
     trainer: ObservedTrainer
     directions: dict[str, bool | None] | None = None
     _pooled: frozenset[str] = frozenset()
+    _is_complete = False
+    """Whether no rank has a hook that could log any more in this epoch."""
 
     @property
     @override
@@ -68,7 +71,7 @@ class LoggerConnector(_LoggerConnector):
     def on_epoch_end(self) -> None:
         self._pool()
         super().on_epoch_end()
-        self._pooled = frozenset()
+        self._pooled, self._is_complete = frozenset(), False
         self._note_directions()
 
     def _note_directions(self) -> None:
@@ -83,7 +86,7 @@ class LoggerConnector(_LoggerConnector):
     def _pool(self) -> None:
         """Give every rank the same epoch values: each logged sample counts once, whichever rank had it."""
         trainer, results = self.trainer, self.trainer._results
-        if trainer.stage_setup.world.size == 1 or results is None:
+        if trainer.stage_setup.world.size == 1 or results is None or self._is_complete:
             return
         if trainer.stage_setup.turns and not results.training:  # Each rank has seen all the data.
             return
@@ -96,12 +99,17 @@ class LoggerConnector(_LoggerConnector):
         for described in own.values():
             if described["meta"]["fx"] in _EVALUATION_ENDS and described.get("cumulated_batch_size") == 1:
                 described["samples"] = _samples_evaluated(trainer)
-        ranks = trainer.stage_setup.world.gather((own, latest))
+        hooks, holders = _TRAINING_ENDS if results.training else _EVALUATION_ENDS, trainer.callbacks
+        may_log = any(is_overridden(hook, each) for each in (trainer.lightning_module, *holders) for hook in hooks)
+        ranks, latest_of_ranks, may_log_on_ranks = zip(
+            *trainer.stage_setup.world.gather((own, latest, may_log)), strict=True
+        )
+        self._is_complete = not any(may_log_on_ranks)
         device = trainer.strategy.root_device
-        self._callback_metrics.update({name: value.to(device) for name, value in ranks[0][1].items()})
-        keys = sorted({key for described, _ in ranks for key in described})
+        self._callback_metrics.update({name: value.to(device) for name, value in latest_of_ranks[0].items()})
+        keys = sorted({key for described in ranks for key in described})
         for key in keys:
-            parts = [described[key] for described, _ in ranks if key in described]
+            parts = [described[key] for described in ranks if key in described]
             result = result_for(results, key, parts[0], trainer)
             if result.is_tensor:
                 result._computed = _reduced(parts).to(device)

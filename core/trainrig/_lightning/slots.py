@@ -1,7 +1,7 @@
 """Where a script's Trainer takes another strategy, other samplers and other schedulers than its own."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from lightning.pytorch.trainer.connectors.accelerator_connector import _Accelera
 from lightning.pytorch.trainer.states import RunningStage
 
 from trainrig._lightning.boundaries import Loops
-from trainrig._lightning.interception import intercepted, wrap
+from trainrig._lightning.interception import Handler, intercepted, wrap
 from trainrig._lightning.schedulers import only_lightnings_schedulers
 
 Choice = Callable[[torch.device, int], Strategy | None]
@@ -92,19 +92,16 @@ def scheduling(trainer: Any, moments: Scheduling, loops: Loops) -> Iterator[None
         with only_lightnings_schedulers(trainer):
             stock(*given, **named)
 
-    def unless_nested(handler: Callable[..., Any], stock: Any, *given: Any, **named: Any) -> Any:
-        return stock(*given, **named) if loops.is_nested else handler(stock, *given, **named)
-
-    handlers: list[tuple[object, str, Callable[..., Any]]] = [
+    handlers: list[Handler] = [
         (connector, "restore_training_state", partial(before, moments.optimizers_ready)),
         (fit, "on_run_start", partial(before, moments.before_training)),
         (fit.epoch_loop, "_update_learning_rates", step),
         (fit.epoch_loop.val_loop, "run", validate),
         (fit, "on_advance_end", lambda stock: before(stock, moments.epoch_done)),
     ]
-    with ExitStack() as undo:
-        undo.enter_context(intercepted(connector, "restore_lr_schedulers", hiding_ours))
-        undo.enter_context(intercepted(fit.epoch_loop, "_update_learning_rates", hiding_ours))
-        for thing, name, handler in handlers:
-            undo.enter_context(intercepted(thing, name, partial(unless_nested, handler)))
+    with (
+        intercepted(connector, "restore_lr_schedulers", hiding_ours),
+        intercepted(fit.epoch_loop, "_update_learning_rates", hiding_ours),
+        loops.intercepting(handlers),
+    ):
         yield

@@ -1,9 +1,9 @@
 """What is overridden only to save time. None of it changes a result, and on an untested Lightning it is off."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -13,13 +13,12 @@ from lightning.pytorch.loops.progress import _BaseProgress
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
-from lightning.pytorch.utilities import move_data_to_device
 from typing_extensions import override
 
 from trainrig._lightning.loops import AutomaticOptimization, EpochLoop
 from trainrig._lightning.results import LoggerConnector
 from trainrig._lightning.schedulers import EngineScheduler
-from trainrig._lightning.shortcuts import WITHIN_STEP
+from trainrig._lightning.shortcuts import WITHIN_STEP, keeps_stock
 from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._lightning.version import is_tested
 from trainrig._registry.contracts import FinishesGradients
@@ -67,15 +66,8 @@ def _adds_nothing_to_step(strategy: Strategy) -> bool:
     if isinstance(strategy, DDPStrategy):  # Its own hooks serve manual optimization, and post-local SGD.
         # The promise of `FinishesGradients` covers the class that defines the method, and no override in a subclass.
         base = next((kind for kind in type(strategy).__mro__ if "finish_gradients" in vars(kind)), DDPStrategy)
-        return _keeps_stock(strategy, base, _OF_STRATEGY) and strategy._model_averaging_period is None
+        return keeps_stock(strategy, base, _OF_STRATEGY) and strategy._model_averaging_period is None
     return type(strategy) is SingleDeviceStrategy
-
-
-def _keeps_stock(thing: object, base: type, hooks: Sequence[str]) -> bool:
-    for name in hooks:  # noqa: SIM110, as this runs several times a step and a generator costs more than the test.
-        if getattr(getattr(thing, name), "__func__", None) is not getattr(base, name):
-            return False
-    return True
 
 
 class _EpochLoop(EpochLoop):
@@ -94,8 +86,8 @@ class _AutomaticOptimization(AutomaticOptimization):
     @override
     def run(self, optimizer: Any, batch_idx: int, kwargs: Any) -> Any:
         module, callbacks = self.trainer.lightning_module, vars(self.trainer)["callbacks"]
-        self._is_unwatched = _keeps_stock(module, LightningModule, _OF_MODULE) and all(
-            _keeps_stock(each, Callback, WITHIN_STEP) for each in callbacks
+        self._is_unwatched = keeps_stock(module, LightningModule, _OF_MODULE) and all(
+            keeps_stock(each, Callback, WITHIN_STEP) for each in callbacks
         )
         return super().run(optimizer, batch_idx, kwargs)
 
@@ -105,16 +97,6 @@ class _AutomaticOptimization(AutomaticOptimization):
             return super()._on_before_zero_grad(optimizer)
         self.optim_progress.optimizer.zero_grad.increment_ready()
         self.optim_progress.optimizer.zero_grad.increment_started()
-
-    @override
-    def _optimizer_zero_grad(self, batch_idx: int, optimizer: Any) -> None:
-        is_stock = _keeps_stock(self.trainer.lightning_module, LightningModule, ["optimizer_zero_grad"])
-        if not (is_stock and _keeps_stock(optimizer, torch.optim.Optimizer, ["zero_grad"])):
-            return super()._optimizer_zero_grad(batch_idx, optimizer)
-        for group in optimizer.param_groups:  # What torch's own does, without its profiler and compiler guards.
-            for parameter in group["params"]:
-                parameter.grad = None
-        self.optim_progress.optimizer.zero_grad.increment_completed()
 
     @override
     def _make_backward_fn(self, optimizer: Any) -> Callable[[torch.Tensor], None] | None:
@@ -201,28 +183,3 @@ class _StepResult(ClosureResult):
         if normalize == 1 and type(training_step_output) is torch.Tensor:
             return cls(training_step_output)  # Dividing by 1 would add a node to the graph.
         return super().from_training_step_output(training_step_output, normalize)
-
-
-class _LeanModule(LightningModule):
-    """The base of a module of our own, which is known to have no hooks for moving batches."""
-
-    @override
-    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        if vars(self.trainer)["datamodule"] is None:
-            return batch
-        return super()._on_before_batch_transfer(batch, dataloader_idx)
-
-    @override
-    def _apply_batch_transfer_handler(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
-        if vars(self.trainer)["datamodule"] is not None:
-            return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
-        device = device or self.device
-        if type(batch) is list and all(type(each) is torch.Tensor and each.device == device for each in batch):
-            return batch
-        return move_data_to_device(batch, device)
-
-
-if TYPE_CHECKING:
-    LeanModule = _LeanModule
-else:
-    LeanModule = _LeanModule if is_tested() else LightningModule

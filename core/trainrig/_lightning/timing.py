@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from trainrig._base.stopwatch import Stopwatch
-from trainrig._lightning.interception import intercepted
+from trainrig._lightning.interception import Handler, intercepted
 from trainrig._registry.contracts import FinishesGradients
 
 
@@ -27,7 +27,7 @@ def timed(trainer: Trainer, stopwatch: Stopwatch) -> Iterator[None]:
         with stopwatch.during(cause):
             return stock(*given, **named)
 
-    handlers: list[tuple[object, str, Callable[..., Any]]] = [
+    handlers: list[Handler] = [
         (epoch, "run", partial(during, "data")),  # It begins by starting the loaders.
         (epoch, "on_run_start", start_batches),
         (epoch.val_loop, "run", partial(during, "validation")),

@@ -1,6 +1,7 @@
 """This process's place among the ranks, and the few collectives that the engine itself needs."""
 
 import os
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,6 +15,8 @@ from trainrig._ranks import slurm
 
 T = TypeVar("T")
 _SECONDS_AFTER_FAILURE = 120
+_BYTES_AT_ONCE = 2**17
+"""From all ranks together. A network takes about as long for these as for one more round trip."""
 
 
 class FailedTogether(Exception):
@@ -49,13 +52,29 @@ class World:
         return replace(self, group=dist.new_group(backend="gloo", timeout=timeout))
 
     def gather(self, value: T) -> list[T]:
+        """Each rank's value. Small ones travel with their sizes, in one collective where torch would take two."""
         if self.size == 1:
             return [value]
         import torch.distributed as dist
 
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.group)
-        return values
+        if dist.get_backend(self.group) != "gloo":
+            values: list[Any] = [None] * self.size
+            dist.all_gather_object(values, value, group=self.group)
+            return values
+        data, room = pickle.dumps(value), max(_BYTES_AT_ONCE // self.size, 256)
+        heads = self._gather_bytes(len(data).to_bytes(8) + data[:room], 8 + room)
+        parts, longest = [each[8:] for each in heads], max(int.from_bytes(each[:8]) for each in heads)
+        if longest > room:
+            parts = list(map(bytes.__add__, parts, self._gather_bytes(data[room:], longest - room)))
+        return list(map(pickle.loads, parts))  # It stops before the padding.
+
+    def _gather_bytes(self, data: bytes, length: int) -> list[bytes]:
+        import torch
+        from torch.distributed.distributed_c10d import all_gather  # `refusing_unequal_gathers` replaces the other.
+
+        own = torch.frombuffer(bytearray(data.ljust(length)), dtype=torch.uint8)
+        all_gather(of_ranks := [torch.empty_like(own) for _ in range(self.size)], own, group=self.group)
+        return [each.numpy().tobytes() for each in of_ranks]
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value, on every rank."""
@@ -127,7 +146,7 @@ class World:
         return total.item()
 
     def gather_numbers(self, number: float | None) -> list[float]:
-        """Those of the ranks that have one. It takes one collective, where `gather` takes two."""
+        """Those of the ranks that have one. For use at each step, as it sends far less than `gather`."""
         if self.size == 1:
             return [] if number is None else [number]
         import torch

@@ -19,7 +19,11 @@ from trainrig._registry.contracts import Device
 _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 """Lightning's `seed_everything` sets them, and a run follows them."""
 _MT19937_BYTES = 4 * (624 + 1)
-"""The words of NumPy's global generator, and its position among them."""
+"""The words of Python's or NumPy's global generator, and its position among them."""
+_HAS_BARE_TWISTER = sys.implementation.name == "cpython" and (
+    random.Random.__bases__[0].__basicsize__ - object.__basicsize__ in range(_MT19937_BYTES, _MT19937_BYTES + 8)
+)
+"""Whether Python's generator is those bytes after an object's header, with no room for a pointer or a lock."""
 
 
 class PluginFailed(Exception):
@@ -61,7 +65,7 @@ def state_kept() -> Iterator[None]:
                 undo.enter_context(device_generator_kept(device, index))
             for name in _SEED_VARIABLES:
                 undo.callback(set_variable, name, os.environ.get(name))
-            undo.callback(random.setstate, random.getstate())
+            undo.callback(keep_python())
             # The block may be the first to import them.
             when_imported("numpy.random", lambda: undo.callback(keep_numpy()))
             when_imported("torch", partial(_keep_torch, undo))
@@ -87,6 +91,21 @@ def training_on(device: Device, index: int) -> Iterator[None]:
         yield
     finally:
         _trainings.pop(key, None)
+
+
+def keep_python() -> Callable[[], None]:
+    """Gives what puts its generator back. `getstate` makes an object of each word, too slowly for each batch."""
+    if not _HAS_BARE_TWISTER:
+        return partial(random.setstate, random.getstate())
+    generator = vars(random)["_inst"]
+    address, gaussian = id(generator) + object.__basicsize__, generator.gauss_next
+    words = ctypes.string_at(address, _MT19937_BYTES)
+
+    def put_back() -> None:
+        ctypes.memmove(address, words, _MT19937_BYTES)
+        generator.gauss_next = gaussian
+
+    return put_back
 
 
 def keep_numpy() -> Callable[[], None]:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainrig._lightning.interception import intercepted
 from trainrig._ranks.agreement import Agreement, is_local_sgd
-from trainrig._ranks.buckets import GradientOrder, fixed_buckets
+from trainrig._ranks.gradient_buckets import GradientOrder, fixed_buckets
 from trainrig._ranks.gradients import average_gradients
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import FinishesGradients

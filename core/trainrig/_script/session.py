@@ -13,7 +13,7 @@ from typing import Any
 from trainrig._base.errors import ConfigError, Interrupted, listed
 from trainrig._base.terminal import notice, say
 from trainrig._build.loggers import build_loggers
-from trainrig._checkpoints.reading import as_last, newest_sound, read_state
+from trainrig._checkpoints.reading import as_last, newest_resumable, read_state
 from trainrig._checkpoints.store import LAST
 from trainrig._config.record import flattened
 from trainrig._config.runs import source
@@ -157,7 +157,7 @@ class Session:
 
     def _rewind(self) -> None:
         folder, record, mark = self.folder, self.record, Mark()
-        if file := newest_sound(self.store, self.checkpoints):
+        if file := newest_resumable(self.store, self.checkpoints):
             state = read_state(self.store, file)
             if state.script is None or not state.run or not record.is_same_run(state.run):
                 raise ConfigError(f"{file} was written by another run than the one in run.json. Move it away.")

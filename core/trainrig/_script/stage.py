@@ -20,6 +20,7 @@ from trainrig._folder.storage import address_of
 from trainrig._lightning import attached, model_checkpoints, script_loggers
 from trainrig._lightning.boundaries import Loops
 from trainrig._lightning.entry import settle_versions
+from trainrig._lightning.script_loops import ScriptLoops
 from trainrig._lightning.shortcuts import shortcuts
 from trainrig._lightning.step import Step
 from trainrig._lightning.timing import timed
@@ -66,7 +67,7 @@ class Stage:
 
     def __init__(self, session: Session, trainer: Trainer, module: LightningModule, world: World) -> None:
         self.session, self.run, self.trainer, self.module = session, session.run, trainer, module
-        self.world, self.loops = world, attached.ScriptLoops(trainer)
+        self.world, self.loops = world, ScriptLoops(trainer)
         self.device: Device = _DEVICES.get(trainer.strategy.root_device.type, Cpu)()
         self.is_replayed = False
         """Whether a later fit has been saved. This one then only gives the script its result again."""

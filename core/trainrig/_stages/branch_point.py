@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging
 from trainrig._base.errors import ConfigError, listed
 from trainrig._build.hardware import Hardware
 from trainrig._checkpoints import users_files
-from trainrig._checkpoints.reading import intact_copy, last_checkpoint, newest_sound, refuse_damaged
+from trainrig._checkpoints.reading import intact_copy, last_checkpoint, newest_resumable, refuse_damaged
 from trainrig._checkpoints.state import SECTION, BranchNote, RankState, StageState, own_state_in, state_in
 from trainrig._checkpoints.store import BEST, CheckpointStore, Destination
 from trainrig._checkpoints.top_k import best_in, kept_in, ranked_name
@@ -124,7 +124,7 @@ def _read(store: CheckpointStore, source: BranchSource, work_dir: Path) -> tuple
         assert folder is not None
         if read_record(folder).saved_step:
             file = last_checkpoint(store, folder)
-        elif (file := newest_sound(store, folder / "checkpoints")) is None:
+        elif (file := newest_resumable(store, folder / "checkpoints")) is None:
             raise ConfigError(f"{folder} has no checkpoint, so there is nothing to start from.")
     elif file.suffix != ".ckpt" and not zipfile.is_zipfile(file):
         raise ConfigError(f"--from takes a run or a Lightning checkpoint. {weights_only.format(file)}")

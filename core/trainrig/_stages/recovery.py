@@ -41,7 +41,7 @@ def rebuilt_record(plan: Plan, folder: Path, saved: StageState | None) -> RunRec
 
 
 def trust_checkpoint(record: RunRecord, checkpoint: Path, saved: StageState, plan: Plan) -> None:
-    """Unlike run.json, the checkpoint has passed a checksum. `newest_sound` has seen that it is this run's."""
+    """Unlike run.json, the checkpoint has passed a checksum. `newest_resumable` has seen that it is this run's."""
     folder = checkpoint.parents[1]
     if saved.run is None:  # config.yaml has the seed too, and a config that differs from that is refused.
         seed = plan.keys.seed

@@ -16,7 +16,7 @@ from trainrig._base.errors import ConfigError, listed
 from trainrig._base.terminal import notice
 from trainrig._build.hardware import Hardware
 from trainrig._build.monitors import watched
-from trainrig._checkpoints.reading import newest_sound, previous_in_stage, read_state
+from trainrig._checkpoints.reading import newest_resumable, previous_in_stage, read_state
 from trainrig._checkpoints.state import StageState
 from trainrig._checkpoints.store import LAST, CheckpointStore
 from trainrig._checkpoints.top_k import best_in
@@ -74,7 +74,7 @@ def find_resume_point(
         record = read_record(folder)
         if not any(is_length(change) for change in _allowed_changes(plan, record, folder, None)):
             return ResumePoint(record, folder, stage=len(plan.stages))
-    checkpoint = newest_sound(store, folder / "checkpoints")
+    checkpoint = newest_resumable(store, folder / "checkpoints")
     saved = read_state(store, checkpoint) if checkpoint else None
     record = read_record(folder) if first_look else rebuilt_record(plan, folder, saved)
     if checkpoint and saved:

@@ -299,8 +299,8 @@ class TrainingStage(Observer, Client):
     def epoch_done(self) -> None:
         if self.trainer.position == 0 and not self.trainer.should_stop:
             raise self.plan.error(f"the training data gave no batch in epoch {self.trainer.current_epoch - 1}.", "data")
-        self.stopping.sync(self.checkpointer.is_overdue)
-        self._write_row()
+        self._write_row(is_expected=False)
+        self.stopping.sync(self.checkpointer.is_overdue, with_end_reason=True)
         self._fail_if_over_untrained()  # Before a checkpoint has the stage as ended.
         if not self.trainer.epoch_loop.was_cut_short:
             self.schedules.end_epoch()

@@ -12,7 +12,7 @@ import numpy.random  # NumPy imports it on first use.
 import torch
 
 from trainrig._registry.contracts import Device
-from trainrig._registry.isolation import device_generator_kept, keep_numpy
+from trainrig._registry.isolation import device_generator_kept, keep_numpy, keep_python
 from trainrig._state.cudnn_dropout import set_cudnn_dropout_state
 
 
@@ -37,14 +37,13 @@ def seed_host(seed: int) -> None:
 @contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
     """Run with the host's generators seeded, then put them back as they were."""
-    of_python, of_torch = random.getstate(), torch.default_generator.get_state()
-    put_numpy_back = keep_numpy()
+    put_python_back, put_numpy_back, of_torch = keep_python(), keep_numpy(), torch.default_generator.get_state()
     if seed is not None:
         seed_host(seed)
     try:
         yield
     finally:
-        random.setstate(of_python)
+        put_python_back()
         put_numpy_back()
         torch.default_generator.set_state(of_torch)
 

@@ -84,7 +84,7 @@ def _note_views_and_iterators(watch: Watch, holders: Sequence[Holder], exempt: C
     for baseline in map(watch.baseline, holders):
         for node in baseline.watched:
             if node.kind is Kind.TENSOR and not (node.is_data or node.changed):
-                memory = _memory(watch) if memory is None else memory
+                memory = _memory(watch.landmarks()) if memory is None else memory
                 if address(node.value) in memory:
                     watch.note(node, CONTENTS)
             elif node.kind in (Kind.ITERATOR, Kind.TABLE) and node.changed and id(node.value) not in exempt:
@@ -121,7 +121,8 @@ def _encoded(
 ) -> Saved:
     if not (slots or stateful or watch.late_hooks or watch.late_layers):
         return NOTHING
-    encoder = Encoder(_names(watch, holders), _memory(watch), Placeholders(watch.folders), copies)
+    landmarks = watch.landmarks()
+    encoder = Encoder(_names(watch, holders, landmarks), _memory(landmarks), Placeholders(watch.folders), copies)
     encoder.hooks = {each.id: each for each in hooks or ()}
     entries: list[dict[str, Any]] = []
     lost: dict[int, list[Any]] = {}
@@ -215,15 +216,15 @@ def _unkept(watch: Watch, found: _Found, lost: list[Any], is_within_epoch: bool,
     return None
 
 
-def _names(watch: Watch, holders: Sequence[Holder]) -> dict[int, Any]:
+def _names(watch: Watch, holders: Sequence[Holder], landmarks: Mapping[str, object]) -> dict[int, Any]:
     """By id, what another process can find each object by."""
     names: dict[int, Any] = {}
     for holder in reversed(holders):
         names |= {id(x.value): (holder.key, x.path) for x in watch.baseline(holder).nodes.values() if x.has_identity}
     names |= {id(each.value): (each.key, "") for each in holders}
-    return names | {id(each): (None, name) for name, each in watch.landmarks().items()}
+    return names | {id(each): (None, name) for name, each in landmarks.items()}
 
 
-def _memory(watch: Watch) -> dict[Any, Any]:
-    tensors = ((name, each) for name, each in watch.landmarks().items() if isinstance(each, torch.Tensor))
+def _memory(landmarks: Mapping[str, object]) -> dict[Any, Any]:
+    tensors = ((name, each) for name, each in landmarks.items() if isinstance(each, torch.Tensor))
     return {at: (None, name) for name, each in tensors if (at := address(each))}
