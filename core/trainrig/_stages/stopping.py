@@ -87,7 +87,7 @@ class Stopping:
         wants_stop = self._trainer.should_stop or self._is_asked_to_stop
         has_lost = self._workers.loss() is not None
         own = (self._signals.received, is_late, is_checkpoint_overdue, wants_stop, has_lost)
-        has_heard = with_end_reason and self._heard is not None and self.end_reason is None
+        has_heard = with_end_reason and self._proposed is not None and self.end_reason is None
         *flags, is_ended, pace = self._world.all_reduce_max(*own, bool(self._inbox.waiting), has_heard, self._pace())
         received, is_out_of_time, is_overdue, should_stop, has_lost_workers, has_requests = flags
         self.signal = received or (OUT_OF_TIME if is_out_of_time else 0)
@@ -97,7 +97,7 @@ class Stopping:
         self._batches_to_pass = 0 if any(flags) else min(_MICROSECONDS_BETWEEN_SYNCS // pace - 1, _MOST_UNSYNCED)
         self._batches_since_sync, self._synced_at = 0, time.monotonic()
         if is_ended:
-            self.load_state_dict(self._world.broadcast(self._heard))
+            self.load_state_dict(self._world.broadcast(self._proposed))
 
     def _pace(self) -> int:
         """The microseconds that a batch takes on this rank, or so many that no sync is left out."""
