@@ -9,6 +9,7 @@ import random
 import sys
 import threading
 import time
+import types
 import weakref
 from unittest import mock
 
@@ -76,6 +77,37 @@ def test_objects_that_training_makes_come_back_and_the_file_still_loads_safely(t
     assert {"moments", "scaler", "history", "ticks"} < saved_labels(whole)
     model = whole.load_model()
     assert (model.scaler.n_samples_seen_, model.phase, type(model.range)) == (80, Phase.LATE, Pair)
+
+
+class Parts(enum.Flag):
+    BODY, HEAD = 1, 2
+
+
+class KeepsUnusualValues(models.Lit):
+    """The constructor's are changed in place, and the first step makes the others."""
+
+    def __init__(self):
+        super().__init__()
+        self.state, self.recent = types.SimpleNamespace(mean=0.0), np.full(3, 0.0, dtype=object)
+        self.replay = np.zeros(3, dtype=[("reward", "f4"), ("age", "i4")])
+
+    def training_step(self, batch, index):
+        mean = float(batch[0].mean())
+        if not hasattr(self, "top"):
+            self.top, self.day, self.parts = batch[0].flatten().topk(2), time.gmtime(86_400), Parts.BODY | Parts.HEAD
+            self.by_class = {torch.tensor(float(each)): torch.tensor(mean) for each in range(4)}
+            self.codes = [torch.zeros((), requires_grad=True) for _ in range(8)]
+            self.counts, self.table = [torch.zeros(())] * 8, np.rec.fromrecords([(mean,)], names="mean_x")
+        self.state.mean += mean
+        self.recent[index % 3] = self.replay["reward"][index % 3] = mean
+        self.counts[0] += 1
+        kept = self.state.mean + self.recent.sum() + self.replay["reward"].sum() + self.counts[1] + self.table.mean_x[0]
+        made = self.top.values[0] + self.day.tm_mday + self.parts.value + sum(self.by_class.values())
+        return super().training_step(batch, index) * (kept + made + self.codes[0].requires_grad) / 9
+
+
+def test_namespaces_flags_named_results_and_arrays_of_objects_or_records_come_back(tmp_path):
+    assert_resumes(tmp_path, [LIT, {"model": own("KeepsUnusualValues")}], [3, 8])
 
 
 def test_objects_from_another_runs_checkpoint_are_not_loaded():

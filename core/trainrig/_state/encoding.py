@@ -95,31 +95,21 @@ class Encoder:
     def contents(self, value: Any, owner: type) -> Any:
         cls, kind = type(value), kind_of(type(value))
         if cls is Hook:
-            return (
-                "hook",
-                self.encode(value.target, owner),
-                value.table,
-                self.encode(value.function, owner),
-                value.options,
-            )
+            target, function = self.encode(value.target, owner), self.encode(value.function, owner)
+            return "hook", target, value.table, function, value.options
         if kind in (Kind.LIST, Kind.DICT, Kind.TUPLE):
             setting: Any = value.default_factory if isinstance(value, defaultdict) else None
             setting = value.maxlen if isinstance(value, deque) else setting
             fields = self._fields(value, walk.own_dict(value))
-            return (
-                "container",
-                reference_to(cls),
-                self._items(walk.items(value), owner),
-                self.encode(setting, owner),
-                fields,
-            )
+            items = self._items(walk.items(value), owner, may_stack=kind is not Kind.DICT)
+            return "container", reference_to(cls), items, self.encode(setting, owner), fields
         if kind is Kind.OBJECT and walk.is_client(value):
             return self._lose(value)
         if kind is Kind.OBJECT and not _pickles_itself(cls):
             return "object", reference_to(cls), self._fields(value, walk.attributes(value))
         if kind is Kind.TENSOR and cls in (torch.Tensor, torch.nn.Parameter):
             return self._tensor(value)
-        if (kind is Kind.ARRAY or issubclass(cls, np.generic)) and value.dtype.kind in "biufcSUmM":
+        if (cls is np.ndarray or issubclass(cls, np.generic)) and value.dtype.kind in "biufcSUmM":
             data = _packed(value.tobytes())
             return "array", value.dtype.str, value.shape if kind is Kind.ARRAY else None, data, value.base is not None
         if kind is Kind.GENERATOR:
@@ -148,7 +138,7 @@ class Encoder:
             return "moment", time.time() - value.timestamp(), self.encode(value.tzinfo, owner)
         if cls in (FunctionType, BuiltinFunctionType, ModuleType) or issubclass(cls, type):
             return ("global", found) if (found := reference_to(value))[0] else self._pickled(value, owner)
-        if issubclass(cls, Enum) and reference_to(cls)[0]:
+        if issubclass(cls, Enum) and reference_to(cls)[0] and value.name in cls.__members__:  # No union of flags.
             return "global", (cls.__module__, f"{cls.__qualname__}.{value.name}")
         return self._pickled(value, owner)
 
@@ -167,17 +157,23 @@ class Encoder:
             return self._lose(text)
         return text if len(pieces) == 1 else ("text", pieces)
 
-    def _items(self, items: list[Any], owner: type) -> Any:
+    def _items(self, items: list[Any], owner: type, *, may_stack: bool) -> Any:
         classes = set(map(type, items))
         if len(items) > 1000 and classes <= _NUMBERS:
             return items
         # A file has an entry for each tensor, so a list of every step's loss would be slow to write.
-        if len(items) >= _FEWEST_STACKED and classes == {torch.Tensor}:
-            forms = {(each.layout, each.dtype, each.device, each.is_nested or each.shape) for each in items}
-            is_own = not any(id(each) in self._names or address(each) in self._memory for each in items)
-            if len(forms) == 1 and is_own and items[0].layout == torch.strided and walk.bytes_in(items[0]) < 2**14:
-                return "stacked", self._tensor(torch.stack([each.detach() for each in items]))
+        if may_stack and len(items) >= _FEWEST_STACKED and classes == {torch.Tensor} and self._can_stack(items):
+            return "stacked", self._tensor(torch.stack([each.detach() for each in items]))
         return [self.encode(each, owner) for each in items]
+
+    def _can_stack(self, tensors: list[torch.Tensor]) -> bool:
+        """Small ones of one form, of which only the values matter: none is trained, repeated or held elsewhere."""
+        forms = {(each.layout, each.dtype, each.device, each.is_nested or each.shape) for each in tensors}
+        if len(forms) > 1 or tensors[0].layout != torch.strided or walk.bytes_in(tensors[0]) >= 2**14:
+            return False
+        return len(set(map(id, tensors))) == len(tensors) and not any(
+            id(x) in self._names or address(x) in self._memory or (x.requires_grad and x.is_leaf) for x in tensors
+        )
 
     def _fields(self, thing: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self.encode(each, type(thing)) for name, each in fields.items()}
@@ -262,8 +258,11 @@ class Decoder:
 
     def fill(self, present: Any, saved: Any) -> None:
         """Give a container, an array or a generator the saved contents, since others may refer to it."""
-        if self._contents(saved, present, True, None) is not present:
+        if (made := self._contents(saved, present, True, None)) is present:
+            return
+        if not (isinstance(made, np.ndarray) and walk.may_hold(present, made, may_be_view=True)):
             raise Missing
+        present[...] = made  # An array of objects or of records, which has been pickled.
 
     def load_into(self, present: Any, saved: Any, label: str) -> None:
         """Only if it has another state by now. Many samplers take a loaded one for a place within their next pass."""
@@ -376,7 +375,11 @@ class Decoder:
         before = walk.items(present) if _is_instance(present, reference) else []
         cls = type(present) if _is_instance(present, reference) else self._class(reference)
         if issubclass(cls, tuple):
-            return tuple.__new__(cls, self._items(items, before, in_place))
+            values = self._items(items, before, in_place)
+            is_struct = hasattr(
+                cls, "n_sequence_fields"
+            )  # Such as the result of `topk`, which only its class can make.
+            return cls(values) if is_struct else tuple.__new__(cls, values)
         container = self._blank(reference, present, in_place, index)
         if isinstance(container, defaultdict):
             container.default_factory = self.decode(setting, getattr(present, "default_factory", None))

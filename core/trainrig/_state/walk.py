@@ -14,7 +14,7 @@ from functools import lru_cache
 from io import IOBase
 from itertools import islice
 from pathlib import PurePath
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -106,11 +106,12 @@ def kind_of(cls: type) -> Kind:
 def _is_python(cls: type) -> bool:
     """Whether none of its state lies in memory that only compiled code can read."""
     bases = [each for each in cls.__mro__[:-1] if each.__module__ != "typing"]
-    return all(
+    return bool(bases) and all(
         each.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
         and isinstance(vars(each).get("__new__"), staticmethod | None)
         for each in bases
-    ) and bool(bases)
+        if each is not SimpleNamespace  # It is compiled, but has nothing beside its `__dict__`.
+    )
 
 
 def own_dict(thing: object) -> dict[str, Any]:
