@@ -20,7 +20,9 @@ import pytest
 import requests
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.loggers import MLFlowLogger
 
+import playing
 import zoo as models
 from outages import At, Relay
 from support import ENGINE, LIT, PLAIN, record, train, wait_until, zoo
@@ -477,6 +479,20 @@ def test_the_links_that_mlflow_prints_show_no_password(server, capsys, stock_log
     train(PLAIN, given, f"name={name}", "max_epochs=1")
     assert "l1nked-pw" not in "".join(capsys.readouterr())
     assert only_run(client_of(server.uri), name).info.status == "FINISHED"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripts_own_logger_has_each_value_once_after_a_resume(client, tmp_path, stock_logger):
+    def script():
+        own = playing.trainer(logger=MLFlowLogger(Path.cwd().name, tracking_uri=DEFAULT_URI.format(tmp_path)))
+        own.fit(model := playing.Net())
+        own.validate(model, verbose=False)
+
+    playing.play(script, "stock")
+    playing.crash(script, "ours", 6, checkpoint={})
+    for _ in range(2):
+        playing.play(script, "ours", resume=True)
+        assert curves(client, "ours") == curves(client, "stock")
 
 
 def test_lightnings_own_logger_takes_the_configs_keys_and_a_longer_resume(client, tmp_path, stock_logger):

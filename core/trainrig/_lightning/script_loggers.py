@@ -4,8 +4,10 @@ import csv
 import io
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -84,10 +86,40 @@ def service_ids(trainer: Trainer) -> dict[str, str]:
 def reopen_services(trainer: Trainer, ids: Mapping[str, str]) -> None:
     """Those that the script has neither opened yet nor given an id."""
     for key, logger in _of_kind(trainer, MLFlowLogger).items():
-        logger._run_id = logger._run_id or ids.get(key)
+        logger._run_id, client = logger._run_id or ids.get(key), logger._mlflow_client
+        if key in ids and logger._run_id == ids[key]:
+            vars(client).setdefault("log_batch", _WithoutRepeats(client, ids[key]).log_batch)
     for key, logger in _of_kind(trainer, WandbLogger).items():
         if key in ids and logger._experiment is None and not logger._id:
             logger._id = logger._wandb_init["id"] = ids[key]
+
+
+@dataclass
+class _WithoutRepeats:
+    """MLflow cannot drop the lost steps' values, so they are not sent a second time. One that differs now is sent.
+
+    It stays on the logger's client after the fit, since the script's evaluations run again too.
+    """
+
+    client: Any
+    run_id: str
+    stored: dict[str, Counter[tuple[int, str]]] = field(default_factory=dict)
+    """By metric, the points that earlier attempts have sent and this one has not yet repeated."""
+
+    def log_batch(self, run_id: str, metrics: Sequence[Any] = (), *arguments: Any, **keywords: Any) -> Any:
+        new = [each for each in metrics if run_id != self.run_id or not self.take_repeat(each)]
+        return type(self.client).log_batch(self.client, run_id, new, *arguments, **keywords)
+
+    def take_repeat(self, metric: Any) -> bool:
+        def point(each: Any) -> tuple[int, str]:
+            return each.step, float(each.value).hex()  # As a number, NaN would not equal itself.
+
+        if metric.key not in self.stored:
+            self.stored[metric.key] = Counter(map(point, self.client.get_metric_history(self.run_id, metric.key)))
+        stored = self.stored[metric.key]
+        if is_repeat := stored[point(metric)] > 0:
+            stored[point(metric)] -= 1
+        return is_repeat
 
 
 @contextmanager
