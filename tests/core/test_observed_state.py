@@ -232,6 +232,22 @@ def test_loaders_are_built_from_the_data_module_as_it_was_then(tmp_path, every):
     assert_resumes(tmp_path, [*sources, "max_epochs=3"], [1, 2, 3, 5], [own("Labels")])
 
 
+class CountsRequests(pl.LightningDataModule):
+    requests = 0
+
+    def train_dataloader(self):
+        return DataLoader(models.points(), 8)
+
+    def val_dataloader(self):
+        self.requests += 1
+        inputs, labels = models.points().tensors
+        return DataLoader(TensorDataset(inputs + self.requests, labels), 8)
+
+
+def test_the_loaders_of_the_sanity_check_are_built_from_the_data_module_as_it_was_then(tmp_path):
+    assert_resumes(tmp_path, [LIT, {"data": {"module": own("CountsRequests")}}, "trainer.num_sanity_val_steps=2"], [7])
+
+
 class Fade:
     strength = 0.0
 

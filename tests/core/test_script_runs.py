@@ -338,6 +338,23 @@ def test_a_finished_fit_that_repeats_its_epoch_for_batch_norm_ends_with_the_same
     assert play(script, "ours", resume=True) == play(script, "stock")
 
 
+@pytest.mark.parametrize("every", [0, 2])
+def test_a_resume_requests_the_loaders_in_the_order_in_which_they_were_built(every):
+    class CountsRequests(Net):
+        requests = 0
+
+        def val_dataloader(self):
+            self.requests += 1
+            return DataLoader(TensorDataset(self.rows + self.requests), batch_size=6)
+
+    def script():
+        return one_fit(model := CountsRequests(), max_epochs=4, reload_dataloaders_every_n_epochs=every), model.requests
+
+    crash(script, "ours", 5)
+    crash(script, "ours", 7)
+    assert play(script, "ours", resume=True) == play(script, "stock")
+
+
 def sharing_a_file():
     found = []
     for lr in (0.01, 0.02, 0.03):

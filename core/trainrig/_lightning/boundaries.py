@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops import fit_loop
 from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.states import RunningStage
 
 from trainrig._lightning.interception import Handler, intercepted
 from trainrig._lightning.patches import patched
@@ -25,6 +26,9 @@ class Moments(Protocol):
 
     @property
     def is_resumed(self) -> bool: ...
+
+    def had_validation_loaders_first(self) -> bool:
+        """On resume: whether the validation loaders in use were requested before the training loaders."""
 
     def before_setup(self) -> None:
         """The Trainer has its module and all its callbacks."""
@@ -211,8 +215,12 @@ class Loops:
         moments.after_optimizers()
 
     def _run_sanity_check(self, moments: Moments, stock: Any) -> None:
+        """A resume skips the check, but may still request its loaders here, before the training loaders."""
         if not moments.is_resumed:
             stock()
+        elif self._trainer.num_sanity_val_steps and moments.had_validation_loaders_first():
+            with patched(self._trainer.state, "stage", RunningStage.VALIDATING):
+                self._epoch_loop.val_loop.setup_data()
 
     def _setup_training_data(self, moments: Moments, stock: Any) -> None:
         if self._fit_loop._combined_loader is None or self._fit_loop._should_reload_train_dl:

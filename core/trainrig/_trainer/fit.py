@@ -79,6 +79,9 @@ class ResumableFit(RunningFit):
     def is_resumed(self) -> bool:
         return self.resume is not None
 
+    def had_validation_loaders_first(self) -> bool:
+        return self.resume is not None and self.resume.had_validation_loaders_first()
+
     def before_setup(self) -> None:
         watch, module = self._watch, self._trainer.lightning_module
         watch.holders, watch.landmarks, watch.exempt = self._holders, self._landmarks, self.objects.data.replayed
@@ -111,6 +114,7 @@ class ResumableFit(RunningFit):
     def requesting_loaders(self, split: str) -> Iterator[None]:
         known = {each.key for each in self.objects.data.holders()}
         state = outline(self._watch, "training" if self._has_started else "start")
+        self.before_hooks.pop(split, None)  # The keys stay in the order of the requests.
         self.before_hooks[split] = {"epoch": self._trainer.current_epoch, "rng": self.rng_state(), "state": state}
         with self.resume.requesting_loaders(split) if self.resume and not self._has_started else nullcontext():
             yield

@@ -131,6 +131,15 @@ class Resume:
     def metrics(self, metrics: Mapping[str, float]) -> None:
         self._trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
 
+    def had_validation_loaders_first(self) -> bool:
+        """A saved state lists only what had changed by then, so an older one cannot be laid over a newer one."""
+        splits = [each for each in self._module.get(BEFORE_HOOKS, {}) if each in ("train", "val")]
+        return splits == ["val", "train"] and not self._is_reload_due(self.before_hooks("val")["epoch"])
+
+    def _is_reload_due(self, built_in: int) -> bool:
+        every: int = vars(self._trainer)["reload_dataloaders_every_n_epochs"]
+        return 0 < every <= self._trainer.current_epoch - built_in
+
     @contextmanager
     def requesting_loaders(self, split: str) -> Iterator[None]:
         """They stand for those that were in use. Where new ones are due, they only tell their length until then."""
@@ -138,7 +147,7 @@ class Resume:
         epoch, every = trainer.current_epoch, vars(trainer)["reload_dataloaders_every_n_epochs"]
         built_in = epoch // every * every if every else 0
         if moment and moment["epoch"] <= epoch:  # Otherwise `configure_optimizers` asks, as it did in the first epoch.
-            if every and epoch - moment["epoch"] >= every:
+            if self._is_reload_due(moment["epoch"]):
                 self.observed()
             else:
                 built_in = moment["epoch"]
