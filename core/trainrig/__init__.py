@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from trainrig._base.stopwatch import TIME_CAUSES as TIME_CAUSES
     from trainrig._base.terminal import console as console
     from trainrig._base.terminal import notice as notice
+    from trainrig._base.terminal import notices_once as notices_once
     from trainrig._base.terminal import printable as printable
     from trainrig._base.terminal import say as say
     from trainrig._base.terminal import show_profile as show_profile
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from trainrig._cli.run import Run
     from trainrig._config.read import override_value as override_value
     from trainrig._config.schema import CONFIG_KEYS as CONFIG_KEYS
+    from trainrig._folder.atomic import replacing as replacing
     from trainrig._folder.heartbeat import report_progress as report_progress
     from trainrig._folder.locks import Lock
     from trainrig._folder.metric_names import mode_by_name as mode_by_name
@@ -175,10 +177,12 @@ _ON_FIRST_USE = {
     "mirror_of": "_folder.storage",
     "mode_by_name": "_folder.metric_names",
     "notice": "_base.terminal",
+    "notices_once": "_base.terminal",
     "override_value": "_config.read",
     "printable": "_base.terminal",
     "refuse_own_file": "_folder.outputs",
     "refuse_url": "_folder.storage",
+    "replacing": "_folder.atomic",
     "report_progress": "_folder.heartbeat",
     "say": "_base.terminal",
     "scratch_folder": "_folder.scratch",

@@ -1,5 +1,6 @@
 import csv
 import time
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import matplotlib.figure
@@ -162,6 +163,20 @@ def test_the_confusion_matrix_equals_scikit_learns(base):
     assert sorted(file.name for file in run.folder.glob("images/*")) == [
         f"val_confusion_matrix-step{n}.png" for n in (10, 5)
     ]
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"), [([0.3, -2.0, 0.9, 0.1], [[1, 1], [0, 2]]), ([0.3, 0.2, 0.9, 0.1], [[2, 0], [1, 1]])]
+)
+def test_whether_binary_scores_are_logits_is_decided_over_all_batches(scores, expected, monkeypatch):
+    monkeypatch.setattr("trainrig._builtin.confusion_matrix.log_image", lambda *_: None)
+    matrix, trainer = ConfusionMatrix(None, normalize=False), SimpleNamespace(world_size=1)
+    matrix.on_validation_start(trainer, None)
+    for index, (score, target) in enumerate(zip(scores, [1, 0, 1, 0], strict=True)):
+        outputs = {"output": torch.tensor([score]), "target": torch.tensor([target])}
+        matrix.on_validation_batch_end(trainer, None, outputs, None, index)
+    matrix.on_validation_epoch_end(trainer, None)
+    assert matrix.counts.tolist() == expected
 
 
 def test_too_few_class_names_are_refused():

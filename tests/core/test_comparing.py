@@ -75,6 +75,12 @@ def test_sort_puts_the_best_first_whichever_way_that_is(engine, runs):
     assert [each["metrics"].get("val/loss") for each in by_loss] == [*sorted(r.metrics["val/loss"] for r in runs), None]
 
 
+def test_a_setting_that_is_text_sorts_in_either_direction(engine, runs):
+    for word, expected in {"model": ["Hungry", "Net"], "model:max": ["Net", "Hungry"]}.items():
+        models = [each["settings"]["model.name"].rpartition(":")[2] for each in listed(engine, "--sort", word)]
+        assert [models[0], models[-1]] == expected
+
+
 @pytest.mark.parametrize(
     ("conditions", "versions"),
     [

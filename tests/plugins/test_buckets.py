@@ -20,6 +20,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from s3 import BUCKET, KEY, SECRET, WEED, Proxy, client
 from support import ENGINE, PLAIN, REPO, assert_identical, train, wait_until, weights, zoo
 from trainrig import ConfigError, Interrupted, Run, RunFailed, attach, fetched
+from trainrig._folder.folder import mark_failed
 from zoo import arm
 
 RANKED = PLAIN | {"max_epochs": 3, "checkpoint": {"monitor": "val/loss", "top_k": 3}}
@@ -366,6 +367,43 @@ def test_ranks_of_the_launcher_upload_before_they_exit_and_a_busy_run_says_try_a
     assert (run.status, run.record["saved_step"], run.is_live) == ("interrupted", 2, False)
     with run.locked():
         assert engine("train", "c.json", "--resume").status == 75
+
+
+def test_a_run_whose_rank_0_has_crashed_shows_as_failed_on_any_machine(bucket, lose_disk, tmp_path):
+    arm(tmp_path / "fuse", 5, "SIGKILL")
+    with pytest.raises(RunFailed, match="SIGKILL"):
+        train(PLAIN, {"work_dir": bucket, "devices": 2, "callbacks": [zoo("Fault", fuse=str(tmp_path / "fuse"))]})
+    lose_disk()
+    run = Run.open(f"{bucket}/t")
+    assert (run.status, run.attempts[-1]["status"], run.is_live) == ("failed", "failed", False)
+    assert "SIGKILL" in run.record["error"]
+
+
+def test_a_late_failure_is_not_recorded_over_the_attempt_of_a_successor(bucket, monkeypatch, tmp_path):
+    first = train(PLAIN, f"work_dir={bucket}")
+    run_id = first.record["id"]
+    monkeypatch.setenv("TRAINRIG_CACHE", str(tmp_path / "successor"))
+    second = train(PLAIN, f"work_dir={bucket}", "max_epochs=3", resume=True)
+    with second.locked():  # As a kill leaves it.
+        (second.folder / "run.json").write_text(json.dumps(second.record | {"status": "running"}))
+    (first.folder / "run.json").write_text((second.folder / "run.json").read_text())
+    mark_failed(first.folder, run_id, RunFailed("rank 0 was killed"))
+    assert Run.open(f"{bucket}/t").status == "interrupted"
+
+
+def test_properties_that_are_read_together_ask_the_bucket_once(bucket, s3, monkeypatch):
+    train(PLAIN, f"work_dir={bucket}")
+    clock = [0.0]
+    monkeypatch.setattr("trainrig._cli.run.monotonic", lambda: clock[0], raising=False)
+    with Proxy(s3) as proxy:
+        for name, value in proxy.environment.items():
+            monkeypatch.setenv(name, value)
+        run = Run.open(f"{bucket}/t/v0")
+        for expected in (0, 1):
+            proxy.requests.clear()
+            assert (run.status, run.is_live) == ("finished", False) and run.history and run.config and run.attempts
+            assert len(proxy.requests) == expected
+            clock[0] += 1
 
 
 def _can_have_own_disks():

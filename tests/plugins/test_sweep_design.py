@@ -227,6 +227,12 @@ def test_cores_are_divided_among_workers_and_then_among_ranks(monkeypatch):
     assert share({"accelerator": "cpu", "devices": 2}, 0, 3, 4, None) == {"OMP_NUM_THREADS": "2"}
 
 
+def test_a_run_is_labelled_with_its_value_from_a_long_list_of_repeats():
+    design = design_of(repeats={"seed": list(range(100))})
+    labels = design.labels("t-sweep0", "trial0-seed99", 0, {}, {"seed": 99})
+    assert design.engine.with_overrides(*labels).config["sweep"]["trial"]["settings"] == {"seed": 99}
+
+
 def test_what_is_planned_for_each_run_does_not_grow_with_a_long_list_of_numbers():
     def size(count):
         rates = [1e-7 * (1 + each) for each in range(count)]

@@ -43,7 +43,7 @@ def test_all_trials_start_from_the_weights_that_the_first_did_or_the_sweep_stops
     with pytest.raises(ConfigError, match="no longer has the weights that the earlier trials started from"):
         sweep(config, "optimizer.args.lr=0.1,0.2,0.3,0.4", resume=True)
     assert not (FOLDER / "trial3").exists()
-    with pytest.raises(ConfigError, match="has named no best run"):
+    with pytest.raises(ConfigError, match="is a sweep.* No trial is training.*--resume"):
         Run.open(FOLDER)
 
 
@@ -60,12 +60,14 @@ def test_the_winner_is_the_best_that_a_model_checkpoint_has_kept_and_the_folder_
         Run.open(FOLDER)
 
 
-def test_a_sweep_whose_folder_another_has_taken_stops_and_leaves_that_alone():
+def test_a_live_sweep_names_its_live_trials_and_stops_when_another_takes_its_folder(engine):
     grid = "optimizer.args.lr=0.1,0.2"
     sweep(SHORT, grid, "work_dir=other")
     with start(PLAIN | callback("Steps", seconds=0.5), grid, "max_epochs=30") as first:
         try:
             wait_until(Path("steps").exists)
+            said = engine("status", FOLDER).err
+            assert "Training now: trial0." in said and "--resume" not in said
             before = {file.relative_to("other"): file.read_bytes() for file in Path("other").rglob("*.json*")}
             os.rename("runs", "gone")
             os.rename("other", "runs")

@@ -1,6 +1,5 @@
 """Validates less often when epochs are short, and shortens every patience to match."""
 
-import logging
 import math
 from typing import Any
 
@@ -8,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trainrig import ConfigError
+from trainrig import ConfigError, notice
 
 
 class AdaptiveValidation(Callback):
@@ -35,8 +34,7 @@ class AdaptiveValidation(Callback):
         if interval == 1 or not trainer.enable_validation:
             return
         trainer.check_val_every_n_epoch = interval
-        message = "An epoch has only %d step(s), so validation runs every %d epochs."
-        logging.getLogger("trainrig").warning(message, steps, interval)
+        notice(f"An epoch has only {steps} step(s), so validation runs every {interval} epochs.")
         for callback in _stoppers(trainer):
             _shorten(callback, interval)
         for config in trainer.lr_scheduler_configs:
@@ -47,7 +45,7 @@ class AdaptiveValidation(Callback):
 
 
 def _stoppers(trainer: Trainer) -> list[EarlyStopping]:
-    """Those that wait for a validation metric."""
+    """The EarlyStopping callbacks that monitor a validation metric."""
     callbacks = vars(trainer)["callbacks"]
     return [each for each in callbacks if isinstance(each, EarlyStopping) and not each.monitor.startswith("train")]
 

@@ -18,9 +18,13 @@ class ConfusionMatrix(Callback):
     def __init__(self, class_names: Sequence[str] | None, normalize: bool) -> None:
         self._names, self._normalize = class_names, normalize
         self._pairs: Counter[tuple[int, int]] = Counter()
+        """How often each (true, predicted) has occurred, where a single score for two classes is a probability."""
+        self._logit_pairs: Counter[tuple[int, int]] = Counter()
+        """The same, where it is a logit. Only all batches together show which of the two it is."""
+        self._has_logits = False
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._pairs.clear()
+        self._pairs, self._logit_pairs, self._has_logits = Counter(), Counter(), False
 
     def on_validation_batch_end(
         self,
@@ -31,20 +35,25 @@ class ConfusionMatrix(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if dataloader_idx == 0:
-            output, target = _output_and_target(trainer, pl_module, outputs, batch)
-            predicted = _classes(output, target).flatten()
-            counted = target.flatten() >= 0  # -100 marks a position to ignore.
-            pairs, counts = torch.stack([target.flatten().long(), predicted])[:, counted].unique(
-                dim=1, return_counts=True
-            )
-            self._pairs.update(dict(zip(map(tuple, pairs.T.tolist()), counts.tolist(), strict=True)))
+        if dataloader_idx != 0:
+            return
+        output, target = _output_and_target(trainer, pl_module, outputs, batch)
+        if not output.is_floating_point():
+            self._pairs += _count_pairs(target, output)
+        elif output.numel() != target.numel():
+            self._pairs += _count_pairs(target, output.argmax(1 if output.shape[2:] == target.shape[1:] else -1))
+        else:
+            self._pairs += _count_pairs(target, output > 0.5)
+            self._logit_pairs += _count_pairs(target, output > 0)
+            self._has_logits |= bool(((output < 0) | (output > 1)).any())
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        ranks: list[Any] = [self._pairs] * trainer.world_size
+        own = self._pairs, self._logit_pairs, self._has_logits
+        ranks: list[Any] = [own] * trainer.world_size
         if trainer.world_size > 1:
-            torch.distributed.all_gather_object(ranks, self._pairs)
-        pairs: Counter[tuple[int, int]] = sum(ranks, Counter())
+            torch.distributed.all_gather_object(ranks, own)
+        plain, by_logits, has_logits = zip(*ranks, strict=True)
+        pairs: Counter[tuple[int, int]] = sum(by_logits if any(has_logits) else plain, Counter())
         classes = max(map(max, pairs), default=0) + 1
         if self._names and classes > len(self._names):
             raise ConfigError(f"confusion_matrix: class_names has {len(self._names)} names for {classes} classes.")
@@ -69,12 +78,11 @@ def _output_and_target(trainer: Trainer, module: LightningModule, outputs: Any, 
     raise ConfigError("confusion_matrix needs validation_step to return {'output': ..., 'target': ...}.")
 
 
-def _classes(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    if not output.is_floating_point():
-        return output.long()
-    if output.numel() == target.numel():  # One logit, or one probability, for two classes.
-        return (output > (0.5 if 0 <= output.min() <= output.max() <= 1 else 0)).long()
-    return output.argmax(1 if output.shape[2:] == target.shape[1:] else -1)
+def _count_pairs(target: torch.Tensor, predicted: torch.Tensor) -> Counter[tuple[int, int]]:
+    counted = target.flatten() >= 0  # -100 marks a position to ignore.
+    both = torch.stack([target.flatten().long(), predicted.flatten().long()])
+    pairs, counts = both[:, counted].unique(dim=1, return_counts=True)
+    return Counter(dict(zip(map(tuple, pairs.T.tolist()), counts.tolist(), strict=True)))
 
 
 def _drawn(counts: torch.Tensor, names: Sequence[str], normalize: bool) -> Image.Image:

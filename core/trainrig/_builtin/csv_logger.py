@@ -2,13 +2,12 @@
 
 import csv
 import io
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from trainrig import Run, RunInfo, csv_text
+from trainrig import Run, RunInfo, csv_text, replacing
 
 
 class CsvLogger(Logger):
@@ -20,7 +19,7 @@ class CsvLogger(Logger):
         self._written = run.resumed_step
         history = Run(run.folder).history if self._file.is_file() else []
         self._own_steps = {int(step) for row in history if (step := row.get("metrics/step")) is not None}
-        """Those that `self.log("step", x)` has given so far. They may be ahead of the run's."""
+        """The steps that the user has set with `self.log("step", x)`. A resume keeps their rows, however high."""
         self._size = self._last_start = -1
         self._last_row: dict[str, Any] = {}
         self._has_late_rows = False
@@ -46,7 +45,7 @@ class CsvLogger(Logger):
         return self.save_dir
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """config.yaml has them."""
+        """Does nothing, since the run's config.yaml has them."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         step = max(self._pending, default=self._written) if step is None else step
@@ -55,8 +54,8 @@ class CsvLogger(Logger):
     def save(self) -> None:
         rows = [{**values, "step": step} for step, values in sorted(self._pending.items())]
         names = list(dict.fromkeys(name for row in rows for name in row))
-        is_as_left = self._file.is_file() and self._file.stat().st_size == self._size
-        if not (is_as_left and set(names) <= set(self._columns)):
+        is_untouched = self._file.is_file() and self._file.stat().st_size == self._size
+        if not (is_untouched and set(names) <= set(self._columns)):
             self._rewrite(rows, names)
         elif rows:
             self._append(rows)
@@ -91,12 +90,8 @@ class CsvLogger(Logger):
             step = int(row["step"])
             kept.setdefault(step, {}).update({name: value for name, value in row.items() if value != ""}, step=step)
         self._columns = list(dict.fromkeys(["step", "epoch", *(reader.fieldnames or ()), *names]))
-        draft = self._file.with_name(f".{self._file.name}.partial")
-        with draft.open("wb") as file:
+        with replacing(self._file) as file:
             size = file.write(self._formatted((kept[step] for step in sorted(kept)), header=True))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._file)
         self._note_end(size, kept[max(kept)] if kept else {})
         self._has_late_rows = False
 

@@ -23,7 +23,7 @@ from trainrig._registry.kinds import ALL_KINDS
 
 _WORK_LEFT = 75
 """sysexits.h's status for "try again later"."""
-_READ_BY_PROGRAMS = ("config", "list-plugins", "runs", "status")
+_READ_BY_PROGRAMS = ("config", "control", "list-plugins", "runs", "status")
 
 
 def _new_app() -> typer.Typer:
@@ -74,7 +74,7 @@ def train(
 ) -> None:
     """Train a model."""
     from trainrig._cli.engine import Engine
-    from trainrig._config.sources import is_override
+    from trainrig._config.sources import is_override, read_layers
 
     if check and (resume or profile or parent):
         raise ConfigError(
@@ -84,11 +84,9 @@ def train(
     has_parents_config = bool(parent) and all(map(is_override, sources))
     if parent and has_parents_config:
         sources = [*Engine.sources_of_branch(parent, resume=resume), *sources]
-    if not sources:
-        raise ConfigError("no config was given. Write a starter with: engine init DIR")
     forgive_output_errors()  # Up to the exit, where Python fails a process whose output it cannot flush.
     try:
-        engine = Engine.from_config(*sources)
+        engine = Engine(read_layers(sources))
     except ConfigError as error:
         if has_parents_config and "there is no file" in str(error):
             error.args += ("That is the parent's config. If the project has moved, give its config too.",)
@@ -239,7 +237,9 @@ def new_plugin(
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["run"] and sys.argv[2:] not in (["--help"], ["-h"]):
+    if sys.argv[1:] == ["run", "-h"]:
+        sys.argv[2] = "--help"
+    if sys.argv[1:2] == ["run"] and sys.argv[2:] != ["--help"]:
         from trainrig._script.program import run_program
 
         run_program(sys.argv[2:])  # A script gets the process as Python would give it, with nothing of what follows.

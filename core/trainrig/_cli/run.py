@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, Any, get_args
 
 from trainrig._base.errors import ConfigError, RunFailed, suggest
@@ -33,32 +34,46 @@ if TYPE_CHECKING:
     import torch
 
 _OUTPUT_SUFFIXES = (".pt", ".npy", ".csv", ".json", ".jsonl", ".parquet")
+_SECONDS_FRESH = 1
 
 
 class Run:
-    """A run on disk, at `folder`. It raises if another run has taken that path since it was opened."""
+    """A run on disk, at `folder`. It raises if another run has taken that path since it was opened.
 
-    def __init__(self, folder: Path, tree: Node | None = None) -> None:
+    For a run at a URL, properties ask the bucket at most once a second, and methods ask each time.
+    """
+
+    def __init__(self, folder: Path, tree: Node | None = None, *, is_fresh: bool = False) -> None:
         """Use `Run.open`."""
         self.folder = folder
         self._tree, self._id = tree, id_of(folder)
+        self._refreshed_at = monotonic() if is_fresh else None
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Run:
         """Open `work_dir/name/version`, the newest version in `work_dir/name`, or the best run of a sweep."""
-        return cls(run_at(refreshed(folder).resolve()))
+        return cls(run_at(refreshed(folder).resolve()), is_fresh=True)
 
     @classmethod
     def find(cls, folder: str | os.PathLike[str] = "runs") -> list[Run]:
         """The runs in a `work_dir`, or those of one name: by name, and then from old to new."""
-        return [cls(path) for path, _ in readable_runs(refreshed(folder).resolve())]
+        return [cls(path, is_fresh=True) for path, _ in readable_runs(refreshed(folder).resolve())]
 
     def __repr__(self) -> str:
         return f"Run.open({address_of(self.folder)!r})"
 
     @property
     def _own_folder(self) -> Path:
+        """The folder for a property, which shares a refresh with those that are read along with it."""
+        is_fresh = self._refreshed_at is not None and 0 <= monotonic() - self._refreshed_at < _SECONDS_FRESH
+        return self._checked_folder() if is_fresh else self._refreshed_folder()
+
+    def _refreshed_folder(self) -> Path:
         refreshed(self.folder)
+        self._refreshed_at = monotonic()
+        return self._checked_folder()
+
+    def _checked_folder(self) -> Path:
         if self._id and (found := record_if_any(self.folder)) and self._id not in found.ids:
             raise ConfigError(
                 f"{self.folder} now holds another run. The one that was opened has been moved or deleted."
@@ -128,12 +143,12 @@ class Run:
 
         Each has its `file`, `stage` and `step`, the `best_files` as of then, and `damage`, which reads all of it.
         """
-        record, files = read_record(self._own_folder), sorted(self.folder.glob("checkpoints/*.ckpt"))
+        record, files = read_record(self._refreshed_folder()), sorted(self.folder.glob("checkpoints/*.ckpt"))
         return [found for file in files if (found := own_checkpoint(file, record))]
 
     def locked(self) -> AbstractContextManager[None]:
         """Within the block nothing can train the run, so its files may be changed. A live one raises `ConfigError`."""
-        return locked(self._own_folder, may_delete=True)
+        return locked(self._refreshed_folder(), may_delete=True)
 
     def request(self, action: Action, *, steps: int | None = None, timeout: float | None = None) -> dict[str, Any]:
         """Have the live run `save`, `validate`, `stop`, or `profile` so many `steps`, and wait for its answer.
@@ -145,7 +160,7 @@ class Run:
             raise ConfigError(f"a run cannot be asked to {action!r}. {suggest(action, get_args(Action))}")
         if steps is not None and (action != "profile" or steps < 1):
             raise ConfigError(f"steps is {steps}, and says how long a profile is. Give it only there, as 1 or more.")
-        answer = ask(self._own_folder, action, steps or PROFILED_STEPS, timeout)
+        answer = ask(self._refreshed_folder(), action, steps or PROFILED_STEPS, timeout)
         if answer.get("file"):
             file = self.folder / answer["file"]
             answer["file"] = address_of(file) if mirror_of(file) else file
@@ -158,7 +173,7 @@ class Run:
         """
         from trainrig._stages.evaluation.evaluate import load_model
 
-        plan = evaluation_plan(self._own_folder, self._tree, overrides, "load_model")
+        plan = evaluation_plan(self._refreshed_folder(), self._tree, overrides, "load_model")
         return load_model(plan, self.folder, choose_checkpoint(self.folder, checkpoint))
 
     def example_call(self, *overrides: Override) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
@@ -168,7 +183,8 @@ class Run:
         """
         from trainrig._stages.evaluation.example import example_call
 
-        return example_call(evaluation_plan(self._own_folder, self._tree, overrides, "example_call"), self.folder)
+        plan = evaluation_plan(self._refreshed_folder(), self._tree, overrides, "example_call")
+        return example_call(plan, self.folder)
 
     def validate(self, *overrides: Override, checkpoint: CheckpointName = None) -> dict[str, float]:
         """The metrics on the validation sets."""
@@ -177,7 +193,7 @@ class Run:
 
     def test(self, *overrides: Override, checkpoint: CheckpointName = None) -> dict[str, float]:
         """The metrics on the test set. Those of the run as it is, with no overrides, go into run.json too."""
-        step = read_record(self._own_folder).saved_step
+        step = read_record(self._refreshed_folder()).saved_step
         metrics: dict[str, float] = self._evaluate("test", overrides, checkpoint)
         if not overrides and checkpoint is None and (existing_world() or World()).is_rank_zero:
             try:
@@ -213,7 +229,7 @@ class Run:
         return self._evaluate("predict", overrides, checkpoint, output=file, keep=keys, probabilities=probabilities)
 
     def _evaluate(self, job: Job, overrides: tuple[Override, ...], checkpoint: CheckpointName, **more: Any) -> Any:
-        plan = evaluation_plan(self._own_folder, self._tree, overrides, job)
+        plan = evaluation_plan(self._refreshed_folder(), self._tree, overrides, job)
         choice = choose_checkpoint(self.folder, checkpoint)
         if output := more.get("output"):
             _refuse_input(output, plan.tree, choice.file)
@@ -221,7 +237,7 @@ class Run:
 
 
 def _writable(file: Path) -> Path:
-    """Before the predictions are computed, which may take long."""
+    """Refuse a bad output path before the predictions are computed, which may take long."""
     if file.suffix.lower() not in _OUTPUT_SUFFIXES or file.is_dir():
         raise ConfigError(f"--output: {file} should be a file whose name ends in {', '.join(_OUTPUT_SUFFIXES)}.")
     if file.suffix.lower() == ".parquet" and find_spec("pyarrow") is None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from trainrig._base.errors import ConfigError, RunFailed
+from trainrig._base.errors import ConfigError, RunFailed, listed
 from trainrig._base.terminal import notice, say
 from trainrig._folder.atomic import contents
 from trainrig._folder.attempts import read_attempts
@@ -29,7 +29,7 @@ from trainrig._folder.record import (
     record_if_any,
 )
 from trainrig._folder.scratch import scratch_folder
-from trainrig._folder.storage import address_of, mirror_of, upload_failure
+from trainrig._folder.storage import address_of, mirror_of, refreshed, upload_failure
 
 RANKING = "sweep.json"
 """A folder with this file holds rivals, not versions. It stands for the run that the file names as `best`."""
@@ -113,7 +113,9 @@ def _best_in(sweep: Path) -> Path:
     try:
         best = _Ranking.model_validate_json(contents(sweep / RANKING) or b"").best
     except ValidationError:
-        raise ConfigError(f"{sweep} is a sweep that has named no best run. Finish it with --resume. {way}") from None
+        live = listed(run.name for run in runs_in(sweep) if is_locked(run))
+        state = f"Training now: {live}." if live else "No trial is training. If it has stopped, continue with --resume."
+        raise ConfigError(f"{sweep} is a sweep, and has a best run only once it has finished. {state} {way}") from None
     for folder in (sweep / best.version, *runs_in(sweep)):
         if (record := record_if_any(folder)) and best.id in (None, *record.ids):
             return folder
@@ -308,15 +310,21 @@ def caught_up(folder: Path, record: RunRecord) -> RunRecord:
 
 
 def mark_failed(folder: Path, run_id: str, error: Exception) -> None:
+    """Record why a run has failed, in case its rank 0 died before it could."""
     if (found := _readable_record(folder)) is None or run_id not in found.ids:  # It is gone, or another has its name.
         return
-    if mirror_of(folder):  # It may be another machine's by now. Until it is resumed, it shows as interrupted.
+    if found.status not in ("running", "failed"):  # This attempt never got as far as training.
         return
+    starts = [each.started for each in read_attempts(folder)]
     try:
-        with locked(folder):
-            record = read_record(folder)
-            if record.status in ("running", "failed"):  # Otherwise this attempt never got as far as training.
+        if mirror_of(folder) and found.status == "failed" and read_record(refreshed(folder)).status == "failed":
+            return  # Rank 0 has recorded and uploaded it.
+        with locked(folder):  # At a URL, this replaces the folder with what was uploaded, which may be older or newer.
+            record, attempts = read_record(folder), read_attempts(folder)
+            has_successor = any(each.started not in starts for each in attempts)
+            has_own_end = any(each.started in starts[-1:] and each.status != "running" for each in attempts)
+            if not has_successor and (record.status in ("running", "failed") or not has_own_end):
                 record.status, record.error = "failed", error_summary(error)
                 record.write(folder)
-    except (ConfigError, OSError) as trouble:
+    except (ConfigError, RunFailed, OSError) as trouble:
         error.add_note(f"The run could not be marked as failed: {trouble}")

@@ -6,15 +6,15 @@ import re
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from filelock import FileLock
 
-from trainrig import ConfigError
+from trainrig import ConfigError, replacing
 from trainrig_buckets import layout
 from trainrig_buckets.bucket import Bucket, BucketError, Head, Missing, join
 from trainrig_buckets.layout import CHECKPOINTS, HEADER_BYTES, NOTES, OBJECTS, RECORD, Entry, Manifest, Notes
@@ -125,7 +125,8 @@ class Cache:
                         shutil.rmtree(run)
                     return False
                 try:
-                    self._make_equal(run, head, Notes.of(run)).write(run)
+                    if (notes := self._make_equal(run, head, before := Notes.of(run))) != before:
+                        notes.write(run)
                     break
                 except Missing:  # Its writer has replaced that object meanwhile.
                     if not attempts_left:
@@ -162,7 +163,8 @@ class Cache:
         return Notes(digests=digests, names=[*files, *links], live_until=head.live_until)
 
     def _draft(self, run: Path, file: Path, entry: Entry, *, is_deferred: bool) -> Path:
-        with layout.replacing(draft := layout.draft_of(file), entry.mtime_ns) as stream:
+        """A hidden file beside `file`, with the entry's content, or with a stand-in for it if that is deferred."""
+        with _writing(draft := file.with_name(f".{uuid.uuid4().hex}.partial"), entry.mtime_ns) as stream:
             if is_deferred and entry.size > HEADER_BYTES:
                 layout.write_stand_in(stream, entry)
             else:
@@ -210,13 +212,22 @@ class Cache:
                 stamp = int(about["last_modified"].timestamp()) * 10**9
                 stamp += int(hashlib.sha256(str(about["e_tag"]).encode()).hexdigest(), 16) % 10**9
                 if not file.is_file() or (file.stat().st_size, file.stat().st_mtime_ns) != (about["size"], stamp):
-                    with layout.replacing(file, stamp) as stream:
+                    with _writing(file, stamp) as stream:
                         stream.writelines(self.bucket.parts(about["path"], about["size"], tag=about["e_tag"]))
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     with ThreadPoolExecutor(6) as threads:
         return list(threads.map(work, items))
+
+
+@contextmanager
+def _writing(file: Path, mtime_ns: int) -> Iterator[BinaryIO]:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(file) as stream:
+        yield stream
+        stream.flush()
+        os.utime(stream.fileno(), ns=(mtime_ns, mtime_ns))
 
 
 def _is_equal(file: Path, status: os.stat_result | None, entry: Entry, notes: Notes) -> bool:

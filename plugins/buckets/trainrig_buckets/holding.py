@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from trainrig import ConfigError
+from trainrig import ConfigError, replacing
 from trainrig_buckets import layout
 from trainrig_buckets.bucket import join
 from trainrig_buckets.commits import Commits, Emptied, Unsteady
@@ -132,7 +132,8 @@ class Holding:
         for each in found:
             data = b"".join(bucket.parts(each["path"], each["size"]))
             bucket.delete(each["path"])
-            with layout.replacing(self._folder / REQUESTS / Path(each["path"]).name) as file:
+            (self._folder / REQUESTS).mkdir(exist_ok=True)
+            with replacing(self._folder / REQUESTS / Path(each["path"]).name) as file:
                 file.write(data)
             self._request_came_at = time.monotonic()
 

@@ -7,15 +7,14 @@ the run. It is also the lease, and changes only by compare-and-swap, so a machin
 import hashlib
 import os
 import time
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Annotated, BinaryIO
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
-from trainrig import Lock
+from trainrig import Lock, replacing
 
 MANIFEST, OBJECTS, REQUESTS = "trainrig-manifest.json", "_objects", "requests"
 NOTES = ".mirror"
@@ -145,21 +144,3 @@ def stand_ins(path: Path) -> list[Path]:
         with suppress(FileNotFoundError, IsADirectoryError), each.open("rb") as file:
             found += [each] if stands_for(file) else []
     return found
-
-
-@contextmanager
-def replacing(target: Path, mtime_ns: int | None = None) -> Iterator[BinaryIO]:
-    draft = draft_of(target)
-    try:
-        with draft.open("wb") as file:
-            yield file
-        if mtime_ns is not None:
-            os.utime(draft, ns=(mtime_ns, mtime_ns))
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def draft_of(target: Path) -> Path:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target.with_name(f".{uuid.uuid4().hex}.partial")

@@ -1,6 +1,5 @@
 """`engine submit`."""
 
-import logging
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trainrig import ConfigError, scratch_folder
+from trainrig import ConfigError, notices_once, scratch_folder
 from trainrig_slurm._job_folder import JobFolder
 from trainrig_slurm._options import SlurmOptions
 from trainrig_slurm._resources import resources_for
@@ -51,7 +50,7 @@ def submit(
             return running(sources or [], resume=resume)
         return sweeping(sources or [], resume=resume, retry_failed=retry_failed)
 
-    with _notices_once(), scratch_folder() as frozen:
+    with notices_once(), scratch_folder() as frozen:
         configs, work = [], planned()
         for engine in work.engines():
             engine.freeze(frozen)
@@ -107,19 +106,3 @@ def _created(work: Work) -> Iterator[None]:
         if isinstance(error, OSError):
             raise ConfigError(f"cannot write to {work.folder}: {error}. Nothing was submitted.") from error
         raise
-
-
-@contextmanager
-def _notices_once() -> Iterator[None]:
-    said: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        known = len(said)
-        said.add(record.getMessage())
-        return len(said) > known
-
-    logging.getLogger("trainrig").addFilter(is_new)
-    try:
-        yield
-    finally:
-        logging.getLogger("trainrig").removeFilter(is_new)

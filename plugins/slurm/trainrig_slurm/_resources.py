@@ -1,12 +1,11 @@
 """The nodes, tasks, GPUs and cores that a config needs."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainrig import ConfigError
+from trainrig import ConfigError, notice
 from trainrig_slurm._options import SlurmOptions
 from trainrig_slurm._slurm import NoAnswer, has_gpus
 
@@ -82,9 +81,9 @@ def _partition_has_gpus(options: SlurmOptions) -> bool:
     try:
         return has_gpus(options.partition)
     except NoAnswer as trouble:
-        logging.getLogger("trainrig").warning(
-            "It is not known whether the partition has GPUs (%s), so none is asked for. Set accelerator: gpu or cpu.",
-            trouble,
+        notice(
+            f"It is not known whether the partition has GPUs ({trouble}), so none is asked for. "
+            "Set accelerator: gpu or cpu."
         )
         return False
 

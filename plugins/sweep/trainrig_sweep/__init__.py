@@ -5,8 +5,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trainrig import Command, RunInfo, Section, hookimpl
-from trainrig_sweep._options import PRUNED_RUN, SweepOptions, notice
+from trainrig import Command, RunInfo, Section, hookimpl, notice
+from trainrig_sweep._options import PRUNED_RUN, SweepOptions
 
 if TYPE_CHECKING:
     from trainrig import Run

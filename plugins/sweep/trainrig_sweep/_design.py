@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainrig import ConfigError
+from trainrig import ConfigError, notice
 from trainrig_sweep._arguments import Arguments
-from trainrig_sweep._options import MAX_RUNS, SweepOptions, identity, notice
+from trainrig_sweep._options import MAX_RUNS, SweepOptions, identity
 from trainrig_sweep._space import Point, Space, described, label
 
 MOST_PROBLEMS = 10
@@ -35,6 +35,7 @@ class Design:
             notice(f"sweep.trials is {options.trials}, but there are only {self.trials} points. Each is tried once.")
         self.repeats_by_label = {label(repeat): repeat for repeat in self.repeats.grid()}
         self.first_label = next(iter(self.repeats_by_label))
+        self.workers = min(options.workers, self.trials * len(self.repeats_by_label))
         self.has_start = "start_from" in repr(self.config)
 
     def overrides(self, settings: Point, repeat: Point, seed: int) -> list[str]:
@@ -49,7 +50,7 @@ class Design:
     def labels(self, name: str, version: str, number: int, settings: Point, repeat: Point) -> list[str]:
         """The overrides that give a run its folder, and its place in the sweep."""
         texts = self.parameters.texts(settings) | self.repeats.texts(repeat)
-        values = {key: text if text[0] == "$" else settings[key] for key, text in texts.items()}
+        values = {key: text if text[0] == "$" else (settings | repeat)[key] for key, text in texts.items()}
         keys = {"name": name, "version": version, "sweep.trial": {"sweep": name, "number": number, "settings": values}}
         return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()]
 

@@ -12,10 +12,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from trainrig import ConfigError, Run
+from trainrig import ConfigError, Run, printable
 from trainrig_sweep._design import Design
 from trainrig_sweep._folder import Objective, Outcome
-from trainrig_sweep._options import printable
 from trainrig_sweep._results import SweepResult, TrialResult, ranked, result_of
 from trainrig_sweep._schedule import Claim, Schedule
 from trainrig_sweep._space import described, short_keys, shown
@@ -40,7 +39,7 @@ class Display:
 
     def say(self, text: str, style: str = "") -> None:
         with self._forgiving():
-            self._console.print(Text(printable(text), style), soft_wrap=True)
+            self._console.print(Text(_one_line(text), style), soft_wrap=True)
 
     @contextmanager
     def live(self) -> Iterator[None]:
@@ -122,7 +121,7 @@ class Display:
             status = f"running {progress[each.number]}" if each.number in progress else each.status
             runs = f"{len(each.runs)}/{repeats}" if repeats > 1 else ""
             lines.append([str(each.number), status, runs, _score(each), *(shown(each.settings[key]) for key in keys)])
-        columns = [[printable(cell) for cell in column] for column in zip(*lines, strict=True)]
+        columns = [[_one_line(cell) for cell in column] for column in zip(*lines, strict=True)]
         columns = [*(each for each in columns[:4] if any(each[1:])), *columns[4:]]
         widths = [max(map(cell_len, column)) for column in columns]
         settings = range(len(widths) - len(keys), len(widths))
@@ -166,6 +165,10 @@ def _progress(folder: Path) -> str:
             return f"{record['step'] / sum(totals):.0%}"
         return f"step {record['step']}"
     return "0%"
+
+
+def _one_line(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in printable(text))
 
 
 def _fitted(cell: str, width: int) -> Text:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from trainrig import ConfigError, Lock, RunFailed, scratch_folder
+from trainrig import ConfigError, Lock, RunFailed, replacing, scratch_folder
 
 FORMAT = 1
 _HEADER, _FIRST_CONFIG = "sweep.json", "trials/first.yaml"
@@ -177,12 +177,8 @@ class SweepFolder:
         return self.path / "logs" / f"{version}.log"
 
     def write(self, name: str, text: str) -> None:
-        draft = self.path / "locks" / "draft"
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / name)
+        with replacing(self.path / name) as file:
+            file.write(text.encode())
 
     def _renamed(self, config: dict[str, Any], join: bool) -> "SweepFolder":
         while True:

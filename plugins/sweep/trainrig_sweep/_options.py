@@ -1,7 +1,6 @@
 """The config's `sweep` section. Every command imports this module, so it stays light."""
 
 import json
-import logging
 import math
 import re
 from collections.abc import Iterator
@@ -17,14 +16,6 @@ PRUNED_RUN = "TRAINRIG_SWEEP_PRUNED_RUN"
 
 KEY = r"[\w-]+(?:\.[^.=\[\]]+|\[\d+\])*"
 _OF_THE_SWEEP = ("name", "version", "work_dir", "sweep", "extends")
-
-
-def notice(message: str) -> None:
-    logging.getLogger("trainrig").warning("%s", printable(message))
-
-
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def identity(value: Any) -> str:

@@ -25,7 +25,7 @@ class SweepPlan:
         existing = SweepFolder.existing(design.config) if self._resume else None
         self.folder = existing.path if existing else SweepFolder.next_path(design.config)
         self.version = self.folder.name.removeprefix(f"{design.config['name']}-")
-        self.workers = min(design.options.workers, design.trials * len(design.repeats_by_label))
+        self.workers = design.workers
 
     def engines(self) -> Iterator[Engine]:
         """One for each point and each repeat. For a search, they have its listed values and the ends of its ranges."""

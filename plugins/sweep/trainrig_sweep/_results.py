@@ -9,10 +9,9 @@ from typing import Any, Literal
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from trainrig import ConfigError, Run
+from trainrig import ConfigError, Run, notice
 from trainrig_sweep._design import Design
 from trainrig_sweep._folder import Objective, SweepFolder, Trial, Winner, as_yaml
-from trainrig_sweep._options import notice
 
 Status = Literal["finished", "pruned", "failed", "unfinished"]
 

@@ -1,11 +1,10 @@
 """What a run that has finished counts for."""
 
-import difflib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from trainrig import ConfigError, Monitor, Run
+from trainrig import ConfigError, Run, mode_by_name, suggest
 from trainrig_sweep._folder import Objective, Outcome
 from trainrig_sweep._options import SweepOptions
 
@@ -20,18 +19,18 @@ def objective_of(run: Run, options: SweepOptions, *, is_needed: bool) -> Objecti
     losses = [name for name in logged if name.startswith("val") and "loss" in name]
     metric = options.metric or monitor or min(losses, key=len, default=None)
     if metric not in logged and (metric or is_needed):
-        close = difflib.get_close_matches(metric or "", logged, n=1)
         cause = f"{metric!r} is never logged" if metric else "there is no checkpoint.monitor or validation loss"
-        hint = f"Did you mean {close[0]!r}?" if close else f"The runs log: {', '.join(logged[:30]) or 'nothing'}."
-        raise ConfigError(f"sweep.metric: {cause}. {hint} Nothing is lost: set it, and add --resume.")
+        raise ConfigError(
+            f"sweep.metric: {cause}. {suggest(metric or '', logged)} Nothing is lost: set it, and add --resume."
+        )
     recorded = kept[metric]["mode"] if metric in kept else run.record["modes"].get(metric)
-    by_name = Monitor(metric or "")
-    if metric and not (options.mode or recorded or by_name.has_direction):
+    mode = options.mode or recorded or mode_by_name(metric or "")
+    if metric and not mode:
         raise ConfigError(
             f"sweep.mode: nothing says whether a higher or a lower {metric} is better. Nothing is lost: set it to max "
             "or min, and add --resume."
         )
-    return Objective(metric=metric, mode=options.mode or recorded or by_name.mode, counts_own_best=True)
+    return Objective(metric=metric, mode=mode or "min", counts_own_best=True)
 
 
 def outcome_of(run: Run, objective: Objective) -> Outcome:

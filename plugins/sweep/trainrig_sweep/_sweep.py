@@ -1,11 +1,8 @@
 """A whole sweep, from its arguments to its result."""
 
-import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from trainrig import ConfigError, Interrupted, RunFailed
+from trainrig import ConfigError, Interrupted, RunFailed, notices_once
 from trainrig_sweep._arguments import Source, read_arguments
 from trainrig_sweep._coordinator import Coordinator
 from trainrig_sweep._design import Design
@@ -25,7 +22,7 @@ def sweep(config: Source, *overrides: Source, resume: bool = False, retry_failed
     resume = resume or retry_failed
     if not resume and _is_one_of_several_tasks():
         raise ConfigError("several tasks run this command, and each would start its own sweep. Add --resume.")
-    with _notices_once():
+    with notices_once():  # A hint about the config would come again for each point.
         design = Design(read_arguments([config, *overrides]))
         check_folder(design, resume=resume)
         first_run = design.overrides(design.parameters.first, design.repeats.first, seed=0)
@@ -55,21 +52,3 @@ def sweep(config: Source, *overrides: Source, resume: bool = False, retry_failed
 def _is_one_of_several_tasks() -> bool:
     in_step = ["SLURM_STEP_NUM_TASKS"] if "SLURM_STEP_ID" in os.environ else []
     return any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", *in_step))
-
-
-@contextmanager
-def _notices_once() -> Iterator[None]:
-    """A hint about the config would come again for each point."""
-    said: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        if record.getMessage() in said:
-            return False
-        said.add(record.getMessage())
-        return True
-
-    logging.getLogger("trainrig").addFilter(is_new)
-    try:
-        yield
-    finally:
-        logging.getLogger("trainrig").removeFilter(is_new)

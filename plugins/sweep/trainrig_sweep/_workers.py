@@ -52,8 +52,7 @@ def workers_for(design: Design, first_run: list[str]) -> Iterator[Workers]:
         engine = cloudpickle.dumps(design.engine)
     except (TypeError, pickle.PicklingError) as error:
         raise ConfigError(f"the config's live objects cannot be sent to other processes: {error}.") from error
-    count = min(design.options.workers, design.trials * len(design.repeats_by_label))
-    threads = threads_for_each(count)
+    threads = threads_for_each(design.workers)
     environment = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
     environment.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Otherwise counting GPUs spoils CUDA for a fork.
     if threads:
@@ -61,7 +60,7 @@ def workers_for(design: Design, first_run: list[str]) -> Iterator[Workers]:
     launcher = ChildProcess("trainrig_sweep._launcher", env=environment)
     try:
         preloaded = None if _sweeps_code(design) else first_run
-        launcher.connection.send(Setup(engine, preloaded, bool(design.options.prune), count, threads))
+        launcher.connection.send(Setup(engine, preloaded, bool(design.options.prune), design.workers, threads))
         yield Workers(launcher.connection)
         launcher.connection.close()
         with suppress(subprocess.TimeoutExpired):  # It cleans up what imports have made, such as temporary folders.

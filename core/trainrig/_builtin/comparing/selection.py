@@ -97,15 +97,14 @@ def by_metric(entries: Sequence[Entry], metric: str, mode: str | None) -> list[E
 
 
 def by_setting(entries: Sequence[Entry], key: str, mode: str | None) -> list[Entry]:
-    sign = -1 if mode == "max" else 1
+    """Numbers first, then other values by their text, and last the runs that lack the setting."""
 
-    def rank(entry: Entry) -> tuple[bool, float, str]:
+    def rank(entry: Entry) -> tuple[int, Any]:
         value = entry.settings.get(key)
-        return (
-            (False, sign * float(entry.settings[key]), "") if _is_number(value) else (True, value is None, str(value))
-        )
+        return (0, value) if _is_number(value) else (2 if value is None else 1, str(value))
 
-    return sorted(entries, key=rank)
+    by_value = sorted(entries, key=rank, reverse=mode == "max")
+    return sorted(by_value, key=lambda entry: rank(entry)[0])
 
 
 def _is_number(value: object) -> bool:
