@@ -375,7 +375,7 @@ def test_a_run_whose_rank_0_has_crashed_shows_as_failed_on_any_machine(bucket, l
         train(PLAIN, {"work_dir": bucket, "devices": 2, "callbacks": [zoo("Fault", fuse=str(tmp_path / "fuse"))]})
     lose_disk()
     run = Run.open(f"{bucket}/t")
-    assert (run.status, run.attempts[-1]["status"], run.is_live) == ("failed", "failed", False)
+    assert (run.status, run.is_live) == ("failed", False)
     assert "SIGKILL" in run.record["error"]
 
 

@@ -43,7 +43,7 @@ def test_all_trials_start_from_the_weights_that_the_first_did_or_the_sweep_stops
     with pytest.raises(ConfigError, match="no longer has the weights that the earlier trials started from"):
         sweep(config, "optimizer.args.lr=0.1,0.2,0.3,0.4", resume=True)
     assert not (FOLDER / "trial3").exists()
-    with pytest.raises(ConfigError, match="is a sweep.* No trial is training.*--resume"):
+    with pytest.raises(ConfigError, match=r"is a sweep.* No trial is training.*--resume"):
         Run.open(FOLDER)
 
 

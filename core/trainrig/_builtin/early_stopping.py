@@ -10,9 +10,9 @@ from trainrig import Monitor, Step
 
 
 class EarlyStopping(callbacks.EarlyStopping):
-    """Before `min_epochs` and `min_steps` are reached, the metric may yet improve.
+    """Sets `trainer.should_stop` only once `min_epochs` and `min_steps` are reached.
 
-    Nobody can take `should_stop` back, since it does not say who set it. So it is set only once it can take effect.
+    Until then the metric may yet improve, and the flag could not be cleared, since others may have set it too.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class EarlyStopping(callbacks.EarlyStopping):
     @property
     @override
     def state_key(self) -> str:
-        """Apart from that of Lightning's own, which a module may bring for the same metric."""
+        """It differs from that of Lightning's EarlyStopping, which a module may also have for the same metric."""
         return f"{super().state_key} of early_stopping"
 
     @override
@@ -55,7 +55,7 @@ class EarlyStopping(callbacks.EarlyStopping):
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """The state's key has the mode in it, which may have been found only while training."""
+        """Find our state, whose key includes the mode. A mode that was not given may be either, so both are tried."""
         states = checkpoint["callbacks"]
         for _ in range(1 if self._is_mode_given else 2):
             shared = super().state_key  # In the checkpoints of trainrig 0.2.
@@ -63,7 +63,7 @@ class EarlyStopping(callbacks.EarlyStopping):
                 states.setdefault(self.state_key, states.pop(shared))
             if self.state_key in states or self._is_mode_given:
                 return
-            self._turn_around()
+            self._flip_mode()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -74,7 +74,7 @@ class EarlyStopping(callbacks.EarlyStopping):
         if value is None:
             return
         if self.mode != self._watch.mode:
-            self._turn_around()
+            self._flip_mode()
         if trainer.current_epoch >= self._warmup_epochs and Step(trainer).number_in_stage > self._warmup_steps:
             self._judge(trainer, module)
 
@@ -84,11 +84,11 @@ class EarlyStopping(callbacks.EarlyStopping):
             self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
         super().on_validation_end(trainer, module)
         may_lapse = self.stopping_reason in (EarlyStoppingReason.NOT_STOPPED, EarlyStoppingReason.PATIENCE_EXHAUSTED)
-        if may_lapse and not _has_least_length(trainer, trainer.current_epoch):
+        if may_lapse and not _has_min_length(trainer, trainer.current_epoch):
             trainer.should_stop = was_asked
 
     def _after_batch(self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int) -> None:
-        """Where a validation follows, that one decides."""
+        """Stop as soon as `min_steps` allows it, unless a validation follows this batch and decides anew."""
         epochs, interval = trainer.check_val_every_n_epoch, trainer.val_check_batch
         batches = 1 + (index if epochs else trainer.fit_loop.total_batch_idx)
         validates = trainer.enable_validation and (trainer.current_epoch + 1) % (epochs or 1) == 0
@@ -97,13 +97,13 @@ class EarlyStopping(callbacks.EarlyStopping):
 
     def _stop_if_due(self, trainer: Trainer, epochs: int) -> None:
         is_waiting = self.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED
-        if is_waiting and (trainer.min_epochs or trainer.min_steps) and _has_least_length(trainer, epochs):
+        if is_waiting and (trainer.min_epochs or trainer.min_steps) and _has_min_length(trainer, epochs):
             trainer.should_stop = True
 
-    def _turn_around(self) -> None:
+    def _flip_mode(self) -> None:
         self.mode = "min" if self.mode == "max" else "max"
         self.min_delta, self.best_score = -self.min_delta, -self.best_score
 
 
-def _has_least_length(trainer: Trainer, epochs: int) -> bool:
+def _has_min_length(trainer: Trainer, epochs: int) -> bool:
     return epochs >= (trainer.min_epochs or 0) and trainer.global_step >= (trainer.min_steps or 0)

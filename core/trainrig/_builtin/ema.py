@@ -106,11 +106,11 @@ class Ema(Callback):
 
 
 def _by_bare_name(by_name: dict[str, Any]) -> dict[str, Any]:
-    """A branch may compile a child that its parent did not, and pruning renames what it prunes."""
+    """By name without the marks of torch.compile and pruning, which may differ between a save and a load."""
     return {name.replace("_orig_mod.", "").removesuffix("_orig"): each for name, each in by_name.items()}
 
 
 def _address(tensor: torch.Tensor) -> tuple[object, int]:
-    """It also tells apart sharded tensors of which this rank has no row."""
+    """Identifies a tensor's memory. Unlike `data_ptr`, it also tells apart empty shards."""
     tensor = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
     return tensor.untyped_storage(), int(tensor.storage_offset())

@@ -28,31 +28,33 @@ def describe(name: str, kind: str | None, own_commands: Collection[str]) -> None
     commands = names.matching(name) if kind in (None, "command") else []
     sections = [each for each in registry.sections if name in spellings(each.record.name, each.plugin)]
     sections = sections if kind in (None, "section") else []
-    listeners = [x for x in registry.plugins if x.name == name and _heard(x, registry) and kind in (None, "listener")]
+    listeners = [
+        x for x in registry.plugins if x.name == name and _hooks_heard(x, registry) and kind in (None, "listener")
+    ]
     specs = [(x, spec) for x in registry.plugins for spec in x.hookspecs if spec.name in (name, PREFIX + name)]
     if name.startswith(SCHEME):
-        return _preset(name)
+        return _show_preset(name)
     if not (entries or commands or sections or listeners or specs):
         if "." in name or ":" in name:
-            return _import_path(name, kind)
+            return _show_import_path(name, kind)
         if path := library_path(name):
-            return _import_path(path, kind)
+            return _show_import_path(path, kind)
         if name in own_commands and kind in (None, "command"):
             raise ConfigError(f"{name} is a command of the engine's own. See: engine {name} --help")
         raise ConfigError(registry.explain_absence(kind, name))
     for entry in entries:
-        _component(entry, registry)
+        _show_component(entry, registry)
     for command in commands:
-        _command(command, names)
+        _show_command(command, names)
     for section in sections:
-        _section(section, registry)
+        _show_section(section, registry)
     for plugin in listeners:
-        _listener(plugin, registry)
+        _show_listener(plugin, registry)
     for plugin, spec in specs:
-        _hook(plugin, spec, registry)
+        _show_hook(plugin, spec, registry)
 
 
-def _component(entry: Entry, registry: Registry) -> None:
+def _show_component(entry: Entry, registry: Registry) -> None:
     component, options = entry.component, options_of(entry)
     say(f"{component.name}: {_with_article(entry.kind)} from the plugin {entry.plugin.name}", style="bold")
     say(component.summary + (f". Its default interval is {component.interval}." if entry.kind == "scheduler" else ""))
@@ -66,7 +68,7 @@ def _component(entry: Entry, registry: Registry) -> None:
     )
 
 
-def _import_path(path: str, kind: str | None) -> None:
+def _show_import_path(path: str, kind: str | None) -> None:
     if kind and kind not in KINDS:
         raise ConfigError(f"--kind: {_with_article(kind)} comes from a plugin, and has no import path. Give its name.")
     file, attribute = file_of(path), path.rpartition(":")[2]
@@ -89,7 +91,7 @@ def _import_path(path: str, kind: str | None) -> None:
     _options_and_snippet(options, slot)
 
 
-def _command(given: Given[Command], names: PluginCommands) -> None:
+def _show_command(given: Given[Command], names: PluginCommands) -> None:
     command, word = given.record, names.unique_name(given)
     say(f"{command.name}: a command from the plugin {given.plugin.name}", style="bold")
     say(f"{command.summary}\nTarget: {command.target}\n")
@@ -97,7 +99,7 @@ def _command(given: Given[Command], names: PluginCommands) -> None:
     say("")
 
 
-def _section(given: Given[Section], registry: Registry) -> None:
+def _show_section(given: Given[Section], registry: Registry) -> None:
     section, options = given.record, fields_of(given.record.options)
     say(f"{section.name}: a section from the plugin {given.plugin.name}", style="bold")
     say(f"{section.summary}\n")
@@ -107,22 +109,22 @@ def _section(given: Given[Section], registry: Registry) -> None:
     _options_and_snippet(options, f"{section.name}: {_mapping(required or options[:1])}")
 
 
-def _preset(address: str) -> None:
+def _show_preset(address: str) -> None:
     file = preset_file(address)
     say(f"{address}: a preset, in {file}\n", style="bold")
     say(file.read_text(encoding="utf-8", errors="replace"))
     _options_and_snippet([], f"extends: {address}")
 
 
-def _hook(plugin: Plugin, spec: HookSpec, registry: Registry) -> None:
+def _show_hook(plugin: Plugin, spec: HookSpec, registry: Registry) -> None:
     say(f"{spec}: a hook that the plugin {plugin.name} defines", style="bold")
     users = ", ".join(each.name for each in registry.plugins if spec.name in each.hooks)
     say(f"{spec.summary}\nImplemented by: {users or 'no installed plugin'}\n")
     say(f"In a plugin:\n  @hookimpl(optionalhook=True)\n  def {spec}: ...\n")
 
 
-def _heard(plugin: Plugin, registry: Registry) -> list[tuple[str, str]]:
-    """Each hook by which it hears of runs, and when that is called."""
+def _hooks_heard(plugin: Plugin, registry: Registry) -> list[tuple[str, str]]:
+    """The events and other plugins' hooks that a plugin implements, each with when it is called."""
     own = [(hook, getattr(hooks, hook).__doc__) for hook in (hooks.CHECK_CONFIG, *hooks.EVENTS) if hook in plugin.hooks]
     if not plugin.others_hooks:
         return own
@@ -130,9 +132,9 @@ def _heard(plugin: Plugin, registry: Registry) -> list[tuple[str, str]]:
     return own + [(hook, summaries.get(hook, "Never: no plugin here defines it.")) for hook in plugin.others_hooks]
 
 
-def _listener(plugin: Plugin, registry: Registry) -> None:
+def _show_listener(plugin: Plugin, registry: Registry) -> None:
     say(f"{plugin.name}: a plugin that listens to every run\n", style="bold")
-    show_table(("event", "when"), _heard(plugin, registry))
+    show_table(("event", "when"), _hooks_heard(plugin, registry))
     say("")
 
 

@@ -18,13 +18,16 @@ from trainrig._registry.registry import Registry
 _NAME_KEY = re.compile(r"\.(name|class_path|_target_)$")
 
 
-def show_config(sources: Sequence[str], schema: bool) -> None:
+def show_schema(sources: Sequence[str]) -> None:
+    """With a config, the schema also covers that config's own plugins."""
     with output_to_stderr():  # Plugins' validators run now.
-        plan = plan_of(read_layers(sources)) if sources and schema else None
-        plan = plan if schema else as_trained(plan_to_train(read_layers(sources)), None)
-    if schema or plan is None:
-        print(json.dumps(json_schema(plan.registry if plan else Registry()), indent=2))
-        return
+        registry = plan_of(read_layers(sources)).registry if sources else Registry()
+    print(json.dumps(json_schema(registry), indent=2))
+
+
+def show_config(sources: Sequence[str]) -> None:
+    with output_to_stderr():
+        plan = as_trained(plan_to_train(read_layers(sources)), None)
     refuse_missing_starts(plan.stages)
     print(as_yaml(plan.document()), end="")
     unchecked = [_NAME_KEY.sub("", slot.origin.key) for slot in plan.slots() if slot.options is None]

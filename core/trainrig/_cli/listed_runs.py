@@ -74,12 +74,14 @@ def listed_runs(work_dir: str | Path = "runs") -> list[ListedRun]:
             if parent.id not in by_id and id_of(path) not in (None, parent.id):  # Another run has its place.
                 name = parent.id
             settings = {"parent": f"{name}@{parent.step}"} | settings
-        found.append(ListedRun(folder, caught_up(folder, record), _told_apart(settings, config.get(DIGESTS)), job))
+        found.append(
+            ListedRun(folder, caught_up(folder, record), _comparable_settings(settings, config.get(DIGESTS)), job)
+        )
     return found
 
 
-def _told_apart(settings: dict[str, Any], digests: object) -> dict[str, Any]:
-    """By dotted key. Runs that had other values in a variable differ, though they record only its name."""
+def _comparable_settings(settings: dict[str, Any], digests: object) -> dict[str, Any]:
+    """The settings by dotted key. A `${env:NAME}` gets its value's digest, so that runs with other values differ."""
 
     def marked(match: re.Match[str]) -> str:
         digest = digests.get(match[1]) if isinstance(digests, dict) else None
@@ -93,14 +95,14 @@ def _told_apart(settings: dict[str, Any], digests: object) -> dict[str, Any]:
 
 
 def _record_of_submitted(folder: Path) -> RunRecord:
-    """No file has this status."""
+    """A placeholder for a run that waits in a queue, and has no run.json yet."""
     return RunRecord(name=folder.parent.name, id=str(folder), created="", seed=0).model_copy(
         update={"status": _SUBMITTED}
     )
 
 
 def _job_states(folders: list[Path]) -> dict[Path, str]:
-    """Finding the plugins takes longer than listing a few runs, so it waits until one of them has a job."""
+    """Ask the plugins about the runs' batch jobs. They are loaded only if a run has one, since that takes time."""
     if not (submitted := list(filter(has_job_folder, folders))):
         return {}
     from trainrig._registry.registry import Registry

@@ -43,7 +43,7 @@ def plugin_rows(kind: str | None, check: bool, own_commands: Collection[str]) ->
 
 
 def show_plugins(rows: list[dict[str, Any]]) -> None:
-    """All at once, since a print for each line would take longer than loading the plugins."""
+    """Print the rows in one call, since a print for each line would take longer than loading the plugins."""
     from rich.segment import Segment, Segments
     from rich.style import Style
 
@@ -78,7 +78,7 @@ def _row(plugin: Plugin, kind: str | None, registry: Registry, names: PluginComm
         "events": plugin.events if kind in (None, "listener") else [],
     }
     if kind is None:
-        others |= _for_teams(plugin, registry)
+        others |= _presets_and_hooks(plugin, registry)
     return {
         "name": plugin.name,
         "distribution": plugin.distribution,
@@ -96,7 +96,7 @@ def _component(entry: Entry) -> dict[str, Any]:
     return {"kind": entry.kind, "name": component.name, "summary": component.summary} | more
 
 
-def _for_teams(plugin: Plugin, registry: Registry) -> dict[str, Any]:
+def _presets_and_hooks(plugin: Plugin, registry: Registry) -> dict[str, Any]:
     others = registry.plugins if plugin.others_hooks else []
     definers = {spec.name: each.name for each in others for spec in each.hookspecs}
     return {
@@ -135,7 +135,7 @@ def _clashes(entry: Entry, registry: Registry) -> Iterator[str]:
 
 
 def _faults(plugin: Plugin, registry: Registry) -> list[str]:
-    """What shows only once the plugin's targets are imported, or its sections are held against our keys."""
+    """The problems that only `--check` finds: targets that do not import, missing callbacks, reserved names."""
     available = [component for _, component in plugin.components if not missing_modules(component)]
     paths = [path for component in available for field in PATH_FIELDS if (path := getattr(component, field))]
     faults = []

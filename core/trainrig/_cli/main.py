@@ -128,9 +128,9 @@ def config(
     schema: Annotated[bool, typer.Option("--schema", help="Print a JSON Schema for editors instead.")] = False,
 ) -> None:
     """Validate a config, and print it resolved."""
-    from trainrig._cli.inspection import show_config
+    from trainrig._cli.inspection import show_config, show_schema
 
-    show_config(sources or [], schema)
+    (show_schema if schema else show_config)(sources or [])
 
 
 @app.command()
@@ -253,7 +253,7 @@ def main() -> None:
             # An ASCII locale is one that was never set, and a printed config must keep its accents.
             is_ascii = codecs.lookup(stream.encoding).name == "ascii"
             stream.reconfigure(encoding="utf-8" if is_ascii else None, errors="backslashreplace")
-    sys.excepthook = lambda kind, error, trace: say(_last_words(error), stderr=True)
+    sys.excepthook = lambda kind, error, trace: say(_error_report(error), stderr=True)
     threading.excepthook = _report_from_thread
     atexit.register(skip_last_collection)
     # Training puts its own handlers over these, and calls this one on a second Ctrl-C.
@@ -266,13 +266,13 @@ def main() -> None:
     except NotExact as error:
         _exit(1, str(error))
     except RunFailed as error:
-        _exit(1, _last_words(error))
+        _exit(1, _error_report(error))
     except BdbQuit:
         _exit(1, "The debugger has ended the run.")
     except Interrupted as error:
         _exit(128 + error.signum, str(error))
     except Exception as error:
-        if hide_secrets(words := _last_words(error)) != words:  # wandb's excepthook would print it as it is.
+        if hide_secrets(words := _error_report(error)) != words:  # wandb's excepthook would print it as it is.
             _exit(1, words)
         raise
     finally:
@@ -282,7 +282,7 @@ def main() -> None:
 def _run_command() -> None:
     try:
         try:
-            if sys.argv[1:2] == ["verify"] and _verifies_script(sys.argv[2:]):
+            if sys.argv[1:2] == ["verify"] and _verify_if_script(sys.argv[2:]):
                 sys.exit(0)
             # Calling the app itself would put typer's excepthook over ours.
             typer.main.get_command(_app_for(sys.argv[1] if sys.argv[1:] else ""))(prog_name="engine")
@@ -295,8 +295,8 @@ def _run_command() -> None:
         _exit(2 if isinstance(short, ConfigError) else 1, str(short), is_own=True)
 
 
-def _verifies_script(words: list[str]) -> bool:
-    """A script's arguments are not for our parser."""
+def _verify_if_script(words: list[str]) -> bool:
+    """Verify a script, and say whether there was one. Its arguments must not pass through our parser."""
     from trainrig._script.program import CommandLine, names_script
 
     if is_script := names_script(words):
@@ -308,37 +308,37 @@ def _verifies_script(words: list[str]) -> bool:
 
 
 def _report_from_thread(failure: threading.ExceptHookArgs) -> None:
-    """Loggers and torch have threads of their own, which meet the same full disk."""
+    """Give one line, not a traceback, when a logger's or torch's thread meets trouble such as a full disk."""
     if isinstance(failure.exc_value, Exception) and (short := explained(failure.exc_value, of_users_code=True)):
         say(f"A background thread has failed: {short}", stderr=True)
     else:
         threading.__excepthook__(failure)
 
 
-def _last_words(error: BaseException) -> str:
+def _error_report(error: BaseException) -> str:
     if isinstance(error, RunFailed):
         return "\n".join([f"The run failed: {error}", *getattr(error, "__notes__", ())])
     return str(error) if isinstance(error, Interrupted) else "".join(traceback.format_exception(error)).rstrip()
 
 
-def _commands_here() -> list[str]:
+def _commands_of_app() -> list[str]:
     return [each.name or each.callback.__name__ for each in app.registered_commands if each.callback]
 
 
 def _built_in_commands() -> dict[str, str]:
-    """The targets of those that the core gives as any plugin would."""
+    """The import path, by name, of each command in `_builtin`."""
     from trainrig._registry.imports import load
 
     return {each.name: each.target for each in load("trainrig._builtin:trainrig_commands")()}
 
 
 def _own_commands() -> list[str]:
-    return [*_commands_here(), *_built_in_commands()]
+    return [*_commands_of_app(), *_built_in_commands()]
 
 
 def _app_for(word: str) -> typer.Typer:
-    """The engine's own commands do not wait for the plugins' to be found."""
-    if word in _commands_here():
+    """An app that has the command `word`. Plugins are loaded only if it is none of the engine's own."""
+    if word in _commands_of_app():
         return app
     from trainrig._cli.plugin_commands import PluginCommands
     from trainrig._registry.imports import load
@@ -359,6 +359,7 @@ def _show_metrics(metrics: dict[str, float]) -> None:
 
 
 def _exit(status: int, message: str, *, is_own: bool = False) -> None:
+    """Only rank 0 prints a reason that all ranks share. `is_own` marks one that only this rank may have."""
     forgive_output_errors()  # The status must get out, even if the message cannot.
     if status == 1 or is_own or _is_rank_zero():  # The ranks share any other reason to stop.
         say(message, stderr=True)

@@ -29,7 +29,7 @@ def options_of(entry: Entry) -> list[Option]:
 
 
 def parameters_of(target: Any, kind: str | None) -> list[Option]:
-    """Those that are left to the config."""
+    """A target's parameters, without those that the engine supplies."""
     try:
         parameters = list(signature(target).parameters.values())
     except ValueError:

@@ -24,7 +24,7 @@ class PluginCommands:
         self._registry, self._own_names = registry, own_names
 
     def matching(self, word: str) -> list[Given[Command]]:
-        """Those that answer to `name` or to `plugin/name`."""
+        """The commands that `word` names, as `name` or as `plugin/name`."""
         owner, _, name = word.rpartition("/")
         return [x for x in self._registry.commands if x.record.name == name and (not owner or owner in x.plugin.names)]
 
@@ -37,7 +37,7 @@ class PluginCommands:
         return next(free, names[1])
 
     def trouble(self, given: Given[Command]) -> str | None:
-        """Why its bare name does not reach it."""
+        """Why the command cannot be called by its bare name, or None if it can."""
         name, way_out = given.record.name, f"write engine {self.unique_name(given)}"
         if given.plugin.name == CORE:
             return None
@@ -48,7 +48,7 @@ class PluginCommands:
         return None
 
     def add_to(self, app: typer.Typer, word: str) -> None:
-        """Add the one that `word` asks for. If it asks for none, add stand-ins for help and suggestions."""
+        """Add the command that `word` names. If there is none, add placeholders for all, for help and suggestions."""
         if wanted := self._wanted(word):
             app.add_typer(loaded(wanted, word))
             return
@@ -69,6 +69,8 @@ class PluginCommands:
 
 
 class _CommandWithScript(TyperCommand):
+    """Stops reading options at a script's name, since what follows belongs to the script."""
+
     @override
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         at = next((at for at, word in enumerate(args) if word == "--" or names_script([word])), None)

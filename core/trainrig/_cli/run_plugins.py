@@ -15,7 +15,8 @@ from trainrig._registry.registry import Registry
 
 def show_run(given: Path, kind: str | None, as_json: bool) -> None:
     record = read_record(run_at(refreshed(given).resolve()))
-    used = [each for each in record.components if kind is None or each.kind == known_kind(kind)]
+    kind = kind and known_kind(kind)
+    used = [each for each in record.components if kind in (None, each.kind)]
     missing, different = _compared(record)
     if as_json:
         components = [each.model_dump() for each in used]
@@ -42,12 +43,13 @@ def show_run(given: Path, kind: str | None, as_json: bool) -> None:
 
 
 def _compared(record: RunRecord) -> tuple[list[str], list[str]]:
-    """A config's own plugin files are not loaded, since looking at a run must not run its code."""
+    """What is missing here, and what differs. A config's plugin files are not loaded: that would run its code."""
     registry = Registry()
     lost = [each for each in record.components if each.distribution and successor(each, registry) is None]
     missing = [f"Missing: {absence(each, registry)}" for each in lost]
-    sound = {plugin.name for plugin in registry.plugins if plugin.status == "ok"}
-    for name, version in () if record.components else record.plugins.items():
-        missing += [f"Missing: the plugin {name} {version}."] if version and name not in sound else []
+    if not record.components:  # An older run has recorded only its plugins.
+        working = {plugin.name for plugin in registry.plugins if plugin.status == "ok"}
+        gone = {name: version for name, version in record.plugins.items() if version and name not in working}
+        missing += [f"Missing: the plugin {name} {version}." for name, version in gone.items()]
     keep_components(registry, record)
     return list(dict.fromkeys(missing)), differences(record, registry)

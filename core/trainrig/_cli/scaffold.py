@@ -88,7 +88,7 @@ def write_starter(folder: Path) -> None:
 
 
 def write_plugin(place: str, kinds: Sequence[str], own_commands: Collection[str]) -> None:
-    """Each kind's example goes by the plugin's name."""
+    """Write a plugin with one example of each kind. All the examples get the plugin's name."""
     folder, kinds = Path(place), list(dict.fromkeys(x if x == _DISTRIBUTED else known_kind(x) for x in kinds))
     name, is_distributed = folder.name, _DISTRIBUTED in kinds
     if is_distributed and "strategy" in kinds:
@@ -119,7 +119,7 @@ def write_plugin(place: str, kinds: Sequence[str], own_commands: Collection[str]
 
 
 def _example(kind: str, common: dict[str, str]) -> Callable[[str], str]:
-    """Gives one kind's files by their names."""
+    """A function that fills in one of this kind's templates, given its file name."""
     name, (summary, option) = common["name"], _EXAMPLES[kind]
     title = re.sub(r"[_-]", "", name.title()) + ("Strategy" if kind == _DISTRIBUTED else kind.title())
     words = common | {"kind": kind, "Class": title, "summary": summary, "option": option}
@@ -140,7 +140,7 @@ def _filled(template: Path, words: dict[str, str]) -> str:
 
 
 def _joined(entries: Sequence[str], summary: str) -> str:
-    """One entry module, from those of the kinds. Each of them is its imports, API_VERSION, and its hooks."""
+    """Merge the kinds' entry modules into one. Each consists of imports, then API_VERSION, then hooks."""
     heads, bodies = zip(*(each.split(_VERSION_LINE) for each in entries), strict=True)
     imported: dict[str, set[str]] = {}
     for module, names in re.findall(r"^from (\S+) import (.*)", "".join(heads), re.MULTILINE):

@@ -163,8 +163,8 @@ class Bucket:
             text = str(error)
             cause = next((cause for pattern, cause in _CAUSES.items() if re.search(pattern, text)), None)
             if cause is None and isinstance(error, FileNotFoundError):
-                raise Missing(f"{self.url}: an object is missing: {_gist(text)}.") from None
-            cause = cause.format(keys=_KEYS[self._scheme]) if cause else _gist(text)
+                raise Missing(f"{self.url}: an object is missing: {_safe_summary(text)}.") from None
+            cause = cause.format(keys=_KEYS[self._scheme]) if cause else _safe_summary(text)
             raise BucketError(f"{self.url}: {cause}.") from None
 
 
@@ -173,13 +173,13 @@ def join(*parts: str) -> str:
 
 
 def _version(about: "ObjectMeta | PutResult") -> "UpdateVersion":
-    """obstore refuses the None that it gives."""
+    """The condition for the next write. obstore gives None for a missing version, but refuses to be given it."""
     if about["version"] is None:
         return {"e_tag": about["e_tag"]}
     return {"e_tag": about["e_tag"], "version": about["version"]}
 
 
-def _gist(text: str) -> str:
+def _safe_summary(text: str) -> str:
     code = re.search(r"<Code>(\w+)</Code>", text)
     return re.sub(r"\?\S*|<.*", "", text.partition("\n")[0]).strip(" :.") + (f" ({code[1]})" if code else "")
 
@@ -202,6 +202,6 @@ def _client(scheme: str, name: str) -> "partial[Any]":
             raise ConfigError(f"s3://{name}: a key or token has a line break or another odd character. Take that out.")
         client = session.client("s3").meta
     except (BotoCoreError, ClientError) as error:
-        raise ConfigError(f"s3://{name}: {_gist(str(error))}.") from None
+        raise ConfigError(f"s3://{name}: {_safe_summary(str(error))}.") from None
     region = session.region_name or "us-east-1"
     return partial(S3Store, name, endpoint=client.endpoint_url, region=region, credential_provider=keys)

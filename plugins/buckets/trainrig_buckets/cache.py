@@ -25,7 +25,7 @@ R = TypeVar("R")
 _LARGE_BYTES = 2**20
 _ATTEMPTS = 4
 _READ_BY_ENGINE = re.compile(r"checkpoints/((last|previous|best|[^/]+-step\d+|fit\d+|requested-\d+)\.ckpt|shards/.+)")
-"""It asks for these before it reads them."""
+"""The engine calls `fetch` before it reads these, so they need no download until then."""
 
 
 class Cache:
@@ -51,7 +51,7 @@ class Cache:
             return
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                with self._turn_at(run):
+                with self._lock_for(run):
                     in_parallel(lambda file: self._fill(run, file), layout.stand_ins(path))
                 return
             except Missing:  # The run has been trained on meanwhile.
@@ -60,8 +60,8 @@ class Cache:
                 self._refresh_run(run)
 
     def restore(self, run: Path, manifest: Manifest) -> None:
-        """For the holder, who may append to any file. Checkpoints stay in the bucket until they are read."""
-        with self._turn_at(run):
+        """Make the folder the manifest's, for a new holder. The engine's checkpoints stay stand-ins until read."""
+        with self._lock_for(run):
             notes = self._make_equal(run, Head(manifest), Notes(digests=Notes.of(run).digests))
             Notes(digests=notes.digests).write(run)
             wanted = [name for name in manifest.files if not _READ_BY_ENGINE.fullmatch(name)]
@@ -111,10 +111,10 @@ class Cache:
         return False
 
     def _refresh_run(self, run: Path) -> bool:
-        """Whether there is a run."""
+        """Bring one run up to date, and say whether there is a run at that path."""
         if run == self.folder or os.path.isfile(run):
             return False
-        with self._turn_at(run):
+        with self._lock_for(run):
             for attempts_left in reversed(range(_ATTEMPTS)):
                 if layout.is_held_here(run):
                     break
@@ -172,7 +172,7 @@ class Cache:
         return draft
 
     def _fill(self, run: Path, file: Path) -> None:
-        """In place, since the holder may rename it meanwhile. Until its header is replaced, it is still a stand-in."""
+        """Download into a stand-in, in place, since the holder may rename it meanwhile. The header goes in last."""
         with file.open("rb+", buffering=0) as stream:
             if (entry := layout.stands_for(stream)) is None:
                 return
@@ -186,8 +186,8 @@ class Cache:
             os.pwrite(stream.fileno(), first[:HEADER_BYTES], 0)
             os.utime(stream.fileno(), ns=(before.st_mtime_ns, before.st_mtime_ns))
 
-    def _turn_at(self, path: Path) -> FileLock:
-        """Commands and ranks share a cache."""
+    def _lock_for(self, path: Path) -> FileLock:
+        """The lock on one path of the cache, which commands and ranks share."""
         return FileLock(self.folder / ".turns" / hashlib.sha256(os.fsencode(self.key(path))).hexdigest()[:16])
 
     # Objects that are no run's.
@@ -198,7 +198,7 @@ class Cache:
 
     def _download_plain(self, path: Path) -> None:
         key = self.key(path)
-        with self._turn_at(path):
+        with self._lock_for(path):
             single = self.bucket.about(key) if key else None
             found = [single] if single and single["size"] else self.bucket.objects(key)
             by_file = {self.folder / each["path"]: each for each in found if each["size"]}

@@ -20,11 +20,11 @@ _SECONDS_FOR_READERS = 60
 _SECONDS_FOR_A_DELETION = 0.5
 
 
-class Unsteady(Exception):
+class FolderChanged(Exception):
     """The folder changed while it was looked at."""
 
 
-class Emptied(Exception):
+class FolderEmptied(Exception):
     """The folder has lost what the bucket's copy resumes from."""
 
 
@@ -42,7 +42,7 @@ class Commits:
         with ExitStack() as opened:
             found, streams = self._snapshot(known, opened)
             if LAST in before.files and not (may_delete or {LAST, RECORD} <= found.keys()):
-                raise Emptied
+                raise FolderEmptied
             links = self._links(found)
             files = self._entries({name: x for name, x in found.items() if stat.S_ISREG(x.st_mode)}, streams, known)
         if LAST in before.files and not may_delete:
@@ -57,7 +57,7 @@ class Commits:
             in_parallel(self._bucket.delete, [join(lease.run, name) for name in unused])
 
     def swap_and_clear(self, **changes: float) -> None:
-        """Also of what killed writers have left. The swap proves that no successor's object is in the list."""
+        """Update the manifest, and delete all objects that it lacks. The swap proves that none is a successor's."""
         run = self._lease.run
         objects = {each["path"] for each in self._bucket.objects(join(run, OBJECTS))}
         self._lease.swap(**changes)
@@ -65,22 +65,22 @@ class Commits:
         in_parallel(self._bucket.delete, unused)
 
     def write_notes(self) -> None:
-        """So that the next command need not read the checkpoints to know them."""
+        """Save the digests, so that the next command need not hash the checkpoints again."""
         if (self._folder / RECORD).exists():
             Notes(digests=self._digests).write(self._folder)
 
     def _refuse_if_being_deleted(self, files: dict[str, Entry]) -> None:
-        """A save drops older files too, but it comes with a new checkpoint. Anything else gets time to show itself."""
+        """Files that vanish without a new checkpoint may be the start of an `rm -r`. Wait a moment to see."""
         before = self._lease.manifest.files
         if files[LAST] == before.get(LAST) and any(not name.startswith(".") for name in before.keys() - files.keys()):
             time.sleep(_SECONDS_FOR_A_DELETION)
         if not all((self._folder / name).exists() for name in (LAST, RECORD)):
-            raise Emptied
+            raise FolderEmptied
 
     def _snapshot(
         self, known: dict[str, Entry], opened: ExitStack
     ) -> tuple[dict[str, os.stat_result], dict[str, BinaryIO]]:
-        """An open file outlives its name. If two looks find the same files, there was a moment that had just those."""
+        """List the folder, open the changed files, and list it again. Equal listings show one consistent moment."""
         found = layout.files_in(self._folder)
         streams: dict[str, BinaryIO] = {}
         try:
@@ -88,7 +88,7 @@ class Commits:
                 if stat.S_ISREG(status.st_mode) and self._digests.get(layout.signature(status)) not in known:
                     streams[name] = opened.enter_context((self._folder / name).open("rb"))
         except FileNotFoundError:
-            raise Unsteady from None
+            raise FolderChanged from None
         again = layout.files_in(self._folder)
         is_same = again.keys() == found.keys() and all(
             again[name].st_ino == os.fstat(streams[name].fileno()).st_ino == status.st_ino
@@ -97,7 +97,7 @@ class Commits:
             for name, status in found.items()
         )
         if not is_same:
-            raise Unsteady
+            raise FolderChanged
         return again, streams  # Files that grow, such as the metrics, are then no older than the checkpoints.
 
     def _entries(
@@ -133,7 +133,7 @@ class Commits:
             is_untouched = mark in settled and mark == layout.signature(os.fstat(stream.fileno()))
             if not is_untouched and layout.digest_of(stream, entry.size) != digest:
                 self._replaced.append((time.monotonic(), {entry.object}))
-                raise Unsteady
+                raise FolderChanged
             self._uploaded[digest] = entry
 
         if new and time.time() - lease.renewed_at > lease.seconds / 2:  # We may have stood still, and been replaced.

@@ -10,14 +10,14 @@ from pathlib import Path
 from trainrig import ConfigError, replacing
 from trainrig_buckets import layout
 from trainrig_buckets.bucket import join
-from trainrig_buckets.commits import Commits, Emptied, Unsteady
+from trainrig_buckets.commits import Commits, FolderChanged, FolderEmptied
 from trainrig_buckets.layout import CHECKPOINTS, REQUESTS
-from trainrig_buckets.lease import RENEWALS, Fenced, Lease
+from trainrig_buckets.lease import RENEWALS, Lease, LeaseLost
 from trainrig_buckets.messages import Progress
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 _RESTS_PER_COMMIT = 10
-"""Without a new checkpoint. A log that has grown long is uploaded less often."""
+"""A commit with no new checkpoint is followed by a pause this many times as long, so long logs go up less often."""
 
 
 class Holding:
@@ -38,9 +38,9 @@ class Holding:
         self._repeat(self._renew)
 
     def start(self, tell: Callable[[Progress], None]) -> None:
-        """Once the folder is the run. The first commit shows whether the key may write and delete."""
+        """Begin to upload, once the folder has the run. The first commit shows whether the key may write and delete."""
         self._commits = commits = Commits(self.lease, self._folder)
-        with suppress(Unsteady, EOFError, Emptied):
+        with suppress(FolderChanged, EOFError, FolderEmptied):
             commits.commit()
         commits.swap_and_clear()
         commits.write_notes()
@@ -58,7 +58,7 @@ class Holding:
         self._is_asked.set()
         with self._telling:
             self._tell = lambda progress: None
-        with suppress(Fenced, ConfigError, OSError):
+        with suppress(LeaseLost, ConfigError, OSError):
             if is_tidy and self._commits:
                 for thread in self._threads:
                     thread.join()
@@ -74,9 +74,9 @@ class Holding:
                 try:
                     work()
                     self._troubles.pop(work.__name__, None)
-                except (Unsteady, EOFError):
+                except (FolderChanged, EOFError):
                     self._is_over.wait(0.02)
-                except Fenced:
+                except LeaseLost:
                     self._failure = (
                         f"another process has taken over {self._url} while this one gave no sign. This one has "
                         "changed nothing since, and stops."
@@ -115,7 +115,7 @@ class Holding:
             return
         try:
             self._commits.commit(may_delete=self._may_delete)
-        except Emptied:  # It may be a moment between two renames, unless the holder has come to rest.
+        except FolderEmptied:  # It may be a moment between two renames, unless the holder has come to rest.
             if ticket > self._done:
                 self._failure = f"{self._folder} has lost files. {self._url} is left as it was. Resume it."
             return

@@ -2,6 +2,9 @@
 
 In the bucket, each file is a whole object under a name that is never used twice. The manifest says which objects are
 the run. It is also the lease, and changes only by compare-and-swap, so a machine that has lost the run commits nothing.
+
+In the cache, a run is an ordinary folder. A large file that has not been downloaded yet is a "stand-in": a sparse file
+of the right size, whose first line names its object.
 """
 
 import hashlib
@@ -20,7 +23,7 @@ MANIFEST, OBJECTS, REQUESTS = "trainrig-manifest.json", "_objects", "requests"
 NOTES = ".mirror"
 RECORD, LOCK, CHECKPOINTS, LAST = "run.json", ".lock", "checkpoints", "checkpoints/last.ckpt"
 HEADER_BYTES = 4096
-"""A stand-in begins with a line that says where its file is. The rest is a hole, which takes no room."""
+"""The most that a stand-in's first line may take."""
 
 _STAND_IN = b"trainrig has not downloaded this file: "
 _LOCAL_ONLY = (LOCK, ".lease", NOTES, OBJECTS)
@@ -80,12 +83,12 @@ class Notes(BaseModel):
 
 
 def is_held_here(run: Path) -> bool:
-    """By a process that sees this disk, so that the folder is newer than the bucket."""
+    """Whether a process that sees this disk holds the run. The folder is then newer than the bucket."""
     return run.is_dir() and Lock(run / LOCK).is_held
 
 
 def signature(status: os.stat_result) -> str:
-    """A file keeps it when it is renamed or linked."""
+    """Identifies a file's content without reading it. A file keeps it when it is renamed or linked."""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
 
 
@@ -111,7 +114,7 @@ def files_in(run: Path, within: str = "") -> dict[str, os.stat_result]:
 
 
 def chunks_of(file: BinaryIO, size: int) -> Iterator[bytes]:
-    """Whatever has been appended since is left for the next time."""
+    """The first `size` bytes. Whatever has been appended since is left for the next commit."""
     for offset in range(0, size, step := 2**20):
         if len(chunk := os.pread(file.fileno(), min(step, size - offset), offset)) < min(step, size - offset):
             raise EOFError(f"{file.name} has become shorter")
@@ -126,6 +129,7 @@ def digest_of(file: BinaryIO, size: int) -> str:
 
 
 def stands_for(file: BinaryIO) -> Entry | None:
+    """The entry that a stand-in stands for, or None for a real file."""
     header = os.pread(file.fileno(), HEADER_BYTES, 0)
     if not header.startswith(_STAND_IN):
         return None
@@ -138,7 +142,7 @@ def write_stand_in(file: BinaryIO, entry: Entry) -> None:
 
 
 def stand_ins(path: Path) -> list[Path]:
-    """At or under a path."""
+    """The stand-ins at or under a path."""
     found = []
     for each in [path / name for name in files_in(path)] or [path]:
         with suppress(FileNotFoundError, IsADirectoryError), each.open("rb") as file:

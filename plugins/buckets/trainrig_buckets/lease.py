@@ -12,10 +12,10 @@ from trainrig_buckets.bucket import Bucket, BucketError, Head, Refused
 from trainrig_buckets.layout import Manifest
 
 RENEWALS = 10
-"""Within one lease."""
+"""How often the holder renews within one lease's time."""
 
 
-class Fenced(Exception):
+class LeaseLost(Exception):
     """Another process has taken the run."""
 
 
@@ -24,7 +24,7 @@ class Lease:
         """Takes the run, which `head` has just been read from. Raises `RunBusy`."""
         self.bucket, self.run, self.seconds = bucket, run, seconds
         self._writer, self._lock = uuid.uuid4().hex, threading.Lock()
-        self._head = before = self._once_free(head)
+        self._head = before = self._wait_until_free(head)
         self.renewed_at = 0.0
         take = partial(self.swap, turn=before.manifest.turn + 1, writer=self._writer, lease_seconds=seconds)
         try:
@@ -32,9 +32,9 @@ class Lease:
                 take()
             if not self.renewed_at:
                 take()
-        except Fenced:
+        except LeaseLost:
             raise self._busy() from None
-        with suppress(Refused):
+        with suppress(Refused):  # A write with an outdated condition must be refused.
             bucket.swap(run, before, self.manifest)
             self.swap(lease_seconds=0)
             raise ConfigError(
@@ -47,15 +47,13 @@ class Lease:
         return self._head.manifest
 
     def swap(self, **changes: Any) -> None:
-        """With no changes, it renews the lease. Raises `Fenced`, or `BucketError`, which leaves the outcome open."""
+        """With no changes, it renews the lease. Raises `LeaseLost`, or `BucketError`, which leaves the outcome open."""
         with self._lock:
             if self.renewed_at and not self.manifest.lease_seconds:  # Another thread has let go.
-                raise Fenced
+                raise LeaseLost
             for attempts_left in reversed(range(4)):
-                began, wanted = (
-                    time.time(),
-                    self.manifest.model_copy(update=changes | {"write": self.manifest.write + 1}),
-                )
+                began = time.time()
+                wanted = self.manifest.model_copy(update=changes | {"write": self.manifest.write + 1})
                 try:
                     self._head, self.renewed_at = self.bucket.swap(self.run, self._head, wanted), began
                     return
@@ -63,13 +61,13 @@ class Lease:
                     # After a lost reply, what stands in the way is our own write. S3 also refuses both of two at once.
                     found = self.bucket.head(self.run)
                     if found.manifest.writer != self._writer and found.version != self._head.version:
-                        raise Fenced from None
+                        raise LeaseLost from None
                     self._head = found
                     if not attempts_left:
                         raise
 
-    def _once_free(self, head: Head) -> Head:
-        """A live holder changes the manifest. If our clock is ahead, we still watch for several of its renewals."""
+    def _wait_until_free(self, head: Head) -> Head:
+        """Raise `RunBusy` if the holder renews. Watch for several renewals, in case our clock is ahead."""
         seconds = head.manifest.lease_seconds
         until = time.monotonic() + min(max(head.live_until - time.time(), seconds / 3), seconds)
         while head.manifest.lease_seconds and time.monotonic() < until:

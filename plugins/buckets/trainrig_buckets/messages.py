@@ -11,7 +11,7 @@ class Place(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """Of a hold."""
+    """How the uploads of a held run stand."""
 
     ticket: int = 0
     """That of the latest flush which has got through."""

@@ -15,7 +15,7 @@ from trainrig import STOP_SIGNALS, ConfigError, RunBusy, connect_to_parent
 from trainrig_buckets.bucket import Bucket
 from trainrig_buckets.cache import Cache
 from trainrig_buckets.holding import Holding
-from trainrig_buckets.lease import Fenced, Lease
+from trainrig_buckets.lease import Lease, LeaseLost
 from trainrig_buckets.messages import Place
 
 _SECONDS_TO_LET_GO = 3
@@ -50,9 +50,9 @@ class Worker:
             if not is_new:
                 _cache(place).restore(run, self.holding.lease.manifest)
             self.holding.start(self._send)
-        except (ConfigError, OSError, Fenced) as error:
+        except (ConfigError, OSError, LeaseLost) as error:
             self.release(place, False)
-            if isinstance(error, Fenced):
+            if isinstance(error, LeaseLost):
                 raise RunBusy(f"another process has just taken over a run in {place.url}.") from None
             raise
 

@@ -22,7 +22,7 @@ _OURS = {
 
 
 def seconds_in(time: str) -> int | None:
-    """None for no limit."""
+    """The seconds in one of SLURM's time limits, or None for no limit."""
     if time.lower() in ("unlimited", "infinite"):
         return None
     match = re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", time)

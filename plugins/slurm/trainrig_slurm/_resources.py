@@ -89,7 +89,7 @@ def _partition_has_gpus(options: SlurmOptions) -> bool:
 
 
 def _loader_workers(config: Mapping[str, Any]) -> int:
-    """Also those of a DataModule, if its argument has the usual name."""
+    """The highest `num_workers` of any stage, also among a DataModule's arguments."""
     sections = [stage.get("data") or {} for stage in (config, *(config.get("stages") or ()))]
     places = [*sections, *((each.get("module") or {}).get("args") or {} for each in sections)]
     counts = [str(each.get("num_workers")) for each in places]

@@ -104,18 +104,18 @@ def sweeping(sources: Sequence[str], *, resume: bool, retry_failed: bool) -> Wor
 
 
 def _is_done(run: Run, engine: Engine) -> bool:
-    """A resume allows no difference but in the length, and a seed that the run has drawn."""
+    """Whether the run has finished at the length that is asked for now. A seed that it has drawn is no difference."""
     return run.status == "finished" and not engine.differences(run.config | {"seed": engine.config["seed"]})
 
 
 def _version(version: str) -> str:
-    """In quotes, unless it could only be read as text."""
+    """The override for a version, which is quoted unless it could only be read as text."""
     is_plain = version.isalnum() and version[-1].isdigit() and version[0].isalpha()
     return f"version={version if is_plain else json.dumps(version, ensure_ascii=False)}"
 
 
 def _pinned(parent: Path, folder: Path) -> Path:
-    """The newest version of a name may be another one by the time that the job starts."""
+    """The exact run or file that `--from` means now. A name's newest version may change before the job starts."""
     if parent.is_file():
         return parent.resolve()
     if (folder / "run.json").exists() and (recorded := (run := Run.open(folder)).record["parent"]):

@@ -85,7 +85,7 @@ def _check_values(key: str, values: list[str], *, is_append: bool) -> None:
 
 
 def _engine(plain: list[Source], grid: dict[str, list[str]]) -> Engine:
-    """A config may leave out a key that it needs, for the command line to give."""
+    """The base config. If it is incomplete without the swept keys, their first values fill it in."""
     try:
         return Engine.from_config(*plain)
     except ConfigError as error:
@@ -99,7 +99,7 @@ def _engine(plain: list[Source], grid: dict[str, list[str]]) -> Engine:
 
 
 def _as_section(grid: dict[str, list[str]], engine: Engine) -> list[str]:
-    """Each value is an override of its own, so that it means just what it would mean to `engine train`."""
+    """Overrides that put the command line's grid into `sweep`. Each value is read as `engine train` would read it."""
     repeats = SweepOptions.model_validate(engine.config.get("sweep", {})).repeats
     overrides = []
     for number, (key, values) in enumerate(grid.items()):

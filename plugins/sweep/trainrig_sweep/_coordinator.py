@@ -50,7 +50,7 @@ class Coordinator:
             self._folder.check_is_own()  # If not, the workers end at once, before they write into another's.
             while not self._refusal and (slot := next(free, None)) is not None and (claim := self._schedule.claim()):
                 self._start(slot, claim)
-            if self._running or self._schedule.is_waiting_for_a_sign():
+            if self._running or self._schedule.has_silent_holder():
                 busy_at = time.monotonic()
             elif not self._schedule.has_work_elsewhere() or time.monotonic() - busy_at > _SECONDS_FOR_OTHERS:
                 return

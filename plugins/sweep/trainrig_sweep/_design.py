@@ -12,7 +12,7 @@ from trainrig_sweep._options import MAX_RUNS, SweepOptions, identity
 from trainrig_sweep._space import Point, Space, described, label
 
 MOST_PROBLEMS = 10
-_TWINS = "a swept key has no effect, or only on a secret, which no run records: two points have one config."
+_NO_EFFECT = "a swept key has no effect, or only on a secret, which no run records: two points have one config."
 
 
 class Design:
@@ -39,7 +39,7 @@ class Design:
         self.has_start = "start_from" in repr(self.config)
 
     def overrides(self, settings: Point, repeat: Point, seed: int) -> list[str]:
-        """`seed` is for a config that would draw its own, since trials should differ only in their settings."""
+        """One run's overrides. A config with no seed gets `seed`, so that trials differ only in their settings."""
         texts = self.parameters.texts(settings) | self.repeats.texts(repeat)
         swept = [(_reach(key), f"{key}={text}") for key, text in texts.items()]
         # A slot that changes its name drops its arguments, but those on the command line are meant for every trial.
@@ -70,7 +70,7 @@ class Design:
             else:
                 twin = by_config.setdefault(hash(identity(config | {"sweep": None})), name)
                 if twin != name:
-                    problems.setdefault(_TWINS, f"{twin}, and {name}")
+                    problems.setdefault(_NO_EFFECT, f"{twin}, and {name}")
             if len(problems) >= MOST_PROBLEMS:
                 break
         if problems:
@@ -103,7 +103,7 @@ class Design:
 
 
 def _reach(key: str) -> str:
-    """A slot's name bears on the whole slot."""
+    """The part of the config that an override of this key changes. For a slot's name, that is the whole slot."""
     return re.sub(r"\.(name|ref|class_path|_target_)$", "", key)
 
 

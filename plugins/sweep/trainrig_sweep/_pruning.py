@@ -52,7 +52,7 @@ class _Judge:
         return f"{PRUNED} by {self._options.prune}" if is_pruned else None
 
     def _catch_up(self, step: int) -> Objective | None:
-        """Until some run has finished, there is neither an objective nor anything to compare with."""
+        """Read the objective, and this run's curve so far. There is no objective until some run has finished."""
         self._objective = objective = self._folder.header().objective
         if objective and objective.metric:
             rows = [row for row in self._run.history if row["step"] < step and objective.metric in row]
@@ -60,6 +60,6 @@ class _Judge:
         return objective
 
     def _is_last(self, step: int) -> bool:
-        """Pruning there would save nothing, and lose a score."""
+        """Whether this is the run's last step, where pruning would save nothing and lose a score."""
         *earlier, last = self._run.record["stages"]
         return last["total_steps"] is not None and step >= sum(each["steps"] for each in earlier) + last["total_steps"]

@@ -108,7 +108,7 @@ def conclude(design: Design, folder: SweepFolder, *, has_set_aside: bool) -> Swe
 
 
 def _write_best(design: Design, folder: SweepFolder, winner: Winner, *, is_written: bool) -> Path | None:
-    """The run's own file has its paths made absolute, and its secrets as variables."""
+    """Write best.yaml from the winner's config.yaml, which has absolute paths, and variables for secrets."""
     yaml, run = YAML(), Run(folder.path / winner.version)
     yaml.preserve_quotes, yaml.width = True, 4096
     yaml.indent(sequence=4, offset=2)

@@ -36,7 +36,7 @@ def open_folder(design: Design, first: Point, *, resume: bool) -> SweepFolder:
 
 
 def reopen(folder: SweepFolder, *, retry_failed: bool) -> None:
-    """A run with no outcome is trained again. For one that has finished, that only sends its loggers the rest."""
+    """Drop the outcomes of runs that are to be trained again. For a finished one, that only sends unsent logs."""
 
     def is_due(trial: Trial, label: str) -> bool:
         if trial.outcomes[label].status == "failed":

@@ -36,7 +36,7 @@ class Schedule:
         """The locks that other processes have. Each remembers whether its holder has given a sign of life."""
 
     def claim(self) -> Claim | None:
-        """Trials that have begun come before new ones."""
+        """Lock the next run to train, if there is one. Trials that have begun come before new ones."""
         with self._folder.locked():
             self._refresh()
             for number in self._open:
@@ -53,8 +53,8 @@ class Schedule:
     def has_work_elsewhere(self) -> bool:
         return bool(self._due_elsewhere())
 
-    def is_waiting_for_a_sign(self) -> bool:
-        """Whether another machine has a run, and may have gone."""
+    def has_silent_holder(self) -> bool:
+        """Whether a run is locked by another machine that has not yet shown that it is alive."""
         locks = (self._elsewhere.get(version) for version in self._due_elsewhere())
         return any(lock and not lock.has_live_holder for lock in locks)
 
@@ -63,7 +63,7 @@ class Schedule:
         return [version for version in due if version not in self.set_aside and version not in self._held]
 
     def record(self, claim: Claim, error: str | None) -> Outcome:
-        """The run has finished, unless there is an error."""
+        """Write a run's outcome into its trial's file: its score, or else the error."""
         with self._folder.locked():
             trial = self._folder.trial(claim.trial.number)
             outcome = Outcome(status="failed", error=error) if error else self._scored(claim, trial)
@@ -102,7 +102,7 @@ class Schedule:
         self._open = [number for number in self._open if self._due(self.trials[number])]
 
     def _due(self, trial: Trial) -> list[str]:
-        """The first repeat decides on pruning, so the others wait for it."""
+        """The labels of the repeats that may start. With pruning, the others wait for the first."""
         if trial.has("pruned"):
             return []
         labels = [label for label in self._design.repeats_by_label if label not in trial.outcomes]

@@ -48,7 +48,7 @@ def outcome_of(run: Run, objective: Objective) -> Outcome:
 
 
 def is_judged(validation: int) -> bool:
-    """The first 64, and then 32 in each doubling, so that a metric of every step does not slow a run down."""
+    """Whether the pruner sees this validation: the first 64, then 32 in each doubling, so that it stays cheap."""
     return validation % (1 << max(validation.bit_length() - 6, 0)) == 0
 
 

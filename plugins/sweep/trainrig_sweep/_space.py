@@ -21,7 +21,7 @@ _MOST_REFERRED_TO = 64
 
 
 def is_long_list(values: object) -> bool:
-    """Of numbers. Such a list is left out of the runs' configs, each of which it would make slow to plan."""
+    """Whether it is a long list of numbers. Those are left out of the runs' configs, which they would slow down."""
     if not isinstance(values, list) or len(values) <= _MOST_REFERRED_TO:
         return False
     return all(type(each) is int or (type(each) is float and math.isfinite(each)) for each in values)

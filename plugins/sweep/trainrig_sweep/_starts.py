@@ -39,7 +39,7 @@ def refuse_other_start(run: Run, header: Header) -> None:
 
 
 def _first_use(now: Start, folder: SweepFolder) -> Start:
-    """The sweep's folder may have moved, with its project or without."""
+    """The recorded start for this path, or else `now`, which is then recorded. The sweep may have moved since."""
     with folder.locked():
         header = folder.header()
         for start in header.starts:

@@ -69,8 +69,8 @@ def work(context: Context, task: Check | Train, report: Connection, inherited: I
     last_call.start()
 
 
-def in_full(error: BaseException) -> list[str]:
-    """The engine's own errors hide the config's secrets in their text."""
+def problems_in(error: BaseException) -> list[str]:
+    """An error's whole text. It passes through `RunFailed`, which hides the config's secrets."""
     if isinstance(error, ConfigError):
         return error.problems
     lines = [str(error)] if isinstance(error, RunFailed) else traceback.format_exception(error)
@@ -93,7 +93,7 @@ def _check(engine_with: Callable[[list[str]], Engine], task: Check) -> Ended:
         try:
             engine_with(overrides).check(batches=False)
         except Exception as error:
-            for problem in in_full(error):
+            for problem in problems_in(error):
                 problems.setdefault(problem, name)
         if len(problems) >= MOST_PROBLEMS:
             break
@@ -101,7 +101,7 @@ def _check(engine_with: Callable[[list[str]], Engine], task: Check) -> Ended:
 
 
 def _failure(task: Check | Train, error: BaseException) -> Ended:
-    text = "\n".join(in_full(error))
+    text = "\n".join(problems_in(error))
     if isinstance(task, Check):
         return Ended(task.slot, "failed", [text])
     with suppress(OSError):  # The disk may be full.

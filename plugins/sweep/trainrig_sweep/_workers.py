@@ -1,4 +1,4 @@
-"""The sweep's end of the launcher."""
+"""Starts the `_launcher` process, and talks to it. That in turn starts a `_worker` for each run."""
 
 import os
 import pickle
@@ -70,7 +70,7 @@ def workers_for(design: Design, first_run: list[str]) -> Iterator[Workers]:
 
 
 def _sweeps_code(design: Design) -> bool:
-    """Importing one trial's module may change what another trial does."""
+    """Whether the trials may import different code. Then none is preloaded, since it could affect the others."""
     dimensions = design.parameters.dimensions | design.repeats.dimensions
     return any(
         key.startswith(("imports", "plugins", "python_path")) or _IMPORT_PATH.search(identity(each.corners))

@@ -12,7 +12,7 @@ import typer
 from rich.filesize import decimal
 
 from trainrig import ConfigError, Run, local_path, say
-from trainrig._builtin.cleaning.spare_files import Needs, Verdict, judge, may_have_spare_files
+from trainrig._builtin.cleaning.spare_files import References, Verdict, judge, may_have_spare_files
 
 
 def clean(
@@ -20,7 +20,7 @@ def clean(
     yes: Annotated[bool, typer.Option("--yes", help="Delete them. Without it, nothing is changed.")] = False,
 ) -> None:
     """Show which files of the runs can go, why, and how much room that frees."""
-    runs, base, needs_in = Run.find(work_dir), local_path(work_dir).resolve(), cache(Needs)
+    runs, base, references_in = Run.find(work_dir), local_path(work_dir).resolve(), cache(References)
     files: list[os.stat_result] = []
     failures = 0
     for run in runs:
@@ -32,7 +32,7 @@ def clean(
         elif may_have_spare_files(run):
             try:
                 with run.locked() if yes else nullcontext():
-                    verdict = judge(run, needs_in(run.folder.parents[1]))
+                    verdict = judge(run, references_in(run.folder.parents[1]))
                     found = {file: file.lstat() for file in verdict.spare}
                     _show(str(name), run.folder, verdict, found)
                     for file, status in found.items():
@@ -72,7 +72,7 @@ def _show(name: str, folder: Path, verdict: Verdict, found: dict[Path, os.stat_r
 
 
 def _room(files: list[os.stat_result]) -> int:
-    """A file's room comes free only with the last of its names."""
+    """The bytes that deleting these frees. A file with hard links counts only if all of them go."""
     names = Counter((each.st_dev, each.st_ino) for each in files)
     sizes = {key: each.st_size for each in files if names[key := (each.st_dev, each.st_ino)] >= each.st_nlink}
     return sum(sizes.values())

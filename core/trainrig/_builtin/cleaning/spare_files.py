@@ -23,7 +23,7 @@ _NAMING_FILES = ("*.json", "*.yaml", "job/job.sh", "job/frozen/**/*", "source/**
 """Those of a run or a sweep that may name a checkpoint."""
 
 
-class Needs:
+class References:
     """The checkpoints that the runs, jobs and sweeps of one work_dir name or link to."""
 
     def __init__(self, work_dir: Path) -> None:
@@ -54,7 +54,7 @@ class Needs:
         self._mentions |= {word: file for word in words if ".ckpt" in word}
 
     def reason_to_keep(self, file: Path) -> str | None:
-        """A path that leads nowhere, as after a move, counts for every file of its step."""
+        """What refers to the file, if anything. A path that no longer exists protects every file of its step."""
         ending = file.name[file.name.rfind("-") + 1 :]  # A stage's name may have been escaped, or cut at a space.
         for word, place in self._mentions.items():
             is_another = os.path.isabs(word) and os.path.exists(word) and not file.samefile(word)
@@ -72,14 +72,14 @@ class Verdict:
 
 
 def may_have_spare_files(run: Run) -> bool:
-    """It reads no checkpoint."""
+    """A quick test that reads no checkpoint. `judge` decides."""
     return any(_leftovers(run)) or _may_have_spare_checkpoints(run)
 
 
-def judge(run: Run, needs: Needs) -> Verdict:
+def judge(run: Run, references: References) -> Verdict:
     verdict = Verdict(dict(_leftovers(run)))
     if _may_have_spare_checkpoints(run):
-        _judge_checkpoints(run, needs, verdict)
+        _judge_checkpoints(run, references, verdict)
     return verdict
 
 
@@ -107,7 +107,7 @@ def _may_have_spare_checkpoints(run: Run) -> bool:
     return has_damaged or any(len(files) > 1 for files in _ranked_files(run).values())
 
 
-def _judge_checkpoints(run: Run, needs: Needs, verdict: Verdict) -> None:
+def _judge_checkpoints(run: Run, references: References, verdict: Verdict) -> None:
     folder, record, ranked = run.folder / "checkpoints", run.record, _ranked_files(run)
     own = {each.file.name: each for each in run.checkpoints()}
     by_rank = {file.name for files in ranked.values() for file in files}
@@ -126,11 +126,11 @@ def _judge_checkpoints(run: Run, needs: Needs, verdict: Verdict) -> None:
         if missing := [name for name in newest.best_files[:1] if name not in own]:
             return keep_all(missing[0], "was the best of its stage, and is gone")
         kept |= set(newest.best_files or [newest.file.name])
-    reasons = {name: reason for name in by_rank - kept if (reason := needs.reason_to_keep(folder / name))}
+    reasons = {name: reason for name in by_rank - kept if (reason := references.reason_to_keep(folder / name))}
     ends = set(accumulate(each["steps"] for each in record["stages"]))
     kept = (kept | reasons.keys() | {name for name in by_rank if own[name].step in ends}) & own.keys()
     kept |= {name for each in kept for name in own[each].best_files if name in own}
-    steps = {own[name].step for name in kept}  # A twin stands in for a file that gets damaged.
+    steps = {own[name].step for name in kept}  # A second file of a step is the spare if one gets damaged.
     spare = sorted((name for name in by_rank if own[name].step not in steps), key=lambda name: own[name].step)
     has_damaged = folder / _DAMAGED_LAST in _plain_files(folder)
     for name in sorted(kept) if spare or has_damaged else ():
@@ -138,5 +138,5 @@ def _judge_checkpoints(run: Run, needs: Needs, verdict: Verdict) -> None:
             return keep_all(name, f"is damaged: {damage}")
     verdict.remarks += [f"{name} is kept, since {reason}." for name, reason in sorted(reasons.items())]
     verdict.spare |= {folder / name: "neither the best nor the last of its stage" for name in spare}
-    if has_damaged and not needs.reason_to_keep(folder / _DAMAGED_LAST):
+    if has_damaged and not references.reason_to_keep(folder / _DAMAGED_LAST):
         verdict.spare[folder / _DAMAGED_LAST] = "damaged, and a resume has replaced it"

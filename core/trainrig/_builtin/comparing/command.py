@@ -85,7 +85,7 @@ def runs(
 
 
 def _mention_gaps(entries: Sequence[Entry], base: Path) -> None:
-    """Such as a test that only some of the seeds have had."""
+    """Tell of a metric that only some runs of a mean have, as when only some of the seeds were tested."""
     for entry in entries:
         counts = {name: sum(name in run.record.metrics for run in entry.counted) for name in entry.metrics}
         if gaps := [f"{name} over {count}" for name, count in counts.items() if count < len(entry.counted)]:

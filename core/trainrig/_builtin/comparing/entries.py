@@ -39,7 +39,7 @@ class Entry:
 
     @property
     def counted(self) -> list[ListedRun]:
-        """A run that is not finished would pull a mean down."""
+        """The runs that have a part in the score. A mean leaves out unfinished ones, which would pull it down."""
         return [run for run in self.runs if run.record.status == "finished" or not self.is_mean]
 
     @property
@@ -64,6 +64,25 @@ class Entry:
         return Mean.of(values) if values else None
 
 
+@dataclass(frozen=True)
+class Curve:
+    """A metric over the steps of a run, or its mean over several."""
+
+    metric: str | None
+    points: dict[int, Mean]
+    """By step. A mean has the steps that all of its runs have."""
+
+    @classmethod
+    def of(cls, entry: Entry, metric: str | None) -> "Curve":
+        metric, each_run = metric or entry.headline, []
+        for run in entry.counted:
+            rows = run.history()
+            metric = metric or loss_among(dict.fromkeys(name for row in rows for name in row))
+            each_run.append({row["step"]: row[metric] for row in rows if metric and row.get(metric) is not None})
+        steps = [step for step in each_run[0] if all(step in each for each in each_run)] if each_run else []
+        return cls(metric, {step: Mean.of([each[step] for each in each_run]) for step in steps})
+
+
 def loss_among(metrics: Iterable[str]) -> str | None:
     losses = [name for name in metrics if "loss" in name and not name.startswith("test")]
     return next((name for name in losses if name.startswith("val")), losses[0] if losses else None)
@@ -79,7 +98,7 @@ def means(runs: Sequence[ListedRun], over: Sequence[str], others: Sequence[Liste
     by_id = {run.record.id: run for run in (*others, *runs)}
 
     def shared(run: ListedRun) -> dict[str, Any]:
-        settings = {key: value for key, value in run.settings.items() if key not in left_out and is_ours(key)}
+        settings = {key: value for key, value in run.settings.items() if key not in left_out and is_core_key(key)}
         parent = run.record.parent if _PARENT in settings else None
         return settings | ({_PARENT: f"*@{parent.step}"} if parent else {})
 
@@ -97,13 +116,13 @@ def means(runs: Sequence[ListedRun], over: Sequence[str], others: Sequence[Liste
 
 
 def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
-    """The keys that have not one value in all. A plugin's section has no say in how a run trains, and is left out."""
+    """The keys whose values are not the same in all, without plugins' sections, which do not affect training."""
     first_values: dict[str, Any] = {}
     equal_to_first: Counter[str] = Counter()
     for each in settings:
         for key, value in each.items():
             equal_to_first[key] += first_values.setdefault(key, value) == value
-    return [key for key in first_values if equal_to_first[key] < len(settings) and is_ours(key)]
+    return [key for key in first_values if equal_to_first[key] < len(settings) and is_core_key(key)]
 
 
 def differing_by_name(entries: Sequence[Entry]) -> dict[Path, list[str]]:
@@ -121,7 +140,7 @@ def differing_by_name(entries: Sequence[Entry]) -> dict[Path, list[str]]:
 
 
 def rarest_first(entries: Sequence[Entry], keys: Mapping[Path, list[str]]) -> list[list[str]]:
-    """Each entry's keys, with those first that set it apart, since a narrow line loses its end."""
+    """Each entry's keys, with its rarest values first, since a narrow terminal cuts off the line's end."""
     pairs = [
         [
             (entry.first.folder.parent, key, repr(entry.settings[key]))
@@ -138,5 +157,6 @@ def _follows(key: str, leaders: Sequence[str], runs: Sequence[ListedRun]) -> boo
     return any(all(run.settings.get(key) == run.settings.get(leader) for run in runs) for leader in leaders)
 
 
-def is_ours(key: str) -> bool:
+def is_core_key(key: str) -> bool:
+    """Whether a setting is the engine's own, and not in a plugin's section."""
     return key == _PARENT or key.partition(".")[0].partition("[")[0] in CONFIG_KEYS

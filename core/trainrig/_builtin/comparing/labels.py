@@ -24,7 +24,7 @@ def name_of(entry: Entry, base: Path) -> str:
 
 
 def short_keys(keys: Sequence[str]) -> dict[str, str]:
-    """The shortest ending of each that no other has. A slot's name goes by the slot."""
+    """The shortest unique ending of each key: `lr` for `optimizer.args.lr`, and `model` for `model.name`."""
     parts = {key: [each for each in key.removesuffix(".name").split(".") if each != "args"] or [key] for key in keys}
     endings = {key: [".".join(each[-n:]) for n in range(1, len(each) + 1)] for key, each in parts.items()}
     uses = Counter(ending for each in endings.values() for ending in each)

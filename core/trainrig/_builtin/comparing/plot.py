@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainrig import ConfigError, notice, printable, refuse_own_file, writing_output
-from trainrig._builtin.comparing.curves import Curve
-from trainrig._builtin.comparing.entries import Entry, differing_by_name
+from trainrig._builtin.comparing.entries import Curve, Entry, differing_by_name
 from trainrig._builtin.comparing.labels import name_of, short_keys, short_value
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from trainrig import ConfigError, ListedRun, listed, mode_by_name, override_value, suggest
-from trainrig._builtin.comparing.entries import STATUSES, Entry, is_ours
+from trainrig._builtin.comparing.entries import STATUSES, Entry, is_core_key
 
 _CONDITION = re.compile(r"(.+?)(!=|<=|>=|==?|<|>)(.*)", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -38,7 +38,7 @@ class Keys:
             if spelling in known:
                 return spelling
         endings = [each for each in known if each.endswith(f".{key}")]
-        endings = [each for each in endings if is_ours(each)] or endings
+        endings = [each for each in endings if is_core_key(each)] or endings
         values = {repr([run.settings.get(each) for run in self._runs]) for each in endings}
         if len(values) == 1:
             return endings[0]

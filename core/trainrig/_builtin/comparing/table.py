@@ -13,8 +13,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from trainrig import console, listed, printable
-from trainrig._builtin.comparing.curves import Curve
-from trainrig._builtin.comparing.entries import Entry, Mean, differing_by_name, rarest_first
+from trainrig._builtin.comparing.entries import Curve, Entry, Mean, differing_by_name, rarest_first
 from trainrig._builtin.comparing.labels import name_of, short_keys, short_value
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -25,7 +24,7 @@ _STYLES = {"failed": "red", "interrupted": "yellow", "running": "cyan"}
 
 @dataclass(frozen=True)
 class _Row:
-    """What is kept of an entry's history, so that no two histories are in memory at once."""
+    """A summary of an entry's history, so that only one history is in memory at a time."""
 
     entry: Entry
     metric: str | None
@@ -38,7 +37,7 @@ class _Row:
 
     @property
     def tests(self) -> list[str]:
-        """The headline's counterpart first."""
+        """The names of the test metrics. That which matches `metric`, as test/loss does val/loss, comes first."""
         names = [name for name in self.entry.metrics if name.startswith("test") and name != self.metric]
         return sorted(names, key=lambda name: name != re.sub("^val", "test", self.metric or ""))
 
@@ -82,7 +81,7 @@ def _wide(rows: Sequence[_Row], base: Path, keys: dict[Path, list[str]]) -> list
 
 
 def _narrow(rows: Sequence[_Row], base: Path, keys: dict[Path, list[str]], width: int) -> list[list[str]]:
-    """The metrics' names move to the heading, keys are cut to their endings, and then the curve and the names give."""
+    """Save room: move metrics' names to the heading, shorten keys, and if need be drop the curve and cut names."""
     if len(keys) == 1 and (shared := next(iter(keys))).is_relative_to(base):
         base = shared
     metrics = {f"{row.metric} (last)" if row.is_latest else row.metric for row in rows if row.metric and row.score}
@@ -145,7 +144,7 @@ def _age(entry: Entry) -> str:
 
 
 def _job(entry: Entry) -> str:
-    """For as long as there is work left."""
+    """The state of the run's batch job, unless the run has finished."""
     return "" if entry.is_mean or entry.status == "finished" else entry.first.job or ""
 
 
@@ -194,7 +193,7 @@ def _line(cells: list[str], widths: list[int], width: int, *, may_shift: bool) -
 
 
 def _cut_in_the_middle(name: str, room: int) -> str:
-    """The version, at the end, tells most."""
+    """Shorten a name and keep its end, where the version is."""
     keep = room - 1
     while cell_len(name) > room and keep > 1:
         if cell_len(cut := name[: keep // 3] + "…" + name[-(keep - keep // 3) :]) <= room:

@@ -41,7 +41,7 @@ def status(
 
 
 def _draw(facts: dict[str, Any], curve: Curve | None, drawn: int, *, redraws: bool, is_last: bool) -> int:
-    """Over the `drawn` lines of the time before. The cursor stays visible, as Ctrl-C ends the command at once."""
+    """Draw over the last frame's `drawn` lines, and return this one's count. Ctrl-C could not unhide a cursor."""
     screen = console()
     height = max(screen.height - 2, 1) if redraws else None  # For the cursor, and the line that Ctrl-C adds.
     lines = lines_of(facts, curve, screen.width - 1, height, is_ascii=screen.options.ascii_only)

@@ -62,7 +62,7 @@ def facts_of(run: Run) -> tuple[dict[str, Any], Curve | None]:
 
 
 def _stage(record: dict[str, Any], step: int, pace: float | None, status: str) -> dict[str, Any] | None:
-    """The one that is training, or that trained last. A script's later fits are not known before they begin."""
+    """The stage that is training, or that trained last. A script's later fits are not known before they begin."""
     if not (stages := record["stages"]):
         return None
     begun = [index for index, each in enumerate(stages) if each["steps"] or each["total_steps"]]
@@ -114,7 +114,7 @@ def _metrics(run: Run, record: dict[str, Any], rows: list[dict[str, Any]]) -> tu
 
 
 def _advice(run: Run, record: dict[str, Any], seconds: dict[str, Any]) -> dict[str, Any] | None:
-    """No setting shortens the start, or the time in which nothing ran."""
+    """The largest avoidable cause of lost time, and what helps. No setting shortens `start` or `down`."""
     cause = max(_ADVICE, key=seconds.__getitem__)
     training = sum(seconds.values()) - seconds["start"] - seconds["down"]
     if seconds[cause] <= max(_WORTH_MENTIONING * training, _FEWEST_SECONDS):
