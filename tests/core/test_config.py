@@ -303,3 +303,36 @@ def test_null_among_a_components_arguments_means_the_default(load, problems, ins
         "named": {"a": four},
         "free": {"size": None},
     }
+
+
+def test_a_number_in_the_place_of_a_text_stays_as_it_was_written(load):
+    logger = "loggers: [{name: wandb, args: {project: 2024_01_15}}]\n"
+    engine = load(MODEL + logger + "freeze: [0.10, 0.2]\nprecision: 32\n", "stages=[{recompute: [1.10]}]")
+    keys = engine._plan.stages[0].keys
+    assert (keys.freeze, keys.recompute) == (["0.10", "0.2"], ["1.10"]), "the eleventh layer, and not the second"
+    assert engine._plan.loggers[0].options.project == "2024_01_15"
+    assert (engine.config["freeze"][0], engine.config["precision"]) == ("0.10", 32)
+
+
+def test_an_override_reaches_a_key_that_is_a_number(load):
+    text = "model: {name: a:B, args: {costs: {0: 1, 1: 2}, names: {'0': a}}}\n"
+    config = load(text, "model.args.costs.1=5", "model.args.costs.-100=0", "model.args.names.0=b").config
+    assert config["model"]["args"] == {"costs": {0: 1, 1: 5, -100: 0}, "names": {"0": "b"}}
+
+
+def test_an_override_reaches_an_item_of_a_list_that_a_stage_inherits(load, problems):
+    text = MODEL + "loss: {name: a:B, args: {weight: [1, 2]}}\ncallbacks: [{name: a:C, args: {n: [1]}}]\n"
+    text += "stages: [{name: head}, {name: all}]\n"
+    head, whole = load(text, "stages.all.loss.args.weight.1=9", "stages.all.callbacks.0.args.n.0=3")._plan.stages
+    assert [stage.loss.args.plain() for stage in (head, whole)] == [{"weight": [1, 2]}, {"weight": [1, 9]}]
+    assert [stage.callbacks[0].args.plain() for stage in (head, whole)] == [{"n": [1]}, {"n": [3]}]
+    assert "has no item '2'" in problems(text, "stages.all.loss.args.weight.2=9")[0]
+
+
+@pytest.mark.parametrize("name", ["run.json", "config.yaml"])
+def test_a_file_of_the_users_called_run_json_makes_no_run_folder(load, tmp_path, name):
+    text = json.dumps({"model": "net:Net", "x-steps": 7, "max_steps": "${config:x-steps}"})
+    (tmp_path / "run.json").write_text(text)
+    (tmp_path / "net.py").touch()
+    config = load(text, name=name).config
+    assert (config["max_steps"], config["python_path"]) == (7, [str(tmp_path)])

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import zoo as models
@@ -56,6 +57,18 @@ def test_other_values_may_not(monkeypatch, before, after):
     monkeypatch.setenv("NAME", "b")
     with pytest.raises(ConfigError, match=r"data\.train\.args\.text: "):
         train(PLAIN, with_rows(text=after), resume=True)
+
+
+def test_an_argument_that_becomes_an_empty_list_is_a_change():
+    train(PLAIN, with_rows(), HALF)
+    with pytest.raises(ConfigError, match=r"data\.train\.args\.files: not set -> \[\]"):
+        train(PLAIN, with_rows(files=[]), resume=True)
+
+
+@pytest.mark.parametrize("key", [np.int64(1), (0, 1), Path("a")], ids=repr)
+def test_a_mapping_from_python_may_have_any_keys(key):
+    train(PLAIN, with_rows(files={key: 2.0}), HALF)
+    assert train(PLAIN, with_rows(files={key: 2.0}), resume=True).status == "finished"
 
 
 @dataclass
@@ -143,6 +156,15 @@ def test_a_new_plugin_does_not_change_a_resume(add_default, caplog, kind, is_rec
     assert_identical(weights(train(OPEN, resume=True)), weights(whole))
     assert f"The default {kind} late/new is left out" in caplog.text
     assert caplog.text.count("The config has changed") == 1, "only its length"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_resume_neither_drops_nor_adds_the_defaults_by_an_empty_list(add_default, order):
+    add_default("callback")
+    first, second = [{}, {"callbacks": []}][::order]
+    train(PLAIN, first, HALF)
+    with pytest.raises(ConfigError, match=r"callbacks: .*\[\]"):
+        train(PLAIN, second, resume=True)
 
 
 def test_a_default_that_is_gone_is_named(add_default):

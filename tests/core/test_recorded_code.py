@@ -1,7 +1,9 @@
 """source/ has the code that ran, however it was loaded and whenever it was edited."""
 
+import colorsys
 import importlib
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,7 +13,9 @@ import pytest
 
 from support import ENGINE, record, train
 from trainrig import ConfigError, Engine, Run
+from trainrig._registry import imports
 from trainrig._registry.imports import forget_projects
+from trainrig._registry.loading import loaded
 
 CONFIG = """
 name: t
@@ -136,3 +140,13 @@ def test_a_job_runs_the_python_files_as_submitted_and_refuses_other_settings():
     assert job("2").returncode == 0
     assert record(Path("runs/t/v0"))["metrics"]["val/loss"] == submitted
     assert Path("runs/t/v0/source/shift.py").read_text() == "VALUE = 0.5\n" and not Path("__pycache__").exists()
+
+
+def test_a_python_that_is_installed_below_the_project_is_not_its_code():
+    """As with a project in the home folder, which also holds conda."""
+    own, library = Path("own.py").absolute(), Path(colorsys.__file__)
+    own.touch()
+    with imports.project([own.parent, library.parents[2]]):
+        for file in (own, library):
+            runpy.run_path(str(file))
+    assert (own in loaded, library in loaded) == (True, False)

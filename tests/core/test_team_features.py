@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shlex
 import sys
 from pathlib import Path
 
@@ -121,18 +122,18 @@ def test_a_preset_comes_from_an_installed_package(install, engine):
             Engine.from_config(PLAIN | {"extends": wrong})
 
 
-def test_a_run_resumes_from_its_own_config_after_its_preset_has_changed(install):
+def test_a_run_resumes_from_its_own_config_after_its_preset_has_changed(install, engine):
     (package := install("team", POLICY) / "team_presets").mkdir()
     (package / "base.yaml").write_text("accumulate: 2\n")
     importlib.invalidate_caches()
     config = PLAIN | {"extends": "pkg://team_presets/base.yaml"}
     whole, half = train(config), train(config, "max_epochs=1")
     (package / "base.yaml").write_text("accumulate: 4\n")
-    with pytest.raises(ConfigError, match="accumulate: 2 -> 4"):
+    with pytest.raises(ConfigError, match=r"accumulate: 2 -> 4 \(.*team_presets/base\.yaml:1\)") as refusal:
         train(config, resume=True)
-    assert_identical(
-        weights(train(half.folder / "config.yaml", "version=v1", "max_epochs=2", resume=True)), weights(whole)
-    )
+    [command] = [line.partition(": engine ")[2] for line in refusal.value.problems if ": engine train" in line]
+    assert engine(*shlex.split(command), "max_epochs=2").status == 0
+    assert_identical(weights(half), weights(whole))
 
 
 def test_a_policy_refuses_a_run_before_it_has_a_folder(install, engine, config_file):

@@ -6,12 +6,12 @@ import os
 import re
 import signal
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, cast
 
+from trainrig._base.libraries import is_library_file
 from trainrig._base.secrets import hide_secrets
 
 _FREE_SPACE = "Free some space there, or choose another work_dir, output or TMPDIR."
@@ -256,14 +256,13 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 def _users_place(chain: list[BaseException]) -> str | None:
     """The innermost frame that is neither a library's nor ours, also in a traceback that another process has sent."""
     ours = [module for name, module in list(sys.modules.items()) if re.fullmatch(r"trainrig(_\w+)?", name)]
-    folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    folders += [folder for module in ours for folder in getattr(module, "__path__", ())]
+    folders = [folder for module in ours for folder in getattr(module, "__path__", ())]
     others = ("<frozen", *(os.path.join(folder, "") for folder in folders))
     for each in reversed(chain):
         walked = traceback.walk_tb(each.__traceback__)
         frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
         for file, line, name in reversed(frames + _FRAME.findall(str(each))):
-            if not file.startswith(others) and "-packages" not in file:
+            if not file.startswith(others) and not is_library_file(file):
                 return f"{file}:{line}, in {name}"
     return None
 

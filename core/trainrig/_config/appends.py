@@ -1,8 +1,8 @@
-"""What `KEY+=ITEM` adds to where no layer has written that list."""
+"""Overrides for a list that no layer has written in that place: `KEY+=ITEM`, and a stage's `KEY.0=ITEM`."""
 
 from trainrig._base.errors import dotted, suggest
-from trainrig._config.merge import appended
-from trainrig._config.read import Append
+from trainrig._config.merge import appended, merge
+from trainrig._config.read import Append, Patch
 from trainrig._config.tree import KeyPath, Node
 
 WITH_DEFAULTS = ("loggers", "callbacks", "schedulers")
@@ -23,11 +23,15 @@ _EMPTY_UNLESS_SET = [
 
 def settle_appends(tree: Node) -> None:
     """In place. The top level goes first, since a stage adds to the list that it inherits."""
-    found = [(path, node) for path, node in tree.walk() if isinstance(node.value, Append)]
+    found = [(path, node) for path, node in tree.walk() if isinstance(node.value, Append | Patch)]
     for path, node in sorted(found, key=lambda each: len(each[0])):
         is_in_stage = path[0] == "stages" and len(path) > 2
         own = path[2:] if is_in_stage else path
-        if is_in_stage and (inherited := tree.get(*own)):
+        inherited = tree.get(*own) if is_in_stage else None
+        if isinstance(node.value, Patch):
+            if inherited and type(inherited.value) is list:
+                node.value = merge(inherited.copy(), node, path).value
+        elif inherited:
             node.value = appended(inherited.copy(), node, path).value
         elif path == ("stages",):  # A config without stages has one.
             node.value = [Node({"name": Node("main", node.origin)}, node.origin), *_items(node, path)]

@@ -45,9 +45,13 @@ def merge(base: Node | None, over: Node, path: KeyPath = ()) -> Node:
     if not isinstance(over.value, dict):
         return over
     if base is None or not isinstance(base.value, dict):
-        base = Node({}, over.origin)
-    merged = dict(base.value)
+        # In a stage, a `Patch` over nothing may yet be meant for a list that the stage inherits.
+        base = Node(Patch() if isinstance(over.value, Patch) else {}, over.origin)
+    merged = type(base.value)(base.value) if isinstance(over.value, Patch) else dict(base.value)
+    has_number_keys = any(type(key) is int for key in merged)
     for key, child in over.value.items():
+        if has_number_keys and key not in merged and re.fullmatch(r"-?\d+", str(key)):
+            key = int(key)  # The keys of an override, of JSON and of TOML are always text.
         merged[key] = merge(merged.get(key), child, (*path, key))
     return Node(merged, base.origin)
 

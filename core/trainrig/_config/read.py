@@ -16,9 +16,11 @@ from trainrig._config.limits import MAX_BYTES, MAX_DEPTH, Budget, check_bytes
 from trainrig._config.live import settings_of
 from trainrig._config.tree import KeyPath, Live, Node, Origin, slot_kind
 from trainrig._config.yaml_reader import read_yaml, scalar
+from trainrig._folder.record import FILE, SPARE, record_if_any
 from trainrig._folder.storage import as_url
 from trainrig._registry.frozen import frozen
 
+_SCALARS = (str, int, float, bool, type(None))
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[][{},:\n]|[^][{},:\s"]+')
 _TOML_KEY = r"""(?:[\w-]+|"[^"]*"|'[^']*')"""
 _TOML_LINE = re.compile(rf"\s*+(\[{{0,2}})\s*+({_TOML_KEY}(?:\s*\.\s*{_TOML_KEY}){{0,{MAX_DEPTH}}})\s*[]=]")
@@ -61,7 +63,7 @@ def read_file(path: Path, *, may_be_frozen: bool = False) -> Node:
     if as_url(path):
         raise ConfigError("a config cannot be read from a URL. Download it, or start from its run with --from.")
     folder = path.resolve().parent
-    is_in_run = any(os.path.isfile(folder / name) for name in ("run.json", ".run.json"))
+    is_in_run = is_run_folder(folder)
     is_recorded = is_in_run and path.resolve().name == "config.yaml"
     # A run records its Path arguments as absolute ones. Any that is still relative never meant the run's folder.
     origin = Origin(str(path), folder, paths_from_cwd=is_in_run, is_recorded=is_recorded)
@@ -85,6 +87,12 @@ def read_file(path: Path, *, may_be_frozen: bool = False) -> Node:
     if not isinstance(tree.value, dict):
         raise origin.error("a config is a mapping of keys to values, such as 'max_epochs: 10'.")
     return tree
+
+
+def is_run_folder(folder: Path) -> bool:
+    """A run.json alone does not tell, since a user may give that name to a config or to any other file."""
+    has_record, has_spare, has_history = (os.path.isfile(folder / x) for x in (FILE, SPARE, "metrics.jsonl"))
+    return has_spare or (has_record and (has_history or record_if_any(folder) is not None))
 
 
 def read_override(text: str) -> Node:
@@ -135,20 +143,25 @@ def _from_python(value: Any, origin: Origin, path: KeyPath, lines: Mapping[KeyPa
         budget.add_text(place, key)
         return _from_python(item, place, (*path, key), lines, budget)
 
-    if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0:
-        value = value.item()
+    value = _without_numpy(value)
     if isinstance(value, os.PathLike | datetime.date | datetime.time):
         value = str(value)
-    if value is None or type(value) in (str, int, float, bool):
+    if type(value) in _SCALARS:
         budget.add_text(origin, value)
         return Node(value, origin)
     if isinstance(value, Mapping):
-        return Node({key: child(key, item, False) for key, item in value.items()}, origin)
+        items = {_without_numpy(key): item for key, item in value.items()}
+        if not path or all(type(key) in _SCALARS for key in items):  # config.yaml can hold no other keys.
+            return Node({key: child(key, item, False) for key, item in items.items()}, origin)
     is_samples = origin.source == "mapping" and slot_kind(path) == "dataset"
     if type(value) in (list, tuple) and not is_samples:
         return Node([child(index, item, True) for index, item in enumerate(value)], origin)
     is_compared = path[:1] not in (("loggers",), ("strategy",))  # A resume may change these, and they hold keys.
     return Node(Live(value, settings_of(value) if is_compared else {}), origin)
+
+
+def _without_numpy(value: Any) -> Any:
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 else value
 
 
 def _read_json(text: str, origin: Origin, budget: Budget) -> Node:

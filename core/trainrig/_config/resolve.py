@@ -9,6 +9,7 @@ from pathlib import Path
 from trainrig._base.errors import ConfigError, Problems
 from trainrig._base.secrets import VARIABLE
 from trainrig._config.limits import Budget
+from trainrig._config.read import is_run_folder
 from trainrig._config.tree import KeyPath, Node, Supplied, slot_kind
 from trainrig._folder.storage import as_url, split_url
 from trainrig._registry.frozen import frozen
@@ -44,7 +45,7 @@ def resolve(tree: Node, problems: Problems) -> None:
     listing = tree.get("python_path") or Node([], tree.origin)
     if isinstance(listing.value, list):
         known = [item.value for item in listing.value]
-        recorded = [folder for folder in dict.fromkeys(folders) if not (folder / "run.json").is_file()]
+        recorded = [folder for folder in dict.fromkeys(folders) if not is_run_folder(folder)]
         listing.value += [Node(str(folder), listing.origin) for folder in recorded if str(folder) not in known]
         tree.value["python_path"] = listing
 

@@ -10,6 +10,7 @@ from trainrig._base.errors import ConfigError, suggest
 from trainrig._base.secrets import hide_secrets, is_secret
 from trainrig._config.schema import ConfigKeys, DataKeys, SlotKeys, StageKeys
 from trainrig._config.tree import KeyPath, Node, is_split
+from trainrig._config.yaml_reader import scalar
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -39,17 +40,30 @@ def validate(model: type[Model], node: Node, value: Any, sections: Collection[st
         typed = model.model_validate(value)
     except ValidationError as error:
         raise ConfigError(*_problems(model, node, error, sections)) from None
-    _retype(node, typed)
-    return typed
+    return validate(model, node, _with_texts(value, node), sections) if _retype(node, typed) else typed
 
 
-def _retype(node: Node, typed: Any) -> None:
+def _retype(node: Node, typed: Any) -> bool:
+    """Give the tree the model's types. Returns whether a number such as `1.10` has become text as it was written."""
     if isinstance(node.value, str) and type(typed) in (bool, int, float):
         node.value = typed
+    elif type(typed) is str and type(node.value) in (int, float) and not node.origin.is_recorded:
+        if node.text and typed != node.text and scalar(typed) == node.value == scalar(node.text):
+            node.value = str(node.text)
+            return True
     elif isinstance(typed, BaseModel | dict | list | tuple):
-        for key, item in enumerate(typed) if isinstance(typed, list | tuple) else dict(typed).items():
-            if child := node.get(key):
-                _retype(child, item)
+        items = enumerate(typed) if isinstance(typed, list | tuple) else dict(typed).items()
+        return sum(_retype(child, item) for key, item in items if (child := node.get(key))) > 0
+    return False
+
+
+def _with_texts(value: Any, node: Node | None) -> Any:
+    """`value` with the texts that `_retype` has put in the place of numbers."""
+    if node and node.children() and isinstance(value, dict):
+        return {key: _with_texts(item, node.child(key)) for key, item in value.items()}
+    if node and node.children() and isinstance(value, list):
+        return [_with_texts(item, node.child(index)) for index, item in enumerate(value)]
+    return node.value if node and isinstance(node.value, str) and type(value) in (int, float) else value
 
 
 def settings_of(node: Node, path: KeyPath = ()) -> Any:

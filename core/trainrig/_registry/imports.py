@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from trainrig._base.errors import ConfigError, suggest
+from trainrig._base.libraries import is_library_file
 from trainrig._registry.frozen import CopyLoader, frozen, live
 from trainrig._registry.loading import loaded, loading_from
 
@@ -144,9 +145,9 @@ def load_file(file: Path) -> ModuleType:
 
 
 def is_users_file(file: str, roots: Sequence[Path]) -> bool:
-    """Whether a file is the user's own, as opposed to an installed package under the same folder."""
+    """Whether a file is the user's own, as opposed to Python's or an installed package's under the same folder."""
     path = Path(file)
-    return "site-packages" not in path.parts and any(path.is_relative_to(root) for root in roots)
+    return not is_library_file(path) and any(path.is_relative_to(root) for root in roots)
 
 
 def _load_dotted(place: str) -> Any:

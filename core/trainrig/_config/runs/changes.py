@@ -4,7 +4,7 @@ import copy
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,14 @@ from trainrig._config.merge import merge, stage_trees
 from trainrig._config.plan.plan import Plan
 from trainrig._config.read import read_mapping
 from trainrig._config.record import LIVE, SETTINGS, flattened
+from trainrig._config.runs.config_file import FILE
 from trainrig._config.runs.same_slots import is_same_slot
-from trainrig._config.schema import DIGESTS, RECORDS, ConfigKeys, StageKeys, sections_in
+from trainrig._config.schema import DEFAULTS, DIGESTS, RECORDS, ConfigKeys, StageKeys, sections_in
 from trainrig._config.secrets import key_of, placeholders, secrets_at
 from trainrig._config.tree import KeyPath, Node, slot_kind
 from trainrig._config.validate import settings_of
 from trainrig._folder.record import RunRecord
+from trainrig._folder.storage import address_of
 from trainrig._registry.component import KEEP_VARIABLES
 from trainrig._registry.registry import Registry
 
@@ -50,6 +52,8 @@ class Change:
     old: Any
     new: Any
     allowed: bool
+    place: str = ""
+    """The file and line of the new value, if a file has it."""
 
     def __str__(self) -> str:
         if str(self.old).endswith(_EARLIER):
@@ -58,22 +62,22 @@ class Change:
         return f"{self.key}: {old} -> {new}"
 
 
-def changes(
-    old: Mapping[str, Any], new: Mapping[str, Any], current_stage: int, plan: Plan | None = None
-) -> list[Change]:
+def changes(old: Mapping[str, Any], new: Mapping[str, Any], current_stage: int, plan: Plan) -> list[Change]:
     """The differences between two recorded configs. Stages that have not begun may change freely.
 
     `plan` is what `new` was recorded from. It knows which values are secret or came from the environment, and what
     the components' names and options mean.
     """
-    old, moved = _reconciled(old, new, plan.tree if plan else read_mapping(new, is_recorded=True))
+    old, moved = _reconciled(old, new, plan.tree)
     old = _with_unobserved_settings(old, new)
-    before, after = _stages(old), _stages(new)
+    with_defaults = {f"{kind}s" for each in (old, new) for kind, names in (each.get(DEFAULTS) or {}).items() if names}
+    before, after = _stages(old, with_defaults), _stages(new, with_defaults)
     found: dict[str, Change] = {}
     if len(before) != len(after):
         found["stages"] = Change("number of stages", len(before), len(after), len(after) > current_stage)
     for index, (was, now) in enumerate(zip(before, after, strict=False)):
-        same = tuple(_respelled(old, new, index, plan.registry)) if plan and was != now else ()
+        same = tuple(_respelled(old, new, index, plan.registry)) if was != now else ()
+        origins = {dotted(path): node.origin for path, node in plan.stages[index].tree.walk()} if was != now else {}
         for key in sorted(was.keys() | now.keys()):
             if f"{key}.".startswith(same):
                 continue
@@ -83,7 +87,8 @@ def changes(
             is_ahead = index > current_stage or (index == current_stage and key in _LENGTH)
             allowed = bool(_FREE.fullmatch(key)) or (is_ahead and not whole_run)
             label = key if whole_run or len(after) == 1 else f"stages[{index}].{key}"
-            found[label] = Change(label, was.get(key), now.get(key), allowed)
+            place = f"{origin.source}:{origin.line}" if (origin := origins.get(key)) and origin.line else ""
+            found[label] = Change(label, was.get(key), now.get(key), allowed, place)
     return [*found.values(), *moved, *_section_changes(old, new)]
 
 
@@ -91,12 +96,16 @@ def refuse_changes(folder: Path, record: RunRecord, changed: list[Change]) -> No
     if refused := [change for change in changed if not change.allowed]:
         sibling = " For another branch of its parent, use --from without --resume." if record.parent else ""
         renewal = "  If that is a credential which was renewed, give it through a variable with SECRET in its name."
+        # The change may lie in a file that is not the user's to undo, such as an upgraded plugin's preset.
+        place = [f"work_dir={address_of(folder.parents[1])}", f"name={folder.parent.name}", f"version={folder.name}"]
+        command = shlex.join(["engine", "train", str(folder / FILE), *place, "--resume"])
         raise ConfigError(
             f"{folder} cannot be resumed with these changes:",
-            *(f"  {change}" for change in refused),
+            *(f"  {change} ({change.place})" if change.place else f"  {change}" for change in refused),
             *([renewal] if any(_EARLIER in str(change.old) for change in refused) else []),
             "Undo them. Or, in place of --resume, take its state into a new run with "
             f"--from {shlex.quote(str(folder))}, or its weights alone with start_from.{sibling}",
+            *([] if record.live_objects else [f"To go on with the settings that the run has had: {command}"]),
         )
 
 
@@ -201,8 +210,11 @@ def _section_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Cha
     ]
 
 
-def _stages(config: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each stage's settings by dotted key, with defaults filled in so that spelling one out is no change."""
+def _stages(config: Mapping[str, Any], with_defaults: Set[str]) -> list[dict[str, Any]]:
+    """Each stage's settings by dotted key, with defaults filled in so that spelling one out is no change.
+
+    `with_defaults` has the keys, such as `callbacks`, whose absence stands for some plugin's default and not for `[]`.
+    """
     stages, sections = [], sections_in(config)
     ours = {key: value for key, value in config.items() if key not in sections and key not in RECORDS}
     for index, tree in enumerate(stage_trees(merge(None, read_mapping(ours, is_recorded=True)))):
@@ -219,7 +231,11 @@ def _stages(config: Mapping[str, Any]) -> list[dict[str, Any]]:
             typed["data"] |= {key: value for key, value in data.plain().items() if key.startswith("val_")}
         if typed.get("start_from") == "last":
             typed["start_from"] = None
-        settings = {key: value for key, value in flattened(typed | own).items() if value not in ({}, [])}
+        settings = {
+            key: value
+            for key, value in flattened(typed | own).items()
+            if value != {} and (value != [] or ".args." in key or (key in with_defaults and key in written))
+        }
         # Hydra's _convert_ chooses a container's type, and none of its values.
         stages.append({key: value for key, value in settings.items() if not key.endswith("._convert_")})
     return stages

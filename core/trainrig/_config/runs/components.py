@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._base.errors import ConfigError, listed
+from trainrig._base.libraries import is_library_file
 from trainrig._base.signatures import signature
 from trainrig._config.plan.plan import Plan
 from trainrig._config.plan.slots import Slot
@@ -135,6 +136,6 @@ def _checksums(plugin: Plugin) -> dict[str, str]:
     while files:
         if (each := files.pop()) not in found and each.is_file():
             found[each] = each.read_bytes()
-            if each.parent == root and "site-packages" not in root.parts:  # A checkout of loose modules.
+            if each.parent == root and not is_library_file(each):  # A checkout of loose modules.
                 files |= {other for other in named_by(each, found[each], [root]) if other.parent == root}
     return {each.relative_to(root).as_posix(): checksum(code) for each, code in sorted(found.items())}

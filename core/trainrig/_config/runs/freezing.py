@@ -2,10 +2,8 @@
 
 import os
 import shutil
-import site
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -13,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._base.errors import ConfigError
+from trainrig._base.libraries import is_library_file
 from trainrig._config.plan.plan import Plan
 from trainrig._config.runs.source import Source
 from trainrig._config.secrets import written_secrets
@@ -116,8 +115,7 @@ def _checked_out_modules() -> list[Path]:
 
 def is_checked_out(module: str, file: str) -> bool:
     """Whether it belongs to no installed copy of a package, and not to the engine."""
-    installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-    if module.startswith(("trainrig", "__")) or "site-packages" in file or file.startswith(installed):
+    if module.startswith(("trainrig", "__")) or is_library_file(file):
         return False
     return file.endswith(".py") and os.path.isabs(file) and os.path.isfile(file)
 
