@@ -1,1 +1,1 @@
-"""Errors and terminal output."""
+"""What every other package needs: errors, secrets, signals, terminal output and a stopwatch."""

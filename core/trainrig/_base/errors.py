@@ -86,7 +86,7 @@ class RunFailed(_Explained):
 
 
 class NotExact(RunFailed):
-    """What `verify` has found."""
+    """`verify` has found that a resumed run differs from the unbroken one."""
 
 
 class Interrupted(BaseException):
@@ -211,10 +211,9 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(words[:most]) + rest
 
 
-# Trouble of the machine's, such as a full disk.
-
-
 class Trouble(NamedTuple):
+    """A shortage or a refusal of access. As text, it gives the cause and the remedy."""
+
     errno: int
     cause: str
     place: str | None
@@ -228,7 +227,7 @@ class Trouble(NamedTuple):
 
 
 def trouble_in(error: BaseException) -> Trouble | None:
-    """The first that the error, or any error that led to it, shows."""
+    """The shortage or refusal of access behind an error, if it or one of its causes shows one."""
     chain = list(_chain(error))
     for each in chain:
         if isinstance(each, OSError) and each.errno in _REMEDIES:

@@ -8,16 +8,16 @@ from typing import NoReturn
 
 
 def skip_last_collection() -> None:
-    """Python would spend a second looking for garbage in torch as it exits.
+    """Spare the second that Python would spend collecting torch's objects as it exits.
 
-    But nanobind, with which triton is built, prints each of its objects that is left.
+    Not if nanobind is loaded, as by triton: it would print each of its objects that is left.
     """
     if not any(each.__module__ == "nanobind" for each in type.__subclasses__(type)):
         gc.freeze()
 
 
 def exit_at_once(status: int) -> NoReturn:
-    """Loader workers go too."""
+    """Exit with no cleanup, and kill the loader's workers."""
     try:
         if multiprocessing := sys.modules.get("multiprocessing"):
             for child in multiprocessing.active_children():

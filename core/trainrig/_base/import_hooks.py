@@ -14,7 +14,7 @@ _waiting: dict[str, list[Callable[[], object]]] = {}
 
 
 def when_imported(name: str, action: Callable[[], object]) -> None:
-    """At once if it has been imported already."""
+    """Call `action` right after the module's first import, or now if it has been imported already."""
     if sys.modules.get(name) is not None:
         action()
         return
@@ -25,7 +25,7 @@ def when_imported(name: str, action: Callable[[], object]) -> None:
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """Imports make many objects and no garbage. Collecting meanwhile adds seconds to that of Lightning."""
+    """Turn the garbage collector off for an import. It would find nothing, and add seconds to Lightning's."""
     is_collecting = gc.isenabled()
     gc.disable()
     try:

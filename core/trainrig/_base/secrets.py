@@ -55,7 +55,7 @@ _private: frozenset[str] = frozenset()
 
 
 def is_secret(key: object, value: object) -> bool:
-    """Whether the key says that this value is one."""
+    """Whether the key's name makes this value a secret, as `api_key` does."""
     if isinstance(value, bool) or not isinstance(value, str | int | float) or value == "":
         return False
     name = _snake_case(str(key))
@@ -77,7 +77,7 @@ def is_secret_variable(name: str) -> bool:
 
 
 def secrets_within(text: str) -> list[str]:
-    """Those in a URL, a connection string, JSON or a command line, and those that a service's prefix gives away."""
+    """The secrets inside a URL, a connection string, JSON or a command line, and tokens with a known prefix."""
     found = _ISSUED.findall(text)
     for user, password in _URL_USER.findall(text):
         if password or _RANDOM.search(user):
@@ -94,7 +94,7 @@ def secrets_within(text: str) -> list[str]:
 
 
 def is_secret_argument(before: object, value: object) -> bool:
-    """Whether the item before it in a list says that it is one, as `--password` does."""
+    """Whether an item of a list is a secret because of the flag before it, such as `--password`."""
     flag = _FLAG.fullmatch(before) if isinstance(before, str) else None
     return flag is not None and is_secret(flag[1], value) and not str(value).startswith("-")
 
@@ -106,7 +106,7 @@ def secrets_in(key: object, value: object) -> list[str]:
 
 
 def remember(secrets: Iterable[str]) -> None:
-    """From now on this process hides them."""
+    """Make `hide_secrets` hide these for the rest of the process."""
     global _known
     if new := set(secrets) - _known:
         _known = _known | new
@@ -123,7 +123,7 @@ def is_everyday(text: str) -> bool:
 
 
 def remember_private(values: Iterable[str], whole: str) -> None:
-    """For values from the environment, which may or may not be secret, and the text that they are part of."""
+    """Hide values from the environment, which may be secret. `whole` is the config's text that they went into."""
     global _private
     values = list(values)
     remember(value for value in values if not is_everyday(value))
@@ -154,13 +154,13 @@ def hide_secrets(text: str) -> str:
 
 
 def without_logins(text: str) -> str:
-    """With no user and password in its addresses, also those that this process has not met."""
+    """The text with `user:password@` removed from each URL, whether or not it is a known secret."""
     return re.sub(r"(?<=://)[^/\s]+@", "", text)
 
 
 @functools.lru_cache(maxsize=4)
 def pattern_for(secrets: frozenset[str]) -> re.Pattern[str]:
-    """A short secret counts only as a whole word, and one under four characters would match everywhere."""
+    """Matches the secrets in all their spellings. A short one must be a whole word, and one under four is skipped."""
     forms = {form for each in secrets for form in _spellings(each) if len(form) >= _SHORTEST}
     choices = [
         re.escape(form) if len(form) >= _SURELY_UNIQUE else rf"(?<![^\W_])(?<!\d\.){re.escape(form)}(?![^\W_])"

@@ -15,7 +15,7 @@ _replacements: list[object] = []
 
 @contextmanager
 def output_to_stderr() -> Iterator[None]:
-    """Also that of C code and of child processes."""
+    """Send all that the block prints to stderr, also what C code and child processes print."""
     stdout, stderr = sys.stdout, sys.stderr
     with ExitStack() as undo:
         _flush()

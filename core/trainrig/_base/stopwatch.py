@@ -1,4 +1,4 @@
-"""Gives each moment of a training process to one cause."""
+"""Counts where a training process spends its time: loading data, computing, saving and so on."""
 
 import sys
 import time as clocks
@@ -10,10 +10,11 @@ TIME_CAUSES = ("start", "data", "compute", "validation", "checkpoint", "waiting"
 """The keys of an attempt's `seconds`, in `Run.attempts`."""
 
 _is_command: bool | None = None
-"""Whether this process exists for a training that it has yet to ask for."""
+"""True from the start of `engine` until its first training, whose time then counts from the process's birth."""
 
 
 def note_command() -> None:
+    """Called as `engine` starts. A second call means that a longer-lived program runs commands in its own process."""
     global _is_command
     _is_command = _is_command is None
 
@@ -30,9 +31,6 @@ def asked_at() -> float:
     if sys.platform == "linux":  # Its time of boot, from which that counts, is cut to whole seconds.
         born += time() - clocks.clock_gettime(clocks.CLOCK_BOOTTIME) - psutil.boot_time()
     return born
-
-
-"""What a run's time is counted under: the keys of an attempt's `seconds`."""
 
 
 class Stopwatch:
@@ -86,9 +84,10 @@ class Stopwatch:
         return self._seconds["compute"] + self._seconds["waiting"] - sum(self._compared)
 
     def compare(self, least: float) -> None:
-        """DDP waits for the other ranks within the backward pass, where that cannot be timed.
+        """Move the time that this rank has waited for the others from `compute` to `waiting`.
 
-        But the rank that the others wait for has the `least` time in its steps, so the rest of ours was waiting.
+        DDP waits within the backward pass, where that cannot be timed. But the rank that never waits has the `least`
+        time in its steps, so the rest of ours was waiting.
         """
         seconds = self._seconds
         unseen = max(seconds["compute"] - self._compared[0] - least, 0.0)

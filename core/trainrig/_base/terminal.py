@@ -51,7 +51,7 @@ def say_items(opening: str, items: Iterable[str], gap: str = " ") -> None:
 
 
 def in_lines(opening: str, items: Iterable[str], width: int, gap: str = " ") -> str:
-    """On as many lines as they need, each indented as far as the first."""
+    """`opening` and then the items, wrapped at `width`. Further lines are indented past the opening."""
     from rich.cells import cell_len
 
     lines = [""]

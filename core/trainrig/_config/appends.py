@@ -3,10 +3,7 @@
 from trainrig._base.errors import dotted, suggest
 from trainrig._config.merge import appended, merge
 from trainrig._config.read import Append, Patch
-from trainrig._config.tree import KeyPath, Node
-
-WITH_DEFAULTS = ("loggers", "callbacks", "schedulers")
-"""Absent, these are the installed defaults. They stay an `Append` until the plugins are known."""
+from trainrig._config.tree import SLOT_LISTS, KeyPath, Node
 
 _EMPTY_UNLESS_SET = [
     "freeze",
@@ -22,7 +19,7 @@ _EMPTY_UNLESS_SET = [
 
 
 def settle_appends(tree: Node) -> None:
-    """In place. The top level goes first, since a stage adds to the list that it inherits."""
+    """Turn them into lists, in place. The top level goes first, since a stage starts from the list that it inherits."""
     found = [(path, node) for path, node in tree.walk() if isinstance(node.value, Append | Patch)]
     for path, node in sorted(found, key=lambda each: len(each[0])):
         is_in_stage = path[0] == "stages" and len(path) > 2
@@ -37,10 +34,10 @@ def settle_appends(tree: Node) -> None:
             node.value = [Node({"name": Node("main", node.origin)}, node.origin), *_items(node, path)]
         elif dotted(own) in _EMPTY_UNLESS_SET:
             node.value = _items(node, path)
-        elif len(own) == 1 and own[0] in WITH_DEFAULTS:
+        elif len(own) == 1 and own[0] in SLOT_LISTS:  # It adds to the defaults, once the plugins are known.
             node.value = Append(_items(node, path))
         else:
-            hint = suggest(dotted(own), [*WITH_DEFAULTS, *_EMPTY_UNLESS_SET, "stages"])
+            hint = suggest(dotted(own), [*SLOT_LISTS, *_EMPTY_UNLESS_SET, "stages"])
             fix = hint if hint.startswith("Did") and len(own) == 1 else f"Give all of it: {node.origin.key}=[...]"
             raise node.origin.error(f"the config has no list here to add to. {fix}")
 

@@ -19,7 +19,7 @@ _ENGINES_KEYS = frozenset((*ConfigKeys.model_fields, *StageKeys.model_fields)) -
 
 
 def withhold_variables(tree: Node) -> None:
-    """In place, once the variables are filled in: mark those whose values are not plainly harmless."""
+    """Mark the variables that a run records by name only: all whose values are not plainly harmless. In place."""
     uses = [(path, node) for path, node in tree.walk() if node.supplied.variables]
     # The engine's own settings name the run's folder, a device, a component or a metric, and the run shows all those.
     shown = {name for path, node in uses if not _is_passed_on(path) for name in node.supplied.variables}
@@ -39,7 +39,7 @@ def withhold_variables(tree: Node) -> None:
 
 @contextlib.contextmanager
 def variables_named(tree: Node) -> Iterator[None]:
-    """A value that the engine refuses names nothing of the run's, so its error shows the variable in its place."""
+    """In a `ConfigError` from the block, put `${env:NAME}` in place of each variable's value, which may be a secret."""
     try:
         yield
     except ConfigError as error:
@@ -55,7 +55,7 @@ def variables_named(tree: Node) -> Iterator[None]:
 
 
 def digests(tree: Node) -> dict[str, str]:
-    """For each withheld variable that bears on training. A secret has none, since it may be renewed."""
+    """A salted digest of each withheld variable that bears on training. A secret gets none, as it may be renewed."""
     work_dir, sections = tree.nearest("work_dir").value, sections_in(tree.value)
     values = {
         name: node.supplied.variables[name]

@@ -6,7 +6,7 @@ from trainrig._config.calls import read_call
 from trainrig._config.merge import SLOT_KEYS, is_data_section, with_arguments
 from trainrig._config.read import Patch
 from trainrig._config.schema import DataKeys, OptimizerKeys, SchedulerKeys
-from trainrig._config.tree import KeyPath, Node, slot_kind
+from trainrig._config.tree import SLOT_LISTS, KeyPath, Node, slot_kind
 
 _OWN_KEYS = {"optimizer": {*OptimizerKeys.model_fields}, "scheduler": {*SchedulerKeys.model_fields}}
 
@@ -30,9 +30,8 @@ def with_siblings_as_arguments(over: Node, base: Node | None, path: KeyPath = ()
 
 def list_named_entries(tree: Node) -> None:
     """Hydra's projects give callbacks as a mapping, so that layers can merge them. Once merged they are a list."""
-    stages = tree.get("stages")
-    for holder in (tree, *(stages.children().values() if stages else ())):
-        for key in ("callbacks", "loggers", "schedulers"):
+    for holder in (tree, *tree.items_at("stages")):
+        for key in SLOT_LISTS:
             section = holder.get(key)
             if section and isinstance(section.value, dict) and section.value:
                 left = [entry for entry in section.value.values() if entry.value is not None]

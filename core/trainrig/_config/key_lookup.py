@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from trainrig._config.lightning_trainer import OUR_KEYS
 from trainrig._config.read import Reference
-from trainrig._config.tree import KeyPath, Node
+from trainrig._config.tree import KeyPath, Node, key_parts
 
 Found = tuple[Node, KeyPath]
 
@@ -31,7 +31,7 @@ class KeyLookup:
 
     def find(self, key: str) -> Found | None:
         if key not in self._found:
-            parts = re.findall(r"[^.\[\]]+", key.strip())
+            parts = key_parts(key.strip())
             self._found[key] = self._find(self._tree, self._root, parts) if 0 < len(parts) <= _MOST_PARTS else None
         return self._found[key]
 

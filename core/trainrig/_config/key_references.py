@@ -24,7 +24,7 @@ _TARGET_KEYS = ("class_path", "_target_")
 
 
 def mark_references(layer: Node, dialect: Dialect | None = None, budget: Budget | None = None) -> Node:
-    """In place, before merging: a value that is nothing but a reference may turn out to be a mapping or a list."""
+    """Make each value that is wholly a reference a `Reference`, in place. Merging must know: it may be a mapping."""
     dialect, budget, expressions = dialect or Dialect(), budget or Budget(), []
     for path, node in layer.walk():
         if not isinstance(node.value, str) or node.origin.is_recorded:
@@ -60,7 +60,7 @@ def as_written(layers: Sequence[Node]) -> Node | None:
 
 
 def fill_references(tree: Node, written: Node | None = None) -> None:
-    """In place. As in OmegaConf, one of its references under an `x-` key is evaluated only if something needs it."""
+    """Give each reference its value, in place. OmegaConf's under an `x-` key are evaluated only if they are needed."""
     filler, problems = _Filler(tree, written), []
     for path, node in [(path, node) for path, node in tree.walk() if _has_reference(node)]:
         if _is_expression(node) and str(path[0]).startswith("x-"):
@@ -76,7 +76,7 @@ def fill_references(tree: Node, written: Node | None = None) -> None:
 
 
 def fill_before_merging(layers: Sequence[Node], tree: Node, written: Node | None) -> bool:
-    """In place, the references on which merging depends: mappings, slots and their names. Returns whether any was.
+    """Fill in the references on which merging depends: mappings, slots and their names. Returns whether any was.
 
     `tree` is an earlier merge of the layers, and is used up. What it cannot answer is left for `fill_references`.
     """
@@ -246,7 +246,7 @@ class _Filler:
         return found
 
     def _find_as_written(self, key: str) -> Found | None:
-        """Translation changes slots and the Trainer's settings. But only after it do all spellings of a key meet."""
+        """What an OmegaConf key names: the value before translation, unless a layer sets it under another spelling."""
         written = self._written_keys.find(key) if self._written_keys else None
         final = self._keys.find(key.removeprefix("fit.")) or self._keys.find(f"x-{key}")
         if written is None or final is None:

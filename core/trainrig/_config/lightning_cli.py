@@ -9,11 +9,11 @@ from trainrig._base.terminal import notice
 from trainrig._config.lightning_trainer import lightning_class, translate_trainer, uses_lightning_names
 from trainrig._config.limits import Budget
 from trainrig._config.merge import CLASS_KEYS, SLOT_KEYS, merge, with_arguments
-from trainrig._config.schema import ConfigKeys, DataKeys, OptimizerKeys
+from trainrig._config.schema import LIGHTNING_CLI_KEYS, ConfigKeys, DataKeys, OptimizerKeys
 from trainrig._config.tree import Live, Node, is_split
 
 _OTHER_SUBCOMMANDS = ("validate", "test", "predict")
-_ONLY_IN_LIGHTNING_CLI = ("fit", "seed_everything", "lr_scheduler", "ckpt_path", "weights_only")
+_ONLY_IN_LIGHTNING_CLI = ("fit", *LIGHTNING_CLI_KEYS)
 TOP_LEVEL_KEYS = (*_ONLY_IN_LIGHTNING_CLI, *_OTHER_SUBCOMMANDS, "subcommand", "verbose")
 """Those that are translated away, so that no plugin's section can have their names."""
 _SECTIONS = ("fit", "trainer", "model", "data", "optimizer", "lr_scheduler")
@@ -47,7 +47,7 @@ def is_lightning_cli(files: Sequence[Node], overrides: Sequence[Node]) -> bool:
 
 
 def has_class_path_sections(files: Sequence[Node]) -> bool:
-    """Such files fit both tools. They are read as ours, and take overrides in either spelling."""
+    """Whether `model` or `data` has a `class_path`. Such files are read as ours, and take overrides in both forms."""
     return any(file.get(section, "class_path") for file in files for section in ("model", "data"))
 
 
@@ -82,7 +82,7 @@ def translate(layer: Node, base: Node, *, arguments_first: bool) -> Node:
     With `arguments_first`, `data.batch_size` is the DataModule's argument where it has one, and not our key.
     """
     ours, problems = dict(layer.value), Problems()
-    theirs = {key: ours.pop(key) for key in (*_ONLY_IN_LIGHTNING_CLI[1:], "trainer") if key in ours}
+    theirs = {key: ours.pop(key) for key in (*LIGHTNING_CLI_KEYS, "trainer") if key in ours}
     if (verbose := ours.get("verbose")) and verbose.value is True:  # The config of `test` has it.
         del ours["verbose"]
     for key in _OWN_KEYS.keys() & ours.keys():
@@ -98,7 +98,7 @@ def translate(layer: Node, base: Node, *, arguments_first: bool) -> Node:
 
 
 def require_classes(tree: Node) -> None:
-    """Any layer may name a section's class, so this waits until all are merged."""
+    """Refuse a section that has arguments and no class. Any layer may name the class, so call it after merging."""
     problems = Problems()
     for path, override in _NAMING_OVERRIDES.items():
         slot = tree.get(*path)
@@ -189,7 +189,7 @@ def _section(key: str, layer: Node, base: Node, arguments_first: bool) -> Node:
 
 
 def _is_our_section(key: str, layer: Node, base: Node) -> bool:
-    """Our form may stand beside LightningCLI's other keys."""
+    """Whether the section is in our form already, as it may be beside LightningCLI's other keys."""
     if key != "data":
         is_ours = _is_our_model if key == "model" else _is_our_slot
         return is_ours(layer.get(key)) and not base.get(key, "args", "name")
@@ -218,7 +218,7 @@ def _is_our_slot(slot: Node | None) -> bool:
 
 
 def _is_our_model(slot: Node | None) -> bool:
-    """A plugin's name is in lower case, where LightningCLI's is that of a class."""
+    """As `_is_our_slot`, or a component's name. That is in lower case, where LightningCLI would name a class."""
     if slot is None:
         return False
     name = slot.value["name"].value if slot.children().keys() == {"name", "args"} else slot.value

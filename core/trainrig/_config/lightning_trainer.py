@@ -113,7 +113,7 @@ def translate_trainer(section: Node, base: Node) -> Iterator[tuple[str, Node]]:
 
 
 def _fill_variables(node: Node) -> None:
-    """How a setting is translated depends on its value, as for `devices: "0,1"`."""
+    """Fill in `${env:NAME}` early, since a setting's translation depends on its value, as for `devices: "0,1"`."""
     if type(node.value) is str and "${env:" in node.value and "${config:" not in node.value:
         with contextlib.suppress(ConfigError):  # It is reported later, if no override takes its place.
             interpolate(node, Budget())

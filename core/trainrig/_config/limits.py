@@ -21,7 +21,7 @@ _FIX = "Keep data in files of its own."
 
 
 class PastLimit(ConfigError):
-    """No other way of reading the text is worth trying."""
+    """A config is too large. Readers that would try another parser, or gather more problems, stop at this."""
 
 
 @dataclass

@@ -49,7 +49,7 @@ def settings_of(value: object) -> dict[str, Any]:
 
 @contextmanager
 def changes_excused(values: Sequence[object]) -> Iterator[None]:
-    """What changes within the block is state and no setting, should these very objects be given to a run again."""
+    """Note which settings training changes in the block, so that a later run with these objects skips them."""
     before = [_Observation(value).settings() for value in values]
     try:
         yield
@@ -130,7 +130,7 @@ class _Observation:
                 self._visit(child, depth)
 
     def _note_sizes(self, label: str, own: dict[str, Any]) -> None:
-        """They stand for a data set's length, which only its own code could tell."""
+        """Note the sizes of a data set's lists and arrays, in place of its length, which would run its own code."""
         for name, value in own.items():
             size = len(value) if type(value) in (list, range) else _shape(value)
             if size and not name.startswith("_") and "cache" not in name:
@@ -199,7 +199,7 @@ def _shape(value: Any) -> list[int] | None:
 
 
 def _is(value: object, module: str, name: str) -> bool:
-    """No object is of a library that has not been imported, and checking a config must not import one."""
+    """`isinstance` that imports nothing. If the library is not imported yet, no object can be of its class."""
     return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
 
 
@@ -212,7 +212,7 @@ def _attributes(thing: object) -> dict[str, Any]:
 
 
 def _parts(own: dict[str, Any], name: str) -> list[Any]:
-    """A scripted module keeps its parts elsewhere."""
+    """A module's `_parameters` or `_modules`. A TorchScript module has no such dicts, and gives none."""
     return [each for each in own[name].values() if each is not None] if isinstance(own.get(name), dict) else []
 
 

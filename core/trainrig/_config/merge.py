@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trainrig._base.errors import listed
 from trainrig._config.read import Append, Patch, Reference
-from trainrig._config.tree import KeyPath, Live, Node, slot_kind
+from trainrig._config.tree import SLOT_LISTS, KeyPath, Live, Node, slot_kind, without_stage
 
 MISSING = "???"
 """OmegaConf's mark for a value that a later layer has to give."""
@@ -57,8 +57,8 @@ def merge(base: Node | None, over: Node, path: KeyPath = ()) -> Node:
 
 
 def appended(base: Node, over: Node, path: KeyPath) -> Node:
-    """A list that is appended adds its items, unless it goes into a list of lists."""
-    if isinstance(base.value, dict) and path[-1] in ("callbacks", "loggers", "schedulers"):  # Hydra's named entries.
+    """Apply `KEY+=ITEM`. An ITEM that is a list adds its items one by one, unless `base` is a list of lists."""
+    if isinstance(base.value, dict) and path[-1] in SLOT_LISTS:  # Hydra's named entries.
         base = replace(base, value=[entry for entry in base.value.values() if entry.value is not None])
     if not isinstance(base.value, list):
         raise over.origin.error(f"+= adds to a list, and this is none. Write {over.origin.key}=...")
@@ -73,8 +73,7 @@ def appended(base: Node, over: Node, path: KeyPath) -> Node:
 def stage_trees(tree: Node) -> list[Node]:
     """Each stage laid over the top level. A config without stages has one."""
     top = Node({key: node for key, node in tree.value.items() if key not in ("stages", "name")}, tree.origin)
-    listing = tree.get("stages")
-    stages = [stage for stage in listing.children().values() if isinstance(stage.value, dict)] if listing else []
+    stages = [stage for stage in tree.items_at("stages") if isinstance(stage.value, dict)]
     merged = []
     for index, stage in enumerate(stages):
         not_inherited = {"start_from"} if index else set()
@@ -86,7 +85,7 @@ def stage_trees(tree: Node) -> list[Node]:
 
 
 def is_data_section(path: KeyPath) -> bool:
-    return (path[2:] if path[:1] == ("stages",) else path) == ("data",)
+    return without_stage(path) == ("data",)
 
 
 def with_arguments(section: Node, own_keys: Set[str]) -> Node:

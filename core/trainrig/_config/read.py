@@ -14,7 +14,7 @@ from typing import Any
 from trainrig._base.errors import ConfigError, dotted
 from trainrig._config.limits import MAX_BYTES, MAX_DEPTH, Budget, check_bytes
 from trainrig._config.live import settings_of
-from trainrig._config.tree import KeyPath, Live, Node, Origin, slot_kind
+from trainrig._config.tree import KeyPath, Live, Node, Origin, key_parts, slot_kind
 from trainrig._config.yaml_reader import read_yaml, scalar
 from trainrig._folder.record import FILE, SPARE, record_if_any
 from trainrig._folder.storage import as_url
@@ -45,9 +45,9 @@ class Reference(str):
     """A value that is `${config:KEY}` and nothing else, or one that OmegaConf has to evaluate."""
 
     written_at: KeyPath | None = None
-    """Only for the latter, whose keys may be relative."""
+    """Set only for OmegaConf's, whose keys may be relative to this place."""
     layers: tuple[Node, ...] = ()
-    """What later layers have to merge over that key's value."""
+    """Later files and overrides for this key. They are merged over the reference's value once that is known."""
 
     @property
     def key(self) -> str:
@@ -103,7 +103,7 @@ def read_override(text: str) -> Node:
     if not match:
         raise ConfigError(f"{text!r} is no override. Write key.path=value, such as optimizer.args.lr=1e-3.")
     origin = Origin("override", Path.cwd(), key=match[1], is_override=True)
-    word, keys = match[3].strip(), re.findall(r"[^.\[\]]+", match[1])
+    word, keys = match[3].strip(), key_parts(match[1])
     check_bytes(origin, len(text))
     Budget().add_value(origin, len(keys))
     if word[:1] in ("{", '"', "'") or (word[:1] == "[" and (word[-1] == "]" or "]" not in word)):

@@ -10,7 +10,7 @@ from trainrig._base.errors import ConfigError, Problems
 from trainrig._base.secrets import VARIABLE
 from trainrig._config.limits import Budget
 from trainrig._config.read import is_run_folder
-from trainrig._config.tree import KeyPath, Node, Supplied, slot_kind
+from trainrig._config.tree import KeyPath, Node, Supplied, slot_kind, without_stage
 from trainrig._folder.storage import as_url, split_url
 from trainrig._registry.frozen import frozen
 from trainrig._registry.imports import file_of, is_installed
@@ -20,7 +20,7 @@ _TAKE_URLS = (("work_dir",), ("start_from",), ("start_from", "path"))
 
 
 def resolve(tree: Node, problems: Problems) -> None:
-    """Fill in `${...}` and make paths absolute, in place."""
+    """In place: fill in variables, make paths absolute, and add the folders of the user's modules to `python_path`."""
     budget = Budget()
     for path, node in tree.walk():
         # A plan may be made again from a plan's tree, and a variable's value is never read for further variables.
@@ -45,8 +45,8 @@ def resolve(tree: Node, problems: Problems) -> None:
     listing = tree.get("python_path") or Node([], tree.origin)
     if isinstance(listing.value, list):
         known = [item.value for item in listing.value]
-        recorded = [folder for folder in dict.fromkeys(folders) if not is_run_folder(folder)]
-        listing.value += [Node(str(folder), listing.origin) for folder in recorded if str(folder) not in known]
+        own = [folder for folder in dict.fromkeys(folders) if not is_run_folder(folder)]
+        listing.value += [Node(str(folder), listing.origin) for folder in own if str(folder) not in known]
         tree.value["python_path"] = listing
 
 
@@ -65,8 +65,7 @@ def references(tree: Node) -> Iterator[Node]:
 
 
 def imports_of(tree: Node) -> list[Node]:
-    listing = tree.get("imports")
-    return [node for node in listing.children().values() if isinstance(node.value, str)] if listing else []
+    return [node for node in tree.items_at("imports") if isinstance(node.value, str)]
 
 
 def _module_folders(node: Node, tree: Node) -> list[Path]:
@@ -74,8 +73,7 @@ def _module_folders(node: Node, tree: Node) -> list[Path]:
     top = re.split(r"[.:]", node.value)[0]
     if not top:
         return []
-    listing = tree.get("python_path")
-    named = [Path(str(item.value)) for item in listing.children().values()] if listing else []
+    named = [Path(str(item.value)) for item in tree.items_at("python_path")]
     found = []
     for folder in dict.fromkeys((node.origin.folder, *named, tree.origin.folder, Path.cwd())):
         is_module = frozen(folder / f"{top}.py").is_file() or frozen(folder / top / "__init__.py").is_file()
@@ -97,8 +95,8 @@ def _resolve_work_dir(tree: Node) -> None:
 
 
 def check_urls(tree: Node, registry: Registry, problems: Problems) -> bool:
-    """Whether there are any."""
-    nodes = [node for path, node in tree.walk() if (path[2:] if path[:1] == ("stages",) else path) in _TAKE_URLS]
+    """Report each URL that is malformed or that no plugin takes. Returns whether the config has any URL."""
+    nodes = [node for path, node in tree.walk() if without_stage(path) in _TAKE_URLS]
     urls = [(node, url) for node in nodes if isinstance(node.value, str) and (url := as_url(node.value))]
     for node, url in urls:
         try:
@@ -114,7 +112,7 @@ def _is_label(path: KeyPath) -> bool:
 
 
 def _is_path(path: KeyPath, value: str) -> bool:
-    match path[2:] if path[:1] == ("stages",) else path:
+    match without_stage(path):
         case ("plugins" | "python_path", int()):
             return True
         case ("start_from", "path"):
@@ -127,6 +125,8 @@ def _is_path(path: KeyPath, value: str) -> bool:
 
 
 def interpolate(node: Node, budget: Budget) -> None:
+    """Fill in `${env:NAME}` and `${config_dir}`, and note on the node which variables went into it."""
+
     def value_of(match: re.Match[str]) -> str:
         if match[1] is not None and match[1] not in os.environ:
             why = " The run has recorded only its name." if node.origin.is_recorded else ""

@@ -19,10 +19,13 @@ from trainrig._registry.component import Options
 T = TypeVar("T")
 
 DEFAULTS = "x-default-components"
-"""The top-level key under which the engine records them. It is no setting."""
+"""The top-level key under which a run records the plugins' default components. It is no setting."""
 DIGESTS = "x-variable-digests"
 """Likewise for the digests of the environment's values that a run does not record."""
 RECORDS = (DEFAULTS, DIGESTS)
+
+LIGHTNING_CLI_KEYS = ("seed_everything", "lr_scheduler", "ckpt_path", "weights_only")
+"""Top-level keys of LightningCLI's that are translated into ours."""
 
 PRECISIONS = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64": "64-true"}
 PRECISIONS |= {name: name for name in (*PRECISIONS.values(), "16-true", "bf16-true", "auto")}
@@ -65,6 +68,7 @@ def _epochs(value: int) -> int:
 
 
 def _moment(value: object) -> object:
+    """A scheduler's `begin` or `end`: a count of intervals, or a percentage of the stage."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     text = str(value).strip()

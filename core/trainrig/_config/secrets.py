@@ -20,7 +20,7 @@ from trainrig._base.secrets import (
     secrets_within,
 )
 from trainrig._config.schema import DIGESTS, RECORDS
-from trainrig._config.tree import KeyPath, Node, slot_kind
+from trainrig._config.tree import KeyPath, Node, slot_kind, without_stage
 
 _GROUPS = ("credentials", "secrets", "passwords", "api_keys")
 _ANY_VARIABLE = re.compile(r"\$\{[^{}]*\}|\$[A-Z_]+")
@@ -35,7 +35,7 @@ def remember_secrets(tree: Node) -> None:
 
 
 def secrets_passed_on(path: KeyPath, node: Node) -> tuple[str, ...]:
-    """What a copy of the value must hide. This is asked before the variables are filled in."""
+    """The secrets that a reference to this value takes along, with the values of variables not yet filled in."""
     return _with_values(secrets_at(path, node))
 
 
@@ -44,7 +44,7 @@ def _with_values(found: list[str]) -> tuple[str, ...]:
 
 
 def mark_secrets(tree: Node, unused: Node, layers: Sequence[Node]) -> None:
-    """In place: those that their own key does not give away.
+    """Mark, in place, the secrets that cannot be told by their own key, such as the item after `--password`.
 
     `unused` has the keys that are no settings, whose secrets may have reached `tree` through YAML anchors.
     `layers` still have the defaults of variables as they were written.
@@ -103,7 +103,11 @@ def placeholders(tree: Node, start: KeyPath = ()) -> dict[KeyPath, str]:
     for path, node in nodes.items():
         if isinstance(node.value, str) and _is_free_text(path) and pattern.search(node.value):
             hidden[path] = node
-    withheld = {path: _without(node) for path, node in nodes.items() if node.supplied.withheld and path not in hidden}
+    withheld = {
+        path: _with_names_of_withheld(node)
+        for path, node in nodes.items()
+        if node.supplied.withheld and path not in hidden
+    }
     written = {path: text for path, node in hidden.items() if (text := _as_written(node, pattern))}
     by_value: dict[object, str] = {}
     taken = {*_SHELL_VARIABLES, *(name for node in nodes.values() for name in node.supplied.variables)}
@@ -136,6 +140,7 @@ def key_of(path: KeyPath) -> str:
 
 
 def secrets_at(path: KeyPath, node: Node) -> list[str]:
+    """The texts to hide on account of one value: by its key, its contents, or the variables that went into it."""
     if not path or path[0] == DIGESTS or not isinstance(node.value, str | int | float):
         return []
     key = key_of(path)
@@ -151,7 +156,7 @@ def secrets_at(path: KeyPath, node: Node) -> list[str]:
     return found + list(node.supplied.secrets)
 
 
-def _without(node: Node) -> str:
+def _with_names_of_withheld(node: Node) -> str:
     """The value with `${env:NAME}` in the place of each withheld variable's."""
 
     def filled(kept: frozenset[str]) -> str:
@@ -175,7 +180,7 @@ def _as_written(node: Node, secrets: re.Pattern[str]) -> str | None:
 
 def _is_free_text(path: KeyPath) -> bool:
     """A weak password may be a word that also names the run, its folder or a component. Those stay readable."""
-    own = path[2:] if path[:1] == ("stages",) else path
+    own = without_stage(path)
     if len(own) < 2 or own[0] in ("python_path", "plugins", "imports", *RECORDS) or path[-1] in _TARGET_KEYS:
         return False
     return slot_kind(path[:-1]) is None

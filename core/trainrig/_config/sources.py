@@ -27,7 +27,7 @@ from trainrig._config.merge import MISSING, merge
 from trainrig._config.read import HYDRAS_OVERRIDE, OVERRIDE, Patch, read_file, read_mapping, read_override
 from trainrig._config.schema import RECORDS
 from trainrig._config.secrets import mark_secrets
-from trainrig._config.tree import Live, Node, Origin
+from trainrig._config.tree import SLOT_LISTS, Live, Node, Origin, key_parts
 from trainrig._registry.frozen import frozen, require_copies
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -41,29 +41,29 @@ _MOST_MERGES, _MOST_SUSPECTS, _MOST_SIBLINGS = 4, 20, 1000
 
 @dataclass(frozen=True)
 class Layers:
-    """What the sources held when they were read."""
+    """The files, mappings and overrides of a config, each read into a tree of its own and not yet merged."""
 
     origin: Origin
-    """That of the first config."""
+    """The first config's, where errors about the whole config are placed."""
     default_name: str
     configs: tuple[Node, ...]
     overrides: tuple[Node, ...]
 
     def under(self, overrides: Sequence[str]) -> "Layers":
-        return Layers(self.origin, self.default_name, self.configs, (*self.overrides, *_read_overrides(overrides)))
+        return replace(self, overrides=(*self.overrides, *_read_overrides(overrides)))
 
     def without(self, keys: Sequence[str]) -> "Layers":
         configs, overrides = ([layer.copy() for layer in each] for each in (self.configs, self.overrides))
         for layer, key in product((*configs, *overrides), keys):
-            _remove(layer, _parts(key))
-        return Layers(self.origin, self.default_name, tuple(configs), tuple(each for each in overrides if each.value))
+            _remove(layer, key_parts(key))
+        return replace(self, configs=tuple(configs), overrides=tuple(each for each in overrides if each.value))
 
 
 @dataclass(frozen=True)
 class Merged:
     tree: Node
     hints: list[str]
-    """About what is allowed, but is likely a mistake."""
+    """Notices about what is allowed but likely a mistake, such as a `${a.b}` that stays text."""
 
 
 def read_layers(sources: Sequence[Source]) -> Layers:
@@ -87,7 +87,7 @@ def read_layers(sources: Sequence[Source]) -> Layers:
 
 
 def merged(layers: Layers) -> Merged:
-    """The files and mappings in their order, then the overrides."""
+    """Merge the files and mappings in their order, then the overrides. Other tools' forms become ours."""
     _refuse_misspelt_x_keys(layers)
     dialect = _dialect(layers)
     configs, overrides = _copies(layers, dialect)
@@ -126,7 +126,7 @@ def is_override(source: Source) -> bool:
 
 
 def _merged_until_references_settle(layers: Layers, tree: Node, dialect: Dialect, is_lightning_cli: bool) -> Node:
-    """A reference merges as its value would, and that value is known only from a merge."""
+    """How a reference merges depends on its value, which only a merge gives. So merge again until nothing changes."""
     for _ in range(_MOST_MERGES):
         before, (configs, overrides) = _leaves(tree), _copies(layers, dialect)
         if not fill_before_merging([*configs, *overrides], tree.copy(), as_written([*configs, *overrides])):
@@ -147,21 +147,17 @@ def _dialect(layers: Layers) -> Dialect:
     return Dialect()
 
 
-def _parts(key: object) -> list[str]:
-    return re.findall(r"[^.\[\]]+", str(key))
-
-
 def _remove(node: Node, parts: list[str]) -> None:
-    """In place, with the mappings that held nothing else. A key may have dots in it."""
+    """Delete a key in place, and each mapping that this leaves empty. A key may have dots in it."""
     for key, child in list(node.value.items()) if isinstance(node.value, dict) else ():
-        if (own := _parts(key)) == parts[: len(own)] and (own == parts or child.children()):
+        if (own := key_parts(key)) == parts[: len(own)] and (own == parts or child.children()):
             _remove(child, parts[len(own) :])
             if own == parts or not child.children():
                 del node.value[key]
 
 
 def _require_values(tree: Node) -> None:
-    """In place. With a backslash before it, the mark is text."""
+    """Refuse each `???` that no layer has replaced. With a backslash before it, it becomes plain text, in place."""
     problems = Problems()
     for path, node in tree.walk():
         if path and isinstance(node.value, str) and not (node.origin.is_recorded or _is_ignored(path[0])):
@@ -209,20 +205,20 @@ def _laid_over_each_other(origin: Origin, files: list[Node], overrides: list[Nod
 
 
 def _refuse_misspelt_names(override: Node, base: Node) -> None:
-    """Where users choose the names, no schema tells a misspelt one. But it would leave the meant entry as it is."""
-    for section in ("callbacks", "loggers", "schedulers", "metrics", "data"):
+    """`metrics.acuracy=null` would remove nothing, and no schema can tell, since users choose those names."""
+    for section in (*SLOT_LISTS, "metrics", "data"):
         given, entries = override.get(section), base.get(section)
         if not (given and entries and isinstance(given.value, dict) and isinstance(entries.value, dict)):
             continue
         for name, node in given.value.items():
             is_named = section != "data" or (str(name).startswith("val_") and not entries.get("module"))
-            is_in_stage = any(stage.get(section, name) for stage in base.nearest("stages").children().values())
+            is_in_stage = any(stage.get(section, name) for stage in base.items_at("stages"))
             if is_named and node.value is None and name not in entries.value and not is_in_stage:
                 raise node.origin.error(f"there is no such entry to remove. {suggest(name, map(str, entries.value))}")
 
 
 def _refuse_misspelt_x_keys(layers: Layers) -> None:
-    """An override may bring a new `x-` key. One that nothing refers to, and is nearly a file's, was meant for that."""
+    """An override may add an `x-` key. If nothing refers to it and a file has a similar one, it is a typo."""
 
     def x_keys(among: Sequence[Node]) -> dict[str, Node]:
         sections = [(key, node) for layer in among for key, node in layer.children().items() if _is_ignored(key)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +17,16 @@ if TYPE_CHECKING:
 
 KeyPath = tuple[Any, ...]
 
+SLOT_LISTS = ("callbacks", "loggers", "schedulers")
+"""The keys that hold a list of slots. Where one is absent, the plugins' defaults are used."""
+
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a value was written."""
+
     source: str
+    """A file's path, or else `override` or `mapping`."""
     folder: Path
     """Where relative paths start."""
     line: int | None = None
@@ -80,7 +87,7 @@ class Supplied:
 
 
 class _Written(str):
-    """A node's text, which carries this along wherever the text is copied to."""
+    """A node's text with its `Supplied` attached, so that code which copies the text copies that too."""
 
     supplied: Supplied
 
@@ -125,6 +132,11 @@ class Node:
             node = child
         return node
 
+    def items_at(self, *path: Any) -> list[Node]:
+        """The items of the list at a path. Anything else there gives none, and is left for the check of types."""
+        node = self.get(*path)
+        return node.value if node and isinstance(node.value, list) else []
+
     def nearest(self, *path: Any) -> Node:
         """The deepest node along a path, for placing an error."""
         child = self.child(path[0]) if path else None
@@ -160,11 +172,24 @@ class Node:
         return path
 
 
+def key_parts(key: object) -> list[str]:
+    """`a.b[0]` gives `a`, `b` and `0`."""
+    return re.findall(r"[^.\[\]]+", str(key))
+
+
+def without_stage(path: KeyPath) -> KeyPath:
+    """The path as it would be at the top level, with no `stages[N]` in front."""
+    return path[2:] if path[:1] == ("stages",) else path
+
+
+def start_path(stage: Node) -> Node | None:
+    """The path in `start_from`, which is either a text or a mapping with `path`."""
+    return stage.get("start_from", "path") or stage.get("start_from")
+
+
 def slot_kind(path: KeyPath) -> str | None:
     """What the slot at a key path holds, or None if there is no slot."""
-    if path[:1] == ("stages",):
-        path = path[2:]
-    match path:
+    match without_stage(path):
         case ("model" | "loss" | "weight_by" | "sampler" | "optimizer" | "strategy" as kind,):
             return str(kind)
         case ("schedulers" | "loggers" | "callbacks" | "metrics" as section, _):

@@ -1,16 +1,16 @@
 """Validates a tree against a pydantic model, and words each error for the person who wrote the config."""
 
 from collections.abc import Collection, Iterator
-from types import UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Any, TypeVar, get_origin
 
 from pydantic import BaseModel, ValidationError
 
 from trainrig._base.errors import ConfigError, suggest
 from trainrig._base.secrets import hide_secrets, is_secret
-from trainrig._config.schema import ConfigKeys, DataKeys, SlotKeys, StageKeys
+from trainrig._config.schema import LIGHTNING_CLI_KEYS, ConfigKeys, DataKeys, SlotKeys, StageKeys
 from trainrig._config.tree import KeyPath, Node, is_split
 from trainrig._config.yaml_reader import scalar
+from trainrig._registry.usage import map_models, models_in
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -28,7 +28,6 @@ _SYNONYMS = {
 }
 _FOR_SCRIPTS = ("train", "test", "paths", "tags", "extras")
 """Hydra's templates have these, and they only look like keys of ours."""
-_NULL_IN_OTHER_TOOLS = ("seed_everything", "lr_scheduler", "ckpt_path", "weights_only")
 
 
 def validate(model: type[Model], node: Node, value: Any, sections: Collection[str] = ()) -> Model:
@@ -66,28 +65,28 @@ def _with_texts(value: Any, node: Node | None) -> Any:
     return node.value if node and isinstance(node.value, str) and type(value) in (int, float) else value
 
 
-def settings_of(node: Node, path: KeyPath = ()) -> Any:
-    """Plain data for the config's own models, in which null means the default."""
+def schema_data(node: Node, path: KeyPath = ()) -> Any:
+    """Plain data for the models in `schema.py`: without nulls, which mean the default, and without `data.val_*`."""
     if isinstance(node.value, list):
-        return [settings_of(child, (*path, index)) for index, child in enumerate(node.value)]
+        return [schema_data(child, (*path, index)) for index, child in enumerate(node.value)]
     if not isinstance(node.value, dict) or path[-1:] in (("args",), ("trainer",)):
         return node.plain()
     return {
-        key: settings_of(child, (*path, key))
+        key: schema_data(child, (*path, key))
         for key, child in node.value.items()
         if child.value is not None and not (path[-1:] == ("data",) and key != "val" and _is_val(key))
     }
 
 
 def unknown_nulls(model: type[BaseModel], node: Node, sections: Collection[str] = ()) -> Iterator[str]:
-    """`settings_of` drops these before the model sees them. An earlier release has recorded some, and those pass."""
+    """A problem for each unknown key that is null, which `schema_data` hides from the model. A run's own may pass."""
     for key, child in node.children().items():
         field = model.model_fields.get("val" if model is DataKeys and _is_val(key) else key)
         if field is None:
-            is_known = model is ConfigKeys and key in (*sections, *_NULL_IN_OTHER_TOOLS)
+            is_known = model is ConfigKeys and key in (*sections, *LIGHTNING_CLI_KEYS)
             if child.value is None and not (is_known or child.origin.is_recorded):
                 yield child.origin.problem(_unknown_key(str(key), model, sections))
-        elif inner := next(_models_in(field.annotation), None):
+        elif inner := next(iter(models_in(field.annotation)), None):
             for each in child.children().values() if get_origin(field.annotation) in (list, dict) else [child]:
                 if isinstance(each.value, dict):
                     yield from unknown_nulls(inner, each, sections)
@@ -95,22 +94,13 @@ def unknown_nulls(model: type[BaseModel], node: Node, sections: Collection[str] 
 
 def without_null_options(value: Any, annotation: Any) -> Any:
     """Null means the default for the fields of a model, at any depth. In a free mapping it is a value."""
-    if isinstance(value, dict) and _is_model(annotation):
-        types = {field.alias or name: field.annotation for name, field in annotation.model_fields.items()}
-        given = {key: item for key, item in value.items() if item is not None or key not in types}
+
+    def without_nulls(options: dict[str, Any], model: type[BaseModel]) -> dict[str, Any]:
+        types = {field.alias or name: field.annotation for name, field in model.model_fields.items()}
+        given = {key: item for key, item in options.items() if item is not None or key not in types}
         return {key: without_null_options(item, types.get(key)) for key, item in given.items()}
-    for inner in get_args(annotation):
-        if get_origin(annotation) in (Union, UnionType, Annotated):
-            value = without_null_options(value, inner)
-        elif isinstance(value, dict):
-            value = {key: without_null_options(item, inner) for key, item in value.items()}
-        elif isinstance(value, list):
-            value = [without_null_options(item, inner) for item in value]
-    return value
 
-
-def _is_model(annotation: Any) -> bool:
-    return isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel)
+    return map_models(value, annotation, without_nulls)
 
 
 def _is_val(key: object) -> bool:
@@ -176,12 +166,5 @@ def _unknown_key(key: str, model: type[BaseModel], sections: Collection[str]) ->
 def _model_at(model: type[BaseModel], location: KeyPath) -> type[BaseModel]:
     for key in location:
         if key in model.model_fields:
-            model = next(_models_in(model.model_fields[key].annotation), model)
+            model = next(iter(models_in(model.model_fields[key].annotation)), model)
     return model
-
-
-def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if _is_model(annotation):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _models_in(argument)

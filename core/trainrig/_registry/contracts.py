@@ -46,7 +46,7 @@ class RunInfo:
 
 
 def stand_in(run: RunInfo, purpose: Purpose, own_id: str | None = None) -> RunInfo:
-    """For work that keeps nothing. A plugin that files things by any of the three leaves a real run's alone."""
+    """The run under another name, version and id, so that a check or trial cannot touch a real run's logs."""
     own_id = own_id or uuid.uuid4().hex[:12]
     return replace(run, purpose=purpose, name=f"{purpose}-{run.name}", version=f"{purpose}-{own_id}", id=own_id)
 

@@ -49,15 +49,15 @@ class Plugin:
     status: Status = "ok"
     detail: str = ""
     hooks: dict[str, list[pluggy.HookImpl]] = field(default_factory=dict)
-    """Empty unless the plugin is sound."""
+    """Its implementations, by the hook's name. Empty if it failed to load."""
     records: dict[str, list[Any]] = field(default_factory=dict)
-    """What each of its hooks that list things gave, when it was called alone."""
+    """What its listing hooks, such as `trainrig_callbacks`, returned when they were called without other plugins."""
     other_names: list[str | None] = field(default_factory=list)
     """The names and distributions of further entry points that lead to it."""
 
     @property
     def names(self) -> set[str]:
-        """All that it answers to."""
+        """Each name by which a user may refer to it."""
         return {name for name in (self.name, self.distribution, *self.other_names) if name}
 
     @property
@@ -75,12 +75,12 @@ class Plugin:
 
     @property
     def others_hooks(self) -> list[str]:
-        """Those that it implements, and that a plugin has to define."""
+        """The hooks that it implements which are not the engine's, and so must come from `trainrig_hookspecs`."""
         return [hook for hook in self.hooks if hook not in _ALL_HOOKS]
 
     @property
     def events(self) -> list[str]:
-        """Those that it listens to."""
+        """The events of a run that it listens to."""
         return [event for event in hooks.EVENTS if event in self.hooks]
 
 
@@ -90,7 +90,7 @@ class _Incompatible(Exception):
 
 class _Checker(pluggy.PluginManager):
     def parse_hookimpl_opts(self, plugin: object, name: str) -> pluggy.HookimplOpts | None:
-        """pluggy's own look at each name of a module would take as long as the import."""
+        """Skip what is no function at once. pluggy would take as long over a module's names as its import does."""
         if inspect.ismodule(plugin) and not inspect.isroutine(vars(plugin).get(name)):
             return None
         return super().parse_hookimpl_opts(plugin, name)
@@ -103,12 +103,12 @@ def discover(local_files: Sequence[Path] = ()) -> list[Plugin]:
     by_functions: dict[frozenset[object], Plugin] = {}
     checker = _Checker("trainrig")
     checker.add_hookspecs(hooks)
-    with collection_paused(), _Stopwatch() as stopwatch:
+    with collection_paused(), _LoadTimer() as timer:
         for plugin, load, file in _candidates(local_files):
             if disabled & plugin.names:
                 plugin.status, plugin.detail = "disabled", f"named in {DISABLE}"
             elif plugin.status == "ok":
-                stopwatch.time(plugin, partial(_load, plugin, load, checker))
+                timer.time(plugin, partial(_load, plugin, load, checker))
             # A config may name an installed plugin's file, and a package's old name may import all from its new one.
             functions = frozenset(impl.function for impls in plugin.hooks.values() for impl in impls)
             if functions and (first := by_functions.setdefault(functions, plugin)) is not plugin:
@@ -162,7 +162,7 @@ def _import(point: Point) -> object:
     return EntryPoint(point.name, point.target, _GROUP).load()
 
 
-class _Stopwatch:
+class _LoadTimer:
     """Names a slow plugin while it is still loading, since it may never finish."""
 
     def __init__(self) -> None:
@@ -231,9 +231,8 @@ def _load(plugin: Plugin, load: Callable[[], object], checker: pluggy.PluginMana
     except PluginFailed as failure:
         plugin.hooks, plugin.records = {}, {}
         is_misfit = isinstance(failure.__cause__, _Incompatible)
-        plugin.status, plugin.detail = (
-            ("incompatible", str(failure.__cause__)) if is_misfit else ("broken", str(failure))
-        )
+        plugin.status = "incompatible" if is_misfit else "broken"
+        plugin.detail = str(failure.__cause__ if is_misfit else failure)
     else:
         if missing:
             plugin.status, plugin.detail = "unavailable", f"needs {', '.join(missing)}: install it with pip"
@@ -245,7 +244,7 @@ def _load(plugin: Plugin, load: Callable[[], object], checker: pluggy.PluginMana
 def _checked_alone(
     module: object, manager: pluggy.PluginManager
 ) -> tuple[dict[str, list[pluggy.HookImpl]], dict[str, list[Any]]]:
-    """`manager` has the specifications, and no other plugin."""
+    """Check a plugin's hooks, and call those that list things. `manager` has the specs, and no other plugin."""
     wanted = getattr(module, "API_VERSION", hooks.API_VERSION)
     if wanted != hooks.API_VERSION:
         raise _Incompatible(f"it has API_VERSION {wanted!r}, and this trainrig has {hooks.API_VERSION}")
@@ -277,7 +276,7 @@ def _checked_alone(
 
 
 def _refuse_if_never_heard(module: object, caller: pluggy.HookCaller, impl: pluggy.HookImpl) -> None:
-    """pluggy takes these, and its call would then fail or do nothing."""
+    """Refuse what pluggy would register and then fail to run, such as an async function or a generator."""
     hook, function, code = caller.name, impl.function, inspect.unwrap(impl.function).__code__
     if inspect.isclass(module) and inspect.isfunction(function) and code.co_varnames[:1] == ("self",):
         raise _Incompatible(

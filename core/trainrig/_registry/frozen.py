@@ -42,12 +42,13 @@ def is_copy(path: Path) -> bool:
 
 
 def live(path: Path) -> Path:
-    """What a copy stands for."""
+    """The original path of a frozen copy. Any other path is returned as it is."""
     root = frozen_root()
     return Path(root.anchor, path.relative_to(root)) if root and path.is_relative_to(root) else path
 
 
 def require_copies() -> None:
+    """In a submitted job, stop if the copies are gone, or if a file that was not copied has changed."""
     if (root := frozen_root()) and not (root / IMPORT_ROOTS).is_file():
         raise ConfigError(f"{VARIABLE} names {root}, and no frozen project is there. Submit the job again.")
     if root and (changed := _changed_files(root)):
@@ -58,7 +59,7 @@ def require_copies() -> None:
 
 
 def note_files(root: Path, files: Iterable[Path]) -> None:
-    """They are not copied, as they may be large or hold a secret. For that reason their digest is a slow one too."""
+    """Record a digest of files that are not copied. They may hold a secret, so the digest is salted and slow."""
     names = sorted({*map(str, files), *_noted(root).get("files", ())})
     salt = os.urandom(16).hex()
     noted = {"files": {name: _stamp(name) for name in names}, "salt": salt, "digest": _digest(names, salt)}

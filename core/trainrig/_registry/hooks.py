@@ -201,7 +201,7 @@ def checked_records(hook: str, records: list[Any]) -> list[Any]:
 
 
 def checked_answer(hook: str, answer: Any) -> Any:
-    """What the engine reads of an answer, made while the plugin can still be blamed for it."""
+    """Convert a hook's answer inside the plugin's guard, so that a malformed one is reported as its failure."""
     if hook == JOB_STATES and answer is not None:
         return {folder: str(state) for folder, state in answer.items()}
     return answer

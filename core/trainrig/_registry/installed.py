@@ -24,7 +24,7 @@ class Point(NamedTuple):
 
 
 def entry_points(group: str) -> list[Point]:
-    """By name. importlib's own function parses those of every package, and raises if one is damaged."""
+    """A group's entry points, sorted by name. importlib's function would raise if any package's are damaged."""
     copies: dict[str, list[IDistribution]] = {}
     for each in distributions():
         copies.setdefault(re.sub(r"[_.]+", "_", _name_of_folder(each).lower()), []).append(each)

@@ -74,7 +74,7 @@ def state_kept() -> Iterator[None]:
 
 @contextmanager
 def device_generator_kept(device: Device, index: int) -> Iterator[None]:
-    """It is set only if it has moved, since setting it also reseeds cuDNN's dropout."""
+    """Restore the device's generator, but only if the block drew from it: setting it reseeds cuDNN's dropout."""
     state = device.rng_state(index)
     try:
         yield

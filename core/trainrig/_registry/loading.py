@@ -29,7 +29,7 @@ _get_code, _open_code = SourceFileLoader.get_code, io.open_code
 
 @contextmanager
 def loading_from(locate: Locator) -> Iterator[None]:
-    """The innermost block that knows a file decides."""
+    """In the block, record and serve the files that `locate` knows. Where blocks nest, the innermost is asked first."""
     _locators.append(locate)
     _patch(_users_code, _open_users_code)
     try:
@@ -66,7 +66,7 @@ def _users_source(path: str) -> bytes | None:
 
 
 def edited_since_import(files: Collection[Path]) -> list[Path]:
-    """Those that were imported out of our sight, as in a notebook, and now hold other code than that."""
+    """The files that were imported outside `loading_from`, as in a notebook, and have been edited since."""
     import psutil
 
     began, edited = psutil.Process().create_time(), []
@@ -80,7 +80,7 @@ def edited_since_import(files: Collection[Path]) -> list[Path]:
 
 
 def _is_as_on_disk(names: dict[str, Any], file: str) -> bool:
-    """Its functions tell, and the bytecode that its import has written."""
+    """Whether the module's functions, and its cached bytecode, are what the file compiles to now."""
     try:
         now = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
     except SyntaxError:

@@ -21,7 +21,7 @@ IMPORTED_FIRST = (
 
 
 def serve_one_lightning() -> None:
-    """A package that is already imported is left whole, because half of each copy would work for nobody."""
+    """Install the finder. A package that is imported already is left alone, since mixing the two copies breaks both."""
     served = {old: new for old, new in _NEW_NAMES.items() if old not in sys.modules}
     if (old := sys.modules.get("pytorch_lightning")) and "lightning" not in sys.modules:
         from importlib_metadata import version

@@ -30,7 +30,7 @@ class Entry:
 
     @property
     def kept_defaults(self) -> dict[str, Any]:
-        """Those that the run began with."""
+        """The defaults that its options had when the run began."""
         return under_todays_names(self.earlier[0].defaults, self.component.options) if self.earlier else {}
 
     @property
@@ -97,13 +97,13 @@ class Registry:
                 self._entries[index] = replace(entry, component=component)
 
     def best_defaults(self, kind: str, wanted: Callable[[Component], object] = bool) -> list[Entry]:
-        """Where one is needed: the run's own wins, and a plugin's wins over the core's. More than one is a clash."""
+        """The defaults of a kind: the run's own, or else the plugins', or else the core's. More than one is a clash."""
         found = [each for each in self.usable(kind) if each.component.default and wanted(each.component)]
         found = [each for each in found if each.earlier is not None] or found
         return [each for each in found if each.plugin.name != CORE] or found
 
     def keep(self, entry: Entry) -> None:
-        """Put it in the place of the entry of its name, or add it."""
+        """Replace the entry that has the same kind, plugin and name, or add this one."""
         places = [(each.kind, each.full_name, each.plugin.distribution) for each in (*self._entries, entry)]
         index = places.index(places[-1])
         self._entries[index : index + 1] = [entry]
@@ -176,7 +176,7 @@ class Registry:
         return None
 
     def suspects(self) -> list[str]:
-        """A sentence for each plugin of which we cannot know what it gives."""
+        """For an unknown name: a sentence for each plugin that failed to load, and so might have given it."""
         return [f"The plugin {each.name} may give it, but is {each.status}: {each.detail}" for each in self._unloaded()]
 
     def names(self, kind: str | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import PurePath
@@ -40,7 +40,7 @@ class Usage(BaseModel):
     """Whether the config has written it as `plugin/name`."""
     class_name: str | None = None
     state_key: str | None = None
-    """These two are what the run's checkpoints know the built object by."""
+    """With `class_name`, the key under which the run's checkpoints have the built object's state."""
 
     @property
     def source(self) -> str:
@@ -48,13 +48,14 @@ class Usage(BaseModel):
 
 
 def option_names(name: str, field: FieldInfo) -> list[str]:
-    """All that an option answers to. A config can always use the first."""
+    """An option's aliases, and then its field's name. A config can always use the first."""
     alias = field.validation_alias
     choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
     return [*(each for each in choices if isinstance(each, str)), name]
 
 
 def under_todays_names(values: Mapping[str, Any], model: type[BaseModel] | None) -> dict[str, Any]:
+    """The values, with each key that is an alias of an option renamed to that option's field."""
     fields = model.model_fields.items() if model else ()
     names = {old + dot: name + dot for name, field in fields for old in option_names(name, field) for dot in ("", ".")}
     return {names.get(key, key): value for key, value in values.items()}
@@ -82,7 +83,7 @@ def as_data(value: Any, key: object = None) -> Any:
 
 
 def defaults_of(model: type[BaseModel], above: tuple[type, ...] = ()) -> dict[str, Any]:
-    """A text from a `default_factory` is left out, since it mostly comes from the machine or its environment."""
+    """The defaults that a run records. Not a text from a `default_factory`, which mostly comes from the machine."""
     found: dict[str, Any] = {}
     for name, field in model.model_fields.items():
         if not field.is_required() and not getattr(field, "default_factory_takes_validated_data", False):
@@ -90,7 +91,7 @@ def defaults_of(model: type[BaseModel], above: tuple[type, ...] = ()) -> dict[st
                 default = as_data(field.get_default(call_default_factory=True), name)
                 if not (field.default_factory and _has_text(default)):
                     found[name] = default
-        inner = set(_models_in(field.annotation))
+        inner = set(models_in(field.annotation))
         if len(inner) == 1 and inner.isdisjoint((*above, model)):
             found[f"{name}."] = defaults_of(inner.pop(), (*above, model))
     return found
@@ -98,31 +99,38 @@ def defaults_of(model: type[BaseModel], above: tuple[type, ...] = ()) -> dict[st
 
 def with_defaults(given: Any, annotation: Any, kept: Mapping[str, Any]) -> Any:
     """What a config gives, with the `kept` defaults spelt out wherever the plugin has others now."""
-    if not kept:
-        return given
-    if isinstance(given, dict) and _models_in(annotation) == [annotation]:
-        result, now, kept = dict(given), defaults_of(annotation), under_todays_names(kept, annotation)
-        for name, field in annotation.model_fields.items():
+
+    def spelt_out(options: dict[str, Any], model: type[BaseModel]) -> dict[str, Any]:
+        result, now, before = dict(options), defaults_of(model), under_todays_names(kept, model)
+        for name, field in model.model_fields.items():
             names = option_names(name, field)
-            if key := next((each for each in names if each in given), None):
-                result[key] = with_defaults(given[key], field.annotation, kept.get(f"{name}.", {}))
-            elif name in kept and (name not in now or now[name] != kept[name]):
-                result[names[0]] = kept[name]
+            if key := next((each for each in names if each in options), None):
+                result[key] = with_defaults(options[key], field.annotation, before.get(f"{name}.", {}))
+            elif name in before and (name not in now or now[name] != before[name]):
+                result[names[0]] = before[name]
         return result
+
+    return map_models(given, annotation, spelt_out) if kept else given
+
+
+def map_models(value: Any, annotation: Any, change: Callable[[dict[str, Any], type[BaseModel]], Any]) -> Any:
+    """Apply `change` to each outermost mapping in `value` that the annotation types as a pydantic model."""
+    if isinstance(value, dict) and models_in(annotation) == [annotation]:
+        return change(value, annotation)
     for inner in get_args(annotation):
         if get_origin(annotation) in (Union, UnionType, Annotated):
-            given = with_defaults(given, inner, kept)
-        elif isinstance(given, dict):
-            given = {key: with_defaults(item, inner, kept) for key, item in given.items()}
-        elif isinstance(given, list):
-            given = [with_defaults(item, inner, kept) for item in given]
-    return given
+            value = map_models(value, inner, change)
+        elif isinstance(value, dict):
+            value = {key: map_models(item, inner, change) for key, item in value.items()}
+        elif isinstance(value, list):
+            value = [map_models(item, inner, change) for item in value]
+    return value
 
 
-def _models_in(annotation: Any) -> list[type[BaseModel]]:
+def models_in(annotation: Any) -> list[type[BaseModel]]:
     if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
         return [annotation]
-    return [model for argument in get_args(annotation) for model in _models_in(argument)]
+    return [model for argument in get_args(annotation) for model in models_in(argument)]
 
 
 def _has_text(data: Any) -> bool:

@@ -19,7 +19,7 @@ from trainrig._registry.imports import load, load_module
 from trainrig._registry.kinds import kind_for_slot
 from trainrig._registry.registry import Registry
 
-# Each public module, and the file that lists its names. The light check reads those files, as it may not import them.
+# Each public module, and the file that lists its names. We parse those files, since a check may not import torch.
 _LIBRARY_MODULES = {
     "torch.optim": "optim/__init__.py",
     "torch.optim.lr_scheduler": "optim/lr_scheduler.py",

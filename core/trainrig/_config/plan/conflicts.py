@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trainrig._base.errors import suggest
 from trainrig._config.lightning_trainer import OUR_KEYS, REFUSED, is_default
-from trainrig._config.tree import Node, is_split
+from trainrig._config.tree import Node, is_split, start_path
 from trainrig._registry.registry import Registry
 
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda", "mps", "xpu")
@@ -63,18 +63,18 @@ def _within(stage: Node) -> Iterator[str]:
             yield whole.origin.problem(f"should be a multiple of data.batch_size, which is {size}, such as {nearest}.")
     if loss_metric := stage.get("metrics", "loss"):
         yield loss_metric.origin.problem("val/loss is the loss itself. Give this metric another name.")
-    trainer, schedulers = stage.get("trainer"), stage.get("schedulers")
+    trainer = stage.get("trainer")
     for key, node in (trainer.children() if trainer else {}).items():
         if key in _INSTEAD and node.value is not None and not (key in REFUSED and is_default(key, node)):
             yield node.origin.problem(f"the engine sets this argument. Use {_INSTEAD[key]}.")
-    for scheduler in (schedulers.children() if schedulers else {}).values():
+    for scheduler in stage.items_at("schedulers"):
         begin, end = scheduler.get("begin"), scheduler.get("end")
         if begin and end and type(begin.value) is type(end.value) is int and end.value <= begin.value:
             yield end.origin.problem(f"should be greater than begin, which is {begin.value}.")
 
 
 def _handover(before: Node | None, stage: Node) -> Iterator[str]:
-    start = stage.get("start_from", "path") or stage.get("start_from")
+    start = start_path(stage)
     keep = stage.get("keep_optimizer")
     is_file = start is not None and start.value not in ("last", "best")
     if start and not is_file and before is None:

@@ -52,6 +52,7 @@ def _is_new_default(kind: str, item: Node, registry: Registry) -> bool:
 
 
 def apply_recorded_defaults(tree: Node, stages: list[Node], registry: Registry, problems: Problems) -> None:
+    """Make the defaults that a run's config has recorded the registry's, in place of those installed now."""
     node = tree.get(DEFAULTS)
     if node is None:
         return

@@ -9,6 +9,7 @@ from trainrig._registry.usage import Usage
 
 
 def keep_components(registry: Registry, run: RunRecord) -> None:
+    """Change the registry, so that the run's names, defaults and options win over those of today's plugins."""
     if not run.components:
         return _keep_plugins(registry, run)
     for usage in run.components:

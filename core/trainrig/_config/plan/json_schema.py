@@ -9,8 +9,8 @@ from trainrig._base.terminal import notice
 from trainrig._config.plan.sections import sections_by_name
 from trainrig._config.plan.slots import COUNTS
 from trainrig._config.presets import presets_of
-from trainrig._config.schema import ConfigKeys
-from trainrig._config.tree import slot_kind
+from trainrig._config.schema import LIGHTNING_CLI_KEYS, ConfigKeys
+from trainrig._config.tree import SLOT_LISTS, slot_kind
 from trainrig._registry.component import Options
 from trainrig._registry.hooks import CHECK_CONFIG
 from trainrig._registry.isolation import PluginFailed, isolated
@@ -20,7 +20,6 @@ from trainrig._registry.usage import option_names
 
 _IMPORT_PATH = {"type": "string", "pattern": "[.:]|^[A-Z]"}  # Or a bare class name.
 _WITH_TARGET = {"type": "object", "properties": {"_target_": _IMPORT_PATH}, "required": ["_target_"]}
-_LIGHTNING_CLI_KEYS = ("seed_everything", "lr_scheduler", "ckpt_path", "weights_only", "fit")
 _SLOT_MODELS = ("#/$defs/SlotKeys", "#/$defs/SchedulerKeys", "#/$defs/OptimizerKeys")
 
 
@@ -52,14 +51,14 @@ def json_schema(registry: Registry) -> dict[str, Any]:
         "^(class_path|init_args|dict_kwargs)$": {},
     }
     schema["properties"]["data"]["anyOf"].append(_WITH_TARGET)
-    for key in ("callbacks", "loggers", "schedulers"):
+    for key in SLOT_LISTS:
         named_entries = {"type": "object", "additionalProperties": {"anyOf": [_WITH_TARGET, {"type": "null"}]}}
         schema["properties"][key]["anyOf"].append(named_entries)
     del schema["required"]  # A file may be one of several that merge.
     return schema | {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "trainrig config",
-        "patternProperties": {r"^(x-|\$schema$)": {}, f"^({'|'.join(_LIGHTNING_CLI_KEYS)})$": {}},
+        "patternProperties": {r"^(x-|\$schema$)": {}, f"^({'|'.join(LIGHTNING_CLI_KEYS)}|fit)$": {}},
     }
 
 

@@ -1,4 +1,4 @@
-"""What a run is to do, once its config has passed the light check."""
+"""What a run is to do, once its config has passed the checks that need no torch."""
 
 from __future__ import annotations
 
@@ -95,9 +95,9 @@ class Plan:
     loggers: tuple[Slot, ...]
     stages: tuple[StagePlan, ...]
     unless_resumed: ConfigError | None = None
-    """Why the config can only go on with a run that exists, such as a name that two plugins have given since."""
+    """To raise if the plan is used for a new run: for example, two plugins now give a name that the old run knows."""
     objections: tuple[str, ...] = ()
-    """Those of the plugins' `trainrig_check_config`. A run that had earned them before may still be resumed."""
+    """Refusals from the plugins' `trainrig_check_config`. A run whose own config gets them too may still resume."""
 
     def error(self, message: str, *path: Any) -> ConfigError:
         return self.tree.nearest(*path).origin.error(message)
@@ -110,12 +110,10 @@ class Plan:
         return local_path(self.keys.work_dir)
 
     def slots(self) -> Iterator[Slot]:
-        yield from filter(None, (self.model, self.strategy, *self.loggers))
-        for stage in self.stages:
-            yield from stage.slots()
+        return (slot for *_, slot in self.placed_slots())
 
     def placed_slots(self) -> list[tuple[str | None, str, Slot]]:
-        """Each with its stage, unless it is the whole run's, and its key."""
+        """`(stage, key, slot)` for every slot. The stage is None for the model, the strategy and the loggers."""
         whole = [("model", self.model), ("strategy", self.strategy), *(("loggers", each) for each in self.loggers)]
         of_stages = [(stage.name, key, slot) for stage in self.stages for key, slot in stage.keyed_slots()]
         return [*((None, key, slot) for key, slot in whole if slot), *of_stages]

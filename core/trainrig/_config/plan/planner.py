@@ -25,7 +25,7 @@ from trainrig._config.schema import RECORDS, ConfigKeys, SchedulerKeys, SlotKeys
 from trainrig._config.secrets import remember_secrets, secrets_in_names
 from trainrig._config.sources import Layers, merged
 from trainrig._config.tree import Node, is_split, slot_kind
-from trainrig._config.validate import settings_of, unknown_nulls, validate
+from trainrig._config.validate import schema_data, unknown_nulls, validate
 from trainrig._folder.storage import open_urls_with
 from trainrig._registry.frozen import frozen
 from trainrig._registry.imports import file_of, import_root, project
@@ -35,6 +35,7 @@ from trainrig._registry.registry import Registry
 def plan_of(
     layers: Layers, like: Registry | None = None, make: Callable[[Node, Registry | None], Plan] | None = None
 ) -> Plan:
+    """Merge the layers, and plan them with `make` or `make_plan`. Hints join its error, or are shown as notices."""
     config = merged(layers)
     try:
         plan = (make or make_plan)(config.tree, like)
@@ -47,6 +48,7 @@ def plan_of(
 
 
 def make_plan(tree: Node, like: Registry | None = None) -> Plan:
+    """Resolve and check a merged config, with no target imported. `like` lends its plugins, which saves time."""
     tree, problems = tree.copy(), Problems()
     resolve(tree, problems)
     withhold_variables(tree)
@@ -59,10 +61,10 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
     elif strategy:
         read_ddp_alias(strategy)
 
-    plugins = _existing(_items(tree, "plugins"), problems)
+    plugins = _existing(tree.items_at("plugins"), problems)
     files = _existing([node for node in references(tree) if file_of(node.value)], problems)
     files += _imported_files(tree, problems)
-    folders = [frozen(Path(node.value)) for node in _items(tree, "python_path") if isinstance(node.value, str)]
+    folders = [frozen(Path(node.value)) for node in tree.items_at("python_path") if isinstance(node.value, str)]
     roots = tuple(dict.fromkeys([*map(import_root, files + plugins), *folders]))
     with project(roots):
         registry = Registry(plugins, like)
@@ -70,14 +72,14 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
         if plugin.distribution is None and plugin.status in ("broken", "incompatible"):
             place = tree.nearest("plugins").origin
             problems.add(place.problem(f"{plugin.name} is {plugin.status}: {plugin.detail}"))
-    for problem in unmet_requirements(_items(tree, "required_plugins"), registry):
+    for problem in unmet_requirements(tree.items_at("required_plugins"), registry):
         problems.add(problem)
     if tree.origin.run:
         keep_components(registry, tree.origin.run)
     append_to_defaults(tree, registry)
     sections = sections_by_name(registry)
     with problems.gathering():
-        own = {key: value for key, value in settings_of(tree).items() if key not in sections and key not in RECORDS}
+        own = {key: value for key, value in schema_data(tree).items() if key not in sections and key not in RECORDS}
         keys = validate(ConfigKeys, tree, own, sections)
     nulls = list(unknown_nulls(ConfigKeys, tree, sections))
     check_sections(tree, registry, problems)
@@ -106,11 +108,6 @@ def make_plan(tree: Node, like: Registry | None = None) -> Plan:
     if has_urls:
         open_urls_with(registry, sections_in(tree.plain()))
     return Plan(keys, tree, registry, roots, model, strategy_slot, loggers, plans)
-
-
-def _items(tree: Node, key: str) -> list[Node]:
-    listing = tree.get(key)
-    return listing.value if listing and isinstance(listing.value, list) else []
 
 
 def _existing(nodes: list[Node], problems: Problems) -> list[Path]:
@@ -155,14 +152,14 @@ class _Slots:
         if node is not None and kind is not None:
             with self._problems.gathering():
                 if path[0] == "data" and str(path[1]).startswith("val_"):
-                    validate(SlotKeys, node, settings_of(node))
+                    validate(SlotKeys, node, schema_data(node))
                 return read_slot(kind, node, self._registry)
         return None
 
     def several(self, section: str) -> tuple[Slot, ...]:
         if self.tree.get(section) is None:
             return self.defaults(section.removesuffix("s"))
-        return tuple(filter(None, (self.one(section, i) for i in range(len(_items(self.tree, section))))))
+        return tuple(filter(None, (self.one(section, i) for i in range(len(self.tree.items_at(section))))))
 
     def defaults(self, kind: str) -> tuple[Slot, ...]:
         found = []
@@ -182,8 +179,8 @@ class _Slots:
                 self.one(*path)
 
     def stage_plan(self, index: int, whole: list[Slot], alone: bool) -> StagePlan:
-        """`whole` has the slots of the whole run, whose components may bring callbacks."""
-        own = {key: value for key, value in settings_of(self.tree).items() if key in StageKeys.model_fields}
+        """`whole` has the run's own slots, which may bring callbacks. `alone` means that the config has no `stages`."""
+        own = {key: value for key, value in schema_data(self.tree).items() if key in StageKeys.model_fields}
         keys = validate(StageKeys, self.tree, own)
         data = self.tree.get("data")
         splits = {key: self.one("data", key) for key in (data.children() if data else ()) if is_split(key)}

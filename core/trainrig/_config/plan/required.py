@@ -11,11 +11,11 @@ from trainrig._registry.registry import Registry
 
 def unmet_requirements(listing: list[Node], registry: Registry) -> Iterator[str]:
     for node in listing:
-        if isinstance(node.value, str) and (problem := unmet(node.value, registry)):
+        if isinstance(node.value, str) and (problem := _unmet(node.value, registry)):
             yield node.origin.problem(problem)
 
 
-def unmet(requirement: str, registry: Registry) -> str | None:
+def _unmet(requirement: str, registry: Registry) -> str | None:
     from packaging.specifiers import InvalidSpecifier, SpecifierSet
     from packaging.version import InvalidVersion
 

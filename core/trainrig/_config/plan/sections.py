@@ -20,7 +20,7 @@ def is_reserved(name: str) -> bool:
 
 
 def sections_by_name(registry: Registry) -> dict[str, list[Given[Section]]]:
-    """Several under one name clash. One that has the name of a key of ours is left out."""
+    """The plugins that give each section; more than one is a clash. Names of the engine's own keys are left out."""
     found: dict[str, list[Given[Section]]] = {}
     for given in registry.sections:
         if not is_reserved(given.record.name):

@@ -33,6 +33,8 @@ COUNTS = ("samples", "tokens", "next_tokens")
 
 @dataclass(frozen=True)
 class Slot:
+    """One thing that the config asks for, such as the model or a callback: its target and its checked arguments."""
+
     kind: str
     name: str
     target: Any
@@ -76,7 +78,7 @@ class Slot:
         return found
 
     def same_usage(self) -> Usage | None:
-        """Where the run has had this component with these options."""
+        """The earlier run's record of this component with these same options, if it has one."""
         if not (self.entry and self.entry.earlier):
             return None
         now = self.entry.kept_defaults | self.recorded_options()
@@ -130,7 +132,7 @@ def read_slot(kind: str, node: Node, registry: Registry) -> Slot:
 def the_default(
     kind: str, registry: Registry, origin: Origin, wanted: Callable[[Component], object] = bool
 ) -> Entry | None:
-    """For a kind of which a run takes one."""
+    """The default of a kind that a run has only one of, such as the sampler. Two defaults are an error."""
     found = registry.best_defaults(kind, wanted)
     if len(found) > 1:
         choices = " or ".join(f"{kind}={registry.unique_name(each)}" for each in found)
@@ -145,7 +147,7 @@ def default_optimizer(registry: Registry, origin: Origin, args: Node | None = No
 
 
 def brought_callbacks(slots: Sequence[Slot], registry: Registry) -> list[Slot]:
-    """Those that the slots' components cannot work without, and that are not among the slots."""
+    """The callbacks that the slots' components declare in `Component.callbacks`, and that the slots lack."""
     present = list(slots)
     for slot in present:  # It grows, since a callback may bring others.
         for name in slot.entry.component.callbacks if slot.entry else ():

@@ -12,7 +12,7 @@ _NAMES_A_PATH = re.compile(r"(.*_)?(dir|dirpath|directory|folder|path|root)")
 
 
 def unfilled_paths(tree: Node) -> Iterator[str]:
-    """Those that the light check can tell: the run folder's parts, and arguments that are named like paths."""
+    """Checks what is plainly a path: the parts of the run's folder, and arguments that are named like paths."""
     for path, node in tree.walk():
         if path in (("work_dir",), ("name",), ("version",)):
             problem = unfilled(node)

@@ -28,9 +28,9 @@ from trainrig._registry.registry import Registry
 def plan_to_train(
     layers: Layers, like: Registry | None = None, shown: Callable[[Plan], dict[str, Any]] = Plan.document
 ) -> Plan:
-    """A config that is refused for a new run may still resume an old one, and it is not yet known which is meant.
+    """A plan for either a new run or a resume. Pass it through `as_trained` once it is known which.
 
-    So the plan must go through `as_trained`. `shown` gives the config as plugins see it.
+    A config that a new run may not have can still resume an old one. `shown` gives the config as plugins see it.
     """
 
     def make(tree: Node, like: Registry | None) -> Plan:
@@ -55,11 +55,12 @@ def plan_to_train(
 
 
 def of_run(tree: Node, record: RunRecord | None) -> Node:
+    """The tree with a run's record on its root, which makes `make_plan` keep that run's components."""
     return Node(tree.value, replace(tree.origin, run=record))
 
 
 def as_trained(plan: Plan, resumed: Path | None, parent: Path | None = None) -> Plan:
-    """For the run that is resumed, for a branch of `parent`, or else for a new run."""
+    """The plan with the components and defaults of the `resumed` run or a branch's `parent`. With neither, as it is."""
     _refuse_objections(plan, resumed)
     for objection in plan.objections:
         notice(f"A new run would be refused, and this one goes on as it began. {objection}")

@@ -23,7 +23,7 @@ from trainrig._config.runs.same_slots import is_same_slot
 from trainrig._config.schema import DEFAULTS, DIGESTS, RECORDS, ConfigKeys, StageKeys, sections_in
 from trainrig._config.secrets import key_of, placeholders, secrets_at
 from trainrig._config.tree import KeyPath, Node, slot_kind
-from trainrig._config.validate import settings_of
+from trainrig._config.validate import schema_data
 from trainrig._folder.record import RunRecord
 from trainrig._folder.storage import address_of
 from trainrig._registry.component import KEEP_VARIABLES
@@ -118,8 +118,7 @@ def has_callback(
         slot = {"name": slot_name, "args": slot_args or None}
         return {key: _comparable(value, config) for key, value in flattened(slot).items() if value is not None}
 
-    listing = _stage_tree(_with_unobserved_settings(old, new), stage).get("callbacks")
-    slots = listing.plain() if listing else []
+    slots = [each.plain() for each in _stage_tree(_with_unobserved_settings(old, new), stage).items_at("callbacks")]
     if any(is_same_slot("callback", each, {"name": name, "args": args}, registry) for each in slots):
         return True
     return settings(name, args, new) in [
@@ -132,7 +131,7 @@ def _stage_tree(config: Mapping[str, Any], index: int) -> Node:
 
 
 def _respelled(old: Mapping[str, Any], new: Mapping[str, Any], stage: int, registry: Registry) -> Iterator[str]:
-    """How the keys start that name a component and give its options, where both configs mean the same by them."""
+    """The key prefixes of the slots that both configs mean alike, as after a rename or with a default spelt out."""
     before = _stage_tree(old, stage)
     for path, node in _stage_tree(new, stage).walk():
         kind, was = slot_kind(path), before.get(*path)
@@ -141,7 +140,7 @@ def _respelled(old: Mapping[str, Any], new: Mapping[str, Any], stage: int, regis
 
 
 def _reconciled(old: Mapping[str, Any], new: Mapping[str, Any], tree: Node) -> tuple[Mapping[str, Any], list[Change]]:
-    """`old` with the secrets and the environment's paths as `new` has them, and the paths that have moved."""
+    """A copy of `old` in which renewed secrets and moved paths have `new`'s values, and a change for each move."""
     result, moved, hidden = copy.deepcopy(old), [], placeholders(tree)
     digests = old[DIGESTS] if isinstance(old.get(DIGESTS), Mapping) else {}
     for path, node in tree.walk():
@@ -161,7 +160,7 @@ def _reconciled(old: Mapping[str, Any], new: Mapping[str, Any], tree: Node) -> t
 
 
 def _with_unobserved_settings(old: Any, new: Any) -> Any:
-    """`old` with the live objects' settings that only one side has as `new` has them, since those prove no change."""
+    """A copy of `old` in which live objects differ from `new`'s only in settings that both sides have observed."""
     if isinstance(old, list) and isinstance(new, list):
         return [*map(_with_unobserved_settings, old, new), *old[len(new) :]]
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
@@ -218,7 +217,7 @@ def _stages(config: Mapping[str, Any], with_defaults: Set[str]) -> list[dict[str
     stages, sections = [], sections_in(config)
     ours = {key: value for key, value in config.items() if key not in sections and key not in RECORDS}
     for index, tree in enumerate(stage_trees(merge(None, read_mapping(ours, is_recorded=True)))):
-        written = settings_of(tree)
+        written = schema_data(tree)
         own = {key: written.pop(key) for key in ("name", "keep_optimizer") if key in written}
         own = StageKeys.model_validate(
             {"name": f"stage{index + 1}" if config.get("stages") else "main"} | own

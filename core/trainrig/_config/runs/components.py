@@ -32,14 +32,14 @@ def note_components(plan: Plan, record: RunRecord, slots: Sequence[Placed]) -> N
 
 
 def usages(plan: Plan, record: RunRecord, slots: Sequence[Placed]) -> list[Usage]:
-    """The targets must be importable. The classes of the objects that have been built are noted too."""
+    """An entry for run.json for each slot. It imports the targets that have no `Options`, to read their defaults."""
     run = plan.tree.origin.run
     has_trained = run is not None and (run.id in record.ids or (record.parent and record.parent.id == run.id))
     return [_usage(*each, run if has_trained else None) for each in slots]
 
 
 def differences(record: RunRecord, registry: Registry, slots: Sequence[Placed] | None = None) -> list[str]:
-    """For a registry that has kept the run's components: all of them, or those of `slots`."""
+    """A line for each way in which the run's plugins, or those of `slots`, differ now. Call `keep_components` first."""
     entries = registry.entries() if slots is None else [slot.entry for *_, slot in slots if slot.entry]
     entries += [each for each in registry.best_defaults("optimizer") if each.earlier]  # No slot has to name it.
     lines, upgraded = [], set()
@@ -83,7 +83,7 @@ def _of_component(entry: Entry, usage: Usage) -> Iterator[str]:
 
 
 def _other_values(slot: Slot, entry: Entry, earlier: Sequence[Usage]) -> list[str]:
-    """A new validator can make another value of the same config, which no default that is kept prevents."""
+    """Name the options that now have other values from the same config, as a changed validator can give."""
     now = slot.recorded_options()
     befores = [under_todays_names(usage.options, entry.component.options) for usage in earlier]
     changes = [[f"{k}: {x!r} -> {now[k]!r}" for k, x in before.items() if now.get(k, x) != x] for before in befores]
@@ -123,7 +123,7 @@ def _defaults_in_signature(slot: Slot) -> dict[str, Any]:
 
 
 def _checksums(plugin: Plugin) -> dict[str, str]:
-    """Of its package, and of the modules beside that in which its targets are. A config's own plugin is in source/."""
+    """Of an installed plugin's Python files and its targets' modules. A config's own plugin is in source/ instead."""
     file = getattr(sys.modules.get(plugin.module), "__file__", None)
     if file is None or plugin.distribution is None or plugin.name == CORE:
         return {}

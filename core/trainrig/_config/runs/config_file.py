@@ -38,7 +38,7 @@ def read_config(folder: Path) -> Node:
 
 
 def config_to_use(folder: Path) -> Node:
-    """For building from. An edit may be meant for just that, so a file that says something else is not passed over."""
+    """As `read_config`, for an evaluation. An edited file is refused, since using the spare would ignore the edit."""
     if not _is_intact(folder) and (spare := _intact_spare(folder)) and (edited := _read_if_sound(folder)):
         before, now = spare.plain(), edited.plain()
         if keys := [key for key in before | now if before.get(key) != now.get(key)]:
@@ -47,7 +47,7 @@ def config_to_use(folder: Path) -> Node:
 
 
 def intact_file(folder: Path) -> Path:
-    """For a command that reads it as it does any config."""
+    """The path of config.yaml, for `--from` to read like any config. A damaged or edited file is refused."""
     if not _is_intact(folder):
         _read(folder)
         raise _changed(folder, "")
@@ -124,7 +124,7 @@ def _read(folder: Path) -> Node:
 
 
 def _has_a_configs_shape(tree: Node) -> bool:
-    """What is relied on before the schema gets to see it."""
+    """Whether it has the few parts that we read before the schema has checked it."""
     listing, model, seed = tree.get("stages"), tree.get("model"), tree.get("seed")
     if model is None or seed is None or not isinstance(seed.value, int):
         return False

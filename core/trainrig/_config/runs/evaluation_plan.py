@@ -23,7 +23,7 @@ from trainrig._config.runs.config_file import config_to_use, read_config
 from trainrig._config.runs.source import point_at_copy
 from trainrig._config.schema import DEFAULTS, RECORDS, StageKeys, sections_in
 from trainrig._config.sources import X_KEY_OF_RUN, read_sources
-from trainrig._config.tree import Node
+from trainrig._config.tree import Node, start_path
 from trainrig._folder.record import read_record
 from trainrig._folder.storage import as_url
 
@@ -89,7 +89,7 @@ def evaluation_plan(folder: Path, trained: Node | None, overrides: Sequence[Over
 
 
 def refuse_overrides_of_other_stages(plan: Plan, used: StagePlan) -> None:
-    """Only the checkpoint tells which stage is used, so an override that is given for it too is no mistake."""
+    """Refuse `stages.N.KEY=...` for another stage than the checkpoint's, unless that stage gets the key too."""
     stages = plan.tree.get("stages")
     if stages is None or is_override(stages):  # The whole list is the caller's.
         return
@@ -125,7 +125,7 @@ def is_override(node: Node) -> bool:
 
 
 def label_of_overrides(stage: StagePlan) -> str | None:
-    """A short digest of those that change what a test measures. None if there are none."""
+    """A short digest of the overrides that change what a test measures. None if there are none."""
     given = sorted(
         f"{dotted(path)}={recorded(node, path)}"
         for path, node in stage.tree.walk()
@@ -147,8 +147,7 @@ def _recorded(folder: Path, trained: Node | None, job: Job) -> Node:
         is_named_only = LIVE in node.children() or (isinstance(node.value, str) and "${env:" in node.value)
         if is_named_only and trained and (original := trained.get(*path)):
             node.value, node.text = original.value, original.text
-    stages = tree.get("stages")
-    for stage in (tree, *(stages.value if stages else ())):
+    for stage in (tree, *tree.items_at("stages")):
         _trim(stage, job)
     if defaults := tree.get(DEFAULTS):
         used = () if job in _ALSO_DROPPED else ("logger", "callback")
@@ -170,13 +169,11 @@ def _trim(stage: Node, job: Job) -> None:
 
 
 def _find_start_files(tree: Node, folder: Path) -> list[str]:
-    """They are needed only for what a checkpoint leaves out. Those that are gone are dropped, and returned."""
+    """Point each `start_from` at its file, in place. One whose file is gone is dropped, and its path returned."""
     gone: list[str] = []
-    stages, work_dir = tree.get("stages"), tree.get("work_dir")
-    for stage in (tree, *(stages.value if stages else ())):
-        if (start := stage.get("start_from", "path") or stage.get("start_from")) is None:
-            continue
-        if as_url(str(start.value)):  # It is downloaded only if it proves to be needed.
+    work_dir = tree.get("work_dir")
+    for stage in (tree, *tree.items_at("stages")):
+        if (start := start_path(stage)) is None or as_url(str(start.value)):  # A URL is fetched only when needed.
             continue
         places = [Path(start.value)] if isinstance(start.value, str) and os.path.isabs(start.value) else []
         if places and work_dir and os.path.isabs(work_dir.value):  # The project may have moved as a whole.

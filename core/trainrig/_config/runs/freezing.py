@@ -51,14 +51,14 @@ def _add_audit_hook() -> None:
 
 
 def _files_read(opened: Sequence[tuple[str, int]], roots: Sequence[Path]) -> set[Path]:
-    """Not a cache that the code writes itself, nor a `.env`, whose variables get their values in the job."""
+    """The project's files that were only read. Not a `.env`, whose variables get their values in the job."""
     own = [(Path(file), flags) for file, flags in set(opened) if is_users_file(file, roots)]
     read = {file for file, _ in own} - {file for file, flags in own if flags & (os.O_WRONLY | os.O_RDWR)}
     return {each for each in read if each.is_file() and each.suffix != ".pyc" and not each.name.startswith(".env")}
 
 
 def freeze(layers: Layers, plan: Plan, root: Path, opened: Sequence[tuple[str, int]]) -> None:
-    """Add to what `root` has. The plan's targets have been imported, which shows what else they need."""
+    """Copy the configs and code into `root`. Import the plan's targets first, which shows what else they need."""
     imported = _checked_out_modules()
     elsewhere = {import_root(file) for file in imported if not any(map(file.is_relative_to, plan.roots))}
     freeze_files(layers, plan, root, imported, elsewhere, _files_read(opened, plan.roots) - {*loaded, *imported})
@@ -98,7 +98,7 @@ def freeze_files(
 
 
 def git_commit(plan: Plan) -> str | None:
-    """That of the project, as it was when it was frozen."""
+    """The project's HEAD. In a submitted job, what that was when the project was frozen."""
     if (root := frozen_root()) and (root / _COMMIT).is_file():
         return (root / _COMMIT).read_text() or None
     if shutil.which("git") is None:
@@ -114,14 +114,14 @@ def _checked_out_modules() -> list[Path]:
 
 
 def is_checked_out(module: str, file: str) -> bool:
-    """Whether it belongs to no installed copy of a package, and not to the engine."""
+    """Whether a module comes from a checkout, as after `pip install -e`. The engine's own do not count."""
     if module.startswith(("trainrig", "__")) or is_library_file(file):
         return False
     return file.endswith(".py") and os.path.isabs(file) and os.path.isfile(file)
 
 
 def _copy_modules(folder: Path, root: Path) -> None:
-    """With the packages below, since code may import a module by a name that it works out."""
+    """Copy all modules and packages in a folder, since code may import one by a name that it computes."""
     place_in(root, folder).mkdir(parents=True, exist_ok=True)
     for entry in folder.iterdir():
         if entry.suffix == ".py" and os.path.isfile(entry) and os.access(entry, os.R_OK):

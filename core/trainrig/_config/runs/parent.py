@@ -33,7 +33,7 @@ def branch_source(given: str | os.PathLike[str]) -> BranchSource:
 
 
 def is_branch_of(folder: Path, given: str | os.PathLike[str]) -> bool:
-    """By id or content. A branch needs no parent, so where what was given is gone, its path is all there is."""
+    """Whether the run began from `--from GIVEN`. That is told by id or fingerprint, and by path if GIVEN is gone."""
     record, path = record_if_any(folder), refreshed(given).expanduser().resolve()
     if record is None or (parent := record.parent) is None:
         return False

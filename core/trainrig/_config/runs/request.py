@@ -113,7 +113,7 @@ def _newest_of_this_task(parent: Path, may_resume: Callable[[Path], bool]) -> Pa
 
 
 def destination(plan: Plan, request: RunRequest) -> Path:
-    """Where a request leads. A resume that the run's record rules out is refused, with no checkpoint read."""
+    """The folder that the request would train in. It refuses the changes that it can tell without a checkpoint."""
     plan = as_trained(plan, request.resumed, request.earlier)
     if request.resumed is None:
         return request.parent / (plan.keys.version or folders.next_version(request.parent))

@@ -1,7 +1,6 @@
 """source/: the user's files that the run has loaded, or that the config names and those import."""
 
 import ast
-import filecmp
 import os
 import re
 import shutil
@@ -15,7 +14,7 @@ from trainrig._base.terminal import notice
 from trainrig._config.plan.plan import Plan
 from trainrig._config.resolve import imports_of, references
 from trainrig._config.tree import Node
-from trainrig._folder.atomic import replacing
+from trainrig._folder.atomic import contents, replacing
 from trainrig._folder.record import RunRecord, checksum, record_if_any
 from trainrig._registry.frozen import frozen, live
 from trainrig._registry.imports import file_of, import_root, is_users_file
@@ -101,11 +100,14 @@ def point_at_copy(tree: Node, root: Path, copy: Path, checksums: Mapping[str, st
             f"{problem} The live files have changed too. Restore it from {root} or its history. If the change is "
             f"meant, remove the file's entry from source_checksums in {copy.with_name('run.json')}."
         )
-    copies = list(copy.rglob("*.py"))
-    if all(_same(file, root / file.relative_to(copy)) for file in copies):
+    if all(file.read_bytes() == contents(root / file.relative_to(copy)) for file in copy.rglob("*.py")):
         return
-    listings = [listing for key in ("plugins", "python_path", "imports") if (listing := tree.get(key))]
-    for node in (*references(tree), *(item for listing in listings for item in listing.children().values())):
+    for node in (
+        *references(tree),
+        *tree.items_at("plugins"),
+        *tree.items_at("python_path"),
+        *tree.items_at("imports"),
+    ):
         if Path(node.value).is_relative_to(root):
             node.value = str(copy / Path(node.value).relative_to(root))
 
@@ -113,11 +115,6 @@ def point_at_copy(tree: Node, root: Path, copy: Path, checksums: Mapping[str, st
 def _not_as_recorded(folder: Path, checksums: Mapping[str, str]) -> list[Path]:
     files = {folder / name: expected for name, expected in checksums.items()}
     return [file for file, expected in files.items() if not file.is_file() or checksum(file.read_bytes()) != expected]
-
-
-def _same(one: Path, other: Path) -> bool:
-    filecmp.clear_cache()
-    return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
 
 
 def _reachable(plan: Plan) -> dict[Path, bytes]:
@@ -193,7 +190,8 @@ def _module_files(parts: Sequence[str], roots: Sequence[Path]) -> Iterator[Path]
 
 
 def keep_source(source: Source, record: RunRecord, folder: Path) -> None:
-    copy = folder / "source"
+    """Write source/. If files have changed since the last attempt, its copy is kept as source-until-stepN."""
+    copy = folder / FOLDER
     if copy.is_dir() and source.differences(copy):
         earlier = folder / f"source-until-step{record.step}"
         if earlier.exists():

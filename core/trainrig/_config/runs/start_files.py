@@ -12,7 +12,7 @@ from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.plan.planner import make_plan
 from trainrig._config.runs.changes import Change
 from trainrig._config.runs.config_file import config_if_any
-from trainrig._config.tree import Node
+from trainrig._config.tree import Node, start_path
 from trainrig._folder import folder as folders
 from trainrig._folder.checkpoint_choice import choose_checkpoint
 from trainrig._folder.fingerprint import fingerprint
@@ -30,10 +30,10 @@ def refuse_missing_starts(stages: Sequence[StagePlan]) -> None:
 
 
 def start_fingerprint(path: str | os.PathLike[str]) -> str | None:
-    """None if there is nothing to start from. Whoever loads the weights says why."""
+    """The fingerprint of the weights at a path. None if there are none: loading them reports why."""
     try:
         place = refreshed(path, has_weights=True)
-        if is_run(place) or _is_of_a_name(place):
+        if is_run(place) or _holds_versions(place):
             place = choose_checkpoint(folders.run_at(place), None).file
         return fingerprint(place)
     except (ConfigError, OSError):
@@ -68,27 +68,27 @@ def with_start_versions(plan: Plan, resumed: Path | None) -> Plan:
     if not any(stage.weights for stage in plan.stages):
         return plan
     recorded = config_if_any(resumed) if resumed else None
-    before = [local_path(node.value) for node in start_paths(merge(None, recorded))] if recorded else []
+    before = [local_path(node.value) for node in _absolute_starts(merge(None, recorded))] if recorded else []
     tree, is_changed = plan.tree.copy(), False
-    for node in start_paths(tree):
+    for node in _absolute_starts(tree):
         path = refreshed(node.value)
         versions = [each for each in before if each.parent == path and not os.path.isfile(each)]
-        if _is_of_a_name(path) or (versions and not os.path.exists(path)):
+        if _holds_versions(path) or (versions and not os.path.exists(path)):
             node.value, is_changed = address_of(versions[0] if versions else folders.run_at(path)), True
     return make_plan(tree) if is_changed else plan
 
 
 def pinned(path: str) -> Path:
-    """What a `start_from` stands for at this moment."""
+    """The path itself, or for a folder `work_dir/name`, the version that is its newest now."""
     place = refreshed(path)
-    return folders.run_at(place) if _is_of_a_name(place) else place
+    return folders.run_at(place) if _holds_versions(place) else place
 
 
-def start_paths(tree: Node) -> list[Node]:
-    found = [stage.get("start_from", "path") or stage.get("start_from") for stage in (tree, *stage_trees(tree))]
+def _absolute_starts(tree: Node) -> list[Node]:
+    found = [start_path(stage) for stage in (tree, *stage_trees(tree))]
     texts = [node for node in found if node and isinstance(node.value, str)]
     return [node for node in texts if os.path.isabs(node.value) or as_url(node.value)]
 
 
-def _is_of_a_name(path: Path) -> bool:
+def _holds_versions(path: Path) -> bool:
     return os.path.isdir(path) and not is_run(path) and bool(folders.runs_in(path))
