@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from trainrig._base.errors import ConfigError, listed
+from trainrig._build.transformers_layout import outermost
 from trainrig._checkpoints.pretrained import ADAPTER_CONFIG, is_adapter, read_json, weights_in
 from trainrig._state.compiled import uncompiled
 from trainrig._state.misfit import Misfit, misshapen_in
@@ -40,14 +41,14 @@ _PLAIN_INITS = (
 
 def adapter_files(model: nn.Module, folder: Path) -> list[Path]:
     """peft writes the adapter that is called "default" into the folder, and each other one into a folder in it."""
-    names = dict.fromkeys(name for holder in _holders(model).values() for name in holder.peft_config)
+    names = dict.fromkeys(name for holder in _peft_models(model).values() for name in holder.peft_config)
     files = [weights_in(each) for each in (folder, *(folder / name for name in names))]
     return [file for file in files if file and is_adapter(file)]
 
 
 def load_adapter(model: nn.Module, file: Path, state: Mapping[str, Any]) -> Misfit:
     with uncompiled(model) as plain:
-        holders = _holders(plain)
+        holders = _peft_models(plain)
         if not holders:
             raise ConfigError(
                 f"{file} is a peft adapter, and the model has none. Wrap the model with peft.get_peft_model, and the "
@@ -67,23 +68,19 @@ def refuse_base_weights(model: nn.Module, misfit: Misfit) -> None:
     """Adapters such as DoRA's and PiSSA's are computed from the base weights, which cannot be replaced afterwards."""
     wrapped = [key.replace(".base_layer.", ".") for key in misfit.missing if ".base_layer." in key]
     ends = {tuple(key.split(".")[-3:]) for key in wrapped}  # These are the same under any prefix.
-    if _holders(model) and any(tuple(key.split(".")[-3:]) in ends for key in misfit.unexpected):
+    if _peft_models(model) and any(tuple(key.split(".")[-3:]) in ends for key in misfit.unexpected):
         raise ConfigError(
             "these are weights for a model without an adapter, and peft has wrapped this one's layers. Load them in "
             "the function that builds the model, as with from_pretrained, before it adds the adapter."
         )
 
 
-def _holders(module: nn.Module, path: str = "") -> dict[str, Any]:
-    """The outermost modules that have adapters, by their paths."""
-    if getattr(module, "peft_config", None):
-        return {path: module}
-    found = (_holders(child, f"{path}.{name}".lstrip(".")) for name, child in module.named_children())
-    return {name: holder for each in found for name, holder in each.items()}
+def _peft_models(module: nn.Module) -> dict[str, Any]:
+    return outermost(module, lambda each: getattr(each, "peft_config", None))
 
 
 def _name_for(holder: Any, file: Path) -> str:
-    """Which of a model's adapters the file is for. It does not hold that name itself."""
+    """Which of a model's adapters the file is for. peft does not write that name into it."""
     names = [file.parent.name, "default", *holder.peft_config]
     return next(name for name in names if name in holder.peft_config)
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from trainrig._base.errors import ConfigError, Problems
 from trainrig._build.hydra_mappings import with_attributes
-from trainrig._build.scalars import converted, takes_text
+from trainrig._build.scalars import as_expected, takes_text
 from trainrig._build.signature import Expected, Signature
 from trainrig._config.calls import Arguments, Call, read_arguments, read_call
 from trainrig._config.plan.class_names import library_path, load_target
@@ -106,7 +106,7 @@ class ArgumentReader:
             return self._instance(named_class, node.value, Arguments(), node.origin)
         if _names_factory(node, expected):
             return _constant(load_target(library_path(node.value) or node.value, node.origin))
-        value = converted(node, expected)
+        value = as_expected(node, expected)
         if isinstance(value, Path) and isinstance(node.value, str):
             if problem := unfilled(node):
                 raise ConfigError(problem)
@@ -189,7 +189,7 @@ def _key(key: Any, origin: Origin, annotation: Any) -> Any:
     """JSON and TOML have only text for keys, and LightningCLI prints numbers as text."""
     if not isinstance(key, str) or annotation is Path:
         return key
-    return converted(Node(key, origin), Expected.items_of(annotation))
+    return as_expected(Node(key, origin), Expected.items_of(annotation))
 
 
 def _first_subclass(expected: Expected, base: type) -> Any:

@@ -33,7 +33,7 @@ _NODES_THAT_DIVIDE = 4
 """How far from the end of a loss's graph the division by its count may lie."""
 
 
-class Counter:
+class LossCounter:
     def __init__(self, loss: Any, weight_by: WeightBy | None) -> None:
         """`loss` is the config's, or None where the model computes its own."""
         self._loss, self._weight_by = loss, weight_by
@@ -58,12 +58,8 @@ class Counter:
             return read_module(self._loss, output, target).count
         sizes = BatchSizes(partial(self._is_per_item, batch, target), target.numel() if torch.is_tensor(target) else -1)
         reduction = read_graph(loss.grad_fn, sizes) if calls is None else calls.read(loss, sizes)
-        if (
-            calls is not None
-            and calls.has_sum
-            and self._loss is not None
-            and self._doubles(step, samples_in(batch, target))
-        ):
+        may_be_sum = calls is not None and calls.has_sum and self._loss is not None
+        if may_be_sum and self._is_sum_over_samples(step, samples_in(batch, target)):
             return None
         if not reduction.is_known:
             is_constant = loss.grad_fn is None if calls is None else not calls.has_computed(loss)
@@ -92,8 +88,8 @@ class Counter:
             return False
         return not any(each.dtype == torch.int64 and each.eq(self._ignored).any() for each in data)
 
-    def _doubles(self, step: tuple[torch.Tensor, Any, Any], samples: int) -> bool:
-        """Whether the config's loss is a sum over the samples, however it is written: twice the batch doubles it."""
+    def _is_sum_over_samples(self, step: tuple[torch.Tensor, Any, Any], samples: int) -> bool:
+        """However the config's loss is written, it is one if twice the batch doubles it."""
 
         def twice(tensor: torch.Tensor) -> torch.Tensor:
             return torch.cat([tensor, tensor]) if tensor.shape[:1] == (samples,) else tensor

@@ -160,7 +160,7 @@ class StageData:
             feed.begin_epoch(epoch, state if is_same_stream or not are_reloaded else None)
 
     def _lasting_number(self, feed: Feed) -> int:
-        """Which of those the feed reads, counted from 1, or else 0. Workers read copies, which a reload ends."""
+        """Which of `_lasting` the feed reads, counted from 1, or else 0. Workers read copies, which a reload ends."""
         if not isinstance(feed, StreamFeed) or getattr(feed.user_loader, "num_workers", None):
             return 0
         return next((number for number, each in enumerate(self._lasting or (), 1) if each is feed.stream), 0)

@@ -14,7 +14,8 @@ from trainrig._build.reductions import Count
 from trainrig._ranks.world import World
 
 MOST_KEPT_BYTES = 256 * 2**20
-_WITNESSES = 4
+_BATCHES_TESTED = 4
+"""So many are cut in half, to see whether a function's value is the mean of its values for the halves."""
 _COUNTS = ("samples", "labels")
 
 
@@ -50,10 +51,10 @@ class FunctionMetrics:
         self._means: dict[str, list[_Mean]] = {}
         self._weights: dict[str, list[str]] = {}
         """For each value, the counts that it may yet be a mean over."""
-        self._witnesses = 0
+        self._tested = 0
 
     def add(self, output: Any, target: Any, samples: int) -> None:
-        arguments = tree_map(_as_plain, (output, target))
+        arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, (output, target))
         batch = Batch(arguments, samples, self._count_labels(target))
         size = sum(each.nbytes for each in tree_leaves(arguments) if isinstance(each, torch.Tensor))
         self._bytes += size
@@ -69,7 +70,7 @@ class FunctionMetrics:
         batches = [batch for kept, _, _ in ranks for batch in kept]
         if not any(means for _, means, _ in ranks) and (whole := _joined(batches)):
             return {name: float(value) for name, value in self._values(whole).items()}
-        self._means, self._weights, self._witnesses = {}, {}, 0
+        self._means, self._weights, self._tested = {}, {}, 0
         for _, means, weights in ranks:
             for name, of_rank in means.items():
                 self._means.setdefault(name, []).extend(of_rank)
@@ -80,8 +81,8 @@ class FunctionMetrics:
     def _average(self, batches: Sequence[Batch]) -> None:
         self._kept = []
         for batch in batches:
-            halves = list(map(self._means_of, self._halves(batch) if self._witnesses < _WITNESSES else []))
-            self._witnesses += bool(halves)
+            halves = list(map(self._means_of, self._halves(batch) if self._tested < _BATCHES_TESTED else []))
+            self._tested += bool(halves)
             for name, mean in self._means_of(batch).items():
                 self._means.setdefault(name, []).append(mean)
                 weights = self._weights.setdefault(name, list(_COUNTS))
@@ -123,16 +124,12 @@ class FunctionMetrics:
         return {name: torch.as_tensor(each).float().mean() for name, each in values.items()}
 
 
-def _as_plain(value: Any) -> Any:
-    return value.detach() if isinstance(value, torch.Tensor) else value
-
-
 def _rows(tensor: torch.Tensor, part: slice) -> torch.Tensor:
     return tensor[part] if tensor.dim() else tensor
 
 
 def _is_by_sample(batch: Batch) -> bool:
-    """But for single numbers, such as an auxiliary loss."""
+    """Whether each tensor has a row for each sample, or is a single number such as an auxiliary loss."""
     leaves = [each for each in tree_leaves(batch.arguments) if each is not None]
     return all(isinstance(each, torch.Tensor) and each.shape[:1] in ((), (batch.samples,)) for each in leaves)
 

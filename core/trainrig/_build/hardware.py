@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from trainrig._base.errors import ConfigError
+import torch
+
 from trainrig._base.terminal import notice
 from trainrig._config.plan.plan import Plan
 from trainrig._config.plan.slots import Slot, component_slot, the_default
@@ -32,6 +33,10 @@ class Hardware:
     @property
     def index(self) -> int:
         return self.indices[self.world.local_rank]
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device("cpu") if self.device.name == "cpu" else torch.device(self.device.name, self.index)
 
     @property
     def shards(self) -> bool:
@@ -199,9 +204,6 @@ def _indices(plan: Plan, device: Device, world: World | None, can_spread: bool) 
     if device.name != "cpu" and count == 1 and world and slurm.binds_gpus_to_tasks():
         return (0,) * len(indices)  # Each task sees its own GPU, and no other.
     if device.name != "cpu" and max(indices) >= count:
-        raise ConfigError(
-            plan.tree.nearest("devices").origin.problem(
-                f"this asks for {device.name} device {max(indices)}, and the machine has {count}, numbered from 0."
-            )
-        )
+        message = f"this asks for {device.name} device {max(indices)}, and the machine has {count}, numbered from 0."
+        raise plan.error(message, "devices")
     return indices

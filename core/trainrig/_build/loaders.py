@@ -66,10 +66,8 @@ def altered(loader: data.DataLoader[Any], **attributes: Any) -> data.DataLoader[
 def can_be_rebatched(configured: Configured) -> bool:
     """A stream's place is counted in batches, and a batch sampler's batches stay whole."""
     loader = configured.loader
-    is_plain = is_plain_batch_sampler(loader.batch_sampler)
-    return (
-        is_plain and not configured.has_configs_batch_sampler and not isinstance(loader.dataset, data.IterableDataset)
-    )
+    is_stream = isinstance(loader.dataset, data.IterableDataset)
+    return is_plain_batch_sampler(loader.batch_sampler) and not (is_stream or configured.has_configs_batch_sampler)
 
 
 def rebatched(loader: Any, size: int) -> data.DataLoader[Any]:

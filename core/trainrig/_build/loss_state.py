@@ -17,8 +17,8 @@ def digests(loss: object) -> dict[str, int]:
 
 def carried_keys(
     loss: torch.nn.Module,
-    built_as: Mapping[str, int],
-    saved_built_as: Mapping[str, int] | None,
+    first_state: Mapping[str, int],
+    saved_first_state: Mapping[str, int] | None,
     build_again: Callable[[], object],
 ) -> set[str]:
     """The entries that this loss began with just as the saved one did, or that it draws at random.
@@ -26,12 +26,12 @@ def carried_keys(
     `build_again` builds it under another seed. For a checkpoint that does not say how its loss began, it is the
     parameters that are carried, since arguments such as class weights end up in buffers.
     """
-    if saved_built_as is None:
+    if saved_first_state is None:
         return {name for name, _ in loss.named_parameters(remove_duplicate=False)}
-    differing = {key for key, digest in built_as.items() if saved_built_as.get(key) != digest}
+    differing = {key for key, digest in first_state.items() if saved_first_state.get(key) != digest}
     if differing:
         redrawn = digests(build_again())
-        differing = {key for key in differing if redrawn.get(key) == built_as[key]}
+        differing = {key for key in differing if redrawn.get(key) == first_state[key]}
     return set(loss.state_dict()) - differing
 
 

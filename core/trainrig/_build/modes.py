@@ -24,9 +24,9 @@ TRAINING_WEIGHTS = "trainrig_training_weights"
 class LayerModes:
     """Takes the layers that override `train` back through it, as a hand-written loop does."""
 
-    def __init__(self, root: nn.Module, held: Collection[nn.Module]) -> None:
-        """`held` are the layers that `freeze` has put into eval mode, by their flag alone."""
-        self._root, self._held = root, held
+    def __init__(self, root: nn.Module, frozen_layers: Collection[nn.Module]) -> None:
+        """`frozen_layers` are those that `freeze` has put into eval mode, by their flag alone."""
+        self._root, self._frozen_layers = root, frozen_layers
         self._trained: list[nn.Module] = []
         self._switched: list[nn.Module] = []
         """Those of `_trained` that the validation in progress has put into eval mode."""
@@ -35,8 +35,8 @@ class LayerModes:
     def validating(self, swappers: Sequence[Callback]) -> Iterator[None]:
         """`swappers` put an average of the weights into the model, which is one of those of train mode."""
         layers = [each for each in self._root.modules() if type(each).train is not nn.Module.train]
-        held = [each for each in layers if each in self._held and not each.training]
-        for layer in held:  # Its `eval()` may do nothing if the flag is off already.
+        frozen_layers = [each for each in layers if each in self._frozen_layers and not each.training]
+        for layer in frozen_layers:  # Its `eval()` may do nothing if the flag is off already.
             layer.training = True
         self._trained = [each for each in layers if each.training]
         try:
@@ -47,7 +47,7 @@ class LayerModes:
         finally:
             _call_train(self._switched, True)
             self._trained, self._switched = [], []
-            for layer in held:
+            for layer in frozen_layers:
                 layer.training = False
 
     def note_eval_mode(self) -> None:

@@ -53,6 +53,7 @@ class RunObjects:
     ) -> None:
         """With `throwaway`, a live model is copied, so that the user's own is left as it is."""
         self.plan, self.hardware, self.seed, self.store = plan, hardware, seed, store
+        self.device = hardware.torch_device
         self.model = _build_model(plan, hardware, seed, throwaway=throwaway or hardware.shards)
         self._note_model()
         self.base: dict[str, Digest] = {}
@@ -61,8 +62,9 @@ class RunObjects:
         self.kept_splits: KeptSplits | None = None
         """None in a rehearsal or a trial."""
         self._handed_out: set[str] = set()
+        """The data sets whose split has been put back already."""
         self._datasets: dict[str, Any] = {}
-        self._unused: dict[tuple[int, str], Any] = {}
+        self._built_ahead: dict[tuple[int, str], Any] = {}
 
     def slots_in_use(self) -> list[Placed]:
         """With the strategy and the optimizers that the engine has chosen."""
@@ -98,14 +100,12 @@ class RunObjects:
         self._note_model()
 
     def _note_model(self) -> None:
-        name, index = self.hardware.device.name, self.hardware.index
-        self.device = torch.device("cpu") if name == "cpu" else torch.device(name, index)
         self.initial_module_state, self.watch = InitialModuleState(self.model), Watch(self.device)
         self.observe_model(self.plan.stages[0])
         self.watch.look("setup")
 
     def observe_model(self, stage: StagePlan, folder: Path | None = None) -> None:
-        """Outside a fit, nothing else is watch."""
+        """Point the watch at the model alone, as it is outside a fit."""
         watch = self.watch
         watch.holders = partial(holders_of_modules, self.model, "model", "")
         watch.landmarks = partial(tensors_of, self.model, "model")
@@ -141,7 +141,7 @@ class RunObjects:
             return build(stage.loss, self.plan.roots) if stage.loss else None
 
     def redrawn_buffers(self) -> dict[str, str]:
-        """Their digests under a seed that training does not use."""
+        """The digests of the model's buffers, when it is built under a seed that training does not use."""
         with undisturbed(self.hardware.device, self.hardware.index):
             return InitialModuleState(
                 _build_model(self.plan, self.hardware, derive(self.seed, "again"), throwaway=True)
@@ -153,10 +153,10 @@ class RunObjects:
 
     def loader(self, stage: StagePlan, split: str, *, only_looking: bool = False) -> Any:
         """One that was only looked at is kept for the next call, so that it is not built twice."""
-        loader = self._unused.pop((stage.index, split), None)
+        loader = self._built_ahead.pop((stage.index, split), None)
         loader = self._new_loader(stage, split) if loader is None else loader
         if only_looking:
-            self._unused[stage.index, split] = loader
+            self._built_ahead[stage.index, split] = loader
         elif self.kept_splits and (key := _identity(stage.splits[split])) not in self._handed_out:
             self.kept_splits.built(split, loader)
             if key in self._datasets:  # What is done to it from here on is the user's doing.

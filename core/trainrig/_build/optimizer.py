@@ -38,11 +38,11 @@ def build_optimizer(
     slot: Slot,
     stage: StagePlan,
     trainer: Trainer,
-    patterns: Patterns,
     run: RunInfo,
     roots: Sequence[Path],
     may_fuse: bool,
 ) -> torch.optim.Optimizer:
+    patterns = Patterns(stage, trainer.lightning_module)
     rules = stage.keys.optimizer.groups if stage.keys.optimizer else []
     matches = [patterns.matching(rule.match, "optimizer", "groups", index, "match") for index, rule in enumerate(rules)]
     frozen = patterns.frozen()

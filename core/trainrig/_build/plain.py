@@ -13,9 +13,9 @@ from typing_extensions import override
 
 from trainrig._base.errors import ConfigError
 from trainrig._base.signatures import signature
-from trainrig._build.counting import Counter, WeightBy, counts_tokens, samples_in
+from trainrig._build.counting import LossCounter, WeightBy, counts_tokens, samples_in
 from trainrig._build.loss_state import FIRST_LOSS_STATE, digests
-from trainrig._build.precision import converted, in_full_precision, in_one_precision, widened
+from trainrig._build.precision import cast_floats, in_full_precision, in_one_precision, widened
 from trainrig._build.reductions import Count, ScalarCalls
 from trainrig._build.seq2seq import decoding_for, encoder_decoders_in
 from trainrig._build.tally import Tally
@@ -24,7 +24,7 @@ from trainrig._ranks.world import World
 _TARGET_KEYS = ("target", "labels", "label", "y")
 _BATCH_LENGTH = "trainrig_batch_length"
 _TARGET_PLACE = "trainrig_target_place"
-_AS_IT_IS = nullcontext()
+_NO_CONTEXT = nullcontext()
 
 
 class PlainModule(LightningModule):
@@ -33,7 +33,7 @@ class PlainModule(LightningModule):
     skips_count = False
     """Whether a step of one batch needs no count, since there is no other rank or their shares are known."""
     half_dtype: torch.dtype | None = None
-    """That of the weights, where they have 16 bits. The model's inputs get it, and the targets do not."""
+    """The weights' dtype, where they have 16 bits. The model's inputs get it, and the targets do not."""
 
     def __init__(
         self,
@@ -54,14 +54,14 @@ class PlainModule(LightningModule):
         self.metrics_by_name = dict(metrics)
         self.first_loss_state = digests(loss)
         self.weight_by = weight_by
-        self.counter = Counter(loss, weight_by)
+        self.counter = LossCounter(loss, weight_by)
         self._set_names, self._target_key, self._input_keys = set_names, target_key, input_keys
         self._channels_last, self._world = channels_last, world
         self._encoder_decoders = encoder_decoders_in(model)
         self._tallies: list[Tally] = []
         self._withheld: set[str] = set()
         self.counts: list[Count | None] = []
-        """That of the latest training batch, until it is taken. None stands for a loss that is a sum."""
+        """The latest training batch's count, until it is taken. None stands for a loss that is a sum."""
         self._batch_length: int | None = None
         """The items in a training batch, which tells whether a batch to predict on has a target."""
         self._target_place = target_key if isinstance(target_key, int) and target_key >= 0 else None
@@ -94,7 +94,7 @@ class PlainModule(LightningModule):
         """In place of the precision plugin's `convert_input`, which would round the targets too."""
         targets = {id(each) for each in tree_leaves(self._target_in(batch))} if not self.trainer.predicting else set()
         assert self.half_dtype is not None
-        return converted(batch, self.half_dtype, but=targets)
+        return cast_floats(batch, self.half_dtype, but=targets)
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -140,7 +140,7 @@ class PlainModule(LightningModule):
             self._withheld = {name for key in keys for name in (key, key.partition(".")[0])} - parameters.keys()
 
     def output_for(self, batch: Any) -> Any:
-        """The model's, for a batch that may have a target or not."""
+        """The model's output, for a batch that may have a target or not."""
         if self._input_keys:
             return _logits(self._call(*self._named_inputs(batch)))
         if isinstance(batch, Mapping):
@@ -182,7 +182,7 @@ class PlainModule(LightningModule):
 
     def _step(self, batch: Any, calls: ScalarCalls | None) -> tuple[torch.Tensor, Any, Any]:
         """`calls` watches whatever computes the loss: the config's, or else the model."""
-        watching = _AS_IT_IS if calls is None else calls
+        watching = _NO_CONTEXT if calls is None else calls
         if self.loss is None:
             with watching:
                 output, target = self._forward(batch)
@@ -234,12 +234,12 @@ class PlainModule(LightningModule):
         return batch[self._place_of_target(batch)] if isinstance(batch, list | tuple) else None
 
     def _call_without(self, key: Any, batch: Mapping[str, Any]) -> Any:
-        with decoding_for(batch.get(key), self._encoder_decoders) if self._encoder_decoders else _AS_IT_IS:
+        with decoding_for(batch.get(key), self._encoder_decoders) if self._encoder_decoders else _NO_CONTEXT:
             return self._call(**{name: value for name, value in batch.items() if name != key})
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         if self.half_dtype:
-            args, kwargs = converted((args, kwargs), self.half_dtype)
+            args, kwargs = cast_floats((args, kwargs), self.half_dtype)
         if self._channels_last:
             args = tuple(map(_as_channels_last, args))
             kwargs = {name: _as_channels_last(value) for name, value in kwargs.items()}

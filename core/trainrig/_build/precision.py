@@ -28,7 +28,7 @@ def widen_trained_weights(model: torch.nn.Module, plan: Plan) -> None:
                 tensor.data = tensor.data.float()
 
 
-def converted(values: Any, dtype: torch.dtype, but: Collection[int] = ()) -> Any:
+def cast_floats(values: Any, dtype: torch.dtype, but: Collection[int] = ()) -> Any:
     """`but` has the ids of the tensors that stay as they are."""
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,7 +46,7 @@ def in_one_precision(arguments: tuple[Any, Any], loss: object, half: torch.dtype
     if not any(isinstance(each, torch.Tensor) and each.is_floating_point() for each in tree_leaves(arguments[1])):
         return arguments
     has_layers = isinstance(loss, torch.nn.Module) and next(loss.parameters(), None) is not None
-    return converted(arguments, half if has_layers else torch.float32)
+    return cast_floats(arguments, half if has_layers else torch.float32)
 
 
 def in_full_precision(device_type: str) -> AbstractContextManager[None]:

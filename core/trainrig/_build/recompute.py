@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainrig._base.errors import ConfigError, listed
-from trainrig._build.pass_state import PassState, parts_of
+from trainrig._build.forward_state import ForwardState, held_by_arguments
 from trainrig._config.plan.plan import StagePlan
 from trainrig._lightning.patches import patched
 
@@ -67,7 +67,7 @@ def _recomputing(module: nn.Module, name: str) -> MethodType:
 
 def _repeatable(module: nn.Module, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
     """The second pass starts from the state that the first found, and leaves no trace."""
-    found: list[PassState] = []
+    found: list[ForwardState] = []
 
     def repeated(*args: Any, **kwargs: Any) -> Any:
         # Asked here, because a submodule that cannot be compiled as one graph runs uncompiled, and twice.
@@ -79,8 +79,8 @@ def _repeatable(module: nn.Module, name: str, run: Callable[..., Any]) -> Callab
         arguments = [*args, *kwargs.values()]
         if any(isinstance(each, Iterator) for each in arguments):
             raise ConfigError(f"recompute: {name} is given an iterator, which cannot be read twice. Give it a list.")
-        parts = list(parts_of(arguments))
-        found.append(PassState(module, parts))
+        parts = list(held_by_arguments(arguments))
+        found.append(ForwardState(module, parts))
         versions = [(each, each._version) for each in parts if torch.is_tensor(each) and not each.is_inference()]
         output = run(*args, **kwargs)
         if any(each._version != version for each, version in versions):

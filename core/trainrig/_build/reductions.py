@@ -34,19 +34,10 @@ PLAIN_LOSSES: dict[type, str] = {
 """The usual ones, which need not be watched."""
 _SELECTING = (torch.Tensor.__getitem__, torch.Tensor.masked_select, torch.masked_select)
 _CONSTANTS = ("tensor", "new_tensor", "new_zeros", "zeros_like")
-_SAME_NUMBER: tuple[str, ...] = (
-    "mean",
-    "sum",
-    "neg",
-    "to",
-    "type",
-    "type_as",
-    "float",
-    "double",
-    "clone",
-    "contiguous",
+_KEEPING_THE_COUNT = (
+    *("mean", "sum", "neg", "to", "type", "type_as", "float", "double"),
+    *("clone", "contiguous", "view", "reshape", "squeeze", "unsqueeze"),
 )
-_SAME_NUMBER += ("view", "reshape", "squeeze", "unsqueeze")
 _signature = cache(signature)
 
 
@@ -264,7 +255,7 @@ def _of_call(
     if name == "nanmean":
         return Reduction(as_count(args[0].isnan().logical_not().sum()))
     terms = [found[id(each)] for each in args[:2] if id(each) in found]
-    if terms and name in _SAME_NUMBER:
+    if terms and name in _KEEPING_THE_COUNT:
         return terms[0]
     if terms and name in ("add", "radd", "iadd", "sub", "isub", "rsub"):
         return reduce(Reduction.plus, terms)

@@ -32,7 +32,7 @@ def takes_text(expected: Expected) -> bool:
     return any(kind in _TAKES_TEXT for kind in expected.kinds)
 
 
-def converted(node: Node, expected: Expected) -> Any:
+def as_expected(node: Node, expected: Expected) -> Any:
     """A value that fits none of the types is passed as it is, unless it is surely a mistake."""
     value, kinds = node.plain(), expected.kinds
     if isinstance(node.value, str):

@@ -35,7 +35,6 @@ from trainrig._build.modes import (
 )
 from trainrig._build.objects import RunObjects
 from trainrig._build.optimizer import build_optimizer, optimizer_slot
-from trainrig._build.parameters import Patterns
 from trainrig._build.plain import PlainModule
 from trainrig._build.rates import scale_rates, scale_scheduler
 from trainrig._build.trainer import make_trainer
@@ -211,12 +210,9 @@ class StageSetup:
         self._compiled_before.close()
         if (splits := self.objects.kept_splits) and self.trainer.reload_dataloaders_every_n_epochs:
             splits.resume(self.data_module or self.module)
-        patterns = self._patterns if self.trainer.training else None
-        load_weights = partial(self._load_weights, self.module)
-        held = self._undo.enter_context(
-            prepared_model(self.module, self.objects.plan, self.stage, load_weights, patterns)
-        )
-        self._modes = LayerModes(self.module, held)
+        load_weights, training = partial(self._load_weights, self.module), self.trainer.training
+        prepared = prepared_model(self.module, self.objects.plan, self.stage, load_weights, training=training)
+        self._modes = LayerModes(self.module, self._undo.enter_context(prepared))
 
     def optimizers_ready(self) -> None:
         self._lent_optimizer.close()
@@ -361,9 +357,6 @@ class StageSetup:
     def _parameter_groups(self) -> list[list[dict[str, Any]]]:
         return [list(each.param_groups) for each in self.trainer.optimizers]
 
-    def _patterns(self) -> Patterns:
-        return Patterns(self.stage, self.module)
-
     def _lend_optimizer(self, slot: Slot) -> None:
         if is_overridden("configure_optimizers", self.module):
             notice("The config's optimizer is used, and the LightningModule's configure_optimizers is not.")
@@ -373,6 +366,6 @@ class StageSetup:
 
         def configure_optimizers() -> torch.optim.Optimizer:
             roots = self.objects.plan.roots
-            return build_optimizer(slot, self.stage, self.trainer, self._patterns(), self.run, roots, may_fuse)
+            return build_optimizer(slot, self.stage, self.trainer, self.run, roots, may_fuse)
 
         self._lent_optimizer.enter_context(patches.with_optimizer(self.module, configure_optimizers))

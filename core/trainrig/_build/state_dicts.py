@@ -8,7 +8,7 @@ import torch
 
 from trainrig._base.errors import ConfigError, listed
 from trainrig._build.base_weights import Digest, differing
-from trainrig._build.converted import converted, transformers_models
+from trainrig._build.transformers_layout import from_file_layout, transformers_models
 from trainrig._state.compiled import key_speller, uncompiled, uncompiled_name
 from trainrig._state.misfit import Misfit, has_shape, misshapen_in
 from trainrig._state.stripped import pruned_like
@@ -18,7 +18,7 @@ _WRAPPERS = ("model.", "module.", "net.")
 
 def load_state(model: torch.nn.Module, state: Mapping[str, Any]) -> Misfit:
     """Load what fits. Only loading can tell, because a module may resize or rename as it loads."""
-    state = pruned_like(model, _with_base(model, _respelt(model, state)))
+    state = pruned_like(model, _with_base(model, _with_own_prefix(model, state)))
     misshapen: dict[str, str] = {}
     try:
         result = model.load_state_dict(state, strict=False)
@@ -58,14 +58,18 @@ def in_layout_of(model: torch.nn.Module, state: Mapping[str, Any], *, is_transfo
         if len(parts) != 1 or any(isinstance(each, Digest) for each in state.values()):
             return state
         own = plain.state_dict().keys()
-        keys = _respelt(plain, state).keys()
+        keys = _with_own_prefix(plain, state).keys()
         if not is_transformers_file and (keys <= own or own <= keys):
             return state
-        other = converted(parts[0], state if is_transformers_file else _respelt(parts[0], state))
-        return other if is_transformers_file or len(_respelt(plain, other).keys() & own) > len(keys & own) else state
+        other = from_file_layout(parts[0], state if is_transformers_file else _with_own_prefix(parts[0], state))
+        return (
+            other
+            if is_transformers_file or len(_with_own_prefix(plain, other).keys() & own) > len(keys & own)
+            else state
+        )
 
 
-def _respelt(model: torch.nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
+def _with_own_prefix(model: torch.nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """Add or remove the prefix of a wrapper, if more keys fit that way. A Hugging Face model names its own."""
     own, base = set(map(uncompiled_name, model.state_dict())), getattr(model, "base_model_prefix", None)
     wrappers = [*_WRAPPERS, *([f"{base}."] if base else [])]

@@ -28,7 +28,7 @@ from trainrig._ranks.wrappers import KnownRanks
 from trainrig._registry.contracts import RunInfo
 
 
-def precision_of(plan: Plan, hardware: Hardware) -> str:
+def _precision_of(plan: Plan, hardware: Hardware) -> str:
     if plan.keys.precision != "auto":
         return str(plan.keys.precision)
     return "bf16-mixed" if hardware.device.has_native_bf16(hardware.index) else "32-true"
@@ -36,7 +36,7 @@ def precision_of(plan: Plan, hardware: Hardware) -> str:
 
 def mention_tensor_cores(plan: Plan, hardware: Hardware) -> None:
     """In place of Lightning's hint, which names a function where we have a key."""
-    if hardware.device.name != "cuda" or plan.keys.matmul_precision or precision_of(plan, hardware) != "32-true":
+    if hardware.device.name != "cuda" or plan.keys.matmul_precision or _precision_of(plan, hardware) != "32-true":
         return
     matmul = torch.backends.cuda.matmul  # Once its newer attribute has been set, reading the older one raises.
     is_fast = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
@@ -67,18 +67,17 @@ def make_trainer(
     plugins = users.pop("plugins", [])
     plugins = [*(plugins if isinstance(plugins, list) else [plugins]), KnownRanks(hardware.world)]
 
-    device, precision = hardware.device, precision_of(plan, hardware)
+    device, precision = hardware.device, _precision_of(plan, hardware)
     if any(isinstance(plugin, Precision) for plugin in plugins):
         if plan.tree.get("precision") and precision != "32-true":
             raise plan.error("trainer.plugins has a precision plugin already. Remove one.", "precision")
     elif (plugin := device.precision_plugin(precision, hardware.index)) is not None:
         plugins.append(plugin)
-    place = torch.device("cpu") if device.name == "cpu" else torch.device(device.name, hardware.index)
-    strategy = build(hardware.strategy, plan.roots, run=lambda: run, device=lambda: place)
+    strategy = build(hardware.strategy, plan.roots, run=lambda: run, device=lambda: hardware.torch_device)
     _refuse_sharding(hardware.strategy, type(strategy))
     visible = list(dict.fromkeys(hardware.indices))
     if len(visible) < len(hardware.indices):  # Each rank sees one GPU. Lightning's `devices` takes no number twice.
-        strategy.parallel_devices = [place] * len(hardware.indices)
+        strategy.parallel_devices = [hardware.torch_device] * len(hardware.indices)
     if type(strategy).save_checkpoint is not Strategy.save_checkpoint and not hardware.shards:
         notice(
             f"The run's checkpoints do not go through {type(strategy).__name__}.save_checkpoint. Use a CheckpointIO."

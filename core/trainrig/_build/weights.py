@@ -12,12 +12,12 @@ from trainrig._base.errors import ConfigError, listed
 from trainrig._base.terminal import notice
 from trainrig._build.adapter import adapter_files, load_adapter, refuse_base_weights
 from trainrig._build.base_weights import differing, filled, left_out_of
-from trainrig._build.converted import transformers_models
 from trainrig._build.loss_state import FIRST_LOSS_STATE, carried_keys
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
 from trainrig._build.state_dicts import in_layout_of, load_state, under
 from trainrig._build.store import build_store
+from trainrig._build.transformers_layout import transformers_models
 from trainrig._checkpoints import pretrained
 from trainrig._checkpoints.reading import chosen_file, read_weights, refuse_damaged
 from trainrig._checkpoints.state import SECTION

@@ -96,8 +96,13 @@ def is_users_code(code: CodeType, names: Mapping[str, Any]) -> bool:
     return not code.co_filename.startswith(_LIBRARIES) and not str(names.get("__name__")).startswith("trainrig.")
 
 
+def shared_generators() -> dict[str, Any]:
+    python, numpy = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
+    return {"python": python, "numpy": numpy, "torch": torch.default_generator}
+
+
 def own_generators_among(parts: list[object]) -> list[Any]:
-    shared = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
+    shared = shared_generators().values()
     found = [part for part in parts if isinstance(part, GENERATORS) and not isinstance(part, random.SystemRandom)]
     return [each for each in found if not any(each is one for one in shared)]
 

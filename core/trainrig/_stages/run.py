@@ -13,10 +13,9 @@ from trainrig._base.errors import ConfigError, OutOfTime, StoppedOnRequest, list
 from trainrig._base.terminal import say, show_profile
 from trainrig._build.hardware import Hardware
 from trainrig._build.objects import RunObjects
-from trainrig._build.paths import with_absolute_paths
 from trainrig._build.setup import StageSetup, build_callbacks
 from trainrig._build.store import build_store
-from trainrig._build.targets import check_targets
+from trainrig._build.targets import check_targets, with_absolute_paths
 from trainrig._build.time_limit import TimeLimit
 from trainrig._build.trainer import mention_tensor_cores
 from trainrig._checkpoints.store import LAST, CheckpointStore

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from trainrig._base.errors import ConfigError
 from trainrig._data.recorded.indexed import IndexedLoader, is_indexed
-from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, Loop, Recorder, State, Surroundings
+from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, FitContext, Loop, Recorder, State
 from trainrig._data.recorded.reread import RereadLoader
 from trainrig._data.recorded.samples import Contents, changed_settings, settings_of
 from trainrig._state.encoding import Decoder, Encoder
@@ -53,7 +53,7 @@ class _StandIn:
 class RecordedData:
     def __init__(self, loop: Loop, watch: Watch, saved: Sequence[State] = ()) -> None:
         """`saved` is what `state_dict` gave, if the fit is resumed."""
-        self._fit = Surroundings(loop, watch)
+        self._fit = FitContext(loop, watch)
         self._stand_ins: dict[str, list[_StandIn]] = {split: [] for split in _SPLITS}
         self._in_place = {split: ExitStack() for split in _SPLITS}
         self._saved = {split: [each for each in saved if each["split"] == split] for split in _SPLITS}

@@ -14,7 +14,7 @@ import torch
 T = TypeVar("T")
 Mark = tuple[bytes | None, object]
 """Changes whenever a generator does. The first part changes only when a Mersenne Twister makes a new block of words."""
-Taken = tuple[Any, Any]
+GeneratorState = tuple[Any, Any]
 """A generator's state: that block, or None to leave it as it is, and the rest."""
 
 CALLS_KEPT = 8
@@ -23,29 +23,24 @@ _BLOCK_BYTES = 624 * 4
 _TORCHS_BLOCK = slice(24, 24 + 624 * 8)
 
 
-def shared_generators() -> dict[str, Any]:
-    python, numpy = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
-    return {"python": python, "numpy": numpy, "torch": torch.default_generator}
-
-
 def mark_of(generator: Any) -> Mark:
     """Asking Python or NumPy for a state takes 10 to 50 times as long as reading the generator's memory."""
     if isinstance(generator, torch.Generator):
-        return taken_from(generator)
+        return state_of(generator)
     if isinstance(generator, random.Random):
         memory = _memory_of(generator, random.Random.__mro__[1])
         return memory[8:], (memory[:8], vars(generator).get("gauss_next"))
     if isinstance(generator, np.random.RandomState) and type(bits := generator._bit_generator) is np.random.MT19937:
         memory = ctypes.string_at(bits.ctypes.state_address, _BLOCK_BYTES + 4)
         return memory[:_BLOCK_BYTES], (memory[_BLOCK_BYTES:], _memory_of(generator, np.random.RandomState))
-    return None, pickle.dumps(taken_from(generator))
+    return None, pickle.dumps(state_of(generator))
 
 
 def _memory_of(thing: object, kind: type) -> bytes:
     return ctypes.string_at(id(thing) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
 
 
-def taken_from(generator: Any, mark: Mark | None = None) -> Taken:
+def state_of(generator: Any, mark: Mark | None = None) -> GeneratorState:
     """Its mark, if that is at hand, may save the work."""
     if isinstance(generator, torch.Generator):
         if mark:
@@ -61,8 +56,8 @@ def taken_from(generator: Any, mark: Mark | None = None) -> Taken:
     return whole["state"].pop("key") if whole["bit_generator"] == "MT19937" else None, whole
 
 
-def put_into(generator: Any, taken: Taken) -> None:
-    block, rest = taken_from(generator)[0] if taken[0] is None else taken[0], taken[1]
+def set_state_of(generator: Any, state: GeneratorState) -> None:
+    block, rest = state_of(generator)[0] if state[0] is None else state[0], state[1]
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(block.join(rest)), dtype=torch.uint8))
     elif isinstance(generator, random.Random):
@@ -82,7 +77,7 @@ def unpacked(tensor: torch.Tensor) -> bytes:
     return tensor.numpy().tobytes()
 
 
-class Draws:
+class GeneratorLog:
     """Records what a series of calls finds in some generators, where other code has drawn from those in between.
 
     Calls that have a generator to themselves need only its first state. Once the record is full, it keeps the latest
@@ -97,7 +92,7 @@ class Draws:
         self._calls = 0
         self._left: dict[str, Mark] = {}
         """How the latest call that used each generator left it. A replay has it so too."""
-        self._seen: dict[str, tuple[Mark, Taken]] = {}
+        self._seen: dict[str, tuple[Mark, GeneratorState]] = {}
         self._record = bytearray()
         self._latest: deque[bytes] = deque(maxlen=kept)
         self._replayed = dict(_unpickled(unpacked(saved))) if saved is not None else {}
@@ -105,17 +100,17 @@ class Draws:
     def during(self, call: Callable[[], T]) -> T:
         number, generators, is_full = self._calls, self.generators, len(self._record) > _MOST_BYTES
         self._calls += 1
-        for name, taken in self._replayed.pop(number, {}).items():
+        for name, state in self._replayed.pop(number, {}).items():
             if name in generators:
-                put_into(generators[name], taken)
+                set_state_of(generators[name], state)
         before = {name: mark_of(each) for name, each in generators.items()}
         for name, mark in before.items():
             if (is_full or mark != self._left.get(name)) and mark != self._seen.get(name, (None,))[0]:
-                self._seen[name] = mark, taken_from(generators[name], mark)
+                self._seen[name] = mark, state_of(generators[name], mark)
         try:
             return call()
         finally:
-            found: dict[str, Taken] = {}
+            found: dict[str, GeneratorState] = {}
             for name, mark in before.items():
                 # At first, a seed may be read without a draw.
                 if (after := mark_of(generators[name])) != mark or number < 2:

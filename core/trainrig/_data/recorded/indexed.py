@@ -20,10 +20,10 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleP
 from typing_extensions import override
 
 from trainrig._base.errors import ConfigError
-from trainrig._data.held import checksum_of_glimpse, held_by, is_live_iterator, own_generators_among
+from trainrig._data.held import checksum_of_glimpse, held_by, is_live_iterator, own_generators_among, shared_generators
 from trainrig._data.holders import holders_of_loader
-from trainrig._data.recorded.draws import Draws, packed, shared_generators, unpacked
-from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, Recorder, State, Surroundings, put_back
+from trainrig._data.recorded.draws import GeneratorLog, packed, unpacked
+from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, FitContext, Recorder, State, put_back
 from trainrig._data.recorded.workers import Worker
 from trainrig._state.generators import own_generators, parts_of
 from trainrig._state.saving import changes_by
@@ -50,7 +50,7 @@ def is_indexed(loader: object) -> bool:
 class IndexedLoader(Recorder):
     """Only the loader's iterators are ours, those that hooks ask for too."""
 
-    def __init__(self, fit: Surroundings, loader: DataLoader[Any], name: str, earlier: Recorder | None) -> None:
+    def __init__(self, fit: FitContext, loader: DataLoader[Any], name: str, earlier: Recorder | None) -> None:
         """`earlier` stood behind the loader that this one replaces, which may have had the same parts."""
         earlier = earlier if isinstance(earlier, IndexedLoader) else None
         self.fit, self._name = fit, name
@@ -61,9 +61,9 @@ class IndexedLoader(Recorder):
         self._samplers = samplers + ([] if inner is loader.sampler else [inner]) + fit.loop.wrapped_samplers(inner)
         self.draws_lazily = any(not type(each).__module__.startswith("torch.") for each in self._samplers)
         """Whether it may use the global generators at any draw. torch's own samplers do at the first alone."""
-        self.global_generators = _out_of_sight(loader.dataset, loader.collate_fn)
+        self.global_generators = _hidden_generators(loader.dataset, loader.collate_fn)
         """Those that the data set's code names, as a script's own `rng`."""
-        self._of_samplers = _out_of_sight(*self._samplers, skips=loader.dataset) if self.draws_lazily else []
+        self._of_samplers = _hidden_generators(*self._samplers, skips=loader.dataset) if self.draws_lazily else []
         parts = self.holders("recorded", 0)
         order, copied = [x for x in parts if not x.is_data], [x for x in parts if x.is_data and loader.num_workers]
         self._order: Watch = fit.watching(order, earlier._order if earlier else None, parts)
@@ -159,7 +159,7 @@ class IndexedLoader(Recorder):
             yield saved
 
 
-def _out_of_sight(*holders: object, skips: object = None) -> list[Any]:
+def _hidden_generators(*holders: object, skips: object = None) -> list[Any]:
     """The generators that these reach through globals and closures, where no watch looks."""
     in_sight = set(map(id, own_generators(*holders)))
     found = own_generators_among(held_by(*holders, skips=lambda part: part is skips))
@@ -179,7 +179,7 @@ class _Pass:
         self._has_ended = False
         kept = _DRAWS_KEPT + loader.num_workers * (loader.prefetch_factor or 0)
         self._latest: deque[Any] = deque(maxlen=kept)
-        self.draws = Draws(recorder.generators(), saved["draws"] if saved else None, kept)
+        self.draws = GeneratorLog(recorder.generators(), saved["draws"] if saved else None, kept)
 
     def draw(self, indices: Iterator[Any]) -> Any:
         is_lazy = self._recorder.draws_lazily
@@ -261,7 +261,7 @@ class _WorkersIterator(_MultiProcessingDataLoaderIter):
         """The same for those that were read ahead. Dropping such a batch does not undo its draws."""
         self._sent: dict[int, Any] = {}
         worker = Worker(loader, dict(self._arrived), recorder.global_generators)
-        self._seeding = Draws(recorder.generators(), workers.get("seeding"))
+        self._seeding = GeneratorLog(recorder.generators(), workers.get("seeding"))
         with recorder.moment(workers.get("start"), with_data=True) as self._start:
             view = _LoaderView(loader, collate_fn=worker.collate, worker_init_fn=worker.start)
             self._seeding.during(partial(super().__init__, view))

@@ -46,7 +46,7 @@ class Loop(Protocol):
     def enter_epoch_at(self, place: State, iterators: Sequence[object]) -> None: ...
 
 
-class Surroundings:
+class FitContext:
     """The fit, as a recorder knows it."""
 
     def __init__(self, loop: Loop, watch: Watch) -> None:

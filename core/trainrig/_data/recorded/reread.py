@@ -20,9 +20,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from typing_extensions import override
 
 from trainrig._base.errors import ConfigError
-from trainrig._data.held import glimpse, held_by, is_live_iterator, own_generators_among
-from trainrig._data.recorded.draws import CALLS_KEPT, Draws, shared_generators
-from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, Recorder, State, Surroundings, put_back
+from trainrig._data.held import glimpse, held_by, is_live_iterator, own_generators_among, shared_generators
+from trainrig._data.recorded.draws import CALLS_KEPT, GeneratorLog
+from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, FitContext, Recorder, State, put_back
 from trainrig._data.recorded.samples import are_alike, numbers_in
 from trainrig._data.recorded.workers import start_worker
 from trainrig._state import walk
@@ -53,7 +53,7 @@ class _Pass:
 
 
 class _Record:
-    def __init__(self, draws: Draws) -> None:
+    def __init__(self, draws: GeneratorLog) -> None:
         self.draws = draws
         self.passes: list[_Pass] = []
         self.latest: deque[list[Any]] = deque(maxlen=CALLS_KEPT)
@@ -67,7 +67,7 @@ class _Record:
 
 
 class RereadLoader(Recorder):
-    def __init__(self, fit: Surroundings, loader: Any, name: str, earlier: Recorder | None) -> None:
+    def __init__(self, fit: FitContext, loader: Any, name: str, earlier: Recorder | None) -> None:
         """`earlier` stood behind the loader that this one replaces, which may have had the same parts."""
         earlier = earlier if isinstance(earlier, RereadLoader) else None
         self._fit, self._loader, self._name = fit, loader, name
@@ -89,7 +89,7 @@ class RereadLoader(Recorder):
         self._left: dict[tuple[str, str], Any] = {}
         self._is_read_here = not (type(loader) is DataLoader and loader.num_workers) and not self._is_list
         """Otherwise nothing in this process bears on a batch once the pass has begun."""
-        self._record = _Record(Draws(self._generators))
+        self._record = _Record(GeneratorLog(self._generators))
         if earlier and not set(map(id, self._iterators)).isdisjoint(map(id, earlier._iterators)):
             self._record = earlier._record
             self._record.draws.generators = self._generators
@@ -130,7 +130,7 @@ class RereadLoader(Recorder):
     @override
     def iterate(self) -> Iterator[Any]:
         if not self._goes_on_from_last_pass():
-            self._record = _Record(Draws(self._generators))
+            self._record = _Record(GeneratorLog(self._generators))
         if self._record.problem:
             raise self._record.problem
         return self._begin(self._fit.loop.epoch)
@@ -245,7 +245,7 @@ class RereadLoader(Recorder):
             for key in node.entries().keys() & _LOADED_STATES:
                 node.set(key, None)
         if record := saved["record"]:
-            self._record = _Record(Draws(self._generators, record["draws"]))
+            self._record = _Record(GeneratorLog(self._generators, record["draws"]))
             for each in record["passes"]:
                 may_wait = saved["pass"] and each is record["passes"][-1]
                 reading = yield from self._read_again(_Pass(**each), may_wait=may_wait)

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from trainrig._base.errors import ConfigError
-from trainrig._data.recorded.draws import Mark, mark_of, put_into, shared_generators, taken_from
+from trainrig._data.held import shared_generators
+from trainrig._data.recorded.draws import Mark, mark_of, set_state_of, state_of
 from trainrig._processes.signals import STOP_SIGNALS
 from trainrig._state.generators import own_generators, parts_of
 from trainrig._state.walk import Kind, kind_of, own_dict
@@ -55,7 +56,7 @@ class Worker:
             )
         for name, generator in self._generators().items():
             if name in state:
-                put_into(generator, state[name])
+                set_state_of(generator, state[name])
         self._counters, self._batches = _Counters(info.dataset, self._collate), 1
         self._counters.restore(state.get("counters", {}))
 
@@ -72,10 +73,10 @@ class Worker:
             changes["own"] = len(self._own)
         for name, generator in self._generators().items():
             if (mark := mark_of(generator)) != self._marks.get(name):
-                self._marks[name], changes[name] = mark, taken_from(generator, mark)
+                self._marks[name], changes[name] = mark, state_of(generator, mark)
         if self._batches == 1:
             self._counters = _Counters(info.dataset, self._collate)
-        elif (counters := self._counters.news()) is not None:
+        elif (counters := self._counters.changes()) is not None:
             changes["counters"] = counters
         return batch, info.id, pickle.dumps(changes) if changes else None
 
@@ -92,17 +93,17 @@ class _Counters:
         self._seen = {at: _outline(each) for at, each in self._attributes.items()}
         self._changed: dict[int, dict[str, Any]] = {}
 
-    def news(self) -> dict[int, dict[str, Any]] | None:
+    def changes(self) -> dict[int, dict[str, Any]] | None:
         """All of them, if any has changed since the last call."""
-        has_news = False
+        has_changed = False
         for at, before in list(self._seen.items()):
             if (now := _outline(self._attributes[at])) != before:
-                has_news, self._seen[at] = True, now
+                has_changed, self._seen[at] = True, now
                 changed = {key: each for key, each in now.items() if before.get(key) != each}
                 self._changed[at] = self._changed.get(at, {}) | changed
                 if tuple in map(type, changed.values()):
                     del self._changed[at], self._seen[at]
-        return self._changed if has_news else None
+        return self._changed if has_changed else None
 
     def restore(self, changed: dict[int, dict[str, Any]]) -> None:
         for at in changed.keys() & self._attributes.keys():

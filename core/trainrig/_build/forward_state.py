@@ -16,7 +16,7 @@ from trainrig._state import walk
 from trainrig._state.generators import GENERATORS
 from trainrig._state.rollback import accessors
 
-_OF_THE_RUN = (nn.Module, Dataset)
+_NOT_ENTERED = (nn.Module, Dataset)
 """An argument may refer to these, and through them to everything in the process."""
 _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 
@@ -27,7 +27,7 @@ class _Noted(NamedTuple):
     value: Any
 
 
-class PassState:
+class ForwardState:
     """The module's buffers and attributes, the generators, and what the arguments hold, such as a cache of keys.
 
     Tensors are not copied, but for buffers. Containers and objects are put back in place, since others refer to them.
@@ -66,7 +66,7 @@ class PassState:
             yield
 
 
-def parts_of(arguments: Iterable[Any]) -> Iterator[Any]:
+def held_by_arguments(arguments: Iterable[Any]) -> Iterator[Any]:
     """The arguments, and whatever they hold in containers and attributes."""
-    found = walk.parts(list(arguments), lambda part: isinstance(part, _OF_THE_RUN))
+    found = walk.parts(list(arguments), lambda part: isinstance(part, _NOT_ENTERED))
     return (each for each in islice(found, 1, None) if type(each) not in walk.ATOMS)

@@ -5,7 +5,7 @@ knows the way back, so we let it load a second model, which shares the file's te
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from typing import Any
@@ -16,17 +16,20 @@ from torch import nn
 from trainrig._base.errors import ConfigError
 
 
-def transformers_models(module: nn.Module, path: str = "") -> dict[str, Any]:
-    """The outermost ones, by their paths."""
-    if "transformers.modeling_utils" not in sys.modules:  # Importing it takes seconds, and no such model exists yet.
-        return {}
-    if isinstance(module, sys.modules["transformers.modeling_utils"].PreTrainedModel):
+def outermost(module: nn.Module, is_wanted: Callable[[nn.Module], object], path: str = "") -> dict[str, Any]:
+    """The wanted modules that lie in no other wanted one, by their paths."""
+    if is_wanted(module):
         return {path: module}
-    found = (transformers_models(child, f"{path}.{name}".lstrip(".")) for name, child in module.named_children())
-    return {name: model for each in found for name, model in each.items()}
+    found = (outermost(child, is_wanted, f"{path}.{name}".lstrip(".")) for name, child in module.named_children())
+    return {name: each for part in found for name, each in part.items()}
 
 
-def converted(model: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
+def transformers_models(module: nn.Module, path: str = "") -> dict[str, Any]:
+    library = sys.modules.get("transformers.modeling_utils")  # Importing it takes seconds, and would find no model.
+    return outermost(module, lambda each: isinstance(each, library.PreTrainedModel), path) if library else {}
+
+
+def from_file_layout(model: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """What does not fit stays in the result, so that loading reports it."""
     if getattr(model.config, "quantization_config", None):  # Such weights are converted only on their device.
         return state
@@ -37,7 +40,7 @@ def converted(model: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
             inside = {key.removeprefix(f"{path}."): each for key, each in state.items() if key.startswith(f"{path}.")}
             outside = {key: each for key, each in state.items() if not key.startswith(f"{path}.")}
             if inside:
-                state = outside | {f"{path}.{key}": each for key, each in converted(part, inside).items()}
+                state = outside | {f"{path}.{key}": each for key, each in from_file_layout(part, inside).items()}
     return state
 
 
