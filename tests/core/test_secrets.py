@@ -11,6 +11,7 @@ from support import ENGINE, LIT, PLAIN, checkpoint, record, train
 from trainrig import ConfigError, Engine, Run, RunFailed
 from trainrig._base import secrets as _secrets
 from trainrig._config.record import as_yaml
+from trainrig._config.runs.evaluation_plan import evaluation_plan
 
 SECRET = "c0rrect-horse-9"
 
@@ -267,3 +268,10 @@ def test_a_run_with_a_secret_argument_resumes_and_keeps_it_out_of_its_folder():
     train(config, "max_epochs=1")
     run = train(config, resume=True)
     assert (record(run)["step"], files_with(SECRET, run.folder)) == (10, [])
+
+
+def test_an_evaluations_override_hides_the_item_after_a_password_flag():
+    run = train(PLAIN, "max_epochs=1")
+    override = "data.test.args.command=[fetch, --password, tr0ub4dor]"
+    config = evaluation_plan(run.folder, None, [override], "test").document()
+    assert config["data"]["test"]["args"]["command"] == ["fetch", "--password", "${env:COMMAND}"]

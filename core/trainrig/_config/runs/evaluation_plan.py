@@ -22,6 +22,7 @@ from trainrig._config.runs.components import differences
 from trainrig._config.runs.config_file import config_to_use, read_config
 from trainrig._config.runs.source import point_at_copy
 from trainrig._config.schema import DEFAULTS, RECORDS, StageKeys, sections_in
+from trainrig._config.secrets import mark_secrets
 from trainrig._config.sources import X_KEY_OF_RUN, read_sources
 from trainrig._config.tree import Node, start_path
 from trainrig._folder.record import read_record
@@ -200,6 +201,7 @@ def _overridden(tree: Node, layers: Sequence[Node]) -> Node:
         tree = merge(tree, layer)
     fill_references(tree)
     settle_appends(tree)
+    mark_secrets(tree, Node({}, tree.origin), layers)
     return tree
 
 
