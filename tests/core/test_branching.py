@@ -2,6 +2,7 @@
 
 import shutil
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from torch.nn import functional as F
@@ -237,3 +238,25 @@ def test_swa_can_join_in_the_middle_of_an_epoch(tmp_path):
     swa = {"name": "StochasticWeightAveraging", "args": {"swa_lrs": 0.05, "swa_epoch_start": 2}}
     child = branch(parent, PLAIN, "max_epochs=3", {"callbacks": [swa]})
     assert checkpoint(child)["callbacks"]["StochasticWeightAveraging"]["n_averaged"] == 2
+
+
+class Count(pl.Callback):
+    def __init__(self, by):
+        self.by, self.total = by, 0
+
+    def on_train_batch_start(self, trainer, module, *_):
+        self.total += self.by
+        module.log(f"total{self.by}", float(self.total))
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_callbacks_of_one_class_keep_their_own_attributes_wherever_a_branch_puts_them(is_live):
+    def counting(*steps):
+        return {"callbacks": [Count(by) if is_live else {"name": Count, "args": {"by": by}} for by in steps]}
+
+    parent = train(PLAIN, counting(1, 100), "max_epochs=1")
+    for steps in [(100,), (100, 1), (7, 1, 100)]:
+        child = branch(parent, PLAIN, counting(*steps))
+        assert [series(child, f"total{by}")[-1] for by in steps] == [by * (5 if by == 7 else 10) for by in steps]
+    twice = branch(parent, PLAIN, counting(1, 100, 1))  # The last one logs last.
+    assert series(twice, "total1")[-1] == 5

@@ -52,6 +52,8 @@ class BranchNote:
     """The stage's config keys that a resume would not let change."""
     new_callbacks: list[int] = field(default_factory=list)
     """The places of those that the parent did not have, or had with other arguments."""
+    moved_callbacks: list[tuple[int, int]] = field(default_factory=list)
+    """The places of those that have moved among the callbacks of their class, each with how far."""
     restarts_data: bool = False
     scores_compare: bool = True
     is_stock: bool = False

@@ -1,7 +1,7 @@
 """Fits the checkpoint that a branch has inherited to the objects which its own config has built."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils._pytree import tree_map_only
 
 from trainrig._base.errors import listed
 from trainrig._base.terminal import say
@@ -57,11 +58,32 @@ class Branch:
             checkpoint["state_dict"] = setup.module.state_dict()
         return checkpoint
 
+    def with_callbacks_renumbered(self, saved: StageState) -> StageState:
+        """A callback's attributes are saved under its class and its number within that, which a branch may change."""
+        moves = dict(self._note.moved_callbacks)
+        renamed = {}
+        for index, key in self._keys_of(moves).items():
+            kind, _, number = key.rpartition(" ")
+            renamed[f"{kind} {int(number) - moves[index]}"] = key
+        renamed = dict.fromkeys(renamed.values(), "a removed callback") | renamed
+
+        def rename(text: str) -> str:
+            key, dot, rest = text.partition(".")
+            return renamed.get(key, key) + dot + rest
+
+        ranks = [replace(each, module=tree_map_only(str, rename, each.module)) for each in saved.ranks if renamed]
+        return replace(saved, ranks=ranks or saved.ranks)
+
+    def _keys_of(self, places: Collection[int]) -> dict[int, str]:
+        """For the config's callbacks at these places, the keys that their attributes are saved under."""
+        given, callbacks = self._setup.callbacks, self._setup.trainer.callbacks
+        keys = dict(zip(map(id, callbacks), keys_of(callbacks), strict=True))
+        return {index: keys[id(given[index])] for index in places if id(given[index]) in keys}
+
     def keeps(self, entry: Mapping[str, Any]) -> bool:
         """Whether an observed attribute belongs to an object that the branch builds as its parent did."""
-        note, key, callbacks = self._note, entry["place"][0], self._setup.trainer.callbacks
-        new = [self._setup.callbacks[index] for index in note.new_callbacks]
-        fresh = [key for key, each in zip(keys_of(callbacks), callbacks, strict=True) if any(each is x for x in new)]
+        note, key = self._note, entry["place"][0]
+        fresh = list(self._keys_of(note.new_callbacks).values())
         fresh += ["loss"] if note.has("loss") else []
         fresh += ["sampler"] if note.restarts_data else []
         fresh += ["data", "collate"] if note.has(r"seed|data\.(train|module|val\w*|collate)") else []

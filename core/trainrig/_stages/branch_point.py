@@ -23,7 +23,7 @@ from trainrig._config.plan.plan import Plan, StagePlan
 from trainrig._config.plan.slots import Slot
 from trainrig._config.record import recorded
 from trainrig._config.runs import config_file
-from trainrig._config.runs.changes import Change, changes, has_callback
+from trainrig._config.runs.changes import Change, callback_ordinals, changes, namesakes_before
 from trainrig._config.runs.config_file import repeatable_config
 from trainrig._config.runs.parent import BranchSource
 from trainrig._config.runs.request import RunRequest
@@ -242,12 +242,7 @@ def _with_changes(
     if stage.weights and note.has("start_from"):
         raise stage.error("--from gives the weights. Remove one of the two.", "start_from")
     if note.has("callbacks"):
-        for index, slot in enumerate(stage.callbacks):
-            name = recorded(Node(slot.target, slot.origin)) if isinstance(slot.target, Live) else slot.name
-            name = registry.unique_name(slot.entry) if slot.entry else name
-            is_kept = slot.brought_by and slot.same_usage()
-            if not (is_kept or has_callback(before, now, stage.index, name, recorded(slot.args), registry)):
-                note.new_callbacks.append(index)
+        _match_callbacks(note, stage, before, now, registry)
     record, ranks = saved.stages[-1], saved.ranks
     if note.has("loss"):
         ranks = [replace(rank, module=_without_loss(rank.module), losses=[]) for rank in ranks]
@@ -269,6 +264,29 @@ def _with_changes(
     if note.has(r"accumulate|global_batch_size|data\.batch_size"):  # They are meant for the processes of the branch.
         record.first_processes = None
     return replace(saved, ranks=list(map(_between_epochs, ranks)), position=None, stages=[*saved.stages[:-1], record])
+
+
+def _match_callbacks(
+    note: BranchNote, stage: StagePlan, before: Mapping[str, Any], now: Mapping[str, Any], registry: Registry
+) -> None:
+    """Note which callbacks are new, and which have moved. Each of the parent's goes to the first that equals it."""
+    names, matched = [_recorded_name(slot, registry) for slot in stage.callbacks], []
+    for index, slot in enumerate(stage.callbacks):
+        if slot.brought_by and slot.same_usage():
+            continue
+        ordinals = callback_ordinals(before, now, stage.index, names[index], recorded(slot.args), registry)
+        if not (free := [each for each in ordinals if (names[index], each) not in matched]):
+            note.new_callbacks.append(index)
+            continue
+        matched.append((names[index], free[0]))
+        if distance := namesakes_before(names, index) - free[0]:
+            note.moved_callbacks.append((index, distance))
+
+
+def _recorded_name(slot: Slot, registry: Registry) -> Any:
+    if slot.entry:
+        return registry.unique_name(slot.entry)
+    return recorded(Node(slot.target, slot.origin)) if isinstance(slot.target, Live) else slot.name
 
 
 def _is_swa(slot: Slot) -> bool:

@@ -103,9 +103,9 @@ class TrainingStage(Observer, Client):
         )
         saved = self.start.saved_fit(setup.module, self._prepare_to_load)
         if saved and self.branch:
-            saved = replace(
-                saved, has_new_settings=bool(saved.state.branch and saved.state.branch.changed), takes=self.branch.keeps
-            )
+            is_changed = bool(saved.state.branch and saved.state.branch.changed)
+            state = self.branch.with_callbacks_renumbered(saved.state)
+            saved = replace(saved, state=state, has_new_settings=is_changed, takes=self.branch.keeps)
         return ResumableFit(fit, self, saved, self.start.inherited())
 
     def _prepare_to_load(self, checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -109,21 +109,29 @@ def refuse_changes(folder: Path, record: RunRecord, changed: list[Change]) -> No
         )
 
 
-def has_callback(
+def callback_ordinals(
     old: Mapping[str, Any], new: Mapping[str, Any], stage: int, name: str, args: Any, registry: Registry
-) -> bool:
-    """Whether a stage of `old` has one of `new`'s callbacks, wherever in its list."""
+) -> list[int]:
+    """Where a stage of `old` has one of `new`'s callbacks: for each match, how many of that name come before it."""
 
     def settings(slot_name: Any, slot_args: Any, config: Mapping[str, Any]) -> dict[str, Any]:
-        slot = {"name": slot_name, "args": slot_args or None}
+        slot = _with_unobserved_settings({"name": slot_name, "args": slot_args or None}, wanted)
         return {key: _comparable(value, config) for key, value in flattened(slot).items() if value is not None}
 
-    slots = [each.plain() for each in _stage_tree(_with_unobserved_settings(old, new), stage).items_at("callbacks")]
-    if any(is_same_slot("callback", each, {"name": name, "args": args}, registry) for each in slots):
-        return True
-    return settings(name, args, new) in [
-        settings(each.get("name") or each.get("ref"), each.get("args"), old) for each in slots
+    slots = [each.plain() for each in _stage_tree(old, stage).items_at("callbacks")]
+    wanted, names = {"name": name, "args": args}, [each.get("name") or each.get("ref") for each in slots]
+    return [
+        namesakes_before(names, index)
+        for index, each in enumerate(slots)
+        if is_same_slot("callback", each, wanted, registry)
+        or settings(names[index], each.get("args"), old) == settings(name, args, new)
     ]
+
+
+def namesakes_before(names: list[Any], index: int) -> int:
+    """A live object's name holds its settings too, and those do not count."""
+    bare = [each.get(LIVE) if isinstance(each, Mapping) else each for each in names]
+    return bare[:index].count(bare[index])
 
 
 def _stage_tree(config: Mapping[str, Any], index: int) -> Node:
