@@ -4,6 +4,9 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -172,6 +175,28 @@ def test_a_frozen_writer_that_wakes_after_its_successor_changes_nothing(machine,
         one.release()
     assert files_of(after := objects()) == {"run.json": b"{}", LAST: b"successor's"}
     assert after.keys() == before.keys()
+
+
+KILLED_HOLDER = """
+import os, pathlib, sys
+from trainrig_buckets.mirror import BucketMirror
+mirror = BucketMirror(sys.argv[1], {"buckets": {"lease_seconds": 3000}}, None)
+run = mirror.folder / sys.argv[2]
+assert mirror.reserve(run)
+run.mkdir(parents=True)
+(run / "run.json").write_text('{"status": "running"}')
+hold = mirror.hold(run)
+(run / "run.json").write_text('{"status": "failed"}')  # As the watchdog does, before it kills.
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_killed_holders_recorded_failure_and_its_release_reach_a_slow_server(proxy, bucket, objects):
+    proxy.fault = lambda method, path: time.sleep(0.15 * (method == "PUT"))
+    command = [sys.executable, "-c", KILLED_HOLDER, f"s3://{BUCKET}", f"{bucket.rpartition('/')[2]}/t/v0"]
+    assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
+    wait_until(lambda: time.sleep(0.3) or json.loads(objects()[MANIFEST])["lease_seconds"] == 0)
+    assert json.loads(files_of(objects())["run.json"]) == {"status": "failed"}
 
 
 def test_a_lost_reply_is_not_taken_for_a_successor(proxy, machine, objects):

@@ -1,5 +1,6 @@
 """The worker's life while its parent holds a run: one thread renews the lease, and another uploads."""
 
+import json
 import math
 import threading
 import time
@@ -11,7 +12,7 @@ from trainrig import ConfigError, replacing
 from trainrig_buckets import layout
 from trainrig_buckets.bucket import join
 from trainrig_buckets.commits import Commits, FolderChanged, FolderEmptied
-from trainrig_buckets.layout import CHECKPOINTS, REQUESTS
+from trainrig_buckets.layout import CHECKPOINTS, RECORD, REQUESTS
 from trainrig_buckets.lease import RENEWALS, Lease, LeaseLost
 from trainrig_buckets.messages import Progress
 
@@ -51,6 +52,15 @@ class Holding:
     def flush(self, ticket: int, may_delete: bool) -> None:
         self._may_delete, self._asked = may_delete, ticket
         self._is_asked.set()
+
+    def upload_if_failed(self, seconds: float) -> None:
+        """The watchdog records a stall and then kills the holder, which cannot flush that record itself."""
+        with suppress(OSError, ValueError, LookupError, TypeError):  # There is no sound record.
+            if self._commits and json.loads((self._folder / RECORD).read_bytes())["status"] == "failed":
+                self.flush(self._asked + 1, may_delete=False)
+                until = time.monotonic() + seconds
+                while self._done < self._asked and time.monotonic() < until:
+                    time.sleep(0.02)
 
     def release(self, *, is_tidy: bool) -> None:
         """Where it fails, the lease runs out by itself, and the next holder clears up."""

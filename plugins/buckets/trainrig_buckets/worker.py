@@ -23,7 +23,7 @@ _SECONDS_TO_LET_GO = 3
 
 class Worker:
     def __init__(self, send: Callable[[object], None]) -> None:
-        self._send = send
+        self._send, self._leaving = send, threading.Lock()
         self.holding: Holding | None = None
 
     def answer(self, place: Place, call: str, *arguments: Any) -> object:
@@ -63,9 +63,14 @@ class Worker:
 
     def leave(self) -> NoReturn:
         """The parent has gone, so a successor need not wait for the lease to run out."""
-        (thread := threading.Thread(target=self.release, daemon=True)).start()
-        thread.join(_SECONDS_TO_LET_GO)
-        os._exit(0)
+        self._leaving.acquire()  # Two threads notice it, and the second must not exit while the first is at work.
+        try:
+            if holding := self.holding:
+                holding.upload_if_failed(_SECONDS_TO_LET_GO)
+            (thread := threading.Thread(target=self.release, daemon=True)).start()
+            thread.join(_SECONDS_TO_LET_GO)
+        finally:
+            os._exit(0)
 
     def _take(self, place: Place, run: Path, *, is_new: bool) -> bool:
         bucket, key = _cache(place).bucket, _cache(place).key(run)
