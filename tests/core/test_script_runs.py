@@ -468,13 +468,14 @@ def test_ctrl_c_while_a_loader_starts_is_a_stop_and_no_failure():
     assert Run.open("a/runs/a").status == "interrupted"
 
 
-def test_in_a_notebook_ctrl_c_saves_and_ends_the_fit_as_under_stock(monkeypatch):
+def test_in_a_notebook_ctrl_c_saves_and_ends_the_fit_as_under_stock(monkeypatch, capsys):
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
     before = signal.getsignal(signal.SIGINT)
     with pytest.raises(SystemExit) as stop:
         play(one_fit, "a", send(signal.SIGINT, 2), checkpoint={})
     signal.signal(signal.SIGINT, before)
     assert (stop.value.code, isinstance(stop.value, Interrupted)) == (1, False)
+    assert "To continue, run the unedited cell again" in capsys.readouterr().err
     assert Run.open("a/runs/a").status == "interrupted"
     assert play(one_fit, "a", resume=True) == play(one_fit, "stock")
 

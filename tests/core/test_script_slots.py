@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from playing import Net, Steps, crash, one_fit, play, trainer, weights
 from ranked_script import EVERY_STEP, RUN, outcome, python, script
 from trainrig import ConfigError, attach, enable
-from trainrig._script.sampler import Share
+from trainrig._script.sampler import ShardedSampler
 from trainrig_samplers.balance import BalanceSampler
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -104,7 +104,7 @@ def test_a_sampler_takes_the_place_of_the_scripts_order():
 
 def test_the_ranks_share_a_samplers_epoch_and_lose_nothing():
     def parts(whole):
-        return [list(Share(whole(), rank, 3, 0, 0)) for rank in range(3)]
+        return [list(ShardedSampler(whole(), rank, 3, 0, 0)) for rank in range(3)]
 
     assert parts(lambda: range(7)) == [[0, 3, 6], [1, 4, 0], [2, 5, 1]]
     assert parts(lambda: range(1)) == [[0], [0], [0]]

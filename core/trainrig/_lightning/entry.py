@@ -7,8 +7,8 @@ import copy
 import csv
 import signal
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 from lightning.fabric.loggers.csv_logs import _ExperimentWriter
@@ -39,39 +39,22 @@ def patch(
     copied: Callable[[Trainer, Trainer], None],
     keeps_rows: Callable[[str], bool],
 ) -> None:
-    def run_on_ranks(stock: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
-        is_ours = owner_of(trainer) is not None and not (trainer.fast_dev_run or trainer.barebones)
-        if not (is_ours and attached.is_ddp(trainer) and trainer.world_size > 1):
-            return stock(trainer, *arguments, **keywords)
-        from trainrig._lightning.padding import without_padding
-
-        with launchers.meeting_afresh(), without_padding(trainer), attached.ending_evaluation_at_sigterm(trainer):
-            return stock(trainer, *arguments, **keywords)
-
-    def run_until_stopped(stock: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
-        """Where Lightning's own handlers answer a signal: before training, in an evaluation, or in an unsaved fit."""
-        try:
-            return stock(trainer, *arguments, **keywords)
-        except SIGTERMException as stop:  # With its status 0, the run would pass for finished.
-            stop.code = 128 + signal.SIGTERM if owner_of(trainer) else stop.code
-            raise
-        except KeyboardInterrupt:
-            if owner_of(trainer):
-                attached.drop_unstarted_fetchers(trainer)
-            raise
-
     def run(stock: Any, trainer: Any, model: LightningModule, *arguments: Any, **keywords: Any) -> Any:
-        owner = owner_of(trainer)
-        if owner is None or trainer.state.fn != TrainerFn.FITTING or trainer.fast_dev_run or trainer.barebones:
+        if (owner := owner_of(trainer)) is None:
             return stock(trainer, model, *arguments, **keywords)
-        if finder := tuners.finder_of_tuner(trainer):
-            try:
+        is_stock = trainer.fast_dev_run or trainer.barebones
+        with ExitStack() as around:
+            if not is_stock and attached.is_ddp(trainer) and trainer.world_size > 1:
+                from trainrig._lightning.padding import without_padding
+
+                around.enter_context(launchers.meeting_afresh())
+                around.enter_context(without_padding(trainer))
+                around.enter_context(attached.ending_evaluation_at_sigterm(trainer))
+            if not is_stock and trainer.state.fn == TrainerFn.FITTING:
+                finder = tuners.finder_of_tuner(trainer)
+                around.enter_context(_searching(trainer, finder, owner) if finder else fitting(trainer, model))
+            with _stopped_by_lightning(trainer):
                 return stock(trainer, model, *arguments, **keywords)
-            except _TunerExitException:  # That is how a search ends.
-                tuners.adopt(trainer, finder, owner.finding(tuners.findings(trainer, finder)))
-                raise
-        with fitting(trainer, model):
-            return stock(trainer, model, *arguments, **keywords)
 
     def next_version(stock: Any, logger: Any) -> int:
         if (owner := owner_of(logger)) is None:
@@ -91,13 +74,34 @@ def patch(
         copied(trainer, twin)
         return twin
 
-    wrap(Trainer, "_run", run_until_stopped)
     wrap(Trainer, "_run", run)
-    wrap(Trainer, "_run", run_on_ranks)
     wrap(CSVLogger, "_get_next_version", next_version)
     wrap(TensorBoardLogger, "_get_next_version", next_version)
     wrap(_ExperimentWriter, "_check_log_dir_exists", check_log_dir)
     Trainer.__deepcopy__ = deep_copy  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _searching(trainer: Trainer, finder: Any, owner: Owner) -> Iterator[None]:
+    """Around a Tuner's search, which is no fit of the run. On resume, what it found before wins."""
+    try:
+        yield
+    except _TunerExitException:  # That is how a search ends.
+        tuners.adopt(trainer, finder, owner.finding(tuners.findings(trainer, finder)))
+        raise
+
+
+@contextmanager
+def _stopped_by_lightning(trainer: Trainer) -> Iterator[None]:
+    """Lightning's own handlers answer a signal before training, in an evaluation, and in a fit that is not saved."""
+    try:
+        yield
+    except SIGTERMException as stop:  # With its status 0, the run would pass for finished.
+        stop.code = 128 + signal.SIGTERM
+        raise
+    except KeyboardInterrupt:
+        attached.drop_unstarted_fetchers(trainer)
+        raise
 
 
 def settle_versions(trainer: Trainer, owner: Owner) -> None:

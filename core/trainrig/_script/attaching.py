@@ -75,6 +75,8 @@ def enable(**settings: Any) -> Enabled:
 
 
 class Enabled:
+    """One call of `enable`. While it is in `_enabled`, every Trainer that is not attached belongs to its run."""
+
     def __init__(
         self, run: ScriptRun, settings: Settings, *, command_line_name: str | None = None, words: Sequence[str] = ()
     ) -> None:
@@ -103,6 +105,7 @@ class Enabled:
 
 
 def _run_for(settings: Settings, *, joins: bool) -> ScriptRun:
+    """The run that is under way at the settings' place, or a new one. `joins` is for `attach`."""
     name = name_of_main()
     if command_line := next((each for each in _enabled if each.command_line_name), None):
         name, settings = command_line.command_line_name or name, settings.under(command_line.settings)
@@ -110,7 +113,7 @@ def _run_for(settings: Settings, *, joins: bool) -> ScriptRun:
         settings = _enabled[-1].settings.under(settings)
     plan, resume = settings.plan(name), bool(settings.resume)
     run = _runs.get((plan.work_dir / plan.keys.name, plan.keys.version))
-    is_settled = run and (run.fits or not resume or run.is_asked_to_resume)
+    is_settled = run and (run.fits or not resume or run.is_asked_to_resume)  # Else it must look for one to resume.
     if run and is_settled and (run.is_scoped or (joins and run.takes_more_fits)):
         run.plan, run.made_from = as_trained(plan, run.resumed), (settings, name)
         return run
@@ -118,14 +121,15 @@ def _run_for(settings: Settings, *, joins: bool) -> ScriptRun:
     run.made_from = settings, name
     if command_line:
         run.seeds = command_line.run.seeds
-    if command_line and command_line.run.arguments:
-        run.note_arguments(command_line.run.arguments)
+        if command_line.run.arguments:
+            run.note_arguments(command_line.run.arguments)
     _runs[run.place] = run
     return run
 
 
 @contextmanager
 def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
+    """Around each fit of a Trainer that has a run."""
     run = _run_of(trainer)
     assert run is not None
     if run.end_reason and not _in_fit.locked():
@@ -137,7 +141,7 @@ def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
         yield
         return
     try:
-        from trainrig._script.fit import following
+        from trainrig._script.fit import as_next_stage
         from trainrig._script.stopping import Stopped
 
         if run.requested_stop:
@@ -160,7 +164,7 @@ def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
                 ending.enter_context(rehearsing(trainer, rehearsal))
             if not run.is_scoped:
                 ending.push(lambda kind, error, trace: run.close(error))
-            with following(run, trainer, module):
+            with as_next_stage(run, trainer, module):
                 yield
         run.stopped_cell = None
     except BaseException as error:

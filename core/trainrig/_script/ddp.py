@@ -81,7 +81,7 @@ class Ddp:
         return {"order": self._order and self._order.names, "syncs_buffers": wrapper.require_forward_param_sync}
 
     def own_buffers(self, *, is_over: bool) -> dict[str, Tensor]:
-        """Unless DDP is going to broadcast the first rank's. Under manual optimization, it never does."""
+        """None are needed if DDP is going to broadcast the first rank's. Under manual optimization, it never does."""
         module, wrapper = self._trainer.lightning_module, self._trainer.strategy.model
         if module.automatic_optimization and getattr(wrapper, "broadcast_buffers", False) and not is_over:
             return {}

@@ -34,13 +34,13 @@ class Change(NamedTuple):
         return all(each is None or _whole_number(each) is not None for each in (self.old, self.new))
 
     def is_among(self, lengths: Lengths) -> bool:
-        """An argument that is not given stands for the script's default."""
+        """Whether it has a changed limit's two values. An argument that is not given matches any, as a default may."""
         pairs = (zip((self.old, self.new), length, strict=True) for length in lengths)
         return any(all(own is None or _whole_number(own) == limit for own, limit in pair) for pair in pairs)
 
 
 def without_secrets(arguments: Sequence[str]) -> list[str]:
-    """They are neither recorded nor compared, so a key may be renewed before a resume."""
+    """Secrets are neither recorded nor compared, so a key may be renewed before a resume."""
     remember(secret for text in (shlex.join(arguments), *arguments) for secret in secrets_within(text))
     return [hide_secrets(each).encode(errors="backslashreplace").decode() for each in arguments]
 

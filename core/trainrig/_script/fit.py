@@ -1,6 +1,5 @@
-"""Saves and resumes one fit of a script: when that is done, and what is kept besides the parts that every fit has."""
+"""Makes one fit of a script resumable: it decides when to save, and adds the script's own state to the checkpoint."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -15,44 +14,38 @@ from typing_extensions import override
 from trainrig._base.errors import ConfigError, Interrupted, RunFailed
 from trainrig._base.terminal import notice
 from trainrig._checkpoints.state import own_state_in, unpickled
-from trainrig._checkpoints.store import LAST, Destination
 from trainrig._checkpoints.top_k import TopK
-from trainrig._checkpoints.writer import SaveRequest, Writer, refuse_nan
 from trainrig._data.recorded import RecordedData, why_not_recordable
-from trainrig._folder.folder import check_is_own
-from trainrig._folder.storage import wait_if_behind
 from trainrig._lightning import attached, launchers, model_checkpoints, script_loggers
 from trainrig._lightning.interception import intercepted
 from trainrig._lightning.tuners import already_tuned, tuned_values
-from trainrig._script import description, differences
 from trainrig._script.ddp import Ddp
+from trainrig._script.description import Description
 from trainrig._script.kept_files import KeptFiles
 from trainrig._script.run import ScriptRun
+from trainrig._script.saver import Saver
 from trainrig._script.session import Session
 from trainrig._script.settings import replaces
 from trainrig._script.stage import Stage, world_of
 from trainrig._script.stopping import ScriptSignals, Stopped
-from trainrig._script.store import Unpicklable, with_scripts_values
+from trainrig._script.store import with_scripts_values
 from trainrig._state.layers import InitialModuleState
-from trainrig._state.randomness import seeded, undisturbed
+from trainrig._state.randomness import seeded
 from trainrig._state.watch import Watch
-from trainrig._trainer.control import Control, Controlled, Refused
+from trainrig._trainer.control import Control, Controlled
 from trainrig._trainer.fit import ResumableFit
 from trainrig._trainer.parts import Client, Fit, Part
 from trainrig._trainer.resume import SavedFit
-from trainrig._trainer.save import unkept_state
 from trainrig._trainer.schedules.own_schedules import OwnSchedules
 
 if TYPE_CHECKING:
     from trainrig._script.sampler import KeptOrders
     from trainrig._script.schedulers import ScriptSchedules
 
-_SECONDS_BETWEEN_RECORDS = 2
-
 
 @contextmanager
-def following(run: ScriptRun, trainer: Trainer, module: LightningModule) -> Iterator[None]:
-    """Around the Trainer's fit."""
+def as_next_stage(run: ScriptRun, trainer: Trainer, module: LightningModule) -> Iterator[None]:
+    """Around a Trainer's fit. The stage begins once the ranks have found each other."""
 
     def begin() -> None:
         if (world := world_of(trainer)) is None:
@@ -86,13 +79,12 @@ class ScriptFit(Client):
         session, trainer, world, supervision = stage.session, stage.trainer, stage.world, stage.supervision
         self._files, self._schedules = KeptFiles(session, stage.index, trainer), OwnSchedules(trainer)
         self._signals = ScriptSignals(supervision.signals, supervision.abort.place, world)
-        self._writer = Writer(session.store, session.checkpoints, self._keys.background, is_short_of_memory=False)
-        self._settings = description.of_objects(trainer, self._run.plan.document())
-        self._lengths = description.lengths(trainer)
+        self._description = Description(session, trainer)
         file = world.on_rank_zero(partial(session.checkpoint_of, stage.index))
         saved = self._read(file) if file else None
         self._saved = saved.state if saved else None
         self._before: Mapping[str, Any] = (self._saved and self._saved.script) or {}
+        """What `_state_dict` gave when the checkpoint was saved. Empty unless this is a resume."""
         if self._saved:
             world.on_rank_zero(self._refuse_changes)
             self._before = {**self._before, **self._saved.ranks[world.rank].script}
@@ -115,6 +107,7 @@ class ScriptFit(Client):
             saves_only_to_resume=True,
         )
         self._fit = ResumableFit(objects, self, saved)
+        self._saver = Saver(stage, self._fit, self._ddp, self._files)
         controlled = Controlled(
             inbox=stage.inbox,
             record=session.record,
@@ -128,10 +121,7 @@ class ScriptFit(Client):
         self._given_schedules: ScriptSchedules | None = None
         self._orders: KeptOrders | None = None
         self._until_training, self._while_training = ExitStack(), ExitStack()
-        self._has_obstacle = self._is_saving = self._is_saved = False
-        self._save_by, self._recorded_at = math.inf, -math.inf
-        self._durable_steps: list[int] = []
-        """Those whose checkpoints have reached the disk, until the listeners have heard of them."""
+        self._has_obstacle = self._is_saving = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -189,7 +179,7 @@ class ScriptFit(Client):
             stock(trainer)
         if obstacle := self._ddp.obstacle():
             self._give_up(obstacle)
-        self._settings |= description.of_optimizers(trainer)
+        self._description.add_optimizers()
         if self._saved:
             self._world.on_rank_zero(self._refuse_changes)
             self._until_training.enter_context(already_tuned(trainer, self._saved.tuned or {}))
@@ -197,28 +187,14 @@ class ScriptFit(Client):
             self._schedules.note_fresh()
 
     def _refuse_changes(self) -> None:
-        run, lengths = self._run, self._changed_limits()
-        year, patterns = self._session.record.created[:4], self._keys.attributes
-        changes = list(differences.changed_settings(self._before["settings"], self._settings, patterns, year))
-        changes = [each for each in changes if not differences.is_respelled(each, run.plan.registry)]
-        if self._stage.is_replayed and lengths:
-            raise ConfigError(
-                f"{self._stage.name} of {self._session.folder} cannot get another length, since a later fit has gone "
-                "on from its end. Put max_epochs and max_steps back, or start a new run."
-            )
-        changes += [] if self._stage.is_replayed else run.changed_arguments
-        if changes := [each for each in changes if not each.is_among(lengths)]:
-            raise differences.refusal(str(self._session.folder), changes)
-
-    def _changed_limits(self) -> list[tuple[int | None, int | None]]:
-        pairs = zip(self._before.get("lengths", self._lengths), self._lengths, strict=True)
-        return [(old, new) for old, new in pairs if old != new]
+        self._description.refuse_changes(self._before, self._stage.name, is_replayed=self._stage.is_replayed)
 
     @override
     def changed_lengths(self) -> Sequence[tuple[int, int]]:
-        return [(old, new) for old, new in self._changed_limits() if old and new]
+        return [(old, new) for old, new in self._description.changed_limits(self._before) if old and new]
 
     def _give_up(self, obstacle: str) -> None:
+        """From here on the fit trains as under the stock Trainer. If a resume was asked for, this raises."""
         self._stage.cannot_resume(obstacle)
         self._has_obstacle, self._is_saving = True, False
         self._while_training.close()
@@ -267,10 +243,11 @@ class ScriptFit(Client):
             stage.record.ended_by, stage.notes.has_ended = None, False
         stage.begin_training()
         self._while_training.enter_context(self._files.watching())
-        self._while_training.callback(self._wait)  # Also after a failure: that is the best to resume from.
+        self._while_training.callback(self._saver.wait)  # Also after a failure: that is the best to resume from.
         self._while_training.callback(self._control.close)
-        self._is_saving, self._is_saved = not self._has_obstacle, self._saved is not None and not self._changed_limits()
-        self._restart_clock()
+        self._is_saving = not self._has_obstacle
+        self._saver.is_saved = self._saved is not None and not self._description.changed_limits(self._before)
+        self._saver.restart_clock()
         self._signals.signals.defer()
 
     def _mention_other_hardware(self) -> None:
@@ -292,13 +269,13 @@ class ScriptFit(Client):
     def before_training_end(self) -> None:
         """The last checkpoint is from before `on_train_end`. A resume runs that again, or trains on if it is longer."""
         if self._is_saving:
-            number, *_ = self._agree()
-            if not self._is_saved:
+            signum, *_ = self._agree()
+            if not self._saver.is_saved:
                 self._save()
-            self._wait()
+            self._saver.wait()
             self._stage.note_end()
-            if number:
-                self._signals.answer(number)
+            if signum:
+                self._signals.answer(signum)
         self._signals.signals.act_at_once()
 
     @override
@@ -306,57 +283,44 @@ class ScriptFit(Client):
         self._while_training.close()
         if not self._stage.is_replayed:
             self._stage.notes.kept_files = sorted(self._files.kept())
-        if self._is_saving and (number := self._world.all_reduce_max(self._signals.signals.received)[0]):
-            self._signals.answer(number)  # It has come during the last save, or during `on_train_end`.
+        if self._is_saving and (signum := self._world.all_reduce_max(self._signals.signals.received)[0]):
+            self._signals.answer(signum)  # It has come during the last save, or during `on_train_end`.
         self._signals.give_back()
 
     def _agree(self) -> tuple[int, bool, bool]:
         """Over all ranks: the signal that has come, whether a clock asks for a save, and whether requests wait."""
-        own = (self._signals.signals.received, time.monotonic() >= self._save_by, self._stage.end_reason is not None)
-        number, is_overdue, is_ended, is_asked = self._world.all_reduce_max(*own, bool(self._stage.inbox.waiting))
+        own = self._signals.signals.received, time.monotonic() >= self._saver.due_at, self._stage.end_reason is not None
+        signum, is_overdue, is_ended, is_asked = self._world.all_reduce_max(*own, bool(self._stage.inbox.waiting))
         if is_ended:
             self._trainer.should_stop = True
-        return number, bool(is_overdue), bool(is_asked)
+        return signum, bool(is_overdue), bool(is_asked)
 
     def _pass_boundary(self, *, is_due: bool) -> None:
         if not self._is_saving:
             return
-        self._is_saved, every = False, self._keys.every_steps
-        number, is_overdue, has_requests = self._agree()
-        is_asked_for = bool(number) or (every > 0 and self._loops.steps % every == 0)
+        self._saver.is_saved, every = False, self._keys.every_steps
+        signum, is_overdue, has_requests = self._agree()
+        is_asked_for = bool(signum) or (every > 0 and self._loops.steps % every == 0)
         if is_due or is_asked_for or is_overdue:
-            self._save(may_wait=not is_asked_for)
-        if self._is_saving and self._control.attend(is_asked=has_requests, is_leaving=bool(number)):
+            self._save(may_hold=not is_asked_for)
+        if self._is_saving and self._control.attend(is_asked=has_requests, is_leaving=bool(signum)):
             self._signals.stop(0)
-        if number:
-            self._wait()
-            self._signals.answer(number)
-        self._writer.raise_failure()
-        self._writer.release_if_rested()
-        if self._durable_steps:
-            self._announce()
+        if signum:
+            self._saver.wait()
+            self._signals.answer(signum)
+        self._saver.poll()
 
     def _save_on_request(self, goes_on: bool) -> None:
-        if not self._is_saved:
+        if not self._saver.is_saved:
             self._save(may_refuse=goes_on)
-        self._wait()
+        self._saver.wait()
         self._session.write()
 
-    def _wait(self) -> None:
-        with self._session.attempt.stopwatch.during("checkpoint"), self._signals.signals.saving():
-            self._writer.wait()
-        self._announce()
+    def _save(self, *, may_hold: bool = False, may_refuse: bool = False) -> None:
+        if obstacle := self._saver.save(may_hold=may_hold, may_refuse=may_refuse):
+            self._give_up(obstacle)
 
-    def _announce(self) -> None:
-        while self._durable_steps:
-            step = self._durable_steps.pop(0)
-            self._session.loggers.services.checkpoint_saved(step)
-            self._session.events.checkpoint_saved(self._session.checkpoints / LAST, step)
-
-    def _undisturbed(self) -> AbstractContextManager[None]:
-        return undisturbed(self._stage.device, self._fit.objects.device_index)
-
-    # Saving and resuming.
+    # What a checkpoint keeps.
 
     @override
     def parts(self) -> list[Part]:
@@ -378,8 +342,8 @@ class ScriptFit(Client):
 
     def _state_dict(self) -> dict[str, Any]:
         return {
-            "settings": self._settings,
-            "lengths": self._lengths,
+            "settings": self._description.settings,
+            "lengths": self._description.limits,
             "steps": self._loops.steps,
             "metrics": self._loops.metrics(),
             "validation_reload_epoch": self._loops.validation_reload_epoch,
@@ -393,16 +357,16 @@ class ScriptFit(Client):
         }
 
     def _state_of_rank(self) -> dict[str, Any]:
-        """What takes the place of the first rank's."""
+        """The entries of `_state_dict` in which a rank differs from the first, and those that only it needs."""
         if self._world.is_rank_zero:
             return {}
-        own: dict[str, Any] = {
+        return {
             "metrics": self._loops.metrics(),
             "model_checkpoints": model_checkpoints.progress(self._trainer),
+            "orders": self._orders and self._orders.state_dict(),
+            "buffers": self._ddp.own_buffers(is_over=self._loops.is_over),
+            "callbacks": self._ddp.scores_of_callbacks(),
         }
-        own["orders"] = self._orders and self._orders.state_dict()
-        own["buffers"] = self._ddp.own_buffers(is_over=self._loops.is_over)
-        return own | {"callbacks": self._ddp.scores_of_callbacks()}
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loops.restore_metrics(state["metrics"])
@@ -418,82 +382,3 @@ class ScriptFit(Client):
         shared = {each["file"] for fit in later for each in fit.csv_at_start.values()}
         own = {key: each for key, each in state["csv"].items() if each["file"] not in shared}
         script_loggers.rewind_csv(self._trainer, own, self._run.paths)
-
-    def _save(self, *, may_wait: bool = False, may_refuse: bool = False) -> None:
-        """With `may_wait`, a later checkpoint may take its place before it is written, if epochs are very short."""
-        if attached.is_past_averaging(self._trainer) or not self._ddp.can_be_saved:
-            return
-        with self._session.attempt.stopwatch.during("checkpoint"):
-            self._save_now(may_wait=may_wait, may_refuse=may_refuse)
-
-    def _save_now(self, *, may_wait: bool, may_refuse: bool) -> None:
-        stage, session = self._stage, self._session
-        stage.note_progress()
-        with self._undisturbed(), attached.unprofiled(self._trainer):  # The user's `on_save_checkpoint` may draw.
-            checkpoint = self._fit.save.lightnings_checkpoint()
-        if not self._are_weights_finite(checkpoint["state_dict"]):
-            return
-        with self._signals.signals.saving(), self._undisturbed():
-            session.metrics_log.save_loggers()
-            gather = partial(self._ddp.agreement.gather, trainer=self._trainer, step=stage.step)
-            state = self._fit.save.complete(checkpoint, partial(gather, is_thorough=self._loops.is_over))
-            if may_refuse and (unkept := unkept_state(state)):
-                raise Refused(f"{str(unkept).partition('. ')[0]}, so a resume would give another result.")
-            session.before_saving(stage.index)
-            obstacle = self._world.broadcast(self._write(checkpoint, may_wait=may_wait))
-        self._is_saved = True
-        self._restart_clock()
-        if not obstacle and not self._loops.is_over and (unkept := unkept_state(state)):
-            self._wait()
-            if self._run.is_asked_to_resume:
-                raise unkept
-            obstacle = str(unkept).partition(". ")[0]
-        if obstacle:
-            self._give_up(obstacle)
-
-    def _write(self, checkpoint: dict[str, Any], *, may_wait: bool) -> str | None:
-        """Returns what keeps it from being saved."""
-        step = self._stage.step
-        if not self._world.is_rank_zero:
-            self._session.record.saved_step = step
-            return None
-        self._files.before_saving()
-        request = SaveRequest(Destination(step=step, last=True), lambda weights: None, partial(self._begin_write, step))
-        try:
-            self._writer.write(checkpoint, request, may_hold=may_wait)
-        except Unpicklable as error:
-            return str(error)
-        return None
-
-    def _are_weights_finite(self, weights: dict[str, Any]) -> bool:
-        trained = [name for name, each in self._stage.module.named_parameters() if each.requires_grad]
-        try:
-            refuse_nan(weights, trained, self._loops.steps, "")
-            has_nan = False
-        except RunFailed:
-            has_nan = True
-        if self._world.all_reduce_max(has_nan)[0]:
-            notice("The weights are NaN. Training goes on as under the stock Trainer, and they replace no checkpoint.")
-            self._restart_clock()
-            return False
-        return True
-
-    def _begin_write(self, step: int) -> Callable[[], None]:
-        """What it returns runs on the writer's thread. Until the file is on disk, run.json must not promise it."""
-        session, frozen = self._session, None
-        wait_if_behind(session.folder)
-        check_is_own(session.folder, session.record)
-        if time.monotonic() - self._recorded_at >= _SECONDS_BETWEEN_RECORDS:
-            frozen = session.up_to_date().model_copy(update={"saved_step": step}, deep=True)
-            self._recorded_at = time.monotonic()
-
-        def note_saved() -> None:
-            session.record.saved_step = step
-            self._durable_steps.append(step)
-            if frozen:
-                frozen.write(session.folder)
-
-        return note_saved
-
-    def _restart_clock(self) -> None:
-        self._save_by = time.monotonic() + (self._keys.every_seconds or math.inf)

@@ -46,7 +46,7 @@ class KeptFiles:
 
     @property
     def count(self) -> int:
-        """Of the files that this fit has made."""
+        """How many files this fit has made."""
         return len(self._journal.made[self._index])
 
     @contextmanager
@@ -125,7 +125,7 @@ class KeptFiles:
             self._keep_spare(recorded, writer, may_link=False)
 
     def _put(self, source: Path, recorded: str) -> None:
-        """While no fit is its writer, the spares count, whatever the file has."""
+        """Copies `source` over a file. Meanwhile the journal names no writer, so after a kill the spares count."""
         writer = self._journal.writers.pop(recorded, self._index)
         if writer != self._index:
             self._keep_spare(recorded, writer, may_link=True)

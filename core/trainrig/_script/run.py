@@ -25,13 +25,12 @@ from trainrig._stages.failed_start import tell_listeners
 
 
 class OpenFolder(Protocol):
+    """A `Session`, whose module imports torch."""
+
     folder: Path
 
     @property
     def has_folder(self) -> bool: ...
-
-    @property
-    def is_gone(self) -> bool: ...
 
     def close(self, error: BaseException | None) -> None: ...
 
@@ -39,7 +38,7 @@ class OpenFolder(Protocol):
 class ScriptRun:
     cell: Cell | None = None
     stopped_cell: Cell | None = None
-    """That of the latest fit, if it raised."""
+    """The cell of the latest fit, if that fit raised."""
 
     def __init__(self, plan: Plan, *, resume: bool) -> None:
         self.plan, self.is_asked_to_resume, self.paths = plan, resume, Paths()
@@ -51,23 +50,24 @@ class ScriptRun:
         self.notes = self._notes_of(self.resumed) if self.resumed else ScriptNotes()
         self.plan = as_trained(plan, self.resumed)
         self.seeds: dict[int, Seeds] = {}
-        """Those of this process under its rank, if `engine run` has seeded it."""
+        """This process's seeds under its rank, if `engine run` has seeded it."""
         self.arguments: list[str] | None = None
         self.changed_arguments: list[Change] = []
-        """Those that a longer fit may yet explain."""
+        """Whole numbers that differ on resume. They are refused later, unless they turn out to be a fit's length."""
         self.fits = 0
-        """How many have begun."""
+        """How many fits have begun."""
         self.session: OpenFolder | None = None
         self.failure: Status | None = None
         """How the latest fit has ended, if it raised."""
         self.has_told_failure = False
         self.refusal: ConfigError | None = None
+        """Why the resume was refused. If the script catches that, it is raised again."""
         self.end_reason: str | None = None
-        """A listener's. No further fit begins."""
+        """Why a listener has ended the run. No further fit begins."""
         self.requested_stop: Interrupted | None = None
         """If the script catches it, each further fit raises it again."""
         self.is_scoped = False
-        """Whether the run's end will be told. Otherwise each fit may be the last, and leaves the folder closed."""
+        """Whether a `with` block will close the run. Otherwise each fit may be the last, and closes the folder."""
         self.pid, self.asked_at = os.getpid(), asked_at()
         self.made_from: tuple[Settings, str] | None = None
         """The settings and the default name, from which a spawned rank makes the same plan."""
@@ -90,7 +90,7 @@ class ScriptRun:
     @property
     def takes_more_fits(self) -> bool:
         """After a failure, a new `attach` is a new attempt, as in a notebook's cell that is run again."""
-        return self.failure is None and not (self.session and self.session.is_gone)
+        return self.failure is None and (self.session is None or self.session.has_folder)
 
     def _folder_to_resume(self) -> Path | None:
         if (parent := ranks.parent()) and self.key in parent.resumed:
@@ -120,7 +120,7 @@ class ScriptRun:
             raise refusal(str(self.resumed), self.changed_arguments)
 
     def running_cell(self) -> Cell:
-        """If it is the stopped one, run again, the run goes back to where that began."""
+        """The notebook's present cell. If it is the stopped one, run again, the run goes back to where that began."""
         source, execution = running_cell()
         if self.cell and execution in (None, self.cell.execution):
             return self.cell
@@ -167,17 +167,23 @@ class ScriptRun:
         error = self.refusal or error
         if self.session:
             self.session.close(error)
-        has_failed = not is_stop(error) and not (isinstance(error, SystemExit) and error.code in (0, None))
-        is_heard = not (self.has_told_failure or ranks.launched_rank() or Rehearsal.of_this_process())
-        if error and has_failed and is_heard:  # No fit has opened the folder.
+        is_silent = self.has_told_failure or ranks.launched_rank() or Rehearsal.of_this_process()
+        if error and status_after(error) == "failed" and not is_silent:  # No open session has told the listeners.
             self.has_told_failure = True
             folder = self.session.folder if self.session and self.session.has_folder else self.resumed
             tell_listeners(self.plan, folder, error)
 
 
+def status_after(error: BaseException | None) -> Status:
+    """Lightning answers Ctrl-C and SIGTERM with exits of its own."""
+    if isinstance(error, Interrupted | KeyboardInterrupt):
+        return "interrupted"
+    if not isinstance(error, SystemExit):
+        return "finished" if error is None else "failed"
+    if isinstance(error.__context__, KeyboardInterrupt) or error.code == 128 + signal.SIGTERM:
+        return "interrupted"
+    return "finished" if error.code in (0, None) else "failed"
+
+
 def is_stop(error: BaseException | None) -> bool:
-    """Lightning answers Ctrl-C with an exit of its own."""
-    is_exit = isinstance(error, SystemExit) and (
-        isinstance(error.__context__, KeyboardInterrupt) or error.code == 128 + signal.SIGTERM
-    )
-    return is_exit or isinstance(error, Interrupted | KeyboardInterrupt)
+    return status_after(error) == "interrupted"

@@ -20,15 +20,18 @@ from trainrig._script.stage import Stage
 from trainrig._state.randomness import derive, seeded
 
 
-class Share(Sampler[Any]):
-    """A rank's part of a sampler's samples or batches. As in a DistributedSampler, the first ones fill a last round."""
+class ShardedSampler(Sampler[Any]):
+    """A rank's part of a sampler's samples or batches. As in a DistributedSampler, the first ones fill a last round.
+
+    A config's `Order` gives the ranks uneven shares instead, which the stock loops could not take.
+    """
 
     def __init__(self, whole: Any, rank: int, ranks: int, seed: int, epochs_before: int) -> None:
         self.whole, self._rank, self._ranks, self._seed, self._epochs_before = whole, rank, ranks, seed, epochs_before
         self.epoch = 0
 
     @property
-    def sampler(self) -> "Share":
+    def sampler(self) -> "ShardedSampler":
         """Where Lightning looks for a batch sampler's `set_epoch`."""
         return self
 
@@ -59,14 +62,14 @@ class KeptOrders:
         """For each training loader, an epoch and this rank's part of it."""
         self._requested_in, self._loaders = -1, 0
 
-    def keep(self, share: Share, requested_in: int) -> None:
+    def keep(self, share: ShardedSampler, requested_in: int) -> None:
         """The loaders that are requested in one epoch take the place of the earlier ones."""
         index = self._loaders if requested_in == self._requested_in else 0
         self._requested_in, self._loaders = requested_in, index + 1
         self._orders[index] = self._saved.pop(index, (-1, None))
         self._undo.enter_context(intercepted(share, "__iter__", partial(self._iterate, index, share)))
 
-    def _iterate(self, index: int, share: Share, draw: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    def _iterate(self, index: int, share: ShardedSampler, draw: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         if self._orders[index][0] != share.epoch:
             items = list(draw())
             self._orders[index] = share.epoch, torch.tensor(items) if set(map(type, items)) == {int} else items
@@ -91,7 +94,7 @@ def replacing_samplers(stage: Stage, orders: KeptOrders) -> AbstractContextManag
         world, configured = stage.world if is_sharded else World(), settings.apply(loader, "train")
         loader = configured.loader
         whole = loader.batch_sampler if configured.has_configs_batch_sampler else loader.sampler
-        share: Any = Share(whole, world.rank, world.size, derive(session.info.seed, "order"), epochs_before)
+        share: Any = ShardedSampler(whole, world.rank, world.size, derive(session.info.seed, "order"), epochs_before)
         share.set_epoch(trainer.current_epoch)
         if (slot := plan.stages[0].sampler) and is_supplied(slot, "model") and length_of(whole) is not None:
             orders.keep(share, trainer.current_epoch)

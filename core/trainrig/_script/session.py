@@ -35,7 +35,7 @@ from trainrig._registry.frozen import frozen, live
 from trainrig._registry.imports import is_users_file, project
 from trainrig._registry.loading import loaded
 from trainrig._script.rehearsal import Rehearsal
-from trainrig._script.run import ScriptRun, is_stop
+from trainrig._script.run import ScriptRun, status_after
 from trainrig._script.settings import shown_settings
 from trainrig._script.store import ObjectStore
 from trainrig._trainer.reporting.events import Events
@@ -60,7 +60,7 @@ class Session:
         self.saved_stage = -1
         """The fit that last.ckpt belongs to."""
         self._lock, self._reporting = ExitStack(), ExitStack()
-        self._is_open = self._has_folder = self._has_written = self._has_trained = False
+        self._is_open = self._was_opened = self._has_written = self._has_trained = False
         self._existed: Path | None = None
         """For a folder that this process has made, the nearest one above it that was there before."""
 
@@ -70,14 +70,11 @@ class Session:
 
     @property
     def has_folder(self) -> bool:
-        return self._has_folder and not self.is_gone
-
-    @property
-    def is_gone(self) -> bool:
-        return self._has_folder and self.world.is_rank_zero and folders.id_of(self.folder) != self.record.id
+        """Whether it has opened one, and that has not been deleted or replaced since."""
+        return self._was_opened and (not self.world.is_rank_zero or folders.id_of(self.folder) == self.record.id)
 
     def open(self, world: World, device: Device, index: int, hyperparameters: Mapping[str, Any]) -> None:
-        """All ranks call it for each fit. The others learn of any that the first has run alone."""
+        """All ranks call it for each fit. They take rank 0's count of fits, since that may have run some alone."""
         self.world, run = world, self.run
         plan, is_rank_zero = run.plan, world.is_rank_zero
         with ExitStack() as lock:
@@ -86,7 +83,7 @@ class Session:
             share_folder(self.folder, plan.work_dir, world)
             if self._is_open:
                 return
-            self._lock, self._is_open, self._has_folder, self._has_written = lock.pop_all(), True, True, False
+            self._lock, self._is_open, self._was_opened, self._has_written = lock.pop_all(), True, True, False
         self.attempt = AttemptLog(self.folder, self.record.step, run.asked_at, is_rank_zero=is_rank_zero)
         record, settings = self.record, shown_settings(plan)
         self.info = RunInfo(
@@ -111,14 +108,14 @@ class Session:
         self.events.run_started()
 
     def state_dict(self) -> dict[str, Any] | None:
-        """While it is closed: the attributes with which one in another process takes up the same folder."""
-        names = ("folder", "record", "saved_stage", "_has_folder", "_has_written", "_existed")
-        return {name: getattr(self, name) for name in names} if self._has_folder else None
+        """The attributes with which a Session in another process reopens the folder. This one must be closed."""
+        names = ("folder", "record", "saved_stage", "_was_opened", "_has_written", "_existed")
+        return {name: getattr(self, name) for name in names} if self._was_opened else None
 
     def _take_folder(self, lock: ExitStack) -> tuple[Path, RunRecord, int]:
         if self._is_open:
             pass
-        elif self._has_folder:
+        elif self._was_opened:
             lock.enter_context(locked(self.folder))
             self._refuse_if_trained_meanwhile()
         elif self.run.resumed:
@@ -181,7 +178,7 @@ class Session:
     # The stages.
 
     def checkpoint_of(self, index: int) -> Path | None:
-        """That from which a fit goes on. One that failed, in a script that went on, may have none."""
+        """The file from which that fit goes on. A fit that failed, in a script that went on, may have none."""
         if index > self.saved_stage:
             return None
         if index == self.saved_stage:
@@ -200,7 +197,7 @@ class Session:
         self.saved_stage = index
 
     def note_training(self) -> None:
-        """Nothing stands in the way of this fit."""
+        """A fit has passed the resume's checks and begins to train, so the record now follows this attempt."""
         run, record = self.run, self.record
         record.status, record.error, record.requested_stop = "running", None, None
         run.notes.arguments = run.arguments or run.notes.arguments
@@ -239,8 +236,7 @@ class Session:
         if not self._is_open:
             return
         self._is_open = False
-        if isinstance(error, SystemExit) and error.code in (0, None) and not is_stop(error):
-            error = None
+        error = None if status_after(error) == "finished" else error
         # SLURM follows a requeue with SIGTERM, and so does torchrun the exit of another rank.
         expects_signal = error and (self.world.size > 1 or isinstance(error, Interrupted))
         with self._lock, handle_stop_signals(lambda *_: None) if expects_signal else nullcontext():
@@ -250,8 +246,8 @@ class Session:
                 self.record_end(error)
 
     def record_end(self, error: BaseException | None) -> None:
-        is_stopped = is_stop(error) if error else self.run.failure == "interrupted"  # The script may have caught it.
-        status: Status = "interrupted" if is_stopped else "failed" if error else "finished"
+        is_caught_stop = error is None and self.run.failure == "interrupted"
+        status: Status = "interrupted" if is_caught_stop else status_after(error)
         cause = error if status == "failed" else None
         try:
             if self._has_written:

@@ -58,7 +58,7 @@ def world_of(trainer: Trainer) -> World | None:
 
 
 def _seed() -> int | None:
-    """One that torch has chosen itself has 64 bits."""
+    """torch's seed, if anything has set it. One that torch has chosen itself has 64 bits."""
     return seed if (seed := torch.initial_seed()) < 2**32 else None
 
 
@@ -72,11 +72,12 @@ class Stage:
         self.is_replayed = False
         """Whether a later fit has been saved. This one then only gives the script its result again."""
         self.obstacle: str | None = None
-        """What is known from the start to keep it from being resumed."""
+        """Why it cannot be resumed, if that is known from the start."""
         self.inbox = Inbox()
         self._followed: Loops | None = None
+        """None if no `ScriptFit` reports the boundaries, since the fit cannot be resumed."""
         self.end_reason: str | None = None
-        """A listener's, on rank 0."""
+        """Why a listener has ended the run. Only rank 0 knows."""
         self._steps_before = self._first_step = 0
         self._is_training = self._has_metrics = False
 
@@ -98,7 +99,7 @@ class Stage:
 
     @property
     def step(self) -> int:
-        """The run's, which counts on from fit to fit."""
+        """The run's step, which counts on from fit to fit."""
         return self._steps_before + self.loops.steps - self._first_step
 
     @contextmanager
@@ -134,7 +135,7 @@ class Stage:
             yield
 
     def follow(self, loops: Loops) -> None:
-        """From now on, whoever hears the boundaries of these calls `begin_training` and `write_row`."""
+        """The caller hears the boundaries of these loops, so from now on it calls `begin_training` and `write_row`."""
         self._followed = loops
 
     def cannot_resume(self, reason: str) -> None:
@@ -168,7 +169,7 @@ class Stage:
             )
 
     def _take_place(self) -> None:
-        """Among the run's stages, and in its loggers."""
+        """Gives the fit its entries in the record, and puts the script's loggers back if it has begun before."""
         session, notes, trainer = self.session, self.run.notes, self.trainer
         stages = session.record.stages
         stages += [StageRecord(name=stage_name(index)) for index in range(len(stages), self.index + 1)]

@@ -33,10 +33,8 @@ class Stopped(Interrupted, SystemExit):
         return f"Stopped {cause}. {self._way_on()}"
 
     def _way_on(self) -> str:
-        return (
-            f"Step {self.step} is saved in {self.folder}. To continue, run the script again with engine run --resume, "
-            "or with resume=True."
-        )
+        how = "the unedited cell again," if _is_interactive() else "the script again with engine run --resume, or"
+        return f"Step {self.step} is saved in {self.folder}. To continue, run {how} with resume=True."
 
     @staticmethod
     def by(signum: int, folder: str | None, step: int) -> "Stopped":
@@ -117,7 +115,7 @@ class ScriptSignals:
             self.stop(number)
 
     def stop(self, number: int) -> NoReturn:
-        """0 stands for a request."""
+        """Ends the script for that signal, or with 0, for `engine control stop`."""
         if not number:
             self._upload()
         launchers.expect_children_to_end()

@@ -50,7 +50,7 @@ class ObjectStore(FileStore):
 
 
 def with_scripts_values(checkpoint: dict[str, Any], change: Callable[[Any, str], Any]) -> dict[str, Any]:
-    """Those in our own section. `change` gets each, and its key."""
+    """A copy in which `change(value, key)` has replaced each part of our section that holds the script's values."""
 
     def changed(parts: dict[str, Any]) -> dict[str, Any]:
         return parts | {key: change(parts[key], key) for key in _FROM_SCRIPT if key in parts}

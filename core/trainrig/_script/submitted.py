@@ -90,7 +90,7 @@ def _places_of(top: str) -> list[Path]:
 
 
 def _code_behind(files: list[Path], roots: list[Path]) -> tuple[dict[Path, ast.Module], set[Path]]:
-    """And the folders of the checkouts that it imports, such as a package from `pip install -e`."""
+    """The user's modules that these files reach, and the checkouts that they import, as from `pip install -e`."""
     trees: dict[Path, ast.Module] = {}
     checkouts: set[Path] = set()
     while new := (sources := reachable_from(files, [*roots, *checkouts])).keys() - trees.keys():

@@ -59,7 +59,7 @@ class Node:
 
     @property
     def has_identity(self) -> bool:
-        """Otherwise an equal one would do."""
+        """Whether a reference to it must come back as this very object. For a tuple or a path, an equal one will do."""
         return self.kind is not Kind.TUPLE and not issubclass(type(self.value), _VALUES)
 
     def path_to(self, key: str) -> str:
@@ -183,7 +183,7 @@ class Baseline:
         self._keep({at: each for at, each in self.nodes.items() if not _is_within(at, path)})
 
     def drop_all_but(self, alive: set[int]) -> None:
-        """Otherwise we would keep the memory of what the user's code has let go."""
+        """`alive` has ids. We must not keep the memory of what the user's code has let go."""
         self._keep({path: node for path, node in self.nodes.items() if id(node.value) in alive or node.is_data})
 
     def _keep(self, nodes: dict[str, Node]) -> None:

@@ -2,6 +2,9 @@
 
 An atom stands for itself. Anything else is a tuple of a tag and its details. Whatever could be shared or changed in
 place is a row of a table, and `("row", index)` refers to it.
+
+Each tag that `Encoder` writes has its case in `Decoder`, and is part of the checkpoints' format. The decoder also gets
+`present`, the value that the resuming process has in the same place, which it may fill so that references to it hold.
 """
 
 import gc
@@ -270,7 +273,7 @@ class Decoder:
             present.load_state_dict(state)
 
     def empty_layer(self, reference: Any, present: Any) -> Any:
-        """Unless the one that is present is of that class."""
+        """A module of that class, made without its constructor, or `present` if that is of the class already."""
         if _is_instance(present, reference):
             return present
         layer = object.__new__(self._class(reference))
@@ -447,7 +450,10 @@ def address(tensor: torch.Tensor) -> Any:
 def _tensor(
     values: torch.Tensor, present: Any, is_parameter: bool, trains: bool, keeps_memory: bool | None = None
 ) -> Any:
-    """Without `keeps_memory`, it is to share that of `values`."""
+    """`present` with these values, or a new tensor if it cannot take them.
+
+    With `keeps_memory` they are copied into its memory. With None it must share that of `values`, which are a model's.
+    """
     if type(present) not in (torch.Tensor, torch.nn.Parameter) or present.layout != values.layout or present.grad_fn:
         return torch.nn.Parameter(values, trains) if is_parameter else values.requires_grad_(trains)
     is_alike = (present.shape, present.dtype, present.device) == (values.shape, values.dtype, values.device)
@@ -460,7 +466,7 @@ def _tensor(
 
 @per_class
 def _pickles_itself(cls: type) -> bool:
-    """A library's class that says how. torch's are taken apart here, so that they can be filled in place."""
+    """Whether a library's class has its own way. torch's are taken apart here, so that they can be filled in place."""
     own = [
         each
         for each in cls.__mro__[:-1]

@@ -33,7 +33,7 @@ def module_state(
     pending = {name: each.grad for name, each in parameters.items() if with_gradients and each.grad is not None}
     return initial_module_state.state_of(module) | {
         "in_eval_mode": [name for name, each in modules.items() if not each.training],
-        "frozen": [name for name, each in parameters.items() if not each.requires_grad],
+        "frozen": frozen_names(module),
         "order": [name for name, _ in module.named_parameters(remove_duplicate=False)],
         "metrics": {name: metric_state(m) for name, m in modules.items() if isinstance(m, Metric) and m.update_called},
         "gradients": move_data_to_device(pending, "cpu") if pending else {},

@@ -100,7 +100,7 @@ class _Restorer:
         self._watch.look("training")
 
     def _register(self, hook: hooks.Hook, options: dict[str, bool], present: Any) -> Any:
-        """Unless a hook that has run again has registered its like."""
+        """Registers a saved hook, unless the start hooks of this process have registered the same one."""
         for index, each in enumerate(self._unmatched_hooks):
             if each.target is hook.target and each.table == hook.table and hooks.is_alike(each.function, hook.function):
                 del self._unmatched_hooks[index]

@@ -57,7 +57,7 @@ def restore_stripped(checkpoint: Mapping[str, Any], root: nn.Module, *, prunes: 
 
 
 def apply_masks(root: nn.Module) -> None:
-    """As a forward pass does. Further pruning chooses by the result."""
+    """Computes the pruned weights, as a forward pass does. Further pruning chooses by them."""
     tensors = dict(root.named_parameters()) | dict(root.named_buffers())
     for name in _pruned(tensors):
         whole = tensors[name + _WHOLE]

@@ -126,7 +126,7 @@ def _slots(cls: type) -> dict[str, Any]:
 
 
 def attributes(thing: object) -> dict[str, Any]:
-    """Read it, and do not change it."""
+    """Its `__dict__` and slots. The result may be the `__dict__` itself, so do not change it."""
     if not (slots := _slots(type(thing))):
         return own_dict(thing)
     found = dict(own_dict(thing))

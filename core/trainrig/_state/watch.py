@@ -147,7 +147,7 @@ class Watch:
         return lambda part: id(part) in others
 
     def count_data_as_built(self, *, with_large_values: bool) -> None:
-        """The data that the hooks before the last look have made, and their flags. A new process makes them again."""
+        """Forgets that the latest hooks made data sets and set flags beside them, as a new process does so again."""
         holders, is_foreign = self.holders(), None
         for baseline in map(self.baseline, holders):
             if not (made := [slot for slot in changed_slots(baseline) if self.changes[slot].look == self._looks]):
