@@ -32,6 +32,7 @@ from many_sets import many_sets
 from restarts import restarts
 from sharding import sharding
 from torch.utils.data import DataLoader, TensorDataset
+from wide import wide
 
 from trainrig import Engine
 
@@ -372,7 +373,7 @@ def fashion():
 
 SECTIONS = [steps, datasets, module, short_epochs, checkpoint, ranks, sharding, startup, scaling, long_epoch, predict]
 SECTIONS += [samplers, sweep, listing, many_sets, long_run, pause_and_data, scripts, plugins]
-SECTIONS += [causes, accounting, elastic, pause_in_bucket, upload_memory, restarts, predict_with_ids]
+SECTIONS += [causes, accounting, elastic, pause_in_bucket, upload_memory, restarts, predict_with_ids, wide]
 
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {sysconfig.get_platform()}, {os.cpu_count()} cores")
