@@ -3,7 +3,7 @@
 python tests/benchmarks/wide.py [ROUNDS [PATTERN]] [--cpu]
 
 PATTERN is a regular expression for the entries' names. --cpu gives processor time, for a busy machine.
-An entry marked `cold` is a new Python process. The others run in a fork that has done the imports, as do their baselines.
+An entry marked `cold` is a new Python process. The others, and their baselines, run in a fork that has the imports.
 """
 
 import csv
@@ -292,8 +292,9 @@ ENTRIES = [
     fresh("sweep of four, cold", cold(SWEEP), "a script of four fits", stock_sweep, []),
     fresh("train, Engine.train", warm("train {x.config}"), FIT, stock_fit, [DEEP, ROWS, STAGES, LONG, CHECKPOINTS]),
     Entry("train --resume", on_a_copy(warm("train {x.config} max_steps={twice} --resume")), RESUME, stock_resume,
-          [DEEP, ROWS]),
-    Entry("train --from", warm("train --from {x.run} max_steps={twice}"), RESUME, stock_resume, [DEEP]),
+          [DEEP, ROWS, HISTORY]),
+    Entry("train --from", warm("train --from {x.run} max_steps={twice} work_dir=runs"), RESUME, stock_resume,
+          [DEEP]),
     fresh("train --check, Engine.check", warm("train {x.config} --check"), "fast_dev_run=3", stock_check, [DEEP, ROWS]),
     fresh("verify, Engine.verify", warm("verify {x.config}"), "a fit, and one that is resumed", stock_verify, [DEEP]),
     fresh("enable", enabled, FIT, stock_fit, [DEEP, ROWS, STAGES]),
@@ -314,12 +315,13 @@ ENTRIES = [
       for suffix, larges in (("safetensors", [DEEP]), ("pt2", [DEEP]), ("onnx", []))),
     fresh("submit --dry-run", warm("submit train {x.config} --dry-run"), YAML, load_yaml, [LONG]),
     fresh("Engine.from_config", lambda x: Engine.from_config(x.config), YAML, load_yaml, [LONG]),
-    fresh("Engine.with_overrides", with_engine(lambda engine: engine.with_overrides("seed=1")), YAML, load_yaml, [LONG]),
+    fresh("Engine.with_overrides", with_engine(lambda engine: engine.with_overrides("seed=1")), YAML, load_yaml,
+          [LONG]),
     fresh("Engine.differences", with_engine(lambda engine: engine.differences(engine.config)), YAML, load_yaml, [LONG]),
     fresh("Engine.freeze", with_engine(lambda engine: engine.freeze("frozen")), YAML, load_yaml, [LONG]),
     Entry("Engine.destination", lambda x: Engine.from_config(x.config, f"work_dir={x.work_dir}").destination(True),
           "json", lambda x: plain.records(x.work_dir), [RUNS]),
-    Entry("Run.open, the newest", lambda x: Run.open(x.run.parent), "json", lambda x: plain.records(x.work_dir), [RUNS]),
+    Entry("Run.open(NAME)", lambda x: Run.open(x.run.parent), "json", lambda x: plain.records(x.work_dir), [RUNS]),
     Entry("Run.find, Run.metrics", lambda x: [run.metrics for run in Run.find(x.work_dir)], "json",
           lambda x: plain.records(x.work_dir), [RUNS]),
     Entry("listed_runs, Run.config", lambda x: trainrig.listed_runs(x.work_dir), "json, PyYAML",

@@ -3,15 +3,16 @@
 import json
 import math
 import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import many_plugins
+import torch
 import wide_project
 import yaml
 
 from trainrig import Engine
-from trainrig._folder.history import as_line, write_spare
+from trainrig._folder.history import Mark, as_line, write_spare
 
 SCRIPT = Path(wide_project.__file__).resolve()
 
@@ -90,15 +91,21 @@ class Input:
         wide_project.fit(**self.of_fit).save_checkpoint(self.stock_checkpoint)
 
     def _make_up_history(self):
+        """The rows share the few steps that were taken, so that a resume keeps them."""
         first = json.loads((self.run / "metrics.jsonl").read_text().splitlines()[0])
         names = ["train/loss", "val/loss", "lr", *(f"train/part{number}_loss" for number in range(7))]
         rows = [
-            {"stage": first["stage"], "epoch": step // 100, "step": step}
-            | {name: (2 + math.sin(step + place)) / math.sqrt(step) for place, name in enumerate(names)}
-            for step in range(1, self.history + 1)
+            {"stage": first["stage"], "epoch": row, "step": math.ceil(row * self.steps / self.history)}
+            | {name: (2 + math.sin(row + place)) / math.sqrt(row) for place, name in enumerate(names)}
+            for row in range(1, self.history + 1)
         ]
-        (self.run / "metrics.jsonl").write_bytes(b"".join(map(as_line, rows)))
-        write_spare(self.run, rows)
+        lines = list(map(as_line, rows))
+        (self.run / "metrics.jsonl").write_bytes(b"".join(lines))
+        write_spare(self.run, lines)
+        for file in self.run.glob("checkpoints/*.ckpt"):
+            checkpoint = torch.load(file)
+            checkpoint["trainrig"]["history"] = asdict(Mark.of(lines))
+            torch.save(checkpoint, file)
 
 
 SMALL = Input("small")

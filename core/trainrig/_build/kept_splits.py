@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ class KeptSplits:
     ) -> None:
         """`new_holder` builds the DataModule again, or else the model."""
         self.draws, self._stage, self._roots, self._seed, self._new_holder = draws, stage, roots, seed, new_holder
-        self._holders_settings = self._settings(stage.tree.get("data", "module") if stage.data_module else model)
+        self._holders_node = stage.tree.get("data", "module") if stage.data_module else model
         self._holder: Any = None
 
     def built(self, split: str, found: Any) -> None:
@@ -60,6 +60,11 @@ class KeptSplits:
                 settings = self._splits_settings(name) if name else self._holders_settings
                 again = partial(self._built_again, name) if name else partial(self._set_up_again, self._holder)
                 self.draws.check_held_out(settings, split, index, loader.dataset, again)
+
+    @cached_property
+    def _holders_settings(self) -> str:
+        """A model may have long arguments, which do not matter unless it makes the loaders."""
+        return self._settings(self._holders_node)
 
     def _splits_settings(self, split: str) -> str:
         return self._settings(self._stage.tree.get("data", split))

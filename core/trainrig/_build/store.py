@@ -1,6 +1,8 @@
 """The store in which a plan's checkpoints are kept."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,16 @@ def writes_own_files(store: CheckpointStore) -> bool:
     return isinstance(store, _Stores) and isinstance(store.own, FileStore)
 
 
+def reading_once(store: CheckpointStore) -> CheckpointStore:
+    """For code that checks a file, chooses it and then uses it: lazy reads of one file in a row share their result.
+
+    Unpickling takes long where there are many tensors. Only the last of those readers may change what it gets.
+    """
+    if isinstance(store, _Stores) and isinstance(store.files, FileStore):  # A CheckpointIO's would stay in memory.
+        return replace(store, shared_read=lru_cache(1)(store.files.read))
+    return store
+
+
 @dataclass(frozen=True)
 class _Stores:
     """Writes with the store of the plan's strategy, and reads each checkpoint with the one that wrote it."""
@@ -46,6 +58,7 @@ class _Stores:
     own: CheckpointStore
     files: CheckpointStore
     registry: Registry
+    shared_read: Callable[[Path], Any] | None = None
 
     @property
     def unsafe(self) -> bool:
@@ -61,7 +74,7 @@ class _Stores:
         self.own.write(checkpoint, folder, to)
 
     def read(self, path: Path, *, lazily: bool = True) -> Any:
-        found = self.files.read(path, lazily=lazily)
+        found = self._read_file(path, lazily=lazily)
         writer = self._writer_of(found, path)
         return found if writer is None else writer.read(path, lazily=lazily)
 
@@ -69,7 +82,7 @@ class _Stores:
         if (damage := self.files.damage(path)) or not isinstance(self.files, FileStore):
             return damage
         try:
-            found = self.files.read(path)
+            found = self._read_file(path, lazily=True)
         except ConfigError:  # Whoever goes on to read it gets this error, with its fix.
             return None
         writer = self._writer_of(found, path)
@@ -80,6 +93,9 @@ class _Stores:
 
     def remove(self, path: Path) -> None:
         self.own.remove(path)
+
+    def _read_file(self, path: Path, *, lazily: bool) -> Any:
+        return self.shared_read(path) if self.shared_read and lazily else self.files.read(path, lazily=lazily)
 
     def _writer_of(self, checkpoint: object, path: Path) -> CheckpointStore | None:
         if not isinstance(checkpoint, dict) or WRITTEN_BY not in checkpoint:

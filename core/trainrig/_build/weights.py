@@ -16,7 +16,7 @@ from trainrig._build.loss_state import FIRST_LOSS_STATE, carried_keys
 from trainrig._build.objects import RunObjects
 from trainrig._build.plain import PlainModule
 from trainrig._build.state_dicts import in_layout_of, load_state, under
-from trainrig._build.store import build_store
+from trainrig._build.store import build_store, reading_once
 from trainrig._build.transformers_layout import transformers_models
 from trainrig._checkpoints import pretrained
 from trainrig._checkpoints.reading import chosen_file, read_weights, refuse_damaged
@@ -42,7 +42,7 @@ def start_from_file(objects: RunObjects, stage: StagePlan, module: LightningModu
     except AttributeError as error:
         raise stage.error(f"{error}.", "start_from", "into") from None
     try:
-        store = build_store(objects.plan, unsafe=True) if weights.unsafe else objects.store
+        store = reading_once(build_store(objects.plan, unsafe=True) if weights.unsafe else objects.store)
         for file in _files_at(local_path(weights.path), model, stage, store):
             _start_from(file, store, objects, stage, module, model)
     except ConfigError as error:

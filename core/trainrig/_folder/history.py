@@ -11,8 +11,11 @@ import shutil
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import SchemaValidator, ValidationError, core_schema
 
 from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import notice
@@ -23,6 +26,21 @@ OWN_KEYS = ("stage", "epoch", "step")
 _SPARE_LINE = re.compile(rb"^(\d{1,9}) ([0-9a-f]{8}) (.*\n)", re.MULTILINE)
 
 Row = dict[str, Any]
+_Entry = tuple[Row, bytes | None]
+"""A row, with its line if a checksum proves that right. Encoding a long history again would take seconds."""
+
+_TEXT, _WHOLE, _FINITE = (
+    core_schema.str_schema(),
+    core_schema.int_schema(),
+    core_schema.float_schema(allow_inf_nan=False),
+)
+_ROW = SchemaValidator(
+    core_schema.typed_dict_schema(
+        dict(zip(OWN_KEYS, map(core_schema.typed_dict_field, (_TEXT, _WHOLE, _WHOLE)), strict=True)),
+        extra_behavior="allow",
+        extras_schema=core_schema.nullable_schema(core_schema.union_schema([_WHOLE, _FINITE])),
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -36,8 +54,8 @@ class Mark:
     """Of the rows before the last."""
 
     @classmethod
-    def of(cls, rows: list[Row]) -> "Mark":
-        return cls(len(rows), rows[-1], zlib.crc32(b"".join(map(as_line, rows[:-1])))) if rows else cls()
+    def of(cls, lines: list[bytes]) -> "Mark":
+        return cls(len(lines), json.loads(lines[-1]), zlib.crc32(b"".join(lines[:-1]))) if lines else cls()
 
 
 def as_row(stage: str, epoch: int, step: int, metrics: Mapping[str, float]) -> Row:
@@ -62,7 +80,12 @@ def latest_metrics(rows: Iterable[Mapping[str, Any]]) -> dict[str, float]:
 
 
 def read_history(folder: Path) -> list[Row]:
-    return _read(folder)[0]
+    return [row for row, _ in _read(folder)]
+
+
+def read_lines(folder: Path) -> list[bytes]:
+    """A line for each row of `read_history`."""
+    return _lines_of(_read(folder))
 
 
 def rewind_history(folder: Path, step: int, mark: Mark | None = None, *, source: Path | None = None) -> list[Row]:
@@ -71,11 +94,13 @@ def rewind_history(folder: Path, step: int, mark: Mark | None = None, *, source:
     A branch gives its parent's folder as the `source`. Rows that are lost do not stop the run, whose weights are right.
     """
     file, original = folder / FILE, (source or folder) / FILE
-    found, proven = _read(source or folder)
-    rows, problem = _up_to(found, step, mark), None
-    if mark and len(rows) >= mark.rows and Mark.of(rows) != mark:
+    found = _read(source or folder)
+    entries, problem = _up_to(found, step, mark), None
+    if mark and len(entries) >= mark.rows and Mark.of(_lines_of(entries)) != mark:
         # The checkpoint's one checksum cannot tell which row has changed.
-        rows, problem = _up_to(proven, step, mark), "has been damaged or edited"
+        proven = [(row, line) for row, line in found if line]
+        entries, problem = _up_to(proven, step, mark), "has been damaged or edited"
+    rows, lines = [row for row, _ in entries], _lines_of(entries)
     try:
         if mark and len(rows) < mark.rows:
             kept = file.with_name(f"{FILE}.damaged")
@@ -85,34 +110,40 @@ def rewind_history(folder: Path, step: int, mark: Mark | None = None, *, source:
                 shutil.copyfile(file, kept)
                 message += f" The file as it was is kept as {kept.name}."
             notice(message)
-        write_spare(folder, rows)
+        write_spare(folder, lines)
         with replacing(file) as replacement:
-            replacement.writelines(map(as_line, rows))
+            replacement.writelines(lines)
     except OSError as error:
         raise ConfigError(f"cannot write {file}: {error.strerror}. Mend that, then resume.") from None
     return rows
 
 
-def write_spare(folder: Path, rows: list[Row]) -> None:
+def write_spare(folder: Path, lines: list[bytes]) -> None:
     with replacing(folder / SPARE) as spare:
-        spare.writelines(as_spare_line(number, as_line(row)) for number, row in enumerate(rows, 1))
+        spare.writelines(map(as_spare_line, count(1), lines))
 
 
-def _up_to(rows: list[Row], step: int, mark: Mark | None) -> list[Row]:
+def _up_to(entries: list[_Entry], step: int, mark: Mark | None) -> list[_Entry]:
+    entries = [(row, line) for row, line in entries if row["step"] <= step]
     if mark is None:
-        return [row for row in rows if row["step"] <= step]
+        return entries
     if mark.last is None:
         return []
     end = (mark.last["step"], mark.last["epoch"])  # An epoch that takes no step logs at the step of the one before.
-    return [*(row for row in rows if row["step"] <= step and (row["step"], row["epoch"]) < end), mark.last]
+    return [*((row, line) for row, line in entries if (row["step"], row["epoch"]) < end), (mark.last, None)]
 
 
-def _read(folder: Path) -> tuple[list[Row], list[Row]]:
-    """The rows, and those of them that a checksum proves right."""
+def _lines_of(entries: list[_Entry]) -> list[bytes]:
+    """As the engine writes them, however an editor has spelt them since."""
+    return [line or as_line(row) for row, line in entries]
+
+
+def _read(folder: Path) -> list[_Entry]:
     file, spare = folder / FILE, _spare_lines(folder)  # The copy is read first, as a run that trains writes it last.
     try:
-        # What follows the last newline is a line that a kill cut short, or that is being written.
-        lines = dict(enumerate(file.read_bytes().split(b"\n")[:-1], 1))
+        with file.open("rb") as stream:
+            # What follows the last newline is a line that a kill cut short, or that is being written.
+            lines = dict(enumerate(takewhile(lambda line: line.endswith(b"\n"), stream), 1))
     except FileNotFoundError:
         lines = {}
     except OSError as error:
@@ -123,28 +154,19 @@ def _read(folder: Path) -> tuple[list[Row], list[Row]]:
             f"If the change is meant, delete {folder / SPARE}."
         )
         lines = spare
-    parsed = {number: _parsed(line) for number, line in lines.items()}
-    if damaged := [number for number, row in parsed.items() if row is None]:
+    entries, damaged = [], []
+    for number, line in lines.items():
+        try:
+            entries.append((_ROW.validate_json(line, strict=True), spare.get(number)))
+        except ValidationError:
+            damaged.append(number)
+    if damaged:
         others = f" So are {len(damaged) - 1} more." if damaged[1:] else ""
         notice(f"{file}:{damaged[0]}: this line is damaged, and is left out.{others}")
-    return [row for row in parsed.values() if row], [row for number, row in parsed.items() if row and number in spare]
+    return entries
 
 
 def _spare_lines(folder: Path) -> dict[int, bytes]:
-    """Those that pass their checksums, by number and without their newlines."""
+    """Those that pass their checksums, by number."""
     found = _SPARE_LINE.findall(contents(folder / SPARE) or b"")
-    return {int(number): line[:-1] for number, crc, line in found if zlib.crc32(line, int(number)) == int(crc, 16)}
-
-
-def _parsed(line: bytes) -> Row | None:
-    try:
-        row = json.loads(line.decode())
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(row, dict) or [type(row.get(key)) for key in OWN_KEYS] != [str, int, int]:
-        return None
-    for name, value in row.items():
-        is_number = type(value) is int or (type(value) is float and math.isfinite(value))
-        if not (is_number or value is None or name == "stage"):
-            return None
-    return row
+    return {int(number): line for number, crc, line in found if zlib.crc32(line, int(number)) == int(crc, 16)}

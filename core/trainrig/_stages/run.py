@@ -14,7 +14,7 @@ from trainrig._base.terminal import say, show_profile
 from trainrig._build.hardware import Hardware
 from trainrig._build.objects import RunObjects
 from trainrig._build.setup import StageSetup, build_callbacks
-from trainrig._build.store import build_store
+from trainrig._build.store import build_store, reading_once
 from trainrig._build.targets import check_targets, with_absolute_paths
 from trainrig._build.time_limit import TimeLimit
 from trainrig._build.trainer import mention_tensor_cores
@@ -126,7 +126,7 @@ def _starting_point(
 ) -> ResumePoint:
     # Only a launcher starts a request twice, and then the run may have been made by the first attempt.
     if folder := request.folder() if hardware.launcher else request.resumed:
-        return find_resume_point(plan, hardware, store, folder, held)
+        return find_resume_point(plan, hardware, reading_once(store), folder, held)
     if request.branch_of:
         return find_branch_point(plan, hardware, store, request)
     return ResumePoint(new_record(plan, request.new_id))

@@ -113,7 +113,8 @@ class StageStart:
         elif stage.weights:
             self._start_later_stage_from_file(module)
         else:
-            checkpoint = objects.store.read(self._handed_over())
+            file = self._handed_over()
+            checkpoint = self._checkpoint if file == self._last else objects.store.read(file)
             if self._is_model_new and not self._state.strict_loading:
                 load_left_out(objects, self._before, module, checkpoint)
             is_best = stage.keys.start_from == "best"

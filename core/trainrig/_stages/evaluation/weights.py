@@ -15,6 +15,7 @@ from trainrig._build.base_weights import TRUE_PRECISIONS, left_out_of
 from trainrig._build.loss_state import FIRST_LOSS_STATE
 from trainrig._build.objects import RunObjects
 from trainrig._build.precision import widen_trained_weights
+from trainrig._build.store import reading_once
 from trainrig._build.weights import load_checkpoint, load_left_out, restore_base, start_from_file
 from trainrig._checkpoints import users_files
 from trainrig._checkpoints.reading import chosen_file, read_weights, refuse_damaged
@@ -51,6 +52,7 @@ class Weights:
     def read(cls, plan: Plan, store: CheckpointStore, folder: Path | None, choice: Choice | None) -> "Weights":
         if folder is None or choice is None:
             return cls(plan.stages[0])
+        store = reading_once(store)
         file, lacks_best = chosen_file(store, choice)
         checkpoint = _read(store, file)
         if lacks_best and choice.kind == "best":

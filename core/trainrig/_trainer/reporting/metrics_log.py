@@ -32,11 +32,10 @@ class MetricsLog:
         if not self._is_rank_zero:
             yield
             return
-        rows = history.read_history(self._folder)
-        self._mark = history.Mark.of(rows)
-        self._last_line = history.as_line(self._mark.last) if self._mark.last else b""
-        if rows:
-            history.write_spare(self._folder, rows[:-1])  # The last one may still grow.
+        lines = history.read_lines(self._folder)
+        self._mark, self._last_line = history.Mark.of(lines), lines[-1] if lines else b""
+        if lines:
+            history.write_spare(self._folder, lines[:-1])  # The last one may still grow.
         (self._folder / history.FILE).touch()
         with (
             (self._folder / history.FILE).open("r+b", buffering=0) as self._file,
