@@ -1,8 +1,7 @@
 """From `accelerator`, `devices`, `num_nodes` and `strategy` to what this machine will really use."""
 
 from dataclasses import dataclass, replace
-
-import torch
+from typing import TYPE_CHECKING
 
 from trainrig._base.terminal import notice
 from trainrig._config.plan.plan import Plan
@@ -16,6 +15,9 @@ from trainrig._registry.contracts import Device, TakesTurns
 from trainrig._registry.imports import load
 from trainrig._registry.isolation import PluginFailed, isolated
 from trainrig._registry.registry import Entry
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ class Hardware:
         return self.indices[self.world.local_rank]
 
     @property
-    def torch_device(self) -> torch.device:
+    def torch_device(self) -> "torch.device":
+        import torch  # `engine status` and the like import this module.
+
         return torch.device("cpu") if self.device.name == "cpu" else torch.device(self.device.name, self.index)
 
     @property
