@@ -33,8 +33,11 @@ class Numbered(Dataset):
 
 
 class Stream(IterableDataset):
+    def __init__(self, n=48):
+        self.n = n
+
     def __iter__(self):
-        return map(Numbered().__getitem__, range(48))
+        return map(Numbered().__getitem__, range(self.n))
 
 
 class ShardedStream(IterableDataset):
@@ -46,6 +49,15 @@ class ShardedStream(IterableDataset):
 
 def by_batch_sampler():
     return DataLoader(Numbered(), batch_sampler=[list(range(start, start + 4)) for start in range(0, 44, 4)])
+
+
+class Unsized:
+    def __iter__(self):
+        return (list(range(start, start + 4)) for start in range(0, 44, 4))
+
+
+def by_unsized_sampler():
+    return DataLoader(Numbered(), batch_sampler=Unsized())
 
 
 def by_distributed_sampler():
@@ -94,6 +106,11 @@ class Divides(pl.LightningDataModule):
         return DataLoader(Numbered(4), 4)
 
 
+class Grows(Divides):
+    def train_dataloader(self):
+        return DataLoader(Numbered(32), (8 << self.trainer.current_epoch) // self.trainer.world_size, shuffle=True)
+
+
 def decay(step, length):
     return 1 - step / (length + 1)
 
@@ -106,7 +123,8 @@ class Schedules(Mean):
         self.kind = kind
 
     def configure_optimizers(self):
-        optimizer, length = torch.optim.SGD(self.parameters(), 0.05), 24 // self.trainer.world_size
+        processes = self.trainer.world_size
+        optimizer, length = torch.optim.SGD(self.parameters(), 0.025 * processes), 24 // processes
         build = {
             "closure": lambda: LambdaLR(optimizer, lambda step: decay(step, length)),
             "partial": lambda: LambdaLR(optimizer, partial(decay, length=length)),
@@ -124,6 +142,7 @@ BASE = LIT | {
     "optimizer": {"name": "sgd", "args": {"lr": 0.05}},
     "schedulers": [{"name": "cosine_annealing", "interval": "step"}],
 }
+OWN_DATA = {"train": None, "val": None, "batch_size": None}
 GROWING = {"name": "lightning.pytorch.callbacks:GradientAccumulationScheduler", "args": {"scheduling": {1: 2}}}
 SCENARIOS = {
     "short last step": {},
@@ -132,7 +151,7 @@ SCENARIOS = {
     "counted in batches": {"trainer": {"limit_train_batches": 5, "val_check_interval": 2}},
     "accumulation scheduler": {"callbacks": [GROWING], "data": {"train": Numbered(48)}},
     "divided by hand": {
-        "data": {"train": None, "val": None, "batch_size": None, "module": Divides},
+        "data": OWN_DATA | {"module": Divides},
         "stages": [{"max_epochs": 1}, {"max_epochs": 1}],
     },
     **{f"schedule by {kind}": scheduled(kind) for kind in ("closure", "partial", "state", "frequency")},
@@ -144,8 +163,40 @@ SCENARIOS = {
 }
 WHOLE_BATCHES = ("batch sampler", "stream")
 
+STREAM = {"train": Stream(42)}
+# A step has two batches on each of two processes, so an epoch has three. Four processes take it past the first's end.
+SHORT_STEPS = {
+    "samples": {},
+    "samples in smaller batches": {"accumulate": 3, "max_epochs": 3},
+    "batch sampler": {"data": {"train": by_batch_sampler}},
+    "unsized sampler": {"data": {"train": by_unsized_sampler}, "max_steps": 6},
+    "stream": {"data": STREAM, "max_steps": 6},
+    "stream that drops": {"data": STREAM | {"drop_last": True}, "max_steps": 6},
+    "limit": {"trainer": {"limit_train_batches": 5, "val_check_interval": 3}},
+    "limit of a stream": {"data": STREAM, "max_steps": 6, "trainer": {"limit_train_batches": 5}},
+    "fractions": {"trainer": {"limit_train_batches": 0.9, "val_check_interval": 0.5}},
+    "interval over epochs": {
+        "data": {"train": Numbered(36)},
+        "trainer": {"val_check_interval": 3, "check_val_every_n_epoch": None},
+        "max_epochs": 3,
+    },
+}
+SCENARIOS |= {f"short step, {name}": {"accumulate": 2} | settings for name, settings in SHORT_STEPS.items()}
+SCENARIOS |= {
+    f"later stage's {kind}": scheduled(kind) | {"stages": [{"max_steps": 3}, {"max_steps": 3}]}
+    for kind in ("closure", "state")
+}
+SCENARIOS["reloaded"] = {
+    "data": OWN_DATA | {"module": Grows},
+    "trainer": {"reload_dataloaders_every_n_epochs": 1},
+    "max_epochs": 3,
+    "schedulers": [],
+}
+# The steps after which two and then four processes are stopped. "reloaded" is resumed between epochs.
+STOPS = {f"short step, {name}": (1, 4) for name in SHORT_STEPS} | {"reloaded": (4, 6)}
 
-def train_leg(folder, size, stop_at):
+
+def train_leg(folder, size):
     os.chdir(folder)
     for name, settings in SCENARIOS.items():
         sources = [BASE, settings, {"name": name}]
@@ -155,6 +206,7 @@ def train_leg(folder, size, stop_at):
             with pytest.raises(ConfigError, match=r"cannot share evenly.* numbers of processes: 1, 2\. "):
                 train(*sources, "version=resized", resume=True)
             continue
+        stop_at = dict(zip((2, 4), STOPS.get(name, (1, 2)), strict=True)).get(size)
         os.environ["STOP_AT"] = str(stop_at or -1)
         with pytest.raises(Interrupted) if stop_at else nullcontext():
             train(*sources, "version=resized", resume=True)
@@ -163,8 +215,8 @@ def train_leg(folder, size, stop_at):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resized")
-    for size, stop_at in [(2, 1), (4, 2), (1, None)]:
-        on_ranks(size, train_leg, folder, size, stop_at)
+    for size in (2, 4, 1):
+        on_ranks(size, train_leg, folder, size)
     return lambda name: [Run.open(folder / "runs" / name / version) for version in ("resized", "whole")]
 
 
@@ -174,6 +226,9 @@ def test_a_resume_on_other_processes_has_the_same_steps_rates_and_sums(runs, nam
     for metric in ("step", "lr", "mean", "largest", "total", "val/weight"):
         assert series(whole, metric)
         assert series(resized, metric) == pytest.approx(series(whole, metric), rel=1e-5), metric
+    assert [x["step"] for x in resized.history if "val/weight" in x] == [
+        x["step"] for x in whole.history if "val/weight" in x
+    ]
     assert [x["global_batch_size"] for x in record(resized)["stages"]] == [
         x["global_batch_size"] for x in record(whole)["stages"]
     ]
@@ -255,6 +310,45 @@ def test_what_a_resume_and_a_branch_may_do_with_the_global_batch():
     with pytest.raises(ConfigError, match="global_batch_size: not set -> 4"):
         train(BASE, "global_batch_size=4", resume=True)
     assert series(train(BASE, "global_batch_size=8", resume=True), "step")[-1] == 12
+
+
+class Pairs(Divides):
+    def train_dataloader(self):
+        return [DataLoader(Numbered(20), 4), DataLoader(Numbered(20), 4)]
+
+
+class OfPairs(Mean):
+    def training_step(self, batch):
+        return super().training_step(batch[0])
+
+
+class Remembers(Schedules):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01 * self.trainer.world_size / (1 + self.weight.item()))
+
+
+PAIRS = {"model": OfPairs, "data": OWN_DATA | {"module": Pairs}}
+UNREPEATABLE = {
+    "ends in a short step": PAIRS,
+    "fraction of several loaders": PAIRS | {"trainer": {"limit_train_batches": 0.7}},
+    "takes SGD.*lr from the number of processes": scheduled("")
+    | {"model": {"name": Remembers, "args": {"kind": ""}}, "stages": [{"max_steps": 2}, {"max_steps": 1}]},
+}
+
+
+def stop_unrepeatable():
+    for index, settings in enumerate(UNREPEATABLE.values()):
+        os.environ["STOP_AT"] = "1"
+        with pytest.raises(Interrupted):
+            train(BASE, settings, f"name=run{index}")
+
+
+def test_a_resume_that_cannot_train_as_the_first_processes_would_stops_and_can_be_told_to_go_on():
+    on_ranks(2, stop_unrepeatable)
+    for index, (cause, settings) in enumerate(UNREPEATABLE.items()):
+        with pytest.raises(ConfigError, match=f"{cause}.* Resume on 2. .*inexact"):
+            train(BASE, settings, f"name=run{index}", resume=True)
+        assert train(BASE, settings, f"name=run{index}", "data.resume=inexact", resume=True).status == "finished"
 
 
 class Correlates(Lit):

@@ -135,7 +135,7 @@ def test_a_private_attribute_that_we_use_is_lightnings_or_our_own(name, lightnin
     own |= {node.id for node in nodes(OURS, ast.Name) if isinstance(node.ctx, ast.Store)}
     own |= {"_loops", "_fit_loop", "_epoch_loop", "_connector", "_depth", "_is_awaited", "_entry"}
     own |= {"_loop", "_fillers", "_has_told", "_is_in_filler", "_is_uneven", "_samples"}
-    own |= {"_blank", "_hooks", "_interval", "_limit"}
+    own |= {"_blank", "_hooks", "_interval", "_limit", "_pace", "_progress"}
     assert name in own | lightnings_names
 
 

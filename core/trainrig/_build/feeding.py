@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,12 @@ from trainrig._build.kept_splits import KeptSplits
 from trainrig._build.loaders import LoaderSettings, OwnLoader, altered, can_be_rebatched, is_transparent, rebatched
 from trainrig._config.plan.plan import StagePlan
 from trainrig._data.feed import Feed, Seek
-from trainrig._data.global_batch import Cut, GlobalBatch
+from trainrig._data.global_batch import Cut, GlobalBatch, cannot_repeat
 from trainrig._data.holders import holders_of_loader, sampler_key
 from trainrig._data.indexed import IndexedFeed, RankBatches, Seeds
 from trainrig._data.order import length_of
 from trainrig._data.pool import WorkerWatch
+from trainrig._data.shares import EVEN
 from trainrig._data.splits import Splits
 from trainrig._data.stream import StreamFeed, StreamSettings
 from trainrig._data.stream_reader import Clock
@@ -63,7 +65,10 @@ class StageData:
         self._splits = Splits(hardware.world, is_exact=stage.keys.data.resume != "inexact")
         self._clock: Clock | None = None
         self._fewest = 1
-        self._is_divided = False
+        self.is_divided = False
+        """Whether the user's code divides its batch size among the processes. Only a resume on others shows it."""
+        self.given_size: int | None = None
+        """The batch size of the stage's first training loader, before it is cut."""
         self._step_at_epoch_start: int | None = None
         self._saved_states: Sequence[Mapping[str, Any]] | None = None
         self._lasting: list[object] | None = None
@@ -208,6 +213,26 @@ class StageData:
         feeds = self._feeds["train"]
         return feeds[0].weight(position), any(feed.share(position).has_lone_sample for feed in feeds)
 
+    def filled(self, position: int) -> Fraction:
+        feed, *others = self._feeds["train"]
+        return Fraction(1) if others else feed.filled(position)
+
+    def scale(self, position: int, *, is_needed: bool) -> float:
+        """See `Feed.scale`. A step that is weighed by its samples needs none."""
+        feeds = self._feeds["train"]
+        if len(feeds) > 1:
+            if self.pace != 1 and any(x.scale(position) != 1 or x.share(position) != EVEN for x in feeds):
+                self.refuse_if_exact("one of its training loaders ends in a short step, whose batches would be others")
+            return 1.0
+        if (scale := feeds[0].scale(position) if is_needed else 1.0) is None:
+            self.refuse_if_exact("one batch would hold samples of both a full batch and the epoch's short last one")
+        return scale or 1.0
+
+    def refuse_if_exact(self, cause: str) -> None:
+        if self._stage.keys.data.resume != "inexact":
+            assert self.global_batch is not None
+            raise cannot_repeat(cause, self.global_batch.first_processes)
+
     def seek(self, epoch: int, position: int, cycles: bool) -> None:
         feeds, states, self._saved_states = self.feeds_of("train"), self._saved_states, None
         lengths = [feed.stated_length for feed in feeds]
@@ -250,7 +275,7 @@ class StageData:
             self._settings.refuse_for_opaque(loader, split)
             if is_first:
                 self._cut(getattr(loader, "batch_size", None), can_rebatch=False)
-            return StreamFeed(loader, training, settings, sharers, None, self.workers)
+            return StreamFeed(loader, training, replace(settings, cut=self._cut_of(split)), sharers, None, self.workers)
         configured = self._settings.apply(loader, split)
         user_loader, is_stream = configured.loader, isinstance(loader.dataset, IterableDataset)
         if training:
@@ -266,7 +291,9 @@ class StageData:
             is_among_first=index < _SETS_WITH_IDLE_WORKERS,
         )
         if is_stream:
-            return StreamFeed(user_loader, training, settings, sharers, policy, self.workers)
+            return StreamFeed(
+                user_loader, training, replace(settings, cut=self._cut_of(split)), sharers, policy, self.workers
+            )
 
         # A batch's position means another batch on other processes, which must not draw the same random numbers.
         resized = [sharers.size] if self.global_batch and self.global_batch.is_resized else []
@@ -286,7 +313,7 @@ class StageData:
             keeps_batches_whole=configured.has_configs_batch_sampler,
             fewest=self._fewest,
             is_exact=keys.resume != "inexact",
-            span=self.cut.span if training and self.cut else None,
+            cut=self._cut_of(split),
         )
         if self.loads:
             if feed.world is not world or feed.order.names_its_rank(self._world.size):
@@ -312,9 +339,16 @@ class StageData:
         if self.global_batch:
             known, smallest = size if type(size) is int else None, self._fewest if can_rebatch else None
             if self.cut is None:
-                self._is_divided = self.global_batch.is_divided(known)
-            self.cut = self.global_batch.cut(known, smallest, is_divided=self._is_divided)
+                self.given_size = known
+                self.is_divided = self.global_batch.is_known_divided or self.global_batch.is_divided(known)
+            self.cut = self.global_batch.cut(known, smallest, is_divided=self.is_divided)
+            if type(self.cut.limit) is float and not self._has_one_loader:  # It would shorten a loader that cycles.
+                self.refuse_if_exact("limit_train_batches is a fraction of several loaders")
+                self.cut = replace(self.cut, limit=None)
         return self.cut
+
+    def _cut_of(self, split: str) -> Cut | None:
+        return self.cut if split == "train" else None
 
     def _refuse_for_turns(self, loader: Any) -> None:
         if not self._has_one_loader:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -83,6 +84,7 @@ class StageSetup:
         epochs_before: int = 0,
         first_processes: int | None = None,
         first_size: int | None = None,
+        is_divided: bool = False,
     ) -> None:
         """`forced` has Trainer arguments that win over the config's. `steps_before` are those of earlier stages."""
         self.objects, self.stage, self.run, self.hardware = objects, stage, run, objects.hardware
@@ -101,13 +103,15 @@ class StageSetup:
             objects.kept_splits,
         )
         self.data.epochs_before, self.sharers = epochs_before, self.hardware.sharers
-        self.global_batch = self.data.global_batch = GlobalBatch(
+        self.global_batch = GlobalBatch(
             asked=stage.keys.global_batch_size,
             accumulate=changes.accumulate or stage.keys.accumulate,
             first_processes=first_processes or self.sharers.size,
             processes=self.sharers.size,
             can_accumulate=self.module.automatic_optimization,
             first_size=None if changes.batch_size or stage.keys.data.batch_size else first_size,
+            is_known_divided=is_divided,
+            weighs_batches_alike=not isinstance(self.module, PlainModule),
         )
         self.accumulate = self.global_batch.guess(changes.batch_size or stage.keys.data.batch_size)
         self.turns: Turns | None = None
@@ -125,6 +129,7 @@ class StageSetup:
         )
         self.trainer.saving = self.saving
         self._batch_counts = BatchCounts(self.trainer)
+        self.global_batch = self.data.global_batch = replace(self.global_batch, limit=self._batch_counts.limit)
         self.step_weights = StepWeights(self.trainer, self.world) if isinstance(self.module, PlainModule) else None
         self.changes, self._load_weights = changes, load_weights
         self._spare_logger = spare_logger or SilentLogger(run)
@@ -237,7 +242,8 @@ class StageSetup:
         if split == "train" and (cut := self.data.cut) and cut.span:
             self.accumulate = cut.accumulate
             self._batch_counts.accumulate(cut.accumulate)
-            self._batch_counts.scale_limits(cut.pace, feeds[0].stated_length if len(feeds) == 1 else None)
+            length = feeds[0].stated_length if len(feeds) == 1 else None
+            self._batch_counts.scale_limits(cut.pace, length, is_limited=cut.limit is not None)
         return feeds
 
     def before_training(self) -> None:
@@ -278,9 +284,9 @@ class StageSetup:
         if weights and self.turns:
             count = counts.pop() if (counts := cast(PlainModule, self.module).counts) else 0
             return weights.in_turn(loss, count, self.batch_size or 1, self.turns.strategy)
-        if not weights and (scale := feeds[0].scale(position)) != 1:
+        if (scale := self.data.scale(position, is_needed=not weights)) != 1:
             loss = loss * scale
-        shares = [feed.weight(position) for feed in feeds] if self.world.size > 1 else [1.0]
+        shares = [feed.weight(position) for feed in feeds] if self.data.has_uneven_steps else [1.0]
         if weights and (counts := cast(PlainModule, self.module).counts):
             count, opens, closes = counts.pop(), position % window == 0, Step(trainer).is_closing
             if count is None:

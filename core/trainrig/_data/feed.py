@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -87,9 +88,13 @@ class Feed(ABC):
         needed = [feed.share(position).weight for feed in self.group if feed.is_in_first_pass(position)]
         return float(any(needed) or not needed)
 
-    def scale(self, position: int) -> float:
-        """What makes the batches of a short last step count as they would if they were cut as the config says."""
+    def scale(self, position: int) -> float | None:
+        """What makes a batch of a short last step count as on the first processes. None if no factor can."""
         return 1.0
+
+    def filled(self, position: int) -> Fraction:
+        """That of `Share`. It is the same on every rank."""
+        return self.share(position).filled
 
     @property
     def tensors(self) -> Sequence[torch.Tensor]:

@@ -20,6 +20,15 @@ class Cut:
     """How many of these batches stand for one of the config's. None where they are the config's own."""
     pace: Fraction = Fraction(1)
     """How many of them a process takes for each one that it took when the run began."""
+    limit: float | None = None
+    """`limit_train_batches`, where it counts other batches than these: those of the first processes."""
+
+
+def cannot_repeat(cause: str, first_processes: int) -> ConfigError:
+    return ConfigError(
+        f"data.resume: the run began on {first_processes} process(es), and would train differently on this number: "
+        f"{cause}. Resume on {first_processes}. To go on regardless, set data.resume: inexact."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +42,11 @@ class GlobalBatch:
     can_accumulate: bool
     first_size: int | None = None
     """The loader's batch size on the first processes, where an earlier attempt has shown it."""
+    is_known_divided: bool = False
+    """Whether a rehearsal has shown that the user's code divides that size among the processes."""
+    limit: float | None = None
+    weighs_batches_alike: bool = False
+    """A LightningModule's short batch counts as much as a full one, so no batch should mix the samples of both."""
 
     @property
     def is_resized(self) -> bool:
@@ -65,17 +79,21 @@ class GlobalBatch:
             )
         if (found := self._divided(total, size or 1, smallest, self.processes)) is None:
             raise self._indivisible(total, size, smallest)
+        if self.weighs_batches_alike and not self.asked:
+            found = self._divided(total, size or 1, smallest, self.processes, meant * self.first_processes) or found
         first = self._divided(total, meant, smallest, self.first_processes) or found
-        span = Fraction(found[1], 1 if self.asked else self.accumulate)
-        return Cut(size and found[0], found[1], size and total, span, Fraction(found[1], first[1]))
+        span, pace = Fraction(found[1], 1 if self.asked else self.accumulate), Fraction(found[1], first[1])
+        return Cut(size and found[0], found[1], size and total, span, pace, None if pace == 1 else self.limit)
 
-    def _divided(self, total: int, size: int, smallest: int | None, processes: int) -> tuple[int, int] | None:
-        """The largest batch that divides a process's share, and how many of those that share has."""
+    def _divided(
+        self, total: int, size: int, smallest: int | None, processes: int, also: int = 0
+    ) -> tuple[int, int] | None:
+        """The largest batch that divides a process's share and `also`, and how many of those that share has."""
         share, rest = divmod(total, processes)
         sizes = [size, *range(size - 1, smallest - 1, -1)] if smallest else [size]
         if not self.can_accumulate:
             sizes = [share] if share == size or (smallest and share >= smallest) else []
-        return None if rest else next(((each, share // each) for each in sizes if share % each == 0), None)
+        return None if rest else next(((x, share // x) for x in sizes if share % x == also % x == 0), None)
 
     def _indivisible(self, total: int, size: int | None, smallest: int | None) -> ConfigError:
         divisors = (each for each in range(1, total + 1) if total % each == 0)

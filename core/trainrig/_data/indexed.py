@@ -15,6 +15,7 @@ from typing_extensions import override
 from trainrig._data import workers
 from trainrig._data.feed import Feed, Seek
 from trainrig._data.fetch import Fetch, Task, whole_batches
+from trainrig._data.global_batch import Cut
 from trainrig._data.holders import is_in_plain_sight, parts_of_sampler
 from trainrig._data.indexed_passes import TrainingPasses
 from trainrig._data.indexed_workers import IndexedWorkers
@@ -56,7 +57,7 @@ class IndexedFeed(Feed):
         keeps_batches_whole: bool = False,
         fewest: int = 1,
         is_exact: bool = True,
-        span: Fraction | None = None,
+        cut: Cut | None = None,
     ) -> None:
         """With `keeps_batches_whole`, even torch's own BatchSampler is dealt out to the ranks a batch at a time.
 
@@ -68,7 +69,7 @@ class IndexedFeed(Feed):
         self._watch = watch
         self._workers = IndexedWorkers(policy, watch, derive(seeds.order, "workers"), training=training)
         self._lookahead: dict[int, tuple[Iterator[Any], Any]] = {}
-        self._fewest, self._span = fewest, span
+        self._fewest, self._cut = fewest, cut
         self._loads: Callable[[int, int], bool] | None = None
         self.all_ranks = self.world = world
         """The ranks among which the feed shards. That is this one alone if the user's code shards the data."""
@@ -97,7 +98,7 @@ class IndexedFeed(Feed):
             sampler, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
         seed = self._seeds.order
         return Order(
-            sampler, size, drop_last, self.training, seed, self.world, self._lookahead, self._fewest, self._span
+            sampler, size, drop_last, self.training, seed, self.world, self._lookahead, self._fewest, self._cut
         )
 
     @property
@@ -115,13 +116,20 @@ class IndexedFeed(Feed):
 
     @override
     def share(self, position: int) -> Share:
-        if (drawn := self._pass) is None or not drawn.shares:
-            return EVEN
-        return drawn.shares.get(position % drawn.length if self._passes_per_epoch and drawn.length else position, EVEN)
+        drawn = self._pass
+        return drawn.shares.get(self._within(drawn, position), EVEN) if drawn and drawn.shares else EVEN
 
     @override
-    def scale(self, position: int) -> float:
-        return self._pass.scales.get(position, 1.0) if self._pass and len(self.group) == 1 else 1.0
+    def scale(self, position: int) -> float | None:
+        drawn = self._pass
+        return drawn.scales.get(self._within(drawn, position), 1.0) if drawn and drawn.scales else 1.0
+
+    @override
+    def filled(self, position: int) -> Fraction:
+        return self.share(position).filled if self.world is self.all_ranks else EVEN.filled
+
+    def _within(self, drawn: Pass, position: int) -> int:
+        return position % drawn.length if self._passes_per_epoch and drawn.length else position
 
     def take_turns(self, loads: Callable[[int, int], bool] | None) -> None:
         """Give the batches of one process, with None in place of those that `loads(position, first)` declines."""

@@ -1,17 +1,19 @@
 """Which samples this rank gets in each batch of a pass over the data."""
 
 import math
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data
 
+from trainrig._data.global_batch import Cut
 from trainrig._data.shares import Share, weight_of
 from trainrig._ranks.world import World
 from trainrig._state.randomness import derive, seeded
@@ -47,8 +49,8 @@ class Pass:
     """None for a sampler that is drawn as it is read."""
     shares: dict[int, Share] = field(default_factory=dict)
     """By position, for the batches that do not divide evenly among the ranks."""
-    scales: dict[int, float] = field(default_factory=dict)
-    """By position, for the batches that are parts of a short last batch of the config's."""
+    scales: dict[int, float | None] = field(default_factory=dict)
+    """By position, `Feed.scale` for the last batches of a pass that is cut otherwise than the config says."""
     fingerprint: int | None = None
     items: Items | None = None
     """What the sampler gave, before it was shared out."""
@@ -82,20 +84,18 @@ class Order:
         world: World,
         lookahead: dict[int, tuple[Iterator[Any], Any]] | None = None,
         fewest: int | None = None,
-        span: Fraction | None = None,
+        cut: Cut | None = None,
     ) -> None:
         """We read one index past the epoch to see whether the sampler ends. `lookahead` keeps that for the next epoch.
 
         `fewest` is the number of samples that a rank needs for a training batch. None is for comparing the ranks'
         shares: it makes no fillers, and leaves out the step that would need them.
 
-        With a `span`, so many batches stand for one of the config's. That one is what `drop_last` drops.
+        With a `cut`, several batches may stand for one of the config's. That one is what `drop_last` drops.
         """
         self.sampler, self.batch_size, self.world = sampler, batch_size, world
         self._drop_last, self._training, self._seed = drop_last, training, seed
         self._fewest = fewest and min(fewest, batch_size or 1)
-        self._is_recut, whole = span is not None, self._stride * (span or 1)
-        self._configs_stride = int(whole) if whole.denominator == 1 else self._stride
         self._lookahead = {} if lookahead is None else lookahead
         inner = getattr(sampler, "sampler", None)
         self._parts = [sampler] if inner is None or inner is sampler else [sampler, inner]
@@ -103,6 +103,10 @@ class Order:
         is_range = type(sampler) is data.SequentialSampler and not training
         self._is_listed = self._items is not None and (self._items <= _LONGEST_LISTED or is_range)
         self._is_stock = type(sampler) in _STATELESS and getattr(sampler, "generator", None) is None
+        cut = cut or Cut(batch_size, 1)
+        self._is_recut, self._limit, self._first_stride = cut.span is not None, cut.limit, self._stride * cut.pace
+        whole = self._stride * cut.span if cut.span and self._is_listed else self._first_stride
+        self._configs_stride = int(whole) if whole.denominator == 1 else self._stride
 
     @property
     def depends_on_earlier_passes(self) -> bool:
@@ -131,7 +135,7 @@ class Order:
 
     def batches(self) -> int | None:
         """How many batches this rank has in a pass, by the sampler's length."""
-        return None if self._items is None else self._batches_in(self._items)
+        return None if self._items is None else self._batches_in(self._limited(self._usable(self._items)))
 
     def draw(self, number: int, *, agreed: bool = True) -> Pass:
         """No sample is loaded. All ranks must call it, unless `agreed` is false."""
@@ -145,13 +149,13 @@ class Order:
 
     def pass_of(self, number: int, items: Items, fingerprint: int | None) -> Pass:
         stride, usable = self._stride, self._usable(len(items))
-        whole, rest = divmod(usable, stride)
+        whole, rest = divmod(end := self._limited(usable), stride)
         return Pass(
             number=number,
-            batches=lambda skip: self._dealt(_chunks(items, skip * stride, usable, stride)),
-            length=self._batches_in(usable),
-            shares={whole: self._share(_part(items, usable - rest, usable))} if rest and self._training else {},
-            scales=self._scales(usable),
+            batches=lambda skip: self._dealt(_chunks(items, skip * stride, end, stride)),
+            length=self._batches_in(end),
+            shares={whole: self._share(_part(items, end - rest, end))} if rest and self._training else {},
+            scales=self._scales(usable, end),
             fingerprint=fingerprint,
             items=items,
         )
@@ -182,7 +186,7 @@ class Order:
         return self.draw(number, agreed=False).batches(skip)
 
     def _batches_in(self, items: int) -> int:
-        whole, rest = divmod(self._usable(items), self._stride)
+        whole, rest = divmod(items, self._stride)
         return whole + (rest > (0 if self._training else self.world.rank))
 
     def _dealt(self, chunks: Iterator[list[Any]]) -> Iterator[Any]:
@@ -202,25 +206,38 @@ class Order:
     def _usable(self, items: int) -> int:
         if not self._training:
             return items - items % (self.batch_size or 1) if self._drop_last else items
-        rest = items % (self._configs_stride if self._is_listed else self._stride)
+        rest = items % self._configs_stride
         return items - rest if self._drop_last or (not self._fewest and rest < self.world.size) else items
 
-    def _scales(self, usable: int) -> dict[int, float]:
-        """A short batch counts as much as a full one, however it has been cut."""
-        stride, whole = self._stride, self._configs_stride
-        if whole == stride:
+    def _limited(self, items: int) -> int:
+        """How many of them the first processes would take before they reach `limit_train_batches`."""
+        if (limit := self._limit) is None:
+            return items
+        stride = self._first_stride
+        return min(items, math.ceil(stride * (limit if type(limit) is int else int(math.ceil(items / stride) * limit))))
+
+    def _scales(self, usable: int, end: int) -> dict[int, float | None]:
+        """A short batch of the config's counts as much as a full one, however it has been cut."""
+        stride, whole, size = self._stride, self._configs_stride, self.batch_size or 1
+        if whole == stride and end == usable:
             return {}
-        full, scales = usable - (rest := usable % whole), {}
-        for start in range(full - full % stride, usable, stride):
-            before, end = max(full - start, 0), min(start + stride, usable)
-            scales[start // stride] = (before + (end - start - before) * whole / (rest or 1)) / stride
+        full = usable - (rest := usable % whole)
+        scales: dict[int, float | None] = {}
+        for start in range(min(full, end) // stride * stride, end, stride):
+            items, is_in_short = min(stride, end - start), start + self.world.rank * size >= full
+            is_mixed = full % size and start < full < start + items  # One batch has samples of both weights.
+            scales[start // stride] = (
+                None if is_mixed else (items * whole / rest if is_in_short and rest else items) / stride
+            )
         return scales
 
     def _sizes(self, items: int) -> list[int]:
         """How many of a step's items each of the first ranks gets."""
-        takers = min(items, self.world.size)
+        takers, most = min(items, self.world.size), self.batch_size or 1
+        if self._configs_stride % self._stride:  # Full batches end where the config's do.
+            return [min(most, items - start) for start in range(0, items, most)]
         if self._training and self._fewest:
-            takers = max(min(takers, items // self._fewest), math.ceil(items / (self.batch_size or 1)))
+            takers = max(min(takers, items // self._fewest), math.ceil(items / most))
         size, extra = divmod(items, takers)
         return [size + (rank < extra) for rank in range(takers)]
 
@@ -242,6 +259,7 @@ class Order:
         return Share(
             weight_of(self.world.rank, self.world.size, sizes),
             has_lone_sample and (self.world.size > 1 or self._is_recut),
+            Fraction(len(chunk), self._stride),
         )
 
     def _begin(self, number: int) -> Iterator[Any]:
@@ -274,29 +292,44 @@ class Order:
         return drawn[:most]
 
     def _lazy_pass(self, number: int) -> Pass:
-        shares: dict[int, Share] = {}
-        draws = LazyDraws()
+        """It is drawn a batch of the config's at a time, so it is the same on any number of processes."""
+        stride, draws, drawn = self._stride, LazyDraws(), 0
+        most = None if self._limit is None else self._limited(self._items or sys.maxsize)
+        # The last share before a limit is asked for before its batch is drawn.
+        shares = {most // stride: self._share([None] * (most % stride))} if most and most % stride else {}
+        scales: dict[int, float | None] = {}
+
+        def configs_chunks() -> Iterator[list[Any]]:
+            nonlocal drawn
+            drawn = 0
+            for chunk in self._lazy_chunks(number):
+                if not drawn:
+                    draws.fingerprint = zlib.crc32(repr(chunk).encode())
+                drawn += len(chunk)
+                yield chunk
 
         def chunks() -> Iterator[list[Any]]:
-            for position, chunk in enumerate(self._lazy_chunks(number)):
-                draws.chunks = position + 1
-                if position == 0:
-                    draws.fingerprint = zlib.crc32(repr(chunk).encode())
-                if len(chunk) < self._stride and self._training:
+            items, position = islice(chain.from_iterable(configs_chunks()), most), 0
+            while chunk := list(islice(items, stride)):
+                if len(chunk) < stride and self._training:
                     shares[position] = self._share(chunk)
+                if len(chunk) < stride or drawn % self._configs_stride:
+                    scales.update(self._scales(drawn, drawn))
+                draws.chunks = position = position + 1
                 yield chunk
             draws.chunks += 1
 
-        return Pass(
-            number=number, batches=lambda skip: self._dealt(islice(chunks(), skip, None)), shares=shares, lazy=draws
-        )
+        def batches(skip: int) -> Iterator[Any]:
+            return self._dealt(islice(chunks(), skip, None))
+
+        return Pass(number=number, batches=batches, shares=shares, scales=scales, lazy=draws)
 
     def _lazy_chunks(self, number: int) -> Iterator[list[Any]]:
         with seeded(derive(self._seed, number)):
             items = _shuffled(len(self.sampler)) if self._is_shuffle else self._begin(number)
         for position in count():
             with seeded(derive(self._seed, number, position)):
-                chunk = [_plain(item) for item in islice(items, self._stride)]
+                chunk = [_plain(item) for item in islice(items, self._configs_stride)]
             if not (chunk := chunk[: self._usable(len(chunk))]):
                 return
             yield chunk

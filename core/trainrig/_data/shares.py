@@ -1,6 +1,7 @@
 """What one rank's batch counts for, in a step whose samples do not divide evenly among the ranks."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 
@@ -9,6 +10,8 @@ class Share(NamedTuple):
     """It makes the mean over the ranks the mean over their samples. 0 is a filler: a copy of rank 0's batch."""
     has_lone_sample: bool = False
     """Some rank's batch was cut down to one sample, of which BatchNorm cannot take statistics."""
+    filled: Fraction = Fraction(1)
+    """What the ranks' batches hold together, as a part of what full ones would."""
 
 
 EVEN = Share()

@@ -1,7 +1,10 @@
 """The feed for iterable data sets, and for loaders that the engine cannot see into."""
 
+import math
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import notice
 from trainrig._data import workers
 from trainrig._data.feed import Feed, Seek
+from trainrig._data.global_batch import Cut
 from trainrig._data.held import held_by
 from trainrig._data.pinning import pinned
 from trainrig._data.pool import WorkersLost, WorkerWatch
@@ -31,6 +35,7 @@ class StreamSettings:
     """Whether streams that differ between the ranks are parts of one. None is for the feed to find out."""
     resume: Resume
     clock: Clock | None = None
+    cut: Cut | None = None
 
 
 class StreamFeed(Feed):
@@ -67,11 +72,19 @@ class StreamFeed(Feed):
         self._shares: dict[int, Share] = {}
         """Of this epoch's latest positions."""
         self._first_pass_end: int | None = None
+        cut = settings.cut or Cut(None, 1)
+        self._round = int(world.size * cut.pace) if (world.size * cut.pace).denominator == 1 else world.size
+        """The batches that the run's first processes took at once. They are weighed, dropped and limited together."""
+        self._most = cut.limit * self._round if type(cut.limit) is int else math.inf
+        self._undealt: deque[tuple[Item, Share]] = deque()
+        """The rest of a round. A round lies within a step, so this is empty at every save."""
 
     @property
     @override
     def length(self) -> int | None:
-        return self._source.length if self._world.size == 1 else None  # A rank's share shows only while reading.
+        if self._world.size > 1 or (length := self._source.length) is None:
+            return None  # A rank's share shows only while reading.
+        return length - length % self._round if self._source.drops_last else length
 
     @property
     @override
@@ -80,7 +93,13 @@ class StreamFeed(Feed):
 
     @override
     def share(self, position: int) -> Share:
-        return self._shares.get(position, EVEN)
+        if position in self._shares or not 0 < (room := self._room(position)) < self._world.size:
+            return self._shares.get(position, EVEN)
+        return Share(float(self._world.rank < room), filled=Fraction(room, self._world.size))  # It is yet to be read.
+
+    def _room(self, position: int) -> int:
+        """How many ranks' batches at that position lie within `limit_train_batches`."""
+        return int(max(min(self._most - position * self._world.size, self._world.size), 0))
 
     @override
     def is_in_first_pass(self, position: int) -> bool:
@@ -113,12 +132,13 @@ class StreamFeed(Feed):
 
     @override
     def ends_early(self) -> bool:
-        return self._reader.peek() is None
+        return not self._undealt and self._reader.peek() is None
 
     @override
     def seek(self, to: Seek) -> None:
         self._epoch, self._pass, self._given, self._is_read_ahead = to.epoch, -1, to.position, to.is_read_ahead
         self._shares, self._first_pass_end, self._is_open, self.is_ready = {}, None, False, True
+        self._undealt.clear()
         if to.position and to.state and "ranks" in to.state:
             self._pass, self._is_open = to.state["pass"], True
             self._first_pass_end = 0 if self._pass else None
@@ -213,25 +233,38 @@ class StreamFeed(Feed):
 
     def _next_own(self) -> Item | None:
         ranks, rank = self._world.size, self._world.rank
-        if ranks == 1:
+        if ranks == self._round == 1:
             return self._reader.take()
-        if self._sharing != "dealt":
+        if self._sharing != "dealt" and ranks > 1:
             return self._next_of_shards() if self.training else next(iter(self._take(1)), None)
+        if self.training:
+            return self._next_dealt()
         items = self._take(ranks)
-        if not self.training:
-            return items[rank] if rank < len(items) else None
-        if not items or (len(items) < ranks and self._source.drops_last):
+        return items[rank] if rank < len(items) else None
+
+    def _next_dealt(self) -> Item | None:
+        """Each batch has the weight that it has within its round."""
+        world, room, whole = self._world, self._room(self._given), self._round
+        while len(self._undealt) < room and (items := self._take(whole)):
+            if len(items) == whole or not self._source.drops_last:
+                sizes, has_lone_sample = [x.size for x in items], len(items) < whole and any(map(self._is_lone, items))
+                self._undealt += (
+                    (x, Share(weight_of(at, whole, sizes), has_lone_sample)) for at, x in enumerate(items)
+                )
+            if len(items) < whole:
+                break
+        if not (dealt := [self._undealt.popleft() for _ in range(min(room, len(self._undealt)))]):
             return None
-        has_lone_sample = len(items) < ranks and any(map(self._is_lone, items))
-        self._note_share([each.size for each in items], has_lone_sample)
-        return items[rank if rank < len(items) else 0]
+        item, share = dealt[world.rank] if world.rank < len(dealt) else (dealt[0][0], Share(0.0))
+        self._note_share(share.weight, any(each.has_lone_sample for _, each in dealt), len(dealt))
+        return item
 
     def _next_of_shards(self) -> Item | None:
         """Ranks that still have batches read more, for those that have run out."""
         world, own = self._world, self._take(1)
         sizes = world.gather_numbers((own[0].size or 0) if own else None)
         if len(sizes) == world.size:
-            self._note_share([int(size) for size in sizes], False)
+            self._note_sizes([int(size) for size in sizes], False)
             return own[0]
         if not sizes:
             return None
@@ -247,7 +280,7 @@ class StreamFeed(Feed):
                 has_more = len(taken) == wanted
         places = _destinations([len(held) for _, held in ranks])
         facts = [ranks[source][1][slot] for source, slot in places]
-        self._note_share([size for size, _ in facts], any(is_lone for _, is_lone in facts))
+        self._note_sizes([size for size, _ in facts], any(is_lone for _, is_lone in facts))
         mine = None
         for rank, (source, slot) in enumerate([*places, *places[:1] * (world.size - len(places))]):
             item = world.send(own[slot] if source == world.rank else None, source, rank)
@@ -260,9 +293,15 @@ class StreamFeed(Feed):
             count = min(count, length - self._reader.taken)
         return [item for _ in range(count) if (item := self._reader.take()) is not None]
 
-    def _note_share(self, sizes: list[int | None], has_lone_sample: bool) -> None:
+    def _note_sizes(self, sizes: list[int | None], has_lone_sample: bool) -> None:
+        world, sizes = self._world, sizes[: self._room(self._given)]
+        whole = world.size if world.size % self._round else self._round
+        rank, first = world.rank % whole, world.rank // whole * whole
+        self._note_share(weight_of(rank, whole, sizes[first : first + whole]), has_lone_sample, len(sizes))
+
+    def _note_share(self, weight: float, has_lone_sample: bool, batches: int) -> None:
         self._shares.pop(self._given - 3, None)
-        self._shares[self._given] = Share(weight_of(self._world.rank, self._world.size, sizes), has_lone_sample)
+        self._shares[self._given] = Share(weight, has_lone_sample, Fraction(batches, self._world.size))
 
     def _is_lone(self, item: Item) -> bool:
         if item.size is not None:

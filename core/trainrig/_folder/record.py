@@ -62,6 +62,14 @@ class StageRecord(_Section):
         return self.ended_by in ("max_steps", "max_epochs")
 
 
+class FirstBuild(_Section):
+    """What the user's code has built for a stage, on the processes that the run began on."""
+
+    batch_size: int | None = None
+    numbers: dict[str, float] = {}
+    """The settings of a LightningModule's own optimizers and schedulers."""
+
+
 class Best(_Section):
     monitor: str
     mode: str
@@ -123,6 +131,8 @@ class RunRecord(_Section):
     parent_fingerprint: str | None = None
     """Of the checkpoint that it has branched from."""
     stages: list[StageRecord] = []
+    first_builds: dict[str, FirstBuild] = {}
+    """By a checksum of the stage's settings. A resume on another number of processes compares with them."""
     hardware: dict[str, Any] = {}
     """What it last ran on, like `versions`, `plugins` and `git_commit`."""
     versions: dict[str, str] = {}

@@ -4,10 +4,8 @@ A boundary has no gradients pending and no hook half done: it follows a step and
 Checkpoints lie on those, so Lightning's own logic for restarts, which skips hooks and scheduler steps, stays off.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from fractions import Fraction
 from functools import partial
 from typing import Any, Protocol
 
@@ -106,11 +104,6 @@ class Loops:
         call._call_lightning_module_hook(self._trainer, "on_train_epoch_start")
         self._entry = position
         self._trainer._logger_connector._first_loop_iter = False  # Otherwise the next `self.log` clears the sums.
-
-    def scale_batches_seen(self, factor: Fraction) -> None:
-        """An interval of validations that spans epochs goes by this count."""
-        total = self._epoch_loop.batch_progress.total
-        total.ready = total.started = total.processed = total.completed = math.ceil(total.completed * factor)
 
     @contextmanager
     def in_epoch(self, epoch: int) -> Iterator[None]:

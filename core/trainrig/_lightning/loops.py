@@ -18,8 +18,10 @@ from typing_extensions import override
 
 from trainrig._base.errors import RunFailed
 from trainrig._base.terminal import notice
+from trainrig._lightning.batch_counts import PacedCounts
 from trainrig._lightning.data import batch_limits, feeding, last_reload_epoch
 from trainrig._lightning.fillers import uneven_step
+from trainrig._lightning.patches import patched
 from trainrig._lightning.schedulers import frequencies_at_pace, only_lightnings_schedulers
 from trainrig._lightning.trainer import ObservedTrainer
 
@@ -124,6 +126,8 @@ class EpochLoop(_TrainingEpochLoop):
     """Ends each epoch early. Unlike `limit_train_batches`, it changes no length that the user's code sees."""
     counts_optimizer_steps = False
     """Whether `max_steps` has Lightning's meaning. Otherwise it counts accumulation windows."""
+    paced: PacedCounts | None = None
+    """After a resume on other processes, where a step has another number of batches."""
     _validates = False
 
     @property
@@ -153,6 +157,8 @@ class EpochLoop(_TrainingEpochLoop):
         self.trainer.observer.batches_done()
         if self.validates_at_stop and not self.trainer.is_in_nested_run and self.batch_progress.current.ready:
             self._make_up_for_early_end(data_fetcher)
+        if self.paced and not self.was_cut_short:  # Otherwise a longer stage would go on within the epoch.
+            self.paced.end_epoch()
 
     @override
     def reset(self) -> None:
@@ -206,6 +212,13 @@ class EpochLoop(_TrainingEpochLoop):
 
     @override
     def advance(self, data_fetcher: Any) -> None:
+        if self.paced and self._should_check_val_epoch():
+            for _ in range(self.paced.validations_within_next()):  # They see the weights that they would have seen.
+                self._validate()
+                self.trainer.observer.validation_done(stepped=False, scheduled=True)
+                if self.trainer.is_stopping_early:
+                    self._validates = True
+                    raise StopIteration
         if turns := self.trainer.stage_setup.turns:
             with turns.batch(self.batch_idx + 1):
                 return self._advance(data_fetcher)
@@ -227,8 +240,8 @@ class EpochLoop(_TrainingEpochLoop):
 
     @override
     def _update_learning_rates(self, interval: str, update_plateau_schedulers: bool) -> None:
-        trainer, pace = self.trainer, self.trainer.stage_setup.data.pace
-        paced = frequencies_at_pace(trainer, self.batch_idx + 1, pace) if pace != 1 else nullcontext()
+        trainer = self.trainer
+        paced = frequencies_at_pace(trainer, self.paced.begun()) if self.paced else nullcontext()
         with only_lightnings_schedulers(trainer), paced:
             super()._update_learning_rates(interval, update_plateau_schedulers)
 
@@ -241,7 +254,9 @@ class EpochLoop(_TrainingEpochLoop):
         trainer, observer = self.trainer, self.trainer.observer
         stepped, is_last = not self._should_accumulate(), self._num_ready_batches_reached()
         observer.batch_done(stepped, stepped and (self.logs_now() or trainer.should_stop))
-        scheduled = super()._should_check_val_fx(data_fetcher) or (is_last and self._validates_at_epoch_end())
+        scheduled = self._is_validation_due(data_fetcher, is_last=is_last) or (
+            is_last and self._validates_at_epoch_end()
+        )
         if trainer._val_check_time_interval is not None:
             scheduled = bool(trainer.stage_setup.world.all_reduce_max(scheduled)[0])
         ends_stage = (
@@ -262,12 +277,21 @@ class EpochLoop(_TrainingEpochLoop):
             self.was_cut_short = True
             observer.epoch_cut_short()
 
+    def _is_validation_due(self, data_fetcher: Any, *, is_last: bool) -> bool:
+        if not (self.paced and self.paced.interval):
+            return super()._should_check_val_fx(data_fetcher)
+        is_due = self.paced.is_validation_due(is_last=is_last)
+        with patched(self.trainer, "val_check_batch", 1 if is_due else sys.maxsize):
+            return super()._should_check_val_fx(data_fetcher)
+
     def _validates_at_epoch_end(self) -> bool:
         """Lightning counts up to the stated number of batches, so a shorter epoch would lose its validation."""
         trainer = self.trainer
         if not self._should_check_val_epoch() or trainer.check_val_every_n_epoch is None:
             return False
         stated, interval = trainer.num_training_batches, trainer.val_check_batch
+        if self.paced and self.paced.interval and math.isfinite(stated):
+            stated, interval = self.paced.begun(int(stated)), self.paced.interval
         return interval is not None and math.isfinite(stated) and stated % interval == 0
 
     def _make_up_for_early_end(self, data_fetcher: Any) -> None:
@@ -284,13 +308,18 @@ class EpochLoop(_TrainingEpochLoop):
         is_due = scheduled or ends_stage or trainer.is_stopping_early
         if self._validates or not is_due or not trainer.enable_validation:
             return
-        trainer.validating, first_loop_iter = True, trainer._logger_connector._first_loop_iter
+        trainer.validating = True
         call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
         self._batches_that_stepped -= 1  # A validation belongs to the step before it.
-        self.val_loop.run()
+        self._validate()
         self._batches_that_stepped += 1
-        trainer.training, trainer._logger_connector._first_loop_iter = True, first_loop_iter
         trainer.observer.validation_done(stepped=True, scheduled=scheduled)
+
+    def _validate(self) -> None:
+        trainer = self.trainer
+        trainer.validating, first_loop_iter = True, trainer._logger_connector._first_loop_iter
+        self.val_loop.run()
+        trainer.training, trainer._logger_connector._first_loop_iter = True, first_loop_iter
 
     def _was_skipped(self) -> bool:
         """Whether `on_train_batch_start` returned -1, which leaves its batch unfinished."""

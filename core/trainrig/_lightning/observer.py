@@ -37,6 +37,9 @@ class Data(Protocol):
     def share(self, position: int) -> tuple[float, bool]:
         """The weight of this rank's training batch, and whether some rank's has been cut down to one sample."""
 
+    def filled(self, position: int) -> Fraction:
+        """What the ranks' training batches hold together, as a part of what full ones would."""
+
     def end_epoch(self) -> None:
         """The epoch has no more batches, and `on_train_epoch_end` is still to come."""
 

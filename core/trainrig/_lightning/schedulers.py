@@ -1,9 +1,8 @@
 """Shows the config's schedulers in `trainer.lr_scheduler_configs`, where Lightning neither steps nor loads them."""
 
-import math
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from fractions import Fraction
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -24,13 +23,12 @@ class EngineScheduler(LRSchedulerConfig):
 
 
 @contextmanager
-def frequencies_at_pace(trainer: Trainer, batches: int, pace: Fraction) -> Iterator[None]:
-    """Lightning counts a step scheduler's `frequency` in the epoch's batches, which are now `pace` times as many."""
+def frequencies_at_pace(trainer: Trainer, first_batches: int) -> Iterator[None]:
+    """Lightning counts a step scheduler's `frequency` in the epoch's batches. We count those of the first processes."""
     with ExitStack() as undo:
         for each in trainer.lr_scheduler_configs:
             if each.interval == "step":
-                is_due = math.ceil(batches / pace) % each.frequency == 0
-                undo.enter_context(patched(each, "frequency", 1 if is_due else batches + 1))
+                undo.enter_context(patched(each, "frequency", sys.maxsize if first_batches % each.frequency else 1))
         yield
 
 

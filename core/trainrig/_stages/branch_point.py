@@ -87,7 +87,7 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
     saved = replace(saved, stages=begun, run=record.identity(), branch=note if first == stage.index else None)
 
     record.parent = Parent(folder=address_of(folder), id=parent.id, checkpoint=address_of(file), step=saved.step)
-    record.parent_fingerprint = fingerprint(file)
+    record.parent_fingerprint, record.first_builds = fingerprint(file), parent.first_builds
     record.stages = [*begun, *(StageRecord(name=each.name) for each in plan.stages[len(begun) :])]
     record.step = record.saved_step = saved.step
     record.best = best_in(saved.ranking)

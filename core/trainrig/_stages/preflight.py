@@ -19,12 +19,11 @@ from trainrig._build.setup import StageSetup, build_callbacks
 from trainrig._build.weights import start_from_file
 from trainrig._config.plan.plan import DEFAULT_EPOCHS, StagePlan
 from trainrig._config.plan.slots import Slot
-from trainrig._folder.record import StageRecord
 from trainrig._folder.scratch import scratch_folder
 from trainrig._lightning.observer import Observer
 from trainrig._lightning.tuners import already_tuned
 from trainrig._registry.contracts import RunInfo, StageChanges, stand_in
-from trainrig._stages.global_batch import first_batch_size, first_processes
+from trainrig._stages.first_builds import FirstBuilds, own_numbers
 from trainrig._stages.length import stage_length
 from trainrig._stages.monitor import require_direction
 from trainrig._stages.schedules import Schedules
@@ -32,7 +31,7 @@ from trainrig._stages.trial import preparing_slots
 from trainrig._state.randomness import seeded
 
 
-def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo, records: list[StageRecord]) -> None:
+def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo, first: FirstBuilds) -> None:
     """The first stage shows its remaining faults as it starts. The later ones are rehearsed on a spare model."""
     problems = Problems()
     with scratch_folder() as folder:
@@ -42,13 +41,13 @@ def preflight(objects: RunObjects, stages: Sequence[StagePlan], run: RunInfo, re
                 _check_stage(objects, stage, run)
         problems.raise_any()
         spare = None
-        for stage in stages[1:]:
+        for stage in stages if first.needs_rehearsal(stages[0]) else stages[1:]:
             if spare is None:
                 spare = objects.spare()
             elif objects.hardware.shards:
                 spare.renew_model()
             with problems.gathering():
-                _rehearse(spare, stage, run, records)
+                _rehearse(spare, stage, run, first)
     problems.raise_any()
 
 
@@ -101,7 +100,7 @@ def _is_core(slot: Slot) -> bool:
     return slot.component is not None and slot.component.target.startswith("trainrig.")
 
 
-def _rehearse(objects: RunObjects, stage: StagePlan, run: RunInfo, records: list[StageRecord]) -> None:
+def _rehearse(objects: RunObjects, stage: StagePlan, run: RunInfo, first: FirstBuilds) -> None:
     def load_weights(module: LightningModule) -> None:
         if stage.weights:
             start_from_file(objects, stage, module)
@@ -119,10 +118,12 @@ def _rehearse(objects: RunObjects, stage: StagePlan, run: RunInfo, records: list
         load_weights=load_weights,
         loggers=loggers,
         forced=forced,
-        first_processes=None if will_be_prepared else first_processes(records),
-        first_size=first_batch_size(objects.plan, stage, records, None),
+        first_processes=None if will_be_prepared else first.processes,
+        first_size=first.batch_size(stage, None),
     )
-    setup.fit(_Rehearsal(setup))
+    setup.fit(rehearsal := _Rehearsal(setup))
+    if not will_be_prepared:
+        first.note(setup, rehearsal.numbers, is_rehearsal=True)
 
 
 class _Rehearsal(Observer):
@@ -131,6 +132,7 @@ class _Rehearsal(Observer):
     def __init__(self, setup: StageSetup) -> None:
         self._setup, self._schedules = setup, Schedules(setup.trainer, setup.stage, setup.run, setup.objects.plan.roots)
         self._tuners_off = ExitStack()
+        self.numbers: dict[str, float] = {}
 
     @override
     def model_ready(self) -> None:
@@ -139,6 +141,7 @@ class _Rehearsal(Observer):
     @override
     def optimizers_ready(self) -> None:
         self._tuners_off.close()
+        self.numbers = own_numbers(self._setup)
         self._schedules.note_base_rates(None)
 
     @override

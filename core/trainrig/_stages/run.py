@@ -31,7 +31,7 @@ from trainrig._ranks.folders import share_folder
 from trainrig._registry.contracts import StageChanges
 from trainrig._registry.loading import edited_since_import
 from trainrig._stages.branch_point import find_branch_point
-from trainrig._stages.global_batch import first_batch_size, first_processes
+from trainrig._stages.first_builds import FirstBuilds
 from trainrig._stages.length import Counters
 from trainrig._stages.monitor import known_modes
 from trainrig._stages.preflight import preflight
@@ -73,11 +73,13 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
 
         objects = RunObjects(plan, hardware, point.record.seed, store, throwaway=request.is_check)
         run, stages = run_info(plan, hardware, point.record, Path(), "train"), plan.stages[point.stage :]
-        preflight(objects, stages, run, point.record.stages)
+        first = FirstBuilds(objects, point.record)
+        preflight(objects, stages, run, first)
         mention_tensor_cores(plan, hardware)
 
         opened = world.on_rank_zero(lambda: open_folder(objects, point, request, held))
         run, last = run_info(plan, hardware, opened.record, opened.folder, request.purpose), opened.checkpoint
+        first.record = opened.record  # The other ranks have been sent a copy.
         share_folder(run.folder, work_dir, world)
         try:
             with (
@@ -91,7 +93,7 @@ def train(plan: Plan, hardware: Hardware, *, request: RunRequest, probe: Probe |
                     if hardware.shards and stage is not stages[0]:
                         objects.renew_model()
                     start = StageStart(objects, stage, last, is_model_new=hardware.shards or stage is stages[0])
-                    end_reason, signal = _train_stage(session, stage, start, began, probe)
+                    end_reason, signal = _train_stage(session, stage, start, began, probe, first)
                     if end_reason:
                         break
                     if signal and stage is not stages[-1]:
@@ -165,7 +167,7 @@ def _close_finished_run(
 
 
 def _train_stage(
-    session: Session, plan: StagePlan, start: StageStart, began: float, probe: Probe | None
+    session: Session, plan: StagePlan, start: StageStart, began: float, probe: Probe | None, first: FirstBuilds
 ) -> tuple[str | None, int]:
     """Returns a plugin's reason to end the run, and the signal that has come."""
     probes = [probe(session, plan)] if probe else []
@@ -198,12 +200,13 @@ def _train_stage(
         forced=_forced_arguments(session, plan, profiler),
         steps_before=counters.steps_before,
         epochs_before=counters.epochs_before,
-        first_processes=first_processes(records),
-        first_size=first_batch_size(objects.plan, plan, records, start.resumed),
+        first_processes=first.processes,
+        first_size=first.batch_size(plan, start.resumed),
+        is_divided=first.is_divided(plan),
     )
     start.take_over(setup.module, setup.trainer)
     session.record.trainer = setup.trainer
-    stage, steps_at_start = TrainingStage(session, setup, start, counters), counters.steps
+    stage, steps_at_start = TrainingStage(session, setup, start, counters, first), counters.steps
     if not session.is_check:
         stage.stopping.time_limit = _time_limit(setup, began)
     try:

@@ -26,6 +26,7 @@ from trainrig._stages.branch import Branch
 from trainrig._stages.branch_optimizers import has_regrouped_ties
 from trainrig._stages.checkpointer import Checkpointer
 from trainrig._stages.closing import CallbacksBeforeClosing
+from trainrig._stages.first_builds import FirstBuilds, own_numbers
 from trainrig._stages.global_batch import record_global_batch
 from trainrig._stages.initial_settings import InitialOptimizerSettings
 from trainrig._stages.length import Counters, Length, stage_length
@@ -52,7 +53,10 @@ class TrainingStage(Observer, Client):
 
     takes_metrics = True
 
-    def __init__(self, session: Session, setup: StageSetup, start: StageStart, counters: Counters) -> None:
+    def __init__(
+        self, session: Session, setup: StageSetup, start: StageStart, counters: Counters, first: FirstBuilds
+    ) -> None:
+        self._first, self._numbers = first, dict[str, float]()
         self.session, self.setup, self.start, self.counters = session, setup, start, counters
         self.plan, self.trainer = setup.stage, setup.trainer
         trainer, on_nan, has_scaler = self.trainer, self.plan.keys.on_nan, self.trainer.scaler is not None
@@ -150,6 +154,9 @@ class TrainingStage(Observer, Client):
     def optimizers_ready(self) -> None:
         if resumed := self.start.resumed:
             order_parameters(self.trainer, resumed.optimized)
+        else:
+            self._numbers = own_numbers(self.setup)
+            self._first.restore_numbers(self.setup, self._numbers)
         self.start.carry_optimizer_state(self.trainer)
         built = InitialOptimizerSettings.of(self.trainer, self.setup.objects.initial_module_state.buffers)
         loading = self.fit.resume.loading if self.fit.resume else None
@@ -170,6 +177,8 @@ class TrainingStage(Observer, Client):
     def before_training(self) -> None:
         self._length = self._measured_length()
         self.schedules.attach(self._length)
+        if not self.start.resumed:
+            self._first.note(self.setup, self._numbers, is_rehearsal=False)
 
     @override
     def training_started(self) -> None:

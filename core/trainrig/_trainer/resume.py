@@ -15,6 +15,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from trainrig._checkpoints.state import RankState, StageState
+from trainrig._lightning.batch_counts import add_to_batches_seen
 from trainrig._lightning.checkpoints import Loading, containers_copied, has_users_load_hook
 from trainrig._lightning.sums import merged_results
 from trainrig._state import module_state
@@ -169,10 +170,10 @@ class Resume:
     def epoch(self, rng: dict[str, Any] | None) -> None:
         fit, batch = self._fit, self.batch
         fit.epoch_rng = rng
-        if (factor := fit.client.batches_for_each_saved()) != 1:
-            fit.loops.scale_batches_seen(factor)
         if batch is None:
             return
+        if fit.client.batches_for_each_saved() != 1:
+            add_to_batches_seen(self._trainer, batch - (self._saved.state.position or 0))
         if fit.loops.is_over:  # The epoch has been closed, and is not entered again.
             fit.held = Place(self._saved.state.epoch, batch, self._rank)
             return

@@ -1,5 +1,6 @@
 """A LightningModule's own schedulers, whose saved state would silently undo a change of the stage's length."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -25,6 +26,8 @@ from trainrig._trainer.schedules.replay import (
 )
 
 _FOLLOW_THE_RATE = ("_last_lr", "base_lrs")
+_LONGEST_SETTING = 256
+"""A longer list is a table of the rate at each step, which would swell run.json."""
 
 
 class OwnSchedules:
@@ -59,10 +62,7 @@ class OwnSchedules:
             return
         for function, now, before in zip(functions, self._numbers, saved, strict=True):
             for name in (name for name in before if before[name] != now[name]):
-                if isinstance(function, partial):
-                    function.keywords[name] = before[name]
-                else:
-                    _cells_of(function)[name].cell_contents = before[name]
+                _set_number(function, name, before[name])
         self._numbers = saved
 
     def stretch(self) -> None:
@@ -149,6 +149,42 @@ def _numbers_in(function: Any) -> dict[str, float]:
         with suppress(ValueError):  # The variable was never assigned.
             values[name] = cell.cell_contents
     return {name: value for name, value in values.items() if type(value) in (int, float)}
+
+
+def _set_number(function: Any, name: str, value: float) -> None:
+    if isinstance(function, partial):
+        function.keywords[name] = value
+    else:
+        _cells_of(function)[name].cell_contents = value
+
+
+def built_numbers(trainer: Trainer, others: Mapping[str, float] | None = None) -> dict[str, float]:
+    """The numbers of newly built optimizers and schedulers, by a name for each. `others` are put in their place."""
+    found: dict[str, float] = {}
+
+    def visited(name: str, value: Any) -> Any:
+        if type(value) is dict:
+            return {key: item if key == "params" else visited(f"{name}.{key}", item) for key, item in value.items()}
+        if type(value) in (list, tuple) and len(value) <= _LONGEST_SETTING:
+            return type(value)(visited(f"{name}.{index}", item) for index, item in enumerate(value))
+        if type(value) in (int, float) and math.isfinite(value):
+            found[name] = value
+            return type(value)((others or {}).get(name, value))
+        return value
+
+    for index, optimizer in enumerate(trainer.optimizers):
+        for number, group in enumerate(optimizer.param_groups):
+            settings = visited(f"{type(optimizer).__name__}[{index}].{number}", group)
+            group.update(settings if others else {})
+    for index, scheduler in enumerate(config.scheduler for config in trainer.lr_scheduler_configs):
+        state = visited(name := f"{type(scheduler).__name__}[{index}]", scheduler.state_dict())
+        if others:
+            scheduler.load_state_dict(state)
+        for number, function in enumerate(_functions_of(scheduler)):
+            numbers = visited(f"{name}.{number}", _numbers_in(function))
+            for key, value in numbers.items() if others else ():
+                _set_number(function, key, value)
+    return found
 
 
 def _take_new_lengths(schedulers: list[Any], fresh: Snapshot, saved: Snapshot, obstacle: CannotReplay) -> None:
