@@ -90,6 +90,7 @@ class KeepsUnusualValues(models.Lit):
         super().__init__()
         self.state, self.recent = types.SimpleNamespace(mean=0.0), np.full(3, 0.0, dtype=object)
         self.replay = np.zeros(3, dtype=[("reward", "f4"), ("age", "i4")])
+        self.tasks = collections.OrderedDict(easy=1, fair=2, hard=3)
 
     def training_step(self, batch, index):
         mean = float(batch[0].mean())
@@ -98,7 +99,9 @@ class KeepsUnusualValues(models.Lit):
             self.by_class = {torch.tensor(float(each)): torch.tensor(mean) for each in range(4)}
             self.codes = [torch.zeros((), requires_grad=True) for _ in range(8)]
             self.counts, self.table = [torch.zeros(())] * 8, np.rec.fromrecords([(mean,)], names="mean_x")
-        self.state.mean += mean
+            self.prefix = np.str_("")
+        self.tasks.move_to_end(next(iter(self.tasks)))
+        self.state.mean += mean * next(iter(self.tasks.values()))
         self.recent[index % 3] = self.replay["reward"][index % 3] = mean
         self.counts[0] += 1
         kept = self.state.mean + self.recent.sum() + self.replay["reward"].sum() + self.counts[1] + self.table.mean_x[0]
@@ -107,7 +110,7 @@ class KeepsUnusualValues(models.Lit):
 
 
 def test_namespaces_flags_named_results_and_arrays_of_objects_or_records_come_back(tmp_path):
-    assert_resumes(tmp_path, [LIT, {"model": own("KeepsUnusualValues")}], [3, 8])
+    assert_resumes(tmp_path, [LIT, {"model": own("KeepsUnusualValues")}], [5, 8])
 
 
 def test_objects_from_another_runs_checkpoint_are_not_loaded():

@@ -1,7 +1,7 @@
 """Remembers how objects were built, and finds what has changed in them since."""
 
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -125,7 +125,8 @@ class Node:
         for key in (found.keys() | self.changed) & now.keys():
             if type(now[key]) not in ATOMS and not callable(now[key]):
                 self.seen[key] = _Address(id(now[key]))
-        return found if all(type(key) is str and key for key in found) else {CONTENTS: None}
+        is_reordered = issubclass(type(self.value), OrderedDict) and _shared(now, before) != _shared(before, now)
+        return found if all(type(key) is str and key for key in found) and not is_reordered else {CONTENTS: None}
 
 
 class Baseline:
@@ -214,6 +215,11 @@ def _entered(node: Node) -> Iterator[tuple[str, Any]]:
             yield from ((f".{key}", each) for key, each in node.seen.items())
         else:  # By position, since a key may be an object, or the `id` of one.
             yield from ((f"[{index}]", each) for index, (_, each) in enumerate(walk.pairs(found)))
+
+
+def _shared(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """The keys that both have, in the order of the first."""
+    return [key for key in one if key in other]
 
 
 def _is_same(one: Any, other: Any) -> bool:

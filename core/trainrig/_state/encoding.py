@@ -112,7 +112,7 @@ class Encoder:
             return "object", reference_to(cls), self._fields(value, walk.attributes(value))
         if kind is Kind.TENSOR and cls in (torch.Tensor, torch.nn.Parameter):
             return self._tensor(value)
-        if (cls is np.ndarray or issubclass(cls, np.generic)) and value.dtype.kind in "biufcSUmM":
+        if (cls is np.ndarray or issubclass(cls, np.generic)) and value.dtype.kind in "biufcSUmM" and value.itemsize:
             data = _packed(value.tobytes())
             return "array", value.dtype.str, value.shape if kind is Kind.ARRAY else None, data, value.base is not None
         if kind is Kind.GENERATOR:
