@@ -1,5 +1,6 @@
 """Scripts with several fits, tuners, loggers and listeners, run under `enable`. Expected values are the stock run's."""
 
+import code
 import json
 import os
 import shutil
@@ -448,6 +449,29 @@ def test_a_cell_that_is_run_again_after_ctrl_c_resumes(cells, at):
 
     stock = play(lambda: notebook(False), "stock")
     assert play(lambda: notebook(True), "ours", send(signal.SIGINT, at), resume=True) == stock
+
+
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_a_cell_that_failed_before_any_save_counts_as_a_fit_only_if_it_caught_the_error(monkeypatch, is_caught):
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):  # The interpreter sets them.
+        monkeypatch.setattr(sys, name, None, raising=False)
+    faulty = "trainer().fit(Net(), DataLoader([[torch.zeros(2)]]))"
+    cells = [
+        f"try: {faulty}\nexcept RuntimeError: pass" if is_caught else faulty,
+        "seed_everything(2); found = one_fit()",
+    ]
+
+    def notebook(cells):
+        shell = code.InteractiveInterpreter(dict(globals()))
+        for cell in cells:
+            shell.runcode(compile(cell, "cell", "exec"))
+        return shell.locals.get("found")
+
+    play(lambda: notebook(cells), "ours", crash_at(5), resume=True)
+    mended = cells if is_caught else cells[1:]
+    found = play(lambda: notebook(mended), "ours", resume=True)[0]
+    assert Steps.taken == is_caught + 3
+    assert found == play(lambda: notebook(mended), "stock")[0]
 
 
 def test_why_a_fit_has_stopped_is_said_once(caplog):

@@ -169,6 +169,8 @@ def _fitting(trainer: Trainer, module: LightningModule) -> Iterator[None]:
         run.stopped_cell = None
     except BaseException as error:
         run.failure = "interrupted" if is_stop(error) else "failed"
+        if run.stopped_cell:
+            run.stopped_cell.error_id = id(error)
         if isinstance(error, Interrupted) and not error.signum:
             run.requested_stop = type(error)(0, error.folder, error.step)  # Without the frames, which hold the model.
         raise

@@ -15,6 +15,13 @@ class Cell:
     """For each logger that has taken one in this cell: its folder, and its place among those there."""
     earlier_versions: list[tuple[str, int]] = field(default_factory=list)
     """Those of the attempt before, until new loggers have taken them."""
+    error_id: int | None = None
+    """The id of what its latest fit raised. The error itself would keep the model's memory."""
+
+    @property
+    def has_ended_in_error(self) -> bool:
+        """Whether its fit's error was the last to reach the shell, so that the cell has not caught it."""
+        return self.error_id == id(getattr(sys, "last_value", None))
 
 
 def running_cell() -> tuple[object, object]:

@@ -228,7 +228,7 @@ class ScriptFit(Client):
         self._files.revive()
         if stage.is_replayed:
             if not is_over:  # It trains again what came after its last checkpoint, such as SWA's epoch for BatchNorm.
-                self._files.remove_those_of_lost_steps(self._before["new_files"], with_later_fits=False)
+                self._files.remove_those_of_lost_steps(self._before.get("new_files", 0), with_later_fits=False)
                 self._while_training.enter_context(self._files.watching())
             return
         self._mention_other_hardware()

@@ -28,6 +28,7 @@ class OpenFolder(Protocol):
     """A `Session`, whose module imports torch."""
 
     folder: Path
+    saved_stage: int
 
     @property
     def has_folder(self) -> bool: ...
@@ -120,15 +121,22 @@ class ScriptRun:
             raise refusal(str(self.resumed), self.changed_arguments)
 
     def running_cell(self) -> Cell:
-        """The notebook's present cell. If it is the stopped one, run again, the run goes back to where that began."""
+        """The notebook's present cell. If it is the stopped one, run again, the run goes back to where that began.
+
+        So it does for any cell that follows one which failed with nothing saved, since the user has mended that.
+        """
         source, execution = running_cell()
         if self.cell and execution in (None, self.cell.execution):
             return self.cell
         stopped, session = self.stopped_cell, self.session
-        if stopped and stopped.source == source and self.is_asked_to_resume and session and session.has_folder:
-            session.close(KeyboardInterrupt())
-            self.resumed, self.notes, self.session = session.folder, self._notes_of(session.folder), None
-            self.fits, self._searches, self.stopped_cell = stopped.fits_before, stopped.searches_before, None
+        if stopped and self.is_asked_to_resume and session and session.has_folder:
+            is_mended = stopped.has_ended_in_error and session.saved_stage < stopped.fits_before
+            if stopped.source == source or is_mended:
+                session.close(KeyboardInterrupt())
+                self.resumed, self.notes, self.session = session.folder, self._notes_of(session.folder), None
+                self.fits, self._searches, self.stopped_cell = stopped.fits_before, stopped.searches_before, None
+                if stopped.source != source:  # Its tuners may search for another model.
+                    del self.notes.findings[self._searches :]
         earlier = stopped.versions if stopped and not self.stopped_cell else []
         self.cell = Cell(source, execution, self.fits, self._searches, earlier_versions=earlier)
         return self.cell
