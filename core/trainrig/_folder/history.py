@@ -98,7 +98,7 @@ def rewind_history(folder: Path, step: int, mark: Mark | None = None, *, source:
     entries, problem = _up_to(found, step, mark), None
     if mark and len(entries) >= mark.rows and Mark.of(_lines_of(entries)) != mark:
         # The checkpoint's one checksum cannot tell which row has changed.
-        proven = [(row, line) for row, line in found if line]
+        proven: list[_Entry] = [(row, line) for row, line in found if line]
         entries, problem = _up_to(proven, step, mark), "has been damaged or edited"
     rows, lines = [row for row, _ in entries], _lines_of(entries)
     try:
