@@ -2,7 +2,8 @@
 
 python tests/benchmarks/wide.py [ROUNDS [PATTERN]] [--cpu]
 
-PATTERN is a regular expression for the entries' names. --cpu gives processor time, for a busy machine.
+PATTERN is a regular expression for the entries' names. --cpu gives processor time, for a busy machine. That says
+nothing about `control`, whose run trains on meanwhile.
 An entry marked `cold` is a new Python process. The others, and their baselines, run in a fork that has the imports.
 """
 
@@ -288,7 +289,7 @@ ENTRIES = [
       for words in ("save", "validate", "profile --steps 3", "stop")),
     fresh("train, cold", cold("train {x.config}"), "python SCRIPT", STOCK_SCRIPT, []),
     fresh("run, cold", cold("run SCRIPT {of_fit}"), "python SCRIPT", STOCK_SCRIPT, []),
-    fresh("verify SCRIPT, cold", cold("verify SCRIPT {of_fit}"), "python SCRIPT", STOCK_SCRIPT, []),
+    fresh("verify SCRIPT, cold", cold("verify SCRIPT {of_fit}"), "one of its five starts", STOCK_SCRIPT, []),
     fresh("sweep of four, cold", cold(SWEEP), "a script of four fits", stock_sweep, []),
     fresh("train, Engine.train", warm("train {x.config}"), FIT, stock_fit, [DEEP, ROWS, STAGES, LONG, CHECKPOINTS]),
     Entry("train --resume", on_a_copy(warm("train {x.config} max_steps={twice} --resume")), RESUME, stock_resume,

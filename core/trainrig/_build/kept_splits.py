@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +19,29 @@ from trainrig._state.digest import digest
 from trainrig._state.randomness import seeded
 
 
+def settings_of(node: Node | None, seed: int) -> str:
+    """A slot's digest. An evaluation may load the code from the run's copy of it, so its folder does not count."""
+    written = recorded(node) if node else None
+    written = dict(written) if isinstance(written, dict) else {"name": written}
+    if isinstance(written.get("name"), str):
+        written["name"] = os.path.basename(written["name"])
+    return digest([seed, written])
+
+
 class KeptSplits:
     def __init__(
         self,
         draws: DrawnSplits,
         stage: StagePlan,
-        model: Node | None,
+        model_settings: str,
         roots: Sequence[Path],
         seed: int,
         new_holder: Callable[[], Any],
     ) -> None:
-        """`new_holder` builds the DataModule again, or else the model."""
+        """`new_holder` builds the DataModule again, or else the model, whose `settings_of` is given."""
         self.draws, self._stage, self._roots, self._seed, self._new_holder = draws, stage, roots, seed, new_holder
-        self._holders_node = stage.tree.get("data", "module") if stage.data_module else model
+        module = stage.tree.get("data", "module")
+        self._holders_settings = settings_of(module, seed) if stage.data_module else model_settings
         self._holder: Any = None
 
     def built(self, split: str, found: Any) -> None:
@@ -61,21 +71,8 @@ class KeptSplits:
                 again = partial(self._built_again, name) if name else partial(self._set_up_again, self._holder)
                 self.draws.check_held_out(settings, split, index, loader.dataset, again)
 
-    @cached_property
-    def _holders_settings(self) -> str:
-        """A model may have long arguments, which do not matter unless it makes the loaders."""
-        return self._settings(self._holders_node)
-
     def _splits_settings(self, split: str) -> str:
-        return self._settings(self._stage.tree.get("data", split))
-
-    def _settings(self, node: Node | None) -> str:
-        """An evaluation may load the code from the run's copy of it, so its folder does not count."""
-        written = recorded(node) if node else None
-        written = dict(written) if isinstance(written, dict) else {"name": written}
-        if isinstance(written.get("name"), str):
-            written["name"] = os.path.basename(written["name"])
-        return digest([self._seed, written])
+        return settings_of(self._stage.tree.get("data", split), self._seed)
 
     def _built_again(self, split: str, job: str) -> Parts:
         with seeded(self._seed):

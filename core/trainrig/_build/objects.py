@@ -3,7 +3,7 @@
 import copy
 import gc
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 from trainrig._build.base_weights import Digest
 from trainrig._build.construct import build
 from trainrig._build.hardware import Hardware
-from trainrig._build.kept_splits import KeptSplits
+from trainrig._build.kept_splits import KeptSplits, settings_of
 from trainrig._build.loaders import as_loader
 from trainrig._build.optimizer import optimizer_slot
 from trainrig._build.plain import PlainModule
@@ -82,7 +82,11 @@ class RunObjects:
                 return self.data_module(stage) or _build_model(self.plan, self.hardware, self.seed, throwaway=True)
 
         draws = DrawnSplits(saved, self.hardware.world, stage.index, job, is_resumed=is_resumed)
-        self.kept_splits = KeptSplits(draws, stage, self.plan.tree.get("model"), self.plan.roots, self.seed, new_holder)
+        self.kept_splits = KeptSplits(draws, stage, self._model_settings, self.plan.roots, self.seed, new_holder)
+
+    @cached_property
+    def _model_settings(self) -> str:
+        return settings_of(self.plan.tree.get("model"), self.seed)
 
     def spare(self) -> "RunObjects":
         """The same data sets with a model of its own."""

@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from trainrig._base.errors import ConfigError, listed
 from trainrig._build.hardware import Hardware
+from trainrig._build.store import reading_once
 from trainrig._checkpoints import users_files
 from trainrig._checkpoints.reading import intact_copy, last_checkpoint, newest_resumable, refuse_damaged
 from trainrig._checkpoints.state import SECTION, BranchNote, RankState, StageState, own_state_in, state_in
@@ -52,7 +53,8 @@ _IN_A_STAGE = re.compile(r"stages\[(\d+)]\.(.*)")
 
 def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, request: RunRequest) -> ResumePoint:
     assert request.branch_of is not None
-    folder, file, checkpoint = _read(store, request.branch_of, plan.work_dir)
+    reader = reading_once(store)
+    folder, file, checkpoint = _read(reader, request.branch_of, plan.work_dir)
     if folder is None:
         return _after_stock_trainer(plan, hardware, request, file, checkpoint)
     saved, parent = own_state_in(checkpoint, file), read_record(folder)
@@ -67,8 +69,8 @@ def find_branch_point(plan: Plan, hardware: Hardware, store: CheckpointStore, re
     changed = with_moved_starts(changed, plan, saved.stages)
     refuse_missing_starts(plan.stages[saved.stage + 1 :])
     source = file
-    if found := resume_point.before_end(store, file, saved, stage):
-        checkpoint = store.read(source := found[0])
+    if found := resume_point.before_end(reader, file, saved, stage):
+        checkpoint = reader.read(source := found[0])
         saved = own_state_in(checkpoint, source)
     saved = _reopened(saved, plan, changed)
     first = resume_point.first_unfinished_stage(plan, saved, changed)

@@ -17,6 +17,7 @@ from trainrig._build.setup import StageSetup
 from trainrig._checkpoints.state import StageState
 from trainrig._config.plan.plan import StagePlan
 from trainrig._config.record import recorded
+from trainrig._config.tree import Node
 from trainrig._folder.record import FirstBuild, RunRecord, checksum
 from trainrig._trainer.schedules.own_schedules import built_numbers
 
@@ -34,7 +35,8 @@ class FirstBuilds:
         self.processes = latest.first_processes or objects.hardware.sharers.size
         self._is_resized = self.processes != objects.hardware.sharers.size
         self._rehearsed: dict[int, _Rehearsed] = {}
-        self._keys = [self._key(stage) for stage in objects.plan.stages]
+        model = checksum(pformat(recorded(objects.plan.tree).get("model")).encode())
+        self._keys = [self._key(stage, model) for stage in objects.plan.stages]
 
     def needs_rehearsal(self, stage: StagePlan) -> bool:
         """For the stage that comes first now. Its checkpoint tells neither a new schedule nor a new loader's size."""
@@ -98,14 +100,15 @@ class FirstBuilds:
                 return record.global_batch_size // (each.keys.accumulate * record.first_processes)
         return None
 
-    def _key(self, stage: StagePlan) -> str:
+    def _key(self, stage: StagePlan, model: str) -> str:
         """A stage that has been edited is built as it now says."""
-        keys, written, code = stage.keys, recorded(stage.tree), ""
+        parts = {key: node for key, node in stage.tree.children().items() if key in ("data", "optimizer")}
+        keys, written, code = stage.keys, recorded(Node(parts, stage.tree.origin)), ""
         with suppress(AttributeError, OSError, TypeError):  # A plain module, or one that has no file.
             code = inspect.getsource(inspect.getattr_static(type(self._objects.model), "configure_optimizers"))
         data = {key: value for key, value in (written.get("data") or {}).items() if key != "resume"}
         counts = keys.max_epochs, keys.max_steps, keys.accumulate, keys.global_batch_size
-        settings = recorded(self._objects.plan.tree).get("model"), written.get("optimizer"), data, counts
+        settings = model, written.get("optimizer"), data, counts
         # pformat sorts the keys, whose order depends on how the config was put together.
         return checksum(pformat([stage.index, self.processes, settings, code]).encode())
 
