@@ -189,7 +189,8 @@ TOPICS = {
     "Exceptions": "ConfigError RunBusy RunFailed Interrupted",
     "Declaring a plugin": "hookimpl call_hook Component Options Command Section RunInfo",
     "For callbacks and loggers": "log_image Step Monitor ServiceLogger ServiceRow",
-    "For strategies and finders": "average_gradients blank_gradient store_of_attempt Device Job Stage StageChanges "
+    "For strategies and finders": "average_gradients blank_gradient store_of_attempt rng_state set_rng_state "
+    "Device Job Stage StageChanges "
     "Trial CheckpointStore Destination FinishesGradients FinishesEvaluation KeepsParametersEqual TakesTurns",
     "Runs at a URL": "as_url local_path address_of fetched refuse_url mirror_of report_progress Storage Mirror Hold",
     "Child processes": "STOP_SIGNALS handle_stop_signals connect_to_parent end_with_parent kill_process_group "

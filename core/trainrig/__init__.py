@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from trainrig._config.read import override_value as override_value
     from trainrig._config.schema import CONFIG_KEYS as CONFIG_KEYS
     from trainrig._folder.atomic import replacing as replacing
+    from trainrig._folder.atomic import sync_folder as sync_folder
     from trainrig._folder.heartbeat import report_progress as report_progress
     from trainrig._folder.locks import Lock
     from trainrig._folder.metric_names import mode_by_name as mode_by_name
@@ -76,6 +77,8 @@ if TYPE_CHECKING:
     from trainrig._script.attaching import attach, enable
     from trainrig._script.submitted import Script
     from trainrig._stages.monitor import Monitor
+    from trainrig._state.randomness import rng_state as rng_state
+    from trainrig._state.randomness import set_rng_state as set_rng_state
     from trainrig._trainer.reporting.images import log_image
     from trainrig._trainer.reporting.services import ServiceLogger as ServiceLogger
     from trainrig._trainer.reporting.services import ServiceRow as ServiceRow
@@ -184,11 +187,14 @@ _ON_FIRST_USE = {
     "refuse_url": "_folder.storage",
     "replacing": "_folder.atomic",
     "report_progress": "_folder.heartbeat",
+    "rng_state": "_state.randomness",
     "say": "_base.terminal",
     "scratch_folder": "_folder.scratch",
+    "set_rng_state": "_state.randomness",
     "show_profile": "_base.terminal",
     "store_of_attempt": "_ranks.rendezvous",
     "suggest": "_base.errors",
+    "sync_folder": "_folder.atomic",
     "writing_output": "_folder.outputs",
 }
 

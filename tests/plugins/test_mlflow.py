@@ -257,6 +257,14 @@ def test_the_status_follows_the_run_and_a_test_leaves_it_alone(client, tmp_path,
     assert (steps(client), "trainrig.error" in only_run(client).data.tags) == (list(range(1, 16)), False)
 
 
+def test_the_uploaded_best_checkpoint_of_a_sharded_model_has_its_weights(client, tmp_path):
+    run = train(PLAIN, logger(upload_best=True), "strategy=fsdp", "checkpoint.monitor=val/loss")
+    expected = run.load_model(checkpoint="best").state_dict()
+    shutil.rmtree(run.folder / "checkpoints" / "shards")
+    folder = Path(client.download_artifacts(only_run(client).info.run_id, "checkpoints", str(tmp_path)))
+    torch.testing.assert_close(run.load_model(checkpoint=folder / "best.ckpt").state_dict(), expected)
+
+
 def test_evaluating_again_repeats_nothing_and_leaves_the_curves_alone(client):
     run = train(PLAIN, logger(), "checkpoint.monitor=val/loss")
     run.test()

@@ -68,6 +68,7 @@ def rng_state(device: Device, index: int) -> dict[str, Any]:
 
 
 def set_rng_state(state: Mapping[str, Any], device: Device, index: int) -> None:
+    """Put back what `rng_state` has given."""
     version, words, gauss = state["python"]
     random.setstate((version, tuple(np.frombuffer(bytes.fromhex(words), "<u4").tolist()), gauss))
     name, keys, position, has_gauss, cached = state["numpy"]

@@ -4,10 +4,9 @@ import math
 
 import psutil
 from lightning.pytorch import Callback
-from rich.console import Console
 from rich.table import Table
 
-from trainrig import ConfigError, Stage, StageChanges
+from trainrig import ConfigError, Stage, StageChanges, console, say
 from trainrig_batchsize_finder import FinderOptions
 from trainrig_batchsize_finder.search import Outcome, Search
 from trainrig_batchsize_finder.trials import Report, Trials
@@ -120,11 +119,11 @@ def _show(stage: str, outcomes: list[Outcome], budget: int, changes: StageChange
     for each in outcomes:
         figures = ("", "") if each.memory is None else (_in_mb(each.memory), f"{each.speed:,.0f}")
         table.add_row(str(each.size), *figures, each.failure or "fits")
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.print(f"Batch sizes tried for stage {stage}, within {_in_mb(budget)}:", table, sep="\n")
+    say(f"Batch sizes tried for stage {stage}, within {_in_mb(budget)}:")
+    console().print(table)
     if changes:
         rate = f", learning rate x {changes.lr_scale:.3g}" if changes.lr_scale != 1 else ""
-        console.print(f"Chosen: batch size {changes.batch_size}, accumulate {changes.accumulate}{rate}")
+        say(f"Chosen: batch size {changes.batch_size}, accumulate {changes.accumulate}{rate}")
 
 
 def _in_mb(size: int) -> str:

@@ -84,8 +84,7 @@ def _try(channel: Connection, pickled: bytes, resident: int, size: int | None, s
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings(
-        "ignore", ".*is multi-threaded, use of fork"
-    )  # The thread that watches our parent holds no lock.
+    # The thread that watches our parent holds no lock.
+    warnings.filterwarnings("ignore", ".*is multi-threaded, use of fork")
     with suppress(EOFError):
         _serve(connect_to_parent())

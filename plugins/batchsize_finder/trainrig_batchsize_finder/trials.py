@@ -18,6 +18,8 @@ _ESSENTIAL = ["lightning.pytorch"]
 
 @dataclass
 class Report:
+    """Of one rank's trial. `size` is the configured batch size, and `largest` the most that its data allow."""
+
     has_started: bool = False
     size: int | None = None
     largest: int | None = None
@@ -72,10 +74,7 @@ class Trials:
                     report.has_started, report.size, report.largest = True, configured, largest
                 case ("done", trial, peak):
                     extra = unmapped + watch.workers + trial.checkpoint_bytes
-                    report.trial, report.memory = (
-                        trial,
-                        peak + (extra if self._stage.device.name == "cpu" else 0),
-                    )
+                    report.trial, report.memory = trial, peak + (extra if self._stage.device.name == "cpu" else 0)
                 case ("too large", why):
                     report.failure = why
                 case ("refused", problems):

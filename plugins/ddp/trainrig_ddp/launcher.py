@@ -1,7 +1,6 @@
 """Starts the ranks and watches over them, or joins those that torchrun or SLURM has started."""
 
 import inspect
-import logging
 import math
 import os
 import pickle
@@ -24,6 +23,7 @@ from trainrig import (
     RunFailed,
     handle_stop_signals,
     kill_process_group,
+    notice,
     scratch_folder,
 )
 from trainrig_ddp import LaunchOptions
@@ -33,7 +33,6 @@ _GRACE_SECONDS = 5
 """After one rank fails, how long the others get to report and to finish a checkpoint."""
 _LAST_CALL_SECONDS = 65
 """After a second signal the ranks end by themselves, within a minute if they are saving. This is for the rest."""
-_log = logging.getLogger("trainrig")
 
 
 def launch(job: Job) -> None:
@@ -60,8 +59,7 @@ def launch(job: Job) -> None:
             except RunFailed as failure:
                 if not may_restart:
                     raise
-                message = "%s\nRestarting from the last checkpoint (%d of %d)."
-                _log.warning(message, failure, restarts + 1, options.max_restarts)
+                notice(f"{failure}\nRestarting from the last checkpoint ({restarts + 1} of {options.max_restarts}).")
 
 
 class _Standby:
@@ -141,9 +139,7 @@ class _Group:
     def _look_for_stopped(self, running: set[int]) -> None:
         stopped = {rank for rank in running if psutil.Process(self._ranks[rank].pid).status() == psutil.STATUS_STOPPED}
         for rank in sorted(stopped - self._stopped):
-            _log.warning(
-                "Rank %d is stopped, and holds up the run. To go on: kill -CONT %d", rank, self._ranks[rank].pid
-            )
+            notice(f"Rank {rank} is stopped, and holds up the run. To go on: kill -CONT {self._ranks[rank].pid}")
         self._stopped = stopped
 
     def _first_cause(self, statuses: list[int | None], folder: Path) -> BaseException:
@@ -164,7 +160,7 @@ class _Group:
         # The rank that gave up waiting is the healthy one.
         states = [f"rank {rank} is {'stopped' if rank in self._stopped else 'stuck'}" for rank in silent]
         for rank in sorted(set(silent) - self._stopped):
-            _log.warning("Rank %d is stuck:", rank)
+            notice(f"Rank {rank} is stuck:")
             self._ranks[rank].send_signal(SHOW_STACK)
             time.sleep(0.2)
         return RunFailed(f"{', '.join(states)}. Meanwhile {first}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 import shutil
@@ -13,14 +12,13 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from trainrig import ConfigError, RunFailed, store_of_attempt
+from trainrig import ConfigError, RunFailed, notice, store_of_attempt
 from trainrig_ddp.interface import choose_interface
 
 if TYPE_CHECKING:
     import torch.distributed as dist
 
 _SECONDS_BEFORE_TELLING = 30
-_log = logging.getLogger("trainrig")
 
 
 def meet(rank: int, size: int, timeout: timedelta, *, has_several_nodes: bool = False) -> dist.Store:
@@ -28,12 +26,12 @@ def meet(rank: int, size: int, timeout: timedelta, *, has_several_nodes: bool = 
     import torch.distributed as dist
 
     host, port = _place()
-    patience = _Patience(rank, f"{host}:{port}", timeout)
+    waiter = _Waiter(rank, f"{host}:{port}", timeout)
     is_server = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if rank == 0:
         _mention_if_torchrun_dies_of_warning()
     while not is_server and (trouble := _why_unreachable(host, port)):
-        patience.wait(f"rank 0 ({trouble})")
+        waiter.wait(f"rank 0 ({trouble})")
     try:
         store = dist.TCPStore(host, port, size, is_server, timeout, wait_for_workers=False, multi_tenant=True)
     except dist.DistNetworkError as error:
@@ -41,13 +39,13 @@ def meet(rank: int, size: int, timeout: timedelta, *, has_several_nodes: bool = 
             raise
         cause = str(error).partition("\n")[0]
         raise ConfigError(f"rank 0 cannot listen on port {port}: {cause}. Set MASTER_PORT to a free one.") from None
-    own_store = store_of_attempt(store, rank, size, patience.wait)
+    own_store = store_of_attempt(store, rank, size, waiter.wait)
     if has_several_nodes:
         choose_interface(own_store, rank, size, host)
     return own_store
 
 
-class _Patience:
+class _Waiter:
     def __init__(self, rank: int, place: str, timeout: timedelta) -> None:
         self._rank, self._place, self._limit = rank, place, timeout.total_seconds()
         self._began, self._tells_after = time.monotonic(), min(_SECONDS_BEFORE_TELLING, self._limit / 2)
@@ -61,7 +59,7 @@ class _Patience:
             )
         if waited > self._tells_after:
             self._tells_after *= 2
-            _log.warning("Rank %d has waited %d s at %s for %s.", self._rank, waited, self._place, for_whom)
+            notice(f"Rank {self._rank} has waited {int(waited)} s at {self._place} for {for_whom}.")
         time.sleep(min(0.02 + waited / 50, 1))
 
 
@@ -103,7 +101,7 @@ def _mention_if_torchrun_dies_of_warning() -> None:
     env = os.environ
     is_handled = "SIGUSR1" in env.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "")
     if "TORCHELASTIC_RUN_ID" in env and "SLURM_STEP_ID" in env and not is_handled:
-        _log.warning(
+        notice(
             "If this job has --signal=USR1, that signal ends torchrun before the run has saved. Give torchrun "
             "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1, or start the ranks with srun alone."
         )

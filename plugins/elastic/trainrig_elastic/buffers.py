@@ -1,11 +1,10 @@
 """Keeps a batch from seeing what the batches before it in the step have done to buffers, such as BatchNorm's."""
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainrig import RunFailed
-from trainrig_elastic.tree import for_transport
+from trainrig_ddp.transport import broadcast, copy_into
 
 
 class Buffers:
@@ -33,7 +32,7 @@ class Buffers:
         for (layer, name), held in zip(self._places, self._held, strict=True):
             if getattr(layer, name) is not held:
                 setattr(layer, name, held)
-        _copy(self._held, self._values)
+        copy_into(self._held, self._values)
 
     def share(self, source: int) -> None:
         """All ranks must call it."""
@@ -48,21 +47,3 @@ class Buffers:
                     f"a batch has resized the buffer {name} of {type(layer).__name__}, which under elastic only one "
                     "rank would see. Build it at its full size, or use strategy: ddp."
                 )
-
-
-def broadcast(tensors: list[Tensor], source: int) -> None:
-    for dtype in dict.fromkeys(each.dtype for each in tensors):
-        alike = [each.detach() for each in tensors if each.dtype == dtype and each.layout == torch.strided]
-        if not any(each.numel() for each in alike):
-            continue
-        flat = for_transport(torch.cat([each.reshape(-1) for each in alike]))
-        dist.broadcast(flat.view(torch.uint8), source)
-        if dist.get_rank() != source:
-            parts = flat.to(alike[0].device).split([each.numel() for each in alike])
-            _copy(alike, [part.view(each.shape) for part, each in zip(parts, alike, strict=True)])
-
-
-def _copy(targets: list[Tensor], values: list[Tensor]) -> None:
-    for target, value in zip(targets, values, strict=True):
-        if target.layout == torch.strided and 0 not in target.stride():  # An expanded tensor is a constant.
-            target.data.copy_(value)

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 
+from trainrig import Device, rng_state, set_rng_state
 from trainrig_elastic import refusals
 from trainrig_elastic.buffers import Buffers
 
@@ -20,7 +22,11 @@ _OWN_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 def checked_first_batch(
-    module: LightningModule, step: Callable[..., Any], arguments: tuple[Any, ...], steering: Collection[str]
+    module: LightningModule,
+    device: Device,
+    step: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    steering: Collection[str],
 ) -> Any:
     """Gives the output of `step(*arguments)`. If that changes an attribute, it is run again to see if that matters."""
     stock_log = module.log
@@ -30,20 +36,23 @@ def checked_first_batch(
             raise refusals.steered_by_training(name)
         stock_log(name, *given, **named)
 
-    buffers, generators, weights = Buffers(module), _generator_states(module.device), _weights(module)
+    index = module.device.index or 0
+    buffers, generators, weights = Buffers(module), rng_state(device, index), _weights(module)
     again, attributes = tree_map_only(Tensor, torch.clone, arguments), _attributes(module)
     buffers.note()
-    with _logging_to(module, log):
+    with patch.object(module, "log", log):
         output = step(*arguments)
     for name, _ in sorted(_weights(module).items() - weights.items()):
         cause = f"training_step changes the parameter {name}, so it would change once for each of a rank's batches"
         raise refusals.refusal(cause, "Move that to on_train_batch_end")
     changed = [name for name, value in _attributes(module).items() if attributes.get(name) != value]
     if changed and _loss_of(output) is not None:
-        with _without_trace(module), _logging_to(module, lambda *_, **__: None):
+        after = rng_state(device, index)
+        with _without_trace(module), patch.object(module, "log", lambda *_, **__: None):
             buffers.put_back()
-            _set_generator_states(generators, module.device)
+            set_rng_state(generators, device, index)
             repeated = _loss_of(step(*again))
+        set_rng_state(after, device, index)
         if repeated != _loss_of(output):
             cause = f"a batch's loss depends on what the rank's earlier batches left in {', '.join(changed[:3])}"
             raise refusals.refusal(cause, "Go by global_step, a buffer or torch's own generator")
@@ -83,18 +92,9 @@ def _attributes(module: nn.Module) -> dict[str, object]:
 
 
 @contextmanager
-def _logging_to(module: LightningModule, log: Callable[..., None]) -> Iterator[None]:
-    vars(module)["log"] = log
-    try:
-        yield
-    finally:
-        del vars(module)["log"]
-
-
-@contextmanager
 def _without_trace(module: LightningModule) -> Iterator[None]:
-    """Attributes, lists, metrics' states, buffers and random numbers end as they are now."""
-    buffers, generators = Buffers(module), _generator_states(module.device)
+    """Attributes, lists, metrics' states and buffers end as they are now."""
+    buffers = Buffers(module)
     layers = [(layer, dict(vars(layer))) for layer in module.modules()]
     held = [value for _, attributes in layers for value in attributes.values()]
     lists = [(each, list(each)) for each in held if type(each) is list]
@@ -109,17 +109,3 @@ def _without_trace(module: LightningModule) -> Iterator[None]:
         if not torch.equal(tensor, values):
             tensor.data.copy_(values)
     buffers.put_back()
-    _set_generator_states(generators, module.device)
-
-
-def _generator_states(device: torch.device) -> tuple[Any, ...]:
-    of_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    return random.getstate(), np.random.get_state(), torch.get_rng_state(), of_device
-
-
-def _set_generator_states(states: tuple[Any, ...], device: torch.device) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
-    if states[3] is not None:
-        torch.get_device_module(device).set_rng_state(states[3], device)

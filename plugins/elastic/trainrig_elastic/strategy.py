@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainrig import RunInfo, Step, TakesTurns, notice
+from trainrig_ddp.parameters import optimized_by
+from trainrig_ddp.transport import broadcast
 from trainrig_elastic import refusals
-from trainrig_elastic.buffers import Buffers, broadcast
+from trainrig_elastic.buffers import Buffers
 from trainrig_elastic.first_batch import checked_first_batch
 from trainrig_elastic.tree import Terms, Tree, summed_as, total_over_ranks
 
@@ -116,8 +118,7 @@ class ElasticStrategy(DDPStrategy, TakesTurns):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._place == 0:  # The hooks of the batch's start may have added or thawed a layer.
-            optimized = (each for one in self.optimizers for group in one.param_groups for each in group["params"])
-            self._parameters = list(dict.fromkeys([*self._module.parameters(), *optimized]))
+            self._parameters = list(dict.fromkeys([*self._module.parameters(), *optimized_by(self.optimizers)]))
             self._buffers = Buffers(self._module)
         output = None
         if self._place in self._own:
@@ -128,7 +129,7 @@ class ElasticStrategy(DDPStrategy, TakesTurns):
                 output = stock(*args, **kwargs)
             else:
                 self._is_checked = True
-                output = checked_first_batch(self._module, stock, args, self._steering)
+                output = checked_first_batch(self._module, self._run.device, stock, args, self._steering)
         self._has_computed = output is not None
         return torch.zeros((), device=self.root_device) if output is None else output
 

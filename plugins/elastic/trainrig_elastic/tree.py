@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainrig_ddp.transport import for_transport
+
 _BUCKET_BYTES = 16 * 2**20
 
 Terms = list[Tensor | None]
@@ -115,8 +117,3 @@ def _exchange(rows: list[Terms], shapes: list[list[_Subtree]], results: list[Ten
     dist.all_gather(list(whole), tree.total()[0])
     sums = whole.view(-1)[: sum(sizes)].to(results[0].device).split(sizes)
     torch._foreach_copy_(results, [each.view(result.shape) for each, result in zip(sums, results, strict=True)])
-
-
-def for_transport(tensor: Tensor) -> Tensor:
-    """gloo has few collectives for tensors on a GPU."""
-    return tensor.cpu() if dist.get_backend() == "gloo" else tensor

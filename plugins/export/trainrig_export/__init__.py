@@ -5,6 +5,8 @@ import os
 from trainrig import Command, hookimpl
 
 API_VERSION = 1
+FORMATS = (".safetensors", ".pt2", ".onnx")
+"""An output with none of these suffixes is a folder for `save_pretrained`."""
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it as it is imported.
 

@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from trainrig import ConfigError, Run, refuse_url, scratch_folder
+from trainrig_export import FORMATS
 
-_FORMATS = (".safetensors", ".pt2", ".onnx")
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".h5", ".gguf", ".zip")
 
 
@@ -40,7 +40,7 @@ def export(
     refuse_url(output, "--output")
     output = output.expanduser().absolute()
     _check(output)
-    if tokenizer and output.suffix in _FORMATS:
+    if tokenizer and output.suffix in FORMATS:
         raise ConfigError(f"--tokenizer: only a folder has one, and no {output.suffix} file. Leave it out.")
     opened = Run.open(run)
     from trainrig_export._export import write_checked
@@ -81,10 +81,10 @@ def _taken(output: Path) -> ConfigError:
 
 
 def _check(output: Path) -> None:
-    is_mistyped = output.suffix not in _FORMATS and get_close_matches(output.suffix.lower(), _FORMATS, cutoff=0.75)
+    is_mistyped = output.suffix not in FORMATS and get_close_matches(output.suffix.lower(), FORMATS, cutoff=0.75)
     if output.suffix in _OTHER_FORMATS or is_mistyped:
-        raise ConfigError(f"--output: there is no format {output.suffix}. Use {', '.join(_FORMATS)} or a folder.")
-    is_empty_folder = output.is_dir() and output.suffix not in _FORMATS and not any(output.iterdir())
+        raise ConfigError(f"--output: there is no format {output.suffix}. Use {', '.join(FORMATS)} or a folder.")
+    is_empty_folder = output.is_dir() and output.suffix not in FORMATS and not any(output.iterdir())
     if output.exists() and not is_empty_folder:
         raise _taken(output)
     needed = ("onnx", "onnxruntime", "onnxscript") if output.suffix == ".onnx" else ()

@@ -1,11 +1,12 @@
 """A real batch, and the comparison of what two models make of it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from trainrig import RunFailed
 
@@ -43,7 +44,7 @@ class Example:
         return self.changed(lambda each: torch.cat([each, each[:1]]) if each.shape[:1] == (self.samples,) else each)
 
     def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Example":
-        return replace(self, args=_mapped(self.args, change), kwargs=_mapped(self.kwargs, change))
+        return Example(self.part, *tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
 
 
 def plain_output(output: Any) -> Any:
@@ -80,11 +81,3 @@ def largest_difference(found: list[torch.Tensor], expected: list[torch.Tensor], 
                 raise RunFailed(f"{opening}: they differ by {difference:.3g}, where the largest is {scale:.3g}. {hint}")
             largest = max(largest, difference)
     return largest
-
-
-def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if type(value) is dict:
-        return {key: _mapped(item, change) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, change) for item in value)
-    return change(value) if isinstance(value, torch.Tensor) else value

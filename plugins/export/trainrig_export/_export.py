@@ -1,8 +1,6 @@
 """Loads a run's model, writes it in the format that the path asks for, and checks the result."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -11,8 +9,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from trainrig import ConfigError, Run, RunFailed
-from trainrig_export import _graphs, _pretrained, _tokenizer
+from trainrig import ConfigError, Run, RunFailed, notices_once
+from trainrig_export import FORMATS, _graphs, _pretrained, _tokenizer
 from trainrig_export._example import Example, largest_difference
 
 
@@ -20,7 +18,7 @@ def write_checked(
     run: Run, overrides: list[str], checkpoint: str | None, path: Path, *, merge: bool, tokenizer: str | None
 ) -> str:
     """Returns what was checked."""
-    with _tokenizer.watching(path.suffix not in (".safetensors", ".pt2", ".onnx")) as made:
+    with _tokenizer.watching(path.suffix not in FORMATS) as made:
         model = run.load_model(*overrides, checkpoint=checkpoint)
         example = _own_example(model) or Example(*run.example_call(*overrides))
     try:
@@ -88,7 +86,7 @@ def _uncompiled(model: nn.Module) -> nn.Module:
 
 def _built_anew(run: Run, overrides: list[str], path: Path, kind: type[nn.Module]) -> nn.Module:
     """The file's user calls no `on_load_checkpoint`. It is called here only if the weights do not fit without it."""
-    with _without_notices():
+    with notices_once(silent=True):  # They would be about a file that the user has never named.
         if hasattr(kind, "on_load_checkpoint"):
             with suppress(ConfigError), patch.object(kind, "on_load_checkpoint", lambda *_: None):
                 return run.load_model(*overrides, checkpoint=path)
@@ -102,15 +100,3 @@ def _emptied_and_loaded(model: nn.Module, path: Path) -> nn.Module:
             parameter.zero_()
     safetensors.torch.load_model(model, path)
     return model
-
-
-@contextmanager
-def _without_notices() -> Iterator[None]:
-    """They would be about a file that the user has never named."""
-    log = logging.getLogger("trainrig")
-    before = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(before)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from trainrig import ConfigError
+from trainrig_ddp.parameters import optimized_by
 
 _CALLBACKS: dict[type, str] = {
     callbacks.StochasticWeightAveraging: "copies the whole model. Use the callback ema",
@@ -22,7 +23,7 @@ _OPTIMIZERS = (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.SparseAdam)
 
 def check_model(module: LightningModule, model: nn.Module, in_use: Sequence[Callback], *, trains: bool) -> None:
     """`model` is the user's own, whose names they know."""
-    problems = list(_of_parameters(model if model is module else module, "" if model is module else "model."))
+    problems = list(_of_parameters(module, "" if model is module else "model."))
     if trains:
         problems += _of_training(module, model, in_use)
     if problems:
@@ -34,7 +35,7 @@ def check_optimizers(optimizers: Sequence[torch.optim.Optimizer]) -> None:
         name = type(optimizer).__name__
         if isinstance(optimizer, _OPTIMIZERS):
             raise ConfigError(f"strategy: fsdp gives an optimizer parts of weights, and {name} needs them whole.")
-        if not all(isinstance(each, DTensor) for group in optimizer.param_groups for each in group["params"]):
+        if not all(isinstance(each, DTensor) for each in optimized_by([optimizer])):
             raise ConfigError(
                 f"strategy: fsdp has replaced the model's parameters, and {name} has others, which would never train. "
                 "In configure_optimizers, take them from the model, not from a list that was made earlier."

@@ -3,9 +3,6 @@
 The file is written last, by the engine's own store, so a checkpoint is there whole or not at all.
 """
 
-import errno
-import logging
-import os
 import re
 import shutil
 import uuid
@@ -19,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from trainrig import CheckpointStore, ConfigError, Destination, fetched, mirror_of
+from trainrig import CheckpointStore, ConfigError, Destination, fetched, mirror_of, notice, replacing, sync_folder
 from trainrig_fsdp import NAME
 from trainrig_fsdp.layout import KeyPath, host_group, is_cut_by_rows, mapped, own_rows
 from trainrig_fsdp.shard_files import Piece, Shards, Stored, write_pieces
@@ -30,7 +27,6 @@ _INDEX = "trainrig_shards"
 _PIECES = "trainrig_pieces"
 """From `prepare` to `write`: for each key path, the tensor's name, this rank's first row, and the whole shape."""
 _FOLDER_NAME = re.compile(r"step\d+-[0-9a-f]{8}")
-_log = logging.getLogger("trainrig")
 
 
 class ShardStore:
@@ -88,7 +84,8 @@ class ShardStore:
         files = _checksums_of_all(shards, group)
         _bring_to_rank_zero(shards, files, group)
         if dist.get_rank() == 0:
-            _sync(shards, shards.parent, folder)
+            for each in (shards, shards.parent, folder):
+                sync_folder(each)
             index = _index(shards.name, files, {path: name for path, (name, _, _) in places.items()})
             self._files.write(rest | index, folder, to)
             self._remove_unnamed(folder)
@@ -128,7 +125,7 @@ class ShardStore:
         try:
             named = {self._folder_named_by(file) for file in folder.glob("*.ckpt")}
         except ConfigError as error:
-            _log.warning("Old shards are kept, since this file may need them. Mend or delete it: %s", error)
+            notice(f"Old shards are kept, since this file may need them. Mend or delete it: {error}")
             return
         for shards in (folder / FOLDER).glob("*"):
             if shards.name not in named and _FOLDER_NAME.fullmatch(shards.name):
@@ -166,8 +163,9 @@ def _with_shards_copied(checkpoint: dict[str, Any], folder: Path) -> dict[str, A
     (shards,) = {each for each, _ in sources.values()}
     target = folder / FOLDER / shards.folder.name
     if not target.exists():
-        shutil.copytree(shards.folder, target)
-        _sync(*target.iterdir(), target, target.parent)
+        shutil.copytree(shards.folder, target, copy_function=_copy_durably)
+        sync_folder(target)
+        sync_folder(target.parent)
     return rest | _index(target.name, shards.files, {path: name for path, (_, name) in sources.items()})
 
 
@@ -207,13 +205,6 @@ def _checksum(file: Path) -> tuple[int, int] | None:
     return size, crc
 
 
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # Some cluster file systems cannot sync a folder.
-                raise
-        finally:
-            os.close(descriptor)
+def _copy_durably(source: str, target: str) -> None:
+    with open(source, "rb") as given, replacing(Path(target)) as copy:
+        shutil.copyfileobj(given, copy)

@@ -1,10 +1,8 @@
 """The Lightning strategy: shards the model, and moves its state to and from checkpoints."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -15,7 +13,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from trainrig import ConfigError, FinishesEvaluation
+from trainrig import ConfigError, FinishesEvaluation, notice
+from trainrig_ddp.parameters import optimized_by
+from trainrig_ddp.transport import broadcast
 from trainrig_fsdp import FsdpOptions, parking, refusals, writes
 from trainrig_fsdp.gathering import Lockstep, Root
 from trainrig_fsdp.layout import KeyPath, host_group, mapped, mesh_of, sharded
@@ -29,7 +29,6 @@ _MISPLACED_UNITS = (
     "through .forward(), another method, .weight or .parameters(). Set strategy.args.units to submodules that are only "
     "called, or to [] to gather all weights for each step."
 )
-_log = logging.getLogger("trainrig")
 
 
 class FsdpStrategy(DDPStrategy, FinishesEvaluation):
@@ -104,10 +103,9 @@ class FsdpStrategy(DDPStrategy, FinishesEvaluation):
         inside = {each for unit in units for each in unit.parameters()}
         outside, total = sum(each.numel() for each in set(self._module.parameters()) - inside), size_of(self._module)
         if self._options.units is None and outside > max(total / 2, _LARGE):
-            _log.warning(
-                "%.0f%% of the weights lie in no list of blocks, so each rank holds those whole during a step. To "
-                "gather them one at a time, name submodules in strategy.args.units.",
-                100 * outside / total,
+            notice(
+                f"{outside / total:.0%} of the weights lie in no list of blocks, so each rank holds those whole during "
+                "a step. To gather them one at a time, name submodules in strategy.args.units."
             )
 
     def teardown(self) -> None:
@@ -149,13 +147,8 @@ class FsdpStrategy(DDPStrategy, FinishesEvaluation):
 
     def _sync_buffers(self) -> None:
         """All ranks have those of rank 0, as under DDP. Only that rank's are saved."""
-        buffers = sorted(self._module.buffers(), key=lambda each: str(each.dtype)) if self.world_size > 1 else []
-        for _, group in groupby(buffers, key=lambda each: each.dtype):
-            alike = [each.data for each in group if 0 not in each.stride()]
-            if alike:
-                dist.broadcast(flat := torch.cat([each.flatten() for each in alike]), src=0)
-                for buffer, values in zip(alike, flat.split([each.numel() for each in alike]), strict=True):
-                    buffer.copy_(values.view(buffer.shape))
+        if self.world_size > 1:
+            broadcast(list(self._module.buffers()), 0)
 
     # Checkpoints.
 
@@ -173,7 +166,7 @@ class FsdpStrategy(DDPStrategy, FinishesEvaluation):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            parameters = list(optimized_by([optimizer]))
             optimizer.state.clear()
             state = {
                 index: mapped(entries, self._fitted_to(dict.fromkeys(entries, parameters[index])))
@@ -196,7 +189,7 @@ class FsdpStrategy(DDPStrategy, FinishesEvaluation):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Only users' code comes here, such as a ModelCheckpoint. It expects one file with whole weights."""
         if checkpoint.pop("optimizer_states", None):
-            _log.warning(
+            notice(
                 "Under fsdp, your own checkpoints have the weights, which rank 0 gathers whole, and no optimizer. "
                 "A resume uses the engine's sharded ones."
             )

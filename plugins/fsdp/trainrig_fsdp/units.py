@@ -1,16 +1,15 @@
 """Chooses the submodules whose weights are gathered together. What lies outside them is gathered for a whole step."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from torch import nn
 
-from trainrig import ConfigError
+from trainrig import ConfigError, notice
 
 _LARGE = 10**6
-_log = logging.getLogger("trainrig")
+"""Parameters. A block of that size is a unit, however small a part of the model it is."""
 
 
 def choose_units(model: nn.Module, patterns: list[str] | None) -> dict[str, nn.Module]:
@@ -19,7 +18,7 @@ def choose_units(model: nn.Module, patterns: list[str] | None) -> dict[str, nn.M
     uses = _uses(model)
     tied = [name for name, unit in found.items() if any(uses[each] > count for each, count in _uses(unit).items())]
     if tied and patterns is not None:
-        _log.warning("These are no units, since they share weights with the rest of the model: %s", ", ".join(tied))
+        notice(f"These are no units, since they share weights with the rest of the model: {', '.join(tied)}")
     return {name: found[name] for name in sorted(found, key=lambda name: -name.count(".")) if name not in tied}
 
 

@@ -1,6 +1,5 @@
 """Keeps an MLflow run equal to a run's metrics.jsonl. A value is sent only past the end of its curve there."""
 
-import logging
 import math
 import os
 import time
@@ -15,7 +14,7 @@ import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-from trainrig import ConfigError, Run, RunInfo, ServiceLogger, ServiceRow, mirror_of
+from trainrig import ConfigError, Run, RunInfo, ServiceLogger, ServiceRow, mirror_of, notice, replacing
 from trainrig_mlflow.connection import Connection, limited
 from trainrig_mlflow.names import as_key, as_text, flattened
 from trainrig_mlflow.tracking import ID_TAG, open_run
@@ -101,8 +100,8 @@ class MLflowLogger(ServiceLogger):
             file = self._images / as_key(key) / f"step{step or 0:06}{suffix}.png"
             file.parent.mkdir(parents=True, exist_ok=True)
             picture: Any = image if isinstance(image, mlflow.Image) else mlflow.Image(image)
-            picture.to_pil().save(draft := file.with_suffix(".partial"), "PNG")
-            draft.replace(file)
+            with replacing(file) as stream:
+                picture.to_pil().save(stream, "PNG")
             self._tasks.append(partial(self._upload_image, file))
         self.send_soon()
 
@@ -157,8 +156,8 @@ class MLflowLogger(ServiceLogger):
             try:
                 if self.is_training:
                     self._upload(self.run.folder / "config.yaml")  # A resume may have rewritten it.
-                    if status == "finished" and self._upload_best:
-                        self._upload(self.run.folder / "checkpoints" / "best.ckpt", "checkpoints")
+                    for name, file in self.best_files().items() if status == "finished" and self._upload_best else ():
+                        self._upload(file, Path("checkpoints", name).parent.as_posix())
                 for task in self._failed_tasks:
                     task()
             finally:
@@ -183,10 +182,9 @@ class MLflowLogger(ServiceLogger):
         if stored.info.status == "RUNNING" and stored.info.run_id != self._given_id:
             self._client.update_run(stored.info.run_id, status="KILLED")
         self._client.set_tag(stored.info.run_id, ID_TAG, f"{self.run.id}-discarded", synchronous=True)
-        logging.getLogger("trainrig").warning(
-            "MLflow's run %s has values that this folder has not, as after a backup was restored. It cannot take them "
-            "back, so a new MLflow run gets the whole history.",
-            stored.info.run_id,
+        notice(
+            f"MLflow's run {stored.info.run_id} has values that this folder has not, as after a backup was restored. "
+            "It cannot take them back, so a new MLflow run gets the whole history."
         )
         return find()
 

@@ -5,7 +5,7 @@ from mlflow.entities import LifecycleStage, Run
 from mlflow.exceptions import MlflowException
 from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID
 
-from trainrig import ConfigError, Lock, RunInfo
+from trainrig import ConfigError, Lock, RunInfo, replacing
 from trainrig_mlflow.connection import Connection
 
 ID_TAG = "trainrig.id"
@@ -31,8 +31,8 @@ def open_run(connection: Connection, run: RunInfo, experiment: str, name: str, g
         else:
             stored = _found_or_new(client, stored.info.experiment_id, tags | {MLFLOW_PARENT_RUN_ID: given_id}, name)
     note.parent.mkdir(exist_ok=True)
-    (draft := note.with_suffix(".partial")).write_text(stored.info.run_id, encoding="utf-8")
-    draft.replace(note)
+    with replacing(note) as file:
+        file.write(stored.info.run_id.encode())
     return stored
 
 

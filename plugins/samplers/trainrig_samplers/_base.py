@@ -79,10 +79,7 @@ class Groups:
 
     def require(self, least: int, what: str, members: str, fix: str) -> None:
         if (short := np.flatnonzero(self.sizes < least)).size:
-            name, others = (
-                self.names[short[0]],
-                f", and so do {short.size - 1} more" if short.size > 1 else "",
-            )
+            name, others = self.names[short[0]], f", and so do {short.size - 1} more" if short.size > 1 else ""
             raise SamplerError(f"the {what} {name!r} has fewer than {least} {members}{others}. {fix}")
 
     def pick(self, groups: Indices, count: int, rng: np.random.Generator) -> Indices:

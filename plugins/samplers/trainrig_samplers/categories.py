@@ -43,9 +43,7 @@ class CategoryBalanceSampler(_ByCategory):
     ) -> None:
         super().__init__(labels, n_labels, n_instances, seed=seed, generator=generator)
         self._group(
-            label2category,
-            n_categories,
-            None if resample_labels else "Lower n_labels, or set resample_labels.",
+            label2category, n_categories, None if resample_labels else "Lower n_labels, or set resample_labels."
         )
         weights = self._categories.sizes if weight_categories else np.ones(len(self._categories))
         self._chances = weights / weights.sum()

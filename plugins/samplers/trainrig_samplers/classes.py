@@ -1,12 +1,12 @@
 """Samplers for classification with unequal classes."""
 
-import logging
 import math
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 import torch
 
+from trainrig import notice
 from trainrig_samplers._base import EpochBatchSampler, EpochSampler, Groups, Indices, SamplerError, at_least
 
 
@@ -23,10 +23,7 @@ class ClassBalanceSampler(EpochSampler):
     ) -> None:
         super().__init__(seed, generator)
         self._classes = Groups(labels)
-        counts = {
-            "downsampling": int(self._classes.sizes.min()),
-            "upsampling": int(self._classes.sizes.max()),
-        }
+        counts = {"downsampling": int(self._classes.sizes.min()), "upsampling": int(self._classes.sizes.max())}
         if isinstance(mode, str) and mode not in counts:
             raise SamplerError(f"mode should be downsampling, upsampling or a count. It is {mode!r}.")
         self._count = counts[mode] if isinstance(mode, str) else mode
@@ -77,8 +74,7 @@ class ClassIncrementalSampler(EpochBatchSampler):
         if self._new_in_batch == 0:
             raise SamplerError(f"a batch of {batch_size} has no room for a new item. Use at least {1 + ratio}.")
         if ratio == 0:
-            message = "class_incremental gives no old items, because the new ones outnumber them."
-            logging.getLogger("trainrig").warning(message)
+            notice("class_incremental gives no old items, because the new ones outnumber them.")
 
     def __len__(self) -> int:
         return math.ceil(len(self._new) / self._new_in_batch)

@@ -4,7 +4,6 @@ TensorBoard can only hide everything from some x on. A value on an axis of its o
 may lie beyond that x and still be valid. So we purge from the lowest x that is void, and repeat the valid ones.
 """
 
-import os
 import struct
 from collections.abc import Iterator
 from itertools import groupby
@@ -15,6 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from trainrig import replacing
 from trainrig_tensorboard.writer import RUN_STEP, event_files, file_header, next_file
 
 _HEAD, _TAIL = struct.Struct("<Q4x"), 4
@@ -37,8 +37,7 @@ def rewind(folder: Path, step: int) -> None:
         return
     purge_step = min(void)
     repeated = [each for each in shown if each.run_step <= step and each.x >= purge_step]
-    draft = folder / ".rewind.partial"  # A kill between the purge and the last repeated value would lose values.
-    with draft.open("wb") as target:
+    with replacing(next_file(folder)) as target:  # A kill after the purge would lose the values still to be repeated.
         for event in file_header(purge_step):
             RecordWriter(target).write(event.SerializeToString())
         for file, values in groupby(repeated, lambda each: each.file):
@@ -46,9 +45,6 @@ def rewind(folder: Path, step: int) -> None:
                 for each in values:
                     source.seek(each.start)
                     target.write(source.read(each.end - each.start))
-        target.flush()
-        os.fsync(target.fileno())
-    draft.replace(next_file(folder))
 
 
 def _shown(folder: Path) -> list[_Value]:

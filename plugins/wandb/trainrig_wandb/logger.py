@@ -1,6 +1,5 @@
 """Lightning's WandbLogger, whose rows are those of a run's metrics.jsonl."""
 
-import logging
 import os
 import re
 import shlex
@@ -15,7 +14,7 @@ from lightning.pytorch import loggers
 from lightning.pytorch.loggers.logger import rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 
-from trainrig import ConfigError, RunInfo, ServiceLogger, ServiceRow, hide_secrets
+from trainrig import ConfigError, RunInfo, ServiceLogger, ServiceRow, hide_secrets, notice
 from trainrig_wandb import NOT_IN_PROJECT, access
 from trainrig_wandb.progress import POSITION, Position, Progress
 
@@ -23,7 +22,6 @@ STEP = "trainer/global_step"
 _LIMITS = {"init_timeout": 20, "finish_timeout": 600}
 """Seconds, unless the user has set them. They count only while the server answers."""
 _DELETED = re.compile("previously created and deleted|410 Gone|error 410")
-_log = logging.getLogger("trainrig")
 
 
 class WandbLogger(ServiceLogger, loggers.WandbLogger):
@@ -116,7 +114,7 @@ class WandbLogger(ServiceLogger, loggers.WandbLogger):
             self._stand_in.finish()
             if has_logs:
                 command = shlex.join(["wandb", "sync", "--id", self._progress.id, str(folder)])
-                _log.warning("wandb was out of reach at the start. To send what went to it directly, run: %s", command)
+                notice(f"wandb was out of reach at the start. To send what went to it directly, run: {command}")
         if self._is_online and (self._is_opening or not self._has_been_finished()):
             access.stop_uploading()
 
@@ -166,11 +164,11 @@ class WandbLogger(ServiceLogger, loggers.WandbLogger):
             self._open.log({STEP: self._step}, commit=False)
 
     def close(self, status: str, error: BaseException | None) -> None:
-        best = self.run.folder / "checkpoints" / "best.ckpt"
         with self.taking_long():
-            if self._upload_best and self.is_training and status == "finished" and best.is_file():
+            if self._upload_best and self.is_training and status == "finished" and (best := self.best_files()):
                 artifact = wandb.Artifact(f"model-{self.run.id}", type="model")
-                artifact.add_file(str(best))
+                for name, file in best.items():
+                    artifact.add_file(str(file), name)
                 self._open.log_artifact(artifact, aliases=["best"])
                 if self._is_online:
                     artifact.wait()  # A large one may need longer than `finish` allows.
@@ -204,7 +202,7 @@ class WandbLogger(ServiceLogger, loggers.WandbLogger):
         except wandb.Error as error:
             if _DELETED.search(str(error)):
                 deleted, self._progress = self._progress.id, self._progress.replacement()
-                _log.warning("The wandb run %s was deleted. A new one gets the whole history.", deleted)
+                notice(f"The wandb run {deleted} was deleted. A new one gets the whole history.")
                 self._save_progress()
                 return self._init(self._progress.id, self._mode)
             if time.monotonic() - began < _limits()["init_timeout"]:  # wandb retries what may pass, until then.

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError
 
-from trainrig import ConfigError, Run, RunInfo
+from trainrig import ConfigError, Run, RunInfo, replacing
 
 POSITION = "_trainrig_position"
 """Each row carries it, so wandb's summary tells which row arrived last. The underscore keeps it out of the charts."""
@@ -72,8 +72,8 @@ class Progress(BaseModel):
         folder = run.folder / "wandb"
         folder.mkdir(exist_ok=True)
         for name, text in (("progress.json", self.model_dump_json()), ("id", self.id)):
-            (draft := folder / f".{name}.partial").write_text(text, encoding="utf-8")
-            draft.replace(folder / name)
+            with replacing(folder / name) as file:
+                file.write(text.encode())
 
     def count_unfinished(self, run: RunInfo) -> None:
         """A kill loses the end of wandb's file, so only the file can say how far it reaches."""

@@ -1,6 +1,5 @@
 """The optional step through intel-extension-for-pytorch."""
 
-import logging
 from importlib import import_module, metadata
 from typing import Literal
 
@@ -8,11 +7,10 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from trainrig import ConfigError
+from trainrig import ConfigError, notice
 
 _DISTRIBUTION = "intel-extension-for-pytorch"
 _NOT_INSTALLED = f"{_DISTRIBUTION} is not installed"
-_log = logging.getLogger("trainrig")
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -36,7 +34,7 @@ class IpexStrategy(SingleDeviceStrategy):
         if reason and ipex is True:
             raise ConfigError(f"ipex is true, but {reason}. Mend that, or set ipex: false.")
         if reason and reason != _NOT_INSTALLED:
-            _log.warning("IPEX is left out: %s.", reason)
+            notice(f"IPEX is left out: {reason}.")
         self._ipex = False if reason else ipex
 
     def setup(self, trainer: Trainer) -> None:
@@ -48,17 +46,12 @@ class IpexStrategy(SingleDeviceStrategy):
             message = f"IPEX optimises one optimizer, and the module has {len(self.optimizers)}."
             if self._ipex is True:
                 raise ConfigError(f"{message} Set ipex: false.")
-            return _log.warning("%s It is left out.", message)
+            return notice(f"{message} It is left out.")
 
         # In place, or schedulers would go on adjusting an optimizer that is no longer used. No prepacking,
         # which corrupts convolution weights when a checkpoint is loaded. No folding, which changes the keys.
         optimize = import_module("intel_extension_for_pytorch").optimize
-        safely = {
-            "inplace": True,
-            "weights_prepack": False,
-            "conv_bn_folding": False,
-            "linear_bn_folding": False,
-        }
+        safely = {"inplace": True, "weights_prepack": False, "conv_bn_folding": False, "linear_bn_folding": False}
         if trainer.training:
             mode, module.training = module.training, True  # It tells training from inference by this flag.
             self.optimizers = [optimize(module, optimizer=self.optimizers[0], **safely)[1]]

@@ -18,8 +18,11 @@ from lightning.pytorch.loggers import Logger
 from trainrig._base.errors import ConfigError
 from trainrig._base.secrets import hide_secrets, without_logins
 from trainrig._base.terminal import notice
+from trainrig._checkpoints.store import BEST
 from trainrig._folder import heartbeat, history
 from trainrig._folder.folder import current_record
+from trainrig._folder.record import read_record
+from trainrig._folder.storage import fetched
 from trainrig._registry.contracts import RunInfo
 
 UNSENT = ".unsent"
@@ -98,6 +101,12 @@ class ServiceLogger(Logger):
     def start(self) -> None:
         """Connect, unless that has been tried. Call it before your users get at the service's own objects."""
         self._sender.start()
+
+    def best_files(self) -> dict[str, Path]:
+        """best.ckpt, and the shards that have its weights if it has any, by their paths within checkpoints/."""
+        folder, best = self.run.folder / "checkpoints", read_record(self.run.folder).best
+        files = [folder / BEST, *(sorted(folder.glob(f"shards/step{best.step}-*/*")) if best else ())]
+        return {file.relative_to(folder).as_posix(): fetched(file) for file in files if file.is_file()}
 
     def send_soon(self) -> None:
         """Have `send` called, even if there are no rows."""
