@@ -125,7 +125,9 @@ class Schedules(Mean):
     def configure_optimizers(self):
         processes = self.trainer.world_size
         optimizer, length = torch.optim.SGD(self.parameters(), 0.025 * processes), 24 // processes
+        self.length = length
         build = {
+            "attribute": lambda: LambdaLR(optimizer, lambda step: decay(step, self.length)),
             "closure": lambda: LambdaLR(optimizer, lambda step: decay(step, length)),
             "partial": lambda: LambdaLR(optimizer, partial(decay, length=length)),
         }.get(self.kind, lambda: CosineAnnealingLR(optimizer, length))
@@ -154,7 +156,7 @@ SCENARIOS = {
         "data": OWN_DATA | {"module": Divides},
         "stages": [{"max_epochs": 1}, {"max_epochs": 1}],
     },
-    **{f"schedule by {kind}": scheduled(kind) for kind in ("closure", "partial", "state", "frequency")},
+    **{f"schedule by {kind}": scheduled(kind) for kind in ("closure", "partial", "attribute", "state", "frequency")},
     "manual": {"model": Manual},
     "explicit": {"global_batch_size": 16, "max_epochs": 3},
     "own sampler": {"data": {"train": by_distributed_sampler}},
@@ -184,7 +186,7 @@ SHORT_STEPS = {
 SCENARIOS |= {f"short step, {name}": {"accumulate": 2} | settings for name, settings in SHORT_STEPS.items()}
 SCENARIOS |= {
     f"later stage's {kind}": scheduled(kind) | {"stages": [{"max_steps": 3}, {"max_steps": 3}]}
-    for kind in ("closure", "state")
+    for kind in ("closure", "attribute", "state")
 }
 SCENARIOS["reloaded"] = {
     "data": OWN_DATA | {"module": Grows},

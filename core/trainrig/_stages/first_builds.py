@@ -19,7 +19,7 @@ from trainrig._config.plan.plan import StagePlan
 from trainrig._config.record import recorded
 from trainrig._config.tree import Node
 from trainrig._folder.record import FirstBuild, RunRecord, checksum
-from trainrig._trainer.schedules.own_schedules import built_numbers
+from trainrig._trainer.schedules.own_schedules import OF_MODULE, built_numbers
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,10 @@ class FirstBuilds:
         self._keys = [self._key(stage, model) for stage in objects.plan.stages]
 
     def needs_rehearsal(self, stage: StagePlan) -> bool:
-        """For the stage that comes first now. Its checkpoint tells neither a new schedule nor a new loader's size."""
-        is_told = self.record.stages[stage.index].steps and not _reloads(stage)
-        return self._is_resized and not is_told and self._first(stage) is not None
+        """For the stage that comes first now, if its checkpoint does not tell all that it had built."""
+        if not self._is_resized or (first := self._first(stage)) is None:
+            return False
+        return not self.record.stages[stage.index].steps or _reloads(stage) or any(map(_is_attribute, first.numbers))
 
     def note(self, setup: StageSetup, numbers: dict[str, float], *, is_rehearsal: bool) -> None:
         """Call it once the stage has its first loader."""
@@ -67,13 +68,16 @@ class FirstBuilds:
             return None  # The next epoch's loader may have another size on purpose.
         return self._latest_size(stage) or (first.batch_size if first else None)
 
-    def restore_numbers(self, setup: StageSetup, built: dict[str, float]) -> None:
-        """For a stage that begins, with the numbers that it has just `built`."""
+    def restore_numbers(self, setup: StageSetup, built: dict[str, float], *, is_resumed: bool) -> None:
+        """`built` are those that the stage has now. A resumed one gets all but attributes from its checkpoint."""
         first, rehearsed = self._first(setup.stage), self._rehearsed.get(setup.stage.index)
         if not (first and rehearsed):
             return
         differing = {
-            x: old for x, old in first.numbers.items() if old not in (y.get(x, old) for y in (built, rehearsed.numbers))
+            name: old
+            for name, old in first.numbers.items()
+            if built.get(name, old) != old != rehearsed.numbers.get(name, old)
+            and (_is_attribute(name) or not is_resumed)
         }
         if unknown := [name for name in differing if built[name] != rehearsed.numbers[name]]:
             setup.data.refuse_if_exact(
@@ -116,6 +120,10 @@ class FirstBuilds:
 def own_numbers(setup: StageSetup) -> dict[str, float]:
     """Those of a LightningModule's own optimizers and schedulers, which have just been built."""
     return {} if optimizer_slot(setup.objects.plan, setup.stage, setup.module) else built_numbers(setup.trainer)
+
+
+def _is_attribute(name: str) -> bool:
+    return name.startswith(f"{OF_MODULE}.")
 
 
 def _reloads(stage: StagePlan) -> bool:

@@ -154,9 +154,8 @@ class TrainingStage(Observer, Client):
     def optimizers_ready(self) -> None:
         if resumed := self.start.resumed:
             order_parameters(self.trainer, resumed.optimized)
-        else:
-            self._numbers = own_numbers(self.setup)
-            self._first.restore_numbers(self.setup, self._numbers)
+        self._numbers = own_numbers(self.setup)
+        self._first.restore_numbers(self.setup, self._numbers, is_resumed=bool(resumed))
         self.start.carry_optimizer_state(self.trainer)
         built = InitialOptimizerSettings.of(self.trainer, self.setup.objects.initial_module_state.buffers)
         loading = self.fit.resume.loading if self.fit.resume else None

@@ -26,6 +26,8 @@ from trainrig._trainer.schedules.replay import (
 )
 
 _FOLLOW_THE_RATE = ("_last_lr", "base_lrs")
+OF_MODULE = "self"
+"""How `built_numbers` begins the name of a module's attribute that a scheduler's function reads."""
 _LONGEST_SETTING = 256
 """A longer list is a table of the rate at each step, which would swell run.json."""
 
@@ -184,6 +186,11 @@ def built_numbers(trainer: Trainer, others: Mapping[str, float] | None = None) -
             numbers = visited(f"{name}.{number}", _numbers_in(function))
             for key, value in numbers.items() if others else ():
                 _set_number(function, key, value)
+            code = getattr(getattr(function, "func", function), "__code__", None)
+            for place in (vars(trainer.lightning_module), trainer.lightning_module.hparams):
+                for key in (key for key in (code.co_names if code else ()) if type(place.get(key)) in (int, float)):
+                    if (value := visited(f"{OF_MODULE}.{key}", place[key])) != place[key] and others:
+                        place[key] = value
     return found
 
 
