@@ -7,6 +7,7 @@ nothing about `control`, whose run trains on meanwhile.
 An entry marked `cold` is a new Python process. The others, and their baselines, run in a fork that has the imports.
 """
 
+import compileall
 import csv
 import gc
 import json
@@ -355,6 +356,9 @@ def compared(entry, x, rounds, scratch):
 
 
 def wide(rounds=3, pattern="", scratch=None):
+    for packages in ("core/trainrig", "plugins/*/trainrig_*"):  # As pip does when it installs them.
+        for package in SCRIPT.parents[2].glob(packages):
+            compileall.compile_dir(package, quiet=2)
     trainrig.import_training_libraries()
     for name in IMPORTED:
         import_module(name)
