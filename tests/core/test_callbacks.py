@@ -179,6 +179,15 @@ def test_whether_binary_scores_are_logits_is_decided_over_all_batches(scores, ex
     assert matrix.counts.tolist() == expected
 
 
+def test_the_confusion_matrix_leaves_out_positions_that_are_marked_to_be_ignored(monkeypatch):
+    monkeypatch.setattr("trainrig._builtin.confusion_matrix.log_image", lambda *_: None)
+    matrix, trainer = ConfusionMatrix(None, normalize=False), SimpleNamespace(world_size=1)
+    outputs = {"output": torch.eye(2)[[0, 1, 1, 0]], "target": torch.tensor([0, 255, 1, -100])}
+    matrix.on_validation_batch_end(trainer, None, outputs, None, 0)
+    matrix.on_validation_epoch_end(trainer, None)
+    assert matrix.counts.tolist() == [[1, 0], [0, 1]]
+
+
 def test_too_few_class_names_are_refused():
     with pytest.raises(ConfigError, match="2 names for 3 classes"):
         train(PLAIN, "callbacks=[{name: confusion_matrix, args: {class_names: [a, b]}}]")

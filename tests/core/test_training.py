@@ -574,3 +574,9 @@ def test_a_kept_optimizer_gets_the_buffers_that_a_later_stage_turns_on(name, set
     second = {"keep_optimizer": True, "optimizer": {"args": setting}}
     run = train(PLAIN | {"optimizer": {"name": name, "args": {"lr": 1e-3}}, "stages": [{}, second]})
     assert {int(each["step"]) for each in checkpoint(run)["optimizer_states"][0]["state"].values()} == {20}
+
+
+@pytest.mark.parametrize("setting", ["data.sharded=true", "data.resume=replay"])
+def test_a_setting_for_streams_is_not_silently_ignored_without_one(setting, caplog):
+    train(PLAIN, setting)
+    assert f"{setting.partition('=')[0]} has no effect" in caplog.text

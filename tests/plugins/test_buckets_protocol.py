@@ -94,7 +94,7 @@ def files_of(objects):
 
 def test_files_are_whole_objects_and_a_rename_or_a_copy_is_not_sent_again(proxy, machine, objects):
     large, one = os.urandom(17 * 2**20), machine()
-    one.begin({LAST: large, "logs/é #1?.txt": b"odd", "empty": b""})
+    one.begin({LAST: large, "logs/é #1?.txt": b"odd", "empty": b"", "9\u202fAM\n.png": b"spaced"})
     (one.run / "logs/newest").symlink_to("é #1?.txt")
     (one.run / "outside").symlink_to(__file__)
     proxy.requests.clear()
@@ -110,6 +110,7 @@ def test_files_are_whole_objects_and_a_rename_or_a_copy_is_not_sent_again(proxy,
     two = machine()
     assert two.read("checkpoints/best.ckpt") == large
     assert (two.run / "logs/newest").read_bytes() == b"odd"
+    assert two.read("9\u202fAM\n.png") == b"spaced"
     assert not os.path.lexists(two.run / "outside")
 
 

@@ -153,7 +153,7 @@ class StageData:
             for old, new in zip(before, feeds, strict=False):
                 if isinstance(old, StreamFeed) and isinstance(new, StreamFeed) and old.stream is new.stream:
                     new.go_on_from(old)
-            self._check_resume_key([feed for feed in feeds if isinstance(feed, StreamFeed)])
+            self._check_stream_keys([feed for feed in feeds if isinstance(feed, StreamFeed)])
         return list(feeds)
 
     def begin_epoch(self, epoch: int, *, are_reloaded: bool) -> None:
@@ -359,10 +359,12 @@ class StageData:
     def _cannot_take_turns(self, cause: str) -> Exception:
         return self._stage.error(f"this strategy's ranks take turns at the batches, but {cause}, or use ddp.", "data")
 
-    def _check_resume_key(self, streams: Sequence[StreamFeed]) -> None:
+    def _check_stream_keys(self, streams: Sequence[StreamFeed]) -> None:
         resume = self._stage.keys.data.resume
         if resume in ("state", "replay") and not streams:
             notice(f"data.resume has no effect in stage {self._stage.name}: it is for streams, and there is none.")
+        if self._stage.keys.data.sharded is not None and not streams:
+            notice(f"data.sharded has no effect on the training data of stage {self._stage.name}: it is for streams.")
         for stream in (feed.stream for feed in streams if resume == "state"):
             if not is_stateful(stream) and not is_stateful(iter(stream)):
                 message = f"{type(stream).__name__} has no state_dict() and load_state_dict(). Add them, or use replay."

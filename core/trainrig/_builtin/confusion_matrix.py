@@ -1,5 +1,6 @@
 """Logs the confusion matrix of the first validation set as an image."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -41,10 +42,11 @@ class ConfusionMatrix(Callback):
         if not output.is_floating_point():
             self._pairs += _count_pairs(target, output)
         elif output.numel() != target.numel():
-            self._pairs += _count_pairs(target, output.argmax(1 if output.shape[2:] == target.shape[1:] else -1))
+            axis = 1 if output.shape[2:] == target.shape[1:] else -1
+            self._pairs += _count_pairs(target, output.argmax(axis), output.shape[axis])
         else:
-            self._pairs += _count_pairs(target, output > 0.5)
-            self._logit_pairs += _count_pairs(target, output > 0)
+            self._pairs += _count_pairs(target, output > 0.5, 2)
+            self._logit_pairs += _count_pairs(target, output > 0, 2)
             self._has_logits |= bool(((output < 0) | (output > 1)).any())
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -78,9 +80,10 @@ def _output_and_target(trainer: Trainer, module: LightningModule, outputs: Any, 
     raise ConfigError("confusion_matrix needs validation_step to return {'output': ..., 'target': ...}.")
 
 
-def _count_pairs(target: torch.Tensor, predicted: torch.Tensor) -> Counter[tuple[int, int]]:
-    counted = target.flatten() >= 0  # -100 marks a position to ignore.
+def _count_pairs(target: torch.Tensor, predicted: torch.Tensor, classes: float = math.inf) -> Counter[tuple[int, int]]:
+    """A target that is none of the model's classes, such as -100 or 255, marks a position to ignore."""
     both = torch.stack([target.flatten().long(), predicted.flatten().long()])
+    counted = (both[0] >= 0) & (both[0] < classes)
     pairs, counts = both[:, counted].unique(dim=1, return_counts=True)
     return Counter(dict(zip(map(tuple, pairs.T.tolist()), counts.tolist(), strict=True)))
 

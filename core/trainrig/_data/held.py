@@ -4,7 +4,6 @@ import array
 import gc
 import logging
 import random
-import sysconfig
 import weakref
 import zlib
 from collections import deque
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from trainrig._base.libraries import is_library_file
 from trainrig._state.generators import GENERATORS
 
 _ATOMS = (str, bytes, int, float, type(None), range, PurePath, np.generic)
@@ -26,7 +26,6 @@ _UNENTERED = (
     *(torch.Tensor, *GENERATORS, LightningModule, Trainer),
     *(ModuleType, CodeType, FrameType, BuiltinFunctionType, IOBase, logging.Logger, weakref.ref),
 )
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 _MOST_PARTS, _MOST_BYTES = 100_000, 256 * 2**20
 _OUTLINE_PARTS, _OUTLINE_ITEMS = 5_000, 256
 _GLIMPSED_VALUES, _GLIMPSED_ITEMS = 64, 16
@@ -93,7 +92,8 @@ def is_live_iterator(part: object) -> bool:
 
 def is_users_code(code: CodeType, names: Mapping[str, Any]) -> bool:
     """`names` are the globals of its module."""
-    return not code.co_filename.startswith(_LIBRARIES) and not str(names.get("__name__")).startswith("trainrig.")
+    is_library = code.co_filename.startswith("<frozen") or is_library_file(code.co_filename)
+    return not is_library and not str(names.get("__name__")).startswith("trainrig.")
 
 
 def shared_generators() -> dict[str, Any]:

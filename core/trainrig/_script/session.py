@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig._base.errors import ConfigError, Interrupted, listed
+from trainrig._base.libraries import is_library_file
 from trainrig._base.terminal import notice, say
 from trainrig._build.loggers import build_loggers
 from trainrig._checkpoints.reading import as_last, newest_resumable, read_state
@@ -280,7 +281,7 @@ def _new_id() -> str:
 
 def _scripts_folder() -> list[Path]:
     main = sys.modules["__main__"]
-    if (file := getattr(main, "__file__", None)) is None or "site-packages" in Path(file).parts:
+    if (file := getattr(main, "__file__", None)) is None or is_library_file(file):
         return []
     depth = spec.name.count(".") if (spec := getattr(main, "__spec__", None)) else 0
     return [folder] if (folder := frozen(Path(file).absolute().parents[depth])).is_dir() else []

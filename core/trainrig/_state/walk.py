@@ -6,7 +6,6 @@ import logging
 import random
 import socket
 import sys
-import sysconfig
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
@@ -22,6 +21,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from trainrig._base.errors import ConfigError
+from trainrig._base.libraries import is_library_file
 from trainrig._base.signatures import signature
 from trainrig._state.generators import GENERATORS
 
@@ -52,7 +52,6 @@ CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
 ATOMS = frozenset({type(None), bool, int, float, str})
 FRAMEWORKS = ("lightning.", "lightning_fabric.", "pytorch_lightning.", "trainrig.")
 _TORCHS_MACHINERY = ("torch._", "torch.distributed.", "torch.cuda.", "torch.profiler.", "torch.utils.hooks")
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _NOT_ENTERED = ("pandas", "omegaconf", "tqdm", "rich", "threading", "queue", "multiprocessing", "concurrent", "wandb")
 """Packages whose objects keep caches or handles in their attributes."""
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -207,7 +206,7 @@ def parts(value: Any, skips: Callable[[Any], bool] = never) -> Iterator[Any]:
 
 
 def is_library(module: str) -> bool:
-    return str(getattr(sys.modules.get(module), "__file__", "")).startswith(_LIBRARIES)
+    return is_library_file(str(getattr(sys.modules.get(module), "__file__", "")))
 
 
 def is_client(thing: object) -> bool:

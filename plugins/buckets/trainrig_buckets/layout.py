@@ -9,6 +9,7 @@ of the right size, whose first line names its object.
 
 import hashlib
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -27,6 +28,8 @@ HEADER_BYTES = 4096
 
 _STAND_IN = b"trainrig has not downloaded this file: "
 _LOCAL_ONLY = (LOCK, ".lease", NOTES, OBJECTS)
+_UNDECODABLE = re.compile("[\ud800-\udfff]")
+"""In a name that is not UTF-8, which a manifest cannot hold."""
 
 
 def _within_run(name: str) -> str:
@@ -107,7 +110,7 @@ def files_in(run: Path, within: str = "") -> dict[str, os.stat_result]:
                 continue
             if entry.is_dir(follow_symlinks=False):
                 found |= files_in(run, f"{name}/")
-            elif (entry.is_file() or entry.is_symlink()) and name.isprintable():
+            elif (entry.is_file() or entry.is_symlink()) and not _UNDECODABLE.search(name):
                 with suppress(FileNotFoundError):
                     found[name] = entry.stat(follow_symlinks=False)
     return found
