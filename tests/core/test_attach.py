@@ -333,7 +333,10 @@ def test_it_resumes_after_sigkill_and_the_commands_know_its_folder(tmp_path, eng
     [
         (Script(lambda data, split: DataLoader(data, batch_size=4)), "batch_size was 2, and is 4"),
         (Script(lambda data, split: DataLoader(data, batch_size=2)), "does not draw the indices"),
-        (Script(lambda data, split: DataLoader(random_split(data, [8, 0])[0], 2)), "the split's checksum"),
+        (
+            Script(lambda data, split: DataLoader(random_split(data, [8, 0])[0], 2)),
+            "Subset.indices picks other samples",
+        ),
         (Script(arguments={"accumulate_grad_batches": 2}), "accumulate_grad_batches was 1, and is 2"),
     ],
 )

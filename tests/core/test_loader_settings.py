@@ -1,12 +1,22 @@
 """The `data` keys and `sampler`, on loaders that the user has made."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    Sampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
-from playing import one_fit, play
+from playing import Net, crash, one_fit, play
 from support import train
 from trainrig import ConfigError
 
@@ -43,6 +53,74 @@ def test_another_order_keeps_to_the_samples_that_the_loaders_sampler_picks(sampl
     assert trained_on({"train": loader, "shuffle": False}) == PICKED
     assert sorted(trained_on({"train": loader, "shuffle": True})) == sorted(PICKED)
     assert sorted(trained_on({"train": loader}, sampler="random")) == sorted(PICKED)
+
+
+class Own(Sampler):
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return len(PICKED)
+
+    def __iter__(self):
+        return iter(self.draw())
+
+
+@pytest.mark.parametrize(
+    ("sampler", "expected"),
+    [
+        (Own(lambda: random.sample(PICKED, len(PICKED))), sorted(PICKED)),
+        (WeightedRandomSampler([float(each in PICKED) for each in range(len(ROWS))], 9), sorted(PICKED)),
+        (Own(lambda: random.sample(range(len(ROWS)), len(PICKED))), list(range(len(ROWS)))),
+    ],
+    ids=["the same part each time", "weights of 0", "another part each time"],
+)
+def test_another_order_takes_the_samples_that_any_sampler_can_give(sampler, expected):
+    assert trained_on({"train": DataLoader(ROWS, 4, sampler=sampler), "shuffle": False}) == expected
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [SubsetRandomSampler, list, np.array, "own"])
+def test_a_script_whose_sampler_picks_another_split_is_not_resumed_between_epochs(kind):
+    class Listed(Sampler):
+        def __init__(self, ids):
+            self.ids = ids
+
+        def __iter__(self):
+            return iter(self.ids)
+
+    def script(picked):
+        class Split(Net):
+            def train_dataloader(self):
+                return DataLoader(TensorDataset(self.rows), 2, sampler=(Listed if kind == "own" else kind)(picked))
+
+        return lambda: one_fit(Split())
+
+    between_epochs = {"checkpoint": {"every_epochs": 1}}
+    crash(script([0, 2, 5, 7]), "cut", 4, **between_epochs)
+    with pytest.raises(ConfigError, match=r"picks other samples.*seed whatever"):
+        play(script([1, 2, 8, 11]), "cut", resume=True, **between_epochs)
+    assert play(script([0, 2, 5, 7]), "cut", resume=True, **between_epochs) == play(script([0, 2, 5, 7]), "stock")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("reloads", [0, 1])
+@pytest.mark.parametrize("step", [4, 6, 8])
+def test_a_script_whose_hook_moves_a_samplers_indices_resumes(reloads, step):
+    def script():
+        sampler = SubsetRandomSampler([0, 1, 2, 3])
+
+        class Growing(Net):
+            def train_dataloader(self):
+                return DataLoader(TensorDataset(self.rows), 2, sampler=sampler)
+
+            def on_train_epoch_end(self):
+                sampler.indices = [each + 2 for each in sampler.indices]
+
+        return one_fit(Growing(), max_epochs=4, reload_dataloaders_every_n_epochs=reloads)
+
+    crash(script, "cut", step)
+    assert play(script, "cut", resume=True) == play(script, "stock")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -38,6 +38,8 @@ class RankState:
     losses: list[float] = field(default_factory=list)
     components: State = field(default_factory=dict)
     """With several ranks, the states of this one's callbacks and DataModule."""
+    optimizers: State = field(default_factory=dict)
+    """The attributes that training has changed in optimizers of the user's own classes."""
     draws: State = field(default_factory=dict)
     """The splits that the run has drawn."""
     script: State = field(default_factory=dict)

@@ -100,6 +100,7 @@ class GlobalBatch:
         able = [str(each) for each in divisors if self._divided(total, size or 1, smallest, each)][:_MOST_NAMED]
         what = f"{total} samples" if size else f"{total} batch(es)"
         why = f", in batches of {size} that cannot be cut" if size and not smallest else ""
+        why = why or (f", in batches of {smallest} to {size}" if total % self.processes == 0 and size else "")
         ways = [f"Use one of these numbers of processes: {', '.join(able)}."] if able else []
         step = self.processes * (size or 1)
         nearest = sorted({max(total // step, 1) * step, (total // step + 1) * step} if self.can_accumulate else {step})

@@ -244,13 +244,19 @@ def _rounded(values: list[Any]) -> int:
 
 
 def summaries(dataset: Any) -> list[tuple[int, float, float]]:
-    """For each column that varies: its length, a weighted sum of some values, and the scale of that sum's rounding."""
-    found = []
-    for column in _columns(dataset):
-        if len(set(values := comparable(glimpse(column)))) > 1:
-            terms = np.array(values) * np.cos(np.arange(len(values)))
-            found.append((len(column), float(terms.sum()), float(np.abs(terms).sum())))
-    return found
+    """For each column that varies."""
+    glimpsed = [(len(each), comparable(glimpse(each))) for each in _columns(dataset)]
+    return [_summary(length, values) for length, values in glimpsed if len(set(values)) > 1]
+
+
+def summary_of(column: Any) -> tuple[int, float, float]:
+    return _summary(len(column), comparable(glimpse([column[0], column[-1]] if type(column) is range else column)))
+
+
+def _summary(length: int, values: list[float]) -> tuple[int, float, float]:
+    """The length, a weighted sum of the values, and the scale of that sum's rounding."""
+    terms = np.array(values) * np.cos(np.arange(len(values)))
+    return length, float(terms.sum()), float(np.abs(terms).sum())
 
 
 def differing_columns(before: Sequence[Sequence[float]], now: Sequence[Sequence[float]]) -> list[bool]:

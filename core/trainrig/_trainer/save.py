@@ -172,7 +172,8 @@ def _with_tensors(state: RankState, kind: type, change: Callable[[Any], Any]) ->
         own[BEFORE_HOOKS] = module.get(BEFORE_HOOKS, {}) | states
         return {**module, **own} | ({AT_END: of_module(module[AT_END])} if AT_END in module else {})
 
-    return replace(state, module=of_module(state.module), components=tree_map_only(kind, change, state.components))
+    components, optimizers = tree_map_only(kind, change, (state.components, state.optimizers))
+    return replace(state, module=of_module(state.module), components=components, optimizers=optimizers)
 
 
 def _has_state(moment: Mapping[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from trainrig._base.errors import ConfigError
 from trainrig._data.recorded.indexed import IndexedLoader, is_indexed
 from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, FitContext, Loop, Recorder, State
 from trainrig._data.recorded.reread import RereadLoader
-from trainrig._data.recorded.samples import Contents, changed_settings, settings_of
+from trainrig._data.recorded.samples import Contents, Selections, changed_settings, settings_of
 from trainrig._state.encoding import Decoder, Encoder
 from trainrig._state.randomness import seeded
 from trainrig._state.references import Missing
@@ -29,8 +29,8 @@ def why_not_recordable(loader: object) -> str | None:
 class _StandIn:
     """What the loop iterates in place of a loader."""
 
-    def __init__(self, loader: Any, recorder: Recorder, contents: Contents) -> None:
-        self.loader, self.recorder, self.contents = loader, recorder, contents
+    def __init__(self, loader: Any, recorder: Recorder, contents: Contents, selections: Selections) -> None:
+        self.loader, self.recorder, self.contents, self.selections = loader, recorder, contents, selections
         self.is_idle = False
 
     def __iter__(self) -> Iterator[Any]:
@@ -92,7 +92,9 @@ class RecordedData:
             recorder = known or IndexedLoader(self._fit, loader, name, earlier.recorder if earlier else None)
         else:
             recorder = RereadLoader(self._fit, loader, name, earlier.recorder if earlier else None)
-        return _StandIn(loader, recorder, Contents(loader, earlier.contents if earlier else None))
+        contents = Contents(loader, earlier.contents if earlier else None)
+        selections = Selections(loader, earlier.selections if earlier else None, self._fit.loop.wrapped_samplers)
+        return _StandIn(loader, recorder, contents, selections)
 
     def _replay(self, split: str, saved: Sequence[State]) -> None:
         stand_ins = self._stand_ins[split]
@@ -100,6 +102,8 @@ class RecordedData:
         for each, state in () if changes else zip(stand_ins, saved, strict=True):
             if each.contents.differ_from(state["contents"]) and not self._fit.watch.is_left_out(each.contents.name):
                 changes.append(f"the {each.contents.name} holds other samples")
+            picking = each.selections.differing_from(state.get("selections", {}))
+            changes += [f"{x} picks other samples" for x in picking if not self._fit.watch.is_left_out(x)]
         if changes and (not self._fit.loop.reloads or saved[0]["pass"]):
             raise ConfigError(
                 f"the {split} data are not those that the run was saved with: {'; '.join(changes)}. Put that back, and "
@@ -154,6 +158,7 @@ class RecordedData:
         iterators = loop.training_iterators() if position else ()
         states: list[State] = [
             {"split": split, "loader": each.settings(), "contents": each.contents.state_dict()}
+            | {"selections": each.selections.state_dict()}
             | dict(each.recorder.state_dict(iterators[at] if iterators and split == "train" else None))
             for split in _SPLITS
             for at, each in enumerate(self._stand_ins[split])

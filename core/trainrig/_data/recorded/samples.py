@@ -1,30 +1,26 @@
 """Tells whether a resumed fit has the data that it had, from a few values and without loading a sample."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from trainrig._data.held import checksum_of_glimpse
 from trainrig._data.order import length_of
 from trainrig._data.recorded.recorder import State
-from trainrig._data.splits import comparable, differing_columns, summaries
+from trainrig._data.splits import comparable, differing_columns, summaries, summary_of
+from trainrig._state.walk import own_dict
 
 
 def settings_of(loader: Any) -> State:
     if not isinstance(loader, DataLoader) or "num_workers" not in vars(loader):
         return {"the loader": type(loader).__name__}
-    subsets, dataset = [], loader.dataset
-    while isinstance(dataset, Subset):
-        subsets.append(dataset.indices)
-        dataset = dataset.dataset
     return {
         "the loader": "DataLoader",
         "batch_size": loader.batch_size and int(loader.batch_size),
         "num_workers": int(loader.num_workers),
         "persistent_workers": bool(loader.persistent_workers),
-        "the split's checksum": checksum_of_glimpse(subsets),
     }
 
 
@@ -59,6 +55,48 @@ class Contents:
         self._is_steady = bool(saved["sums"])
         differing = differing_columns(saved["sums"], self._sums)
         return bool(differing) and (any if self._has_only_samples else all)(differing)
+
+
+class Selections:
+    """The lists of numbers by which a loader's Subsets and samplers pick its samples, such as indices or weights."""
+
+    def __init__(self, loader: Any, earlier: "Selections | None", wrapped_samplers: Callable[[Any], list[Any]]) -> None:
+        """`earlier` is of the loader that this one replaces."""
+        own = own_dict(loader)
+        samplers = [own.get("batch_sampler"), own.get("sampler"), own_dict(own.get("batch_sampler")).get("sampler")]
+        self._pickers = [*samplers, *(inner for each in samplers for inner in wrapped_samplers(each))]
+        self._dataset = own.get("dataset")
+        while isinstance(self._dataset, Subset):
+            self._pickers.append(self._dataset)
+            self._dataset = self._dataset.dataset
+        self._as_built: dict[str, Any] = self._unchanged(earlier._as_built) if earlier else self._summaries()
+        """What training changes is saved with the other attributes, and need not be built the same again."""
+
+    def state_dict(self) -> State:
+        return self._unchanged(self._as_built)
+
+    def differing_from(self, saved: State) -> list[str]:
+        """The names of the attributes."""
+        self._as_built = {key: each for key, each in self._as_built.items() if key in saved}
+        differing = [key for key, each in self._as_built.items() if differing_columns([saved[key]], [each]) != [False]]
+        return list(dict.fromkeys(key.partition(" ")[2] for key in differing))
+
+    def _unchanged(self, before: State) -> dict[str, Any]:
+        return {key: each for key, each in self._summaries().items() if before.get(key) == each}
+
+    def _summaries(self) -> dict[str, tuple[int, float, float]]:
+        return {
+            f"{place} {type(picker).__name__}{name and '.'}{name}": summary_of(value)
+            for place, picker in enumerate(self._pickers)
+            for name, value in {"": picker, **own_dict(picker)}.items()
+            if value is not self._dataset and _is_list_of_numbers(value)
+        }
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    if type(value) in (np.ndarray, torch.Tensor):
+        return bool(value.ndim == 1)
+    return type(value) in (list, tuple, range) and bool(value) and isinstance(value[0], int | float | np.number)
 
 
 def numbers_in(glimpsed: list[Any]) -> torch.Tensor:

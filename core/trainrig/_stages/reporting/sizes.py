@@ -2,6 +2,7 @@
 
 from lightning.pytorch import LightningModule
 from torch.nn.parameter import is_lazy
+from torch.utils.data import SubsetRandomSampler
 
 from trainrig._base.terminal import say
 from trainrig._build.setup import StageSetup
@@ -36,6 +37,8 @@ def _size(feed: Feed) -> str:
     if isinstance(feed, StreamFeed) and feed.is_opaque:  # Its `dataset` may be anything, such as another loader.
         return "a stream" if length_of(feed.user_loader) is None else "of unknown size"
     samples = length_of(getattr(feed.user_loader, "dataset", None))
+    if isinstance(feed, IndexedFeed) and isinstance(sampler := feed.order.sampler, SubsetRandomSampler):
+        samples = len(sampler)
     if samples is not None:
         return f"{samples:,} samples"
     return "of unknown size" if isinstance(feed, IndexedFeed) else "a stream"

@@ -1,0 +1,91 @@
+"""An optimizer of the user's may keep state in attributes, which torch's `state_dict` leaves out."""
+
+import pytest
+import torch
+
+from playing import Net, crash, one_fit, play
+from ranks import on_ranks
+from resuming import assert_resumes
+from support import PLAIN, assert_identical, train, weights
+from trainrig import Engine
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class WarmedUp(torch.optim.SGD):
+    """With a count, and slow weights that it moves towards."""
+
+    def __init__(self, params, lr=0.1, warm_up=6):
+        super().__init__(params, lr=lr, momentum=0.5)
+        self.steps, self.warm_up = 0, warm_up
+        self.slow = [each.detach().clone() for each in self.param_groups[0]["params"]]
+
+    def step(self, closure=None):
+        loss = super().step(closure)
+        self.steps += 1
+        for weight, slow in zip(self.param_groups[0]["params"], self.slow, strict=True):
+            weight.data.copy_(slow.lerp_(weight.data, min(self.steps / self.warm_up, 0.9)))
+        return loss
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As sharpness-aware ones do, it leaves the moments to an inner optimizer."""
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+        self.inner = torch.optim.Adam(self.param_groups)
+        self.param_groups = self.inner.param_groups
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.inner.param_groups = self.param_groups
+
+
+@pytest.mark.parametrize("kind", [WarmedUp, Wrapper])
+def test_a_script_resumes_with_them_twice(kind):
+    class Module(Net):
+        def configure_optimizers(self):
+            optimizer = kind(self.parameters())
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    def script():
+        return one_fit(Module(), max_epochs=3)
+
+    crash(script, "cut", 3)
+    crash(script, "cut", 3)
+    assert play(script, "cut", resume=True) == play(script, "stock")
+
+
+@pytest.mark.parametrize("kind", [WarmedUp, Wrapper])
+def test_a_config_resumes_with_them(kind, tmp_path):
+    sources = [PLAIN, {"optimizer": {"name": kind}, "schedulers": ["cosine_annealing"]}]
+    assert_resumes(tmp_path, sources, [3, 6])
+
+
+def test_a_branch_keeps_what_training_has_changed_and_takes_its_own_arguments():
+    seen = []
+
+    class Told(WarmedUp):
+        def step(self, closure=None):
+            seen.append((self.steps, self.warm_up))
+            return super().step(closure)
+
+    parent = train(PLAIN, {"optimizer": {"name": Told}, "max_epochs": 1})
+    seen.clear()
+    changed = {"optimizer": {"name": Told, "args": {"warm_up": 9}}, "max_epochs": 2}
+    Engine.from_config(PLAIN, changed).train(parent=parent)
+    assert seen[0] == (5, 9)
+
+
+def trained_in_two_parts():
+    sources = [PLAIN, {"optimizer": {"name": WarmedUp}, "devices": 2}]
+    whole = weights(train(*sources, "max_epochs=2"))
+    train(*sources, "max_epochs=1", "version=parts")
+    return weights(train(*sources, "max_epochs=2", "version=parts", resume=True)), whole
+
+
+def test_each_rank_resumes_with_them():
+    assert_identical(*on_ranks(2, trained_in_two_parts)[0])
