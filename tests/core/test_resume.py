@@ -349,3 +349,14 @@ def test_a_newer_format_is_refused():
     (run.folder / "run.json").write_text(json.dumps(record(run) | {"format": 99}))
     with pytest.raises(ConfigError, match=r"format 99.*Upgrade"):
         Run.open(run.folder)
+
+
+def test_an_epochs_mean_that_names_a_process_group_is_resumed(tmp_path):
+    group = object()  # One process never uses it.
+
+    class InGroup(models.Lit):
+        def training_step(self, batch, batch_idx):
+            self.log("index", float(batch_idx), on_step=False, on_epoch=True, sync_dist=True, sync_dist_group=group)
+            return super().training_step(batch, batch_idx)
+
+    assert_resumes(tmp_path, [LIT, {"model": InGroup}], [3])

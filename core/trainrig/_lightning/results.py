@@ -15,7 +15,7 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 from typing_extensions import override
 
 from trainrig._lightning.observer import Setup
-from trainrig._lightning.sums import description_of, is_current, result_for
+from trainrig._lightning.sums import description_of, result_for
 from trainrig._lightning.trainer import ObservedTrainer
 
 _TRAINING_ENDS, _EVALUATION_ENDS = ("on_train_epoch_end",), ("on_validation_epoch_end", "on_test_epoch_end")
@@ -94,7 +94,8 @@ class LoggerConnector(_LoggerConnector):
         own = {
             key: description_of(result)
             for key, result in results.items()
-            if result.meta.on_epoch and is_current(result) and key not in self._pooled
+            if result.meta.on_epoch and not result.has_reset and key not in self._pooled
+            if result.meta.sync.group is None  # A group of the user's own is left to Lightning.
         }
         for described in own.values():
             if described["meta"]["fx"] in _EVALUATION_ENDS and described.get("cumulated_batch_size") == 1:

@@ -28,6 +28,8 @@ class _ResumedResults(_ResultCollection):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(self, fx: str, name: str, *args: Any, **kwargs: Any) -> None:
         key = f"{fx}.{name}"
+        if key in self.awaited and key in self:  # A process group cannot be saved.
+            self[key].meta.sync.group = kwargs.get("sync_dist_group")
         try:
             super().log(fx, name, *args, **kwargs)
         except MisconfigurationException:
@@ -52,7 +54,7 @@ def saved_results(results: _ResultCollection) -> dict[str, Any]:
     """The epoch's sums, and the latest step values, which Lightning repeats in each row. None only keeps a place."""
     saved: dict[str, Any] = dict.fromkeys(results.keys_in_order() if isinstance(results, _ResumedResults) else results)
     for key, result in results.items():
-        if is_current(result):
+        if not result.has_reset:
             saved[key] = description_of(result)
             if result.meta.on_step and isinstance(result._forward_cache, torch.Tensor):
                 saved[key]["latest"] = result._forward_cache.detach().cpu()
@@ -88,10 +90,6 @@ def merged_results(ranks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             for name in whole.keys() & {"value", "cumulated_batch_size"}:
                 whole[name] = join(torch.stack([part[name] for part in parts]))
     return merged
-
-
-def is_current(result: _ResultMetric) -> bool:
-    return not result.has_reset and result.meta.sync.group is None
 
 
 def description_of(result: _ResultMetric) -> dict[str, Any]:
