@@ -225,7 +225,8 @@ def test_the_command_stops_a_run_with_status_0_and_imports_no_torch(engine, conf
             assert Path(json.loads(engine("control", "runs/t", "save", "--json").out)["file"]).is_file()
             code = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules))\n"
             code += "from trainrig._cli.main import main; main()"
-            said = subprocess.check_output([sys.executable, "-I", "-c", code, "control", "runs/t", "stop"], text=True)
+            command = [sys.executable, "-I", "-c", code, "control", "runs/t", "stop"]
+            said = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
             assert (Run.open("runs/t").status, said.split()[-1]) == ("interrupted", "False")
             assert f"Stopped at step {record(Run.open('runs/t'))['saved_step']}." in said
             assert "Where the time of stage" in process.communicate()[0]
