@@ -1,6 +1,7 @@
 """The measurements that need a process of their own: python jobs.py NAME [ARGUMENT]. Each writes result.json."""
 
 import json
+import os
 import re
 import socket
 import sys
@@ -56,7 +57,7 @@ def rank_by_hand(rank, port):
     if rank == 0:
         write(seconds=time.perf_counter() - start, steps=60 * len(loader))
     torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    os._exit(0)  # gloo's teardown now and then hangs.
 
 
 def lightning_ddp():

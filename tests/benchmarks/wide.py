@@ -74,7 +74,9 @@ def in_fork(work, *arguments):
     seconds = forks.RawValue("d")
     (process := forks.Process(target=measure)).start()
     process.join()
-    return seconds.value if process.exitcode == 0 else float("nan")
+    if process.exitcode:
+        raise ChildProcessError(f"the work has ended with status {process.exitcode}")
+    return seconds.value
 
 
 def python(*words):
@@ -102,6 +104,9 @@ def by_hand(line):
 def warm(line):
     def work(x):
         sys.argv = ["engine", *filled(line.split(), x)]
+        # They may have been opened on a file, and now lead to a terminal, which cannot seek.
+        sys.stdout = sys.__stdout__ = os.fdopen(1, "w", closefd=False)
+        sys.stderr = os.fdopen(2, "w", buffering=1, closefd=False)
         try:
             main()
         except SystemExit as end:
@@ -347,7 +352,7 @@ def prepare(x, needs_run, scratch):
 
 
 def compared(entry, x, rounds, scratch):
-    """Three cells. The ratio is the median of those within each round, and a failure shows as nan."""
+    """Three cells. The ratio is the median of those within each round."""
     prepare(x, entry.needs_run, scratch)
     contenders = {"ours": partial(in_fork, entry.ours, x), "theirs": partial(in_fork, entry.theirs, x)}
     ours, theirs = alternate(contenders, rounds, False).values()

@@ -103,7 +103,8 @@ def _is_derived(found: _Found) -> bool:
     """Lightning's or our own patch, or the weight that pruning or `weight_norm` computes for each forward pass."""
     is_patch = type(found.value) is FunctionType and found.value.__module__.startswith(walk.FRAMEWORKS)
     is_patch |= type(found.value) is MethodType and found.key in ("log", "log_dict")
-    if is_patch or found.key.startswith("__composable_api"):
+    is_unused = found.key == "_hparams" and not found.value  # Lightning makes it when it is first asked for.
+    if is_patch or is_unused or found.key.startswith("__composable_api"):
         return True
     hooks = map(walk.own_dict, walk.own_dict(found.node.value).get("_forward_pre_hooks", {}).values())
     return any(found.key in (each.get("_tensor_name"), each.get("name")) for each in hooks)
