@@ -16,7 +16,9 @@ url="git+file://$PWD/clone"
 wanted=("trainrig[examples,testing] @ $url")
 for plugin in clone/plugins/*; do wanted+=("$url#subdirectory=${plugin#clone/}"); done
 while read -r library; do wanted+=("$library"); done < <(grep -v '^-' clone/requirements-dev.txt)
-tools/bin/uv pip install --quiet --python env "${wanted[@]}"
+tools/bin/uv pip install --quiet --compile-bytecode --python env "${wanted[@]}"
+tools/bin/uv pip install --quiet --compile-bytecode --python env onnx onnxruntime onnxscript 2>/dev/null ||
+    echo "The ONNX tests are skipped: its packages cannot be installed for this Python."
 export PATH=$PWD/env/bin:$PATH
 python -V
 tools/bin/uv pip freeze --quiet --python env | grep -E '^(torch|lightning|numpy)=='

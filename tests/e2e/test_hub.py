@@ -86,6 +86,8 @@ torch.save(AutoModelForCausalLM.from_pretrained("merged")(torch.tensor({TOKENS.t
 
 @pytest.mark.parametrize("name", ["m.pt2", "m.onnx", "m.safetensors"])
 def test_the_other_formats_pass_their_check(run, engine, name):
+    if name == "m.onnx":
+        pytest.importorskip("onnxruntime")
     result = engine("export", run.folder, "--output", name, "--merge")
     assert result.status == 0, result.err
 

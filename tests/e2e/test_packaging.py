@@ -1,6 +1,7 @@
 """A new environment outside the checkout. It borrows the third-party packages of this one, and needs no index."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -33,7 +34,10 @@ class Environment:
 
     def run(self, program, *arguments, status=0):
         command = [self.folder / "env" / "bin" / program, *arguments]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
+        # pip downloads nothing here, and a machine's own constraints may not admit the packages that are borrowed.
+        variables = {name: each for name, each in os.environ.items() if not name.startswith("PIP_")}
+        variables["PIP_CONFIG_FILE"] = os.devnull
+        done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True, check=False)
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
 
