@@ -124,6 +124,22 @@ def test_a_script_whose_hook_moves_a_samplers_indices_resumes(reloads, step):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_a_script_whose_reloaded_sampler_picks_by_the_epoch_resumes_with_its_loaders_generator():
+    def script():
+        generator = torch.Generator().manual_seed(0)
+
+        class Curriculum(Net):
+            def train_dataloader(self):
+                picked = [self.current_epoch + each for each in range(4)]
+                return DataLoader(TensorDataset(self.rows), 2, sampler=picked, generator=generator)
+
+        return one_fit(Curriculum(), max_epochs=3, reload_dataloaders_every_n_epochs=1), generator.get_state().tolist()
+
+    crash(script, "cut", 3)
+    assert play(script, "cut", resume=True) == play(script, "stock")
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_a_sampler_keeps_to_the_samples_that_a_scripts_sampler_picks():
     class Split(Records):
         def train_dataloader(self):

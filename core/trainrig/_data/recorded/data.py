@@ -99,14 +99,16 @@ class RecordedData:
     def _replay(self, split: str, saved: Sequence[State]) -> None:
         stand_ins = self._stand_ins[split]
         changes = changed_settings([each["loader"] for each in saved], [each.settings() for each in stand_ins])
+        picking: list[str] = []
         for each, state in () if changes else zip(stand_ins, saved, strict=True):
             if each.contents.differ_from(state["contents"]) and not self._fit.watch.is_left_out(each.contents.name):
                 changes.append(f"the {each.contents.name} holds other samples")
-            picking = each.selections.differing_from(state.get("selections", {}))
-            changes += [f"{x} picks other samples" for x in picking if not self._fit.watch.is_left_out(x)]
-        if changes and (not self._fit.loop.reloads or saved[0]["pass"]):
+            picking += each.selections.differing_from(state.get("selections", {}))
+        # A reloaded sampler may rightly pick other samples, and share its generator with the one before.
+        reasons = changes + [f"{x} picks other samples" for x in picking if not self._fit.watch.is_left_out(x)]
+        if reasons and (not self._fit.loop.reloads or saved[0]["pass"]):
             raise ConfigError(
-                f"the {split} data are not those that the run was saved with: {'; '.join(changes)}. Put that back, and "
+                f"the {split} data are not those that the run was saved with: {'; '.join(reasons)}. Put that back, and "
                 "seed whatever makes or splits the data. Or start a new run."
             )
         iterators = [] if changes else [x.recorder.replay(state) for x, state in zip(stand_ins, saved, strict=True)]
