@@ -1,6 +1,7 @@
 import gc
 import importlib.metadata
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -20,6 +21,8 @@ os.environ.update(
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_RUN_ID", "WANDB_RUN_ID"):
     os.environ.pop(name, None)  # A developer's own server must get nothing.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs that the tests start would ignore it too.
+if multiprocessing.get_all_start_methods()[0] == "forkserver":  # From Python 3.14. Each worker would import torch anew.
+    multiprocessing.set_forkserver_preload(["__main__", "lightning.pytorch"])
 pytest.register_assert_rewrite("resuming")
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")

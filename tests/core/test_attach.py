@@ -335,7 +335,7 @@ def test_it_resumes_after_sigkill_and_the_commands_know_its_folder(tmp_path, eng
         (Script(lambda data, split: DataLoader(data, batch_size=2)), "does not draw the indices"),
         (
             Script(lambda data, split: DataLoader(random_split(data, [8, 0])[0], 2)),
-            "Subset.indices picks other samples",
+            "Subsets was 0, and is 1",
         ),
         (Script(arguments={"accumulate_grad_batches": 2}), "accumulate_grad_batches was 1, and is 2"),
     ],

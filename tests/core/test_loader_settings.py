@@ -11,6 +11,7 @@ from torch.utils.data import (
     DataLoader,
     IterableDataset,
     Sampler,
+    Subset,
     SubsetRandomSampler,
     TensorDataset,
     WeightedRandomSampler,
@@ -80,7 +81,7 @@ def test_another_order_takes_the_samples_that_any_sampler_can_give(sampler, expe
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [SubsetRandomSampler, list, np.array, "own"])
+@pytest.mark.parametrize("kind", [SubsetRandomSampler, list, np.array, "own", Subset])
 def test_a_script_whose_sampler_picks_another_split_is_not_resumed_between_epochs(kind):
     class Listed(Sampler):
         def __init__(self, ids):
@@ -92,6 +93,8 @@ def test_a_script_whose_sampler_picks_another_split_is_not_resumed_between_epoch
     def script(picked):
         class Split(Net):
             def train_dataloader(self):
+                if kind is Subset:
+                    return DataLoader(Subset(TensorDataset(self.rows), picked), 2)
                 return DataLoader(TensorDataset(self.rows), 2, sampler=(Listed if kind == "own" else kind)(picked))
 
         return lambda: one_fit(Split())

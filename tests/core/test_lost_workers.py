@@ -108,7 +108,8 @@ def test_a_killed_worker_costs_no_step_and_the_resume_is_exact(sources, plan, le
 
 
 def test_all_ranks_save_when_one_loses_a_worker():
-    for message, left in on_ranks(2, fail_and_resume, job(), {"train": 71, "once": True, "rank": "1"})[:1]:
+    sources = [*job(), "max_epochs=2"]  # Quick batches share a sync, and a run that has ended by then does not fail.
+    for message, left in on_ranks(2, fail_and_resume, sources, {"train": 71, "once": True, "rank": "1"})[:1]:
         assert message.startswith("rank 1: a loader worker was killed by SIGKILL")
         assert left["saved_step"] == left["step"] >= 4
 

@@ -21,7 +21,12 @@ def settings_of(loader: Any) -> State:
         "batch_size": loader.batch_size and int(loader.batch_size),
         "num_workers": int(loader.num_workers),
         "persistent_workers": bool(loader.persistent_workers),
+        "the number of Subsets": len(_subsets_of(loader.dataset)),
     }
+
+
+def _subsets_of(dataset: Any) -> list[Subset[Any]]:
+    return [dataset, *_subsets_of(dataset.dataset)] if isinstance(dataset, Subset) else []
 
 
 def changed_settings(before: Sequence[State], now: Sequence[State]) -> list[str]:
@@ -65,10 +70,9 @@ class Selections:
         own = own_dict(loader)
         samplers = [own.get("batch_sampler"), own.get("sampler"), own_dict(own.get("batch_sampler")).get("sampler")]
         self._pickers = [*samplers, *(inner for each in samplers for inner in wrapped_samplers(each))]
-        self._dataset = own.get("dataset")
-        while isinstance(self._dataset, Subset):
-            self._pickers.append(self._dataset)
-            self._dataset = self._dataset.dataset
+        subsets = _subsets_of(own.get("dataset"))
+        self._pickers += subsets
+        self._dataset = subsets[-1].dataset if subsets else own.get("dataset")
         self._as_built: dict[str, Any] = self._unchanged(earlier._as_built) if earlier else self._summaries()
         """What training changes is saved with the other attributes, and need not be built the same again."""
 
