@@ -26,6 +26,15 @@ from trainrig._processes import loader_workers
 FUSE = Path("fuse")
 
 
+@pytest.fixture
+def forked_workers():
+    """A fork server that an earlier test has started has that test's variables, and needs no new descriptors."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
 def die_at(kind, index):
     """In a worker, as the fuse says. One that dies `once` removes the fuse."""
     plan = json.loads(FUSE.read_text()) if get_worker_info() and FUSE.exists() else {}
@@ -107,7 +116,7 @@ def test_a_killed_worker_costs_no_step_and_the_resume_is_exact(sources, plan, le
     assert left["status"] == "failed"
 
 
-def test_all_ranks_save_when_one_loses_a_worker():
+def test_all_ranks_save_when_one_loses_a_worker(forked_workers):
     sources = [*job(), "max_epochs=2"]  # Quick batches share a sync, and a run that has ended by then does not fail.
     for message, left in on_ranks(2, fail_and_resume, sources, {"train": 71, "once": True, "rank": "1"})[:1]:
         assert message.startswith("rank 1: a loader worker was killed by SIGKILL")
@@ -137,6 +146,8 @@ class Unsendable(Dataset):
         return self
 
     def __reduce__(self):
+        if not get_worker_info():  # On its way to a worker that is no fork.
+            return Unsendable, (self.number,)
         raise OSError(self.number, os.strerror(self.number))
 
 
@@ -165,7 +176,7 @@ def spare_descriptors(count):
 
 
 @pytest.mark.parametrize("spare", [1, 6, 10, 14, 18])
-def test_too_few_descriptors_are_named_wherever_they_run_out(spare, capfd):
+def test_too_few_descriptors_are_named_wherever_they_run_out(spare, capfd, forked_workers):
     engine = Engine.from_config(*job())
     engine.check(batches=False)
     with pytest.raises((RunFailed, ConfigError)) as failure, spare_descriptors(spare):
@@ -188,7 +199,7 @@ class Stuck(Rows):
         if index == 20:
             for _ in range(2):
                 time.sleep(0.1)
-                os.kill(os.getppid(), signal.SIGINT)
+                os.kill(multiprocessing.parent_process().pid, signal.SIGINT)
             time.sleep(60)
         return super().__getitem__(index)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from functools import partial
 from typing import Any
 
 
@@ -15,3 +16,8 @@ def signature(target: Any) -> inspect.Signature:
 
             return inspect.signature(target, annotation_format=Format.STRING)
         raise
+
+
+def is_routine(value: object) -> bool:
+    """A function or a method. From Python 3.14 on, `inspect` takes a partial for one too, which has no name."""
+    return inspect.isroutine(value) and not isinstance(value, partial)

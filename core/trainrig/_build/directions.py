@@ -1,7 +1,6 @@
 """Asks the object behind a logged name whether higher is better."""
 
 import importlib
-import inspect
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import Metric, MetricCollection
 
+from trainrig._base.signatures import is_routine
 from trainrig._build.plain import PlainModule
 from trainrig._lightning.results import higher_is_better
 
@@ -69,7 +69,7 @@ def _direction_of(metric: object) -> bool | None:
 def _definition(metric: Any) -> Any:
     while isinstance(metric, partial):
         metric = metric.func
-    return metric if inspect.isroutine(metric) else type(metric)
+    return metric if is_routine(metric) else type(metric)
 
 
 def _class_of(function: str, domain: str) -> object:

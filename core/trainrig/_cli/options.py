@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from trainrig._base.errors import ConfigError
-from trainrig._base.signatures import signature
+from trainrig._base.signatures import is_routine, signature
 from trainrig._config.plan.slots import FUNCTION_KINDS
 from trainrig._registry.imports import load
 from trainrig._registry.kinds import KINDS
@@ -35,7 +35,7 @@ def parameters_of(target: Any, kind: str | None) -> list[Option]:
     except ValueError:
         raise ConfigError(f"{target.__name__} is built in, and does not tell its arguments. See its manual.") from None
     required = [each for each in parameters if each.default is each.empty]
-    if kind in FUNCTION_KINDS and inspect.isroutine(target) and len(required) >= 2:
+    if kind in FUNCTION_KINDS and is_routine(target) and len(required) >= 2:
         parameters = parameters[2:]  # The output and the target.
     supplied = KINDS[kind].supplied if kind in KINDS else ()
     return [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainrig._base.errors import ConfigError
 from trainrig._base.secrets import hide_secrets
+from trainrig._base.signatures import is_routine
 
 if TYPE_CHECKING:
     from trainrig._folder.record import RunRecord
@@ -71,7 +71,7 @@ class Live:
 
     @property
     def label(self) -> str:
-        named = self.value if isinstance(self.value, type) or inspect.isroutine(self.value) else type(self.value)
+        named = self.value if isinstance(self.value, type) or is_routine(self.value) else type(self.value)
         return str(named.__name__)
 
 

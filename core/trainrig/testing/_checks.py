@@ -1,6 +1,5 @@
 """Each check raises AssertionError with what is wrong. `config` is merged over the tiny run's."""
 
-import inspect
 import logging
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from trainrig._base.errors import ConfigError, RunFailed
+from trainrig._base.signatures import is_routine
 from trainrig._build.feeding import StageData
 from trainrig._build.hardware import one_cpu
 from trainrig._build.objects import RunObjects
@@ -88,7 +88,7 @@ def check_options(kind: str, name: str, config: Config = None) -> None:
         unused = [each for each in options if each not in signature.named and not signature.takes_any]
         _require(not unused, f"{component.target} takes no argument for the options {unused}.")
         unmet = [each for each in signature.required() if each not in options and each not in KINDS[kind].supplied]
-        if kind in FUNCTION_KINDS and inspect.isroutine(target) and len(unmet) >= 2:
+        if kind in FUNCTION_KINDS and is_routine(target) and len(unmet) >= 2:
             unmet = unmet[2:]  # It is the function itself, and gets the output and the target.
         _require(
             not unmet,

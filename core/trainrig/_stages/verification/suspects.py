@@ -12,6 +12,7 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.loggers import Logger
 from torch.utils.data import DataLoader, Dataset
 
+from trainrig._base.signatures import is_routine
 from trainrig._lightning.trainer import ObservedTrainer
 from trainrig._state.digest import attributes, digest
 from trainrig._state.generators import GENERATORS
@@ -84,7 +85,7 @@ def _bounded(value: Any, depth: int) -> Any:
         return value
     if isinstance(value, Enum):
         return value.name
-    if not depth or isinstance(value, (type, *_SEEN_ELSEWHERE)) or inspect.isroutine(value) or inspect.ismodule(value):
+    if not depth or isinstance(value, (type, *_SEEN_ELSEWHERE)) or is_routine(value) or inspect.ismodule(value):
         return type(value).__name__
     if isinstance(value, torch.nn.Module):
         return [_bounded(each, 1) for each in (*value.parameters(), *value.buffers())]
