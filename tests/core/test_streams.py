@@ -316,6 +316,10 @@ class OwnGenerator(IterableDataset):
         return (self.rng.integers(1000) for _ in range(4))
 
 
+def by_workers_seed():
+    return [get_worker_info().seed % 1000] * 4
+
+
 def by_step():
     rng = random.Random(f"{Reader.latest.current_epoch} {Reader.latest.global_step}")
     while True:
@@ -339,7 +343,7 @@ HARD_TO_FIND = {
     "counts them in a persistent worker": lambda: DataLoader(CountsPasses(), num_workers=1, persistent_workers=True),
     "has a generator": lambda: DataLoader(OwnGenerator()),
     "is seeded by the step": lambda: DataLoader(Sized(by_step), 4),
-    "is seeded by its worker": lambda: DataLoader(Of(lambda: [get_worker_info().seed % 1000] * 4), num_workers=1),
+    "is seeded by its worker": lambda: DataLoader(Of(by_workers_seed), num_workers=1),
     "draws in a batched map": lambda: DataLoader(shuffled_in_map(), 3),
     "keeps its start in a persistent worker": lambda: DataLoader(
         KeepsItsStart(), 3, num_workers=1, persistent_workers=True

@@ -7,9 +7,12 @@ Each tag that `Encoder` writes has its case in `Decoder`, and is part of the che
 `present`, the value that the resuming process has in the same place, which it may fill so that references to it hold.
 """
 
+import ast
 import gc
 import io
+import itertools
 import pickle
+import sys
 import time
 import weakref
 from collections import defaultdict, deque
@@ -48,6 +51,12 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, part: Any) -> int | None:
         return self._set_apart(part)
+
+    def reducer_override(self, value: Any) -> Any:
+        """From Python 3.14 on, a counter does not pickle. Its text still has its place and its step."""
+        if type(value) is not itertools.count or sys.version_info < (3, 14):
+            return NotImplemented
+        return itertools.count, ast.literal_eval(repr(value).removeprefix("count")[:-1] + ",)")
 
 
 class _Unpickler(pickle.Unpickler):
