@@ -100,8 +100,9 @@ class LoggerConnector(_LoggerConnector):
         for described in own.values():
             if described["meta"]["fx"] in _EVALUATION_ENDS and described.get("cumulated_batch_size") == 1:
                 described["samples"] = _samples_evaluated(trainer)
-        hooks, holders = _TRAINING_ENDS if results.training else _EVALUATION_ENDS, trainer.callbacks
-        may_log = any(is_overridden(hook, each) for each in (trainer.lightning_module, *holders) for hook in hooks)
+        hooks = _TRAINING_ENDS if results.training else _EVALUATION_ENDS
+        holders = trainer.lightning_module, *trainer.callbacks
+        may_log = any(is_overridden(hook, each) for each in holders for hook in hooks)
         ranks, latest_of_ranks, may_log_on_ranks = zip(
             *trainer.stage_setup.world.gather((own, latest, may_log)), strict=True
         )

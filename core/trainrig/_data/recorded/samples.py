@@ -21,12 +21,17 @@ def settings_of(loader: Any) -> State:
         "batch_size": loader.batch_size and int(loader.batch_size),
         "num_workers": int(loader.num_workers),
         "persistent_workers": bool(loader.persistent_workers),
-        "the number of Subsets": len(_subsets_of(loader.dataset)),
+        "the number of Subsets": len(_without_subsets(loader.dataset)[0]),
     }
 
 
-def _subsets_of(dataset: Any) -> list[Subset[Any]]:
-    return [dataset, *_subsets_of(dataset.dataset)] if isinstance(dataset, Subset) else []
+def _without_subsets(dataset: Any) -> tuple[list[Subset[Any]], Any]:
+    """The Subsets of any subclass, from the outermost in, and the data set behind them."""
+    subsets = []
+    while isinstance(dataset, Subset):
+        subsets.append(dataset)
+        dataset = dataset.dataset
+    return subsets, dataset
 
 
 def changed_settings(before: Sequence[State], now: Sequence[State]) -> list[str]:
@@ -46,9 +51,7 @@ class Contents:
         self.name = type(dataset).__name__
         self.length = length_of(dataset) if is_indexed else None
         self._sums = summaries(dataset) if is_indexed else []
-        while isinstance(dataset, Subset):
-            dataset = dataset.dataset
-        self._has_only_samples = type(dataset) is TensorDataset
+        self._has_only_samples = type(_without_subsets(dataset)[1]) is TensorDataset
         self._is_steady: bool = earlier is None or (earlier._is_steady and earlier._sums == self._sums)
         """Data that training changes between requests need not be built the same again."""
 
@@ -70,9 +73,8 @@ class Selections:
         own = own_dict(loader)
         samplers = [own.get("batch_sampler"), own.get("sampler"), own_dict(own.get("batch_sampler")).get("sampler")]
         self._pickers = [*samplers, *(inner for each in samplers for inner in wrapped_samplers(each))]
-        subsets = _subsets_of(own.get("dataset"))
+        subsets, self._dataset = _without_subsets(own.get("dataset"))
         self._pickers += subsets
-        self._dataset = subsets[-1].dataset if subsets else own.get("dataset")
         self._as_built: dict[str, Any] = self._unchanged(earlier._as_built) if earlier else self._summaries()
         """What training changes is saved with the other attributes, and need not be built the same again."""
 
