@@ -5,11 +5,12 @@ import random
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
     IterableDataset,
+    RandomSampler,
     Sampler,
     Subset,
     SubsetRandomSampler,
@@ -17,7 +18,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from playing import Net, crash, one_fit, play
+from playing import Net, crash, one_fit, play, trainer, weights
 from support import train
 from trainrig import ConfigError
 
@@ -67,14 +68,44 @@ class Own(Sampler):
         return iter(self.draw())
 
 
+class Draws(Sampler):
+    """From all its lists, anew in each pass."""
+
+    def __init__(self, count, **lists):
+        self.count, self.labels = count, [each % 2 for each in range(len(ROWS))]
+        vars(self).update(lists)
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        return iter(random.choices(PICKED, k=self.count))
+
+
+class Batches(Draws):
+    def __iter__(self):
+        return (random.sample(PICKED, 2) for _ in range(self.count))
+
+
+@pytest.mark.parametrize(
+    "batches", [Batches(2, ids=PICKED), [PICKED[:4], PICKED[4:]]], ids=["drawn anew", "a list of lists"]
+)
+def test_a_configs_sampler_keeps_to_the_samples_of_a_batch_sampler(batches):
+    assert sorted(trained_on({"train": DataLoader(ROWS, batch_sampler=batches)}, sampler="random")) == sorted(PICKED)
+
+
 @pytest.mark.parametrize(
     ("sampler", "expected"),
     [
         (Own(lambda: random.sample(PICKED, len(PICKED))), sorted(PICKED)),
         (WeightedRandomSampler([float(each in PICKED) for each in range(len(ROWS))], 9), sorted(PICKED)),
         (Own(lambda: random.sample(range(len(ROWS)), len(PICKED))), list(range(len(ROWS)))),
+        (Draws(3, ids=torch.tensor(PICKED), every=list(range(len(ROWS)))), sorted(PICKED)),
+        (Draws(50, by_class={"a": np.array(PICKED[:5]), "b": PICKED[5:]}), sorted(PICKED)),
+        (Draws(6, few=PICKED[:2], many=PICKED[2:]), sorted(PICKED)),
+        (RandomSampler(range(12)), list(range(12))),
     ],
-    ids=["the same part each time", "weights of 0", "another part each time"],
+    ids=["the same part", "weights of 0", "another part", "from a list", "by class", "from two lists", "the first"],
 )
 def test_another_order_takes_the_samples_that_any_sampler_can_give(sampler, expected):
     assert trained_on({"train": DataLoader(ROWS, 4, sampler=sampler), "shuffle": False}) == expected
@@ -103,6 +134,32 @@ def test_a_script_whose_sampler_picks_another_split_is_not_resumed_between_epoch
     crash(script([0, 2, 5, 7]), "cut", 4, **between_epochs)
     with pytest.raises(ConfigError, match=r"picks other samples.*seed whatever"):
         play(script([1, 2, 8, 11]), "cut", resume=True, **between_epochs)
+    assert play(script([0, 2, 5, 7]), "cut", resume=True, **between_epochs) == play(script([0, 2, 5, 7]), "stock")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_a_script_that_reloads_its_loaders_is_not_resumed_with_another_split(is_bare):
+    def script(picked):
+        class Data(LightningDataModule):
+            def setup(self, stage):
+                self.rows, self.shown = TensorDataset(Net().rows), random.Random().sample(range(12), 6)
+                self.part = picked if is_bare else Subset(self.rows, picked)
+
+            def train_dataloader(self):
+                return DataLoader(Subset(self.rows, self.part) if is_bare else self.part, 2)
+
+        def fit():
+            trainer(max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(model := Net(), Data())
+            return weights(model)
+
+        return fit
+
+    between_epochs = {"checkpoint": {"every_epochs": 1}}
+    for _ in range(2):
+        crash(script([0, 2, 5, 7]), "cut", 3, **between_epochs)
+        with pytest.raises(ConfigError, match=r"with: Data\.part picks other samples\. .*seed whatever"):
+            play(script([1, 2, 8, 11]), "cut", resume=True, **between_epochs)
     assert play(script([0, 2, 5, 7]), "cut", resume=True, **between_epochs) == play(script([0, 2, 5, 7]), "stock")
 
 

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,13 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from trainrig._base.terminal import notice
 from trainrig._build.construct import build, is_supplied
+from trainrig._build.picks import picked_by_sampler
 from trainrig._config.plan.plan import StagePlan
 from trainrig._data.indexed import is_plain_batch_sampler
 from trainrig._data.labels import categories_of, labels_of
 from trainrig._data.order import length_of, yields_batches
 from trainrig._registry.contracts import RunInfo
-from trainrig._state.randomness import derive, seeded
+from trainrig._state.randomness import derive
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -103,7 +103,7 @@ class LoaderSettings:
         if isinstance(loader, OwnLoader) and self._can_pin:
             changes["pin_memory"] = True
         has_new_order = training and (self._stage.sampler or keys.shuffle is not None)
-        if has_new_order and (picked := _picked_by_sampler(loader)) is not None:
+        if has_new_order and (picked := picked_by_sampler(loader)) is not None:
             changes["dataset"] = data.Subset(loader.dataset, picked)  # The other samples may be held out.
         batching, batch_size = self._batching(loader, changes.get("dataset", loader.dataset), split)
         changes |= batching
@@ -197,32 +197,3 @@ class LoaderSettings:
             notice(f"{name} sets the size of the training batches, so data.batch_size is for evaluation only.")
         elif self._keys.eval_batch_size:
             notice(f"{name} sets the size of the {split} batches, so data.eval_batch_size does not apply to them.")
-
-
-def _picked_by_sampler(loader: data.DataLoader[Any]) -> list[Any] | None:
-    """The indices, if the loader's sampler keeps to a fixed selection of them, as for a split."""
-    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    if isinstance(sampler, data.WeightedRandomSampler):
-        return None if sampler.weights.all() else sampler.weights.nonzero().flatten().tolist()
-    picked = sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler
-    if hasattr(picked, "tolist"):
-        return list(picked.tolist())
-    if isinstance(picked, list | tuple | range):
-        return list(picked)
-    is_own = not type(sampler).__module__.startswith("torch.") and not hasattr(sampler, "rank")
-    if not is_own or not 0 < (length_of(sampler) or 0) < (length_of(loader.dataset) or 0):
-        return None
-    first, second = (_samples_of_pass(sampler, epoch) for epoch in (0, 1))
-    if first is None or first != second:  # It draws another part of the data for each epoch.
-        return None
-    notice(f"The new order keeps to the {len(first)} samples that {type(sampler).__name__} gives in each epoch.")
-    return first
-
-
-def _samples_of_pass(sampler: Any, epoch: int) -> list[int] | None:
-    """Sorted. None unless it gives single indices."""
-    if hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(epoch)
-    with seeded(epoch):
-        items = [each.tolist() if hasattr(each, "tolist") else each for each in islice(sampler, len(sampler))]
-    return sorted(set(items)) if all(type(each) is int for each in items) else None

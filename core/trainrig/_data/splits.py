@@ -249,6 +249,12 @@ def summaries(dataset: Any) -> list[tuple[int, float, float]]:
     return [_summary(length, values) for length, values in glimpsed if len(set(values)) > 1]
 
 
+def is_list_of_numbers(value: Any) -> bool:
+    if type(value) in (np.ndarray, torch.Tensor):
+        return bool(value.ndim == 1)
+    return type(value) in (list, tuple, range) and bool(value) and isinstance(value[0], int | float | np.number)
+
+
 def summary_of(column: Any) -> tuple[int, float, float]:
     return _summary(len(column), comparable(glimpse([column[0], column[-1]] if type(column) is range else column)))
 

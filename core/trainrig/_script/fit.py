@@ -175,6 +175,7 @@ class ScriptFit(Client):
     def _set_up_strategy(self, stock: Callable[..., None], trainer: Trainer) -> None:
         if self._fit.loops.is_nested:
             return stock(trainer)
+        self._data.note_splits_of(trainer.lightning_module, vars(trainer).get("datamodule"))
         with self._ddp.wrapping(self._with_wrapper):
             stock(trainer)
         if obstacle := self._ddp.obstacle():

@@ -10,7 +10,7 @@ from trainrig._base.errors import ConfigError
 from trainrig._data.recorded.indexed import IndexedLoader, is_indexed
 from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, FitContext, Loop, Recorder, State
 from trainrig._data.recorded.reread import RereadLoader
-from trainrig._data.recorded.samples import Contents, Selections, changed_settings, settings_of
+from trainrig._data.recorded.samples import Contents, HeldSelections, Selections, changed_settings, settings_of
 from trainrig._state.encoding import Decoder, Encoder
 from trainrig._state.randomness import seeded
 from trainrig._state.references import Missing
@@ -24,6 +24,13 @@ def why_not_recordable(loader: object) -> str | None:
     if isinstance(loader, DataLoader) and vars(loader).get("num_workers") and not vars(loader).get("in_order", True):
         return "has in_order=False"
     return None
+
+
+def _other_data(what: str, reasons: Sequence[str]) -> ConfigError:
+    return ConfigError(
+        f"the {what} are not those that the run was saved with: {'; '.join(reasons)}. Put that back, and seed whatever "
+        "makes or splits the data. Or start a new run."
+    )
 
 
 class _StandIn:
@@ -62,6 +69,17 @@ class RecordedData:
         self._is_resuming = bool(saved)
         self._replayed: list[object] = []
         """Each training loader's iterator, until the loop has taken it."""
+        self._held = HeldSelections(())
+
+    def note_splits_of(self, *holders: object) -> None:
+        """After the setup and load hooks, and before any loader is requested."""
+        self._held = HeldSelections(holders if self._fit.loop.reloads else ())
+        saved = {key: x for split in _SPLITS for each in self._saved[split] for key, x in each.get("held", {}).items()}
+        if self._is_resuming and (reasons := self._as_reasons(self._held.differing_from(saved))):
+            raise _other_data("data", reasons)
+
+    def _as_reasons(self, pickers: Sequence[str]) -> list[str]:
+        return [f"{each} picks other samples" for each in pickers if not self._fit.watch.is_left_out(each)]
 
     def awaits(self, split: str) -> bool:
         """Whether the saved fit had loaders that this one has yet to request."""
@@ -105,12 +123,9 @@ class RecordedData:
                 changes.append(f"the {each.contents.name} holds other samples")
             picking += each.selections.differing_from(state.get("selections", {}))
         # A reloaded sampler may rightly pick other samples, and share its generator with the one before.
-        reasons = changes + [f"{x} picks other samples" for x in picking if not self._fit.watch.is_left_out(x)]
+        reasons = changes + self._as_reasons(picking)
         if reasons and (not self._fit.loop.reloads or saved[0]["pass"]):
-            raise ConfigError(
-                f"the {split} data are not those that the run was saved with: {'; '.join(reasons)}. Put that back, and "
-                "seed whatever makes or splits the data. Or start a new run."
-            )
+            raise _other_data(f"{split} data", reasons)
         iterators = [] if changes else [x.recorder.replay(state) for x, state in zip(stand_ins, saved, strict=True)]
         if split == "train":
             self._replayed = iterators
@@ -160,7 +175,7 @@ class RecordedData:
         iterators = loop.training_iterators() if position else ()
         states: list[State] = [
             {"split": split, "loader": each.settings(), "contents": each.contents.state_dict()}
-            | {"selections": each.selections.state_dict()}
+            | {"selections": (picks := each.selections.state_dict()), "held": self._held.state_dict(picks)}
             | dict(each.recorder.state_dict(iterators[at] if iterators and split == "train" else None))
             for split in _SPLITS
             for at, each in enumerate(self._stand_ins[split])

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from trainrig._data.order import length_of
 from trainrig._data.recorded.recorder import State
-from trainrig._data.splits import comparable, differing_columns, summaries, summary_of
+from trainrig._data.splits import comparable, differing_columns, is_list_of_numbers, summaries, summary_of
 from trainrig._state.walk import own_dict
 
 
@@ -84,8 +83,7 @@ class Selections:
     def differing_from(self, saved: State) -> list[str]:
         """The names of the attributes."""
         self._as_built = {key: each for key, each in self._as_built.items() if key in saved}
-        differing = [key for key, each in self._as_built.items() if differing_columns([saved[key]], [each]) != [False]]
-        return list(dict.fromkeys(key.partition(" ")[2] for key in differing))
+        return list(dict.fromkeys(key.partition(" ")[2] for key in _differing(saved, self._as_built)))
 
     def _unchanged(self, before: State) -> dict[str, Any]:
         return {key: each for key, each in self._summaries().items() if before.get(key) == each}
@@ -95,14 +93,37 @@ class Selections:
             f"{place} {type(picker).__name__}{name and '.'}{name}": summary_of(value)
             for place, picker in enumerate(self._pickers)
             for name, value in {"": picker, **own_dict(picker)}.items()
-            if value is not self._dataset and _is_list_of_numbers(value)
+            if value is not self._dataset and is_list_of_numbers(value)
         }
 
 
-def _is_list_of_numbers(value: Any) -> bool:
-    if type(value) in (np.ndarray, torch.Tensor):
-        return bool(value.ndim == 1)
-    return type(value) in (list, tuple, range) and bool(value) and isinstance(value[0], int | float | np.number)
+class HeldSelections:
+    """Those that the model or the DataModule holds before any loader is requested, as a split that `setup` makes.
+
+    A reloaded loader may rightly pick other samples in each epoch, but these must be built the same on a resume.
+    """
+
+    def __init__(self, holders: Sequence[object]) -> None:
+        self._holders = holders
+        self._as_built = self._summaries()
+
+    def state_dict(self, of_loader: State) -> State:
+        """Those that the loader picks by, unless training has changed them."""
+        now = self._summaries()
+        return {key: each for key, each in self._as_built.items() if now.get(key) == each in of_loader.values()}
+
+    def differing_from(self, saved: State) -> list[str]:
+        self._as_built = {key: each for key, each in self._as_built.items() if key in saved}
+        return _differing(saved, self._as_built)
+
+    def _summaries(self) -> dict[str, tuple[int, float, float]]:
+        attributes = {f"{type(each).__name__}.{key}": x for each in self._holders for key, x in own_dict(each).items()}
+        lists = {key: x.indices if isinstance(x, Subset | SubsetRandomSampler) else x for key, x in attributes.items()}
+        return {key: summary_of(each) for key, each in lists.items() if is_list_of_numbers(each) and len(each)}
+
+
+def _differing(saved: State, now: State) -> list[str]:
+    return [key for key, each in now.items() if differing_columns([saved[key]], [each]) != [False]]
 
 
 def numbers_in(glimpsed: list[Any]) -> torch.Tensor:

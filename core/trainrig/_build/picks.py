@@ -1,0 +1,74 @@
+"""Finds the samples that a loader's sampler keeps to, so that a new order leaves the held-out ones alone."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from typing import Any
+
+from torch.utils import data
+
+from trainrig._base.terminal import notice
+from trainrig._data.order import length_of
+from trainrig._data.splits import is_list_of_numbers
+from trainrig._state.randomness import seeded
+from trainrig._state.walk import own_dict
+
+
+def picked_by_sampler(loader: data.DataLoader[Any]) -> list[Any] | None:
+    """The indices, or None if it may give any."""
+    grouping, total = loader.batch_sampler, length_of(loader.dataset) or 0
+    sampler: Any = loader.sampler if grouping is None else getattr(grouping, "sampler", grouping)
+    if isinstance(sampler, data.WeightedRandomSampler):
+        is_whole = sampler.weights.all() and len(sampler.weights) >= total
+        return None if is_whole else sampler.weights.nonzero().flatten().tolist()
+    if type(sampler) in (data.RandomSampler, data.SequentialSampler):
+        return list(range(count)) if (count := len(sampler.data_source)) < total else None
+    picked = _plain(sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler)
+    if isinstance(picked, list | tuple | range):
+        return list(chain.from_iterable(map(_plain, picked)) if sampler is grouping else picked)
+    if type(sampler).__module__.startswith("torch.") or hasattr(sampler, "rank") or not total:
+        return None
+    if part := _part_of(sampler, total):
+        notice(f"The new order keeps to the {len(part)} samples that {type(sampler).__name__} draws from.")
+    return part
+
+
+def _part_of(sampler: Any, total: int) -> list[int] | None:
+    """What it gives in each pass, or else the smallest list in its attributes that has all that it gives."""
+    first = _pass_of(sampler, 0, total)
+    if not first or len(drawn := set(first)) >= total:
+        return None
+    second = set(_pass_of(sampler, 1, total))
+    if drawn == second and len(first) < total:
+        return sorted(drawn)
+    drawn |= second
+    lists = (each for each in _lists_in(sampler, drawn) if each >= drawn and min(each) >= 0 and max(each) < total)
+    return sorted(part) if len(part := min(lists, key=len, default=range(total))) < total else None
+
+
+def _pass_of(sampler: Any, epoch: int, total: int) -> list[int]:
+    """Empty unless it gives indices, or batches of them. One without a length may never end."""
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    with seeded(epoch):
+        items = list(map(_plain, islice(sampler, length_of(sampler) or total)))
+    indices = [_plain(each) for item in items for each in (item if type(item) is list else [item])]
+    return indices if all(type(each) is int for each in indices) else []
+
+
+def _lists_in(sampler: Any, drawn: set[int]) -> Iterator[set[int]]:
+    """Each attribute's numbers, and then those of all that are drawn from together. Labels repeat themselves."""
+    found = [each for each in map(_numbers_in, own_dict(sampler).values()) if not drawn.isdisjoint(each)]
+    yield from map(set, found)
+    yield {number for each in found if len(set(each)) == len(each) for number in each}
+
+
+def _numbers_in(value: Any, depth: int = 2) -> list[int]:
+    """Those of a list of whole numbers, or of one for each class or group."""
+    if is_list_of_numbers(value):
+        return list(map(int, _plain(value))) if len(value) and type(_plain(value[0])) is int else []
+    parts = value.values() if isinstance(value, Mapping) else value if type(value) in (list, tuple) else ()
+    return [number for each in parts for number in _numbers_in(each, depth - 1)] if depth else []
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
