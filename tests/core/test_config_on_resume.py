@@ -65,6 +65,13 @@ def test_an_argument_that_becomes_an_empty_list_is_a_change():
         train(PLAIN, with_rows(files=[]), resume=True)
 
 
+def test_an_argument_that_becomes_null_is_a_change_where_that_does_not_mean_its_default():
+    train(PLAIN, with_rows(), HALF)
+    with pytest.raises(ConfigError, match=r"data\.train\.args\.files: not set -> null"):
+        train(PLAIN, with_rows(files=None), resume=True)
+    assert train(PLAIN, with_rows(), "optimizer.args.weight_decay=null", resume=True).status == "finished"
+
+
 @pytest.mark.parametrize("key", [np.int64(1), (0, 1), Path("a")], ids=repr)
 def test_a_mapping_from_python_may_have_any_keys(key):
     train(PLAIN, with_rows(files={key: 2.0}), HALF)

@@ -80,6 +80,13 @@ def test_a_branch_keeps_what_training_has_changed_and_takes_its_own_arguments():
     assert seen[0] == (5, 9)
 
 
+@pytest.mark.parametrize("kind", [WarmedUp, Wrapper])
+def test_keep_optimizer_carries_them_to_the_next_stage(kind):
+    sources = [PLAIN, {"optimizer": {"name": kind}, "data": {"shuffle": False}}]
+    stages = [{"max_epochs": 1}, {"max_epochs": 1, "keep_optimizer": True}]
+    assert_identical(weights(train(*sources, {"stages": stages})), weights(train(*sources, "max_epochs=2")))
+
+
 def trained_in_two_parts():
     sources = [PLAIN, {"optimizer": {"name": WarmedUp}, "devices": 2}]
     whole = weights(train(*sources, "max_epochs=2"))

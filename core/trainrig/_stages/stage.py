@@ -182,6 +182,7 @@ class TrainingStage(Observer, Client):
     @override
     def training_started(self) -> None:
         session = self.session
+        self.start.carry_optimizer_attributes(self.trainer, self.fit.of_optimizers)
         self.start.release()
         if self.start.resumed:
             session.metrics_log.forget_pending()

@@ -1,5 +1,6 @@
 """What a stage starts from: its own checkpoint, the stage before it, a file, or the model as it was built."""
 
+import copy
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from trainrig._base.terminal import notice
 from trainrig._build.base_weights import Digest, differing, digests_of, filled, left_out_of
 from trainrig._build.model import frozen
 from trainrig._build.objects import RunObjects
@@ -20,15 +22,16 @@ from trainrig._build.weights import (
     start_from_files,
 )
 from trainrig._checkpoints.reading import intact_copy
-from trainrig._checkpoints.state import own_state_in
+from trainrig._checkpoints.state import StageState, own_state_in
 from trainrig._checkpoints.top_k import best_in, kept_in
 from trainrig._checkpoints.users_files import follow_move
 from trainrig._config.plan.plan import StagePlan
 from trainrig._config.record import recorded
 from trainrig._folder.record import Best
-from trainrig._stages.optimizer_state import load_by_name
+from trainrig._stages.optimizer_state import load_by_name, optimized_names
 from trainrig._state import module_state
 from trainrig._state.module_state import users_model
+from trainrig._state.optimizers import OptimizerAttributes
 from trainrig._state.saving import Saved
 from trainrig._state.stripped import restore_stripped
 from trainrig._trainer.resume import SavedFit
@@ -43,6 +46,7 @@ class StageStart:
         self._state = own_state_in(self._checkpoint, last) if last else None
         self.resumed = self._state if self._state and self._state.stage == stage.index else None
         """The state to go on from, if the stage has begun before."""
+        self._kept_optimizers: StageState | None = None
 
     def keep_splits(self) -> None:
         """A branch that begins its epoch again has no feeds to take the split from."""
@@ -150,7 +154,18 @@ class StageStart:
     def carry_optimizer_state(self, trainer: Trainer) -> None:
         if self._stage.keys.keep_optimizer and not self.resumed:
             checkpoint = self._objects.store.read(file := self._handed_over())
-            load_by_name(trainer, checkpoint["optimizer_states"], own_state_in(checkpoint, file).optimized)
+            self._kept_optimizers = own_state_in(checkpoint, file)
+            load_by_name(trainer, checkpoint["optimizer_states"], self._kept_optimizers.optimized)
+
+    def carry_optimizer_attributes(self, trainer: Trainer, attributes: OptimizerAttributes) -> None:
+        """They may go by the places of the parameters, so those must be the same."""
+        world, before, self._kept_optimizers = self._objects.hardware.world, self._kept_optimizers, None
+        if before is None or not (saved := before.of_rank(world.rank, world.size).optimizers).get("entries"):
+            return
+        if before.optimized == optimized_names(trainer):
+            attributes.load_state_dict(copy.deepcopy(saved))
+        else:
+            notice("The optimizer has other parameters than before, so keep_optimizer leaves out its own attributes.")
 
     def _own(self) -> Mapping[str, Any]:
         assert self._state is not None

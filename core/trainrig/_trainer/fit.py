@@ -33,7 +33,7 @@ class ResumableFit(RunningFit):
         self._trainer, self._watch = fit.trainer, fit.watch
         self.save, self.resume = Save(self), Resume(self, saved) if saved else None
         self._inherited = inherited
-        self._of_optimizers = OptimizerAttributes(fit.watch, lambda: fit.trainer.optimizers)
+        self.of_optimizers = OptimizerAttributes(fit.watch, lambda: fit.trainer.optimizers)
         self._has_been_set_up = self._has_started = self._has_epoch_hooks = False
 
     @contextmanager
@@ -63,7 +63,7 @@ class ResumableFit(RunningFit):
             of_rank("module", None, resume.over_start_hooks if resume else None),
             *self.client.parts(),
             of_rank("module", save.module, resume.module if resume else None),
-            of_rank("optimizers", self._of_optimizers.state_dict, self._of_optimizers.load_state_dict),
+            of_rank("optimizers", self.of_optimizers.state_dict, self.of_optimizers.load_state_dict),
             of_rank("sums", self.loops.running_sums, resume.sums if resume else None),
             of_rank("rng", self._rng_state_with_cudnn, resume.last_rng if resume else None),
         ]
@@ -133,7 +133,7 @@ class ResumableFit(RunningFit):
         holders = (self._trainer.lightning_module, *callbacks_of(self._trainer))
         self._has_epoch_hooks = any(is_overridden("on_train_epoch_start", each) for each in holders if _is_users(each))
         self._watch.look("start", at_values=True)
-        self._of_optimizers.note_as_built()
+        self.of_optimizers.note_as_built()
         if self.resume:
             self.resume.restore(Phase.AFTER_START_HOOKS)
         self._has_started = True

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,15 @@ _WHOLE_RUN = re.compile(
 _LENGTH = ("max_epochs", "max_steps")
 _EARLIER = " with its earlier value"
 _PATH_START = re.compile(r"[/~]|\.\.?/|\w+://")
+
+
+class _Null(Enum):
+    """A class that is named by import path gets None for this, and its own default for an argument that is not set."""
+
+    ARGUMENT = auto()
+
+    def __repr__(self) -> str:
+        return "null"
 
 
 @dataclass(frozen=True)
@@ -239,7 +249,7 @@ def _stages(config: Mapping[str, Any], with_defaults: Set[str]) -> list[dict[str
         if typed.get("start_from") == "last":
             typed["start_from"] = None
         settings = {
-            key: value
+            key: _Null.ARGUMENT if value is None and ".args." in key else value
             for key, value in flattened(typed | own).items()
             if value != {} and (value != [] or ".args." in key or (key in with_defaults and key in written))
         }
