@@ -15,7 +15,7 @@ git clone --quiet "$repo" clone
 url="git+file://$PWD/clone"
 wanted=("trainrig[examples,testing] @ $url")
 for plugin in clone/plugins/*; do wanted+=("$url#subdirectory=${plugin#clone/}"); done
-while read -r library; do wanted+=("$library"); done < <(grep -v '^-' clone/requirements-dev.txt)
+while read -r library; do wanted+=("$library"); done < <(grep -v '^[-#]' clone/requirements-dev.txt)
 tools/bin/uv pip install --quiet --compile-bytecode --python env "${wanted[@]}"
 tools/bin/uv pip install --quiet --compile-bytecode --python env onnx onnxruntime onnxscript 2>/dev/null ||
     echo "The ONNX tests are skipped: its packages cannot be installed for this Python."

@@ -257,10 +257,14 @@ class Case:
             self.run(folder, {count: crash}, **checkpoint)
 
 
+def with_noise(row):
+    return {"x": row["x"] + noise()}
+
+
 def of_datasets():
     datasets = pytest.importorskip("datasets")
     stream = datasets.Dataset.from_dict({"x": list(range(7))}).to_iterable_dataset(num_shards=2)
-    return stream.shuffle(seed=0, buffer_size=3).map(lambda row: {"x": row["x"] + noise()})
+    return stream.shuffle(seed=0, buffer_size=3).map(with_noise)
 
 
 def stateful(**settings):
@@ -384,6 +388,13 @@ def test_it_equals_the_stock_run_unbroken_and_after_a_crash_at_every_step(name, 
     assert case.run(tmp_path / "broken") == stock
     assert [steps] == TRAINED
     torch.load(tmp_path / "broken/a/v0/checkpoints/last.ckpt", weights_only=True)
+
+
+def test_a_worker_that_is_no_fork_resumes_with_its_own_copy_of_the_scripts_generator(tmp_path):
+    loader = batches(num_workers=1, multiprocessing_context="spawn")
+    case = Case(lambda: Counting(10), loader, NO_VALIDATION | {"max_epochs": 1})
+    case.crash(tmp_path, 4)
+    assert case.run(tmp_path) == case.run()
 
 
 def test_a_stop_signal_to_a_streams_workers_leaves_time_to_save(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -201,7 +202,14 @@ def test_weights_that_were_saved_without_checksums_still_load():
     finally:
         torch.serialization.set_crc32_options(True)
     torch.save(state, "legacy.ckpt", _use_new_zipfile_serialization=False)
-    assert_identical(*(weights(train(*SHORT, f"start_from={name}")) for name in ("bare.pt", "legacy.ckpt")))
+    legacy = {"path": "legacy.ckpt"}
+    try:
+        torch.load("legacy.ckpt", weights_only=True)
+    except pickle.UnpicklingError:  # Newer versions of torch refuse.
+        with pytest.raises(ConfigError, match=r"from before torch 1\.6.*unsafe: true"):
+            train(*SHORT, {"start_from": legacy})
+        legacy["unsafe"] = True
+    assert_identical(*(weights(train(*SHORT, {"start_from": each})) for each in ("bare.pt", legacy)))
 
 
 class Curve(models.Lit):

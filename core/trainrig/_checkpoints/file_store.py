@@ -69,10 +69,9 @@ class FileStore:
         except (ImportError, AttributeError) as error:
             raise ConfigError(f"{path} holds an object whose class cannot be imported: {error}.") from error
         except Exception as error:  # A damaged pickle can raise nearly anything.
-            found = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-            if found:
+            if isinstance(error, pickle.UnpicklingError) and (why := _why_unsafe(path, str(error))):
                 raise ConfigError(
-                    f"{path} holds a {found[1]}, and unpickling that could run code. If you trust the file, set "
+                    f"{path} {why}, and unpickling that could run code. If you trust the file, set "
                     "checkpoint.unsafe: true, or for start_from alone write start_from: {path: ..., unsafe: true}."
                 ) from None
             reason = error.strerror if isinstance(error, OSError) else str(error).partition(". ")[0] or "it is empty"
@@ -100,6 +99,15 @@ def _link(source: Path, target: Path) -> bool:
     except OSError:
         return False
     return True
+
+
+def _why_unsafe(path: Path, refusal: str) -> str | None:
+    if found := re.search(r"GLOBAL (\S+)", refusal):
+        return f"holds a {found[1]}"
+    start = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
+    with path.open("rb") as file:  # Newer versions of torch say the same of any file that is no zip file.
+        is_old = "not in the zipfile format" in refusal and file.read(len(start)) == start
+    return "has the format from before torch 1.6" if is_old else None
 
 
 def _duplicate(source: Path, target: Path, *, link: bool) -> None:

@@ -19,7 +19,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from trainrig._base.libraries import is_library_file
-from trainrig._state.generators import GENERATORS
+from trainrig._state.generators import GENERATORS, own_generators
 
 _ATOMS = (str, bytes, int, float, type(None), range, PurePath, np.generic)
 _UNENTERED = (
@@ -105,6 +105,13 @@ def own_generators_among(parts: list[object]) -> list[Any]:
     shared = shared_generators().values()
     found = [part for part in parts if isinstance(part, GENERATORS) and not isinstance(part, random.SystemRandom)]
     return [each for each in found if not any(each is one for one in shared)]
+
+
+def hidden_generators(*holders: object, skips: object = None) -> list[Any]:
+    """The generators that these reach through globals and closures, where no watch looks."""
+    in_sight = set(map(id, own_generators(*holders)))
+    found = own_generators_among(held_by(*holders, skips=lambda part: part is skips))
+    return [each for each in found if id(each) not in in_sight]
 
 
 def _walk(holders: tuple[object, ...], most_items: int, skips: Callable[[object], bool]) -> Iterator[object]:

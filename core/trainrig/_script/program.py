@@ -191,7 +191,8 @@ def _seed(seed: int) -> None:
 def _execute(line: CommandLine) -> None:
     """`runpy.run_path` would take the script's `__main__` away as it ends, from threads and `atexit` handlers too."""
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update({"__annotations__": {}} if sys.version_info < (3, 14) else {}, __builtins__=builtins)
+    cached = {"__cached__": None} if sys.version_info < (3, 15) else {}
     sys.argv = ["-m" if line.is_module else line.program, *line.arguments]
     file, run_module = os.path.abspath(line.program), vars(runpy)["_run_module_as_main"]
     is_folder = not line.is_module and pkgutil.get_importer(file) is not None  # Or a zip file.
@@ -200,16 +201,14 @@ def _execute(line: CommandLine) -> None:
     if line.is_module and frozen_root():
         _, spec, _ = vars(runpy)["_get_module_details"](line.program)
         file = sys.argv[0] = str(live(Path(spec.origin)))
-        vars(main).update(
-            __file__=file, __cached__=None, __loader__=spec.loader, __spec__=spec, __package__=spec.parent
-        )
+        vars(main).update(cached, __file__=file, __loader__=spec.loader, __spec__=spec, __package__=spec.parent)
         exec(_code_of(file), vars(main))
     elif line.is_module:
         run_module(line.program)
     elif is_folder:
         run_module("__main__", alter_argv=False)
     else:
-        vars(main).update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
+        vars(main).update(cached, __file__=file, __loader__=SourceFileLoader("__main__", file))
         exec(_code_of(file), vars(main))
 
 

@@ -20,12 +20,17 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleP
 from typing_extensions import override
 
 from trainrig._base.errors import ConfigError
-from trainrig._data.held import checksum_of_glimpse, held_by, is_live_iterator, own_generators_among, shared_generators
+from trainrig._data.held import (
+    checksum_of_glimpse,
+    hidden_generators,
+    is_live_iterator,
+    shared_generators,
+)
 from trainrig._data.holders import holders_of_loader
 from trainrig._data.recorded.draws import GeneratorLog, packed, unpacked
 from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, FitContext, Recorder, State, put_back
 from trainrig._data.recorded.workers import Worker
-from trainrig._state.generators import own_generators, parts_of
+from trainrig._state.generators import parts_of
 from trainrig._state.saving import changes_by
 from trainrig._state.watch import Holder, Watch
 
@@ -61,9 +66,9 @@ class IndexedLoader(Recorder):
         self._samplers = samplers + ([] if inner is loader.sampler else [inner]) + fit.loop.wrapped_samplers(inner)
         self.draws_lazily = any(not type(each).__module__.startswith("torch.") for each in self._samplers)
         """Whether it may use the global generators at any draw. torch's own samplers do at the first alone."""
-        self.global_generators = _hidden_generators(loader.dataset, loader.collate_fn)
+        self.global_generators = hidden_generators(loader.dataset, loader.collate_fn)
         """Those that the data set's code names, as a script's own `rng`."""
-        self._of_samplers = _hidden_generators(*self._samplers, skips=loader.dataset) if self.draws_lazily else []
+        self._of_samplers = hidden_generators(*self._samplers, skips=loader.dataset) if self.draws_lazily else []
         parts = self.holders("recorded", 0)
         order, copied = [x for x in parts if not x.is_data], [x for x in parts if x.is_data and loader.num_workers]
         self._order: Watch = fit.watching(order, earlier._order if earlier else None, parts)
@@ -157,13 +162,6 @@ class IndexedLoader(Recorder):
             put_back(watch, saved[name])
         with self.fit.loop.in_epoch(saved["epoch"]):
             yield saved
-
-
-def _hidden_generators(*holders: object, skips: object = None) -> list[Any]:
-    """The generators that these reach through globals and closures, where no watch looks."""
-    in_sight = set(map(id, own_generators(*holders)))
-    found = own_generators_among(held_by(*holders, skips=lambda part: part is skips))
-    return [each for each in found if id(each) not in in_sight]
 
 
 class _Pass:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from trainrig._base.errors import ConfigError
-from trainrig._data.held import shared_generators
+from trainrig._data.held import hidden_generators, shared_generators
 from trainrig._data.recorded.draws import Mark, mark_of, set_state_of, state_of
 from trainrig._processes.signals import STOP_SIGNALS
 from trainrig._state.generators import own_generators, parts_of
@@ -33,17 +33,23 @@ class Worker:
     _counters: "_Counters"
 
     def __init__(self, loader: DataLoader[Any], states: Mapping[int, Any], generators: Sequence[Any]) -> None:
-        """`generators` are those that the data set's code names. They are a worker's own only if it is forked."""
+        """`generators` are those that the data set's code names."""
         self._collate, self._start, self._is_batched = loader.collate_fn, loader.worker_init_fn, loader._auto_collation
         self._states, self._trainer_pid = states, os.getpid()
-        self._named = {f"named {at}": each for at, each in enumerate(generators)}
+        self._named, self._is_fork = generators, True
         self._own: list[Any] = []
         self._marks: dict[str, Mark] = {}
         self._batches = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is no fork imports the data set's code again, which then names other generators."""
+        return vars(self) | {"_named": (), "_is_fork": False}
+
     def start(self, worker: int) -> None:
         start_worker(self._trainer_pid, self._start, worker)
         info: Any = get_worker_info()
+        if not self._is_fork:
+            self._named = hidden_generators(info.dataset, self._collate)
         if (state := self._states.get(worker)) is None:
             return
         # A data set may make its generators when it is first read, or keep a file open, so one batch is loaded again.
@@ -61,7 +67,8 @@ class Worker:
         self._counters.restore(state.get("counters", {}))
 
     def _generators(self) -> dict[str, Any]:
-        return shared_generators() | self._named | {f"own {at}": each for at, each in enumerate(self._own)}
+        named = {f"named {at}": each for at, each in enumerate(self._named)}
+        return shared_generators() | named | {f"own {at}": each for at, each in enumerate(self._own)}
 
     def collate(self, samples: Any) -> tuple[Any, int, bytes | None]:
         batch = self._collate(samples)
