@@ -142,4 +142,4 @@ def test_a_listing_may_lose_its_reader_but_not_its_disk(config_file):
         assert subprocess.run([*ENGINE, "config", config_file, "sed=1"], stderr=full).returncode == 2
         done = subprocess.run([*ENGINE, "config", config_file], stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, "Error" in done.stderr) == (1, False)
-    assert done.stderr.splitlines()[-1].startswith("the standard output: No space left on device")
+    assert "\nthe standard output: No space left on device" in done.stderr

@@ -133,6 +133,7 @@ def test_a_key_that_only_the_predictions_data_have_is_not_given_to_the_model():
     torch.testing.assert_close(found["prediction"], run.load_model()(found["x"]))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch can no longer trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_traced_model_has_no_signature_and_keeps_ids_too():
     assert plain(lambda: torch.jit.trace(nn.Linear(6, 3), X)).predict(keep="id")["id"] == IDS

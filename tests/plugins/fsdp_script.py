@@ -285,7 +285,7 @@ class ReadsAlone(pl.Callback):
     def on_train_start(self, trainer, module):
         if RANK == 0:
             with pytest.raises(ConfigError, match=r"Call .item\(\) or .full_tensor\(\) on every rank"):
-                module.model.head.weight.norm().item()
+                module.model.head.weight.square().sum().item()
 
 
 class Rebinds(pl.Callback):
@@ -305,7 +305,7 @@ def weights_that_are_written_by_hand_match_ddp():
     assert not {"data", "item"} & vars(DTensor).keys()
 
 
-def a_norm_that_one_rank_reads_alone_is_an_error_and_no_hang():
+def a_sum_that_one_rank_reads_alone_is_an_error_and_no_hang():
     with mock.patch("trainrig_fsdp.writes._LONGEST_WAIT", 0.1):
         train(PLAIN, FSDP, {"callbacks": [ReadsAlone], "max_steps": 1})
 
@@ -348,7 +348,7 @@ ON_TWO = [
     a_bad_step_is_skipped_on_all_ranks,
     the_fixture_of_this_format_resumes,
     what_cannot_work_is_refused_before_training,
-    a_norm_that_one_rank_reads_alone_is_an_error_and_no_hang,  # Last, as it spoils the group in which ranks meet.
+    a_sum_that_one_rank_reads_alone_is_an_error_and_no_hang,  # Last, as it spoils the group in which ranks meet.
 ]
 
 if __name__ == "__main__":

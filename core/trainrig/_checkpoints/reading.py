@@ -5,6 +5,7 @@ that the file is whole, that this run wrote it, and that it holds the step which
 """
 
 import re
+import stat
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -116,7 +117,7 @@ def newest_resumable(store: CheckpointStore, folder: Path) -> Path | None:
     numbered = [(int(m[1]), file) for file in folder.glob("*.ckpt") if (m := re.search(r"-step(\d+)$", file.stem))]
     candidates = [folder / LAST, folder / PREVIOUS, *(file for _, file in sorted(numbered, reverse=True))]
     record, problems = record_if_any(folder.parent), []
-    for file in (file for file in [*candidates, folder / BEST] if file.is_file()):
+    for file in (file for file in [*candidates, folder / BEST] if _is_file(file)):
         state = _state_or_damage(store, file)
         if isinstance(state, str):
             problems.append(state)
@@ -215,8 +216,16 @@ def _own_states(
 
 def _own_state(store: CheckpointStore, file: Path, record: RunRecord | None) -> StageState | str:
     """The state in one of the run's own checkpoints, or what is wrong with the file."""
-    state = _state_or_damage(store, file) if file.is_file() else f"{file} is damaged or missing."
+    state = _state_or_damage(store, file) if _is_file(file) else f"{file} is damaged or missing."
     return state if isinstance(state, str) or _is_own(state, record) else _foreign(file)
+
+
+def _is_file(path: Path) -> bool:
+    """From Python 3.14 on, `is_file` would also deny one that is only out of reach."""
+    try:
+        return stat.S_ISREG(path.stat().st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def _state_or_damage(store: CheckpointStore, file: Path) -> StageState | str:

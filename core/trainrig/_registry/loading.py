@@ -90,7 +90,7 @@ def _is_as_on_disk(names: dict[str, Any], file: str) -> bool:
         *(each for cls in names.values() if issubclass(type(cls), type) for each in vars(cls).values()),
     ]
     running = [each.__code__ for each in members if type(each) is FunctionType and each.__code__.co_filename == file]
-    cached = Path(names.get("__cached__") or "")
+    cached = Path(getattr(names.get("__spec__"), "cached", None) or "")
     if not sys.dont_write_bytecode and cached.is_file() and os.access(cached, os.W_OK):
         running.append(marshal.loads(cached.read_bytes()[_BYTECODE_HEADER:]))
     return set(running) <= set(_nested(now))
