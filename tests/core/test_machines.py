@@ -240,7 +240,7 @@ def test_a_torch_whose_safe_loading_is_not_safe_is_named(monkeypatch, caplog):
 @pytest.mark.cold_start
 def test_the_last_collection_is_not_skipped_beside_nanobind():
     script = "import gc; from trainrig._base.exit import *; {}; skip_last_collection(); print(gc.get_freeze_count())"
-    nanobind = "meta = type('nb_meta', (type,), {'__module__': 'nanobind'})"
+    nanobind = "gc.freeze(); meta = type('nb_meta', (type,), {'__module__': 'nanobind'})"
     counts = [int(subprocess.check_output([sys.executable, "-c", script.format(each)])) for each in ("0", nanobind)]
     assert counts[0] > 10_000 > counts[1]
 

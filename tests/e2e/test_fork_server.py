@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,9 @@ import pytest
 from fork_server import COLD_START
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere every start is a true one")
+
+# Triton, which comes with torch's CUDA builds, reports at the exit what the server has kept from the collector.
+OF_FROZEN_OBJECTS = re.compile(rb"nanobind: leaked.*?refleaks\.html\n?", re.DOTALL)
 
 DESCRIBES_ITSELF = """
 import atexit, json, os, signal, subprocess, sys
@@ -42,7 +46,7 @@ def test_a_fork_and_its_own_child_find_what_a_true_start_finds(tmp_path, program
         done = subprocess.run([sys.executable, *program, "a b"], input=b"typed", capture_output=True, **options)
         os.close(writer)
         with open(reader) as pipe:
-            return (done.returncode, done.stderr, json.loads(done.stdout)), pipe.read()
+            return (done.returncode, OF_FROZEN_OBJECTS.sub(b"", done.stderr), json.loads(done.stdout)), pipe.read()
 
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:

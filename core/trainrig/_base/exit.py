@@ -12,7 +12,9 @@ def skip_last_collection() -> None:
 
     Not if nanobind is loaded, as by triton: it would print each of its objects that is left.
     """
-    if not any(each.__module__ == "nanobind" for each in type.__subclasses__(type)):
+    if any(each.__module__ == "nanobind" for each in type.__subclasses__(type)):
+        gc.unfreeze()
+    else:
         gc.freeze()
 
 
