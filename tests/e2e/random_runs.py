@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", HF_DATASETS_OFFLINE="1", GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
-sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parent)]
+sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1])]  # A script takes the first place.
 import invariants  # noqa: E402
 import pydantic  # noqa: E402
 import scripts  # noqa: E402

@@ -106,13 +106,14 @@ def test_a_kernels_limit_is_found_exactly(limit):
     assert search.largest() == limit
 
 
-@pytest.mark.parametrize("is_driver_started", [False, True])
-def test_neither_the_finder_nor_a_sweep_forks_once_the_driver_has_started(monkeypatch, is_driver_started):
+@pytest.mark.parametrize(("is_driver_started", "gpus", "forks"), [(False, 1, True), (True, 1, False), (True, 0, True)])
+def test_neither_the_finder_nor_a_sweep_forks_once_the_driver_has_started(monkeypatch, is_driver_started, gpus, forks):
     """As in torch's CUDA build after `is_available()`, or after counting MIG slices: only a fork is told."""
     parent = os.getpid()
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: is_driver_started and os.getpid() != parent)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(threading, "active_count", lambda: 1)
-    assert server.forks_can_use_devices() == _launcher._may_fork(None) == (not is_driver_started)
+    assert server.forks_can_use_devices() == _launcher._may_fork(None) == forks
 
 
 def test_a_batch_sampler_that_fixes_the_size_is_refused(tmp_path):

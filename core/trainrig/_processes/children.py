@@ -115,6 +115,9 @@ def forks_can_use_devices() -> bool:
 
     if torch.cuda.is_initialized() or torch.xpu.is_initialized():
         return False
-    if (child := os.fork()) == 0:
-        os._exit(any(each._is_in_bad_fork() for each in (torch.cuda, torch.xpu)))
-    return os.waitpid(child, 0)[1] == 0
+    for kind in (torch.cuda, torch.xpu):
+        if (child := os.fork()) == 0:
+            os._exit(kind._is_in_bad_fork())
+        if os.waitpid(child, 0)[1] and kind.device_count():  # Counting spoils forks also where it finds no GPU.
+            return False
+    return True
