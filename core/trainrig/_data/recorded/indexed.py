@@ -20,12 +20,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleP
 from typing_extensions import override
 
 from trainrig._base.errors import ConfigError
-from trainrig._data.held import (
-    checksum_of_glimpse,
-    hidden_generators,
-    is_live_iterator,
-    shared_generators,
-)
+from trainrig._data.held import checksum_of_glimpse, hidden_generators, is_live_iterator, shared_generators
 from trainrig._data.holders import holders_of_loader
 from trainrig._data.recorded.draws import GeneratorLog, packed, unpacked
 from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, FitContext, Recorder, State, put_back
