@@ -25,7 +25,7 @@ sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1])]  # A
 import invariants  # noqa: E402
 import pydantic  # noqa: E402
 import scripts  # noqa: E402
-import torch._dynamo  # noqa: E402, F401 (the first optimizer would import it, in every process)
+import torch._dynamo  # noqa: E402 (the first optimizer would import it, in every process)
 import variety  # noqa: E402
 
 import trainrig._script.attaching  # noqa: E402
@@ -67,14 +67,26 @@ def run_rank(work, rank, ranks, port, crash):
     try:
         work()
         return 0
-    except (Interrupted, KeyboardInterrupt):
+    except Interrupted:
         return STOPPED
+    except KeyboardInterrupt:
+        return after_ctrl_c(ranks)
     except SystemExit as end:  # As `engine run` ends. Lightning answers an early Ctrl-C with status 1.
-        is_stop = (end.code or 0) > 128 or isinstance(end.__context__, KeyboardInterrupt)
+        if isinstance(end.__context__, KeyboardInterrupt):
+            return after_ctrl_c(ranks)
+        is_stop = (end.code or 0) > 128
         return STOPPED if is_stop else CRASHED if "planned crash" in str(end.__context__) else end.code or 0
     except BaseException as error:
         traceback.print_exc()
         return REFUSED if isinstance(error, ConfigError) else CRASHED if "planned crash" in str(error) else 1
+
+
+def after_ctrl_c(ranks):
+    """Before the ranks have met, the others wait for this one in torch's rendezvous, and only a launcher ends them."""
+    if ranks > 1 and not torch.distributed.is_initialized():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return STOPPED
 
 
 def trained(config, version):
@@ -168,7 +180,10 @@ def strike(rng, resumed, ranks, length, wants_real, done):
         if wants_real:
             number = rng.choice(REAL_SIGNALS)
             status, what = start(resumed, ranks, victim=victim, real=(number, seconds * (0.25 + share))), number.name
-            assert status in (0, STOPPED, -number), f"{what} gave status {status}"
+            # A Ctrl-C while the ranks connect closes that rank's sockets, so another may be first to exit.
+            logs = (Path(f"log{rank}").read_text()[-400:] for rank in range(ranks) if rank != victim)
+            is_cut_off = number == signal.SIGINT and status == 1 and any("by peer" in each for each in logs)
+            assert status in (0, STOPPED, -number) or is_cut_off, f"{what} gave status {status}"
         else:
             what = rng.choice(["exception", "exit", "stop"])
             status = start(resumed, ranks, (1 + int(share * hooks), what), victim)
