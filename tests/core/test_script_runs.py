@@ -1,6 +1,7 @@
 """Scripts with several fits, tuners, loggers and listeners, run under `enable`. Expected values are the stock run's."""
 
 import code
+import csv
 import json
 import os
 import shutil
@@ -528,3 +529,19 @@ def test_a_swapped_inner_loader_comes_back_or_is_refused(hook):
     refusal = pytest.raises(ConfigError, match="another inner loader") if "epoch_end" in hook else nullcontext()
     with refusal:
         assert play(script, "a", resume=True) == play(script, "stock")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_rows_of_a_csv_logger_outlive_a_crash_while_it_adds_a_column(monkeypatch):
+    def script():
+        return one_fit(logger=CSVLogger("logs", flush_logs_every_n_steps=1))
+
+    def write_header(writer, stock=csv.DictWriter.writeheader):
+        if "val" in writer.fieldnames:
+            raise Crash
+        stock(writer)
+
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(csv.DictWriter, "writeheader", write_header)
+        play(script, "cut", resume=True)
+    assert play(script, "cut", resume=True) == play(script, "stock")

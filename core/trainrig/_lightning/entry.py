@@ -19,6 +19,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException, _TunerExitE
 
 from trainrig._lightning import attached, launchers, tuners
 from trainrig._lightning.interception import wrap
+from trainrig._lightning.patches import patched
 
 
 class Owner(Protocol):
@@ -78,7 +79,17 @@ def patch(
     wrap(CSVLogger, "_get_next_version", next_version)
     wrap(TensorBoardLogger, "_get_next_version", next_version)
     wrap(_ExperimentWriter, "_check_log_dir_exists", check_log_dir)
+    wrap(_ExperimentWriter, "_rewrite_with_new_header", _rewrite_a_copy)
     Trainer.__deepcopy__ = deep_copy  # type: ignore[attr-defined]
+
+
+def _rewrite_a_copy(stock: Any, writer: Any, columns: list[str]) -> None:
+    """For a new column, CSVLogger empties its file and writes it again. A kill in between would lose the rows."""
+    path = writer.metrics_file_path
+    writer._fs.cp_file(path, draft := f"{path}.new")
+    with patched(writer, "metrics_file_path", draft):
+        stock(writer, columns)
+    writer._fs.mv(draft, path)
 
 
 @contextmanager
