@@ -82,6 +82,11 @@ class Draws(Sampler):
         return iter(random.choices(PICKED, k=self.count))
 
 
+class Seldom(Draws):
+    def __iter__(self):
+        return (random.choice(self.rare if random.random() < 0.02 else self.common) for _ in range(self.count))
+
+
 class Batches(Draws):
     def __iter__(self):
         return (random.sample(PICKED, 2) for _ in range(self.count))
@@ -103,9 +108,10 @@ def test_a_configs_sampler_keeps_to_the_samples_of_a_batch_sampler(batches):
         (Draws(3, ids=torch.tensor(PICKED), every=list(range(len(ROWS)))), sorted(PICKED)),
         (Draws(50, by_class={"a": np.array(PICKED[:5]), "b": PICKED[5:]}), sorted(PICKED)),
         (Draws(6, few=PICKED[:2], many=PICKED[2:]), sorted(PICKED)),
+        (Seldom(3, common=PICKED[2:], rare=PICKED[:2], held_out=[5, 6]), sorted(PICKED)),
         (RandomSampler(range(12)), list(range(12))),
     ],
-    ids=["the same part", "weights of 0", "another part", "from a list", "by class", "from two lists", "the first"],
+    ids=["the same part", "weights of 0", "another part", "a list", "by class", "two lists", "seldom", "the first"],
 )
 def test_another_order_takes_the_samples_that_any_sampler_can_give(sampler, expected):
     assert trained_on({"train": DataLoader(ROWS, 4, sampler=sampler), "shuffle": False}) == expected

@@ -12,6 +12,9 @@ from trainrig._data.splits import is_list_of_numbers
 from trainrig._state.randomness import seeded
 from trainrig._state.walk import own_dict
 
+_MOST_PASSES, _MOST_DRAWS = 200, 1_000_000
+"""How long a sampler is watched for a draw from a list that it seems to leave alone."""
+
 
 def picked_by_sampler(loader: data.DataLoader[Any]) -> list[Any] | None:
     """The indices, or None if it may give any."""
@@ -41,23 +44,28 @@ def _part_of(sampler: Any, total: int) -> list[int] | None:
     if drawn == second and len(first) < total:
         return sorted(drawn)
     drawn |= second
-    lists = (each for each in _lists_in(sampler, drawn) if each >= drawn and min(each) >= 0 and max(each) < total)
+    held = [each for each in map(_numbers_in, own_dict(sampler).values()) if each]
+    for number in range(2, min(_MOST_PASSES, _MOST_DRAWS // len(first))):
+        if not any(map(drawn.isdisjoint, held)):
+            break
+        drawn.update(_pass_of(sampler, number, total))
+    lists = (each for each in _lists_in(held, drawn) if each >= drawn and min(each) >= 0 and max(each) < total)
     return sorted(part) if len(part := min(lists, key=len, default=range(total))) < total else None
 
 
-def _pass_of(sampler: Any, epoch: int, total: int) -> list[int]:
+def _pass_of(sampler: Any, number: int, total: int) -> list[int]:
     """Empty unless it gives indices, or batches of them. One without a length may never end."""
     if hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(epoch)
-    with seeded(epoch):
+        sampler.set_epoch(min(number, 1))  # Its schedule may end with the run's epochs.
+    with seeded(number):
         items = list(map(_plain, islice(sampler, length_of(sampler) or total)))
     indices = [_plain(each) for item in items for each in (item if type(item) is list else [item])]
     return indices if all(type(each) is int for each in indices) else []
 
 
-def _lists_in(sampler: Any, drawn: set[int]) -> Iterator[set[int]]:
+def _lists_in(held: list[list[int]], drawn: set[int]) -> Iterator[set[int]]:
     """Each attribute's numbers, and then those of all that are drawn from together. Labels repeat themselves."""
-    found = [each for each in map(_numbers_in, own_dict(sampler).values()) if not drawn.isdisjoint(each)]
+    found = [each for each in held if not drawn.isdisjoint(each)]
     yield from map(set, found)
     yield {number for each in found if len(set(each)) == len(each) for number in each}
 
