@@ -7,7 +7,7 @@ from playing import Net, crash, one_fit, play
 from ranks import on_ranks
 from resuming import assert_resumes
 from support import PLAIN, assert_identical, train, weights
-from trainrig import Engine
+from trainrig import ConfigError, Engine
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -85,6 +85,34 @@ def test_keep_optimizer_carries_them_to_the_next_stage(kind):
     sources = [PLAIN, {"optimizer": {"name": kind}, "data": {"shuffle": False}}]
     stages = [{"max_epochs": 1}, {"max_epochs": 1, "keep_optimizer": True}]
     assert_identical(weights(train(*sources, {"stages": stages})), weights(train(*sources, "max_epochs=2")))
+
+
+def thawing(kind, **second):
+    stages = [{"max_epochs": 1, "freeze": ["head.bias"]}, {"max_epochs": 1, **second}]
+    return PLAIN, {"optimizer": {"name": kind}, "stages": stages, "version": "thawing"}
+
+
+def test_keep_optimizer_carries_a_count_to_a_stage_with_other_parameters():
+    seen = []
+
+    class Counts(torch.optim.SGD):
+        steps = 0
+
+        def step(self, closure=None):
+            self.steps += 1
+            seen.append(self.steps)
+            return super().step(closure)
+
+    train(*thawing(Counts, keep_optimizer=True))
+    assert seen[-10:] == list(range(1, 11))
+
+
+@pytest.mark.parametrize(("kind", "attribute"), [(WarmedUp, "slow"), (Wrapper, "inner")])
+def test_keep_optimizer_refuses_what_goes_by_the_places_of_other_parameters(kind, attribute):
+    with pytest.raises(ConfigError, match=rf"other parameters, and {kind.__name__}\.{attribute}.*Remove keep_optim"):
+        train(*thawing(kind, keep_optimizer=True))
+    mended = weights(train(*thawing(kind), resume=True))
+    assert_identical(mended, weights(train(*thawing(kind), "version=whole")))
 
 
 def trained_in_two_parts():

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from trainrig._base.terminal import notice
 from trainrig._build.base_weights import Digest, differing, digests_of, filled, left_out_of
 from trainrig._build.model import frozen
 from trainrig._build.objects import RunObjects
@@ -31,7 +30,7 @@ from trainrig._folder.record import Best
 from trainrig._stages.optimizer_state import load_by_name, optimized_names
 from trainrig._state import module_state
 from trainrig._state.module_state import users_model
-from trainrig._state.optimizers import OptimizerAttributes
+from trainrig._state.optimizers import OptimizerAttributes, first_compound
 from trainrig._state.saving import Saved
 from trainrig._state.stripped import restore_stripped
 from trainrig._trainer.resume import SavedFit
@@ -158,14 +157,14 @@ class StageStart:
             load_by_name(trainer, checkpoint["optimizer_states"], self._kept_optimizers.optimized)
 
     def carry_optimizer_attributes(self, trainer: Trainer, attributes: OptimizerAttributes) -> None:
-        """They may go by the places of the parameters, so those must be the same."""
+        """A count fits any parameters. Lists, tensors and inner optimizers may go by the places of the parameters."""
         world, before, self._kept_optimizers = self._objects.hardware.world, self._kept_optimizers, None
         if before is None or not (saved := before.of_rank(world.rank, world.size).optimizers).get("entries"):
             return
-        if before.optimized == optimized_names(trainer):
-            attributes.load_state_dict(copy.deepcopy(saved))
-        else:
-            notice("The optimizer has other parameters than before, so keep_optimizer leaves out its own attributes.")
+        if before.optimized != optimized_names(trainer) and (label := first_compound(saved)):
+            message = f"this stage trains other parameters, and {label} is not kept by parameter name. "
+            raise self._stage.error(message + "Remove keep_optimizer here, and go on with --resume.", "keep_optimizer")
+        attributes.load_state_dict(copy.deepcopy(saved))
 
     def _own(self) -> Mapping[str, Any]:
         assert self._state is not None

@@ -12,6 +12,11 @@ _METHODS = ("step", "zero_grad", "add_param_group")
 """Schedulers and the engine replace them on the instance."""
 
 
+def first_compound(saved: Saved) -> str | None:
+    """The label of a saved attribute that is more than a number, a flag or a text of the optimizer itself."""
+    return next((x["label"] for x in saved["entries"] if x["place"][1] or type(x["value"]) is tuple), None)
+
+
 class OptimizerAttributes:
     """They have a watch of their own, since a fit's optimizers end with it and the model's attributes do not."""
 
