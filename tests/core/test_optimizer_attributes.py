@@ -6,7 +6,7 @@ import torch
 from playing import Net, crash, one_fit, play
 from ranks import on_ranks
 from resuming import assert_resumes
-from support import PLAIN, assert_identical, train, weights
+from support import PLAIN, assert_identical, checkpoint, train, weights
 from trainrig import ConfigError, Engine
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -89,29 +89,32 @@ def test_keep_optimizer_carries_them_to_the_next_stage(kind):
 
 def thawing(kind, **second):
     stages = [{"max_epochs": 1, "freeze": ["head.bias"]}, {"max_epochs": 1, **second}]
-    return PLAIN, {"optimizer": {"name": kind}, "stages": stages, "version": "thawing"}
+    return PLAIN, {"optimizer": {"name": kind}, "stages": stages}
+
+
+class Counts(torch.optim.SGD):
+    steps = 0
+
+    def step(self, closure=None):
+        self.steps += 1
+        self.param_groups[0]["lr"] = 0.1 / self.steps
+        return super().step(closure)
 
 
 def test_keep_optimizer_carries_a_count_to_a_stage_with_other_parameters():
-    seen = []
+    last = checkpoint(train(*thawing(Counts, keep_optimizer=True)))
+    assert last["optimizer_states"][0]["param_groups"][0]["lr"] == 0.1 / 10
 
-    class Counts(torch.optim.SGD):
-        steps = 0
 
-        def step(self, closure=None):
-            self.steps += 1
-            seen.append(self.steps)
-            return super().step(closure)
-
-    train(*thawing(Counts, keep_optimizer=True))
-    assert seen[-10:] == list(range(1, 11))
+def test_keep_optimizer_carries_it_after_a_resume_of_either_stage(tmp_path):
+    assert_resumes(tmp_path, thawing(Counts, keep_optimizer=True), [3, 7])
 
 
 @pytest.mark.parametrize(("kind", "attribute"), [(WarmedUp, "slow"), (Wrapper, "inner")])
 def test_keep_optimizer_refuses_what_goes_by_the_places_of_other_parameters(kind, attribute):
     with pytest.raises(ConfigError, match=rf"other parameters, and {kind.__name__}\.{attribute}.*Remove keep_optim"):
-        train(*thawing(kind, keep_optimizer=True))
-    mended = weights(train(*thawing(kind), resume=True))
+        train(*thawing(kind, keep_optimizer=True), "version=cut")
+    mended = weights(train(*thawing(kind), "version=cut", resume=True))
     assert_identical(mended, weights(train(*thawing(kind), "version=whole")))
 
 

@@ -13,8 +13,12 @@ _METHODS = ("step", "zero_grad", "add_param_group")
 
 
 def first_compound(saved: Saved) -> str | None:
-    """The label of a saved attribute that is more than a number, a flag or a text of the optimizer itself."""
-    return next((x["label"] for x in saved["entries"] if x["place"][1] or type(x["value"]) is tuple), None)
+    """The label of a saved attribute that holds parts, or lies in one. A reference to torch's `state` is neither."""
+    for entry in saved["entries"]:
+        (_, path, _), value = entry["place"], entry["value"]
+        if path or (type(value) is tuple and value[0] == "row"):
+            return str(entry["label"])
+    return None
 
 
 class OptimizerAttributes:
