@@ -206,6 +206,11 @@ def test_a_lottery_ticket_resumes_with_the_memory_that_it_shares(tmp_path, lengt
     assert_resumes(tmp_path, [PLAIN, length], [3, 5, 8, 13], [pruning(lottery=True)])
 
 
+@pytest.mark.parametrize("precision", ["64-true", "bf16-true"])
+def test_a_lottery_ticket_has_the_models_dtype(tmp_path, precision):
+    assert_resumes(tmp_path, [PLAIN, TWO_STAGES, {"precision": precision}], [3, 8, 13], [pruning(lottery=True)])
+
+
 @pytest.mark.parametrize(
     ("callback", "length"),
     [(pruning(), TWO_STAGES), (pruning(permanent=False), "max_epochs=4"), (PrunesAtEachStart, TWO_STAGES)],

@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import ModelPruning, WeightAveraging
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.precision import DoublePrecision, HalfPrecision, Precision
 from torch.optim import Optimizer
 
 _ABSENT = object()
@@ -56,6 +57,13 @@ def held_open(
 def lottery_ticket(callback: Callback) -> object:
     """ModelPruning's copy of the first weights, which it does not save. On a CPU, the model comes to share it."""
     return callback._original_layers if isinstance(callback, ModelPruning) else None
+
+
+def convert_lottery_ticket(callback: Callback, precision: Precision) -> None:
+    """The copy is taken before the model gets its dtype, and Lightning would hand it back with the old one."""
+    if isinstance(callback, ModelPruning) and isinstance(precision, DoublePrecision | HalfPrecision):
+        for layer in (callback._original_layers or {}).values():
+            precision.convert_module(layer["data"])
 
 
 def swaps_weights(callback: Callback) -> bool:

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
-from trainrig._lightning.patches import lottery_ticket
+from trainrig._lightning.patches import convert_lottery_ticket, lottery_ticket
 from trainrig._state.cudnn_dropout import cudnn_dropout_state, has_cudnn_dropout
 from trainrig._state.grown import shapes_of
 from trainrig._state.module_state import frozen_names, users_model
@@ -100,6 +100,8 @@ class ResumableFit(RunningFit):
         self.before_hooks["fit"] = self._inherited or outline(watch)
 
     def before_optimizers(self) -> None:
+        for callback in callbacks_of(self._trainer):
+            convert_lottery_ticket(callback, self._trainer.precision_plugin)
         self._watch.look(self._cause_of_setup, at_values=True)
         self._watch.count_data_as_built(with_large_values=self.objects.is_first)
         self._has_been_set_up = True
