@@ -15,10 +15,12 @@ from hypothesis import settings
 import fork_server
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+for name in ("WANDB_BASE_URL", "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL"):
+    os.environ[name] = "http://127.0.0.1:9"  # A test that goes online by mistake stays on loopback.
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", ORT_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1"
 )
-for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_RUN_ID", "WANDB_RUN_ID"):
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_RUN_ID", "WANDB_RUN_ID", "WANDB_API_KEY"):
     os.environ.pop(name, None)  # A developer's own server must get nothing.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs that the tests start would ignore it too.
 if multiprocessing.get_all_start_methods()[0] == "forkserver":  # From Python 3.14. Each worker would import torch anew.
@@ -76,6 +78,14 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
+
+
+@pytest.fixture(autouse=True)
+def _own_wandb_session(_in_own_folder):
+    """wandb reads its variables once, and would keep one test's key, server and folders for the next."""
+    yield
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()
 
 
 @pytest.fixture(autouse=True)

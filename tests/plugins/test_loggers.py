@@ -200,9 +200,7 @@ def test_an_explicit_wandb_id_is_used_and_stays_with_the_run():
 
 
 def test_wandb_without_a_key_or_a_terminal_fails_before_training(tmp_path, monkeypatch):
-    monkeypatch.delenv("WANDB_API_KEY", raising=False)
     monkeypatch.setenv("NETRC", str(tmp_path / "absent"))
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
     with pytest.raises(ConfigError, match=r"no API key.*offline mode"):
         train(PLAIN, "loggers=[{name: wandb, args: {mode: online}}]")
     assert not (tmp_path / "runs").exists()

@@ -31,10 +31,9 @@ def server(monkeypatch):
             monkeypatch.setenv(f"WANDB_{name}", value)
         monkeypatch.setenv("NETRC", "netrc")
         monkeypatch.setattr("trainrig._trainer.reporting.services._SHORTEST_REST", 0.05)
-        wandb.teardown()  # It reads its variables once.
         yield stand_in
         stand_in.relay.set("up")
-        wandb.teardown()
+        wandb.teardown()  # While the server still answers.
         stand_in.shutdown()
 
 
