@@ -1,8 +1,10 @@
 """The `data` keys and `sampler`, on loaders that the user has made."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -69,52 +71,82 @@ class Own(Sampler):
 
 
 class Draws(Sampler):
-    """From all its lists, anew in each pass."""
+    """Anew in each pass, from what `pool` gives for this sampler."""
 
-    def __init__(self, count, **lists):
-        self.count, self.labels = count, [each % 2 for each in range(len(ROWS))]
-        vars(self).update(lists)
+    def __init__(self, count, pool, **attributes):
+        self.count, self.pool, self.labels = count, pool, [each % 2 for each in range(len(ROWS))]
+        vars(self).update(attributes)
 
     def __len__(self):
         return self.count
 
     def __iter__(self):
-        return iter(random.choices(PICKED, k=self.count))
+        return (int(random.choice(self.pool(self))) for _ in range(self.count))
 
 
-class Seldom(Draws):
-    def __iter__(self):
-        return (random.choice(self.rare if random.random() < 0.02 else self.common) for _ in range(self.count))
+class OfItsClass(Draws):
+    ids = tuple(PICKED)
 
 
 class Batches(Draws):
     def __iter__(self):
-        return (random.sample(PICKED, 2) for _ in range(self.count))
+        return (random.sample(self.pool(self), 2) for _ in range(self.count))
+
+
+class Planned(Own):
+    def __iter__(self):
+        return iter(self.draw.pop())
+
+
+def closure_over(ids):
+    return lambda it: ids
 
 
 @pytest.mark.parametrize(
-    "batches", [Batches(2, ids=PICKED), [PICKED[:4], PICKED[4:]]], ids=["drawn anew", "a list of lists"]
+    "batches", [Batches(2, lambda it: it.ids, ids=PICKED), [PICKED[:4], PICKED[4:]]], ids=["drawn anew", "lists"]
 )
 def test_a_configs_sampler_keeps_to_the_samples_of_a_batch_sampler(batches):
     assert sorted(trained_on({"train": DataLoader(ROWS, batch_sampler=batches)}, sampler="random")) == sorted(PICKED)
 
 
+FEW, MANY = PICKED[:2], PICKED[2:]
+OF_A_PART = {
+    "the same part": Own(lambda: random.sample(PICKED, len(PICKED))),
+    "weights of 0": WeightedRandomSampler([float(each in PICKED) for each in range(len(ROWS))], 9),
+    "a list": Draws(3, lambda it: it.ids, ids=torch.tensor(PICKED), every=list(range(len(ROWS)))),
+    "by class": Draws(50, lambda it: np.concatenate([*it.ids.values()]), ids={"a": np.array(FEW), "b": MANY}),
+    "two lists": Draws(6, lambda it: it.few + it.many, few=FEW, many=MANY),
+    "seldom": Draws(3, lambda it: it.few + it.many * 16, few=FEW, many=MANY, held_out=[5, 6]),
+    "beside rows": Draws(3, lambda it: it.ids, ids=PICKED, rows=[(0, "a.jpg"), (1, "b.jpg")], gaps=[1, None]),
+    "a global": Draws(3, lambda it: PICKED),
+    "two globals": Draws(3, lambda it: FEW + MANY),
+    "a closure": Draws(3, closure_over(np.array(PICKED))),
+    "its class": OfItsClass(3, lambda it: it.ids),
+    "a wrapped sampler": Draws(3, lambda it: list(it.inner), inner=SubsetRandomSampler(PICKED)),
+    "a split": Draws(3, lambda it: it.of.a + it.of.b, of=SimpleNamespace(a=FEW, b=MANY, held_out=[5, 6])),
+    "a plan that ends": Planned([FEW, MANY]),
+    "a set": Draws(3, lambda it: list(it.ids), ids=set(PICKED)),
+    "a Series": Draws(3, lambda it: list(it.ids), ids=pd.Series(PICKED)),
+}
+
+
+@pytest.mark.parametrize("sampler", OF_A_PART.values(), ids=OF_A_PART)
+def test_another_order_keeps_to_the_part_that_any_sampler_draws_from(sampler):
+    assert trained_on({"train": DataLoader(ROWS, 4, sampler=sampler), "shuffle": False}) == sorted(PICKED)
+
+
 @pytest.mark.parametrize(
-    ("sampler", "expected"),
+    ("sampler", "count"),
     [
-        (Own(lambda: random.sample(PICKED, len(PICKED))), sorted(PICKED)),
-        (WeightedRandomSampler([float(each in PICKED) for each in range(len(ROWS))], 9), sorted(PICKED)),
-        (Own(lambda: random.sample(range(len(ROWS)), len(PICKED))), list(range(len(ROWS)))),
-        (Draws(3, ids=torch.tensor(PICKED), every=list(range(len(ROWS)))), sorted(PICKED)),
-        (Draws(50, by_class={"a": np.array(PICKED[:5]), "b": PICKED[5:]}), sorted(PICKED)),
-        (Draws(6, few=PICKED[:2], many=PICKED[2:]), sorted(PICKED)),
-        (Seldom(3, common=PICKED[2:], rare=PICKED[:2], held_out=[5, 6]), sorted(PICKED)),
-        (RandomSampler(range(12)), list(range(12))),
+        (Own(lambda: random.sample(range(len(ROWS)), len(PICKED))), len(ROWS)),
+        (Draws(1, lambda it: range(len(ROWS)), most=list(range(len(ROWS) - 1))), len(ROWS)),
+        (Draws(3, lambda it: it.ids, ids=range(12)), 12),
+        (RandomSampler(range(12)), 12),
     ],
-    ids=["the same part", "weights of 0", "another part", "a list", "by class", "two lists", "seldom", "the first"],
+    ids=["another part", "beside a list of most", "a range", "the first"],
 )
-def test_another_order_takes_the_samples_that_any_sampler_can_give(sampler, expected):
-    assert trained_on({"train": DataLoader(ROWS, 4, sampler=sampler), "shuffle": False}) == expected
+def test_another_order_takes_all_the_samples_that_a_sampler_can_give(sampler, count):
+    assert trained_on({"train": DataLoader(ROWS, 4, sampler=sampler), "shuffle": False}) == list(range(count))
 
 
 @pytest.mark.filterwarnings("ignore")

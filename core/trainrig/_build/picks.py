@@ -1,17 +1,22 @@
 """Finds the samples that a loader's sampler keeps to, so that a new order leaves the held-out ones alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
+from torch.nn import Module
 from torch.utils import data
 
 from trainrig._base.terminal import notice
+from trainrig._data.held import held_by
 from trainrig._data.order import length_of
 from trainrig._data.splits import is_list_of_numbers
 from trainrig._state.randomness import seeded
 from trainrig._state.walk import own_dict
 
+_FEWEST_DRAWS = 1_000
+"""Fewer may keep to a part by chance."""
 _MOST_PASSES, _MOST_DRAWS = 200, 1_000_000
 """How long a sampler is watched for a draw from a list that it seems to leave alone."""
 
@@ -36,19 +41,21 @@ def picked_by_sampler(loader: data.DataLoader[Any]) -> list[Any] | None:
 
 
 def _part_of(sampler: Any, total: int) -> list[int] | None:
-    """What it gives in each pass, or else the smallest list in its attributes that has all that it gives."""
+    """What it gives in each pass, or else the smallest list that it holds with all that it gives."""
     first = _pass_of(sampler, 0, total)
     if not first or len(drawn := set(first)) >= total:
         return None
-    second = set(_pass_of(sampler, 1, total))
-    if drawn == second and len(first) < total:
+    held, is_fixed = _lists_held_by(sampler), len(first) < total
+    with suppress(LookupError):  # Its schedule may have no more passes than the run has epochs.
+        for number in range(1, max(2, min(_MOST_PASSES, _MOST_DRAWS // len(first)))):
+            again = set(_pass_of(sampler, number, total))
+            is_fixed &= again == drawn
+            drawn |= again
+            is_settled = is_fixed or not any(map(drawn.isdisjoint, held))
+            if len(drawn) >= total or (is_settled and number * len(first) >= _FEWEST_DRAWS):
+                break
+    if is_fixed:
         return sorted(drawn)
-    drawn |= second
-    held = [each for each in map(_numbers_in, own_dict(sampler).values()) if each]
-    for number in range(2, min(_MOST_PASSES, _MOST_DRAWS // len(first))):
-        if not any(map(drawn.isdisjoint, held)):
-            break
-        drawn.update(_pass_of(sampler, number, total))
     lists = (each for each in _lists_in(held, drawn) if each >= drawn and min(each) >= 0 and max(each) < total)
     return sorted(part) if len(part := min(lists, key=len, default=range(total))) < total else None
 
@@ -64,17 +71,34 @@ def _pass_of(sampler: Any, number: int, total: int) -> list[int]:
 
 
 def _lists_in(held: list[list[int]], drawn: set[int]) -> Iterator[set[int]]:
-    """Each attribute's numbers, and then those of all that are drawn from together. Labels repeat themselves."""
+    """Each list's numbers, and then those of all that are drawn from together. Labels repeat themselves."""
     found = [each for each in held if not drawn.isdisjoint(each)]
     yield from map(set, found)
     yield {number for each in found if len(set(each)) == len(each) for number in each}
 
 
+def _lists_held_by(sampler: Any) -> list[list[int]]:
+    """In its attributes, its class, its closures and the globals that it names. Data and models are not searched."""
+    found: dict[int, list[int]] = {}
+    namespaces: set[int] = set()
+
+    def is_leaf(part: object) -> bool:
+        if id(part) not in found and id(part) not in namespaces and (numbers := _numbers_in(part)):
+            found[id(part)] = numbers
+        if attributes := own_dict(part):
+            namespaces.add(id(attributes))  # Unlike a dict by class, it may have the held-out samples too.
+        return id(part) in found or (part is not sampler and isinstance(part, data.Dataset | Module))
+
+    ranges = [list(each) for each in held_by(sampler, skips=is_leaf) if type(each) is range and each]
+    return [*found.values(), *ranges]
+
+
 def _numbers_in(value: Any, depth: int = 2) -> list[int]:
     """Those of a list of whole numbers, or of one for each class or group."""
-    if is_list_of_numbers(value):
-        return list(map(int, _plain(value))) if len(value) and type(_plain(value[0])) is int else []
-    parts = value.values() if isinstance(value, Mapping) else value if type(value) in (list, tuple) else ()
+    if is_list_of_numbers(value := list(value) if type(value) in (set, frozenset) else value):
+        numbers = list(map(_plain, _plain(value))) if len(value) and type(_plain(value[0])) is int else []
+        return numbers if all(type(each) is int for each in numbers) else []
+    parts = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else ()
     return [number for each in parts for number in _numbers_in(each, depth - 1)] if depth else []
 
 
