@@ -32,7 +32,7 @@ class RankState:
     module: State
     """The state outside the `state_dict`. `observed` has the attributes as plain values and tensors.
 
-    `before_hooks` and `as_scored` have them at earlier moments.
+    `before_hooks` and `as_scored` have them at earlier moments. `hidden_generators` is for generators in globals.
     """
     sums: State
     losses: list[float] = field(default_factory=list)

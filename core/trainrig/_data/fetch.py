@@ -1,6 +1,7 @@
 """Loads the samples of a batch from a map-style data set."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from trainrig._state.generators import PairedGenerators
+from trainrig._data.held import has_no_generator_to_keep, hidden_generators
+from trainrig._state.generators import PairedGenerators, generator_state, own_generators, set_generator_state
 from trainrig._state.randomness import derive, seed_host, seeded
 
 _GATHERED_BYTES = 2**20
@@ -28,7 +30,17 @@ class Fetch(Dataset[Any]):
         self, dataset: Any, collate: Callable[[Any], Any], batched: bool, seed: int, paired: PairedGenerators
     ) -> None:
         self.dataset, self._collate, self._batched, self._seed = dataset, collate, batched, seed
-        self.generators = paired.reseeded(seed, dataset, collate)
+        own = own_generators(dataset, collate)
+        reseeded = paired.reseeded(seed, [*own, *self._find_hidden()])
+        self.generators, self._hidden = reseeded[: len(own)], reseeded[len(own) :]
+        self._is_copy = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is no fork imports the data set's code again, which then names other generators."""
+        return vars(self) | {"_hidden": [replace(each, generator=None) for each in self._hidden], "_is_copy": True}
+
+    def _find_hidden(self) -> list[Any]:
+        return [] if self.tensors else hidden_generators(self.dataset, self._collate, skips=has_no_generator_to_keep)
 
     @property
     def tensors(self) -> Sequence[torch.Tensor]:
@@ -37,14 +49,22 @@ class Fetch(Dataset[Any]):
 
     def __getitem__(self, task: Task) -> Any:
         seed = derive(self._seed, task.pass_number, task.position)
-        if get_worker_info() is None:
+        if self._is_copy:
+            found = zip(self._hidden, self._find_hidden(), strict=False)
+            self._hidden, self._is_copy = [replace(each, generator=here) for each, here in found], False
+        if get_worker_info() is not None:
+            seed_host(seed)  # In a worker, nothing else draws from the generators.
+            return self._load(task)
+        shared = [(each.generator, generator_state(each.generator)) for each in self._hidden]
+        try:
             with seeded(seed):
                 return self._load(task)
-        seed_host(seed)  # In a worker, nothing else draws from the generators.
-        return self._load(task)
+        finally:
+            for generator, state in shared:  # The model may draw from a global one too.
+                set_generator_state(generator, state)
 
     def _load(self, task: Task) -> Any:
-        for generator in self.generators:
+        for generator in (*self.generators, *self._hidden):
             generator.reseed(task.pass_number, task.position)
         if not self._batched:
             return self._collate(self.dataset[task.indices])

@@ -4,6 +4,7 @@ import array
 import gc
 import logging
 import random
+import sys
 import weakref
 import zlib
 from collections import deque
@@ -12,14 +13,16 @@ from io import IOBase
 from itertools import islice
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from trainrig._base.libraries import is_library_file
-from trainrig._state.generators import GENERATORS, own_generators
+from trainrig._registry.imports import ALIAS
+from trainrig._state.generators import GENERATORS, LONGEST_SEARCHED, own_generators
+from trainrig._state.walk import Kind, is_client, kind_of, never, per_class
 
 _ATOMS = (str, bytes, int, float, type(None), range, PurePath, np.generic)
 _UNENTERED = (
@@ -39,7 +42,7 @@ class Checksum(NamedTuple):
 
 def checksum(*holders: object) -> Checksum:
     value, room, is_complete, count = 0, _MOST_BYTES, True, 0
-    for part in islice(_walk(holders, _MOST_PARTS, lambda part: False), _MOST_PARTS):
+    for part in islice(_walk(holders, _MOST_PARTS, never), _MOST_PARTS):
         count += 1
         if isinstance(part, np.ndarray | torch.Tensor) and not isinstance(part, np.memmap):
             values = _as_array(part)
@@ -52,7 +55,7 @@ def checksum(*holders: object) -> Checksum:
     return Checksum(value, is_complete and count < _MOST_PARTS)
 
 
-def held_by(*holders: object, skips: Callable[[object], bool] = lambda part: False) -> list[object]:
+def held_by(*holders: object, skips: Callable[[object], bool] = never) -> list[object]:
     """Attributes, items, closures and the globals that the user's code names, nearest first. Long lists are sampled."""
     return list(islice(_walk(holders, _OUTLINE_ITEMS, skips), _OUTLINE_PARTS))
 
@@ -107,11 +110,38 @@ def own_generators_among(parts: list[object]) -> list[Any]:
     return [each for each in found if not any(each is one for one in shared)]
 
 
-def hidden_generators(*holders: object, skips: object = None) -> list[Any]:
+def hidden_generators(*holders: object, skips: Callable[[object], bool] = never) -> list[Any]:
     """The generators that these reach through globals and closures, where no watch looks."""
+    if not (found := own_generators_among(held_by(*holders, skips=skips))):
+        return []
     in_sight = set(map(id, own_generators(*holders)))
-    found = own_generators_among(held_by(*holders, skips=lambda part: part is skips))
     return [each for each in found if id(each) not in in_sight]
+
+
+def has_no_generator_to_keep(part: Any) -> bool:
+    """A long container holds samples, and a client's generator makes ids that must not come again."""
+    if type(part) in (list, tuple, dict, set):
+        return len(part) > LONGEST_SEARCHED
+    return kind_of(type(part)) is Kind.OBJECT and is_client(part)
+
+
+def named_by(code: object) -> list[tuple[str, object]]:
+    """The attributes of a user's class, or the globals that a user's function names, by their dotted names."""
+    if issubclass(type(code), type):
+        kinds = filter(_is_users_class, cast(type, code).__mro__)
+        members = [(kind.__name__, *each) for kind in kinds for each in vars(kind).items()]
+        # Of the special names only the methods, since Python adds caches of its own there.
+        return [(f"{of}.{name}", x) for of, name, x in members if type(x) is FunctionType or not name.startswith("__")]
+    if type(code) is not FunctionType or not is_users_code(code.__code__, code.__globals__):
+        return []
+    found, scopes, names = [], [code.__globals__], _names_in(code.__code__)
+    for scope in scopes:
+        module = str(scope.get("__name__"))
+        prefix = "" if module.startswith(ALIAS) else f"{module}."  # An alias changes when the project is moved.
+        found += (named := [(prefix + name, scope[name]) for name in names if name in scope])
+        for inner in (vars(each) for _, each in named if _is_users_module(each)):
+            scopes += [] if any(inner is each for each in scopes) else [inner]
+    return found
 
 
 def _walk(holders: tuple[object, ...], most_items: int, skips: Callable[[object], bool]) -> Iterator[object]:
@@ -136,10 +166,11 @@ def _inside(part: Any, most: int) -> list[object]:
     if isinstance(part, np.ndarray):
         return _spread(part, most) if part.dtype.hasobject else []
     if isinstance(part, type):
-        return [each for kind in part.__mro__ if _is_users_class(kind) for each in _class_attributes(kind)]
+        return [each for _, each in named_by(part)]
     if isinstance(part, FunctionType):
-        names = _names_in(part.__code__) if is_users_code(part.__code__, part.__globals__) else []
-        return [*(part.__closure__ or ()), *(part.__globals__[name] for name in names if name in part.__globals__)]
+        defaults = [*(part.__defaults__ or ()), *(part.__kwdefaults__ or {}).values()]
+        of_user = defaults if is_users_code(part.__code__, part.__globals__) else []
+        return [*(part.__closure__ or ()), *(each for _, each in named_by(part)), *of_user]
     if type(part) in (list, tuple):
         return list(part[:: len(part) // most + 1])
     if type(part) in (dict, set, frozenset, deque):
@@ -148,14 +179,18 @@ def _inside(part: Any, most: int) -> list[object]:
     return gc.get_referents(part)[:most]
 
 
+@per_class
 def _is_users_class(kind: type) -> bool:
-    methods = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
-    return any(is_users_code(each.__code__, each.__globals__) for each in methods)
+    if methods := [each for each in vars(kind).values() if isinstance(each, FunctionType)]:
+        return any(is_users_code(each.__code__, each.__globals__) for each in methods)
+    return kind.__module__ == "__main__" or _is_users_module(sys.modules.get(kind.__module__))
 
 
-def _class_attributes(kind: type) -> list[object]:
-    """Of the special names only the methods, since Python adds caches of its own there."""
-    return [each for name, each in vars(kind).items() if isinstance(each, FunctionType) or not name.startswith("__")]
+def _is_users_module(module: object) -> bool:
+    """A folder without an `__init__.py` has no file."""
+    names = vars(module) if type(module) is ModuleType else {}
+    place = names.get("__file__") or next(iter(names.get("__path__") or ()), None)
+    return place is not None and not is_library_file(place) and str(names["__name__"]).partition(".")[0] != "trainrig"
 
 
 def _names_in(code: CodeType) -> list[str]:

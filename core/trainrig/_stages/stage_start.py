@@ -31,7 +31,7 @@ from trainrig._stages.optimizer_state import load_by_name, optimized_names
 from trainrig._state import module_state
 from trainrig._state.module_state import users_model
 from trainrig._state.optimizers import OptimizerAttributes, first_compound
-from trainrig._state.saving import Saved
+from trainrig._state.saving import NOTHING, Saved
 from trainrig._state.stripped import restore_stripped
 from trainrig._trainer.resume import SavedFit
 
@@ -68,9 +68,11 @@ class StageStart:
         """The observed state that the stage before has left, for objects that this process has built anew."""
         if self.resumed or self._state is None or not self._is_model_new or not self._stage.index:
             return None
-        saved = module_state.latest(self._own()).get(module_state.OBSERVED, {"entries": []})
+        state = module_state.latest(self._own())
+        saved, hidden = state.get(module_state.OBSERVED, NOTHING), state.get(module_state.HIDDEN, {})
         kept = [x for x in saved["entries"] if self._objects.outlives(self._before, self._stage, x["place"][0])]
-        return {**saved, "entries": kept} if kept else None
+        observed = {**saved, "entries": kept} if kept else NOTHING
+        return {**observed, module_state.HIDDEN: hidden} if kept or hidden else None
 
     @property
     def best(self) -> Best | None:

@@ -14,7 +14,7 @@ from trainrig._state.randomness import derive
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _DEEPEST = 8
-_LONGEST_SEARCHED = 64
+LONGEST_SEARCHED = 64
 """Longer lists and mappings hold samples, not transforms."""
 
 
@@ -32,7 +32,7 @@ def parts_of(*holders: object) -> Iterator[object]:
             if isinstance(thing, (type, type(random), torch.Tensor, *GENERATORS)):
                 continue
             if isinstance(thing, list | tuple | dict):
-                if len(thing) <= _LONGEST_SEARCHED:
+                if len(thing) <= LONGEST_SEARCHED:
                     deeper += thing.values() if isinstance(thing, dict) else thing
             elif not type(thing).__module__.startswith(("lightning.", "logging", "trainrig._")):
                 deeper += getattr(thing, "__dict__", {}).values()
@@ -89,8 +89,8 @@ class PairedGenerators:
         self._first_states = first_states
         self._eldest: dict[bytes, Reseeded] = {}
 
-    def reseeded(self, feed_seed: int, *holders: object) -> list[Reseeded]:
-        return [self._paired(Reseeded(each, feed_seed, place)) for place, each in enumerate(own_generators(*holders))]
+    def reseeded(self, feed_seed: int, generators: list[Any]) -> list[Reseeded]:
+        return [self._paired(Reseeded(each, feed_seed, place)) for place, each in enumerate(generators)]
 
     def _paired(self, own: Reseeded) -> Reseeded:
         eldest = self._eldest.setdefault(self._first_states.of(own.generator), own)

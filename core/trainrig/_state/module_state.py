@@ -22,6 +22,8 @@ AT_END = "at_end"
 """Where `max_steps` cut an epoch short, the state is that of the last step, and this key has that of the end."""
 GROWN = "grown"
 """The entries of the state dict that the fit has added, resized or removed."""
+HIDDEN = "hidden_generators"
+"""The states of the generators that the user's code keeps in a global, a class or a closure."""
 FROZEN_AT_START = "frozen_at_start"
 """What earlier stages left frozen. The optimizer and the strategy of a later one were built around that."""
 

@@ -14,7 +14,7 @@ from typing_extensions import override
 from trainrig._lightning.patches import convert_lottery_ticket, lottery_ticket
 from trainrig._state.cudnn_dropout import cudnn_dropout_state, has_cudnn_dropout
 from trainrig._state.grown import shapes_of
-from trainrig._state.module_state import frozen_names, users_model
+from trainrig._state.module_state import HIDDEN, frozen_names, users_model
 from trainrig._state.optimizers import OptimizerAttributes
 from trainrig._state.randomness import rng_state
 from trainrig._state.restoring import Rules, Takes, restore, takes_all
@@ -71,6 +71,9 @@ class ResumableFit(RunningFit):
     def rng_state(self) -> dict[str, Any]:
         return rng_state(self.objects.device, self.objects.device_index)
 
+    def _rng_state_before_hooks(self) -> dict[str, Any]:
+        return self.rng_state() | {HIDDEN: self.hidden.state_dict()}
+
     def _rng_state_with_cudnn(self) -> dict[str, Any]:
         if not has_cudnn_dropout(self._trainer.lightning_module, self.objects.device):
             return self.rng_state()
@@ -90,6 +93,7 @@ class ResumableFit(RunningFit):
         watch.holders, watch.landmarks, watch.exempt = self._holders, self._landmarks, self.objects.data.replayed
         self.objects.data.observe_fetches(self._fetching)
         self._watch.look(self._cause_of_setup)
+        self.hidden.find()
         if self.objects.is_first:
             return
         self.frozen_at_start = frozen_names(module)
@@ -97,7 +101,8 @@ class ResumableFit(RunningFit):
             self._inherited = self.resume.before_hooks("fit")
         # What `setup` has made stays out for now, or its guards would keep it from making the data and the layers.
         self._inherit(lambda entry: not entry["is_as_made"])
-        self.before_hooks["fit"] = self._inherited or outline(watch)
+        self.hidden.load_state_dict((self._inherited or {}).get(HIDDEN, {}))
+        self.before_hooks["fit"] = {**(self._inherited or outline(watch)), HIDDEN: self.hidden.state_dict()}
 
     def before_optimizers(self) -> None:
         for callback in callbacks_of(self._trainer):
@@ -120,7 +125,8 @@ class ResumableFit(RunningFit):
         known = {each.key for each in self.objects.data.holders()}
         state = outline(self._watch, "training" if self._has_started else "start")
         self.before_hooks.pop(split, None)  # The keys stay in the order of the requests.
-        self.before_hooks[split] = {"epoch": self._trainer.current_epoch, "rng": self.rng_state(), "state": state}
+        rng = self._rng_state_before_hooks()
+        self.before_hooks[split] = {"epoch": self._trainer.current_epoch, "rng": rng, "state": state}
         with self.resume.requesting_loaders(split) if self.resume and not self._has_started else nullcontext():
             yield
         self._watch.look(self._cause_of_hooks)
@@ -136,6 +142,7 @@ class ResumableFit(RunningFit):
         self._has_epoch_hooks = any(is_overridden("on_train_epoch_start", each) for each in holders if _is_users(each))
         self._watch.look("start", at_values=True)
         self.of_optimizers.note_as_built()
+        self.hidden.find()
         if self.resume:
             self.resume.restore(Phase.AFTER_START_HOOKS)
         self._has_started = True
@@ -143,7 +150,7 @@ class ResumableFit(RunningFit):
 
     @contextmanager
     def starting_epoch(self) -> Iterator[None]:
-        self.epoch_rng = self.rng_state()
+        self.epoch_rng = self._rng_state_before_hooks()
         if self._has_epoch_hooks:
             self.before_hooks["epoch"] = outline(self._watch)
         yield

@@ -6,18 +6,21 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from lightning.pytorch import Trainer
 
 from trainrig._base.stopwatch import Stopwatch
 from trainrig._checkpoints.state import RankState
+from trainrig._data.holders import parts_of_sampler
 from trainrig._lightning.boundaries import Loops
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import Device
 from trainrig._state.grown import Shapes
 from trainrig._state.layers import InitialModuleState
 from trainrig._state.watch import Holder, Watch
+from trainrig._trainer.hidden_generators import HiddenGenerators
 
 
 class Phase(Enum):
@@ -141,6 +144,7 @@ class RunningFit(ABC):
         self.before_hooks: dict[str, Any] = {}
         """The state as it was before the hooks that a resume runs again, by their moment."""
         self.epoch_rng: dict[str, Any] | None = None
+        self.hidden = HiddenGenerators(objects.trainer, objects.watch, partial(_parts_of_order, objects.data))
         self.frozen_at_start: list[str] | None = None
         self.shapes: Shapes = {}
         """Those of the model's tensors before any checkpoint is loaded."""
@@ -151,3 +155,8 @@ class RunningFit(ABC):
     @abstractmethod
     def parts(self) -> list[Part]:
         """In the order in which they are restored."""
+
+
+def _parts_of_order(data: Data) -> set[int]:
+    of_samplers = (part for each in data.holders() if not each.is_data for part in parts_of_sampler(each.value))
+    return {*data.replayed(), *map(id, of_samplers)}

@@ -23,7 +23,7 @@ from trainrig._state.digest import digest
 from trainrig._state.encoding import spelled_out
 from trainrig._state.grown import Growth
 from trainrig._state.misfit import misfit_explained
-from trainrig._state.module_state import BEFORE_HOOKS, GROWN, OBSERVED
+from trainrig._state.module_state import BEFORE_HOOKS, GROWN, HIDDEN, OBSERVED
 from trainrig._state.randomness import derive, seed_everything, set_rng_state
 from trainrig._state.restoring import Rules, Takes, restore, restore_outline, takes_all
 from trainrig._state.saving import LAYER, NOTHING, Saved, changes_by
@@ -211,6 +211,8 @@ class Resume:
         if self._fit.client.keeps_modes():
             module_state.restore_modes(modules, state)
         module_state.restore_gradients(module, state)
+        if self._objects.world.rank < len(self._saved.state.ranks):  # A new rank's may have a seed of their own.
+            self._fit.hidden.load_state_dict(state.get(HIDDEN, {}))
         if self._is_own:
             module_state.restore_metrics(modules, state)
         else:
@@ -223,6 +225,7 @@ class Resume:
     def rng(self, state: Mapping[str, Any] | None) -> None:
         if self._is_alike and state:  # A branch with another seed has none.
             set_rng_state(state, self._objects.device, self._objects.device_index)
+            self._fit.hidden.load_state_dict(state.get(HIDDEN, {}))
 
     def last_rng(self, state: Mapping[str, Any]) -> None:
         """Other processes go on with numbers that no rank has drawn."""

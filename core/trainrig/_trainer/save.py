@@ -17,7 +17,7 @@ from trainrig._lightning import checkpoints
 from trainrig._lightning.patches import swaps_weights
 from trainrig._state import module_state
 from trainrig._state.grown import grown_since
-from trainrig._state.module_state import AS_SCORED, AT_END, BEFORE_HOOKS, FROZEN_AT_START, GROWN, OBSERVED
+from trainrig._state.module_state import AS_SCORED, AT_END, BEFORE_HOOKS, FROZEN_AT_START, GROWN, HIDDEN, OBSERVED
 from trainrig._state.saving import changed_state, outline
 from trainrig._state.stripped import keep_stripped
 from trainrig._state.walk import FRAMEWORKS, parts
@@ -110,7 +110,7 @@ class Save:
         state |= {OBSERVED: observed, BEFORE_HOOKS: before_hooks, AS_SCORED: self._as_scored}
         if "state_dict" in self._dumped:
             state[GROWN] = grown_since(fit.shapes, module, self._dumped["state_dict"], self._trainer.optimizers)
-        return state | {FROZEN_AT_START: fit.frozen_at_start}
+        return state | {FROZEN_AT_START: fit.frozen_at_start, HIDDEN: fit.hidden.state_dict()}
 
     def _mention_unmatched(self) -> None:
         """Not an error, and not before training: code often makes such an attribute when it first needs it."""

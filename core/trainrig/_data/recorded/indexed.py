@@ -63,7 +63,8 @@ class IndexedLoader(Recorder):
         """Whether it may use the global generators at any draw. torch's own samplers do at the first alone."""
         self.global_generators = hidden_generators(loader.dataset, loader.collate_fn)
         """Those that the data set's code names, as a script's own `rng`."""
-        self._of_samplers = hidden_generators(*self._samplers, skips=loader.dataset) if self.draws_lazily else []
+        of_users = self._samplers if self.draws_lazily else []
+        self._of_samplers = hidden_generators(*of_users, skips=lambda part: part is loader.dataset)
         parts = self.holders("recorded", 0)
         order, copied = [x for x in parts if not x.is_data], [x for x in parts if x.is_data and loader.num_workers]
         self._order: Watch = fit.watching(order, earlier._order if earlier else None, parts)

@@ -1,0 +1,161 @@
+"""Generators in globals, classes and closures. Each run imports the project anew, as another process would."""
+
+import sys
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+import support
+from playing import crash, play, trainer
+from resuming import assert_resumes
+from support import PLAIN, assert_identical, checkpoint, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+NOISES = """
+import random
+import numpy as np
+
+rng, other = np.random.RandomState(1), random.Random(2)
+
+def noise():
+    return other.random()
+"""
+DRAWING = """
+import numpy as np
+import torch
+from lightning.pytorch import Callback
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+
+import noises
+import playing
+
+RNG, OF_ORDER = np.random.default_rng(0), torch.Generator().manual_seed(7)
+IMAGES, MASKS = np.random.default_rng(8), np.random.default_rng(8)
+
+class CFG:
+    rng = torch.Generator().manual_seed(3)
+
+def closed(rng):
+    return lambda: rng.random()
+
+def by_default(rng=np.random.default_rng(4)):
+    return rng.random()
+
+enclosed = closed(np.random.default_rng(5))
+
+def draw():
+    of_class = float(torch.rand(1, generator=CFG.rng))
+    return (RNG.random() + of_class + noises.rng.rand() + noises.noise() + enclosed() + by_default()) / 6
+
+class Rows(Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        assert IMAGES.random() == MASKS.random()
+        return [torch.tensor([index / 12, draw(), 1.0])]
+
+class Net(playing.Net):
+    def __init__(self):
+        super().__init__()
+        self.scales = []
+
+    def on_train_epoch_start(self):
+        self.scales.append(draw())
+        assert len(set(self.scales)) == len(self.scales)
+
+    def loss(self, batch):
+        return super().loss(batch) * draw() * self.scales[-1] if self.scales else torch.ones(())
+
+class Augmenting(Net):
+    def __init__(self, workers=0, start=None):
+        super().__init__()
+        self.settings = {"num_workers": workers, "multiprocessing_context": start}
+
+    def train_dataloader(self):
+        return DataLoader(Rows(), 4, sampler=RandomSampler(range(12), generator=OF_ORDER), **self.settings)
+
+    def val_dataloader(self):
+        return DataLoader(Rows(), 6)
+
+class Shakes(Callback):
+    shaking = np.random.default_rng(6)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        module.net[0].bias.grad += self.shaking.normal()
+"""
+BASE = {key: PLAIN[key] for key in ("name", "seed", "accelerator", "max_epochs", "loggers", "trainer")}
+SHAKES = "drawing.py:Shakes"
+
+
+@pytest.fixture(autouse=True)
+def _project(monkeypatch):
+    Path("noises.py").write_text(NOISES)
+    Path("drawing.py").write_text(DRAWING)
+    monkeypatch.setattr("resuming.train", train)
+    yield
+    forget_project()
+
+
+def forget_project():
+    for name in ("noises", "drawing"):
+        sys.modules.pop(name, None)
+
+
+def train(*sources, resume=False):
+    forget_project()
+    return support.train(*sources, resume=resume)
+
+
+def model(name, **args):
+    return BASE | {"model": {"name": f"drawing.py:{name}", "args": args}}
+
+
+@pytest.mark.parametrize("source", [model("Net"), model("Augmenting")], ids=["the model", "and the data"])
+def test_a_configs_run_resumes_exactly(tmp_path, source):
+    assert_resumes(tmp_path, [source], [2, 3, 4, 5], callbacks=[SHAKES])
+
+
+@pytest.mark.parametrize("first", [{"max_epochs": 1}, {"max_steps": 2}])
+def test_a_later_stage_goes_on_from_the_draws_of_the_one_before(tmp_path, first):
+    source, stages = model("Net"), {"stages": [first, {"max_epochs": 1}]}
+    whole = assert_resumes(tmp_path, [source, stages], [4])
+    train(source, {"stages": [first]}, "name=added")
+    assert_identical(weights(train(source, stages, "name=added", resume=True)), weights(whole))
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_configs_batches_do_not_depend_on_the_workers(start):
+    assert_identical(weights(train(model("Augmenting", workers=2, start=start))), weights(train(model("Augmenting"))))
+
+
+def test_one_is_found_again_after_an_edit_that_adds_another():
+    whole = train(model("Net"), "name=whole")
+    train(model("Net"), "max_epochs=1")
+    edited = DRAWING.replace("def draw():", "NEW = np.random.default_rng(9)\ndef draw():\n    NEW.random()")
+    Path("drawing.py").write_text(edited)
+    resumed = train(model("Net"), resume=True)
+    assert_identical(weights(resumed), weights(whole))
+    assert "drawing.NEW 0 numpy PCG64" in checkpoint(resumed)["trainrig"]["ranks"][0]["module"]["hidden_generators"]
+
+
+def two_fits(name):
+    forget_project()
+    names = vars(import_module("drawing"))
+    trainer(max_steps=4, callbacks=[names["Shakes"]()]).fit(net := names[name]())
+    trainer(max_epochs=1).fit(net)
+    return net.net[0].bias.tolist(), names["draw"](), torch.rand(1, generator=names["OF_ORDER"]).item()
+
+
+@pytest.mark.parametrize("name", ["Net", "Augmenting"])
+def test_a_script_resumes_to_the_stock_trainers_result(tmp_path, monkeypatch, name):
+    monkeypatch.syspath_prepend(tmp_path)
+    script = partial(two_fits, name)
+    stock = play(script, "stock")
+    for count in (3, 4, 5, 7):
+        crash(script, f"at{count}", count)
+        assert play(script, f"at{count}", resume=True) == stock, count
