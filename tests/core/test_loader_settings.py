@@ -118,6 +118,7 @@ OF_A_PART = {
     "two lists": Draws(6, lambda it: it.few + it.many, few=FEW, many=MANY),
     "seldom": Draws(3, lambda it: it.few + it.many * 16, few=FEW, many=MANY, held_out=[5, 6]),
     "beside rows": Draws(3, lambda it: it.ids, ids=PICKED, rows=[(0, "a.jpg"), (1, "b.jpg")], gaps=[1, None]),
+    "beside seeds": Draws(3, lambda it: it.ids, ids=PICKED, seeds=range(2**64)),
     "a global": Draws(3, lambda it: PICKED),
     "two globals": Draws(3, lambda it: FEW + MANY),
     "a closure": Draws(3, closure_over(np.array(PICKED))),

@@ -13,7 +13,7 @@ from trainrig._data.held import held_by
 from trainrig._data.order import length_of
 from trainrig._data.splits import is_list_of_numbers
 from trainrig._state.randomness import seeded
-from trainrig._state.walk import own_dict
+from trainrig._state.walk import Kind, kind_of, own_dict
 
 _FEWEST_DRAWS = 1_000
 """Fewer may keep to a part by chance."""
@@ -45,7 +45,7 @@ def _part_of(sampler: Any, total: int) -> list[int] | None:
     first = _pass_of(sampler, 0, total)
     if not first or len(drawn := set(first)) >= total:
         return None
-    held, is_fixed = _lists_held_by(sampler), len(first) < total
+    held, is_fixed = _lists_held_by(sampler, total), len(first) < total
     with suppress(LookupError):  # Its schedule may have no more passes than the run has epochs.
         for number in range(1, max(2, min(_MOST_PASSES, _MOST_DRAWS // len(first)))):
             again = set(_pass_of(sampler, number, total))
@@ -77,7 +77,7 @@ def _lists_in(held: list[list[int]], drawn: set[int]) -> Iterator[set[int]]:
     yield {number for each in found if len(set(each)) == len(each) for number in each}
 
 
-def _lists_held_by(sampler: Any) -> list[list[int]]:
+def _lists_held_by(sampler: Any, total: int) -> list[list[int]]:
     """In its attributes, its class, its closures and the globals that it names. Data and models are not searched."""
     found: dict[int, list[int]] = {}
     namespaces: set[int] = set()
@@ -85,12 +85,12 @@ def _lists_held_by(sampler: Any) -> list[list[int]]:
     def is_leaf(part: object) -> bool:
         if id(part) not in found and id(part) not in namespaces and (numbers := _numbers_in(part)):
             found[id(part)] = numbers
-        if attributes := own_dict(part):
+        if kind_of(type(part)) is Kind.OBJECT and (attributes := own_dict(part)):
             namespaces.add(id(attributes))  # Unlike a dict by class, it may have the held-out samples too.
         return id(part) in found or (part is not sampler and isinstance(part, data.Dataset | Module))
 
-    ranges = [list(each) for each in held_by(sampler, skips=is_leaf) if type(each) is range and each]
-    return [*found.values(), *ranges]
+    ranges = [each for each in held_by(sampler, skips=is_leaf) if type(each) is range and each]
+    return [*found.values(), *(list(each) for each in ranges if not each[total:])]
 
 
 def _numbers_in(value: Any, depth: int = 2) -> list[int]:
