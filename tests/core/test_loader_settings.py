@@ -126,6 +126,9 @@ OF_A_PART = {
     "a wrapped sampler": Draws(3, lambda it: list(it.inner), inner=SubsetRandomSampler(PICKED)),
     "a split": Draws(3, lambda it: it.of.a + it.of.b, of=SimpleNamespace(a=FEW, b=MANY, held_out=[5, 6])),
     "a plan that ends": Planned([FEW, MANY]),
+    "folds": Draws(3, lambda it: it.folds["train"], folds={"train": PICKED, "val": [5, 6]}),
+    "a mask": Draws(3, lambda it: np.flatnonzero(it.mask), mask=np.isin(range(len(ROWS)), PICKED)),
+    "weights": Draws(3, lambda it: it.weights.multinomial(1), weights=torch.eye(len(ROWS))[PICKED].sum(0)),
     "a set": Draws(3, lambda it: list(it.ids), ids=set(PICKED)),
     "a Series": Draws(3, lambda it: list(it.ids), ids=pd.Series(PICKED)),
 }

@@ -12,6 +12,7 @@ from trainrig._base.terminal import notice
 from trainrig._data.held import held_by
 from trainrig._data.order import length_of
 from trainrig._data.splits import is_list_of_numbers
+from trainrig._state import walk
 from trainrig._state.randomness import seeded
 from trainrig._state.walk import Kind, kind_of, own_dict
 
@@ -19,6 +20,8 @@ _FEWEST_DRAWS = 1_000
 """Fewer may keep to a part by chance."""
 _MOST_PASSES, _MOST_DRAWS = 200, 1_000_000
 """How long a sampler is watched for a draw from a list that it seems to leave alone."""
+_MOST_FOLDS = 16
+"""A container with more lists has one for each class or group, and with fewer it may have one for each split."""
 
 
 def picked_by_sampler(loader: data.DataLoader[Any]) -> list[Any] | None:
@@ -45,7 +48,7 @@ def _part_of(sampler: Any, total: int) -> list[int] | None:
     first = _pass_of(sampler, 0, total)
     if not first or len(drawn := set(first)) >= total:
         return None
-    held, is_fixed = _lists_held_by(sampler, total), len(first) < total
+    (held, masks), is_fixed = _lists_held_by(sampler, total), len(first) < total
     with suppress(LookupError):  # Its schedule may have no more passes than the run has epochs.
         for number in range(1, max(2, min(_MOST_PASSES, _MOST_DRAWS // len(first)))):
             again = set(_pass_of(sampler, number, total))
@@ -56,7 +59,9 @@ def _part_of(sampler: Any, total: int) -> list[int] | None:
                 break
     if is_fixed:
         return sorted(drawn)
-    lists = (each for each in _lists_in(held, drawn) if each >= drawn and min(each) >= 0 and max(each) < total)
+    lists = (
+        each for each in (*_lists_in(held, drawn), *masks) if each >= drawn and min(each) >= 0 and max(each) < total
+    )
     return sorted(part) if len(part := min(lists, key=len, default=range(total))) < total else None
 
 
@@ -75,22 +80,28 @@ def _lists_in(held: list[list[int]], drawn: set[int]) -> Iterator[set[int]]:
     found = [each for each in held if not drawn.isdisjoint(each)]
     yield from map(set, found)
     yield {number for each in found if len(set(each)) == len(each) for number in each}
+    yield {number for each in found for number in each}
 
 
-def _lists_held_by(sampler: Any, total: int) -> list[list[int]]:
-    """In its attributes, its class, its closures and the globals that it names. Data and models are not searched."""
+def _lists_held_by(sampler: Any, total: int) -> tuple[list[list[int]], list[set[int]]]:
+    """Lists of indices, and the samples that a mask or weights leave in. Data and models are not searched."""
     found: dict[int, list[int]] = {}
+    masks: dict[int, set[int]] = {}
     namespaces: set[int] = set()
 
-    def is_leaf(part: object) -> bool:
-        if id(part) not in found and id(part) not in namespaces and (numbers := _numbers_in(part)):
+    def is_leaf(part: Any) -> bool:
+        is_list, kind = is_list_of_numbers(part), kind_of(type(part))
+        is_whole = is_list or type(part) in (set, frozenset) or (walk.length_of(part) or 0) > _MOST_FOLDS
+        if is_whole and id(part) not in found and id(part) not in namespaces and (numbers := _numbers_in(part)):
             found[id(part)] = numbers
-        if kind_of(type(part)) is Kind.OBJECT and (attributes := own_dict(part)):
-            namespaces.add(id(attributes))  # Unlike a dict by class, it may have the held-out samples too.
+        if is_list and len(part) == total:
+            masks[id(part)] = {at for at, each in enumerate(_plain(part)) if each}
+        if kind is Kind.OBJECT and (attributes := own_dict(part)):
+            namespaces.add(id(attributes))
         return id(part) in found or (part is not sampler and isinstance(part, data.Dataset | Module))
 
     ranges = [each for each in held_by(sampler, skips=is_leaf) if type(each) is range and each]
-    return [*found.values(), *(list(each) for each in ranges if not each[total:])]
+    return [*found.values(), *(list(each) for each in ranges if not each[total:])], list(masks.values())
 
 
 def _numbers_in(value: Any, depth: int = 2) -> list[int]:
