@@ -10,8 +10,9 @@ import torch
 
 import support
 from playing import crash, play, trainer
-from resuming import assert_resumes
+from resuming import assert_resumes, interrupted
 from support import PLAIN, assert_identical, checkpoint, weights
+from trainrig import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -25,10 +26,11 @@ def noise():
     return other.random()
 """
 DRAWING = """
+import random
 import numpy as np
 import torch
 from lightning.pytorch import Callback
-from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
 
 import noises
 import playing
@@ -37,7 +39,7 @@ RNG, OF_ORDER = np.random.default_rng(0), torch.Generator().manual_seed(7)
 IMAGES, MASKS = np.random.default_rng(8), np.random.default_rng(8)
 
 class CFG:
-    rng = torch.Generator().manual_seed(3)
+    rng, size = torch.Generator().manual_seed(3), 12
 
 def closed(rng):
     return lambda: rng.random()
@@ -45,11 +47,13 @@ def closed(rng):
 def by_default(rng=np.random.default_rng(4)):
     return rng.random()
 
-enclosed = closed(np.random.default_rng(5))
+enclosed, bound = closed(np.random.default_rng(5)), random.Random(10).random
 
 def draw():
-    of_class = float(torch.rand(1, generator=CFG.rng))
-    return (RNG.random() + of_class + noises.rng.rand() + noises.noise() + enclosed() + by_default()) / 6
+    of_class, of_modules = float(torch.rand(1, generator=CFG.rng)), noises.rng.rand() + noises.noise()
+    return (RNG.random() + of_class + of_modules + enclosed() + by_default() + bound() + draw.rng.random()) / 8
+
+draw.rng = np.random.default_rng(11)
 
 class Rows(Dataset):
     def __len__(self):
@@ -81,6 +85,68 @@ class Augmenting(Net):
 
     def val_dataloader(self):
         return DataLoader(Rows(), 6)
+
+POOL, OF_COLLATE, OF_STEPS = list(range(12)), np.random.default_rng(12), np.random.default_rng(13)
+
+class Unsized(Sampler):
+    def __init__(self, draws):
+        self.draws = draws
+
+    def __iter__(self):
+        RNG.shuffle(POOL) if self.draws else None
+        return iter(POOL[: CFG.size])
+
+class Tangled(Unsized):
+    def __iter__(self):
+        return (int(RNG.integers(12)) for _ in range(24))
+
+class Sized(Unsized):
+    def __len__(self):
+        return 12
+
+class Stream(IterableDataset):
+    def __init__(self, draws):
+        self.draws = draws
+
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        for index in RNG.permutation(12) if self.draws else range(CFG.size):
+            yield torch.tensor([index / 12, 0.5, 1.0], dtype=torch.float32)
+
+class Stateful(Stream):
+    taken = 0
+
+    def __iter__(self):
+        for index in range(self.taken, CFG.size):
+            self.taken = (index + 1) % 12
+            yield torch.tensor([index / 12, 0.5, 1.0])
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.taken = state["taken"]
+
+def jittered(rows):
+    return [torch.stack(rows) + OF_COLLATE.random()]
+
+class Sharing(Net):
+    def __init__(self, kind, draws, workers=0):
+        super().__init__()
+        self.kind, self.draws, self.workers = kind, draws, workers
+
+    def train_dataloader(self):
+        if issubclass(kind := globals()[self.kind], Sampler):
+            return DataLoader(Rows(), 4, sampler=kind(self.draws))
+        return DataLoader(kind(self.draws), 4, collate_fn=jittered, num_workers=self.workers)
+
+class Langevin(torch.optim.SGD):
+    def step(self, closure=None):
+        loss = super().step(closure)
+        self.param_groups[0]["params"][0].data += OF_STEPS.normal() / 10
+        return loss
 
 class Shakes(Callback):
     shaking = np.random.default_rng(6)
@@ -120,9 +186,35 @@ def test_a_configs_run_resumes_exactly(tmp_path, source):
     assert_resumes(tmp_path, [source], [2, 3, 4, 5], callbacks=[SHAKES])
 
 
+@pytest.mark.parametrize(
+    ("kind", "draws", "workers"),
+    [
+        *((kind, draws, 0) for kind in ("Sized", "Unsized", "Stream") for draws in (False, True)),
+        ("Stream", True, 1),
+        ("Stateful", False, 0),
+    ],
+)
+def test_the_model_may_share_them_with_a_sampler_or_a_stream(tmp_path, kind, draws, workers):
+    assert_resumes(tmp_path, [model("Sharing", kind=kind, draws=draws, workers=workers), "max_epochs=3"], [3, 4, 5, 8])
+
+
+def test_a_lazy_sampler_that_takes_turns_with_the_model_is_not_resumed_within_an_epoch(tmp_path):
+    sources = interrupted(tmp_path, model("Sharing", kind="Tangled", draws=True), batch=3)
+    with pytest.raises(ConfigError, match=r"Tangled and other code have taken turns.*generator of its own"):
+        train(*sources, resume=True)
+    assert train(*sources, "data.resume=inexact", resume=True).status == "finished"
+
+
+def test_a_sampler_of_reloaded_loaders_goes_on_with_its_draws(tmp_path):
+    source = model("Sharing", kind="Sized", draws=True)
+    Path("drawing.py").write_text(DRAWING.replace("RNG.shuffle(POOL)", "POOL.sort(), RNG.shuffle(POOL)"))
+    assert_resumes(tmp_path, [source, "max_epochs=3", "trainer.reload_dataloaders_every_n_epochs=1"], [3, 4, 5, 8])
+
+
 @pytest.mark.parametrize("first", [{"max_epochs": 1}, {"max_steps": 2}])
 def test_a_later_stage_goes_on_from_the_draws_of_the_one_before(tmp_path, first):
-    source, stages = model("Net"), {"stages": [first, {"max_epochs": 1}]}
+    source = model("Net") | {"optimizer": {"name": "drawing.py:Langevin", "args": {"lr": 0.1}}}
+    stages = {"stages": [first, {"max_epochs": 1}]}
     whole = assert_resumes(tmp_path, [source, stages], [4])
     train(source, {"stages": [first]}, "name=added")
     assert_identical(weights(train(source, stages, "name=added", resume=True)), weights(whole))

@@ -193,6 +193,9 @@ class StageData:
     def replayed(self) -> set[int]:
         return {id(part) for split in ("train", "val") for feed in self.feeds_of(split) for part in feed.replayed()}
 
+    def recorded(self) -> Collection[int]:
+        return ()  # A feed saves the states of the generators that it starts from.
+
     def observe_fetches(self, around: Callable[..., AbstractContextManager[object]]) -> None:
         self._around_fetches = around
 

@@ -161,6 +161,8 @@ def _walk(holders: tuple[object, ...], most_items: int, skips: Callable[[object]
 
 
 def _inside(part: Any, most: int) -> list[object]:
+    if type(part) is BuiltinFunctionType and isinstance(part.__self__, GENERATORS):
+        return [part.__self__]
     if isinstance(part, _UNENTERED) or is_live_iterator(part):
         return []
     if isinstance(part, np.ndarray):
@@ -168,8 +170,8 @@ def _inside(part: Any, most: int) -> list[object]:
     if isinstance(part, type):
         return [each for _, each in named_by(part)]
     if isinstance(part, FunctionType):
-        defaults = [*(part.__defaults__ or ()), *(part.__kwdefaults__ or {}).values()]
-        of_user = defaults if is_users_code(part.__code__, part.__globals__) else []
+        own = [*(part.__defaults__ or ()), *(part.__kwdefaults__ or {}).values(), *vars(part).values()]
+        of_user = own if is_users_code(part.__code__, part.__globals__) else []
         return [*(part.__closure__ or ()), *(each for _, each in named_by(part)), *of_user]
     if type(part) in (list, tuple):
         return list(part[:: len(part) // most + 1])
@@ -181,9 +183,11 @@ def _inside(part: Any, most: int) -> list[object]:
 
 @per_class
 def _is_users_class(kind: type) -> bool:
-    if methods := [each for each in vars(kind).values() if isinstance(each, FunctionType)]:
-        return any(is_users_code(each.__code__, each.__globals__) for each in methods)
-    return kind.__module__ == "__main__" or _is_users_module(sys.modules.get(kind.__module__))
+    """It may have no methods, or only those that a library has wrapped, as torch does an optimizer's `step`."""
+    if kind.__module__ == "__main__" or _is_users_module(sys.modules.get(kind.__module__)):
+        return True
+    methods = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
+    return any(is_users_code(each.__code__, each.__globals__) for each in methods)
 
 
 def _is_users_module(module: object) -> bool:

@@ -26,18 +26,18 @@ def holders_of_loader(loader: DataLoader[Any], split: str, index: int, samplers:
 
 
 def parts_of_sampler(sampler: object) -> list[object]:
-    return held_by(sampler, skips=_is_another_holder)
+    return held_by(sampler, skips=is_another_holder)
 
 
 def is_in_plain_sight(sampler: object) -> bool:
     """Whether all its state is in attributes that can be saved, and none in an iterator, a closure or a global."""
     if type(sampler).__module__.startswith("torch."):
         return True
-    baseline, held = Baseline(sampler, _is_another_holder, is_data=False), parts_of_sampler(sampler)
+    baseline, held = Baseline(sampler, is_another_holder, is_data=False), parts_of_sampler(sampler)
     seen = {id(node.value) for node in baseline.nodes.values()}
     is_hidden = any(map(is_live_iterator, held)) or any(id(each) not in seen for each in own_generators_among(held))
     return baseline.is_complete and not is_hidden
 
 
-def _is_another_holder(part: object) -> bool:
+def is_another_holder(part: object) -> bool:
     return issubclass(type(part), Dataset | torch.nn.Module)

@@ -174,7 +174,7 @@ class IndexedFeed(Feed):
 
     @override
     def begin_epoch(self, epoch: int, state: Mapping[str, Any] | None) -> None:
-        self._passes.note_size_before_hooks()
+        self._passes.before_hooks(state)
 
     @property
     @override

@@ -15,6 +15,7 @@ import torch
 from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import notice
 from trainrig._data.order import LazyDraws, Order, Pass, length_of
+from trainrig._data.sampler_generators import SamplerGenerators
 from trainrig._ranks.world import World
 
 
@@ -38,9 +39,14 @@ class TrainingPasses:
         self._expected_start: int | None = None
         """The fingerprint that a resumed sampler without a length must give, once it is read."""
         self._samples_at_seek = self._samples_before_hooks = self._samples
+        self._generators = SamplerGenerators(feed.order.sampler)
+        self._to_catch_up: Mapping[str, Any] | None = None
+        """The saved generators, until the lazy pass that a resume enters has been read up to its place."""
 
-    def note_size_before_hooks(self) -> None:
+    def before_hooks(self, saved: Mapping[str, Any] | None) -> None:
         self._samples_before_hooks = self._samples
+        if saved and "sampler_generators" in saved:
+            self._generators.set(saved["sampler_generators"]["now"])
 
     def draw(self, number: int) -> Pass:
         if self._drawn and self._drawn[-1][1] + 1 == number:
@@ -48,17 +54,23 @@ class TrainingPasses:
         else:
             self._drawn.append([number, number])
         order = self._feed.order
-        drawn = order.draw(number)
+        with self._generators.drawing(number, is_lazy=not order.is_listed):
+            drawn = order.draw(number)
         if drawn.lazy and order.depends_on_earlier_passes:
             self._lazy_draws[number] = drawn.lazy
         return drawn
 
     def batches(self, drawn: Pass, skip: int) -> Iterator[Any]:
         batches, expected, self._expected_start = drawn.batches(skip), self._expected_start, None
+        batches = self._generators.reading(batches) if drawn.lazy else batches
         if expected is not None and drawn.lazy:
             batches = chain(list(islice(batches, 1)), batches)
             if drawn.lazy.fingerprint != expected and self._feed.world.size == 1:
                 self._refuse_other_order()
+        if self._to_catch_up:
+            batches = chain(list(islice(batches, 1)), batches)
+            self._generators.catch_up(self._to_catch_up)
+            self._to_catch_up = None
         return batches
 
     def state_dict(self, drawn: Pass | None, *, is_in_pass: bool) -> dict[str, Any]:
@@ -70,6 +82,7 @@ class TrainingPasses:
             "lazy_chunks": {number: each.chunks for number, each in self._lazy_draws.items()},
             "samples": (self._samples_at_seek, self._samples),
             "ranks_with_own_data": self._ranks_with_own_data,
+            "sampler_generators": self._generators.state_dict(),
         }
 
     def enter(self, number: int, skip: int, saved: Mapping[str, Any] | None) -> Pass:
@@ -78,6 +91,9 @@ class TrainingPasses:
         if not saved:
             return self.draw(number)
         is_within = bool(saved["last_pass"] == number and skip)
+        generators, after_hooks = saved.get("sampler_generators"), self._generators.states()
+        if generators:
+            self._generators.load_starts(generators, until=number + is_within)
         if self._is_so_on_any_rank(saved.get("has_sampler", False)):
             # The sampler has its state back, so drawing a pass again would take it too far.
             self._drawn = [list(each) for each in saved["drawn"]]
@@ -85,11 +101,23 @@ class TrainingPasses:
                 return kept
         else:
             self._draw_earlier_passes(number, saved)
+        if generators and not is_within:
+            self._generators.set(after_hooks)
         drawn = self.draw(number)
-        if is_within:
-            return self._in_saved_order(drawn, saved)
-        self._require_resize_kept(saved)
-        return drawn
+        if not is_within:
+            self._require_resize_kept(saved)
+            return drawn
+        if generators and not drawn.lazy:
+            self._generators.set(generators["now"])
+        elif generators and generators["shared"]:
+            self._to_catch_up = generators
+        if generators and generators["is_tangled"] and self._is_exact:
+            raise ConfigError(
+                f"data.resume: {type(self._feed.order.sampler).__name__} and other code have taken turns at one random "
+                "generator in this epoch, so its order cannot be found again. Give the sampler a generator of its own. "
+                "To go on regardless, set data.resume: inexact."
+            )
+        return self._in_saved_order(drawn, saved)
 
     @property
     def _samples(self) -> int | None:

@@ -101,11 +101,11 @@ class Order:
         self._parts = [sampler] if inner is None or inner is sampler else [sampler, inner]
         self._items = length_of(sampler)
         is_range = type(sampler) is data.SequentialSampler and not training
-        self._is_listed = self._items is not None and (self._items <= _LONGEST_LISTED or is_range)
+        self.is_listed = self._items is not None and (self._items <= _LONGEST_LISTED or is_range)
         self._is_stock = type(sampler) in _STATELESS and getattr(sampler, "generator", None) is None
         cut = cut or Cut(batch_size, 1)
         self._is_recut, self._limit, self._first_stride = cut.span is not None, cut.limit, self._stride * cut.pace
-        whole = self._stride * cut.span if cut.span and self._is_listed else self._first_stride
+        whole = self._stride * cut.span if cut.span and self.is_listed else self._first_stride
         self._configs_stride = int(whole) if whole.denominator == 1 else self._stride
 
     @property
@@ -125,7 +125,7 @@ class Order:
             return False
         is_sharded = self.names_its_rank(self.world.size)
         is_subset = isinstance(dataset, data.Subset)
-        if not is_sharded and self._is_listed and (is_subset or type(self.sampler) not in _STATELESS[:2]):
+        if not is_sharded and self.is_listed and (is_subset or type(self.sampler) not in _STATELESS[:2]):
             drawn = _part(self._listed(0), 0, None)
             drawn = [index for item in drawn for index in (item if isinstance(item, list) else [item])]
             if all(isinstance(index, int) for index in drawn):
@@ -139,7 +139,7 @@ class Order:
 
     def draw(self, number: int, *, agreed: bool = True) -> Pass:
         """No sample is loaded. All ranks must call it, unless `agreed` is false."""
-        if not self._is_listed:
+        if not self.is_listed:
             return self._lazy_pass(number)
         items = self._listed(number)
         fingerprint = zlib.crc32(repr((len(items), _part(items, 0, 8))).encode())

@@ -170,7 +170,8 @@ class StreamFeed(Feed):
         is_lost = not is_found and (not is_resized or "pass" in state)
         if not self._world.all_reduce_max(is_lost)[0] or self._settings.resume == "inexact":
             return
-        cause = "its order does not repeat. Seed it, or give it state_dict() and load_state_dict()"
+        cause = "its order does not repeat. Seed it, or give it state_dict() and load_state_dict(). "
+        cause += "Other code must not draw from its generator between its batches"
         if self._settings.resume == "state":
             cause = "its state lacks something. Set data.resume: replay"
         if is_resized:

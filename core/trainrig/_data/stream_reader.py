@@ -72,7 +72,7 @@ class StreamReader:
         """The earlier passes that have brought the stream to where this one began."""
         self._last_glimpse: list[Any] | None = None
         self._at_open: dict[str, Any] = {}
-        self._attributes = AttributeSnapshot(self._stream)
+        self._attributes = self._attributes_now()
         """As of the pass's opening, or of its end once it is over."""
         self._first_generators = len(self._attributes.generators)
         self._is_in_pass = False
@@ -93,7 +93,7 @@ class StreamReader:
     def open(self, epoch: int | None, number: int, *, num_workers: int | None = None, state: Any = None) -> None:
         self._forget_loaded_state()
         self.end_pass()
-        before, self._attributes = self._attributes, AttributeSnapshot(self._stream)
+        before, self._attributes = self._attributes, self._attributes_now()
         is_changed = before.digest != self._attributes.digest
         self._at_open = self._dataset_state() if self._training else {}
         generators = [plain_state(each) for each in self._attributes.generators]
@@ -131,7 +131,7 @@ class StreamReader:
         """Before the hooks at an epoch's end, so that what they change is not taken for the stream's own doing."""
         if self._is_in_pass:
             self._history, self._is_in_pass = self._history_after_pass(), False
-            self._attributes = AttributeSnapshot(self._stream)
+            self._attributes = self._attributes_now()
 
     def go_on_from(self, earlier: "StreamReader") -> None:
         earlier._forget_loaded_state()
@@ -143,7 +143,7 @@ class StreamReader:
         """False if the stream does not come to the place that `saved` has for it."""
         self.end_pass()
         if self._log is None:
-            self._attributes = AttributeSnapshot(self._stream)
+            self._attributes = self._attributes_now()
         is_found = True
         if saved and not self._can_load(saved):
             is_found = self._replay_history(saved)
@@ -184,8 +184,7 @@ class StreamReader:
     def between_passes(self) -> dict[str, Any]:
         """A loader's state after its last batch would end the next pass at once, so this is the data set's."""
         history = self._history_after_pass() if self._is_in_pass else self._history
-        generators = [plain_state(each) for each in AttributeSnapshot(self._stream).generators]
-        return self._dataset_state() | {"history": history, "generators": generators}
+        return self._dataset_state() | {"history": history, "generators": self._generator_states()}
 
     def for_saving(self, snapshot: Mapping[str, Any]) -> dict[str, Any]:
         saved = dict(snapshot, history=[dict(vars(each)) for each in snapshot["history"]])
@@ -195,6 +194,7 @@ class StreamReader:
         if source.state and source.state.has_batched_map and source.shared(Shared.DRAWS_RANDOM_NUMBERS):
             # `datasets` runs the map on its current batch again, which would then draw other numbers.
             saved["source"] = saved.get("source") if self._resume == "state" else None
+        saved |= {"generators_now": self._generator_states(), "has_peeked": bool(self._unread)}
         return saved | {"iterator_is_stateful": bool(source.shared(Shared.ITERATOR_IS_STATEFUL))}
 
     # Resuming.
@@ -204,7 +204,28 @@ class StreamReader:
         log = PassLog(**saved["log"]) if saved.get("log") else PassLog(epoch, saved["pass"], saved["taken"])
         if saved.get("has_ended"):
             self._load_between_passes(saved)
+            self._set_generators(saved.get("generators_now", []))
             return True
+        is_found = self._enter_pass(log, saved, epoch)
+        self._catch_up_generators(log.generators, saved)
+        return is_found
+
+    def _catch_up_generators(self, at_start: list[Any], saved: Mapping[str, Any]) -> None:
+        """The model may have drawn from one of them since the pass began."""
+        at_save = saved.get("generators_now", at_start)
+        if at_save == at_start or len(at_save) != len(at_start):
+            return
+        was_ahead = "upcoming" in saved or saved["has_peeked"]
+        if self._is_state_loaded and not was_ahead:
+            own = self._attributes.of_stream  # Its state does not cover the collate function.
+            self._set_generators([*self._generator_states()[:own], *at_save[own:]])
+            self.peek()  # The stream may draw its order only now.
+        is_at_place = not (self._is_state_loaded or was_ahead)
+        if len(states := self._generator_states()) == len(at_save):
+            moments = zip(at_start, states, at_save, strict=True)
+            self._set_generators([later if is_at_place or now == first else now for first, now, later in moments])
+
+    def _enter_pass(self, log: PassLog, saved: Mapping[str, Any], epoch: int) -> bool:
         if self._can_load(saved):
             attributes = dict(getattr(self._stream, "__dict__", {}))
             if self._load_place(log, saved) or self._resume != "auto":
@@ -260,7 +281,7 @@ class StreamReader:
     def _is_restored(self, history: list[PassLog]) -> bool:
         """Whether other code, such as a DataModule's `load_state_dict`, has put back what those passes changed."""
         first, last = history[0].holdings, history[-1].holdings
-        return bool(first and last and first[0] != last[1] == AttributeSnapshot(self._stream).digest)
+        return bool(first and last and first[0] != last[1] == self._attributes_now().digest)
 
     def _replay(self, log: PassLog, num_workers: int | None) -> bool:
         self._set_generators(log.generators)
@@ -288,8 +309,14 @@ class StreamReader:
             self._source.state.resume_between_passes(saved.get("kept"), was_cut=not self._has_ended)
         self._set_generators(saved.get("generators", []))
 
+    def _attributes_now(self) -> AttributeSnapshot:
+        return AttributeSnapshot(self._stream, getattr(self._source.user_loader, "collate_fn", None))
+
+    def _generator_states(self) -> list[Any]:
+        return [plain_state(each) for each in self._attributes_now().generators]
+
     def _set_generators(self, states: list[Any]) -> None:
-        if states and len(generators := AttributeSnapshot(self._stream).generators) == len(states):
+        if states and len(generators := self._attributes_now().generators) == len(states):
             for generator, state in zip(generators, states, strict=True):
                 set_plain_state(generator, state)
 
@@ -337,7 +364,7 @@ class StreamReader:
             return []
         last = None if self._last_glimpse is None else digest(self._last_glimpse)
         generators = [] if self._history else self._log.generators
-        holdings = self._attributes.digest, AttributeSnapshot(self._stream).digest
+        holdings = self._attributes.digest, self._attributes_now().digest
         log = replace(self._log, last=last, times=list(self._log.times), generators=generators, holdings=holdings)
         return [*self._history, log]
 

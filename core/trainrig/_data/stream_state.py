@@ -17,19 +17,23 @@ _END = object()
 class AttributeSnapshot:
     """A stream's attributes and generators at one moment. Streams of `datasets` are left out: each pass starts anew."""
 
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
+    def __init__(self, stream: Any, collate: Any = None) -> None:
+        self._stream, self._collate = stream, collate
         parts = held_by(stream, skips=_is_stream_of_datasets)
         self.has_iterator = any(map(is_live_iterator, parts))
         # Numbers that it keeps in a class or a global are statistics more often than its place.
         own = held_by(stream, skips=lambda part: isinstance(part, type | FunctionType) or _is_stream_of_datasets(part))
         self.digest = digest("\n".join(outline(own)))
         self.generators = own_generators_among(parts)
+        known = set(map(id, self.generators))
+        self.of_stream = len(known)
+        """How many of the generators are the stream's. The rest are its collate function's."""
+        self.generators += own_generators_among(held_by(collate, skips=lambda part: id(part) in known))
         self._draws = digest(self.generators)
 
     def have_changed(self, *, with_generators: bool) -> bool:
         """Since they were taken. An iterator that the stream keeps is taken to have moved on."""
-        now = AttributeSnapshot(self._stream)
+        now = AttributeSnapshot(self._stream, self._collate)
         return self.has_iterator or self.digest != now.digest or (with_generators and self._draws != now._draws)
 
 

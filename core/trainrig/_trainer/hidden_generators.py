@@ -16,10 +16,12 @@ _CODE = (type, FunctionType, MethodType, partial)
 
 
 class HiddenGenerators:
-    def __init__(self, trainer: Trainer, watch: Watch, of_order: Callable[[], Collection[int]]) -> None:
-        """`of_order` gives the ids of the parts of samplers and streams, whose state follows the data's place."""
-        self._trainer, self._watch, self._of_order = trainer, watch, of_order
+    def __init__(self, trainer: Trainer, watch: Watch, recorded: Callable[[], Collection[int]]) -> None:
+        """`recorded` gives the ids of those that are the data's to restore."""
+        self._trainer, self._watch, self._recorded = trainer, watch, recorded
         self._found: dict[str, Any] = {}
+        self._unclaimed: dict[str, Any] = {}
+        """Saved states whose generators have not been found yet, as those of a later stage's optimizer."""
 
     def find(self) -> None:
         """Each is known by the name that leads to it, which holds in another stage and after an edit too."""
@@ -49,15 +51,19 @@ class HiddenGenerators:
             for name, found in by_name.items()
             for at, each in enumerate(found)
         }
+        self.load_state_dict(self._unclaimed)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: plain_state(each) for name, each in self._kept().items()}
+        return self._unclaimed | {name: plain_state(each) for name, each in self._kept().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, generator in self._kept().items() if state else ():
+        if not state:
+            return
+        self._unclaimed = {name: each for name, each in state.items() if name not in self._found}
+        for name, generator in self._kept().items():
             if name in state:
                 set_plain_state(generator, state[name])
 
     def _kept(self) -> dict[str, Any]:
-        of_order = self._of_order() if self._found else ()
-        return {name: each for name, each in self._found.items() if id(each) not in of_order}
+        recorded = self._recorded() if self._found else ()
+        return {name: each for name, each in self._found.items() if id(each) not in recorded}

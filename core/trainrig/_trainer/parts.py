@@ -6,14 +6,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
 from fractions import Fraction
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from lightning.pytorch import Trainer
 
 from trainrig._base.stopwatch import Stopwatch
 from trainrig._checkpoints.state import RankState
-from trainrig._data.holders import parts_of_sampler
 from trainrig._lightning.boundaries import Loops
 from trainrig._ranks.world import World
 from trainrig._registry.contracts import Device
@@ -50,6 +48,9 @@ class Data(Protocol):
 
     def replayed(self) -> Collection[int]:
         """The ids of objects that reach their state as the data find their place, and are therefore not saved."""
+
+    def recorded(self) -> Collection[int]:
+        """The ids of objects whose state only the data may set, since they find their place from the state as built."""
 
     def observe_fetches(self, around: Callable[..., AbstractContextManager[object]]) -> None:
         """Load each loader's first batches within `around(dataset, collate)`, which tells a cache from other state."""
@@ -144,7 +145,7 @@ class RunningFit(ABC):
         self.before_hooks: dict[str, Any] = {}
         """The state as it was before the hooks that a resume runs again, by their moment."""
         self.epoch_rng: dict[str, Any] | None = None
-        self.hidden = HiddenGenerators(objects.trainer, objects.watch, partial(_parts_of_order, objects.data))
+        self.hidden = HiddenGenerators(objects.trainer, objects.watch, objects.data.recorded)
         self.frozen_at_start: list[str] | None = None
         self.shapes: Shapes = {}
         """Those of the model's tensors before any checkpoint is loaded."""
@@ -155,8 +156,3 @@ class RunningFit(ABC):
     @abstractmethod
     def parts(self) -> list[Part]:
         """In the order in which they are restored."""
-
-
-def _parts_of_order(data: Data) -> set[int]:
-    of_samplers = (part for each in data.holders() if not each.is_data for part in parts_of_sampler(each.value))
-    return {*data.replayed(), *map(id, of_samplers)}

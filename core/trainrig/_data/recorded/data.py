@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from trainrig._base.errors import ConfigError
+from trainrig._data.holders import parts_of_sampler
 from trainrig._data.recorded.indexed import IndexedLoader, is_indexed
 from trainrig._data.recorded.recorder import ONLY_BETWEEN_EPOCHS, FitContext, Loop, Recorder, State
 from trainrig._data.recorded.reread import RereadLoader
@@ -166,6 +167,10 @@ class RecordedData:
 
     def replayed(self) -> Collection[int]:
         return {each for recorder in self._recorders() for each in recorder.replayed()}
+
+    def recorded(self) -> Collection[int]:
+        of_samplers = (part for each in self.holders() if not each.is_data for part in parts_of_sampler(each.value))
+        return {*self.replayed(), *map(id, of_samplers)}
 
     def observe_fetches(self, around: Callable[..., AbstractContextManager[object]]) -> None:
         self._fit.around_fetches = around
