@@ -1,5 +1,6 @@
 """The `data` keys and `sampler`, on loaders that the user has made."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -151,6 +152,16 @@ def test_another_order_keeps_to_the_part_that_any_sampler_draws_from(sampler):
 )
 def test_another_order_takes_all_the_samples_that_a_sampler_can_give(sampler, count):
     assert trained_on({"train": DataLoader(ROWS, 4, sampler=sampler), "shuffle": False}) == list(range(count))
+
+
+@pytest.mark.parametrize(
+    "held", [np.arange(2000), np.arange(2000) / 2000, np.arange(2000) > 0], ids=["ids", "scores", "labels"]
+)
+def test_a_zero_in_an_array_of_the_samplers_does_not_make_it_a_mask(held):
+    numbers = itertools.count(1)  # It comes to sample 0 only in its fourth pass.
+    sampler = Draws(500, lambda it: [next(numbers) % 2000], held=held)
+    loader = DataLoader(TensorDataset(torch.arange(2000)), 1000, sampler=sampler)
+    assert trained_on({"train": loader, "shuffle": False}) == list(range(2000))
 
 
 @pytest.mark.filterwarnings("ignore")

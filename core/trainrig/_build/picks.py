@@ -54,7 +54,7 @@ def _part_of(sampler: Any, total: int) -> list[int] | None:
             again = set(_pass_of(sampler, number, total))
             is_fixed &= again == drawn
             drawn |= again
-            is_settled = is_fixed or not any(map(drawn.isdisjoint, held))
+            is_settled = is_fixed or not (any(map(drawn.isdisjoint, held)) or any(map(drawn.issubset, masks)))
             if len(drawn) >= total or (is_settled and number * len(first) >= _FEWEST_DRAWS):
                 break
     if is_fixed:
@@ -94,14 +94,15 @@ def _lists_held_by(sampler: Any, total: int) -> tuple[list[list[int]], list[set[
         is_whole = is_list or type(part) in (set, frozenset) or (walk.length_of(part) or 0) > _MOST_FOLDS
         if is_whole and id(part) not in found and id(part) not in namespaces and (numbers := _numbers_in(part)):
             found[id(part)] = numbers
-        if is_list and len(part) == total:
+        if is_list and len(part) == total and max(found.get(id(part), [0])) <= 1:  # Indices and classes have a 0 too.
             masks[id(part)] = {at for at, each in enumerate(_plain(part)) if each}
         if kind is Kind.OBJECT and (attributes := own_dict(part)):
             namespaces.add(id(attributes))
         return id(part) in found or (part is not sampler and isinstance(part, data.Dataset | Module))
 
     ranges = [each for each in held_by(sampler, skips=is_leaf) if type(each) is range and each]
-    return [*found.values(), *(list(each) for each in ranges if not each[total:])], list(masks.values())
+    lists = [*found.values(), *(list(each) for each in ranges if not each[total:])]
+    return lists, [each for each in masks.values() if len(each) < total]
 
 
 def _numbers_in(value: Any, depth: int = 2) -> list[int]:
