@@ -186,6 +186,8 @@ def everything():
     found = {name: trained(loader) for name, (_, loader) in LOADERS.items()}
     found["manual"] = trained(LOADERS["four left"][1], is_manual=True, normalizes=True)
     found["lone"] = trained(LOADERS["one sample left"][1], normalizes=True)
+    shards = Of(lambda: range(11)[torch.distributed.get_rank() :: RANKS])
+    found["lone in a shard"] = trained(lambda: DataLoader(shards, 2), normalizes=True)
     found["lone in a stream"] = trained(
         lambda: DataLoader(Of(lambda: range(7)), 2), {"callbacks": [NeedsSamples]}, normalizes=True
     )
@@ -249,6 +251,7 @@ def test_batch_norm_sees_no_filler_and_survives_a_lone_sample(ranks):
     assert [each["manual"]["norm"] for each in ranks] == [2, 2, 1]
     assert seen_in(ranks, "lone") == list(range(13))
     assert seen_in(ranks, "lone in a stream") == list(range(7))
+    assert seen_in(ranks, "lone in a shard") == list(range(11))
 
 
 def test_a_shorter_loaders_filler_takes_no_sample_from_the_longer_one(ranks):

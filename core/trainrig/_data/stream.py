@@ -265,7 +265,7 @@ class StreamFeed(Feed):
         world, own = self._world, self._take(1)
         sizes = world.gather_numbers((own[0].size or 0) if own else None)
         if len(sizes) == world.size:
-            self._note_sizes([int(size) for size in sizes], False)
+            self._note_sizes([int(size) for size in sizes], 1 in sizes and self.user_loader.batch_size != 1)
             return own[0]
         if not sizes:
             return None
