@@ -86,6 +86,32 @@ class Augmenting(Net):
     def val_dataloader(self):
         return DataLoader(Rows(), 6)
 
+class Given(Dataset):
+    def __init__(self, rng):
+        self.rng = rng
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return [torch.tensor([index / 12, self.rng.random(), 1.0])]
+
+class Giving(Augmenting):
+    def train_dataloader(self):
+        return DataLoader(Given(RNG), 4, shuffle=True, **self.settings)
+
+    def val_dataloader(self):
+        return DataLoader(Given(RNG), 6)
+
+class Noise(torch.nn.Module):
+    def forward(self, x):
+        return (x * draw()).tanh()
+
+class Noisy(Net):
+    def __init__(self):
+        super().__init__()
+        self.net.append(Noise())
+
 POOL, OF_COLLATE, OF_STEPS = list(range(12)), np.random.default_rng(12), np.random.default_rng(13)
 
 class Unsized(Sampler):
@@ -181,7 +207,11 @@ def model(name, **args):
     return BASE | {"model": {"name": f"drawing.py:{name}", "args": args}}
 
 
-@pytest.mark.parametrize("source", [model("Net"), model("Augmenting")], ids=["the model", "and the data"])
+@pytest.mark.parametrize(
+    "source",
+    [model("Net"), model("Augmenting"), model("Giving"), model("Giving", workers=1)],
+    ids=["the model", "and the data", "and a data set's attribute", "and a worker's copy"],
+)
 def test_a_configs_run_resumes_exactly(tmp_path, source):
     assert_resumes(tmp_path, [source], [2, 3, 4, 5], callbacks=[SHAKES])
 
@@ -223,6 +253,10 @@ def test_a_later_stage_goes_on_from_the_draws_of_the_one_before(tmp_path, first)
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_a_configs_batches_do_not_depend_on_the_workers(start):
     assert_identical(weights(train(model("Augmenting", workers=2, start=start))), weights(train(model("Augmenting"))))
+
+
+def test_a_recomputed_layer_draws_the_same_numbers_again():
+    assert_identical(weights(train(model("Noisy"), {"recompute": ["net"]})), weights(train(model("Noisy"))))
 
 
 def test_one_is_found_again_after_an_edit_that_adds_another():

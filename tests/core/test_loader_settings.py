@@ -164,6 +164,16 @@ def test_a_zero_in_an_array_of_the_samplers_does_not_make_it_a_mask(held):
     assert trained_on({"train": loader, "shuffle": False}) == list(range(2000))
 
 
+@pytest.mark.parametrize("held", [np.arange(5000) / 5000, np.arange(5000) > 0], ids=["scores", "labels"])
+def test_zeros_too_few_to_show_in_the_samplers_draws_are_not_guessed_at(held):
+    numbers = itertools.count(1)  # It comes to sample 0 only after the watch has ended.
+    sampler = Draws(10, lambda it: [next(numbers) % 5000], held=held)
+    loader = DataLoader(TensorDataset(torch.arange(5000)), 1000, sampler=sampler)
+    with pytest.raises(ConfigError, match=r"Draws.*a 0 for 1 of the 5000 samples.*Subset"):
+        trained_on({"train": loader, "shuffle": False})
+    assert len(trained_on({"train": loader})) == 10
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", [SubsetRandomSampler, list, np.array, "own", Subset])
 def test_a_script_whose_sampler_picks_another_split_is_not_resumed_between_epochs(kind):

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
+from trainrig._data.held import has_no_generator_to_keep, held_by, own_generators_among
 from trainrig._lightning.patches import patched
 from trainrig._state import walk
 from trainrig._state.generators import GENERATORS
@@ -33,7 +34,8 @@ class ForwardState:
     Tensors are not copied, but for buffers. Containers and objects are put back in place, since others refer to them.
     """
 
-    def __init__(self, module: nn.Module, parts_of_arguments: Sequence[Any]) -> None:
+    def __init__(self, module: nn.Module, others: Sequence[Any]) -> None:
+        """`others` are the parts of its arguments, and the generators that it reaches indirectly."""
         owners = list(module.modules())
         self._buffers = [
             (owner, name, each.clone()) for owner in owners for name, each in owner.named_buffers(recurse=False)
@@ -49,7 +51,7 @@ class ForwardState:
             (random.getstate, random.setstate),
             (np.random.get_state, np.random.set_state),
         ]
-        pairs += [pair for each in (*held, *parts_of_arguments) for pair in accessors(each, walk.kind_of(type(each)))]
+        pairs += [pair for each in (*held, *others) for pair in accessors(each, walk.kind_of(type(each)))]
         self._noted = [_Noted(read, write, read()) for read, write in pairs]
 
     @contextmanager
@@ -64,6 +66,14 @@ class ForwardState:
                 undo.callback(write, read())
                 write(value)
             yield
+
+
+def generators_reached(module: nn.Module) -> list[Any]:
+    """Through its attributes' own parts, and the globals, classes and closures of its code."""
+    owners = list(module.modules())
+    attributes = [each for owner in owners for name, each in vars(owner).items() if name not in _TORCHS_ATTRIBUTES]
+    holders = [*dict.fromkeys(map(type, owners)), *(each for each in attributes if type(each) not in walk.ATOMS)]
+    return own_generators_among(held_by(*holders, skips=has_no_generator_to_keep))
 
 
 def held_by_arguments(arguments: Iterable[Any]) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from torch.nn import Module
 from torch.utils import data
 
+from trainrig._base.errors import ConfigError
 from trainrig._base.terminal import notice
 from trainrig._data.held import held_by
 from trainrig._data.order import length_of
@@ -20,6 +21,8 @@ _FEWEST_DRAWS = 1_000
 """Fewer may keep to a part by chance."""
 _MOST_PASSES, _MOST_DRAWS = 200, 1_000_000
 """How long a sampler is watched for a draw from a list that it seems to leave alone."""
+_FEWEST_MISSES = 10
+"""Zeros are a mask's only if chance would have drawn their samples this often. Scores and labels have zeros too."""
 _MOST_FOLDS = 16
 """A container with more lists has one for each class or group, and with fewer it may have one for each split."""
 
@@ -49,11 +52,12 @@ def _part_of(sampler: Any, total: int) -> list[int] | None:
     if not first or len(drawn := set(first)) >= total:
         return None
     (held, masks), is_fixed = _lists_held_by(sampler, total), len(first) < total
+    draws = len(first)
     with suppress(LookupError):  # Its schedule may have no more passes than the run has epochs.
         for number in range(1, max(2, min(_MOST_PASSES, _MOST_DRAWS // len(first)))):
-            again = set(_pass_of(sampler, number, total))
-            is_fixed &= again == drawn
-            drawn |= again
+            draws += len(again := _pass_of(sampler, number, total))
+            is_fixed &= set(again) == drawn
+            drawn.update(again)
             is_settled = is_fixed or not (any(map(drawn.isdisjoint, held)) or any(map(drawn.issubset, masks)))
             if len(drawn) >= total or (is_settled and number * len(first) >= _FEWEST_DRAWS):
                 break
@@ -62,7 +66,14 @@ def _part_of(sampler: Any, total: int) -> list[int] | None:
     lists = (
         each for each in (*_lists_in(held, drawn), *masks) if each >= drawn and min(each) >= 0 and max(each) < total
     )
-    return sorted(part) if len(part := min(lists, key=len, default=range(total))) < total else None
+    left_out = total - len(part := min(lists, key=len, default=range(total)))
+    if any(part is each for each in masks) and draws * left_out < _FEWEST_MISSES * total:
+        raise ConfigError(
+            f"data.shuffle and sampler replace {type(sampler).__name__}, which holds an array with a 0 for {left_out} "
+            f"of the {total} samples. That is too few to tell whether it leaves them out. Remove the setting, or give "
+            "the loader no sampler and a Subset of the samples to train on."
+        )
+    return sorted(part) if left_out else None
 
 
 def _pass_of(sampler: Any, number: int, total: int) -> list[int]:

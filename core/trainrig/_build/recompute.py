@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainrig._base.errors import ConfigError, listed
-from trainrig._build.forward_state import ForwardState, held_by_arguments
+from trainrig._build.forward_state import ForwardState, generators_reached, held_by_arguments
 from trainrig._config.plan.plan import StagePlan
 from trainrig._lightning.patches import patched
 
@@ -51,13 +51,14 @@ def _outermost(module: nn.Module, prefix: str, patterns: list[str]) -> Iterator[
 def _recomputing(module: nn.Module, name: str) -> MethodType:
     """A method, so that a copy of the module gets one that is bound to the copy."""
     patched_before = vars(module).get("forward")
+    generators = generators_reached(module)
 
     @wraps(type(module).forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         run = patched_before or partial(type(self).forward, self)
         if not torch.is_grad_enabled():
             return run(*args, **kwargs)
-        run = _repeatable(self, name, run)
+        run = _repeatable(self, name, run, generators)
         # torch looks for the device, whose generator it rewinds, among the positional arguments alone.
         hints = [each for each in kwargs.values() if isinstance(each, torch.Tensor)]
         return checkpoint(lambda *given: run(*given[: len(args)], **kwargs), *args, *hints, use_reentrant=False)
@@ -65,7 +66,7 @@ def _recomputing(module: nn.Module, name: str) -> MethodType:
     return MethodType(forward, module)
 
 
-def _repeatable(module: nn.Module, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+def _repeatable(module: nn.Module, name: str, run: Callable[..., Any], generators: list[Any]) -> Callable[..., Any]:
     """The second pass starts from the state that the first found, and leaves no trace."""
     found: list[ForwardState] = []
 
@@ -80,7 +81,7 @@ def _repeatable(module: nn.Module, name: str, run: Callable[..., Any]) -> Callab
         if any(isinstance(each, Iterator) for each in arguments):
             raise ConfigError(f"recompute: {name} is given an iterator, which cannot be read twice. Give it a list.")
         parts = list(held_by_arguments(arguments))
-        found.append(ForwardState(module, parts))
+        found.append(ForwardState(module, [*parts, *generators]))
         versions = [(each, each._version) for each in parts if torch.is_tensor(each) and not each.is_inference()]
         output = run(*args, **kwargs)
         if any(each._version != version for each, version in versions):
