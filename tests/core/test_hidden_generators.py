@@ -103,6 +103,22 @@ class Giving(Augmenting):
     def val_dataloader(self):
         return DataLoader(Given(RNG), 6)
 
+class Resampled(Given):
+    def __getitem__(self, index):
+        return [super().__getitem__(index)[0] + self.shift]
+
+class Resampling(playing.Net):
+    def __init__(self, workers):
+        super().__init__()
+        self.loader = DataLoader(Resampled(np.random.default_rng(14)), 4, num_workers=workers)
+        self.loader.dataset.shift = 0.0
+
+    def train_dataloader(self):
+        return self.loader
+
+    def on_train_epoch_end(self):
+        self.loader.dataset.shift = self.loader.dataset.rng.random()
+
 class Noise(torch.nn.Module):
     def forward(self, x):
         return (x * draw()).tanh()
@@ -250,9 +266,15 @@ def test_a_later_stage_goes_on_from_the_draws_of_the_one_before(tmp_path, first)
     assert_identical(weights(train(source, stages, "name=added", resume=True)), weights(whole))
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_a_configs_batches_do_not_depend_on_the_workers(start):
-    assert_identical(weights(train(model("Augmenting", workers=2, start=start))), weights(train(model("Augmenting"))))
+@pytest.mark.parametrize(("name", "start"), [("Augmenting", "fork"), ("Augmenting", "spawn"), ("Giving", "fork")])
+def test_a_configs_batches_do_not_depend_on_the_workers(name, start):
+    assert_identical(weights(train(model(name, workers=2, start=start))), weights(train(model(name))))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_hook_may_draw_from_the_generator_that_each_batch_reseeds(tmp_path, workers):
+    whole = assert_resumes(tmp_path, [model("Resampling", workers=workers), "max_epochs=4"], [3, 4, 5, 8])
+    assert_identical(weights(whole), weights(train(model("Resampling", workers=1 - workers), "max_epochs=4")))
 
 
 def test_a_recomputed_layer_draws_the_same_numbers_again():

@@ -32,7 +32,7 @@ class Fetch(Dataset[Any]):
         self.dataset, self._collate, self._batched, self._seed = dataset, collate, batched, seed
         own = own_generators(dataset, collate)
         reseeded = paired.reseeded(seed, [*own, *self._find_hidden()])
-        self.generators, self._hidden = reseeded[: len(own)], reseeded[len(own) :]
+        self._own, self._hidden = reseeded[: len(own)], reseeded[len(own) :]
         self._is_copy = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,16 +55,16 @@ class Fetch(Dataset[Any]):
         if get_worker_info() is not None:
             seed_host(seed)  # In a worker, nothing else draws from the generators.
             return self._load(task)
-        shared = [(each.generator, generator_state(each.generator)) for each in self._hidden]
+        shared = [(each.generator, generator_state(each.generator)) for each in (*self._own, *self._hidden)]
         try:
             with seeded(seed):
                 return self._load(task)
         finally:
-            for generator, state in shared:  # The model may draw from a global one too.
+            for generator, state in shared:  # The model or a hook may draw from them too.
                 set_generator_state(generator, state)
 
     def _load(self, task: Task) -> Any:
-        for generator in (*self.generators, *self._hidden):
+        for generator in (*self._own, *self._hidden):
             generator.reseed(task.pass_number, task.position)
         if not self._batched:
             return self._collate(self.dataset[task.indices])

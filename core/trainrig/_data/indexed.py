@@ -156,17 +156,16 @@ class IndexedFeed(Feed):
 
     @override
     def replayed(self) -> Sequence[object]:
-        """The generators that each batch reseeds, and a sampler whose state only drawing from it again gives back."""
-        reseeded, drawn = [each.generator for each in self._fetch.generators], self._pass
-        if drawn is None or not self.training:
-            return reseeded
+        """A sampler whose state only drawing from it again gives back."""
+        if (drawn := self._pass) is None or not self.training:
+            return ()
         if self._replayed is None or self._replayed[0] is not drawn:
             first = drawn.items[0] if isinstance(drawn.items, list) and drawn.items else 0
             can_save_items = drawn.lazy is None and type(first[0] if type(first) is list and first else first) is int
             is_read_ahead = any(each.stated_length is None for each in self.group)
             is_observed = can_save_items and not is_read_ahead and all(map(is_in_plain_sight, self.samplers))
             self._replayed = drawn, [] if is_observed else parts_of_sampler(self.samplers[0])
-        return [*reseeded, *self._replayed[1]]
+        return self._replayed[1]
 
     @override
     def close(self) -> None:
