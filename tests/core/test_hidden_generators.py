@@ -184,6 +184,47 @@ class Sharing(Net):
             return DataLoader(Rows(), 4, sampler=kind(self.draws))
         return DataLoader(kind(self.draws), 4, collate_fn=jittered, num_workers=self.workers)
 
+class Lent(Sampler):
+    def __init__(self, rng, pool):
+        self.rng, self.pool = rng, pool
+
+    def __iter__(self):
+        return iter(torch.randperm(12, generator=self.rng).tolist())
+
+class Turning(Lent):
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        self.pool[:] = self.pool[5:] + self.pool[:5]
+        return iter(self.pool)
+
+class Flowing(IterableDataset):
+    def __init__(self, rows, rng):
+        self.rows, self.rng = rows, rng
+
+    def __iter__(self):
+        return (self.rows[index] for index in Lent(self.rng, None))
+
+class Lending(playing.Net):
+    def __init__(self, kind, draws):
+        super().__init__()
+        self.kind, self.draws, self.rng, self.pool = kind, draws, torch.Generator().manual_seed(15), list(range(12))
+
+    def train_dataloader(self):
+        rows = [[torch.tensor([index / 12, 0.5, 1.0])] for index in range(12)]
+        if self.kind == "shuffle":
+            return DataLoader(rows, 4, shuffle=True, generator=self.rng)
+        if self.kind == "stream":
+            return DataLoader(Flowing(rows, self.rng), 4)
+        if self.kind == "read ahead":
+            return [DataLoader(rows, 4, shuffle=True, generator=self.rng), DataLoader(Flowing(rows, OF_ORDER), 4)]
+        return DataLoader(rows, 4, sampler=globals()[self.kind](self.rng, self.pool))
+
+    def loss(self, batch):
+        batch = batch[0] if self.kind == "read ahead" and self.training else batch
+        return super().loss(batch) * (torch.rand((), generator=self.rng) if self.draws and self.training else 1)
+
 class Langevin(torch.optim.SGD):
     def step(self, closure=None):
         loss = super().step(closure)
@@ -244,6 +285,14 @@ def test_the_model_may_share_them_with_a_sampler_or_a_stream(tmp_path, kind, dra
     assert_resumes(tmp_path, [model("Sharing", kind=kind, draws=draws, workers=workers), "max_epochs=3"], [3, 4, 5, 8])
 
 
+@pytest.mark.parametrize(
+    ("kind", "draws"),
+    [("shuffle", False), ("Turning", False), *((x, True) for x in ("shuffle", "Lent", "stream", "read ahead"))],
+)
+def test_the_model_may_share_its_attributes_with_its_data(tmp_path, kind, draws):
+    assert_resumes(tmp_path, [model("Lending", kind=kind, draws=draws), "max_epochs=3"], [2, 3, 4, 5, 8])
+
+
 def test_a_lazy_sampler_that_takes_turns_with_the_model_is_not_resumed_within_an_epoch(tmp_path):
     sources = interrupted(tmp_path, model("Sharing", kind="Tangled", draws=True), batch=3)
     with pytest.raises(ConfigError, match=r"Tangled and other code have taken turns.*generator of its own"):
@@ -291,18 +340,20 @@ def test_one_is_found_again_after_an_edit_that_adds_another():
     assert "drawing.NEW 0 numpy PCG64" in checkpoint(resumed)["trainrig"]["ranks"][0]["module"]["hidden_generators"]
 
 
-def two_fits(name):
+def two_fits(name, *args):
     forget_project()
     names = vars(import_module("drawing"))
-    trainer(max_steps=4, callbacks=[names["Shakes"]()]).fit(net := names[name]())
+    trainer(max_steps=4, callbacks=[names["Shakes"]()]).fit(net := names[name](*args))
     trainer(max_epochs=1).fit(net)
     return net.net[0].bias.tolist(), names["draw"](), torch.rand(1, generator=names["OF_ORDER"]).item()
 
 
-@pytest.mark.parametrize("name", ["Net", "Augmenting"])
-def test_a_script_resumes_to_the_stock_trainers_result(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize(
+    "net", [["Net"], ["Augmenting"], ["Lending", "shuffle", True], ["Lending", "Turning", False]], ids=str
+)
+def test_a_script_resumes_to_the_stock_trainers_result(tmp_path, monkeypatch, net):
     monkeypatch.syspath_prepend(tmp_path)
-    script = partial(two_fits, name)
+    script = partial(two_fits, *net)
     stock = play(script, "stock")
     for count in (3, 4, 5, 7):
         crash(script, f"at{count}", count)

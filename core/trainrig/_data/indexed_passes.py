@@ -45,8 +45,8 @@ class TrainingPasses:
 
     def before_hooks(self, saved: Mapping[str, Any] | None) -> None:
         self._samples_before_hooks = self._samples
-        if saved and "sampler_generators" in saved:
-            self._generators.set(saved["sampler_generators"]["now"])
+        if saved and (generators := self._generators_in(saved)):
+            self._generators.set(generators["now"])
 
     def draw(self, number: int) -> Pass:
         if self._drawn and self._drawn[-1][1] + 1 == number:
@@ -91,7 +91,7 @@ class TrainingPasses:
         if not saved:
             return self.draw(number)
         is_within = bool(saved["last_pass"] == number and skip)
-        generators, after_hooks = saved.get("sampler_generators"), self._generators.states()
+        generators, after_hooks = self._generators_in(saved), self._generators.states()
         if generators:
             self._generators.load_starts(generators, until=number + is_within)
         if self._is_so_on_any_rank(saved.get("has_sampler", False)):
@@ -126,6 +126,11 @@ class TrainingPasses:
     @property
     def _ranks_with_own_data(self) -> int:
         return 0 if self._feed.world is self._feed.all_ranks else self._feed.all_ranks.size
+
+    def _generators_in(self, saved: Mapping[str, Any]) -> Any:
+        """None if they are those of another shard, whose sampler may have a seed of its own."""
+        is_own = saved.get("ranks_with_own_data") == self._ranks_with_own_data
+        return saved.get("sampler_generators") if is_own else None
 
     def _is_so_on_any_rank(self, condition: bool) -> bool:
         return bool(self._feed.all_ranks.all_reduce_max(condition)[0])

@@ -1,20 +1,19 @@
-"""Lets a sampler draw a pass again from a generator in a global, which other code may have drawn from since."""
+"""Lets a sampler draw a pass again from a generator that other code may have drawn from since."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from trainrig._data.held import has_no_generator_to_keep, hidden_generators
+from trainrig._data.held import has_no_generator_to_keep, held_by, own_generators_among
 from trainrig._data.holders import is_another_holder
 from trainrig._state.generators import plain_state, set_plain_state
 
 
 class SamplerGenerators:
     def __init__(self, sampler: object) -> None:
-        self._generators = hidden_generators(
-            sampler, skips=lambda x: is_another_holder(x) or has_no_generator_to_keep(x)
-        )
+        parts = held_by(sampler, skips=lambda x: is_another_holder(x) or has_no_generator_to_keep(x))
+        self._generators = own_generators_among(parts)
         self._starts: dict[int, dict[int, Any]] = {}
         """By pass and generator, the states that were not those which the pass before had left."""
         self._left: dict[int, Any] = {}

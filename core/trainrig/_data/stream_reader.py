@@ -90,6 +90,11 @@ class StreamReader:
     def taken(self) -> int:
         return self._log.taken - len(self._unread) if self._log else 0
 
+    @property
+    def _reads(self) -> tuple[int, int] | None:
+        """The pass, and how many of its batches have been read, whether or not training has come to them."""
+        return (self._log.number, self._log.taken) if self._log else None
+
     def open(self, epoch: int | None, number: int, *, num_workers: int | None = None, state: Any = None) -> None:
         self._forget_loaded_state()
         self.end_pass()
@@ -194,7 +199,7 @@ class StreamReader:
         if source.state and source.state.has_batched_map and source.shared(Shared.DRAWS_RANDOM_NUMBERS):
             # `datasets` runs the map on its current batch again, which would then draw other numbers.
             saved["source"] = saved.get("source") if self._resume == "state" else None
-        saved |= {"generators_now": self._generator_states(), "has_peeked": bool(self._unread)}
+        saved |= {"generators_now": self._generator_states(), "has_peeked": bool(self._unread), "reads": self._reads}
         return saved | {"iterator_is_stateful": bool(source.shared(Shared.ITERATOR_IS_STATEFUL))}
 
     # Resuming.
@@ -220,7 +225,7 @@ class StreamReader:
             own = self._attributes.of_stream  # Its state does not cover the collate function.
             self._set_generators([*self._generator_states()[:own], *at_save[own:]])
             self.peek()  # The stream may draw its order only now.
-        is_at_place = not (self._is_state_loaded or was_ahead)
+        is_at_place = not self._is_state_loaded and (not was_ahead or saved.get("reads") == self._reads)
         if len(states := self._generator_states()) == len(at_save):
             moments = zip(at_start, states, at_save, strict=True)
             self._set_generators([later if is_at_place or now == first else now for first, now, later in moments])

@@ -118,7 +118,8 @@ def plain_state(generator: Any) -> Any:
             return tuple(map(plain, value))
         return value.hex() if isinstance(value, bytes) else value.tolist() if isinstance(value, np.ndarray) else value
 
-    return plain(generator_state(generator))
+    state = generator_state(generator)
+    return state if isinstance(generator, random.Random) else plain(state)
 
 
 def set_plain_state(generator: Any, state: Any) -> None:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -62,6 +62,16 @@ def restore_outline(watch: Watch, outline: Saved, later: Saved, rules: Rules, ta
     large = set(outline.get("large", ()))
     restore(watch, later, rules, lambda entry: entry["place"] in large and takes(entry))
     restore(watch, outline, rules, takes)
+
+
+def holders_restored_by(watch: Watch, entries: Iterable[Entry]) -> set[str]:
+    """Their keys. What several hold, as a model and a sampler may a generator, is saved under the first alone."""
+    places = [each["place"] for each in entries]
+    baselines = {each.key: watch.baseline(each) for each in watch.holders()}
+    nodes = [baselines[key].nodes.get(path) for key, path, _ in places if key in baselines]
+    values = {id(each.value) for each in nodes if each}
+    sharing = {key for key, each in baselines.items() if any(id(node.value) in values for node in each.watched)}
+    return sharing | {each[0] for each in places}
 
 
 class _Restorer:

@@ -25,7 +25,7 @@ from trainrig._state.grown import Growth
 from trainrig._state.misfit import misfit_explained
 from trainrig._state.module_state import BEFORE_HOOKS, GROWN, HIDDEN, OBSERVED
 from trainrig._state.randomness import derive, seed_everything, set_rng_state
-from trainrig._state.restoring import Rules, Takes, restore, restore_outline, takes_all
+from trainrig._state.restoring import Rules, Takes, holders_restored_by, restore, restore_outline, takes_all
 from trainrig._state.saving import LAYER, NOTHING, Saved, changes_by
 from trainrig._state.stripped import pruned_like, restore_stripped
 from trainrig._trainer.parts import Phase, Place, RunningFit
@@ -160,7 +160,7 @@ class Resume:
     # After the start hooks.
 
     def feeds(self, states: list[Mapping[str, Any]]) -> None:
-        restored = {entry["place"][0] for entry in filter(self._takes, self._observed["entries"])}
+        restored = holders_restored_by(self._objects.watch, filter(self._takes, self._observed["entries"]))
         self._objects.data.load_state_dict(states, restored)
         for split in ("train", "val"):
             if (moment := self.before_hooks(split)) and split in self._fit.before_hooks:
